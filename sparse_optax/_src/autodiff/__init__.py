@@ -1,0 +1,1 @@
+"""Sparse gradients from unchanged models."""

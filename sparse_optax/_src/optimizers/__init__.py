@@ -1,0 +1,1 @@
+"""One file per family of optimizers: its rules, states and aliases."""

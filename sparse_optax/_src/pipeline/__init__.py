@@ -1,0 +1,1 @@
+"""Sparse twins of the optax helpers that build pipelines."""

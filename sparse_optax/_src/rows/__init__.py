@@ -1,0 +1,1 @@
+"""Reading and writing listed rows of a table, on any back end or mesh."""

@@ -1,0 +1,50 @@
+"""The choice between the native kernels and XLA on the CPU."""
+
+import functools
+import os
+
+import jax
+from absl import logging
+
+from sparse_optax._src.rows.native import library
+
+# `with forced("xla"):` overrides the choice, so that one process can compare both.
+forced = jax.make_user_context(None)
+
+
+@functools.cache
+def _default_backend() -> str:
+    requested = os.environ.get("SPARSE_OPTAX_BACKEND", "")
+    if requested not in ("", "native", "xla"):
+        raise ValueError(
+            f"SPARSE_OPTAX_BACKEND is {requested!r}. Set it to 'native' or 'xla', "
+            "or unset it."
+        )
+    if requested == "xla":
+        logging.info("sparse_optax uses the xla back end (SPARSE_OPTAX_BACKEND).")
+        return "xla"
+    try:
+        instruction_set = library.register()
+    except library.UnavailableError as reason:
+        if requested == "native":
+            raise
+        logging.warning("sparse_optax uses the slower xla back end: %s", reason)
+        return "xla"
+    logging.info("sparse_optax uses the native back end (%s).", instruction_set)
+    return "native"
+
+
+def backend() -> str:
+    """Returns the back end that runs on the CPU: `"native"` or `"xla"`.
+
+    It is `"native"` when the C++ kernels were built and load. GPUs and TPUs
+    always use XLA. Before the first step, set the environment variable
+    `SPARSE_OPTAX_BACKEND` to `xla` to do without the kernels, or to `native` to
+    make their absence an error.
+
+    Examples:
+        >>> so.backend() in ("native", "xla")
+        True
+    """
+    default = _default_backend()
+    return forced.value or default

@@ -1,0 +1,1 @@
+"""The C++ kernels for the CPU, and the calls that reach them."""

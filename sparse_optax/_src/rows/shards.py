@@ -1,0 +1,228 @@
+"""Running a row operation on each shard of a table.
+
+Every device sees all ids and works on the rows it holds, so what crosses
+between devices has the size of the batch, never that of the table.
+"""
+
+import dataclasses
+import enum
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+Axes = tuple[str, ...]
+
+
+class Layout(enum.Enum):
+    """What the axes of an operand or result mean."""
+
+    TABLE = enum.auto()  # a table's rows, then none or all of its columns
+    ENTRIES = enum.auto()  # one slot per id, then the table's columns
+    WHOLE = enum.auto()  # ids and scalars: every device has all of it
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """The part of a table that this device holds. By default, all of it."""
+
+    row_axes: Axes = ()
+    column_axes: tuple[Axes, ...] = ()  # one entry per axis of a row
+    ids_are_local: bool = False
+
+    @property
+    def all_column_axes(self) -> Axes:
+        return tuple(itertools.chain(*self.column_axes))
+
+    @property
+    def _splits_ids(self) -> bool:
+        return bool(self.row_axes) and not self.ids_are_local
+
+    def first_row(self, table: jax.Array) -> jax.Array:
+        if not self.row_axes:
+            return jnp.zeros((), jnp.int32)
+        return jax.lax.axis_index(self.row_axes) * table.shape[0]
+
+    def own_ids(self, ids: jax.Array, table: jax.Array) -> jax.Array:
+        """Ids counted from this shard's first row; other shards' become padding."""
+        if not self._splits_ids:
+            return ids
+        ids = ids - self.first_row(table)
+        return jnp.where((ids >= 0) & (ids < table.shape[0]), ids, -1)
+
+    def merge_ids(self, ids: jax.Array, table: jax.Array) -> jax.Array:
+        """The inverse of `own_ids`."""
+        if not self._splits_ids:
+            return ids
+        ids = jnp.where(ids >= 0, ids + self.first_row(table), -1)
+        return jax.lax.pmax(ids, self.row_axes)
+
+    def merge_entries(self, entries: jax.Array) -> jax.Array:
+        """Joins entries that are zero on every shard but their owner."""
+        return jax.lax.psum(entries, self.row_axes) if self._splits_ids else entries
+
+    def row_mean(self, x: jax.Array) -> jax.Array:
+        """The mean of each row, with axes kept. A row of no columns gives 0."""
+        total = jnp.sum(x, axis=tuple(range(1, x.ndim)), keepdims=True)
+        mean = total / max(math.prod(x.shape[1:]), 1)
+        axes = self.all_column_axes
+        return jax.lax.pmean(mean, axes) if axes else mean
+
+    def columns(self, row_shape: tuple[int, ...]) -> jax.Array:
+        """Where each element of a local row lies in the whole, flattened row."""
+        flat = jnp.zeros(row_shape, jnp.uint32)
+        for axis, size in enumerate(row_shape):
+            index = jax.lax.broadcasted_iota(jnp.uint32, row_shape, axis)
+            if axis < len(self.column_axes) and (names := self.column_axes[axis]):
+                index += (jax.lax.axis_index(names) * size).astype(jnp.uint32)
+                size *= jax.lax.axis_size(names)
+            flat = flat * size + index
+        return flat
+
+    def spec(self, layout: Layout, ndim: int) -> PartitionSpec:
+        if layout is Layout.WHOLE:
+            return PartitionSpec()
+        leading = self.row_axes if layout is Layout.TABLE else ()
+        return PartitionSpec(*(a or None for a in (leading, *self.column_axes)[:ndim]))
+
+
+PerShard = Callable[..., Sequence[jax.Array]]  # (shard, *operands) -> results
+
+
+def mesh_of(*arrays: Any) -> AbstractMesh:
+    """The mesh that `arrays` live on, which may be empty."""
+    meshes = (jax.typeof(x).sharding.mesh for x in arrays)
+    return next((m for m in meshes if not m.empty), jax.sharding.get_abstract_mesh())
+
+
+def varying_axes(x: Any) -> frozenset[str]:
+    """The `shard_map` axes along which `x` differs between devices."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def replicate_leading(x: jax.Array, count: int) -> jax.Array:
+    """Gathers the first `count` axes of `x` where they have Explicit sharding."""
+    sharding = jax.typeof(x).sharding
+    spec = tuple(sharding.spec.partitions)
+    if not any(spec[:count]):
+        return x
+    return jax.reshard(x, sharding.update(spec=jax.P(*[None] * count, *spec[count:])))
+
+
+def _as_axes(entry: str | Axes | None) -> Axes:
+    return (entry,) if isinstance(entry, str) else tuple(entry or ())
+
+
+def _shard_of(layouts: Sequence[Layout], operands: Sequence[Any]) -> Shard:
+    """Reads the split of rows from the tables, and of columns from the widest array."""
+    split = [
+        (layout, [*map(_as_axes, x.sharding.spec.partitions), *[()] * x.ndim][: x.ndim])
+        for layout, x in zip(layouts, operands, strict=True)
+        if layout is not Layout.WHOLE
+    ]
+    split.sort(key=lambda item: item[0] is not Layout.TABLE)
+    rows = split[0][1][0] if split[0][0] is Layout.TABLE else ()
+    columns = max((axes for _, axes in split), key=len)[1:]
+    return Shard(rows, tuple(tuple(a for a in c if a not in rows) for c in columns))
+
+
+def _manual_shard(layouts: Sequence[Layout], operands: Sequence[Any]) -> Shard:
+    """Inside a caller's `shard_map`, where only the varying axes are known.
+
+    Axes along which a table varies but its row-wise state does not split the
+    columns. The others are taken to split rows, which affects random bits only.
+    """
+    pairs = zip(layouts, operands, strict=True)
+    tables = [varying_axes(x) for layout, x in pairs if layout is Layout.TABLE]
+    if not tables:
+        return Shard()
+    names = mesh_of(*operands).axis_names
+    rows = tuple(a for a in names if all(a in axes for axes in tables))
+    columns = tuple(a for a in names if a in tables[0] and a not in rows)
+    return Shard(rows, (columns,), ids_are_local=True)
+
+
+def on_typed_axes(
+    fn: PerShard,
+    inputs: Sequence[Layout],
+    outputs: Sequence[Layout],
+    operands: Sequence[jax.Array],
+    *,
+    check_vma: bool,
+) -> Sequence[jax.Array]:
+    """Runs `fn` on the shards that the operands' types describe."""
+    mesh = mesh_of(*operands)
+    if not mesh.explicit_axes:
+        return fn(_manual_shard(inputs, operands), *operands)
+    shard = _shard_of(inputs, [jax.typeof(x) for x in operands])
+    specs = [shard.spec(k, x.ndim) for k, x in zip(inputs, operands, strict=True)]
+    results = jax.eval_shape(
+        lambda *xs: fn(Shard(), *xs),
+        *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands),
+    )
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.shard_map(
+            lambda *xs: tuple(fn(shard, *xs)),
+            in_specs=tuple(specs),
+            out_specs=tuple(map(shard.spec, outputs, (x.ndim for x in results))),
+            axis_names=frozenset(mesh.explicit_axes),
+            check_vma=check_vma,
+        )(*map(jax.reshard, operands, specs))
+
+
+def on_auto_axes(
+    fn: PerShard,
+    inputs: Sequence[Layout],
+    outputs: Sequence[Layout],
+    operands: Sequence[jax.Array],
+) -> Sequence[jax.Array]:
+    """Runs `fn` on the shards that the compiler will choose."""
+
+    def partition(mesh: Any, arguments: tuple, results: tuple) -> tuple:
+        shard = _shard_of(inputs, arguments)
+        # The compiler pads an uneven split, which would spoil a row's mean.
+        widest = max(arguments, key=lambda x: x.ndim).shape[1:]
+        even = [
+            axes if size % math.prod(mesh.shape[a] for a in axes) == 0 else ()
+            for size, axes in zip(widest, shard.column_axes, strict=True)
+        ]
+        shard = Shard(shard.row_axes, tuple(even))
+
+        def shardings(layouts: Sequence[Layout], arrays: tuple) -> tuple:
+            specs = map(shard.spec, layouts, (x.ndim for x in arrays))
+            return tuple(NamedSharding(mesh, spec) for spec in specs)
+
+        return (
+            mesh,
+            lambda *xs: tuple(fn(shard, *xs)),
+            shardings(outputs, results),
+            shardings(inputs, arguments),
+        )
+
+    def sharding_rule(_: Any, arguments: list, results: list) -> SdyShardingRule:
+        unshared: list[str] = []
+
+        def factors(layout: Layout, array: Any) -> tuple[str, ...]:
+            names = []
+            for axis in range(len(array.shape)):
+                if layout is Layout.TABLE or (layout is Layout.ENTRIES and axis):
+                    names.append(f"axis{axis}")
+                else:
+                    unshared.append(f"whole{len(unshared)}")
+                    names.append(unshared[-1])
+            return tuple(names)
+
+        return SdyShardingRule(
+            tuple(map(factors, inputs, arguments)),  # type: ignore[arg-type]
+            tuple(map(factors, outputs, results)),  # type: ignore[arg-type]
+            need_replication_factors=tuple(unshared),
+        )
+
+    partitioned = custom_partitioning(lambda *xs: tuple(fn(Shard(), *xs)))
+    partitioned.def_partition(partition, sharding_rule=sharding_rule)
+    return partitioned(*operands)
