@@ -1,0 +1,64 @@
+"""Finds the carries of a `scan` that do nothing but sum up terms.
+
+JAX sums the gradient of whatever a loop's body closes over in such a carry.
+Started at zero, the body gives just one iteration's term for it.
+"""
+
+import collections
+import functools
+from typing import Any
+
+from sparse_optax._src.autodiff import jaxprs
+from sparse_optax._src.autodiff.jaxprs import Eqn, Jaxpr
+
+
+def carry_only_sums(scan: Eqn, carry: int) -> bool:
+    """Whether terms are added to this carry of `scan`, and nothing else reads it."""
+    num_consts, _ = jaxprs.scan_arity(scan)
+    return _sum_output(scan.params["jaxpr"], num_consts + carry) == carry
+
+
+@functools.lru_cache(maxsize=8)  # asked once per table, which would be quadratic
+def _readers(jaxpr: Jaxpr) -> dict[Any, list[tuple[Eqn | None, int]]]:
+    """Where each variable is an operand, or with None, an output of `jaxpr`."""
+    readers = collections.defaultdict(list)
+    for eqn in (*jaxpr.eqns, None):
+        for position, atom in enumerate(eqn.invars if eqn else jaxpr.outvars):
+            if not isinstance(atom, jaxprs.Literal):
+                readers[atom].append((eqn, position))
+    return readers
+
+
+def _sum_output(jaxpr: Jaxpr, position: int) -> int | None:
+    """The output that is input `position` plus terms, if that is its only use."""
+    jaxpr, _ = jaxprs.open_up(jaxpr)
+    total = jaxpr.invars[position]
+    while len(uses := _readers(jaxpr)[total]) == 1:
+        ((eqn, position),) = uses
+        if eqn is None:
+            return position
+        if (result := _sum_result(eqn, position)) is None:
+            break
+        total = eqn.outvars[result]
+    return None
+
+
+def _sum_result(eqn: Eqn, position: int) -> int | None:
+    """The result that is operand `position` plus terms, if that is its only use."""
+    name = eqn.primitive.name
+    if name in ("add", "add_any") or (name in ("sub", "scatter-add") and position == 0):
+        return (
+            0 if eqn.invars[position].aval.shape == eqn.outvars[0].aval.shape else None
+        )
+    if name in jaxprs.CALLS + jaxprs.CHECKPOINTS:
+        return _sum_output(jaxprs.called_jaxpr(eqn), position)
+    if name == "cond" and position:
+        results = {_sum_output(b, position - 1) for b in eqn.params["branches"]}
+        return results.pop() if len(results) == 1 else None
+    if name == "scan":
+        num_consts, num_carries = jaxprs.scan_arity(eqn)
+        carry = position - num_consts
+        return (
+            carry if 0 <= carry < num_carries and carry_only_sums(eqn, carry) else None
+        )
+    return None

@@ -1,0 +1,63 @@
+"""Taking symbolic values out of the body of a loop, a branch or a `shard_map`.
+
+Only arrays can leave a body. An `Exit` keeps the rest of what was known.
+"""
+
+import dataclasses
+from typing import Any
+
+from sparse_optax._src.autodiff import values
+from sparse_optax._src.autodiff.interpreter import Interpreter
+from sparse_optax._src.autodiff.jaxprs import Aval, Eqn
+from sparse_optax._src.autodiff.values import Computed, Leak, Rows, Table
+from sparse_optax._src.sparse_grad import Known
+
+
+@dataclasses.dataclass
+class Exit:
+    """One result of `eqn`, gathered over all the bodies that can produce it."""
+
+    interp: Interpreter
+    eqn: Eqn
+    aval: Aval
+    _table_names: list[str | None] = dataclasses.field(default_factory=list)
+    _origin: Eqn | None = None
+    _leak: Leak | None = None
+    _rows: list[Rows] = dataclasses.field(default_factory=list)
+
+    def send_array(self, value: Any) -> Any:
+        """Inside the body: the dense array to return for `value`."""
+        self._table_names.append(value.name if isinstance(value, Table) else None)
+        self._origin = self._origin or getattr(value, "origin", None)
+        self._leak = self._leak or self.interp.leak_of(value, self.eqn)
+        return values.dense(value)
+
+    def receive_array(self, array: Any) -> Any:
+        """What `send_array` was given, as far as that holds for `array`."""
+        if not self.interp.has_table_shape(self.aval):
+            return array
+        if self._table_names and all(self._table_names):
+            return Table(array, str(self._table_names[0]))
+        if self._leak and self._origin:
+            is_own = self._leak.origin is self.interp.blamed(self.eqn)
+            self._leak.origin = self._origin if is_own else self._leak.origin
+        if self._leak:
+            self._leak.shape = self.aval.shape
+        return Computed(array, self._origin or self.interp.blamed(self.eqn), self._leak)
+
+    def send_rows(self, rows: Rows) -> None:
+        """Inside the body: notes the hints of `rows`, whose arrays are returned."""
+        self._rows.append(rows)
+
+    def receive_rows(
+        self, ids: Any, entries: Any, *, keeps_unique: bool = False, pooled: Any = None
+    ) -> Rows:
+        unique = keeps_unique and all(rows.known.unique for rows in self._rows)
+        known: Known = values.inherited(*self._rows, unique=unique)
+        altered = any(rows.altered for rows in self._rows)
+        known = dataclasses.replace(known, pooled=pooled)
+        return Rows(self.aval, ids, entries, known, altered)
+
+
+def exits(interp: Interpreter, eqn: Eqn) -> list[Exit]:
+    return [Exit(interp, eqn, var.aval) for var in eqn.outvars]

@@ -1,0 +1,208 @@
+"""`grad` and `value_and_grad`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparse_optax._src.autodiff import diagnostics, placement, tracing, values
+from sparse_optax._src.autodiff.interpreter import Interpreter
+from sparse_optax._src.autodiff.jaxprs import Aval
+from sparse_optax._src.autodiff.rules import RULES, indexing
+from sparse_optax._src.autodiff.values import Computed, Patched, Rows
+
+
+def value_and_grad(
+    fun: Callable,
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    sparse: Any = None,
+) -> Callable:
+    """`jax.value_and_grad`, with a `SparseGrad` for each table.
+
+    A leaf that `fun` only reads by looking up whole rows gets a `SparseGrad`,
+    whose `to_dense()` is JAX's gradient with repeats summed in float32 or wider.
+    Any other leaf gets JAX's dense gradient, and a `DenseGradientWarning` if it
+    is looked up as well.
+
+    Args:
+        fun: A function that returns a scalar and can be jitted.
+        argnums: The positional argument to differentiate, or several.
+        has_aux: Whether `fun` returns `(scalar, aux)`.
+        sparse: A prefix of the gradient's tree that pins the choice. `True`
+            demands a `SparseGrad` and raises `ValueError` if there is none,
+            `False` keeps the gradient dense, and `None` leaves it to the rule.
+
+    Returns:
+        A function of `fun`'s arguments that returns `(value, grads)`, or with
+        `has_aux`, `((value, aux), grads)`.
+
+    Examples:
+        >>> loss = lambda table, ids: table[ids].sum()
+        >>> value, g = so.value_and_grad(loss)(jnp.ones((1000, 2)), jnp.array([7, 3]))
+        >>> print(value, g.indices, g.shape)
+        4.0 [7 3] (1000, 2)
+    """
+    dense_fun = jax.value_and_grad(fun, argnums, has_aux)
+
+    @functools.wraps(fun)
+    def sparse_fun(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        names = argument_names(fun, argnums, len(args))
+        return call_with_sparse_grads(dense_fun, args, kwargs, sparse, names)
+
+    return sparse_fun
+
+
+def grad(
+    fun: Callable,
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    sparse: Any = None,
+) -> Callable:
+    """`jax.grad`, with a `SparseGrad` for each table.
+
+    A leaf that `fun` only reads by looking up whole rows gets a `SparseGrad`.
+    Any other leaf gets JAX's dense gradient. See `value_and_grad`.
+
+    Args:
+        fun: A function that returns a scalar and can be jitted.
+        argnums: The positional argument to differentiate, or several.
+        has_aux: Whether `fun` returns `(scalar, aux)`.
+        sparse: A prefix of the gradient's tree: `True` demands a `SparseGrad`,
+            `False` keeps the gradient dense, and `None` leaves it to the rule.
+
+    Returns:
+        A function of `fun`'s arguments that returns `grads`, or with `has_aux`,
+        `(grads, aux)`.
+
+    Examples:
+        >>> params = {"table": jnp.ones((1000, 2)), "scale": jnp.array(3.0)}
+        >>> loss = lambda p, ids: p["scale"] * p["table"][ids].sum()
+        >>> g = so.grad(loss)(params, jnp.array([7]))
+        >>> print(g["table"].indices, g["table"].values, g["scale"])
+        [7] [[3. 3.]] 2.0
+    """
+    return without_value(value_and_grad(fun, argnums, has_aux, sparse), has_aux)
+
+
+def without_value(value_and_grad_fun: Callable, has_aux: bool) -> Callable:
+    @functools.wraps(value_and_grad_fun)
+    def grad_fun(*args: Any, **kwargs: Any) -> Any:
+        value, grads = value_and_grad_fun(*args, **kwargs)
+        return (grads, value[1]) if has_aux else grads
+
+    return grad_fun
+
+
+def argument_names(
+    fun: Callable, argnums: int | Sequence[int], count: int
+) -> str | tuple[str, ...]:
+    """The name of each differentiated argument, in the structure of `argnums`."""
+    names = dict(enumerate(tracing.parameter_names(fun, count)))
+    name = lambda i: names.get(i + count if i < 0 else i, "")
+    return tuple(map(name, argnums)) if np.ndim(argnums) else name(argnums)  # type: ignore[arg-type]
+
+
+def call_with_sparse_grads(
+    fun: Callable, args: tuple, kwargs: dict, sparse: Any, names: str | tuple[str, ...]
+) -> tuple[Any, Any]:
+    """Calls `fun`, which returns `(anything, grads)`, and keeps `grads` sparse."""
+    traced = tracing.trace(fun, args, kwargs)
+    avals = traced.jaxpr.out_avals
+    _, positions = traced.results.filled(range(len(avals)))
+    pins = _pins(sparse, positions)
+    leaves = {
+        i: (name, pin)
+        for i, name, pin in zip(
+            jax.tree.leaves(positions), _leaf_names(names, positions), pins, strict=True
+        )
+    }
+    wanted = {avals[i].shape for i, (_, pin) in leaves.items() if pin is not False}
+    demanded = {avals[i].shape for i, (_, pin) in leaves.items() if pin}
+    shapes = frozenset(wanted & indexing.written_shapes(traced.jaxpr) | demanded - {()})
+    inputs = traced.symbolic_inputs(shapes, traced.inputs)
+    results = Interpreter(RULES, shapes).run(traced.jaxpr, *inputs)
+    return traced.results.filled(
+        [
+            _gradient(result, avals[i], *leaves[i])
+            if i in leaves
+            else values.dense(result)
+            for i, result in enumerate(results)
+        ]
+    )
+
+
+def _leaf_names(names: str | tuple[str, ...], grads: Any) -> list[str]:
+    pairs = (
+        [(names, grads)] if isinstance(names, str) else zip(names, grads, strict=True)
+    )
+    return [
+        name + jax.tree_util.keystr(path)
+        for name, tree in pairs
+        for path, _ in jax.tree.leaves_with_path(tree)
+    ]
+
+
+def _pins(sparse: Any, grads: Any) -> list[bool | None]:
+    """The entry of the prefix tree `sparse` for each leaf of `grads`."""
+    pins, treedef = jax.tree.flatten(sparse, is_leaf=lambda x: x is None)
+    for pin in pins:
+        if not isinstance(pin, bool | np.bool_ | None):
+            raise TypeError(f"`sparse` must hold True, False or None, but has {pin!r}.")
+    try:
+        subtrees = treedef.flatten_up_to(grads)
+    except ValueError as error:
+        raise ValueError(
+            f"`sparse` has the structure {treedef}, which is not a prefix of the "
+            f"gradient's, {jax.tree.structure(grads)}. Give every key, with None "
+            "where either kind will do, and a tuple if `argnums` is one."
+        ) from error
+    return [
+        None if pin is None else bool(pin)
+        for pin, subtree in zip(pins, subtrees, strict=True)
+        for _ in jax.tree.leaves(subtree)
+    ]
+
+
+def _gradient(value: Any, aval: Aval, name: str, pin: bool | None) -> Any:
+    if pin is False:
+        return jnp.asarray(values.dense(value))
+    if isinstance(value, Rows):
+        return value.as_sparse_grad()
+    if pin:
+        return _demanded_rows(value, aval, name).as_sparse_grad()
+    if origin := _leak_origin(value):
+        diagnostics.warn_dense(
+            f"The gradient of {name} is dense: the table is looked up, but "
+            f"{diagnostics.user_line(origin)} also uses it in another way. Each step "
+            "will cost as much as the whole table, and optimizers will update every "
+            "row. Use only the looked-up rows there, or mark the leaf False in "
+            "`sparse=` to accept this."
+        )
+    return jnp.asarray(values.dense(value))
+
+
+def _leak_origin(value: Any) -> Any:
+    if isinstance(value, Patched):
+        return value.origin
+    return value.leak.origin if isinstance(value, Computed) and value.leak else None
+
+
+def _demanded_rows(value: Any, aval: Aval, name: str) -> Rows:
+    """The gradient of a leaf that is unused, or whose only row is all of it."""
+    if aval.ndim and values.is_float(aval.dtype):
+        if values.is_zero(value):
+            return values.no_rows(aval)
+        if aval.shape[0] == 1:
+            ids = placement.sharded(jnp.zeros(1, jnp.int32), aval)
+            return Rows(aval, ids, values.dense(value))
+    reason = "it is never looked up by whole rows, as in `table[ids]`"
+    if origin := _leak_origin(value):
+        reason = f"{diagnostics.user_line(origin)} uses it other than by a lookup"
+    raise ValueError(
+        f"`sparse` demands a sparse gradient for {name}, of shape {aval.shape}, but "
+        f"{reason}. Read the leaf only by looking up rows, or mark it False or None."
+    )

@@ -1,0 +1,227 @@
+"""Lookups that know about padding: `lookup` and `embedding_bag`."""
+
+import functools
+import math
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparse_optax._src import ids as ids_lib
+from sparse_optax._src import sparse_grad
+from sparse_optax._src.autodiff import placement
+from sparse_optax._src.rows import ops, rounding, shards, xla
+
+
+def lookup(table: Any, ids: Any) -> jax.Array:
+    """The rows of `table` at `ids`, where a negative id is padding.
+
+    Padding reads zeros and trains nothing; in `table[ids]`, -1 is the last row.
+
+    Args:
+        table: A float array with one row per id.
+        ids: Integers of any shape. An id at or past the end raises `IndexError`;
+            under `jit` it counts as padding, and `checkify` reports it.
+
+    Returns:
+        An array of shape `ids.shape + table.shape[1:]` and the table's dtype.
+
+    Examples:
+        >>> print(so.lookup(jnp.array([10.0, 20.0, 30.0]), jnp.array([2, -1, 0])))
+        [30.  0. 10.]
+    """
+    return _gather(*_checked(table, ids, "lookup"))
+
+
+def embedding_bag(
+    table: Any,
+    ids: Any,
+    *,
+    weights: Any = None,
+    offsets: Any = None,
+    combiner: Literal["sum", "mean", "sqrtn"] = "sum",
+) -> jax.Array:
+    """Looks up bags of ids, and combines the rows of each bag into one.
+
+    A bag gives `sum(w * row)`, divided by `sum(w)` for `"mean"` and by
+    `sqrt(sum(w**2))` for `"sqrtn"`. A negative id is padding: it adds nothing,
+    is not counted and trains nothing. A bag whose divisor is 0, such as an empty
+    one, gives zeros. Sums are taken in float32 or wider.
+
+    Args:
+        table: A float array with one row per id.
+        ids: Integers. Each bag lies along the last axis, unless there are
+            `offsets`. Ids past the end are treated as in `lookup`.
+        weights: One weight per id, 1 by default. They can be differentiated.
+        offsets: For a vector of `ids`, the position at which each bag starts.
+            They begin at 0 and never decrease; the last bag runs to the end.
+        combiner: `"sum"`, `"mean"` or `"sqrtn"`.
+
+    Returns:
+        One row per bag, in the table's dtype. The leading axes are
+        `ids.shape[:-1]`, or `offsets.shape`.
+
+    Examples:
+        >>> table = jnp.array([10.0, 20.0, 30.0])
+        >>> print(so.embedding_bag(table, [[0, 2], [1, -1]], combiner="mean"))
+        [20. 20.]
+        >>> print(so.embedding_bag(table, [0, 2, 1], offsets=[0, 2, 2]))
+        [40.  0. 20.]
+    """
+    if combiner not in ("sum", "mean", "sqrtn"):
+        raise ValueError(
+            f"embedding_bag: combiner is {combiner!r}. Use 'sum', 'mean' or 'sqrtn'."
+        )
+    table, ids = _checked(table, ids, "embedding_bag")
+    if not ids.ndim:
+        raise ValueError(
+            "embedding_bag: ids is a scalar, but bags lie along its last axis. "
+            "Use `lookup` for a single row."
+        )
+    if offsets is None:
+        sum_bags = functools.partial(jnp.sum, axis=ids.ndim - 1)
+    else:
+        ids = shards.replicate_leading(ids, 1)
+        sum_bags = functools.partial(_sum_segments, _checked_offsets(offsets, ids))
+
+    dtype = rounding.wide_dtype(table.dtype)
+    if weights is None:
+        factors = (ids >= 0).astype(dtype)
+    else:
+        factors = jnp.where(ids >= 0, _checked_weights(weights, ids), 0).astype(dtype)
+
+    if weights is None and offsets is None:
+        total = _pool(table, ids)
+    else:
+        rows = rounding.widen(_gather(table, ids))
+        total = sum_bags(
+            rows if weights is None else rows * xla.per_entry(factors, rows)
+        )
+
+    if combiner != "sum":
+        size = sum_bags(factors if combiner == "mean" else factors**2)
+        is_empty = xla.per_entry(size == 0, total)
+        size = jnp.where(is_empty, 1, xla.per_entry(size, total))
+        total = jnp.where(
+            is_empty, 0, total / (size if combiner == "mean" else size**0.5)
+        )
+    return total.astype(table.dtype)
+
+
+def _checked(table: Any, ids: Any, where: str) -> tuple[jax.Array, jax.Array]:
+    table = jnp.asarray(table)
+    sparse_grad.check_float(table, where, "the table")
+    if not table.ndim:
+        raise ValueError(f"{where}: the table is a scalar. Give it one row per id.")
+    ids = ids_lib.as_integers(ids, f"{where}: ids")
+    return table, ids_lib.checked(ids, table.shape[0])
+
+
+def _checked_weights(weights: Any, ids: jax.Array) -> jax.Array:
+    weights = jnp.asarray(weights)
+    if weights.shape != ids.shape:
+        raise ValueError(
+            f"embedding_bag: weights have shape {weights.shape}, but ids have shape "
+            f"{ids.shape}. Give one weight per id."
+        )
+    aval = jax.typeof(ids)
+    return placement.sharded(weights, aval, *placement.partitions(aval))
+
+
+def _checked_offsets(offsets: Any, ids: jax.Array) -> jax.Array:
+    offsets = ids_lib.as_integers(offsets, "embedding_bag: offsets")
+    if ids.ndim != 1 or offsets.ndim != 1:
+        raise ValueError(
+            f"embedding_bag: with offsets, both they and the ids must be vectors, but "
+            f"their shapes are {offsets.shape} and {ids.shape}. Leave out the offsets "
+            "for bags of one length."
+        )
+    if offsets.size and not ids_lib.is_traced(offsets):
+        starts = np.asarray(offsets).astype(np.int64)
+        if starts[0] != 0 or (np.diff(starts, append=ids.size) < 0).any():
+            raise ValueError(
+                f"embedding_bag: offsets must rise from 0 to at most the {ids.size} "
+                f"ids, but are {starts}. Give the position at which each bag starts: "
+                "`cumsum(lengths) - lengths`."
+            )
+    return shards.replicate_leading(jnp.asarray(offsets).astype(jnp.int32), 1)
+
+
+def _sum_segments(offsets: jax.Array, entries: jax.Array) -> jax.Array:
+    def segment_sum(offsets: jax.Array, entries: jax.Array) -> jax.Array:
+        starts = jnp.zeros(len(entries), jnp.int32).at[offsets].add(1, mode="drop")
+        return jax.ops.segment_sum(entries, jnp.cumsum(starts) - 1, len(offsets))
+
+    spec = placement.partitions(jax.typeof(entries))
+    return _with_result_spec(segment_sum, spec, offsets, entries)
+
+
+def _with_result_spec(fn: Any, spec: tuple, *operands: jax.Array) -> jax.Array:
+    """Calls `fn`, for whose result JAX cannot infer an Explicit sharding."""
+    mesh = shards.mesh_of(*operands)
+    if not mesh.explicit_axes:
+        return fn(*operands)
+    with jax.sharding.use_abstract_mesh(mesh):
+        auto = jax.sharding.auto_axes(
+            axes=mesh.explicit_axes, out_sharding=jax.P(*spec)
+        )
+        return auto(fn)(*operands)
+
+
+def _rows_spec(table: jax.Array, ids_spec: tuple) -> tuple:
+    """Looked-up rows are split as the ids are, and as the columns where they can."""
+    taken = placement.axis_names(*ids_spec)
+    columns = [
+        tuple(name for name in placement.axis_names(entry) if name not in taken) or None
+        for entry in placement.partitions(jax.typeof(table))[1:]
+    ]
+    return (*ids_spec, *columns)
+
+
+def _read(read: Any, table: jax.Array, ids: jax.Array, bag_axes: int) -> jax.Array:
+    """Applies `ops.gather` or `ops.pool` to ids with any leading axes."""
+    outer, bag = ids.shape[: ids.ndim - bag_axes], ids.shape[ids.ndim - bag_axes :]
+    spec = _rows_spec(table, placement.partitions(jax.typeof(ids))[: len(outer)])
+    flat = shards.replicate_leading(ids, ids.ndim).reshape(math.prod(outer), *bag)
+    rows = read(table, flat).reshape(outer + table.shape[1:])
+    return placement.sharded(rows, jax.typeof(rows), *spec)
+
+
+def _index(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """`_gather` as plain indexing, which JAX can transpose."""
+    row_axes = tuple(range(ids.ndim, ids.ndim + table.ndim - 1))
+
+    def index(table: jax.Array, ids: jax.Array) -> jax.Array:
+        if not len(table):
+            return jnp.zeros(ids.shape + table.shape[1:], table.dtype)
+        dims = jax.lax.GatherDimensionNumbers(row_axes, (0,), (0,))
+        row = (1, *table.shape[1:])
+        return jax.lax.gather(
+            table, ids[..., None], dims, row, mode="fill", fill_value=0
+        )
+
+    spec = _rows_spec(table, placement.partitions(jax.typeof(ids)))
+    return _with_result_spec(index, spec, table, ids)
+
+
+@jax.custom_jvp
+def _gather(table: jax.Array, ids: jax.Array) -> jax.Array:
+    return _read(ops.gather, table, ids, bag_axes=0)
+
+
+@_gather.defjvp
+def _gather_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    return _gather(*primals), _index(tangents[0], primals[1])
+
+
+@jax.custom_jvp
+def _pool(table: jax.Array, ids: jax.Array) -> jax.Array:
+    return _read(ops.pool, table, ids, bag_axes=1)
+
+
+@_pool.defjvp
+def _pool_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    pooled, ids = _pool(*primals), primals[1]
+    tangent = rounding.widen(_index(tangents[0], ids)).sum(ids.ndim - 1)
+    return pooled, placement.like(tangent, jax.typeof(pooled))

@@ -1,0 +1,65 @@
+"""Giving a new array the sharding and the varying axes that a jaxpr expects."""
+
+import contextlib
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from sparse_optax._src.autodiff.jaxprs import Aval
+from sparse_optax._src.rows import shards
+
+
+def partitions(aval: Aval) -> tuple[Any, ...]:
+    """The Explicit mesh axes of each axis of `aval`."""
+    spec = tuple(aval.sharding.spec.partitions)
+    return spec + (None,) * (aval.ndim - len(spec))
+
+
+def axis_names(*entries: Any) -> tuple[str, ...]:
+    """The mesh axes in some entries of a `PartitionSpec`."""
+    groups = ((e,) if isinstance(e, str) else e or () for e in entries)
+    return tuple(name for group in groups for name in group)
+
+
+def on_mesh_of(aval: Aval) -> contextlib.AbstractContextManager:
+    """A context for work on `aval`, whose axes may be typed unlike the current ones."""
+    mesh = aval.sharding.mesh
+    if mesh.explicit_axes or (not mesh.empty and shards.mesh_of().explicit_axes):
+        return jax.sharding.use_abstract_mesh(mesh)
+    return contextlib.nullcontext()
+
+
+def sharded(x: Any, aval: Aval, *spec: Any) -> Any:
+    """`x` on the mesh of `aval`, split by `spec`. Auto axes are left to XLA."""
+    mesh, now = aval.sharding.mesh, jax.typeof(x)
+    if mesh.empty or not (mesh.explicit_axes or now.sharding.mesh.explicit_axes):
+        return x
+    spec += (None,) * (now.ndim - len(spec))
+    if now.sharding.mesh == mesh and partitions(now) == spec:
+        return x
+    with on_mesh_of(aval):
+        return jax.reshard(x, NamedSharding(mesh, PartitionSpec(*spec)))
+
+
+def varying(x: Any, axes: Any) -> Any:
+    """`x`, marked as varying along the `shard_map` axes `axes`."""
+    missing = set(axes) - shards.varying_axes(x)
+    return jax.lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
+
+
+def like(x: Any, aval: Aval) -> Any:
+    """`x`, which has the shape of `aval`, placed as `aval` is."""
+    return varying(sharded(x, aval, *partitions(aval)), aval.manual_axis_type.varying)
+
+
+def like_rows_of(values: Any, aval: Aval) -> Any:
+    """A list of rows, with its columns placed as those of the table `aval` are."""
+    values = sharded(values, aval, None, *partitions(aval)[1:])
+    return varying(values, aval.manual_axis_type.varying)
+
+
+def is_plain(aval: Aval) -> bool:
+    """Whether `aval` holds finished values, not the terms of a pending reduction."""
+    spec, manual = aval.sharding.spec, aval.manual_axis_type
+    return not (spec.unreduced or spec.reduced or manual.unreduced or manual.reduced)

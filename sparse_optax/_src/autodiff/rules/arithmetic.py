@@ -1,0 +1,239 @@
+"""Element-wise arithmetic on sparse arrays, and adding them to tables."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparse_optax._src import sparse_grad
+from sparse_optax._src.autodiff import jaxprs, placement, values
+from sparse_optax._src.autodiff.interpreter import Interpreter
+from sparse_optax._src.autodiff.jaxprs import Aval, Eqn
+from sparse_optax._src.autodiff.values import (
+    Computed,
+    Patched,
+    Rows,
+    Table,
+    Uniform,
+    WideSum,
+)
+from sparse_optax._src.rows import ops
+
+# What each primitive makes of the rows that are not listed.
+_ON_CONSTANTS: dict[str, Callable] = {
+    "abs": np.abs,
+    "add": np.add,
+    "add_any": np.add,
+    "and": np.bitwise_and,
+    "clamp": lambda low, x, high: np.minimum(np.maximum(low, x), high),
+    "div": np.divide,
+    "eq": np.equal,
+    "ge": np.greater_equal,
+    "gt": np.greater,
+    "integer_pow": np.power,
+    "is_finite": np.isfinite,
+    "le": np.less_equal,
+    "lt": np.less,
+    "max": np.maximum,
+    "min": np.minimum,
+    "mul": np.multiply,
+    "ne": np.not_equal,
+    "neg": np.negative,
+    "not": np.invert,
+    "or": np.bitwise_or,
+    "pow": np.power,
+    "select_n": lambda which, *cases: cases[int(which)],
+    "sign": np.sign,
+    "sqrt": np.sqrt,
+    "square": np.square,
+    "sub": np.subtract,
+    "tanh": np.tanh,
+}
+
+
+def add(interp: Interpreter, eqn: Eqn, left: Any, right: Any) -> Any:
+    """`left + right`, one of which is `Rows`, with the type of `eqn`'s result."""
+    aval = eqn.outvars[0].aval
+    other, rows = (left, right) if isinstance(right, Rows) else (right, left)
+    if values.is_zero(other):
+        return rows
+    if isinstance(other, Rows):
+        return concatenate(aval, left, right)
+    if isinstance(other, Table):
+        if rows.altered:
+            _refuse_rounded(rows)
+        if len(other.deferred) == len(other.casts) == 1:
+            return WideSum(other, rows)
+        return add_to_table(Table(other.dense(), other.name), rows)
+
+    array = values.dense(other)
+    if array is rows.known.table:
+        return interp.computed(array + rows.as_sparse_grad(), aval, eqn)
+    _refuse_rounded(rows)
+    leak = interp.leak_of(other, eqn) or interp.new_leak(
+        aval, getattr(other, "origin", None) or interp.blamed(eqn)
+    )
+    if jnp.shape(array) != aval.shape:
+        return Computed(array + rows.dense(), leak.origin, leak)
+    total = ops.add(array, rows.ids, rows.values, unique=rows.known.unique)
+    return Computed(placement.like(total, aval), leak.origin, leak)
+
+
+def add_to_table(table: Table, update: Rows) -> Table:
+    """Adds `update` to the stored array, in place and in the stored dtype."""
+    return Table(table.source + update.as_sparse_grad(), table.name)
+
+
+def concatenate(aval: Aval, *terms: Rows) -> Rows:
+    """The sum of `terms`."""
+    ids = jnp.concatenate([rows.ids for rows in terms])
+    entries = jnp.concatenate([rows.values for rows in terms])
+    known = values.inherited(*terms)
+    return Rows(aval, ids, entries, known, altered=known.rounded)
+
+
+def _refuse_rounded(update: Rows) -> None:
+    where = "sparsify: what a stock stage changed after one of our optimizers"
+    sparse_grad.check_not_rounded(update.as_sparse_grad(), where)
+
+
+def _add_or_subtract(interp: Interpreter, eqn: Eqn, left: Any, right: Any) -> Any:
+    is_sparse = isinstance(left, Rows), isinstance(right, Rows)
+    if not any(is_sparse):
+        for table, update in (left, right), (right, left):
+            if isinstance(table, Table) and (leak := getattr(update, "leak", None)):
+                leak.table_name = leak.table_name or table.name
+        return _elementwise(interp, eqn, left, right)
+
+    # Terms that list the same rows need no longer a list.
+    if all(is_sparse) and left.known.unique and left.ids is right.ids:
+        return _elementwise(interp, eqn, left, right)
+    other = right if is_sparse[0] else left
+    is_constant = isinstance(other, Uniform) and other.constant is not None
+    if isinstance(other, Patched) or (is_constant and not values.is_zero(other)):
+        return _elementwise(interp, eqn, left, right)
+
+    if eqn.primitive.name == "sub" and is_sparse[1]:
+        right = _scaled(right, jnp.negative, right.aval)
+    elif eqn.primitive.name == "sub" and not values.is_zero(right):
+        right = interp.computed(-values.dense(right), eqn.invars[1].aval, eqn)
+    return add(interp, eqn, left, right)
+
+
+def _scaled(rows: Rows, scale: Callable, aval: Aval) -> Rows:
+    rows = rows.coalesced_if_free().map(scale, aval)
+    entries = rows.values
+    if rows.known.unique:  # which promises zeros in the padding, even times NaN
+        entries = values.listed_only(rows.ids, entries)
+    return dataclasses.replace(rows, values=entries, altered=rows.known.rounded)
+
+
+def _scale(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
+    """A product with a scalar is linear, so repeats can stay as they are."""
+    aval = eqn.outvars[0].aval
+    scalars = [_scalar(x, v.aval) for x, v in zip(operands, eqn.invars, strict=True)]
+    for i, rows in enumerate(operands[:1] if eqn.primitive.name == "div" else operands):
+        others = scalars[:i] + scalars[i + 1 :]
+        if isinstance(rows, Rows) and all(x is not None for x in others):
+            if not interp.may_be_sparse(aval):
+                return None
+            return _scaled(rows, functools.partial(_bind_at, eqn, others, i), aval)
+    return _elementwise(interp, eqn, *operands)
+
+
+def _bind_at(eqn: Eqn, others: list, position: int, entries: jax.Array) -> jax.Array:
+    operands = [*others[:position], entries, *others[position:]]
+    return _bind_on_entries(eqn, operands, entries.shape)
+
+
+def _bind_on_entries(eqn: Eqn, operands: Sequence[Any], shape: tuple) -> jax.Array:
+    aval = eqn.outvars[0].aval
+    whole = (jnp.broadcast_to(x, shape) for x in operands)
+    return jaxprs.bind(eqn, *(placement.like_rows_of(x, aval) for x in whole))[0]
+
+
+def _scalar(value: Any, aval: Aval) -> Any:
+    """The one element of `value`, or None if there may be several."""
+    if isinstance(value, Uniform):
+        return value.scalar
+    return None if aval.ndim else values.dense(value)
+
+
+def _unlisted(value: Any, aval: Aval) -> Any:
+    """What `value` holds in the rows that are not listed, or None if unknown."""
+    if isinstance(value, Rows):
+        return np.zeros((), aval.dtype)
+    return value.constant if isinstance(value, Uniform | Patched) else None
+
+
+def _unlisted_result(eqn: Eqn, operands: Sequence[Any]) -> Any:
+    name, dtype = eqn.primitive.name, eqn.outvars[0].aval.dtype
+    known = [_unlisted(x, v.aval) for x, v in zip(operands, eqn.invars, strict=True)]
+    if name == "select_n" and all(x is not None and x == known[1] for x in known[1:]):
+        return known[1]
+    if any(x is None for x in known):
+        return None
+    exponent = [eqn.params["y"]] if name == "integer_pow" else []
+    with np.errstate(all="ignore"):
+        return np.asarray(_ON_CONSTANTS[name](*known, *exponent)).astype(dtype)
+
+
+def _aligned(operands: Sequence[Any]) -> list[Rows] | None:
+    """`operands` without repeats, over one list of ids. None if there is none."""
+    terms = [x.coalesced() if isinstance(x, Rows) else x.patches for x in operands]
+    if all(rows.ids is terms[0].ids for rows in terms):
+        return terms
+    if any(isinstance(x, Patched) for x in operands):
+        return None
+
+    def over_all_ids(kept: Rows) -> Rows:
+        parts = [r if r is kept else r.map(jnp.zeros_like, r.aval) for r in terms]
+        merged = concatenate(kept.aval, *parts).coalesced()
+        return dataclasses.replace(merged, altered=kept.altered)
+
+    return [over_all_ids(rows) for rows in terms]
+
+
+def _elementwise(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
+    aval = eqn.outvars[0].aval
+    if not (values.is_float(aval.dtype) or aval.dtype == bool):
+        return None
+    if aval.ndim and not (interp.has_table_shape(aval) and placement.is_plain(aval)):
+        return None
+    scalars = [_scalar(x, v.aval) for x, v in zip(operands, eqn.invars, strict=True)]
+    arrays = [x for x, scalar in zip(operands, scalars, strict=True) if scalar is None]
+    if not all(isinstance(x, Rows | Patched) for x in arrays):
+        return None
+    if not arrays and any(getattr(x, "constant", None) is None for x in operands):
+        return None
+    if (constant := _unlisted_result(eqn, operands)) is None:
+        return None
+    if not aval.ndim:
+        return Uniform(aval, jaxprs.bind(eqn, *scalars)[0], constant)
+    if not arrays:
+        return values.filled(aval, constant, interp.blamed(eqn))
+    if (terms := _aligned(arrays)) is None:
+        return None
+
+    ids, listed = terms[0].ids, (rows.values for rows in terms)
+    inputs = [next(listed) if scalar is None else scalar for scalar in scalars]
+    entries = _bind_on_entries(eqn, inputs, terms[0].values.shape)
+    known = values.inherited(*terms, unique=True)
+    only_selects = eqn.primitive.name == "select_n"
+    altered = any(rows.altered for rows in terms) if only_selects else known.rounded
+    rows = Rows(aval, ids, values.listed_only(ids, entries), known, altered)
+    if constant == 0 and aval.dtype != bool:
+        return rows
+    origins = (x.origin for x in operands if getattr(x, "origin", None))
+    return Patched(rows, constant, next(origins, interp.blamed(eqn)))
+
+
+RULES = {
+    **dict.fromkeys(_ON_CONSTANTS, _elementwise),
+    **dict.fromkeys(("add", "add_any", "sub"), _add_or_subtract),
+    **dict.fromkeys(("mul", "div", "neg"), _scale),
+}

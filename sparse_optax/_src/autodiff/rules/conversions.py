@@ -1,0 +1,112 @@
+"""Equations that keep an array's values: broadcasts, casts and moves."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+
+from sparse_optax._src.autodiff import jaxprs, placement, values
+from sparse_optax._src.autodiff.interpreter import Interpreter
+from sparse_optax._src.autodiff.jaxprs import Aval, Eqn
+from sparse_optax._src.autodiff.rules import arithmetic
+from sparse_optax._src.autodiff.values import (
+    Bags,
+    Computed,
+    Repeated,
+    Rows,
+    Table,
+    Uniform,
+    WideSum,
+)
+
+
+def _broadcast(interp: Interpreter, eqn: Eqn, operand: Any, *sizes: Any) -> Any:
+    before, after = eqn.invars[0].aval, eqn.outvars[0].aval
+    if sizes or not after.ndim:
+        return None
+    if interp.has_table_shape(after) and placement.is_plain(after):
+        if isinstance(operand, Uniform):
+            return Uniform(after, operand.scalar, operand.constant, interp.blamed(eqn))
+        if not before.ndim:
+            return Uniform(after, values.dense(operand), None, interp.blamed(eqn))
+        return None
+    if not values.is_float(after.dtype) or isinstance(operand, Rows | values.Patched):
+        return None
+    repeated = operand.axes if isinstance(operand, Repeated) else ()
+    changing = {
+        int(axis)
+        for i, axis in enumerate(eqn.params["broadcast_dimensions"])
+        if before.shape[i] != 1 and i not in repeated
+    }
+    (array,) = jaxprs.bind(eqn, values.dense(operand))
+    return Repeated(array, frozenset(range(after.ndim)) - changing)
+
+
+def _loses_nothing(before: Aval, after: Aval) -> bool:
+    return before.dtype == after.dtype or before.dtype.itemsize < after.dtype.itemsize
+
+
+def _convert_uniform(eqn: Eqn, operand: Uniform) -> Uniform | None:
+    before, after = eqn.invars[0].aval, eqn.outvars[0].aval
+    if before.dtype != after.dtype and not values.is_float(after.dtype):
+        return None
+    constant = (
+        None if operand.constant is None else operand.constant.astype(after.dtype)
+    )
+    if not after.ndim:
+        return Uniform(after, jaxprs.bind(eqn, operand.scalar)[0], constant)
+    if constant is not None:
+        return values.filled(after, constant, operand.origin)
+    scalar = placement.sharded(operand.scalar, after)
+    return Uniform(after, jnp.asarray(scalar, after.dtype), None, operand.origin)
+
+
+def _convert_rows(eqn: Eqn, rows: Rows) -> Rows:
+    before, after = eqn.invars[0].aval, eqn.outvars[0].aval
+    if before == after:
+        return rows
+    if not _loses_nothing(before, after):  # the sums are rounded, not their terms
+        rows = dataclasses.replace(rows.coalesced(), altered=rows.known.rounded)
+    rows = rows.map(
+        lambda x: placement.like_rows_of(x, after).astype(after.dtype), after
+    )
+    return dataclasses.replace(rows, ids=placement.sharded(rows.ids, after))
+
+
+def _convert(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
+    before, after = eqn.invars[0].aval, eqn.outvars[0].aval
+    if not isinstance(operand, values.Symbolic) or not placement.is_plain(after):
+        return None
+    if isinstance(operand, Uniform):
+        return _convert_uniform(eqn, operand)
+    if not values.is_float(after.dtype):
+        return None
+    match operand:
+        case Rows():
+            return _convert_rows(eqn, operand)
+        case Table(deferred=()) if before == after:
+            return Table(jaxprs.bind(eqn, operand.source)[0], operand.name)
+        case Table():
+            return dataclasses.replace(operand, deferred=(*operand.deferred, eqn))
+        case WideSum(table, update) if (
+            table.source.dtype == after.dtype
+            and eqn.primitive.name == "convert_element_type"
+            and _loses_nothing(after, before)
+        ):
+            return arithmetic.add_to_table(table, update)
+        case Bags() if not _loses_nothing(before, after):
+            return None
+        case Bags() | Computed() | Repeated():
+            return dataclasses.replace(
+                operand, array=jaxprs.bind(eqn, operand.array)[0]
+            )
+    return None
+
+
+RULES = {
+    "broadcast_in_dim": _broadcast,
+    **dict.fromkeys(
+        ("convert_element_type", "copy", "pvary", "reshard", "sharding_constraint"),
+        _convert,
+    ),
+}

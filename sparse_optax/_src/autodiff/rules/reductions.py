@@ -1,0 +1,58 @@
+"""Reductions over the rows of a sparse array, and sums over bags of rows."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from sparse_optax._src.autodiff import placement, values
+from sparse_optax._src.autodiff.interpreter import Interpreter
+from sparse_optax._src.autodiff.jaxprs import Eqn
+from sparse_optax._src.autodiff.values import Bags, Patched, Rows
+from sparse_optax._src.rows import rounding
+
+# For each primitive: its function, how two results combine, and its identity.
+_EXTREMES: dict[str, tuple] = {
+    "reduce_max": (jnp.max, jnp.maximum, -np.inf),
+    "reduce_min": (jnp.min, jnp.minimum, np.inf),
+    "reduce_or": (jnp.any, jnp.logical_or, False),
+    "reduce_and": (jnp.all, jnp.logical_and, True),
+}
+
+
+def _sum(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
+    axes, result = tuple(eqn.params["axes"]), eqn.outvars[0].aval
+    if not placement.is_plain(result):
+        return None
+    if isinstance(operand, Bags) and axes == (operand.axis,):
+        return placement.like(operand.pool().astype(result.dtype), result)
+    if not isinstance(operand, Rows | Patched) or 0 not in axes:
+        return None
+    rows = operand if isinstance(operand, Rows) else operand.patches
+    total = rounding.widen(values.listed_only(rows.ids, rows.values)).sum(axes)
+    if isinstance(operand, Patched):
+        per_row = math.prod(rows.aval.shape[axis] for axis in axes if axis)
+        unlisted = (rows.aval.shape[0] - (rows.ids >= 0).sum()).astype(total.dtype)
+        rest = unlisted * (float(operand.constant) * per_row)
+        total += jnp.where(unlisted > 0, rest, 0)
+    return placement.like(total.astype(result.dtype), result)
+
+
+def _extreme(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
+    axes, result = tuple(eqn.params["axes"]), eqn.outvars[0].aval
+    if not isinstance(operand, Rows | Patched) or 0 not in axes:
+        return None
+    if isinstance(operand, Rows):
+        operand = Patched(operand.coalesced(), np.zeros((), result.dtype), eqn)
+    reduce, combine, identity = _EXTREMES[eqn.primitive.name]
+    if isinstance(identity, bool) != (result.dtype == bool):
+        return None
+    rows = operand.patches.padded(max(operand.patches.ids.size, 1))
+    listed = reduce(values.listed_only(rows.ids, rows.values, identity), axes)
+    lists_all = (rows.ids >= 0).sum() == rows.aval.shape[0]
+    extreme = jnp.where(lists_all, listed, combine(listed, operand.constant))
+    return placement.like(extreme, result)
+
+
+RULES = {"reduce_sum": _sum, **dict.fromkeys(_EXTREMES, _extreme)}

@@ -1,0 +1,90 @@
+"""`shard_map`, and sums across its devices."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from sparse_optax._src.autodiff import boundaries, jaxprs, placement, values
+from sparse_optax._src.autodiff.boundaries import Exit
+from sparse_optax._src.autodiff.interpreter import Interpreter
+from sparse_optax._src.autodiff.jaxprs import Eqn
+from sparse_optax._src.autodiff.values import Rows, Table
+from sparse_optax._src.rows import shards
+
+
+def _psum(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
+    """The sum of sparse arrays over devices is the list of all their entries."""
+    axes = eqn.params["axes"]
+    if len(operands) != 1 or not isinstance(rows := operands[0], Rows):
+        return None
+    if eqn.params.get("axis_index_groups") or any(isinstance(a, int) for a in axes):
+        return None
+
+    def join(x: jax.Array) -> jax.Array:
+        if eqn.primitive.name == "psum":  # varying axes are not being checked
+            return jax.lax.all_gather(x, axes, tiled=True)
+        x = placement.varying(x, axes)
+        return jax.lax.all_gather(x, axes, tiled=True, to="invarying")
+
+    joined = rows.map(join, eqn.outvars[0].aval)
+    known = dataclasses.replace(joined.known, unique=False)
+    total = Rows(joined.aval, join(rows.ids), joined.values, known, known.rounded)
+    return [total] if eqn.primitive.multiple_results else total
+
+
+def _shard_map(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | None:
+    params, (body, _) = eqn.params, jaxprs.open_up(eqn.params["jaxpr"])
+    if not interp.has_work_in(eqn):
+        return None
+    pairs = zip([*eqn.invars, *eqn.outvars], [*body.invars, *body.outvars], strict=True)
+    local = {v.aval.shape for whole, v in pairs if interp.has_table_shape(whole.aval)}
+    inner = dataclasses.replace(interp, table_shapes=interp.table_shapes | local)
+    exits = boundaries.exits(interp, eqn)
+
+    def send(exit: Exit, spec: jax.P, value: Any) -> tuple:
+        if not isinstance(value, Rows) or not interp.may_be_sparse(exit.aval):
+            return exit.send_array(value), None, None
+        row_axes = placement.axis_names(*spec.partitions[:1])
+        column_axes = set(placement.axis_names(*spec.partitions[1:]))
+        differing = (
+            shards.varying_axes(value.ids) if params["check_vma"] else column_axes
+        )
+        if column_axes & differing:  # the parts of a row would not line up
+            return exit.send_array(value), None, None
+        exit.send_rows(value)
+        ids = value.ids
+        if row_axes:
+            first = jax.lax.axis_index(row_axes) * value.aval.shape[0]
+            ids = jnp.where(ids >= 0, ids + first, -1)
+        return None, ids, value.values
+
+    def receive(exit: Exit, result: tuple) -> Any:
+        array, ids, entries = result
+        if ids is None:
+            return exit.receive_array(array)
+        ids = placement.sharded(ids, exit.aval)
+        return exit.receive_rows(ids, placement.like_rows_of(entries, exit.aval))
+
+    def per_shard(*arrays: Any) -> list[tuple]:
+        inputs = [
+            Table(array, x.name) if isinstance(x, Table) else array
+            for x, array in zip(operands, arrays, strict=True)
+        ]
+        return list(map(send, exits, params["out_specs"], inner.run(body, *inputs)))
+
+    for x in operands:
+        interp.leak_of(x, eqn)
+    results = jax.shard_map(
+        per_shard,
+        mesh=params["mesh"],
+        in_specs=tuple(params["in_specs"]),
+        out_specs=[(s, jax.P(*s.partitions[:1]), s) for s in params["out_specs"]],
+        axis_names=jaxprs.manual_axes(eqn),
+        check_vma=params["check_vma"],
+    )(*map(values.dense, operands))
+    return list(map(receive, exits, results))
+
+
+RULES = {"psum": _psum, "psum_invariant": _psum, "shard_map": _shard_map}

@@ -1,0 +1,101 @@
+"""Tracing a function whose arguments and results need not all be arrays."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparse_optax._src.autodiff import values
+from sparse_optax._src.autodiff.interpreter import Shape
+from sparse_optax._src.autodiff.jaxprs import Jaxpr
+
+
+def is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | np.generic)
+
+
+def may_be_table(x: Any) -> bool:
+    return is_array(x) and x.ndim > 0 and values.is_float(x.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Skeleton:
+    """A pytree with some of its leaves taken out."""
+
+    treedef: Any
+    kept: tuple[Any, ...]  # None where a leaf was taken out
+
+    @classmethod
+    def of(cls, tree: Any, is_taken: Callable[[Any], bool]) -> tuple[Self, list[Any]]:
+        leaves, treedef = jax.tree.flatten(tree)
+        kept = tuple(None if is_taken(x) else x for x in leaves)
+        return cls(treedef, kept), list(filter(is_taken, leaves))
+
+    def filled(self, leaves: Sequence[Any]) -> Any:
+        taken = iter(leaves)
+        return self.treedef.unflatten(
+            next(taken) if x is None else x for x in self.kept
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    """One call of a function, as a jaxpr of the arguments that may be tables.
+
+    The other arguments are closed over, so they stay as concrete as they were.
+    """
+
+    jaxpr: Jaxpr
+    inputs: list[jax.Array]
+    input_names: list[str]
+    results: Skeleton
+
+    def symbolic_inputs(
+        self, table_shapes: frozenset[Shape], inputs: Sequence[Any]
+    ) -> list[Any]:
+        """`inputs`, which stand for this call's, with the tables marked."""
+        return [
+            values.Table(x, name) if x.shape in table_shapes else x
+            for x, name in zip(inputs, self.input_names, strict=True)
+        ]
+
+
+def trace(fun: Callable, args: tuple, kwargs: dict[str, Any]) -> Traced:
+    arguments, inputs = Skeleton.of((args, kwargs), may_be_table)
+    inputs = [jnp.asarray(x) for x in inputs]
+    skeletons = []
+
+    def flat_fun(*inputs: jax.Array) -> list[jax.Array]:
+        args, kwargs = arguments.filled(inputs)
+        skeleton, results = Skeleton.of(fun(*args, **kwargs), _is_jax_array)
+        skeletons.append(skeleton)
+        return results
+
+    jaxpr = jax.make_jaxpr(flat_fun)(*inputs)
+    named = [*zip(parameter_names(fun, len(args)), args, strict=True), *kwargs.items()]
+    named[len(args) :] = sorted(named[len(args) :], key=lambda item: item[0])
+    names = [
+        name + jax.tree_util.keystr(path)
+        for name, tree in named
+        for path, leaf in jax.tree.leaves_with_path(tree)
+        if may_be_table(leaf)
+    ]
+    return Traced(jaxpr, inputs, names, skeletons[0])
+
+
+def _is_jax_array(x: Any) -> bool:
+    return isinstance(x, jax.Array)
+
+
+def parameter_names(fun: Callable, count: int) -> list[str]:
+    """What `fun` calls its first `count` positional arguments."""
+    try:
+        parameters = list(inspect.signature(fun).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD][:count]
+    return names + [f"args[{i}]" for i in range(len(names), count)]

@@ -1,0 +1,263 @@
+"""What the interpreter knows about an array, in place of the array.
+
+Each kind can turn itself into the array that it stands for, so an equation
+that no rule understands still gets the right operands.
+"""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparse_optax._src import sparse_grad
+from sparse_optax._src.autodiff import jaxprs, placement
+from sparse_optax._src.autodiff.jaxprs import Aval, Eqn
+from sparse_optax._src.rows import ops, xla
+from sparse_optax._src.sparse_grad import Known, SparseGrad
+
+
+class Symbolic(abc.ABC):
+    @abc.abstractmethod
+    def dense(self) -> Any:
+        """The array that this stands for."""
+
+
+def dense(value: Any) -> Any:
+    return value.dense() if isinstance(value, Symbolic) else value
+
+
+def is_float(dtype: Any) -> bool:
+    """Whether a table may have this dtype."""
+    return dtype in (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Uniform(Symbolic):
+    """An array of equal elements, or a scalar that is known while tracing.
+
+    Attributes:
+        scalar: The element, which may be traced.
+        constant: The element as a NumPy scalar, if it is known.
+        origin: The equation that made the array.
+    """
+
+    aval: Aval
+    scalar: Any
+    constant: Any = None
+    origin: Eqn | None = None
+
+    def dense(self) -> Any:
+        if not self.aval.ndim:
+            return self.scalar
+        with placement.on_mesh_of(self.aval):
+            scalar = placement.sharded(self.scalar, self.aval)
+            return placement.like(jax.lax.broadcast(scalar, self.aval.shape), self.aval)
+
+
+def filled(aval: Aval, constant: Any, origin: Eqn | None = None) -> Uniform:
+    constant = np.asarray(constant).astype(aval.dtype)
+    return Uniform(aval, constant, constant, origin)
+
+
+def is_zero(value: Any) -> bool:
+    if not isinstance(value, Uniform) or value.constant is None:
+        return False
+    return bool(value.constant == 0)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rows(Symbolic):
+    """A float array that is zero but for the listed rows. Repeats are summed.
+
+    Attributes:
+        ids: A vector of int32 in `[-1, rows)`, where -1 is padding.
+        values: One row per id, of the dtype of `aval`.
+        known: The hints that go into and come out of a `SparseGrad`.
+        altered: This comes from an update that was rounded, and then changed.
+    """
+
+    aval: Aval
+    ids: jax.Array
+    values: jax.Array
+    known: Known = dataclasses.field(default_factory=Known)
+    altered: bool = False
+    _summed: list = dataclasses.field(default_factory=list, init=False, repr=False)
+
+    def dense(self) -> jax.Array:
+        zeros = filled(self.aval, 0).dense()
+        with placement.on_mesh_of(self.aval):
+            total = ops.add(zeros, self.ids, self.values, unique=self.known.unique)
+            return placement.like(total, self.aval)
+
+    def as_sparse_grad(self) -> SparseGrad:
+        rows, facts = self.aval.shape[0], vars(self.known)
+        return sparse_grad.from_entries(self.ids, self.values, rows, **facts)
+
+    def coalesced(self) -> "Rows":
+        """The same array with no id repeated."""
+        rows = self.coalesced_if_free()
+        if rows.known.unique:
+            return rows
+        pooled = self.known.pooled
+        ids, sums = ops.coalesce(self.ids, self.values if pooled is None else pooled)
+        known = dataclasses.replace(self.known, unique=True, pooled=None)
+        rows = Rows(self.aval, ids, sums.astype(self.aval.dtype), known, self.altered)
+        self._summed[:] = jaxprs.current_trace(), rows
+        return rows
+
+    def coalesced_if_free(self) -> "Rows":
+        """`coalesced()` if this trace has computed that already, else `self`."""
+        if self._summed and self._summed[0] == jaxprs.current_trace():
+            return self._summed[1]
+        return self
+
+    def map(self, fn: Callable, aval: Aval) -> "Rows":
+        """Applies `fn`, which must be linear and treat all rows alike, to each row."""
+        pooled = None if self.known.pooled is None else fn(self.known.pooled)
+        known = dataclasses.replace(self.known, pooled=pooled, table=None, applied=None)
+        return Rows(aval, self.ids, fn(self.values), known, self.altered)
+
+    def padded(self, count: int) -> "Rows":
+        """The same array with `count` entries."""
+        extra = count - self.ids.size
+        if not extra:
+            return self
+        ids = jnp.pad(self.ids, (0, extra), constant_values=-1)
+        values = jnp.pad(self.values, [(0, extra)] + [(0, 0)] * (self.aval.ndim - 1))
+        known = dataclasses.replace(self.known, pooled=None)
+        return Rows(self.aval, ids, values, known, self.altered)
+
+
+def no_rows(aval: Aval, count: int = 0) -> Rows:
+    """Zeros, as `count` entries of padding."""
+    ids = placement.sharded(jnp.full(count, -1, jnp.int32), aval)
+    values = jnp.zeros((count, *aval.shape[1:]), aval.dtype)
+    return Rows(aval, ids, placement.like_rows_of(values, aval), Known(unique=True))
+
+
+def inherited(*sources: Rows, unique: bool = False) -> Known:
+    """The hints of rows that are computed from `sources`."""
+    return Known(
+        unique=unique,
+        rounded=any(rows.known.rounded for rows in sources),
+        lacks_params=any(rows.known.lacks_params for rows in sources),
+    )
+
+
+def listed_only(ids: jax.Array, values: jax.Array, otherwise: Any = 0) -> jax.Array:
+    """`values` with `otherwise` in the slots that are padding."""
+    otherwise = np.asarray(otherwise, values.dtype)
+    return jnp.where(xla.per_entry(ids >= 0, values), values, otherwise)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Patched(Symbolic):
+    """A constant array but for the listed rows, such as `isfinite(gradient)`.
+
+    Attributes:
+        patches: The rows that differ. No id repeats, and they may be boolean.
+        constant: The value of every other element, as a NumPy scalar.
+        origin: The equation that made the other elements differ from zero.
+    """
+
+    patches: Rows
+    constant: Any
+    origin: Eqn
+
+    def dense(self) -> jax.Array:
+        aval = self.patches.aval
+        carrier = aval if is_float(aval.dtype) else aval.update(dtype=np.dtype("f4"))
+        rest = filled(carrier, self.constant).dense()
+        whole = ops.scatter(rest, self.patches.ids, self.patches.values)
+        return placement.like(whole.astype(aval.dtype), aval)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Table(Symbolic):
+    """A stored array of a table's shape: an input, or one with rows updated.
+
+    Attributes:
+        deferred: Casts and moves of the whole of `source` that are still to be
+            done. A lookup does them on its own rows instead.
+    """
+
+    source: Any
+    name: str
+    deferred: tuple[Eqn, ...] = ()
+
+    @property
+    def casts(self) -> list[np.dtype]:
+        """The dtypes that `source` goes through, in order."""
+        changes = ((e.invars[0].aval, e.outvars[0].aval) for e in self.deferred)
+        return [new.dtype for old, new in changes if new.dtype != old.dtype]
+
+    def dense(self) -> Any:
+        def apply(array: Any, eqn: Eqn) -> Any:
+            with jaxprs.context_of(eqn):
+                return jaxprs.bind(eqn, array)[0]
+
+        return functools.reduce(apply, self.deferred, self.source)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class WideSum(Symbolic):
+    """`table + update`, where `table` was cast up and may be cast back next."""
+
+    table: Table
+    update: Rows
+
+    def dense(self) -> jax.Array:
+        return self.table.dense() + self.update.as_sparse_grad()
+
+
+@dataclasses.dataclass(eq=False)
+class Leak:
+    """The place where a sparse gradient turned dense.
+
+    Attributes:
+        table_name: The table that the dense result was then added to, if any.
+    """
+
+    shape: tuple[int, ...]
+    origin: Eqn
+    table_name: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Computed(Symbolic):
+    """A dense array of a table's shape, and whom to blame for it."""
+
+    array: Any
+    origin: Eqn
+    leak: Leak | None = None
+
+    def dense(self) -> Any:
+        return self.array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Repeated(Symbolic):
+    """An array that does not change along `axes`, like the gradient of a sum."""
+
+    array: jax.Array
+    axes: frozenset[int]
+
+    def dense(self) -> jax.Array:
+        return self.array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Bags(Symbolic):
+    """Looked-up rows whose sum over `axis` can be read straight from the table."""
+
+    array: jax.Array
+    axis: int
+    pool: Callable[[], jax.Array]
+
+    def dense(self) -> jax.Array:
+        return self.array

@@ -1,0 +1,189 @@
+"""`grad`, `value_and_grad` and `sparsify` for functions of Flax NNX modules.
+
+Examples:
+    >>> from flax import nnx
+    >>> import sparse_optax.nnx
+    >>> model = nnx.Embed(1000, 2, rngs=nnx.Rngs(0))
+    >>> optimizer = nnx.Optimizer(model, so.adagrad(0.1), wrt=nnx.Param)
+    >>> grads = so.nnx.grad(lambda model: model(jnp.array([7])).sum())(model)
+    >>> _ = optimizer.update(model, grads)
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+
+from sparse_optax._src.autodiff import gradients
+from sparse_optax._src.autodiff.sparsify import call_sparsely
+from sparse_optax._src.sparse_grad import is_sparse
+
+__all__ = ["grad", "sparsify", "value_and_grad"]
+
+_Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
+
+
+def value_and_grad(
+    fun: Callable, argnums: _Argnums = 0, has_aux: bool = False, sparse: Any = None
+) -> Callable:
+    """`nnx.value_and_grad`, with a `SparseGrad` in the `Param` of each table.
+
+    Tables are found as in `sparse_optax.value_and_grad`. What `fun` does to the
+    state of its modules, such as batch statistics and random streams, is kept.
+
+    Args:
+        fun: A function that returns a scalar and can be jitted.
+        argnums: The argument to differentiate, an `nnx.DiffState`, or several.
+        has_aux: Whether `fun` returns `(scalar, aux)`.
+        sparse: A prefix of the gradient, in which dicts may stand for `nnx.State`.
+            `True` demands a `SparseGrad`, `False` keeps the gradient dense, and
+            `None` leaves it to the rule.
+
+    Returns:
+        A function of `fun`'s arguments that returns `(value, grads)`, or with
+        `has_aux`, `((value, aux), grads)`.
+
+    Examples:
+        >>> model = nnx.Embed(1000, 2, rngs=nnx.Rngs(0))
+        >>> loss = lambda model, ids: model(ids).sum()
+        >>> value, grads = so.nnx.value_and_grad(loss)(model, jnp.array([7, 3]))
+        >>> print(grads["embedding"].get_value().indices)
+        [7 3]
+    """
+    dense_fun = nnx.value_and_grad(fun, argnums=argnums, has_aux=has_aux)
+    position = lambda x: x.argnum if isinstance(x, nnx.DiffState) else x
+    positions = (
+        list(map(position, argnums))
+        if isinstance(argnums, Sequence)
+        else position(argnums)
+    )
+
+    @functools.wraps(fun)
+    def sparse_fun(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        call = _PureCall(dense_fun, args, kwargs)
+        states = []
+
+        def pure_fun(*args: Any, **kwargs: Any) -> tuple:
+            (value, grads), changes = call.pure(*args, **kwargs)
+            states.append(jax.tree.structure(grads))
+            return (value, changes), _with_dicts(grads)
+
+        names = gradients.argument_names(fun, positions, len(args))
+        (value, changes), grads = gradients.call_with_sparse_grads(
+            pure_fun, call.args, call.kwargs, _with_dicts(sparse), names
+        )
+        call.commit(changes)
+        return value, states[0].unflatten(jax.tree.leaves(grads, is_leaf=is_sparse))
+
+    return sparse_fun
+
+
+def grad(
+    fun: Callable, argnums: _Argnums = 0, has_aux: bool = False, sparse: Any = None
+) -> Callable:
+    """`nnx.grad`, with a `SparseGrad` in the `Param` of each table.
+
+    Args:
+        fun: A function that returns a scalar and can be jitted.
+        argnums: The argument to differentiate, an `nnx.DiffState`, or several.
+        has_aux: Whether `fun` returns `(scalar, aux)`.
+        sparse: Pins each leaf's kind of gradient, as in `value_and_grad`.
+
+    Returns:
+        A function of `fun`'s arguments that returns `grads`, or with `has_aux`,
+        `(grads, aux)`.
+
+    Examples:
+        >>> model = nnx.Embed(1000, 2, rngs=nnx.Rngs(0))
+        >>> grads = so.nnx.grad(lambda model: model(jnp.array([7])).sum())(model)
+        >>> print(grads["embedding"].get_value().values)
+        [[1. 1.]]
+    """
+    both = value_and_grad(fun, argnums, has_aux, sparse)
+    return gradients.without_value(both, has_aux)
+
+
+def sparsify(step: Callable) -> Callable:
+    """`sparse_optax.sparsify` for a step that changes modules and optimizers in place.
+
+    Args:
+        step: A function written with stock `nnx.grad` and `nnx.Optimizer`.
+
+    Returns:
+        A function with the same arguments, results and effects. Put `nnx.jit`
+        around it, and donate the model and the optimizer.
+
+    Examples:
+        >>> @nnx.jit(donate_argnums=(0, 1))
+        ... @so.nnx.sparsify
+        ... def step(model, optimizer, ids):
+        ...     optimizer.update(model, nnx.grad(lambda m: m(ids).sum())(model))
+        >>> ones = nnx.initializers.ones
+        >>> model = nnx.Embed(3, 1, embedding_init=ones, rngs=nnx.Rngs(0))
+        >>> step(model, nnx.Optimizer(model, so.sgd(0.5), wrt=nnx.Param), jnp.array([1]))
+        >>> print(model.embedding[:, 0])
+        [1.  0.5 1. ]
+    """
+
+    @functools.wraps(step, updated=())
+    def sparse_step(*args: Any, **kwargs: Any) -> Any:
+        call = _PureCall(step, args, kwargs)
+        result, changes = call_sparsely(call.pure, call.args, call.kwargs)
+        call.commit(changes)
+        return result
+
+    return sparse_step
+
+
+def _is_stateful(x: Any) -> bool:
+    return isinstance(x, nnx.Pytree | nnx.Variable)
+
+
+def _with_dicts(tree: Any) -> Any:
+    """`tree` with the same leaves in the same order, in dicts instead of states."""
+    is_state = lambda x: isinstance(x, nnx.State)
+    convert = lambda x: nnx.to_pure_dict(x) if is_state(x) else x
+    return jax.tree.map(convert, tree, is_leaf=is_state)
+
+
+class _PureCall:
+    """A call on modules, as a pure function of their state and a later commit."""
+
+    def __init__(self, fun: Callable, args: tuple, kwargs: dict[str, Any]) -> None:
+        self._fun = fun
+        leaves, self._treedef = jax.tree.flatten((args, kwargs), is_leaf=_is_stateful)
+        # One split for all, so that modules which share variables still do.
+        self._nodes = {i: x for i, x in enumerate(leaves) if _is_stateful(x)}
+        self._graphdef, state = nnx.split(self._nodes)
+        self.args, self.kwargs = self._treedef.unflatten(
+            (state.get(i, {}) if i in self._nodes else x) for i, x in enumerate(leaves)
+        )
+        self.pure = functools.wraps(fun, updated=())(lambda *a, **k: self._run(a, k))
+
+    def _run(self, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, nnx.State]:
+        leaves = self._treedef.flatten_up_to((args, kwargs))
+        state = nnx.State({i: leaves[i] for i in self._nodes})
+        nodes = nnx.merge(self._graphdef, state, copy=True)
+        before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(state)}
+        args, kwargs = self._treedef.unflatten(
+            nodes.get(i, x) for i, x in enumerate(leaves)
+        )
+        result = self._fun(*args, **kwargs)
+
+        def is_changed(path: tuple, variable: Any) -> bool:
+            ids = lambda arrays: list(map(id, arrays))
+            return path not in before or ids(before[path]) != ids(
+                jax.tree.leaves(variable)
+            )
+
+        after = nnx.to_flat_state(nnx.state(nodes))
+        return result, nnx.from_flat_state(
+            [item for item in after if is_changed(*item)]
+        )
+
+    def commit(self, changes: nnx.State) -> None:
+        """Writes what `pure` changed into the caller's own modules."""
+        for i, state in changes.items():
+            nnx.update(self._nodes[i], state)
