@@ -70,12 +70,24 @@ def run(op: RowOp, *operands: Any, wanted: Sequence[bool] | None = None) -> list
     """Applies `op` to whole arrays. Results that are not `wanted` are None."""
     wanted = (True,) * len(op.outputs) if wanted is None else tuple(wanted)
     call = _Call(op, wanted, native=backend.backend() == "native")
-    witness = _partitioning_witness() if _has_auto_axes_only(operands) else None
+    witness = _partitioning_witness() if has_auto_axes_only(operands) else None
     results = iter(_row_op_p.bind(*operands, call=call, jaxpr=witness))
     return [next(results) if is_wanted else None for is_wanted in wanted]
 
 
-def _has_auto_axes_only(operands: Sequence[Any]) -> bool:
+def tables_and_id_count(equation: Any) -> tuple[list[Any], int]:
+    """The types of the tables that a traced operation takes, and how many ids."""
+    if equation.primitive is not _row_op_p:
+        return [], 0
+    operands = list(
+        zip(equation.params["call"].op.inputs, equation.invars, strict=True)
+    )
+    ids = [x.aval for k, x in operands if k is Layout.WHOLE and x.aval.dtype == "int32"]
+    tables = [x.aval for layout, x in operands if layout is Layout.TABLE]
+    return (tables, ids[0].size) if ids and ids[0].ndim else ([], 0)
+
+
+def has_auto_axes_only(operands: Sequence[Any]) -> bool:
     mesh = shards.mesh_of(*operands)
     return not mesh.empty and mesh.size > 1 and mesh.are_all_axes_auto
 

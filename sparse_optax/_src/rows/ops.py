@@ -123,3 +123,23 @@ def full_like(
     if ndim == 0 or shards.mesh_of(table).empty:
         return jnp.full_like(table, value, dtype, shape=table.shape[:ndim])
     return dispatch.run(_Fill(ndim, jnp.dtype(dtype)), table, jnp.asarray(value))[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class _ShardLike:
+    inputs = (Layout.TABLE, Layout.TABLE)
+    outputs = (Layout.TABLE,)
+
+    def __call__(self, site: Site, table: jax.Array, array: jax.Array) -> tuple:
+        return (array,)
+
+
+def shard_like(table: jax.Array, array: jax.Array) -> jax.Array:
+    """`array` with the sharding of `table`, which `jit` on Auto axes would forget."""
+    if not (
+        isinstance(table, jax.core.Tracer)
+        and table.ndim
+        and dispatch.has_auto_axes_only([table])
+    ):
+        return array
+    return dispatch.run(_ShardLike(), table, array)[0]

@@ -5,6 +5,7 @@
 
 import functools
 import zlib
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,10 @@ _FLOAT16_MAX = 65504.0
 
 def is_16_bit(dtype: DTypeLike) -> bool:
     return jnp.dtype(dtype) in (jnp.bfloat16, jnp.float16)
+
+
+def has_16_bits(*trees: Any) -> bool:
+    return any(is_16_bit(jnp.result_type(x)) for x in jax.tree.leaves(trees))
 
 
 def wide_dtype(*dtypes: DTypeLike) -> np.dtype:

@@ -66,13 +66,6 @@ class Shard:
         """Joins entries that are zero on every shard but their owner."""
         return jax.lax.psum(entries, self.row_axes) if self._splits_ids else entries
 
-    def row_mean(self, x: jax.Array) -> jax.Array:
-        """The mean of each row, with axes kept. A row of no columns gives 0."""
-        total = jnp.sum(x, axis=tuple(range(1, x.ndim)), keepdims=True)
-        mean = total / max(math.prod(x.shape[1:]), 1)
-        axes = self.all_column_axes
-        return jax.lax.pmean(mean, axes) if axes else mean
-
     def columns(self, row_shape: tuple[int, ...]) -> jax.Array:
         """Where each element of a local row lies in the whole, flattened row."""
         flat = jnp.zeros(row_shape, jnp.uint32)
@@ -105,6 +98,20 @@ def varying_axes(x: Any) -> frozenset[str]:
     return jax.typeof(x).manual_axis_type.varying
 
 
+def sum_over_shards(x: jax.Array, kept_in: Any) -> jax.Array:
+    """Sums `x` along the `shard_map` axes where it varies and `kept_in` does not."""
+    axes = varying_axes(x) - varying_axes(kept_in)
+    return jax.lax.psum(x, tuple(sorted(axes))) if axes else x
+
+
+def gather_from_all(x: jax.Array, axis_name: Any) -> jax.Array:
+    """Joins every device's `x` along its first axis; all then hold the same."""
+    names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
+    is_typed = set(names) <= set(jax.sharding.get_abstract_mesh().manual_axes)
+    to = "invarying" if is_typed else "varying"
+    return jax.lax.all_gather(x, axis_name, tiled=True, to=to)
+
+
 def replicate_leading(x: jax.Array, count: int) -> jax.Array:
     """Gathers the first `count` axes of `x` where they have Explicit sharding."""
     sharding = jax.typeof(x).sharding
@@ -131,7 +138,7 @@ def _shard_of(layouts: Sequence[Layout], operands: Sequence[Any]) -> Shard:
     return Shard(rows, tuple(tuple(a for a in c if a not in rows) for c in columns))
 
 
-def _manual_shard(layouts: Sequence[Layout], operands: Sequence[Any]) -> Shard:
+def manual_shard(layouts: Sequence[Layout], operands: Sequence[Any]) -> Shard:
     """Inside a caller's `shard_map`, where only the varying axes are known.
 
     Axes along which a table varies but its row-wise state does not split the
@@ -158,7 +165,7 @@ def on_typed_axes(
     """Runs `fn` on the shards that the operands' types describe."""
     mesh = mesh_of(*operands)
     if not mesh.explicit_axes:
-        return fn(_manual_shard(inputs, operands), *operands)
+        return fn(manual_shard(inputs, operands), *operands)
     shard = _shard_of(inputs, [jax.typeof(x) for x in operands])
     specs = [shard.spec(k, x.ndim) for k, x in zip(inputs, operands, strict=True)]
     results = jax.eval_shape(

@@ -1,0 +1,233 @@
+// The entry points for XLA. They check every operand before anything is written.
+#include <cstring>
+#include <limits>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "operations.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace sparse_optax {
+namespace {
+
+namespace ffi = xla::ffi;
+using IdBuffer = ffi::Buffer<ffi::S32>;
+
+constexpr int64_t kMaxCount = std::numeric_limits<int32_t>::max();
+
+const KernelSet& Kernels() {
+  static const KernelSet& fastest = *SupportedKernels().back();
+  return fastest;
+}
+
+void Require(bool holds, const char* what) {
+  if (!holds) throw std::invalid_argument(what);
+}
+
+template <typename Body>
+ffi::Error Guarded(Body body) {
+  try {
+    body();
+    return ffi::Error::Success();
+  } catch (const std::invalid_argument& error) {
+    return ffi::Error::InvalidArgument(std::string("sparse_optax kernel needs ") + error.what());
+  } catch (const std::bad_alloc&) {
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "sparse_optax is out of memory");
+  }
+}
+
+Workers WorkersOf(ffi::ThreadPool& pool) {
+  return {pool.num_threads(),
+          [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); }};
+}
+
+// A buffer seen as a matrix.
+struct Rows {
+  explicit Rows(const ffi::AnyBuffer& buffer)
+      : data(static_cast<char*>(buffer.untyped_data())), type(buffer.element_type()) {
+    const auto dimensions = buffer.dimensions();
+    Require(dimensions.size() > 0, "arrays of at least one axis");
+    count = dimensions[0];
+    for (size_t axis = 1; axis < dimensions.size(); ++axis) width *= dimensions[axis];
+    Require(ffi::ByteWidth(type) > 1, "elements of at least two bytes");
+    row_bytes = width * static_cast<int64_t>(ffi::ByteWidth(type));
+  }
+
+  Array AsFloats() const {
+    Require(type == ffi::F32 || type == ffi::BF16 || type == ffi::F16,
+            "float32, bfloat16 or float16 arrays");
+    const Type storage = type == ffi::F32    ? Type::kFloat32
+                         : type == ffi::BF16 ? Type::kBfloat16
+                                             : Type::kFloat16;
+    return {data, storage, row_bytes};
+  }
+
+  bool Is(ffi::DataType of_type, int64_t with_count, int64_t with_width) const {
+    return type == of_type && count == with_count && width == with_width;
+  }
+
+  char* data;
+  ffi::DataType type;
+  int64_t count, width = 1, row_bytes;
+};
+
+Rows InPlace(const Rows& operand, const ffi::AnyBuffer& result) {
+  const Rows rows(result);
+  Require(rows.Is(operand.type, operand.count, operand.width) &&
+              (rows.data == operand.data || result.size_bytes() == 0),
+          "each written array aliased to its result");
+  return rows;
+}
+
+Ids IdsOf(const IdBuffer& ids, int64_t num_rows) {
+  const int64_t count = static_cast<int64_t>(ids.element_count());
+  Require(count <= kMaxCount, "fewer than 2^31 ids");
+  return {ids.typed_data(), count, num_rows};
+}
+
+const Rule& RuleNamed(std::string_view name) {
+  for (int i = 0; i < Kernels().num_rules; ++i) {
+    if (name == Kernels().rules[i].name) return Kernels().rules[i];
+  }
+  throw std::invalid_argument("the name of a rule");
+}
+
+// `arrays` are the table, if there is one, and the slots. `results` are the ids
+// and updates if `emit`, the table if `write_table`, and the slots.
+ffi::Error StepImpl(ffi::ThreadPool pool, IdBuffer id_buffer, ffi::AnyBuffer value_buffer,
+                    ffi::Buffer<ffi::F32> hyper, ffi::Buffer<ffi::U32> keys,
+                    ffi::RemainingArgs arrays, ffi::RemainingRets results,
+                    std::string_view rule_name, bool unique, bool has_table,
+                    bool write_table, bool emit, bool round_updates) {
+  return Guarded([&] {
+    const Rule& rule = RuleNamed(rule_name);
+    const size_t num_slots = rule.num_slots;
+    Require(has_table || !(write_table || round_updates), "a table to write or round");
+    Require(arrays.size() == has_table + num_slots, "one operand per slot");
+    Require(results.size() == 2 * emit + write_table + num_slots, "one result per slot");
+    Require(hyper.element_count() == size_t(rule.num_hyper), "the rule's hyperparameters");
+    Require(keys.element_count() == 0 || keys.element_count() == 1 + num_slots,
+            "no keys, or one for the table and each slot");
+    const auto operand = [&](size_t i) {
+      const auto buffer = arrays.get<ffi::AnyBuffer>(i);
+      Require(buffer.has_value(), "arrays as operands");
+      return Rows(*buffer);
+    };
+    const auto result = [&](size_t i) {
+      auto buffer = results.get<ffi::AnyBuffer>(i);
+      Require(buffer.has_value(), "arrays as results");
+      return **buffer;
+    };
+
+    const Rows values(value_buffer);
+    const Ids ids = IdsOf(id_buffer, arrays.empty() ? kMaxCount : operand(0).count);
+    Require(ids.count == 0 || (values.count > 0 && ids.count % values.count == 0),
+            "a row of values for every id");
+
+    Step step;
+    step.width = values.width;
+    step.values = values.AsFloats();
+    step.ids_per_value = ids.count ? static_cast<uint32_t>(ids.count / values.count) : 1;
+    step.write_table = write_table;
+    step.round_updates = round_updates && emit;
+    step.stochastic = keys.element_count() > 0;
+    std::copy_n(hyper.typed_data(), rule.num_hyper, step.hyper);
+    if (has_table) {
+      const Rows table = operand(0);
+      Require(table.width == values.width, "values as wide as the table");
+      step.table = (write_table ? InPlace(table, result(2 * emit)) : table).AsFloats();
+      if (step.stochastic) step.table.key = keys.typed_data()[0];
+    }
+    for (size_t i = 0; i < num_slots; ++i) {
+      const Rows slot = InPlace(operand(has_table + i), result(2 * emit + write_table + i));
+      const bool is_per_row = rule.last_slot_is_per_row && i + 1 == num_slots;
+      Require(slot.count == ids.num_rows && slot.width == (is_per_row ? 1 : values.width),
+              "state of the table's shape");
+      step.slots[i] = slot.AsFloats();
+      if (step.stochastic) step.slots[i].key = keys.typed_data()[1 + i];
+    }
+    int32_t* updated_ids = nullptr;
+    if (emit) {
+      const Rows new_ids(result(0)), updates(result(1));
+      Require(new_ids.Is(ffi::S32, ids.count, 1) && updates.Is(ffi::F32, ids.count, values.width),
+              "an int32 id and a float32 update for every id");
+      updated_ids = reinterpret_cast<int32_t*>(new_ids.data);
+      step.updates = reinterpret_cast<float*>(updates.data);
+    }
+    RunStep(WorkersOf(pool), rule, step, ids, unique, updated_ids);
+  });
+}
+
+ffi::Error GatherImpl(ffi::ThreadPool pool, ffi::AnyBuffer table_buffer, IdBuffer id_buffer,
+                      ffi::Result<ffi::AnyBuffer> result) {
+  return Guarded([&] {
+    const Rows table(table_buffer), rows(*result);
+    const Ids ids = IdsOf(id_buffer, table.count);
+    Require(rows.Is(table.type, ids.count, table.width), "a result row for every id");
+    GatherRows(WorkersOf(pool), table.data, table.row_bytes, ids, rows.data);
+  });
+}
+
+ffi::Error ScatterImpl(ffi::ThreadPool pool, ffi::AnyBuffer table_buffer, IdBuffer id_buffer,
+                       ffi::AnyBuffer row_buffer, ffi::Result<ffi::AnyBuffer> result) {
+  return Guarded([&] {
+    const Rows table = InPlace(Rows(table_buffer), *result), rows(row_buffer);
+    const Ids ids = IdsOf(id_buffer, table.count);
+    Require(rows.Is(table.type, ids.count, table.width), "a table row for every id");
+    ScatterRows(WorkersOf(pool), table.data, table.row_bytes, ids, rows.data);
+  });
+}
+
+ffi::Error PoolImpl(ffi::ThreadPool pool, ffi::AnyBuffer table_buffer,
+                    ffi::BufferR2<ffi::S32> bags, ffi::Result<ffi::AnyBuffer> result) {
+  return Guarded([&] {
+    const Rows table(table_buffer), sums(*result);
+    Require(sums.Is(ffi::F32, bags.dimensions()[0], table.width), "a float32 row per bag");
+    const Pooling pooling = {table.AsFloats(),  table.count,          table.width,
+                             bags.typed_data(), bags.dimensions()[1], reinterpret_cast<float*>(sums.data)};
+    PoolRows(WorkersOf(pool), Kernels(), pooling, sums.count);
+  });
+}
+
+auto BindTable() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<ffi::AnyBuffer>(); }
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sparse_optax_step, StepImpl,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<IdBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::Buffer<ffi::F32>>()
+                                  .Arg<ffi::Buffer<ffi::U32>>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attr<std::string_view>("rule")
+                                  .Attr<bool>("unique")
+                                  .Attr<bool>("has_table")
+                                  .Attr<bool>("write_table")
+                                  .Attr<bool>("emit")
+                                  .Attr<bool>("round_updates"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sparse_optax_gather, GatherImpl,
+                              BindTable().Arg<IdBuffer>().Ret<ffi::AnyBuffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    sparse_optax_scatter, ScatterImpl,
+    BindTable().Arg<IdBuffer>().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    sparse_optax_pool, PoolImpl,
+    BindTable().Arg<ffi::BufferR2<ffi::S32>>().Ret<ffi::AnyBuffer>());
+
+// Changes with the operands of any handler; `library.py` has its twin.
+extern "C" int sparse_optax_interface_version() { return 1; }
+
+extern "C" const char* sparse_optax_instruction_set() { return Kernels().instruction_set; }
+
+#pragma GCC visibility pop
+
+}  // namespace sparse_optax

@@ -1,0 +1,76 @@
+// What the vector kernels take. `kernels.cc` is compiled once per instruction
+// set, so this header holds plain data only: an inline function here could be
+// linked in its AVX form and then run on a CPU without AVX.
+#pragma once
+
+#include <cstdint>
+
+namespace sparse_optax {
+
+enum class Type { kFloat32, kBfloat16, kFloat16 };
+
+// A row-major array. `data` is null for one that is absent.
+struct Array {
+  char* data = nullptr;
+  Type type = Type::kFloat32;
+  int64_t row_bytes = 0;
+  uint32_t key = 0;  // for stochastic rounding
+};
+
+constexpr int kMaxSlots = 2;
+constexpr int kMaxHyper = 8;
+
+// One optimizer step on one table.
+struct Step {
+  int64_t width = 0;
+  Array values;
+  uint32_t ids_per_value = 1;  // above 1 for the gradient of a pooled lookup
+  Array table;
+  Array slots[kMaxSlots];
+  float hyper[kMaxHyper] = {};
+  float* updates = nullptr;  // one row per id, if they are wanted
+  bool write_table = false;
+  bool round_updates = false;
+  bool stochastic = false;
+};
+
+// Distinct rows, each in range. Row `rows[i]` is listed at the positions from
+// `positions[starts[i]]` up to, but without, `positions[starts[i + 1]]`.
+struct Groups {
+  const int32_t* rows;
+  const uint32_t* starts;
+  const uint32_t* positions;
+  uint32_t count;
+};
+
+struct Rule {
+  const char* name;
+  int num_hyper;
+  int num_slots;
+  bool last_slot_is_per_row;
+  // `scratch` holds `step.width` floats.
+  void (*run)(const Step& step, const Groups& groups, float* scratch);
+};
+
+// Sums of table rows, `bag_size` ids to a bag.
+struct Pooling {
+  Array table;
+  int64_t num_rows = 0;
+  int64_t width = 0;
+  const int32_t* ids = nullptr;
+  int64_t bag_size = 0;
+  float* sums = nullptr;
+};
+
+struct KernelSet {
+  const char* instruction_set;
+  const Rule* rules;
+  int num_rules;
+  void (*pool)(const Pooling& pooling, int64_t first_bag, int64_t end_bag);
+};
+
+extern const KernelSet kBaselineKernels;  // NEON on Arm, SSE2 on x86
+extern const KernelSet kAvx2Kernels;
+extern const KernelSet kAvx512Kernels;
+
+}  // namespace sparse_optax

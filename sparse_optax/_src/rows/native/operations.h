@@ -1,0 +1,31 @@
+// Whole operations, cut into tasks. Any id is safe here: one outside the table
+// is padding. Results do not depend on the number of workers.
+#pragma once
+
+#include <vector>
+
+#include "grouping.h"
+#include "kernels.h"
+#include "parallel.h"
+
+namespace sparse_optax {
+
+// The kernel sets that this CPU can run, the fastest last.
+std::vector<const KernelSet*> SupportedKernels();
+
+// Sums repeats and applies `rule` once to each listed row. With `step.updates`,
+// each id's first position gets its update; `updated_ids` marks the rest as -1.
+void RunStep(const Workers& workers, const Rule& rule, const Step& step, const Ids& ids,
+             bool unique, int32_t* updated_ids);
+
+void GatherRows(const Workers& workers, const char* table, int64_t row_bytes, const Ids& ids,
+                char* rows);
+
+// `ids` must not repeat, or it is open which of their rows is written.
+void ScatterRows(const Workers& workers, char* table, int64_t row_bytes, const Ids& ids,
+                 const char* rows);
+
+void PoolRows(const Workers& workers, const KernelSet& kernels, const Pooling& pooling,
+              int64_t num_bags);
+
+}  // namespace sparse_optax

@@ -1,0 +1,98 @@
+// One listed row as a rule sees it: floats in, floats out.
+#pragma once
+
+#include "storage.h"
+
+namespace sparse_optax {
+namespace {
+
+// `Policy` finds the storage of the table and of its full-width slots.
+template <typename Policy>
+class Row {
+ public:
+  // A vector's worth of the row's columns.
+  template <typename L>
+  class Columns {
+   public:
+    using Floats = typename L::Floats;
+    using Lanes = L;
+
+    Columns(const Row& row, int64_t column) : row_(row), column_(column) {}
+
+    Floats Gradient() const { return Read<Floats>(row_.gradient_ + column_); }
+
+    Floats DecayedGradient(float weight_decay) const {
+      if (weight_decay == 0 || !row_.step_.table.data) return Gradient();
+      return Gradient() + weight_decay * row_.table_.template Load<L>(column_);
+    }
+
+    Floats Slot(int i) const { return row_.slots_[i].template Load<L>(column_); }
+    void SetSlot(int i, Floats x) const { row_.slots_[i].template Store<L>(column_, x); }
+
+    void Finish(Floats update) const {
+      const Step& step = row_.step_;
+      if (step.write_table || step.round_updates) {
+        const Floats old = row_.table_.template Load<L>(column_);
+        const Floats rounded = row_.table_.template Round<L>(column_, old + update);
+        if (step.write_table) row_.table_.template StoreRounded<L>(column_, rounded);
+        if (step.round_updates) update = rounded - old;
+      }
+      if (step.updates) Write(row_.update_ + column_, update);
+    }
+
+   private:
+    const Row& row_;
+    int64_t column_;
+  };
+
+  Row(const Step& step, int32_t id, const float* gradient, uint32_t position)
+      : step_(step),
+        id_(id),
+        gradient_(gradient),
+        update_(step.updates ? step.updates + position * step.width : nullptr),
+        table_(step.table, id, step.stochastic),
+        slots_{{step.slots[0], id, step.stochastic}, {step.slots[1], id, step.stochastic}} {}
+
+  template <typename Visit>
+  void Each(Visit visit) const {
+    ForColumns(step_.width, [&](auto lanes, int64_t column) {
+      visit(Columns<decltype(lanes)>(*this, column));
+    });
+  }
+
+  template <typename Of>
+  float MeanSquare(Of of) const {
+    typename Lanes<kLanes>::Floats wide = {};
+    float rest = 0;
+    Each([&](auto at) {
+      const auto x = of(at);
+      if constexpr (sizeof(x) == sizeof(wide)) {
+        wide += x * x;
+      } else {
+        rest += decltype(at)::Lanes::Sum(x * x);
+      }
+    });
+    const float count = static_cast<float>(Max<int64_t>(step_.width, 1));
+    return (Lanes<kLanes>::Sum(wide) + rest) / count;
+  }
+
+  // For a slot that holds one number per row.
+  float RowSlot(int i) const {
+    return StoredRow<AnyType>(step_.slots[i], id_).Load<Lanes<1>>(0)[0];
+  }
+  void SetRowSlot(int i, float x) const {
+    StoredRow<AnyType>(step_.slots[i], id_, step_.stochastic)
+        .Store<Lanes<1>>(0, Lanes<1>::Floats{x});
+  }
+
+ private:
+  const Step& step_;
+  int32_t id_;
+  const float* gradient_;
+  float* update_;
+  StoredRow<Policy> table_;
+  StoredRow<Policy> slots_[kMaxSlots];
+};
+
+}  // namespace
+}  // namespace sparse_optax

@@ -1,0 +1,151 @@
+// Reading, rounding and writing each storage type. Arithmetic never sees them.
+// `../rounding.py` computes the same random bits and the same roundings.
+#pragma once
+
+#include "kernels.h"
+#include "lanes.h"
+
+namespace sparse_optax {
+namespace {
+
+inline uint32_t RowKey(uint32_t key, int32_t row) {
+  uint32_t x = key + static_cast<uint32_t>(row) * 0x9e3779b1u;
+  x = (x ^ (x >> 16)) * 0x7feb352du;
+  x = (x ^ (x >> 15)) * 0x846ca68bu;
+  return x ^ (x >> 16);
+}
+
+// 16 random bits for each column from `column` on.
+template <typename L>
+typename L::Bits Noise(uint32_t row_key, int64_t column) {
+  constexpr uint32_t kStride = 0x85ebca77u;
+  const typename L::Bits x =
+      L::Iota() * kStride + (row_key + static_cast<uint32_t>(column) * kStride);
+  return ((x ^ (x >> 15)) * 0x846ca68bu) >> 16;
+}
+
+// `Round` gives a float that the type holds exactly, which `Store` requires.
+// It saturates, and is stochastic if there is a `row_key`.
+template <Type kType, typename L>
+struct Storage;
+
+template <typename L>
+struct Storage<Type::kFloat32, L> {
+  using Floats = typename L::Floats;
+
+  static Floats Load(const char* row, int64_t column) {
+    return Read<Floats>(row + 4 * column);
+  }
+  static Floats Round(Floats x, const uint32_t*, int64_t) { return x; }
+  static void Store(char* row, int64_t column, Floats x) { Write(row + 4 * column, x); }
+};
+
+template <typename L>
+struct Storage<Type::kBfloat16, L> {
+  using Floats = typename L::Floats;
+  using Bits = typename L::Bits;
+
+  static Floats Load(const char* row, int64_t column) {
+    return Floats(L::Widen(Read<typename L::Halves>(row + 2 * column)) << 16);
+  }
+  static Floats Round(Floats x, const uint32_t* row_key, int64_t column) {
+    const Bits size = Bits(x) & 0x7fffffff;
+    const Bits noise = row_key ? Noise<L>(*row_key, column) : 0x7fff + (size >> 16 & 1);
+    // The minimum saturates; the maximum restores infinities and NaN.
+    const Bits rounded = Max(size, Min(size + noise, Bits{} + 0x7f7fffff));
+    return Floats(((Bits(x) ^ size) | rounded) & 0xffff0000);
+  }
+  static void Store(char* row, int64_t column, Floats x) {
+    Write(row + 2 * column, L::Narrow(Bits(x) >> 16));
+  }
+};
+
+template <typename L>
+struct Storage<Type::kFloat16, L> {
+  using Floats = typename L::Floats;
+  using Bits = typename L::Bits;
+  using Ints = typename L::Ints;
+
+  static Floats Load(const char* row, int64_t column) {
+    return L::FromFloat16(Read<typename L::Halves>(row + 2 * column));
+  }
+  static Floats Round(Floats x, const uint32_t* row_key, int64_t column) {
+    const Ints raw_size = Ints(x) & 0x7fffffff;
+    const Ints size = Min(raw_size, Ints{} + 0x477fe000);  // 65504
+    // The gap between neighbours stops shrinking at 2^-24, in the subnormals.
+    const Ints gap = Max(size & 0x7f800000, Ints{} + 0x38800000) - (10 << 23);
+    Floats gaps = Floats(size) * Floats((254 << 23) - gap);
+    if (row_key) {
+      const Ints noise = Ints(Noise<L>(*row_key, column) >> 3);
+      gaps += __builtin_convertvector(noise, Floats) * 0x1p-13f;
+      gaps = __builtin_convertvector(__builtin_convertvector(gaps, Ints), Floats);
+    } else {
+      gaps = (gaps + 0x1p23f) - 0x1p23f;
+    }
+    const Ints rounded = Ints(gaps * Floats(gap)) | (Ints(x) ^ raw_size);
+    return raw_size < 0x7f800000 ? Floats(rounded) : x;
+  }
+  static void Store(char* row, int64_t column, Floats x) {
+    Write(row + 2 * column, L::ToFloat16(x));
+  }
+};
+
+// The two policies for finding an array's `Storage`: a type known when
+// compiling, which is faster, and whichever type the array has.
+template <Type kType>
+struct FixedType {
+  template <typename L, typename Use>
+  static auto With(Type, Use use) {
+    return use(Storage<kType, L>());
+  }
+};
+
+struct AnyType {
+  template <typename L, typename Use>
+  static auto With(Type type, Use use) {
+    if (type == Type::kFloat32) return use(Storage<Type::kFloat32, L>());
+    if (type == Type::kBfloat16) return use(Storage<Type::kBfloat16, L>());
+    return use(Storage<Type::kFloat16, L>());
+  }
+};
+
+// One row of an `Array`.
+template <typename Policy>
+class StoredRow {
+ public:
+  StoredRow(const Array& array, int64_t row, bool stochastic = false)
+      : data_(array.data + row * array.row_bytes),
+        type_(array.type),
+        stochastic_(stochastic),
+        key_(RowKey(array.key, static_cast<int32_t>(row))) {}
+
+  template <typename L>
+  typename L::Floats Load(int64_t column) const {
+    return Policy::template With<L>(type_, [&](auto s) { return s.Load(data_, column); });
+  }
+
+  template <typename L>
+  typename L::Floats Round(int64_t column, typename L::Floats x) const {
+    return Policy::template With<L>(
+        type_, [&](auto s) { return s.Round(x, stochastic_ ? &key_ : nullptr, column); });
+  }
+
+  template <typename L>
+  void StoreRounded(int64_t column, typename L::Floats x) const {
+    Policy::template With<L>(type_, [&](auto s) { s.Store(data_, column, x); });
+  }
+
+  template <typename L>
+  void Store(int64_t column, typename L::Floats x) const {
+    StoreRounded<L>(column, Round<L>(column, x));
+  }
+
+ private:
+  char* data_;
+  Type type_;
+  bool stochastic_;
+  uint32_t key_;
+};
+
+}  // namespace
+}  // namespace sparse_optax
