@@ -224,6 +224,13 @@ def from_entries(
     return grad
 
 
+def forget_rounding(update: Any) -> Any:
+    """`update`, free to be changed again."""
+    if not is_sparse(update) or not update._known.rounded:
+        return update
+    return from_entries(update.indices, update.values, update.num_rows, unique=True)
+
+
 def flat_entries(grad: SparseGrad) -> tuple[jax.Array, jax.Array]:
     """A vector of ids and one row for each, with Explicit batch axes gathered."""
     ids = grad.indices

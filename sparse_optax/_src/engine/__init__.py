@@ -1,0 +1,1 @@
+"""Sum repeats, gather, run a rule, round, write back: for every optimizer."""

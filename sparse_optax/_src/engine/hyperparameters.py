@@ -1,0 +1,86 @@
+"""Checks on the arguments of optimizers. Traced numbers cannot be checked."""
+
+import math
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from sparse_optax._src import ids
+from sparse_optax._src.rows import rounding
+
+Scalar = jax.typing.ArrayLike
+Rounding = Literal["stochastic", "nearest"]
+DType = jax.typing.DTypeLike | None
+
+
+def check_range(
+    name: str, value: Any, low: float = 0.0, high: float = math.inf, ends: str = "[)"
+) -> None:
+    """Raises unless `value` is a scalar from `low` to `high`, with these `ends`."""
+    if not isinstance(value, int | float | np.number | np.ndarray | jax.Array):
+        raise TypeError(f"{name} must be a number, but is {value!r}.")
+    if jnp.ndim(value) != 0:
+        raise ValueError(f"{name} must be a scalar, but has shape {jnp.shape(value)}.")
+    if hasattr(value, "dtype") and rounding.is_16_bit(value.dtype):
+        raise TypeError(
+            f"{name} is {value.dtype}, which turns 0.999 into 1.0. Pass it as float32; "
+            "with optax.inject_hyperparams, set hyperparam_dtype=jnp.float32."
+        )
+    if ids.is_traced(value):
+        return
+    number = float(value)
+    above = number >= low if ends[0] == "[" else number > low
+    below = number <= high if ends[1] == "]" else number < high
+    if not (above and below):
+        raise ValueError(
+            f"{name} is {number:g}, but must lie in {ends[0]}{low:g}, {high:g}{ends[1]}."
+        )
+
+
+def check_non_negative(**values: Any) -> None:
+    for name, value in values.items():
+        check_range(name, value)
+
+
+def as_schedule(learning_rate: optax.ScalarOrSchedule) -> optax.Schedule:
+    """A function from the number of steps taken to the checked rate."""
+
+    def checked(rate: Any) -> Any:
+        check_range("learning_rate", rate)
+        return rate
+
+    if callable(learning_rate):
+        return lambda count: checked(learning_rate(count))
+    checked(learning_rate)
+    return lambda _: learning_rate
+
+
+def check_rounding(mode: Any, seed: Any) -> None:
+    if mode not in ("stochastic", "nearest"):
+        raise ValueError(
+            f"rounding must be 'stochastic' or 'nearest', but is {mode!r}."
+        )
+    if not isinstance(seed, int) and (
+        jnp.ndim(seed) != 0 or not jnp.issubdtype(jnp.result_type(seed), jnp.integer)
+    ):
+        raise TypeError(f"seed must be an integer, but is {seed!r}.")
+
+
+def storage_dtype(name: str, dtype: Any) -> np.dtype | None:
+    """The checked dtype of a state array, or None to follow the table."""
+    if dtype is None:
+        return None
+    if isinstance(dtype, jax.Array):
+        raise TypeError(
+            f"{name} is an array: optax.inject_hyperparams calls a dtype class as if "
+            f"it were a schedule. Name it by a string, as in {name}='bfloat16'."
+        )
+    if jnp.dtype(dtype) not in (jnp.float32, jnp.float64, jnp.bfloat16, jnp.float16):
+        raise TypeError(
+            f"{name} is {jnp.dtype(dtype)}, but must be float32, float64, bfloat16, "
+            "float16 or None."
+        )
+    return jnp.dtype(dtype)

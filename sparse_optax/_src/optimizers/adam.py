@@ -1,0 +1,262 @@
+"""Adam, with a second moment per element or per row."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sparse_optax._src.engine import hyperparameters as hp
+from sparse_optax._src.engine.optimizer import Slot, optimizer
+from sparse_optax._src.engine.rule import Rows, Rule, denominator, saturate
+
+
+class AdamState(NamedTuple):
+    """State of `adam` and `scale_by_adam`.
+
+    Attributes:
+        count: Steps taken, as an int32 that stops at 2^31 - 1.
+        clock: Steps taken, as a uint32 that wraps.
+        mu: First moments, shaped like the parameters.
+        nu: Second moments, shaped like the parameters.
+    """
+
+    count: jax.Array  # type: ignore[assignment]
+    clock: jax.Array
+    mu: optax.Updates
+    nu: optax.Updates
+
+
+class RowwiseAdamState(NamedTuple):
+    """State of `rowwise_adam` and `scale_by_rowwise_adam`.
+
+    Attributes:
+        count: Steps taken, as an int32 that stops at 2^31 - 1.
+        clock: Steps taken, as a uint32 that wraps.
+        mu: First moments, shaped like the parameters.
+        nu: One second moment for each row.
+    """
+
+    count: jax.Array  # type: ignore[assignment]
+    clock: jax.Array
+    mu: optax.Updates
+    nu: optax.Updates
+
+
+@dataclasses.dataclass(frozen=True)
+class _Adam(Rule):
+    kernel = "adam"
+    scale: Any  # includes the bias correction
+    b1: Any
+    one_minus_b1: Any  # taken before float32 can lose its digits
+    b2: Any
+    one_minus_b2: Any
+    eps: Any
+    adaptive: Any
+
+    def square(self, rows: Rows) -> jax.Array:
+        return rows.gradient * rows.gradient
+
+    def __call__(self, rows: Rows, mu: jax.Array, nu: jax.Array) -> tuple:
+        mu = self.b1 * mu + self.one_minus_b1 * rows.gradient
+        nu = saturate(self.b2 * nu + self.one_minus_b2 * self.square(rows))
+        divisor = jnp.where(self.adaptive != 0, denominator(nu, self.eps), 1)
+        return self.scale * mu / divisor, mu, nu
+
+
+@dataclasses.dataclass(frozen=True)
+class _RowwiseAdam(_Adam):
+    kernel = "rowwise_adam"
+
+    def square(self, rows: Rows) -> jax.Array:
+        return rows.mean(rows.gradient * rows.gradient)
+
+
+def _one_minus_power(beta: Any, t: jax.Array) -> jax.Array:
+    return -jnp.expm1(t * jnp.log1p(beta - 1))
+
+
+def _rectifier(b2: Any, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """RAdam's factor, and whether the variance is tractable yet."""
+    limit, rate = 2 / (1 - b2) - 1, -jnp.log1p(b2 - 1)
+    # The usual form cancels in float32 just where it is compared with 5. Early
+    # on, use its expansion in powers of `rate * t`.
+    series = lambda x: x / 6 - x**3 / 360
+    early = t + series(rate) - t * series(rate * t)
+    length = jnp.where(rate * t < 0.2, early, limit - 2 * t / jnp.expm1(rate * t))
+    tractable = length >= 5
+    ratio = (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)
+    return jnp.sqrt(jnp.where(tractable, ratio, 1)), tractable
+
+
+def check_moments(b1: hp.Scalar, b2: hp.Scalar, eps: hp.Scalar) -> None:
+    hp.check_range("b1", b1, 0, 1)
+    hp.check_range("b2", b2, 0, 1)
+    hp.check_range("eps", eps)
+
+
+def moment_slots(mu_dtype: hp.DType, nu_dtype: hp.DType, per_row: bool = False) -> dict:
+    return {
+        "mu": Slot(hp.storage_dtype("mu_dtype", mu_dtype)),
+        "nu": Slot(hp.storage_dtype("nu_dtype", nu_dtype), per_row=per_row),
+    }
+
+
+def _adam(
+    learning_rate: optax.ScalarOrSchedule | None,
+    b1: Any,
+    b2: Any,
+    eps: hp.Scalar,
+    dtypes: tuple[hp.DType, hp.DType],
+    rounding: hp.Rounding,
+    seed: int,
+    *,
+    rectified: bool = False,
+    per_row: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """With no learning rate, gives the direction."""
+    check_moments(b1, b2, eps)
+    rate = None if learning_rate is None else hp.as_schedule(learning_rate)
+
+    def make_rule(state: Any) -> Rule:
+        t = jnp.asarray(state.count).astype(float) + 1
+        factor, adaptive = _rectifier(b2, t) if rectified else (1.0, True)
+        factor = jnp.where(adaptive, factor * jnp.sqrt(_one_minus_power(b2, t)), 1)
+        scale = factor / _one_minus_power(b1, t)
+        scale = scale if rate is None else -rate(state.count) * scale
+        rule = _RowwiseAdam if per_row else _Adam
+        return rule(scale, b1, 1 - b1, b2, 1 - b2, eps, adaptive)
+
+    return optimizer(
+        make_rule,
+        RowwiseAdamState if per_row else AdamState,
+        moment_slots(*dtypes, per_row),
+        rounding=rounding,
+        seed=seed,
+        is_direction=rate is None,
+    )
+
+
+def adam(
+    learning_rate: optax.ScalarOrSchedule,
+    *,
+    b1: hp.Scalar = 0.9,
+    b2: hp.Scalar = 0.999,
+    eps: hp.Scalar = 1e-8,
+    rectified: bool = False,
+    mu_dtype: hp.DType = None,
+    nu_dtype: hp.DType = None,
+    rounding: hp.Rounding = "stochastic",
+    seed: int = 0,
+) -> optax.GradientTransformationExtraArgs:
+    """Lazy Adam, as Caffe2's `Adam` and `SparseAdam` define it.
+
+    At step `t`, for each listed row `w` with gradient `g`:
+
+        mu = b1 * mu + (1 - b1) * g
+        nu = b2 * nu + (1 - b2) * g^2
+        w -= learning_rate * sqrt(1 - b2^t) / (1 - b1^t) * mu / (sqrt(nu) + eps)
+
+    Unlike dense Adam, rows that are not listed neither decay nor coast on their
+    momentum. `optax.adam` also differs in adding `eps` after the bias correction.
+
+    Args:
+        learning_rate: A number that is not negative, or a schedule.
+        b1: The decay of the first moment.
+        b2: The decay of the second moment.
+        eps: Added to the root of the second moment.
+        rectified: Use RAdam (Liu et al., 2020), which takes plain momentum steps
+            until the second moment can be trusted.
+        mu_dtype: By default float32, or float64 for a float64 table.
+        nu_dtype: Likewise. For 16 bits choose bfloat16: float16 underflows.
+        rounding: `"stochastic"` or `"nearest"`, for 16-bit tables and state.
+        seed: Seeds stochastic rounding.
+
+    Examples:
+        >>> table = jnp.ones((3, 2))
+        >>> grad = so.SparseGrad([1], [[4.0, -2.0]], num_rows=3)
+        >>> tx = so.adam(0.5)
+        >>> table, state = so.apply_gradients(tx, grad, tx.init(table), table)
+        >>> print(table[1].round(3))
+        [0.5 1.5]
+    """
+    rate, dtypes = hp.as_schedule(learning_rate), (mu_dtype, nu_dtype)
+    return _adam(rate, b1, b2, eps, dtypes, rounding, seed, rectified=rectified)
+
+
+def scale_by_adam(
+    b1: hp.Scalar = 0.9,
+    b2: hp.Scalar = 0.999,
+    eps: hp.Scalar = 1e-8,
+    *,
+    rectified: bool = False,
+    mu_dtype: hp.DType = None,
+    nu_dtype: hp.DType = None,
+    rounding: hp.Rounding = "stochastic",
+    seed: int = 0,
+) -> optax.GradientTransformationExtraArgs:
+    """The direction of `adam`: its bias-corrected `mu / (sqrt(nu) + eps)`.
+
+    The arguments are those of `adam`. Rounding applies to the state only.
+
+    Examples:
+        >>> tx = so.scale_by_adam()
+        >>> grad = so.SparseGrad([1], [[4.0, -2.0]], num_rows=3)
+        >>> tx.update(grad, tx.init(jnp.ones((3, 2))))[0].values.round(3).tolist()
+        [[1.0, -1.0]]
+    """
+    dtypes = (mu_dtype, nu_dtype)
+    return _adam(None, b1, b2, eps, dtypes, rounding, seed, rectified=rectified)
+
+
+def rowwise_adam(
+    learning_rate: optax.ScalarOrSchedule,
+    *,
+    b1: hp.Scalar = 0.9,
+    b2: hp.Scalar = 0.999,
+    eps: hp.Scalar = 1e-8,
+    mu_dtype: hp.DType = None,
+    nu_dtype: hp.DType = None,
+    rounding: hp.Rounding = "stochastic",
+    seed: int = 0,
+) -> optax.GradientTransformationExtraArgs:
+    """Lazy Adam with one second moment per row: Caffe2's `RowWiseSparseAdam`.
+
+    The rule and the arguments are those of `adam`, except that
+
+        nu = b2 * nu + (1 - b2) * mean(g^2)
+
+    which nearly halves the state. Every leaf is treated as rows along its first
+    axis; use `partition` to give dense layers another optimizer.
+
+    Examples:
+        >>> state = so.rowwise_adam(0.01).init(jnp.ones((1000, 64)))
+        >>> state.mu.shape, state.nu.shape
+        ((1000, 64), (1000,))
+    """
+    rate, dtypes = hp.as_schedule(learning_rate), (mu_dtype, nu_dtype)
+    return _adam(rate, b1, b2, eps, dtypes, rounding, seed, per_row=True)
+
+
+def scale_by_rowwise_adam(
+    b1: hp.Scalar = 0.9,
+    b2: hp.Scalar = 0.999,
+    eps: hp.Scalar = 1e-8,
+    *,
+    mu_dtype: hp.DType = None,
+    nu_dtype: hp.DType = None,
+    rounding: hp.Rounding = "stochastic",
+    seed: int = 0,
+) -> optax.GradientTransformationExtraArgs:
+    """The direction of `rowwise_adam`: its bias-corrected `mu / (sqrt(nu) + eps)`.
+
+    The arguments are those of `adam`. Rounding applies to the state only.
+
+    Examples:
+        >>> tx = so.scale_by_rowwise_adam()
+        >>> grad = so.SparseGrad([1], [[4.0, 0.0, 0.0, 0.0]], num_rows=3)
+        >>> tx.update(grad, tx.init(jnp.ones((3, 4))))[0].values.round(3).tolist()
+        [[2.0, 0.0, 0.0, 0.0]]
+    """
+    return _adam(None, b1, b2, eps, (mu_dtype, nu_dtype), rounding, seed, per_row=True)

@@ -1,0 +1,80 @@
+"""Layer-wise adaptive rate scaling around another optimizer."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sparse_optax._src import interception
+from sparse_optax._src.engine import hyperparameters as hp
+from sparse_optax._src.engine import leaves, round_last
+from sparse_optax._src.engine.rule import root
+from sparse_optax._src.pipeline.lazy import as_stage
+from sparse_optax._src.rows import ops
+from sparse_optax._src.sparse_grad import is_sparse
+
+
+def with_lars(
+    tx: optax.GradientTransformation,
+    *,
+    offset: hp.Scalar = 0.5,
+    trust: hp.Scalar = 1.0,
+    weight_decay: hp.Scalar = 0.0,
+    min_scale: hp.Scalar = 0.0,
+    max_scale: hp.Scalar = math.inf,
+) -> optax.GradientTransformationExtraArgs:
+    """Scales the step of `tx`, leaf by leaf, as Caffe2's `Lars` does.
+
+    With `g` the gradient before `tx` and `w` the parameter:
+
+        scale = trust / (norm(g) / norm(w) + weight_decay + offset)
+
+    or 1 where `w` is zero, clipped to `[min_scale, max_scale]`. For a sparse
+    leaf `w` is its listed rows. The state is that of `tx`, whose `rounding`
+    applies after the scaling. It needs `params`.
+
+    Args:
+        tx: The optimizer. A stock one is made `lazy`.
+        offset: Keeps the scale finite when the gradient is small.
+        trust: Multiplies the scale.
+        weight_decay: The weight decay of `tx`. It only enters the scale.
+        min_scale: The smallest scale.
+        max_scale: The largest scale.
+
+    Examples:
+        >>> table, tx = jnp.full(2, 2.0), so.with_lars(so.sgd(1.0))
+        >>> grad = so.SparseGrad([1], [3.0], num_rows=2)
+        >>> so.apply_gradients(tx, grad, tx.init(table), table)[0].tolist()
+        [2.0, 0.5]
+    """
+    hp.check_non_negative(
+        offset=offset, trust=trust, weight_decay=weight_decay, min_scale=min_scale
+    )
+    lowest = 0.0 if isinstance(min_scale, jax.core.Tracer) else float(min_scale)  # type: ignore[arg-type]
+    hp.check_range("max_scale", max_scale, lowest, ends="[]")
+    inner = as_stage(tx)
+
+    def scale_of(grad: Any, param: Any) -> jax.Array:
+        rows = (
+            ops.gather(jnp.asarray(param), grad.indices) if is_sparse(grad) else param
+        )
+        grad_norm, norm = (root(leaves.sum_of_squares(x)) for x in (grad, rows))
+        divisor = grad_norm / jnp.where(norm > 0, norm, 1) + weight_decay + offset
+        scale = jnp.where(divisor > 0, trust / jnp.where(divisor > 0, divisor, 1), 1)
+        return jnp.clip(jnp.where(norm > 0, scale, 1), min_scale, max_scale)
+
+    def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
+        flat, tree = leaves.flatten(updates, params)
+        for leaf in flat:
+            leaves.require_params(leaf, "with_lars")
+        grads = [leaves.coalesced(leaf.grad) for leaf in flat]
+        scales = map(scale_of, grads, (leaf.param for leaf in flat))
+        owed: round_last.Owed = {}
+        with round_last.postponed(owed):
+            steps, state = inner.update(tree.unflatten(grads), state, params, **extra)
+        scaled = tree.unflatten(map(leaves.scaled, tree.flatten_up_to(steps), scales))
+        return round_last.settle(scaled, params, owed), state
+
+    return interception.stage(inner.init, update_fn)

@@ -1,0 +1,77 @@
+"""A limit on the length of updated rows."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sparse_optax._src.engine import hyperparameters as hp
+from sparse_optax._src.engine.optimizer import optimizer
+from sparse_optax._src.engine.rule import Rows, Rule, root
+
+
+class MaxRowNormState(NamedTuple):
+    """State of `max_row_norm`.
+
+    Attributes:
+        count: Steps taken, as an int32 that stops at 2^31 - 1.
+        clock: Steps taken, as a uint32 that wraps.
+    """
+
+    count: jax.Array  # type: ignore[assignment]
+    clock: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class _MaxRowNorm(Rule):
+    max_norm: Any
+    rescale_all: Any
+
+    def __call__(self, rows: Rows) -> tuple:
+        moved = rows.params + rows.gradient
+        norm = root(rows.sum(moved * moved))
+        rescaled = moved * (self.max_norm / (norm + 1e-12)) - rows.params
+        applies = (norm > self.max_norm) | (self.rescale_all != 0)
+        return (jnp.where(applies, rescaled, rows.gradient),)
+
+
+def max_row_norm(
+    max_norm: hp.Scalar = 1.0,
+    *,
+    rescale_all: bool = False,
+    rounding: hp.Rounding = "stochastic",
+    seed: int = 0,
+) -> optax.GradientTransformationExtraArgs:
+    """Keeps updated rows within an L2 norm: Caffe2's `SparseNormalize`.
+
+    Chain it after an optimizer. It changes each listed row's update so that
+
+        w = w + update
+        w *= max_norm / (norm(w) + 1e-12)    where norm(w) > max_norm
+
+    Every leaf is treated as rows along its first axis; use `masked` to leave
+    some out. It needs `params`.
+
+    Args:
+        max_norm: The largest norm that a row may have.
+        rescale_all: Also stretch shorter rows to that norm (`use_max_norm=False`).
+        rounding: `"stochastic"` or `"nearest"`, for 16-bit tables.
+        seed: Seeds stochastic rounding.
+
+    Examples:
+        >>> table, tx = jnp.zeros((2, 2)), so.chain(so.sgd(1.0), so.max_row_norm(5.0))
+        >>> grad = so.SparseGrad([1], [[-6.0, 8.0]], num_rows=2)
+        >>> so.apply_gradients(tx, grad, tx.init(table), table)[0].tolist()
+        [[0.0, 0.0], [3.0, -4.0]]
+    """
+    hp.check_range("max_norm", max_norm, ends="()")
+    return optimizer(
+        lambda _: _MaxRowNorm(max_norm, rescale_all),
+        MaxRowNormState,
+        {},
+        reads_params="max_row_norm",
+        rounding=rounding,
+        seed=seed,
+    )

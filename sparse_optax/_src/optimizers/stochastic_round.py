@@ -1,0 +1,60 @@
+"""Stochastic rounding as a stage of its own."""
+
+from typing import Any, NamedTuple
+
+import jax
+import optax
+
+from sparse_optax._src import interception, sparse_grad
+from sparse_optax._src.engine import hyperparameters as hp
+from sparse_optax._src.engine import leaves, optimizer
+
+
+class StochasticRoundState(NamedTuple):
+    """State of `stochastic_round`.
+
+    Attributes:
+        count: Steps taken, as an int32 that stops at 2^31 - 1.
+        clock: Steps taken, as a uint32 that wraps.
+    """
+
+    count: jax.Array  # type: ignore[assignment]
+    clock: jax.Array
+
+
+def stochastic_round(seed: int = 0) -> optax.GradientTransformationExtraArgs:
+    """Makes updates of 16-bit tables land on a stochastically rounded value.
+
+    Each update becomes `round(w + update) - w`, rounding up with a chance equal
+    to the fraction lost, so that updates below the table's resolution still add
+    up. Other leaves keep their values. Our optimizers do this themselves; put
+    it last in a pipeline that has none. It needs `params`.
+
+    Args:
+        seed: Seeds the rounding.
+
+    Examples:
+        >>> table = jnp.ones((1, 10_000), jnp.bfloat16)
+        >>> tx = so.chain(optax.sgd(1e-3), so.stochastic_round())
+        >>> grad = so.SparseGrad([0], jnp.ones((1, 10_000)), num_rows=1)
+        >>> table, _ = so.apply_gradients(tx, grad, tx.init(table), table)
+        >>> round(float(table.mean(dtype=jnp.float32)), 3)
+        0.999
+    """
+    hp.check_rounding("stochastic", seed)
+
+    def init_fn(params: optax.Params) -> StochasticRoundState:
+        leaves.check_params(params)
+        return StochasticRoundState(**optimizer.start_time())
+
+    def update_fn(updates: Any, state: Any, params: Any, **_: Any) -> tuple[Any, Any]:
+        flat, tree = leaves.flatten(updates, params)
+        for leaf in flat:
+            leaves.require_params(leaf, "stochastic_round")
+        # Rounding what is rounded changes nothing, so here it is no mistake.
+        updates = tree.unflatten(
+            sparse_grad.forget_rounding(leaf.grad) for leaf in flat
+        )
+        return optimizer.finish(updates, state, params, "stochastic", seed)
+
+    return interception.stage(init_fn, update_fn, interception.RoundingStage)

@@ -1,0 +1,151 @@
+"""Averaging the gradients of several micro-batches."""
+
+import numbers
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sparse_optax._src import interception, sparse_grad
+from sparse_optax._src.engine import leaves
+from sparse_optax._src.engine.leaves import Leaf
+from sparse_optax._src.pipeline import gating
+from sparse_optax._src.pipeline.lazy import as_stage
+from sparse_optax._src.rows import ops, rounding
+from sparse_optax._src.sparse_grad import is_sparse
+
+
+class AccumulateState(NamedTuple):
+    """State of `accumulate`.
+
+    Attributes:
+        mini_step: Micro-batches held, from 0 to `every_k - 1`.
+        gradient_step: Steps that the inner transformation has taken.
+        indices: For a sparse leaf, `every_k * max_ids` ids; else None.
+        values: Their rows, or a dense leaf's sum, divided by `every_k`.
+        inner_state: The state of the inner transformation.
+    """
+
+    mini_step: jax.Array
+    gradient_step: jax.Array
+    indices: Any
+    values: optax.Updates
+    inner_state: optax.OptState
+
+
+def accumulate(
+    tx: optax.GradientTransformation, every_k: int, *, max_ids: Any
+) -> optax.GradientTransformationExtraArgs:
+    """Steps `tx` once for every `every_k` micro-batches, on their mean gradient.
+
+    This is `optax.MultiSteps` with no table-sized buffer: it keeps the listed
+    ids and rows. The updates in between change nothing.
+
+    Args:
+        tx: The transformation. A stock one is made `lazy`.
+        every_k: The number of micro-batches in a step.
+        max_ids: A prefix tree that gives, for each leaf, the most ids that one
+            micro-batch lists, repeats and padding included; 0 for a dense leaf.
+            More raise an error when the step is traced.
+
+    Examples:
+        >>> table, tx = jnp.zeros(3), so.accumulate(so.sgd(1.0), 2, max_ids=1)
+        >>> state = tx.init(table)
+        >>> for row in (0, 2):
+        ...     grad = so.SparseGrad([row], [1.0], num_rows=3)
+        ...     table, state = so.apply_gradients(tx, grad, state, table)
+        ...     print(table)
+        [0. 0. 0.]
+        [-0.5  0.  -0.5]
+    """
+    _check_count("every_k", every_k, 1)
+    for limit in jax.tree.leaves(max_ids):
+        _check_count("max_ids", limit, 0)
+    inner = as_stage(tx)
+
+    def init_fn(params: optax.Params) -> AccumulateState:
+        leaves.check_params(params)
+        limits = leaves.broadcast(max_ids, params, "max_ids")
+
+        def no_ids(limit: int) -> jax.Array | None:
+            return jnp.full(every_k * limit, -1, jnp.int32) if limit else None
+
+        def no_values(limit: int, param: Any) -> jax.Array:
+            param = jnp.asarray(param)
+            dtype = rounding.wide_dtype(param.dtype)
+            if not limit or not param.ndim:
+                return ops.full_like(param, 0, dtype)
+            return jnp.zeros_like(ops.gather(param, no_ids(limit)), dtype)  # type: ignore[arg-type]
+
+        return AccumulateState(
+            mini_step=jnp.zeros((), jnp.int32),
+            gradient_step=jnp.zeros((), jnp.int32),
+            indices=jax.tree.map(no_ids, limits),
+            values=jax.tree.map(no_values, limits, params),
+            inner_state=inner.init(params),
+        )
+
+    def stored(leaf: Leaf, ids: Any, values: Any, mini_step: jax.Array) -> tuple:
+        """The ids and values of a leaf with this micro-batch added."""
+        limit = 0 if ids is None else len(ids) // every_k
+        _check_limit(leaf, limit)
+        if not is_sparse(leaf.grad):
+            earlier = jnp.where(mini_step == 0, 0, values)
+            return None, earlier + leaf.grad.astype(values.dtype) / every_k
+        sparse_grad.check_not_rounded(leaf.grad, leaf.where)
+        new_ids, rows = sparse_grad.flat_entries(leaf.grad)
+        new_ids = jnp.pad(new_ids, (0, limit - len(new_ids)), constant_values=-1)
+        rows = rows.astype(values.dtype) / every_k
+        write = lambda held, new: jax.lax.dynamic_update_slice_in_dim(
+            held, new, mini_step * limit, axis=0
+        )
+        return write(ids, new_ids), write(values, rows)
+
+    def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
+        flat, tree = leaves.flatten(updates, params)
+        ids = leaves.match(tree, state.indices, "state.indices")
+        values = leaves.match(tree, state.values, "state.values")
+        means = []
+        for i, leaf in enumerate(flat):
+            ids[i], values[i] = stored(leaf, ids[i], values[i], state.mini_step)
+            means.append(
+                sparse_grad.from_entries(ids[i], values[i], leaf.grad.num_rows)
+                if is_sparse(leaf.grad)
+                else values[i]
+            )
+        is_full = jnp.asarray(state.mini_step) == every_k - 1
+        updates, inner_state = gating.gated_update(
+            inner, is_full, tree.unflatten(means), state.inner_state, params, extra
+        )
+        steps = optax.safe_increment(state.gradient_step)
+        return updates, AccumulateState(
+            mini_step=jnp.where(is_full, 0, state.mini_step + 1),
+            gradient_step=jnp.where(is_full, steps, state.gradient_step),
+            indices=tree.unflatten(ids),
+            values=tree.unflatten(values),
+            inner_state=inner_state,
+        )
+
+    return interception.stage(init_fn, update_fn)
+
+
+def _check_count(name: str, value: Any, lowest: int) -> None:
+    if not isinstance(value, numbers.Integral) or int(value) < lowest:
+        raise ValueError(
+            f"{name} must be a Python integer of at least {lowest}, but is {value!r}."
+        )
+
+
+def _check_limit(leaf: Leaf, limit: int) -> None:
+    if not is_sparse(leaf.grad):
+        if limit:
+            raise ValueError(
+                f"{leaf.where} has a dense gradient, but its max_ids is {limit}. Set "
+                "max_ids to 0 for this leaf."
+            )
+    elif (count := leaf.grad.indices.size) > limit or not limit:
+        raise ValueError(
+            f"{leaf.where} lists {count} ids, but its max_ids is {limit}. Raise max_ids "
+            f"for this leaf to at least {max(count, 1)}."
+        )

@@ -1,0 +1,62 @@
+"""Skipping steps whose gradients are not finite."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+
+from sparse_optax._src import interception
+from sparse_optax._src.engine import hyperparameters, leaves
+from sparse_optax._src.pipeline import gating
+from sparse_optax._src.pipeline.lazy import as_stage
+from sparse_optax._src.rows import shards
+
+
+def apply_if_finite(
+    inner: optax.GradientTransformation, max_consecutive_errors: int
+) -> optax.GradientTransformationExtraArgs:
+    """`optax.apply_if_finite`: skips a step whose gradients hold NaN or infinity.
+
+    A skipped step leaves the parameters and the state of `inner` bit for bit as
+    they were. The values of padding do not count.
+
+    Args:
+        inner: The transformation. A stock one is made `lazy`.
+        max_consecutive_errors: After this many skips in a row, steps are taken
+            anyway, so that the fault shows.
+
+    Examples:
+        >>> table, tx = jnp.ones(2), so.apply_if_finite(so.adagrad(0.1), 5)
+        >>> grad = so.SparseGrad([0, 1], [1.0, jnp.nan], num_rows=2)
+        >>> table, state = so.apply_gradients(tx, grad, tx.init(table), table)
+        >>> table.tolist(), int(state.total_notfinite)
+        ([1.0, 1.0], 1)
+    """
+    hyperparameters.check_range(
+        "max_consecutive_errors", max_consecutive_errors, ends="[]"
+    )
+    stage = as_stage(inner)
+
+    def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
+        flat, tree = leaves.flatten(updates, params)
+        grads = [leaves.coalesced(leaf.grad) for leaf in flat]
+        faults = sum(
+            (jnp.any(~jnp.isfinite(leaves.values_of(grad))) for grad in grads),
+            jnp.zeros((), jnp.int32),
+        )
+        is_finite = shards.sum_over_shards(faults, kept_in=state.last_finite) == 0
+        in_a_row = jnp.where(is_finite, 0, optax.safe_increment(state.notfinite_count))
+        total = optax.safe_increment(state.total_notfinite)
+        is_open = is_finite | (in_a_row > max_consecutive_errors)
+        updates, inner_state = gating.gated_update(
+            stage, is_open, tree.unflatten(grads), state.inner_state, params, extra
+        )
+        return updates, optax.ApplyIfFiniteState(
+            notfinite_count=in_a_row,
+            last_finite=is_finite,
+            total_notfinite=jnp.where(is_finite, state.total_notfinite, total),
+            inner_state=inner_state,
+        )
+
+    init_fn = optax.apply_if_finite(stage, max_consecutive_errors).init
+    return interception.stage(init_fn, update_fn)

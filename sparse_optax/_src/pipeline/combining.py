@@ -1,0 +1,128 @@
+"""Putting transformations in sequence, or side by side on parts of a tree."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax
+import optax
+
+from sparse_optax._src import interception
+from sparse_optax._src.engine import leaves, round_last
+from sparse_optax._src.pipeline.lazy import as_stage
+from sparse_optax._src.sparse_grad import is_sparse
+
+
+def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """`optax.chain`, with `lazy` around each stage that is not ours.
+
+    A stock wrapper around one of ours, such as `optax.inject_hyperparams`, counts
+    as ours. A 16-bit table is rounded once, after the last stage, as the last
+    stage with a `rounding` argument asks. The state is a tuple, as in optax.
+
+    Args:
+        *txs: The stages, in order.
+
+    Examples:
+        >>> tx = so.chain(optax.clip_by_global_norm(1.0), so.sgd(1.0))
+        >>> table, grad = jnp.zeros(3), so.SparseGrad([1, 1], [3.0, 5.0], num_rows=3)
+        >>> so.apply_gradients(tx, grad, tx.init(table), table)[0].tolist()
+        [0.0, -1.0, 0.0]
+    """
+    stages = [as_stage(tx) for tx in txs]
+
+    def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
+        if len(state) != len(stages):
+            raise ValueError(
+                f"This chain has {len(stages)} stages, but its state has {len(state)} "
+                "parts. Make the state with this chain's `init`."
+            )
+        owed: round_last.Owed = {}
+        new_state = []
+        for stage, own in zip(stages, state, strict=True):
+            is_last = len(new_state) == len(stages) - 1
+            if is_last and isinstance(stage, interception.RoundingStage):
+                updates, own = stage.update(updates, own, params, **extra)
+                return updates, (*new_state, own)
+            with round_last.postponed(owed, is_last=is_last):
+                updates, own = stage.update(updates, own, params, **extra)
+            new_state.append(own)
+        return round_last.settle(updates, params, owed), tuple(new_state)
+
+    return interception.stage(lambda p: tuple(s.init(p) for s in stages), update_fn)
+
+
+def _with_choice(
+    choice: Any, build: Callable[[Any], optax.GradientTransformationExtraArgs]
+) -> optax.GradientTransformationExtraArgs:
+    """`build(choice)`, where a function `choice` never meets a `SparseGrad`."""
+    is_function = leaves.is_function(choice)
+
+    def shape_of(x: Any) -> Any:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype) if is_sparse(x) else x
+
+    def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
+        chosen = choice
+        if is_function:
+            shapes = jax.tree.map(shape_of, updates, is_leaf=is_sparse)
+            chosen = choice(shapes if params is None else params)
+        return build(lambda _: chosen).update(updates, state, params, **extra)
+
+    init_fn = lambda params: build(choice if is_function else lambda _: choice).init(
+        params
+    )
+    return interception.stage(init_fn, update_fn)
+
+
+def partition(
+    transforms: Mapping[Hashable, optax.GradientTransformation],
+    param_labels: Any,
+    *,
+    mask_compatible_extra_args: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """`optax.partition`: gives each leaf the transformation that its label names.
+
+    Args:
+        transforms: A transformation for each label. Stock ones are made `lazy`.
+        param_labels: A prefix tree of labels, or a function from the parameters
+            to one.
+        mask_compatible_extra_args: Whether to split, too, the extra arguments
+            that have the tree structure of the parameters.
+
+    Examples:
+        >>> params = {"table": jnp.zeros((9, 2)), "head": jnp.zeros(2)}
+        >>> tx = so.partition(
+        ...     {"sparse": so.rowwise_adagrad(0.1), "dense": optax.adamw(1e-3)},
+        ...     {"table": "sparse", "head": "dense"},
+        ... )
+        >>> sorted(tx.init(params).inner_states)
+        ['dense', 'sparse']
+    """
+    stages = {label: as_stage(tx) for label, tx in transforms.items()}
+    options = dict(mask_compatible_extra_args=mask_compatible_extra_args)
+    return _with_choice(param_labels, lambda f: optax.partition(stages, f, **options))
+
+
+def masked(
+    inner: optax.GradientTransformation,
+    mask: Any,
+    *,
+    mask_compatible_extra_args: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """`optax.masked`: applies `inner` to some leaves, and passes the others on.
+
+    Args:
+        inner: The transformation. A stock one is made `lazy`.
+        mask: A prefix tree of booleans, or a function from the parameters to one.
+        mask_compatible_extra_args: Whether to mask, too, the extra arguments
+            that have the tree structure of the parameters.
+
+    Examples:
+        >>> tx = so.masked(optax.scale(10.0), {"a": True, "b": False})
+        >>> grads = dict.fromkeys("ab", so.SparseGrad([0], [1.0], num_rows=2))
+        >>> updates, _ = tx.update(grads, tx.init(so.to_dense(grads)))
+        >>> updates["a"].values.tolist(), updates["b"].values.tolist()
+        ([10.0], [1.0])
+    """
+    stage = as_stage(inner)
+    options = dict(mask_compatible_extra_args=mask_compatible_extra_args)
+    return _with_choice(mask, lambda f: optax.masked(stage, f, **options))

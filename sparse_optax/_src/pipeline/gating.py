@@ -1,0 +1,56 @@
+"""Taking a step or not, with no table-sized work either way.
+
+A `cond` or a `where` over the state would copy the tables. Here a skipped step
+runs with every id turned into padding, and only the small state is put back.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sparse_optax._src import sparse_grad
+from sparse_optax._src.engine import leaves
+from sparse_optax._src.pipeline import probing
+from sparse_optax._src.sparse_grad import is_sparse
+
+# The extra argument that tells an inner gate, which has ids of its own, to stay shut.
+_OUTER_GATE = "sparse_optax_gate"
+
+
+def gated_update(
+    tx: optax.GradientTransformationExtraArgs,
+    is_open: jax.Array,
+    grads: Any,
+    state: Any,
+    params: Any,
+    extra: dict[str, Any],
+) -> tuple[Any, Any]:
+    """`tx.update` if `is_open`; else updates that change nothing, and `state`."""
+    is_open = is_open & extra.get(_OUTER_GATE, True)
+    flat, tree = leaves.flatten(grads, params)
+    owners = probing.row_owners(tx, flat, tree, state)
+
+    def gate(grad: Any) -> Any:
+        if not is_sparse(grad):
+            return jnp.where(is_open, grad, 0)
+        sparse_grad.check_not_rounded(grad, "The SparseGrad")
+        ids = jnp.where(is_open, grad.indices, -1)
+        return sparse_grad.from_entries(ids, grad.values, grad.num_rows)
+
+    grads = tree.unflatten(gate(leaf.grad) for leaf in flat)
+    updates, new_state = tx.update(
+        grads, state, params, **extra | {_OUTER_GATE: is_open}
+    )
+
+    def kept(new: Any, old: Any, owner: int | None) -> Any:
+        return jnp.where(is_open, new, old) if owner is None else new
+
+    # Adding -0.0 leaves every bit of a parameter, its sign at zero included.
+    silence = lambda u: u if is_sparse(u) else jnp.where(is_open, u, -0.0)
+    new_arrays, state_tree = jax.tree.flatten(new_state)
+    return (
+        jax.tree.map(silence, updates, is_leaf=is_sparse),
+        state_tree.unflatten(map(kept, new_arrays, jax.tree.leaves(state), owners)),
+    )

@@ -1,0 +1,131 @@
+"""Finding out how a transformation depends on the number of rows, without running it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sparse_optax._src import jaxprs
+from sparse_optax._src.engine.leaves import Leaf
+from sparse_optax._src.rows import rounding
+from sparse_optax._src.sparse_grad import is_sparse
+
+_FIRST_PROBE = 1009
+
+_ACCUMULATE = (
+    "holds gradients back, and would lose those of rows that its last step does not "
+    "list. Use sparse_optax.accumulate"
+)
+_DENSE_ONLY = "Give it the dense leaves only, with sparse_optax.partition"
+_WHOLE_TABLE = f"evaluates the loss, which needs the whole table. {_DENSE_ONLY}"
+_FACTORED = (
+    "keeps state that is factored, flattened or stacked, not one entry per row. Use "
+    "sparse_optax.rowwise_adagrad or rowwise_adam for the tables. "
+) + _DENSE_ONLY
+_COUNTS_ROWS = (
+    "divides by the number of rows, so its result would depend on padding and repeats. "
+    "Use optax.clip_by_global_norm or sparse_optax.with_lars for the tables. "
+) + _DENSE_ONLY
+_REFUSED_STATES = {
+    optax.MultiStepsState: _ACCUMULATE,
+    optax.ApplyEvery: _ACCUMULATE,
+    optax.ScaleByBacktrackingLinesearchState: _WHOLE_TABLE,
+    optax.ScaleByZoomLinesearchState: _WHOLE_TABLE,
+}
+
+
+def node_types(state: Any) -> list[type]:
+    """The types of all nodes of `state`, outermost first."""
+    found: list[type] = []
+    jax.tree.structure(state, is_leaf=lambda node: bool(found.append(type(node))))  # type: ignore[func-returns-value]
+    return found
+
+
+def _refusal(flat: Sequence[Leaf], state: Any, reason: str) -> ValueError:
+    where = next(leaf.where for leaf in flat if is_sparse(leaf.grad))
+    names = [t.__name__ for t in node_types(state) if hasattr(t, "_fields")]
+    return ValueError(
+        f"{where} is sparse, and sparse_optax.lazy cannot run this transformation "
+        f"(state: {', '.join(dict.fromkeys(names)) or 'none'}) on its listed rows: it "
+        f"{reason}."
+    )
+
+
+def refuse_known_states(flat: Sequence[Leaf], state: Any) -> None:
+    for node_type in node_types(state):
+        if reason := _REFUSED_STATES.get(node_type):
+            raise _refusal(flat, state, reason)
+
+
+def _resized(flat: Sequence[Leaf], tree: Any, rows: int, columns: int = 0) -> Any:
+    """Stand-in parameters, in which the sparse leaf `i` has `rows + i` rows."""
+
+    def stand_in(i: int, leaf: Leaf) -> jax.ShapeDtypeStruct:
+        shape = leaf.grad.shape
+        if is_sparse(leaf.grad):
+            shape = (rows + i, *(size + columns for size in shape[1:]))
+        return jax.ShapeDtypeStruct(shape, rounding.wide_dtype(leaf.grad.dtype))
+
+    return tree.unflatten(stand_in(i, leaf) for i, leaf in enumerate(flat))
+
+
+def row_owners(
+    tx: optax.GradientTransformation, flat: Sequence[Leaf], tree: Any, state: Any
+) -> list[int | None]:
+    """For each array of `state`, the sparse leaf whose rows it follows, if any."""
+    arrays = jax.tree.leaves(state)
+    if not any(is_sparse(leaf.grad) for leaf in flat) or not any(map(jnp.ndim, arrays)):
+        return [None] * len(arrays)
+    first, second = (
+        jax.tree.leaves(jax.eval_shape(tx.init, _resized(flat, tree, rows)))
+        for rows in (_FIRST_PROBE, 2 * _FIRST_PROBE)
+    )
+    if not len(arrays) == len(first) == len(second):
+        raise _refusal(flat, state, _FACTORED)
+    owners: list[int | None] = []
+    for array, a, b in zip(arrays, first, second, strict=True):
+        if a.shape == b.shape:
+            owners.append(None)
+            continue
+        i = a.shape[0] - _FIRST_PROBE
+        if not 0 <= i < len(flat) or b.shape != (2 * _FIRST_PROBE + i, *a.shape[1:]):
+            raise _refusal(flat, state, _FACTORED)
+        expected = (flat[i].grad.shape[0], *a.shape[1:])
+        if array.shape != expected:
+            raise ValueError(
+                f"{flat[i].where}: a gradient that stands for shape "
+                f"{flat[i].grad.shape} needs state of shape {expected}, but it has shape "
+                f"{array.shape}. Check num_rows and the width of the values against the "
+                "table that `init` was given."
+            )
+        owners.append(i)
+    return owners
+
+
+def check_runs_on_listed_rows(
+    tx: optax.GradientTransformationExtraArgs,
+    flat: Sequence[Leaf],
+    tree: Any,
+    state: Any,
+    extra: dict[str, Any],
+) -> None:
+    """Raises if `tx` has state per column, or a result that padding would change."""
+    probes = [
+        _resized(flat, tree, _FIRST_PROBE),
+        _resized(flat, tree, 2 * _FIRST_PROBE),
+        _resized(flat, tree, _FIRST_PROBE, columns=1),
+    ]
+    states = [jax.eval_shape(tx.init, params) for params in probes]
+    for base, longer, wider in zip(*map(jax.tree.leaves, states), strict=False):
+        if base.shape == longer.shape != wider.shape:
+            raise _refusal(flat, state, _FACTORED)
+
+    # A mean over rows shows as a constant that changes with their number.
+    def constants(params: Any, state: Any) -> list[str]:
+        update = lambda params, state: tx.update(params, state, params, **extra)
+        return jaxprs.literals(jax.make_jaxpr(update)(params, state))
+
+    if constants(probes[0], states[0]) != constants(probes[1], states[1]):
+        raise _refusal(flat, state, _COUNTS_ROWS)

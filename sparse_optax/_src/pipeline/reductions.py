@@ -1,0 +1,74 @@
+"""Norms and cross-device sums of trees with sparse leaves."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from sparse_optax._src import sparse_grad
+from sparse_optax._src.engine import leaves
+from sparse_optax._src.rows import rounding, shards
+from sparse_optax._src.sparse_grad import is_sparse
+
+
+def global_norm(updates: Any) -> jax.Array:
+    """The L2 norm of a whole tree, with repeats summed first and padding ignored.
+
+    Examples:
+        >>> grad = so.SparseGrad([1, 1, -1], [1.0, 2.0, 9.0], num_rows=2)
+        >>> float(so.global_norm({"table": grad, "bias": jnp.array(4.0)}))
+        5.0
+    """
+    squares = map(leaves.sum_of_squares, jax.tree.leaves(updates, is_leaf=is_sparse))
+    return jnp.sqrt(sum(squares, 0.0))
+
+
+def psum(tree: Any, axis_name: Hashable) -> Any:
+    """`jax.lax.psum` for a tree of gradients.
+
+    The sum of sparse leaves lists the entries of every device: ids and values
+    are gathered, never added.
+
+    Args:
+        tree: Sparse and dense leaves.
+        axis_name: An axis of `shard_map`, `pmap` or `vmap`, or a tuple of them.
+
+    Examples:
+        >>> def total(ids):
+        ...     return so.psum(so.SparseGrad(ids, jnp.ones(1), 3), "i").to_dense()
+        >>> print(jax.vmap(total, axis_name="i")(jnp.array([[0], [2]]))[0])
+        [1. 0. 1.]
+    """
+
+    def total(leaf: Any) -> Any:
+        if not is_sparse(leaf):
+            return jax.lax.psum(leaf, axis_name)
+        ids, values = (
+            shards.gather_from_all(x, axis_name) for x in sparse_grad.flat_entries(leaf)
+        )
+        return sparse_grad.from_entries(ids, values, leaf.num_rows)
+
+    return jax.tree.map(total, tree, is_leaf=is_sparse)
+
+
+def pmean(tree: Any, axis_name: Hashable) -> Any:
+    """`jax.lax.pmean` for a tree of gradients: `psum` over the number of devices.
+
+    Sparse 16-bit values come back as float32, so that small ones do not vanish.
+
+    Examples:
+        >>> def mean(ids):
+        ...     return so.pmean(so.SparseGrad(ids, jnp.ones(1), 3), "i").to_dense()
+        >>> print(jax.vmap(mean, axis_name="i")(jnp.array([[0], [-1]]))[0])
+        [0.5 0.  0. ]
+    """
+
+    def mean(leaf: Any) -> Any:
+        if not is_sparse(leaf):
+            return jax.lax.pmean(leaf, axis_name)
+        total = psum(leaf, axis_name)
+        values = rounding.widen(total.values) / jax.lax.axis_size(axis_name)
+        return sparse_grad.from_entries(total.indices, values, leaf.num_rows)
+
+    return jax.tree.map(mean, tree, is_leaf=is_sparse)
