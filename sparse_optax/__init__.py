@@ -4,5 +4,98 @@ from sparse_optax._src.autodiff.diagnostics import DenseGradientWarning
 from sparse_optax._src.autodiff.gradients import grad, value_and_grad
 from sparse_optax._src.autodiff.lookups import embedding_bag, lookup
 from sparse_optax._src.autodiff.sparsify import sparsify
+from sparse_optax._src.optimizers.adagrad import (
+    AdagradState,
+    RowwiseAdagradState,
+    adagrad,
+    adagrad_effective_lr,
+    rowwise_adagrad,
+    scale_by_adagrad,
+    scale_by_rowwise_adagrad,
+)
+from sparse_optax._src.optimizers.adam import (
+    AdamState,
+    RowwiseAdamState,
+    adam,
+    rowwise_adam,
+    scale_by_adam,
+    scale_by_rowwise_adam,
+)
+from sparse_optax._src.optimizers.adapt_learning_rate import (
+    AdaptLearningRateState,
+    adapt_learning_rate,
+)
+from sparse_optax._src.optimizers.ftrl import FtrlState, ftrl
+from sparse_optax._src.optimizers.lars import with_lars
+from sparse_optax._src.optimizers.max_row_norm import MaxRowNormState, max_row_norm
+from sparse_optax._src.optimizers.sgd import SgdState, sgd
+from sparse_optax._src.optimizers.smart_decay_adam import (
+    SmartDecayAdamState,
+    smart_decay_adam,
+)
+from sparse_optax._src.optimizers.stochastic_round import (
+    StochasticRoundState,
+    stochastic_round,
+)
+from sparse_optax._src.optimizers.wngrad import WngradState, wngrad
+from sparse_optax._src.pipeline.accumulate import AccumulateState, accumulate
+from sparse_optax._src.pipeline.apply_gradients import apply_gradients
+from sparse_optax._src.pipeline.apply_if_finite import apply_if_finite
+from sparse_optax._src.pipeline.combining import chain, masked, partition
+from sparse_optax._src.pipeline.in_place import assert_in_place
+from sparse_optax._src.pipeline.lazy import lazy
+from sparse_optax._src.pipeline.reductions import global_norm, pmean, psum
 from sparse_optax._src.rows.backend import backend
 from sparse_optax._src.sparse_grad import SparseGrad, to_dense
+
+__all__ = [
+    "AccumulateState",
+    "AdagradState",
+    "AdamState",
+    "AdaptLearningRateState",
+    "DenseGradientWarning",
+    "FtrlState",
+    "MaxRowNormState",
+    "RowwiseAdagradState",
+    "RowwiseAdamState",
+    "SgdState",
+    "SmartDecayAdamState",
+    "SparseGrad",
+    "StochasticRoundState",
+    "WngradState",
+    "accumulate",
+    "adagrad",
+    "adagrad_effective_lr",
+    "adam",
+    "adapt_learning_rate",
+    "apply_gradients",
+    "apply_if_finite",
+    "assert_in_place",
+    "backend",
+    "chain",
+    "embedding_bag",
+    "ftrl",
+    "global_norm",
+    "grad",
+    "lazy",
+    "lookup",
+    "masked",
+    "max_row_norm",
+    "partition",
+    "pmean",
+    "psum",
+    "rowwise_adagrad",
+    "rowwise_adam",
+    "scale_by_adagrad",
+    "scale_by_adam",
+    "scale_by_rowwise_adagrad",
+    "scale_by_rowwise_adam",
+    "sgd",
+    "smart_decay_adam",
+    "sparsify",
+    "stochastic_round",
+    "to_dense",
+    "value_and_grad",
+    "with_lars",
+    "wngrad",
+]
