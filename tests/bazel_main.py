@@ -1,0 +1,8 @@
+"""The entry point of Bazel's test targets: pytest, on the paths that it is given."""
+
+import sys
+
+import pytest
+
+if __name__ == "__main__":
+    sys.exit(pytest.main(["-p", "no:cacheprovider", *sys.argv[1:]]))
