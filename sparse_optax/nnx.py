@@ -53,31 +53,7 @@ def value_and_grad(
         [7 3]
     """
     dense_fun = nnx.value_and_grad(fun, argnums=argnums, has_aux=has_aux)
-    position = lambda x: x.argnum if isinstance(x, nnx.DiffState) else x
-    positions = (
-        list(map(position, argnums))
-        if isinstance(argnums, Sequence)
-        else position(argnums)
-    )
-
-    @functools.wraps(fun)
-    def sparse_fun(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        call = _PureCall(dense_fun, args, kwargs)
-        states = []
-
-        def pure_fun(*args: Any, **kwargs: Any) -> tuple:
-            (value, grads), changes = call.pure(*args, **kwargs)
-            states.append(jax.tree.structure(grads))
-            return (value, changes), _with_dicts(grads)
-
-        names = gradients.argument_names(fun, positions, len(args))
-        (value, changes), grads = gradients.call_with_sparse_grads(
-            pure_fun, call.args, call.kwargs, _with_dicts(sparse), names
-        )
-        call.commit(changes)
-        return value, states[0].unflatten(jax.tree.leaves(grads, is_leaf=is_sparse))
-
-    return sparse_fun
+    return _with_sparse_grads(fun, dense_fun, argnums, sparse)
 
 
 def grad(
@@ -101,8 +77,10 @@ def grad(
         >>> print(grads["embedding"].get_value().values)
         [[1. 1.]]
     """
-    both = value_and_grad(fun, argnums, has_aux, sparse)
-    return gradients.without_value(both, has_aux)
+    both = nnx.value_and_grad(fun, argnums=argnums, has_aux=has_aux)
+    dense_fun = gradients.without_value(both, has_aux)
+    sparse_fun = _with_sparse_grads(fun, dense_fun, argnums, sparse)
+    return gradients.grads_first(sparse_fun, has_aux)
 
 
 def sparsify(step: Callable) -> Callable:
@@ -135,6 +113,36 @@ def sparsify(step: Callable) -> Callable:
         return result
 
     return sparse_step
+
+
+def _with_sparse_grads(
+    fun: Callable, dense_fun: Callable, argnums: _Argnums, sparse: Any
+) -> Callable:
+    position = lambda x: x.argnum if isinstance(x, nnx.DiffState) else x
+    positions = (
+        list(map(position, argnums))
+        if isinstance(argnums, Sequence)
+        else position(argnums)
+    )
+
+    @functools.wraps(fun)
+    def sparse_fun(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        call = _PureCall(dense_fun, args, kwargs)
+        states = []
+
+        def pure_fun(*args: Any, **kwargs: Any) -> tuple:
+            (value, grads), changes = call.pure(*args, **kwargs)
+            states.append(jax.tree.structure(grads))
+            return (value, changes), _with_dicts(grads)
+
+        names = gradients.argument_names(fun, positions, len(args))
+        (value, changes), grads = gradients.call_with_sparse_grads(
+            pure_fun, call.args, call.kwargs, _with_dicts(sparse), names
+        )
+        call.commit(changes)
+        return value, states[0].unflatten(jax.tree.leaves(grads, is_leaf=is_sparse))
+
+    return sparse_fun
 
 
 def _is_stateful(x: Any) -> bool:

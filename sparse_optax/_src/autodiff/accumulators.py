@@ -5,7 +5,7 @@ Started at zero, the body gives just one iteration's term for it.
 """
 
 import collections
-import functools
+import weakref
 from typing import Any
 
 from sparse_optax._src.autodiff import jaxprs
@@ -18,15 +18,20 @@ def carry_only_sums(scan: Eqn, carry: int) -> bool:
     return _sum_output(scan.params["jaxpr"], num_consts + carry) == carry
 
 
-@functools.lru_cache(maxsize=8)  # asked once per table, which would be quadratic
+# Read once per table, so without this the work would be quadratic in their number.
+_READERS: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
+
+
 def _readers(jaxpr: Jaxpr) -> dict[Any, list[tuple[Eqn | None, int]]]:
     """Where each variable is an operand, or with None, an output of `jaxpr`."""
-    readers = collections.defaultdict(list)
-    for eqn in (*jaxpr.eqns, None):
-        for position, atom in enumerate(eqn.invars if eqn else jaxpr.outvars):
-            if not isinstance(atom, jaxprs.Literal):
-                readers[atom].append((eqn, position))
-    return readers
+    if jaxpr not in _READERS:
+        readers = collections.defaultdict(list)
+        for eqn in (*jaxpr.eqns, None):
+            for position, atom in enumerate(eqn.invars if eqn else jaxpr.outvars):
+                if not isinstance(atom, jaxprs.Literal):
+                    readers[atom].append((eqn, position))
+        _READERS[jaxpr] = readers
+    return _READERS[jaxpr]
 
 
 def _sum_output(jaxpr: Jaxpr, position: int) -> int | None:

@@ -4,13 +4,13 @@ Only arrays can leave a body. An `Exit` keeps the rest of what was known.
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from sparse_optax._src.autodiff import values
 from sparse_optax._src.autodiff.interpreter import Interpreter
 from sparse_optax._src.autodiff.jaxprs import Aval, Eqn
 from sparse_optax._src.autodiff.values import Computed, Leak, Rows, Table
-from sparse_optax._src.sparse_grad import Known
 
 
 @dataclasses.dataclass
@@ -38,11 +38,11 @@ class Exit:
             return array
         if self._table_names and all(self._table_names):
             return Table(array, str(self._table_names[0]))
-        if self._leak and self._origin:
-            is_own = self._leak.origin is self.interp.blamed(self.eqn)
-            self._leak.origin = self._origin if is_own else self._leak.origin
         if self._leak:
             self._leak.shape = self.aval.shape
+            # Sparse in one branch and dense in another: the dense one is to blame.
+            if self._origin and self._leak.origin is self.interp.blamed(self.eqn):
+                self._leak.origin = self._origin
         return Computed(array, self._origin or self.interp.blamed(self.eqn), self._leak)
 
     def send_rows(self, rows: Rows) -> None:
@@ -53,7 +53,7 @@ class Exit:
         self, ids: Any, entries: Any, *, keeps_unique: bool = False, pooled: Any = None
     ) -> Rows:
         unique = keeps_unique and all(rows.known.unique for rows in self._rows)
-        known: Known = values.inherited(*self._rows, unique=unique)
+        known = values.inherited(*self._rows, unique=unique)
         altered = any(rows.altered for rows in self._rows)
         known = dataclasses.replace(known, pooled=pooled)
         return Rows(self.aval, ids, entries, known, altered)
@@ -61,3 +61,10 @@ class Exit:
 
 def exits(interp: Interpreter, eqn: Eqn) -> list[Exit]:
     return [Exit(interp, eqn, var.aval) for var in eqn.outvars]
+
+
+def arrays(interp: Interpreter, eqn: Eqn, operands: Sequence[Any]) -> list[Any]:
+    """Operands that can only enter the body of `eqn` dense. Their leaks are noted."""
+    for operand in operands:
+        interp.leak_of(operand, eqn)
+    return [values.dense(operand) for operand in operands]

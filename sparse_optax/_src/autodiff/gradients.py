@@ -47,13 +47,7 @@ def value_and_grad(
         4.0 [7 3] (1000, 2)
     """
     dense_fun = jax.value_and_grad(fun, argnums, has_aux)
-
-    @functools.wraps(fun)
-    def sparse_fun(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        names = argument_names(fun, argnums, len(args))
-        return call_with_sparse_grads(dense_fun, args, kwargs, sparse, names)
-
-    return sparse_fun
+    return _with_sparse_grads(fun, dense_fun, argnums, sparse)
 
 
 def grad(
@@ -85,14 +79,37 @@ def grad(
         >>> print(g["table"].indices, g["table"].values, g["scale"])
         [7] [[3. 3.]] 2.0
     """
-    return without_value(value_and_grad(fun, argnums, has_aux, sparse), has_aux)
+    dense_fun = without_value(jax.value_and_grad(fun, argnums, has_aux), has_aux)
+    return grads_first(_with_sparse_grads(fun, dense_fun, argnums, sparse), has_aux)
+
+
+def _with_sparse_grads(
+    fun: Callable, dense_fun: Callable, argnums: int | Sequence[int], sparse: Any
+) -> Callable:
+    @functools.wraps(fun)
+    def sparse_fun(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        names = argument_names(fun, argnums, len(args))
+        return call_with_sparse_grads(dense_fun, args, kwargs, sparse, names)
+
+    return sparse_fun
 
 
 def without_value(value_and_grad_fun: Callable, has_aux: bool) -> Callable:
+    """Returns `(aux, grads)` only, so that nothing waits for a loss nobody reads."""
+
     @functools.wraps(value_and_grad_fun)
-    def grad_fun(*args: Any, **kwargs: Any) -> Any:
+    def aux_and_grad_fun(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         value, grads = value_and_grad_fun(*args, **kwargs)
-        return (grads, value[1]) if has_aux else grads
+        return value[1] if has_aux else None, grads
+
+    return aux_and_grad_fun
+
+
+def grads_first(aux_and_grad_fun: Callable, has_aux: bool) -> Callable:
+    @functools.wraps(aux_and_grad_fun)
+    def grad_fun(*args: Any, **kwargs: Any) -> Any:
+        aux, grads = aux_and_grad_fun(*args, **kwargs)
+        return (grads, aux) if has_aux else grads
 
     return grad_fun
 
@@ -127,12 +144,15 @@ def call_with_sparse_grads(
     results = Interpreter(RULES, shapes).run(traced.jaxpr, *inputs)
     return traced.results.filled(
         [
-            _gradient(result, avals[i], *leaves[i])
-            if i in leaves
-            else values.dense(result)
+            _gradient(result, avals[i], *leaves[i]) if i in leaves else _array(result)
             for i, result in enumerate(results)
         ]
     )
+
+
+def _array(value: Any) -> jax.Array:
+    array = values.dense(value)
+    return array if isinstance(array, jax.Array) else jnp.asarray(array)
 
 
 def _leaf_names(names: str | tuple[str, ...], grads: Any) -> list[str]:
@@ -169,12 +189,12 @@ def _pins(sparse: Any, grads: Any) -> list[bool | None]:
 
 def _gradient(value: Any, aval: Aval, name: str, pin: bool | None) -> Any:
     if pin is False:
-        return jnp.asarray(values.dense(value))
+        return _array(value)
     if isinstance(value, Rows):
         return value.as_sparse_grad()
     if pin:
         return _demanded_rows(value, aval, name).as_sparse_grad()
-    if origin := _leak_origin(value):
+    if (origin := _leak_origin(value)) and aval.shape[0] > 1:
         diagnostics.warn_dense(
             f"The gradient of {name} is dense: the table is looked up, but "
             f"{diagnostics.user_line(origin)} also uses it in another way. Each step "
@@ -182,7 +202,7 @@ def _gradient(value: Any, aval: Aval, name: str, pin: bool | None) -> Any:
             "row. Use only the looked-up rows there, or mark the leaf False in "
             "`sparse=` to accept this."
         )
-    return jnp.asarray(values.dense(value))
+    return _array(value)
 
 
 def _leak_origin(value: Any) -> Any:

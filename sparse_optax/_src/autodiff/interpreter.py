@@ -11,13 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from sparse_optax._src.autodiff import jaxprs, placement, values
+from sparse_optax._src.autodiff import jaxprs, ordering, placement, values
 from sparse_optax._src.autodiff.jaxprs import Aval, Eqn, Jaxpr
 from sparse_optax._src.autodiff.values import Computed, Leak, Patched, Rows, Uniform
 
 # `rule(interpreter, eqn, *operands)` gives what `bind` would, or None to decline.
 Rule = Callable[..., Any]
 Shape = tuple[int, ...]
+
+# Begins the name of each primitive that has no meaning but its rule.
+MARKER_PREFIX = "sparsify_"
+
+# Each gradient waits for this many scalar results at most, to keep tracing linear.
+_MAX_LOSSES = 4
 
 # These mix rows, so their result is not the gradient of what was looked up.
 _CONTRACTIONS = ("dot_general", "conv_general_dilated")
@@ -53,10 +59,18 @@ class Interpreter:
                 return atom.val
             return Uniform(atom.aval, atom.val, np.asarray(atom.val, atom.aval.dtype))
 
+        returned = {v for v in jaxpr.outvars if not isinstance(v, jaxprs.Literal)}
+        losses: list[Any] = []
         for eqn in jaxpr.eqns:
+            operands = list(map(read, eqn.invars))
             with jaxprs.context_of(eqn):
-                results = self._apply(eqn, *map(read, eqn.invars))
-            env.update(zip(eqn.outvars, results, strict=True))
+                results = self._apply(eqn, *operands)
+                for var, result in zip(eqn.outvars, results, strict=True):
+                    if isinstance(result, Rows) and _begins_gradient(eqn, operands):
+                        result = ordering.after(losses, result)
+                    elif var in returned and ordering.may_be_loss(result):
+                        losses = [*losses[: _MAX_LOSSES - 1], result]
+                    env[var] = result
         return [read(atom) for atom in jaxpr.outvars]
 
     def _apply(self, eqn: Eqn, *operands: Any) -> Sequence[Any]:
@@ -87,13 +101,13 @@ class Interpreter:
     def leak_of(self, value: Any, eqn: Eqn) -> Leak | None:
         """Where `value` turned dense, given that `eqn` needs it so."""
         if isinstance(value, Rows):
-            return self.new_leak(value.aval, self.blamed(eqn))
+            return self.new_leak(value, self.blamed(eqn))
         if isinstance(value, Patched):
-            return self.new_leak(value.patches.aval, value.origin)
+            return self.new_leak(value.patches, value.origin)
         return value.leak if isinstance(value, Computed) else None
 
-    def new_leak(self, aval: Aval, origin: Eqn) -> Leak:
-        self.leaks.append(Leak(aval.shape, origin))
+    def new_leak(self, rows: Rows, origin: Eqn) -> Leak:
+        self.leaks.append(Leak(rows, rows.aval.shape, origin))
         return self.leaks[-1]
 
     def blamed(self, eqn: Eqn) -> Eqn:
@@ -115,10 +129,15 @@ class Interpreter:
         """Whether any rule could apply inside `eqn`, which has jaxprs."""
         inner = [e for body in jaxprs.bodies(eqn) for e in jaxprs.walk(body)]
         return any(
-            e.primitive.name.startswith("sparsify_")
+            e.primitive.name.startswith(MARKER_PREFIX)
             or any(self.has_table_shape(v.aval) for v in (*e.invars, *e.outvars))
             for e in (eqn, *inner)
         )
+
+
+def _begins_gradient(eqn: Eqn, operands: Sequence[Any]) -> bool:
+    is_marker = eqn.primitive.name.startswith(MARKER_PREFIX)
+    return not is_marker and not any(isinstance(x, Rows | Patched) for x in operands)
 
 
 def _is_numeric(aval: Aval) -> bool:

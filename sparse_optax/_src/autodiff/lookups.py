@@ -150,6 +150,8 @@ def _checked_offsets(offsets: Any, ids: jax.Array) -> jax.Array:
 
 def _sum_segments(offsets: jax.Array, entries: jax.Array) -> jax.Array:
     def segment_sum(offsets: jax.Array, entries: jax.Array) -> jax.Array:
+        if not len(entries):  # a scatter of nothing would cut the table's gradient off
+            return jnp.broadcast_to(entries.sum(0), offsets.shape + entries.shape[1:])
         starts = jnp.zeros(len(entries), jnp.int32).at[offsets].add(1, mode="drop")
         return jax.ops.segment_sum(entries, jnp.cumsum(starts) - 1, len(offsets))
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from sparse_optax._src import sparse_grad
 from sparse_optax._src.autodiff import jaxprs, placement, tracing, values
-from sparse_optax._src.autodiff.interpreter import Interpreter, Rule
+from sparse_optax._src.autodiff.interpreter import MARKER_PREFIX, Interpreter, Rule
 from sparse_optax._src.autodiff.jaxprs import Aval, Eqn
 from sparse_optax._src.autodiff.values import Rows
 from sparse_optax._src.sparse_grad import Known, SparseGrad
@@ -51,8 +51,10 @@ def _layout_of(value: Any) -> _Layout | None:
 
 def _covering(a: _Layout | None, b: _Layout | None) -> _Layout | None:
     """A layout that fits both, for a jitted function that is called twice."""
-    if a is None or b is None or a == b:
-        return b and a
+    if a is None or b is None:
+        return None
+    if a == b:
+        return a
     flags = (
         a.unique and b.unique,
         a.rounded or b.rounded,
@@ -85,9 +87,11 @@ def _enter_types(*avals: Aval, call: int, layouts: tuple) -> list[Aval]:
 
 
 # Splits each update that has a layout into ids, values and perhaps pooled values.
-_enter_p = jaxprs.marker("sparsify_enter", _enter_types, _MISUSE)
+_enter_p = jaxprs.marker(MARKER_PREFIX + "enter", _enter_types, _MISUSE)
 # Joins ids and values, and perhaps a table and its updated self, into an array.
-_leave_p = jaxprs.marker("sparsify_leave", lambda *_, aval, **facts: [aval], _MISUSE)
+_leave_p = jaxprs.marker(
+    MARKER_PREFIX + "leave", lambda *_, aval, **facts: [aval], _MISUSE
+)
 
 
 class Attempt:

@@ -44,12 +44,14 @@ class Uniform(Symbolic):
         scalar: The element, which may be traced.
         constant: The element as a NumPy scalar, if it is known.
         origin: The equation that made the array.
+        is_junk: JAX made the array to fill a slot, and nothing reads it.
     """
 
     aval: Aval
     scalar: Any
     constant: Any = None
     origin: Eqn | None = None
+    is_junk: bool = False
 
     def dense(self) -> Any:
         if not self.aval.ndim:
@@ -220,9 +222,12 @@ class Leak:
     """The place where a sparse gradient turned dense.
 
     Attributes:
+        shape: The shape of the dense result, as seen from outside any `shard_map`
+            that it has left.
         table_name: The table that the dense result was then added to, if any.
     """
 
+    rows: Rows
     shape: tuple[int, ...]
     origin: Eqn
     table_name: str | None = None

@@ -11,7 +11,7 @@ import numpy as np
 
 from sparse_optax._src import sparse_grad
 from sparse_optax._src.autodiff import jaxprs, placement, values
-from sparse_optax._src.autodiff.interpreter import Interpreter
+from sparse_optax._src.autodiff.interpreter import Interpreter, Rule
 from sparse_optax._src.autodiff.jaxprs import Aval, Eqn
 from sparse_optax._src.autodiff.values import (
     Computed,
@@ -75,7 +75,7 @@ def add(interp: Interpreter, eqn: Eqn, left: Any, right: Any) -> Any:
         return interp.computed(array + rows.as_sparse_grad(), aval, eqn)
     _refuse_rounded(rows)
     leak = interp.leak_of(other, eqn) or interp.new_leak(
-        aval, getattr(other, "origin", None) or interp.blamed(eqn)
+        rows, getattr(other, "origin", None) or interp.blamed(eqn)
     )
     if jnp.shape(array) != aval.shape:
         return Computed(array + rows.dense(), leak.origin, leak)
@@ -97,8 +97,9 @@ def concatenate(aval: Aval, *terms: Rows) -> Rows:
 
 
 def _refuse_rounded(update: Rows) -> None:
-    where = "sparsify: what a stock stage changed after one of our optimizers"
-    sparse_grad.check_not_rounded(update.as_sparse_grad(), where)
+    where = "sparsify: the input of a stock stage that follows our optimizer"
+    if update.known.rounded:
+        sparse_grad.check_not_rounded(update.as_sparse_grad(), where)
 
 
 def _add_or_subtract(interp: Interpreter, eqn: Eqn, left: Any, right: Any) -> Any:
@@ -106,6 +107,7 @@ def _add_or_subtract(interp: Interpreter, eqn: Eqn, left: Any, right: Any) -> An
     if not any(is_sparse):
         for table, update in (left, right), (right, left):
             if isinstance(table, Table) and (leak := getattr(update, "leak", None)):
+                _refuse_rounded(leak.rows)
                 leak.table_name = leak.table_name or table.name
         return _elementwise(interp, eqn, left, right)
 
@@ -232,8 +234,18 @@ def _elementwise(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
     return Patched(rows, constant, next(origins, interp.blamed(eqn)))
 
 
+def _unless_broadcasting(rule: Rule) -> Rule:
+    """Axes of length 1 stretch, which would give `Rows` more rows or columns."""
+
+    def checked_rule(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
+        shapes = {var.aval.shape for var in eqn.invars} - {()}
+        return rule(interp, eqn, *operands) if len(shapes) <= 1 else None
+
+    return checked_rule
+
+
 RULES = {
-    **dict.fromkeys(_ON_CONSTANTS, _elementwise),
-    **dict.fromkeys(("add", "add_any", "sub"), _add_or_subtract),
-    **dict.fromkeys(("mul", "div", "neg"), _scale),
+    **dict.fromkeys(_ON_CONSTANTS, _unless_broadcasting(_elementwise)),
+    **dict.fromkeys(("add", "add_any", "sub"), _unless_broadcasting(_add_or_subtract)),
+    **dict.fromkeys(("mul", "div", "neg"), _unless_broadcasting(_scale)),
 }

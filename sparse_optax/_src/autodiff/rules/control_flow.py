@@ -19,7 +19,14 @@ from sparse_optax._src.autodiff.boundaries import Exit
 from sparse_optax._src.autodiff.interpreter import Interpreter
 from sparse_optax._src.autodiff.jaxprs import Eqn, Jaxpr
 from sparse_optax._src.autodiff.rules import arithmetic
-from sparse_optax._src.autodiff.values import Bags, Repeated, Rows, Table
+from sparse_optax._src.autodiff.values import (
+    Bags,
+    Computed,
+    Repeated,
+    Rows,
+    Table,
+    Uniform,
+)
 from sparse_optax._src.rows import shards
 
 
@@ -37,7 +44,13 @@ def _constrained(arrays: Sequence[Any], shardings: Sequence[Any] | None) -> list
     """Keeps the shardings that an inlined `jit` asked for, where arrays are dense."""
 
     def constrain(x: Any, sharding: Any) -> Any:
-        if not isinstance(sharding, jax.NamedSharding) or not isinstance(x, jax.Array):
+        if not isinstance(sharding, jax.NamedSharding):
+            return x
+        if isinstance(x, Table) and not x.deferred:
+            return Table(constrain(x.source, sharding), x.name)
+        if isinstance(x, Computed | Bags | Repeated):
+            return dataclasses.replace(x, array=constrain(x.array, sharding))
+        if not isinstance(x, jax.Array):
             return x
         if sharding.mesh.explicit_axes:
             return jax.reshard(x, sharding)
@@ -53,7 +66,7 @@ def _checkpoint(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | No
     if eqn.params.get("differentiated") and eqn.params.get("prevent_cse"):
         # As JAX does, or XLA would keep the forward pass instead of redoing it.
         # A barrier makes its operands vary alike, hence the groups.
-        groups = collections.defaultdict(dict)
+        groups: dict[frozenset[str], dict[int, Any]] = collections.defaultdict(dict)
         for i, x in enumerate(operands):
             x = x.array if isinstance(x, Bags | Repeated) else x
             if isinstance(x, jax.Array) and x.dtype != jax.float0:
@@ -64,11 +77,27 @@ def _checkpoint(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | No
     return interp.run(jaxprs.called_jaxpr(eqn), *inputs)
 
 
-def _entry_count(value: Any) -> int | None:
-    """How many entries `value` has as `Rows`: -1 for plain zeros, None if dense."""
-    if isinstance(value, Rows):
-        return value.ids.size
-    return -1 if values.is_zero(value) else None
+def _is_sparse(value: Any) -> bool:
+    return isinstance(value, Rows) or values.is_zero(value)
+
+
+def _common_result(
+    exit: Exit, results: Sequence[Any], operands: Sequence[Any]
+) -> int | Table | Uniform | None:
+    """What one result of a `cond` is, given what each branch makes it.
+
+    That is a value which need not pass through, a number of entries, or None.
+    """
+    if not exit.interp.may_be_sparse(exit.aval):
+        return None
+    if all(map(values.is_zero, results)):
+        return values.filled(exit.aval, 0)
+    if all(map(_is_sparse, results)):
+        return max(x.ids.size for x in results if isinstance(x, Rows))
+    # A table that a branch saves for the backward pass would be copied.
+    first, *others = [x for x in results if not getattr(x, "is_junk", False)] or [None]
+    is_table = isinstance(first, Table) and any(first is x for x in operands)
+    return first if is_table and all(x is first for x in others) else None
 
 
 def _cond(interp: Interpreter, eqn: Eqn, index: Any, *operands: Any) -> Any:
@@ -76,43 +105,35 @@ def _cond(interp: Interpreter, eqn: Eqn, index: Any, *operands: Any) -> Any:
     if eqn.params.get("branches_platforms") or not interp.has_work_in(eqn):
         return None
     branches, exits = eqn.params["branches"], boundaries.exits(interp, eqn)
-    counts: list[list[Any]] = [[] for _ in exits]
-
-    def survey(branch: Jaxpr) -> None:
-        for seen, result in zip(counts, interp.run(branch, *operands), strict=True):
-            seen.append(_entry_count(result))
-
+    kinds: list[Any] = [None] * len(exits)
     if any(interp.may_be_sparse(exit.aval) for exit in exits):
-        for branch in branches:
-            jax.eval_shape(functools.partial(survey, branch))
-    sizes = [
-        max(seen) if interp.may_be_sparse(exit.aval) and None not in seen else None
-        for exit, seen in zip(exits, counts, strict=True)
-    ]
 
-    def send(exit: Exit, size: int | None, value: Any) -> Any:
-        if size is None:
-            return exit.send_array(value)
-        if size < 0:
-            return None
+        def survey() -> None:
+            results = zip(*(interp.run(b, *operands) for b in branches), strict=True)
+            for i, result in enumerate(results):
+                kinds[i] = _common_result(exits[i], result, operands)
+
+        jax.eval_shape(survey)
+
+    def send(exit: Exit, kind: Any, value: Any) -> Any:
+        if not isinstance(kind, int):
+            return exit.send_array(value) if kind is None else None
         is_rows = isinstance(value, Rows)
-        rows = value.padded(size) if is_rows else values.no_rows(exit.aval, size)
+        rows = value.padded(kind) if is_rows else values.no_rows(exit.aval, kind)
         exit.send_rows(rows)
         ids = placement.varying(rows.ids, exit.aval.manual_axis_type.varying)
         return ids, placement.like_rows_of(rows.values, exit.aval)
 
-    def receive(exit: Exit, size: int | None, result: Any) -> Any:
-        if size is None:
-            return exit.receive_array(result)
-        if size < 0:
-            return values.filled(exit.aval, 0)
+    def receive(exit: Exit, kind: Any, result: Any) -> Any:
+        if not isinstance(kind, int):
+            return exit.receive_array(result) if kind is None else kind
         return exit.receive_rows(*result, keeps_unique=True)
 
     def run(branch: Jaxpr) -> list[Any]:
-        return list(map(send, exits, sizes, interp.run(branch, *operands)))
+        return list(map(send, exits, kinds, interp.run(branch, *operands)))
 
     runs = [functools.partial(run, branch) for branch in branches]
-    return list(map(receive, exits, sizes, jax.lax.switch(values.dense(index), runs)))
+    return list(map(receive, exits, kinds, jax.lax.switch(values.dense(index), runs)))
 
 
 def _carry_in(initial: Any, array: Any) -> Any:
@@ -129,11 +150,16 @@ def _scan(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | None:
     sums = {
         i
         for i, start in enumerate(initial)
-        if interp.may_be_sparse(eqn.outvars[i].aval) and _entry_count(start) is not None
+        if interp.may_be_sparse(eqn.outvars[i].aval)
+        and _is_sparse(start)
+        and accumulators.carry_only_sums(eqn, i)
     }
-    sums = {i for i in sums if accumulators.carry_only_sums(eqn, i)} if sums else sums
+
+    def survey() -> None:
+        _run_scan(interp, eqn, operands, sums)
+
     if sums:
-        jax.eval_shape(lambda: _run_scan(interp, eqn, operands, sums) and None)
+        jax.eval_shape(survey)
     return _run_scan(interp, eqn, operands, sums)
 
 
@@ -170,12 +196,10 @@ def _run_scan(
         ys = list(map(Exit.send_array, exits[num_carries:], results[num_carries:]))
         return carry, (terms, ys)
 
-    for x in rest[num_carries:]:
-        interp.leak_of(x, eqn)
     carry, (terms, ys) = jax.lax.scan(
         body,
         {i: exits[i].send_array(initial[i]) for i in carried},
-        [values.dense(x) for x in rest[num_carries:]],
+        boundaries.arrays(interp, eqn, rest[num_carries:]),
         **{name: eqn.params[name] for name in ("length", "reverse", "unroll")},
     )
 

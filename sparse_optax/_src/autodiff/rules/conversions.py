@@ -26,7 +26,7 @@ def _broadcast(interp: Interpreter, eqn: Eqn, operand: Any, *sizes: Any) -> Any:
         return None
     if interp.has_table_shape(after) and placement.is_plain(after):
         if isinstance(operand, Uniform):
-            return Uniform(after, operand.scalar, operand.constant, interp.blamed(eqn))
+            return dataclasses.replace(operand, aval=after, origin=interp.blamed(eqn))
         if not before.ndim:
             return Uniform(after, values.dense(operand), None, interp.blamed(eqn))
         return None
@@ -40,6 +40,13 @@ def _broadcast(interp: Interpreter, eqn: Eqn, operand: Any, *sizes: Any) -> Any:
     }
     (array,) = jaxprs.bind(eqn, values.dense(operand))
     return Repeated(array, frozenset(range(after.ndim)) - changing)
+
+
+def _empty(interp: Interpreter, eqn: Eqn) -> Uniform | None:
+    aval = eqn.outvars[0].aval
+    if aval.ndim or not values.is_float(aval.dtype):
+        return None
+    return Uniform(aval, jaxprs.bind(eqn)[0], is_junk=True)
 
 
 def _loses_nothing(before: Aval, after: Aval) -> bool:
@@ -105,6 +112,7 @@ def _convert(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
 
 RULES = {
     "broadcast_in_dim": _broadcast,
+    "empty2": _empty,
     **dict.fromkeys(
         ("convert_element_type", "copy", "pvary", "reshard", "sharding_constraint"),
         _convert,

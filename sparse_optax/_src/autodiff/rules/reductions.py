@@ -26,7 +26,9 @@ def _sum(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
     if not placement.is_plain(result):
         return None
     if isinstance(operand, Bags) and axes == (operand.axis,):
-        return placement.like(operand.pool().astype(result.dtype), result)
+        sums = operand.pool()
+        if sums.dtype.itemsize >= result.dtype.itemsize:
+            return placement.like(sums.astype(result.dtype), result)
     if not isinstance(operand, Rows | Patched) or 0 not in axes:
         return None
     rows = operand if isinstance(operand, Rows) else operand.patches

@@ -1,6 +1,7 @@
 """`shard_map`, and sums across its devices."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -11,7 +12,26 @@ from sparse_optax._src.autodiff.boundaries import Exit
 from sparse_optax._src.autodiff.interpreter import Interpreter
 from sparse_optax._src.autodiff.jaxprs import Eqn
 from sparse_optax._src.autodiff.values import Rows, Table
-from sparse_optax._src.rows import shards
+from sparse_optax._src.rows import shards, xla
+
+
+def _all_gather(x: jax.Array, axes: tuple[str, ...], check_vma: bool) -> jax.Array:
+    if not check_vma:
+        return jax.lax.all_gather(x, axes, tiled=True)
+    x = placement.varying(x, axes)
+    return jax.lax.all_gather(x, axes, tiled=True, to="invarying")
+
+
+def _with_common_ids(rows: Rows, axes: tuple[str, ...], check_vma: bool) -> Rows:
+    """Lines up the entries of devices that hold different columns of the same rows."""
+    if not axes:
+        return rows
+    ids = _all_gather(rows.ids, axes, check_vma)
+    count = jax.lax.axis_size(axes)
+    is_own = jnp.repeat(jnp.arange(count), rows.ids.size) == jax.lax.axis_index(axes)
+    entries = jnp.concatenate([rows.values] * count)
+    entries = jnp.where(xla.per_entry(is_own, entries), entries, 0)
+    return Rows(rows.aval, ids, entries, values.inherited(rows), rows.known.rounded)
 
 
 def _psum(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
@@ -22,12 +42,8 @@ def _psum(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
     if eqn.params.get("axis_index_groups") or any(isinstance(a, int) for a in axes):
         return None
 
-    def join(x: jax.Array) -> jax.Array:
-        if eqn.primitive.name == "psum":  # varying axes are not being checked
-            return jax.lax.all_gather(x, axes, tiled=True)
-        x = placement.varying(x, axes)
-        return jax.lax.all_gather(x, axes, tiled=True, to="invarying")
-
+    check_vma = eqn.primitive.name != "psum"
+    join = functools.partial(_all_gather, axes=axes, check_vma=check_vma)
     joined = rows.map(join, eqn.outvars[0].aval)
     known = dataclasses.replace(joined.known, unique=False)
     total = Rows(joined.aval, join(rows.ids), joined.values, known, known.rounded)
@@ -47,12 +63,11 @@ def _shard_map(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | Non
         if not isinstance(value, Rows) or not interp.may_be_sparse(exit.aval):
             return exit.send_array(value), None, None
         row_axes = placement.axis_names(*spec.partitions[:1])
-        column_axes = set(placement.axis_names(*spec.partitions[1:]))
-        differing = (
-            shards.varying_axes(value.ids) if params["check_vma"] else column_axes
-        )
-        if column_axes & differing:  # the parts of a row would not line up
-            return exit.send_array(value), None, None
+        column_axes = placement.axis_names(*spec.partitions[1:])
+        if params["check_vma"]:
+            differing = shards.varying_axes(value.ids)
+            column_axes = tuple(name for name in column_axes if name in differing)
+        value = _with_common_ids(value, column_axes, params["check_vma"])
         exit.send_rows(value)
         ids = value.ids
         if row_axes:
@@ -74,8 +89,6 @@ def _shard_map(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | Non
         ]
         return list(map(send, exits, params["out_specs"], inner.run(body, *inputs)))
 
-    for x in operands:
-        interp.leak_of(x, eqn)
     results = jax.shard_map(
         per_shard,
         mesh=params["mesh"],
@@ -83,7 +96,7 @@ def _shard_map(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | Non
         out_specs=[(s, jax.P(*s.partitions[:1]), s) for s in params["out_specs"]],
         axis_names=jaxprs.manual_axes(eqn),
         check_vma=params["check_vma"],
-    )(*map(values.dense, operands))
+    )(*boundaries.arrays(interp, eqn, operands))
     return list(map(receive, exits, results))
 
 
