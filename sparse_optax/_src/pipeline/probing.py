@@ -19,7 +19,7 @@ _ACCUMULATE = (
     "list. Use sparse_optax.accumulate"
 )
 _DENSE_ONLY = "Give it the dense leaves only, with sparse_optax.partition"
-_WHOLE_TABLE = f"evaluates the loss, which needs the whole table. {_DENSE_ONLY}"
+_WHOLE_TABLE = f"needs the whole table. {_DENSE_ONLY}"
 _FACTORED = (
     "keeps state that is factored, flattened or stacked, not one entry per row. Use "
     "sparse_optax.rowwise_adagrad or rowwise_adam for the tables. "
@@ -31,6 +31,7 @@ _COUNTS_ROWS = (
 _REFUSED_STATES = {
     optax.MultiStepsState: _ACCUMULATE,
     optax.ApplyEvery: _ACCUMULATE,
+    optax.LookaheadState: _WHOLE_TABLE,
     optax.ScaleByBacktrackingLinesearchState: _WHOLE_TABLE,
     optax.ScaleByZoomLinesearchState: _WHOLE_TABLE,
 }
