@@ -1,0 +1,49 @@
+"""Saving and resuming with Orbax and `flax.serialization`."""
+
+import pathlib
+import subprocess
+import sys
+
+import chex
+import flax.serialization
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+import saved_runs
+from saved_runs import RUNS, advance, fresh
+
+from support import assert_same_bits, jitted_step
+
+RELEASED = pathlib.Path(__file__).parent / "released"
+
+
+def test_three_steps_then_three_more_in_a_new_process_equal_six(tmp_path):
+    halfway, expected = {}, {}
+    for name, tx in RUNS.items():
+        step = jitted_step(tx)
+        halfway[name] = advance(name, fresh(name), range(3), step)
+        expected[name] = advance(name, halfway[name], range(3, 6), step)
+        saved = flax.serialization.to_bytes(halfway[name])
+        restored = flax.serialization.from_bytes(fresh(name), saved)
+        assert_same_bits(advance(name, restored, range(3, 6), step), expected[name])
+
+    with ocp.StandardCheckpointer() as orbax:
+        orbax.save(tmp_path / "orbax", halfway)
+    subprocess.run([sys.executable, saved_runs.__file__, "resume", tmp_path], check=True)
+    ends = flax.serialization.from_bytes(expected, (tmp_path / "ends").read_bytes())
+    assert_same_bits(ends, expected)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_released_state_opens_whole_and_trains_on(name):
+    saved = (RELEASED / f"{name}.msgpack").read_bytes()
+    run = flax.serialization.from_bytes(fresh(name), saved)
+    chex.assert_trees_all_equal_shapes_and_dtypes(run, fresh(name))
+    # Nothing in the file is left unread.
+    assert_same_bits(
+        flax.serialization.to_state_dict(run), flax.serialization.msgpack_restore(saved)
+    )
+    after = advance(name, run, [3])
+    assert (after[0]["table"] != run[0]["table"]).any()
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(after[0]))

@@ -1,0 +1,165 @@
+"""What every optimizer promises."""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from absl.testing import parameterized
+
+import sparse_optax as so
+from support import (
+    BACKENDS,
+    EACH_OPTIMIZER,
+    OPTIMIZERS,
+    assert_close,
+    assert_same_bits,
+    jitted_step,
+    mixed_grads,
+    mixed_params,
+    normal,
+    on_backend,
+    train,
+)
+
+each_optimizer = parameterized.named_parameters(EACH_OPTIMIZER)
+STEPS = 7  # rectified Adam changes its rule at the sixth
+
+
+@functools.cache
+def trained(make, backend):
+    with on_backend(backend):
+        return train(make(), mixed_params(), map(mixed_grads, range(STEPS)))
+
+
+class ContractTest(parameterized.TestCase):
+    @chex.variants(with_jit=True, without_jit=True)
+    @each_optimizer
+    def test_update_alone_equals_the_whole_step(self, make):
+        tx, params = make(), mixed_params()
+        state, update = tx.init(params), self.variant(tx.update)
+        for step in range(STEPS):
+            updates, state = update(mixed_grads(step), state, params)
+            self.assertIsInstance(updates["table"], so.SparseGrad)
+            params = optax.apply_updates(params, updates)
+        assert_close((params, state), trained(make, BACKENDS[0]))
+
+    @each_optimizer
+    def test_native_equals_xla(self, make):
+        if len(BACKENDS) == 1:
+            self.skipTest("no native kernels")
+        assert_close(trained(make, "native"), trained(make, "xla"))
+
+    @each_optimizer
+    def test_state_keeps_its_types_and_is_traced_once(self, make):
+        tx, params = make(), mixed_params()
+        chex.clear_trace_counter()
+        step = chex.assert_max_traces(lambda *a: so.apply_gradients(tx, *a), n=1)
+        result = train(tx, params, map(mixed_grads, range(3)), step=jax.jit(step))
+        types = functools.partial(jax.tree.map, jax.typeof)
+        self.assertEqual(types(result), types((params, tx.init(params))))
+
+    @each_optimizer
+    def test_unlisted_rows_keep_every_bit(self, make):
+        def unlisted(tree):
+            return [x[8:] for x in jax.tree.leaves(tree) if x.shape[:1] == (12,)]
+
+        tx, params = make(), mixed_params()
+        # Zero state would hide a decay.
+        state = jax.tree.map(lambda x: x + x.ndim, tx.init(params))
+        for backend in BACKENDS:
+            with on_backend(backend):
+                result = train(tx, params, [mixed_grads(0)], state)
+            assert_same_bits(unlisted(result), unlisted((params, state)))
+            self.assertTrue((result[0]["table"] != params["table"]).any())
+
+    @each_optimizer
+    def test_sparse_equals_dense_where_every_row_is_listed(self, make):
+        table, ids = normal(0, 4, 2, 3), np.array([2, 0, -1, 3, 1, 0])
+        grads = [so.SparseGrad(ids, normal(t, 6, 2, 3), 4) for t in range(STEPS)]
+        assert_close(train(make(), table, grads), train(make(), table, so.to_dense(grads)))
+
+    @each_optimizer
+    def test_no_ids_only_advance_the_count(self, make):
+        table = normal(0, 4, 3)
+        new_table, state = train(make(), table, [so.SparseGrad([], np.ones((0, 3)), 4)])
+        assert_same_bits(new_table, table)
+        counts = optax.tree.get_all_with_path(state, "count")
+        self.assertEqual({int(count) for _, count in counts}, {1})
+
+    @each_optimizer
+    def test_vmap_and_grad_go_through_a_step(self, make):
+        tx, table, ids = make(), normal(0, 5, 3), jnp.array([1, 4, 1, -1, 0, 2, 3])
+
+        def loss(values, densify):
+            grad = so.SparseGrad(ids, values, 5)
+            grad = grad.to_dense() if densify else grad
+            state = jax.tree.map(lambda x: x + x.ndim, tx.init(table))
+            return jnp.sum(jnp.sin(so.apply_gradients(tx, grad, state, table)[0]))
+
+        sparse, dense = (
+            jax.jit(jax.vmap(jax.value_and_grad(functools.partial(loss, densify=d))))(
+                normal(1, 2, 7, 3)
+            )
+            for d in (False, True)
+        )
+        assert_close(sparse, dense)
+
+    @parameterized.product(name=list(OPTIMIZERS), dtype=["float32", "bfloat16"])
+    def test_donated_step_has_no_table_sized_buffer(self, name, dtype):
+        self.check_in_place(OPTIMIZERS[name](dtype), dtype)
+
+    def test_donated_float16_step_has_no_table_sized_buffer(self):
+        self.check_in_place(OPTIMIZERS["adam"]("float16"), "float16")
+
+    def check_in_place(self, tx, dtype):
+        table = jax.ShapeDtypeStruct((1_000_000, 64), dtype)
+        grad = so.SparseGrad(np.arange(256), np.ones((256, 64), dtype), 1_000_000)
+        arguments = grad, jax.eval_shape(tx.init, table), table
+        for backend in BACKENDS:
+            with on_backend(backend):
+                step = jitted_step(tx, donate_argnums=(1, 2))
+                so.assert_in_place(step, *arguments)
+                memory = step.lower(*arguments).compile().memory_analysis()
+            self.assertLess(memory.temp_size_in_bytes, 1_000_000)
+
+    @parameterized.parameters(so.adagrad, so.rowwise_adagrad, so.sgd)
+    def test_weight_decay_mask(self, make):
+        params, grads = mixed_params(), [mixed_grads(0)]
+        decayed = train(make(0.1, weight_decay=0.5), params, grads)[0]
+        plain = train(make(0.1), params, grads)[0]
+        expected = plain | {k: decayed[k] for k in ("table", "dense")}
+        mask = lambda params: jax.tree.map(lambda x: x.ndim > 1, params)
+        for given in (mask, mask(params)):
+            tx = make(0.1, weight_decay=0.5, weight_decay_mask=given)
+            assert_close(train(tx, params, grads)[0], expected)
+
+    @parameterized.parameters(
+        (so.adagrad, dict(weight_decay=0.1, accumulator_dtype="bfloat16")),
+        (so.rowwise_adagrad, dict(weight_decay=0.1, counter_halflife=3.0)),
+        (so.adam, dict(b2=0.5, rectified=True)),
+        (so.sgd, dict(momentum=0.9)),
+        (so.ftrl, {}),
+        (so.wngrad, {}),
+    )
+    def test_every_number_may_be_traced(self, make, options):
+        params, grads = mixed_params(), [mixed_grads(0), mixed_grads(1)]
+        injected = optax.inject_hyperparams(make)(0.1, **options)
+        assert_close(
+            train(injected, params, grads)[0], train(make(0.1, **options), params, grads)[0]
+        )
+
+    def test_rectified_adam_starts_adapting_at_the_sixth_step(self):
+        for b2 in (0.999, 0.9999, 0.99999):
+            tx = so.scale_by_adam(b2=b2, rectified=True)
+            state, sizes = tx.init(jnp.ones(())), []
+            for _ in range(7):
+                update, state = tx.update(jnp.array(8.0), state)
+                sizes.append(float(update))
+            np.testing.assert_allclose(sizes[:5], 8, rtol=1e-5)
+            limit = 2 / (1 - b2) - 1
+            p = limit - 2 * 6 * b2**6 / (1 - b2**6)
+            ratio = (p - 4) * (p - 2) * limit / ((limit - 4) * (limit - 2) * p)
+            np.testing.assert_allclose(sizes[5], np.sqrt(ratio), rtol=1e-5)

@@ -1,0 +1,130 @@
+"""The choice of back end, and what reaches each platform."""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import sparse_optax as so
+from support import OPTIMIZERS, jitted_step, mixed_grads, mixed_params
+
+needs_native = pytest.mark.skipif(so.backend() != "native", reason="no native kernels")
+
+
+def run_python(code, **environment):
+    command = [sys.executable, "-c", code]
+    environment = os.environ | environment
+    return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.skipif(os.environ.get("SPARSE_OPTAX_BACKEND") == "xla", reason="forced")
+def test_native_back_end_exists_where_a_compiler_does():
+    if sys.platform == "win32" or not any(map(shutil.which, ("c++", "g++", "clang++"))):
+        pytest.skip("no C++ compiler")
+    assert so.backend() == "native"
+
+
+def test_variable_forces_xla_and_the_choice_is_logged_once():
+    result = run_python(
+        "from absl import logging; logging.set_verbosity('info');"
+        "import sparse_optax as so; print(so.backend(), so.backend())",
+        SPARSE_OPTAX_BACKEND="xla",
+    )
+    assert result.stdout == "xla xla\n"
+    assert result.stderr.count("uses the xla back end") == 1
+
+
+def test_unknown_back_end_is_refused():
+    code = "import sparse_optax as so; so.backend()"
+    assert "'native' or 'xla'" in run_python(code, SPARSE_OPTAX_BACKEND="gpu").stderr
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_lowers_for_accelerators_with_no_cpu_call_or_scatter_add(name):
+    tx, params = OPTIMIZERS[name]("bfloat16"), mixed_params(jnp.bfloat16)
+
+    def step(ids, values, state, params):
+        grads = jax.tree.map(jnp.ones_like, params)
+        grads["table"] = so.SparseGrad(ids, values, 12)
+        return so.apply_gradients(tx, grads, state, params)
+
+    grad = mixed_grads(0, jnp.bfloat16)["table"]
+    arguments = grad.indices, grad.values, jax.eval_shape(tx.init, params), params
+    exported = jax.export.export(jax.jit(step), platforms=["cuda", "tpu"])(*arguments)
+    text = exported.mlir_module()
+    assert "custom_call" not in text
+    # A scatter that only overwrites, at distinct places, needs no atomics.
+    scatters = text.split('"stablehlo.scatter"')[1:]
+    assert scatters
+    for scatter in scatters:
+        scatter = scatter[: scatter.index("stablehlo.return")]
+        assert "unique_indices = true" in scatter and "stablehlo.add" not in scatter
+
+
+@needs_native
+@pytest.mark.parametrize("applied", [True, False])
+def test_update_and_apply_updates_are_one_native_call(applied):
+    tx, table = so.adam(0.1), mixed_params()["table"]
+    step = jitted_step(tx) if applied else jax.jit(tx.update)
+    traced = step.trace(mixed_grads(0)["table"], tx.init(table), table)
+    text = traced.lower(lowering_platforms=("cpu",)).as_text()
+    assert text.count("@sparse_optax_step") == 1
+    assert f"write_table = {str(applied).lower()}" in text
+    assert f"emit = {str(not applied).lower()}" in text
+
+
+def _floats(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def _call_step(table=(4, 3), slot=(4, 3), values=(2, 3), hyper=4, aliased=True, **attrs):
+    call = jax.ffi.ffi_call(
+        "sparse_optax_step",
+        [_floats(*table), _floats(*slot)],
+        input_output_aliases={4: 0, 5: 1} if aliased else {},
+    )
+    flags = dict(unique=False, has_table=True, write_table=True, round_updates=False)
+    return call(
+        *(jnp.array([3, 2**31 - 1]), jnp.ones(values), jnp.ones(hyper)),
+        *(jnp.zeros(0, jnp.uint32), jnp.ones(table), jnp.ones(slot)),
+        **flags | dict(rule="adagrad", emit=False) | attrs,
+    )
+
+
+@needs_native
+@pytest.mark.parametrize(
+    "call",
+    [
+        functools.partial(_call_step, **wrong)
+        for wrong in (
+            dict(slot=(3, 3)),
+            dict(slot=(4,)),
+            dict(values=(3, 3)),
+            dict(values=(0, 3)),
+            dict(values=(2, 4)),
+            dict(table=()),
+            dict(hyper=3),
+            dict(aliased=False),
+            dict(rule="adam"),
+            dict(rule="unknown"),
+            dict(emit=True),
+            dict(has_table=False),
+        )
+    ]
+    + [
+        lambda name=name: jax.ffi.ffi_call(f"sparse_optax_{name}", _floats(1, 3))(
+            jnp.ones((4, 3)), jnp.zeros((2, 1), jnp.int32)
+        )
+        for name in ("gather", "pool")
+    ],
+)
+def test_kernels_refuse_operands_that_do_not_fit(call):
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert (_call_step()[0][:3] == 1).all()
+        with pytest.raises(Exception, match="sparse_optax kernel needs"):
+            jax.block_until_ready(call())
