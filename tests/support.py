@@ -1,7 +1,5 @@
 """The table of optimizers that every contract runs over, and small helpers."""
 
-import functools
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -88,16 +86,18 @@ def mixed_grads(step, dtype=jnp.float32):
     return grads | {k: normal(200 + step, *v, dtype=dtype) for k, v in dense.items()}
 
 
-def jitted_step(tx, **options):
-    """`(grads, state, params) -> (params, state)`."""
-    return jax.jit(functools.partial(so.apply_gradients, tx), **options)
+def jitted_step(tx, donate=False):
+    def step(params, state, grads):
+        return so.apply_gradients(tx, grads, state, params)
+
+    return jax.jit(step, donate_argnums=(0, 1) if donate else ())
 
 
 def train(tx, params, grads, state=None, step=None):
     state = tx.init(params) if state is None else state
     step = step or jitted_step(tx)
     for grad in grads:
-        params, state = step(grad, state, params)
+        params, state = step(params, state, grad)
     return params, state
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import pytest
 
 import sparse_optax as so
-from support import OPTIMIZERS, jitted_step, mixed_grads, mixed_params
+from support import OPTIMIZERS, mixed_grads, mixed_params
 
 needs_native = pytest.mark.skipif(so.backend() != "native", reason="no native kernels")
 
@@ -70,7 +70,7 @@ def test_lowers_for_accelerators_with_no_cpu_call_or_scatter_add(name):
 @pytest.mark.parametrize("applied", [True, False])
 def test_update_and_apply_updates_are_one_native_call(applied):
     tx, table = so.adam(0.1), mixed_params()["table"]
-    step = jitted_step(tx) if applied else jax.jit(tx.update)
+    step = jax.jit(functools.partial(so.apply_gradients, tx) if applied else tx.update)
     traced = step.trace(mixed_grads(0)["table"], tx.init(table), table)
     text = traced.lower(lowering_platforms=("cpu",)).as_text()
     assert text.count("@sparse_optax_step") == 1
@@ -82,7 +82,9 @@ def _floats(*shape):
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
-def _call_step(table=(4, 3), slot=(4, 3), values=(2, 3), hyper=4, aliased=True, **attrs):
+def _call_step(
+    table=(4, 3), slot=(4, 3), values=(2, 3), hyper=4, aliased=True, **attrs
+):
     call = jax.ffi.ffi_call(
         "sparse_optax_step",
         [_floats(*table), _floats(*slot)],

@@ -20,14 +20,18 @@ def command(example, *flags):
 
 
 def run(example, *flags):
-    result = subprocess.run(command(example, *flags), capture_output=True, text=True, timeout=600)
+    result = subprocess.run(
+        command(example, *flags), capture_output=True, text=True, timeout=600
+    )
     assert result.returncode == 0, result.stderr
     return result.stdout
 
 
 def movielens_rmse(*flags):
     last_line = run("movielens", *flags).splitlines()[-1]
-    match = re.fullmatch(r"test RMSE (\S+) \| (\w+) back end \| [\d,]+ examples/s", last_line)
+    match = re.fullmatch(
+        r"test RMSE (\S+) \| (\w+) back end \| [\d,]+ examples/s", last_line
+    )
     assert match[2] == (so.backend() if jax.default_backend() == "cpu" else "xla")
     return float(match[1])
 
@@ -70,7 +74,9 @@ def kill_one_process_in_mid_run(folder):
         workers = []
         for i in range(2):
             arguments = command("sharded", *flags, f"--process_id={i}")
-            workers.append(subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True))
+            workers.append(
+                subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True)
+            )
             stack.enter_context(workers[-1])
             stack.callback(workers[-1].kill)
         assert any(line.startswith("step 10:") for line in workers[0].stdout)
@@ -89,5 +95,7 @@ def test_two_processes_match_one_and_resume_exactly_after_a_kill(tmp_path):
 
     kill_one_process_in_mid_run(broken)
     assert not (broken / str(STEPS)).exists()
-    assert "resumed from step" in run("sharded", *sharded_flags(broken), "--processes=2")
+    assert "resumed from step" in run(
+        "sharded", *sharded_flags(broken), "--processes=2"
+    )
     assert_same_bits(final_state(broken), final_state(together))

@@ -33,7 +33,15 @@ def test_arithmetic(jit):
     def results(g, table):
         return so.to_dense([g + g, -g, 2 * g, g / 2, g - 3 * g, sum([g, g]), table - g])
 
-    expected = [2 * DENSE, -DENSE, 2 * DENSE, DENSE / 2, -2 * DENSE, 2 * DENSE, 1 - DENSE]
+    expected = [
+        2 * DENSE,
+        -DENSE,
+        2 * DENSE,
+        DENSE / 2,
+        -2 * DENSE,
+        2 * DENSE,
+        1 - DENSE,
+    ]
     np.testing.assert_array_equal(jit(results)(example(), jnp.ones((4, 2))), expected)
 
 
@@ -86,7 +94,7 @@ def test_id_check_keeps_the_step_free_of_effects():
     dense = lambda ids: so.SparseGrad(ids, jnp.ones(2), 4).to_dense()
     assert not jax.make_jaxpr(dense)(jnp.arange(2)).effects
     with jax.enable_checks(True):
-        assert jax.jit(dense)(jnp.arange(2)).tolist() == [1, 1, 0, 0]
+        assert jax.jit(lambda ids: dense(ids))(jnp.arange(2)).tolist() == [1, 1, 0, 0]
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,9 @@ def train() -> None:
         manager = ocp.CheckpointManager(
             os.path.abspath(_CHECKPOINTS.value),
             options=ocp.CheckpointManagerOptions(
-                max_to_keep=2, enable_async_checkpointing=False, cleanup_tmp_directories=True
+                max_to_keep=2,
+                enable_async_checkpointing=False,
+                cleanup_tmp_directories=True,
             ),
         )
         if (saved := manager.latest_step()) is not None:
@@ -158,10 +160,13 @@ def launch_processes() -> None:
         port = probe.getsockname()[1]
     command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], f"--port={port}"]
     workers = [
-        subprocess.Popen([*command, f"--process_id={i}"]) for i in range(_PROCESSES.value)
+        subprocess.Popen([*command, f"--process_id={i}"])
+        for i in range(_PROCESSES.value)
     ]
     try:
-        while None in (codes := [worker.poll() for worker in workers]) and not any(codes):
+        while None in (codes := [worker.poll() for worker in workers]) and not any(
+            codes
+        ):
             time.sleep(0.1)
     finally:
         for worker in workers:
@@ -182,7 +187,10 @@ def main(argv: Sequence[str]) -> None:
     if _PROCESSES.value > 1:
         address = f"127.0.0.1:{_PORT.value}"
         jax.distributed.initialize(
-            address, _PROCESSES.value, _PROCESS_ID.value, coordinator_bind_address=address
+            address,
+            _PROCESSES.value,
+            _PROCESS_ID.value,
+            coordinator_bind_address=address,
         )
     train()
 

@@ -1,7 +1,8 @@
 """The runs whose state is saved, and a program that saves or resumes all of them.
 
-    python tests/checkpoints/saved_runs.py resume FOLDER    # used by the tests
-    python tests/checkpoints/saved_runs.py release FOLDER   # adds missing files only
+    cd tests
+    python -m checkpoints.saved_runs resume FOLDER   # used by the tests
+    python -m checkpoints.saved_runs release checkpoints/released   # adds missing files
 
 The files in `released/` were written by a release. They must open in every later
 one, so they are never rewritten.
@@ -13,8 +14,6 @@ import sys
 import flax.serialization
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
-
-sys.path.insert(0, str(pathlib.Path(__file__).parents[1]))
 
 import sparse_optax as so
 from support import OPTIMIZERS, mixed_grads, mixed_params, train

@@ -1,5 +1,6 @@
 """Saving and resuming with Orbax and `flax.serialization`."""
 
+import os
 import pathlib
 import subprocess
 import sys
@@ -10,7 +11,6 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-import saved_runs
 from saved_runs import RUNS, advance, fresh
 
 from support import assert_same_bits, jitted_step
@@ -30,7 +30,9 @@ def test_three_steps_then_three_more_in_a_new_process_equal_six(tmp_path):
 
     with ocp.StandardCheckpointer() as orbax:
         orbax.save(tmp_path / "orbax", halfway)
-    subprocess.run([sys.executable, saved_runs.__file__, "resume", tmp_path], check=True)
+    command = [sys.executable, "-m", "checkpoints.saved_runs", "resume", tmp_path]
+    path = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run(command, env=os.environ | path, check=True)
     ends = flax.serialization.from_bytes(expected, (tmp_path / "ends").read_bytes())
     assert_same_bits(ends, expected)
 

@@ -19,7 +19,7 @@ def sparse(width=3, rows=4, dtype="float32"):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_gradients_that_do_not_fit_change_nothing(name):
     tx, params = OPTIMIZERS[name](), jax.tree.map(jnp.array, PARAMS)
-    state, step = tx.init(params), jitted_step(tx, donate_argnums=(1, 2))
+    state, step = tx.init(params), jitted_step(tx, donate=True)
     cut = jax.tree.map(lambda x: x[:1] if x.ndim == 2 else x, sparse())
     for grads, error, words in [
         (sparse(rows=5), ValueError, r"\['items'\].*num_rows=5.*4 rows.*table.shape"),
@@ -30,7 +30,7 @@ def test_gradients_that_do_not_fit_change_nothing(name):
         ({"users": sparse()["items"]}, ValueError, "different tree structures"),
     ]:
         with pytest.raises(error, match=words):
-            step(grads, state, params)
+            step(params, state, grads)
     assert_same_bits((params, state), (PARAMS, tx.init(PARAMS)))
 
 
@@ -63,7 +63,9 @@ def test_wrong_num_rows_is_found_without_params(tx):
     ],
 )
 def test_missing_params(tx, dtype):
-    with pytest.raises(ValueError, match=r"\['items'\].*tx.update\(grads, state, params"):
+    with pytest.raises(
+        ValueError, match=r"\['items'\].*tx.update\(grads, state, params"
+    ):
         tx.update(sparse(dtype=dtype), tx.init(PARAMS))
 
 

@@ -80,7 +80,9 @@ def adagrad_of(case):
     args = case.args
     options = dict(eps=args["epsilon"], weight_decay=args.get("weight_decay", 0))
     if not case.operator.startswith("RowWise"):
-        return so.adagrad(rates(case), accumulator_decay=args.get("decay", 1), **options)
+        return so.adagrad(
+            rates(case), accumulator_decay=args.get("decay", 1), **options
+        )
     halflife = args.get("counter_halflife", -1)
     halflife = halflife if halflife > 0 else None
     return so.rowwise_adagrad(rates(case), counter_halflife=halflife, **options)
@@ -185,7 +187,9 @@ def test_adapted_rate(case, backend):
             lr_alpha=case.args["lr_alpha"],
             normalized=case.args["normalized_lr_adaption"],
         )
-        assert_matches(tx.update(grad, tx.init(grad))[1].learning_rate, case["lr_out"][t])
+        assert_matches(
+            tx.update(grad, tx.init(grad))[1].learning_rate, case["lr_out"][t]
+        )
 
 
 def lars_scale(grad, table, **options):

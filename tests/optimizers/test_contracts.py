@@ -56,7 +56,7 @@ class ContractTest(parameterized.TestCase):
     def test_state_keeps_its_types_and_is_traced_once(self, make):
         tx, params = make(), mixed_params()
         chex.clear_trace_counter()
-        step = chex.assert_max_traces(lambda *a: so.apply_gradients(tx, *a), n=1)
+        step = chex.assert_max_traces(lambda *a: so.apply_gradients(tx, *a[::-1]), n=1)
         result = train(tx, params, map(mixed_grads, range(3)), step=jax.jit(step))
         types = functools.partial(jax.tree.map, jax.typeof)
         self.assertEqual(types(result), types((params, tx.init(params))))
@@ -79,7 +79,9 @@ class ContractTest(parameterized.TestCase):
     def test_sparse_equals_dense_where_every_row_is_listed(self, make):
         table, ids = normal(0, 4, 2, 3), np.array([2, 0, -1, 3, 1, 0])
         grads = [so.SparseGrad(ids, normal(t, 6, 2, 3), 4) for t in range(STEPS)]
-        assert_close(train(make(), table, grads), train(make(), table, so.to_dense(grads)))
+        assert_close(
+            train(make(), table, grads), train(make(), table, so.to_dense(grads))
+        )
 
     @each_optimizer
     def test_no_ids_only_advance_the_count(self, make):
@@ -117,10 +119,10 @@ class ContractTest(parameterized.TestCase):
     def check_in_place(self, tx, dtype):
         table = jax.ShapeDtypeStruct((1_000_000, 64), dtype)
         grad = so.SparseGrad(np.arange(256), np.ones((256, 64), dtype), 1_000_000)
-        arguments = grad, jax.eval_shape(tx.init, table), table
+        arguments = table, jax.eval_shape(tx.init, table), grad
         for backend in BACKENDS:
             with on_backend(backend):
-                step = jitted_step(tx, donate_argnums=(1, 2))
+                step = jitted_step(tx, donate=True)
                 so.assert_in_place(step, *arguments)
                 memory = step.lower(*arguments).compile().memory_analysis()
             self.assertLess(memory.temp_size_in_bytes, 1_000_000)
@@ -148,7 +150,8 @@ class ContractTest(parameterized.TestCase):
         params, grads = mixed_params(), [mixed_grads(0), mixed_grads(1)]
         injected = optax.inject_hyperparams(make)(0.1, **options)
         assert_close(
-            train(injected, params, grads)[0], train(make(0.1, **options), params, grads)[0]
+            train(injected, params, grads)[0],
+            train(make(0.1, **options), params, grads)[0],
         )
 
     def test_rectified_adam_starts_adapting_at_the_sixth_step(self):

@@ -75,7 +75,9 @@ def test_steps_below_the_resolution_add_up(name, dtype):
 def test_nearest_rounding_stalls(dtype):
     ones = jnp.ones((1, 8), dtype)
     tx = so.chain(so.sgd(1e-2, rounding="nearest"), optax.scale(1e-2))
-    assert_same_bits(repeat(tx, row_and_dense(ones), [ones, ones], 100)[0], [ones, ones])
+    assert_same_bits(
+        repeat(tx, row_and_dense(ones), [ones, ones], 100)[0], [ones, ones]
+    )
 
 
 def test_a_later_stage_does_not_change_the_bits():
@@ -142,7 +144,9 @@ def test_rounding_of_hard_floats_is_right_and_alike_everywhere(mode, dtype):
     result = as_float32(train(tx, zeros, [dense])[0])
     for backend in BACKENDS:
         with on_backend(backend):
-            np.testing.assert_array_equal(as_float32(train(tx, zeros, [sparse])[0]), result)
+            np.testing.assert_array_equal(
+                as_float32(train(tx, zeros, [sparse])[0]), result
+            )
 
     largest = float(jnp.finfo(dtype).max)
     x = np.where(np.isfinite(x), np.clip(x, -largest, largest), x)
@@ -228,7 +232,8 @@ def test_fp16_momentum_sgd_at_every_length(backend, nesterov, weight_decay):
         rounding="nearest",
     )
     w, v, g = (
-        [rng.normal(size=(1, n)).astype(np.float16) for n in range(1, 71)] for _ in "wvg"
+        [rng.normal(size=(1, n)).astype(np.float16) for n in range(1, 71)]
+        for _ in "wvg"
     )
 
     def caffe2(w, v, g):
@@ -243,23 +248,30 @@ def test_fp16_momentum_sgd_at_every_length(backend, nesterov, weight_decay):
     # XLA has one rule for both kinds of leaf, and dense ones compile faster.
     grads = [so.SparseGrad([0], x, 1) for x in g] if backend == "native" else g
     with on_backend(backend):
-        new_w, state = jitted_step(tx)(grads, state, w)
+        new_w, state = jitted_step(tx)(w, state, grads)
     assert_same_bits((new_w, state.velocity), expected)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_finite_input_gives_finite_float16(name):
     sizes = np.float16([0, 1e-6, 300, 65504, -65504])[:, None] * np.ones(9, np.float16)
-    grads = row_and_dense(jnp.array(sizes)) + row_and_dense(jnp.zeros((5, 9), "float16"))
+    grads = row_and_dense(jnp.array(sizes)) + row_and_dense(
+        jnp.zeros((5, 9), "float16")
+    )
     for backend in BACKENDS:
         with on_backend(backend):
-            tables = [jnp.full((5, 9), 65504, "float16"), jnp.ones((5, 9), "float16")] * 2
+            tables = [
+                jnp.full((5, 9), 65504, "float16"),
+                jnp.ones((5, 9), "float16"),
+            ] * 2
             result = repeat(OPTIMIZERS[name]("float16"), grads, tables, 8)
         assert all(np.isfinite(x).all() for x in jax.tree.leaves(result))
 
 
 @each_backend
-@pytest.mark.parametrize("make", [so.adagrad, so.rowwise_adagrad, so.adam, so.rowwise_adam])
+@pytest.mark.parametrize(
+    "make", [so.adagrad, so.rowwise_adagrad, so.adam, so.rowwise_adam]
+)
 def test_zero_eps_and_huge_gradients_stay_finite(make, backend):
     grads = row_and_dense(jnp.array([[0.0] * 9, [1e-30] * 9, [1e30] * 9]))
     with on_backend(backend):
@@ -270,7 +282,10 @@ def test_zero_eps_and_huge_gradients_stay_finite(make, backend):
 
 @each_backend
 def test_float16_accumulator_saturates_and_nan_still_shows(backend):
-    grads, ones = row_and_dense(jnp.array([[300.0], [np.nan]])), jnp.ones((2, 1), "float16")
+    grads, ones = (
+        row_and_dense(jnp.array([[300.0], [np.nan]])),
+        jnp.ones((2, 1), "float16"),
+    )
     with on_backend(backend):
         tx = so.adagrad(0.1, accumulator_dtype="float16")
         tables, state = repeat(tx, grads, [ones, ones], 2)
@@ -287,7 +302,9 @@ def test_float64(name):
         double, state = train(tx, params, [mixed_grads(t, "float64") for t in range(2)])
         floats = [x for x in jax.tree.leaves((double, state)) if x.dtype.kind == "f"]
         assert {x.dtype for x in floats} == {np.dtype("float64")}
-        assert jax.tree.map(jax.typeof, state) == jax.tree.map(jax.typeof, tx.init(params))
+        assert jax.tree.map(jax.typeof, state) == jax.tree.map(
+            jax.typeof, tx.init(params)
+        )
     assert_close(as_float32(double), single)
 
 
@@ -340,8 +357,8 @@ def test_last_row_of_a_table_of_more_than_2_31_elements(backend):
     table = jnp.zeros((rows, 128), "bfloat16")
     grad = so.SparseGrad([rows - 1, 5], jnp.full((2, 128), 2.0), rows)
     with on_backend(backend):
-        step = jitted_step(tx, donate_argnums=(1, 2))
-        table, state = step(grad, tx.init(table), table)
+        step = jitted_step(tx, donate=True)
+        table, state = step(table, tx.init(table), grad)
     for array, value in ((table, -0.5), (state.accumulator, 4)):
         array = np.asarray(array)
         assert (array[[5, -1]] == value).all()

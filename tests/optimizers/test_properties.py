@@ -22,7 +22,9 @@ widths = st.sampled_from([0, 1, 3, 8, 13, 31, 70])
 def id_arrays(draw):
     dtype = draw(st.sampled_from([np.int8, np.uint8, np.int16, np.int32, np.int64]))
     size = draw(st.sampled_from([0, 1, 9, 3000]))
-    low, high = draw(st.sampled_from([(0, ROWS), (-40, ROWS), (7, 8), (-3, 0), (-1, 3)]))
+    low, high = draw(
+        st.sampled_from([(0, ROWS), (-40, ROWS), (7, 8), (-3, 0), (-1, 3)])
+    )
     if dtype == np.uint8:
         low, high = max(low, 0), max(high, 1)
     rng = np.random.default_rng(draw(st.integers(0, 99)))
@@ -43,7 +45,9 @@ def check_coalesced(ids, values, original_ids, dense):
     unique, positions = np.unique(original_ids, return_index=True)
     first[positions] = np.maximum(unique.astype(int), -1)
     np.testing.assert_array_equal(ids, first)
-    np.testing.assert_array_equal(values, np.where(first[:, None] >= 0, dense[first], 0))
+    np.testing.assert_array_equal(
+        values, np.where(first[:, None] >= 0, dense[first], 0)
+    )
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

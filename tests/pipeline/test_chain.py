@@ -62,7 +62,9 @@ def test_a_stock_wrapper_around_ours_counts_as_ours(wrap):
     params, clip = mixed_params("bfloat16"), optax.clip(1.0)
 
     def make(rate):
-        return so.sgd(jnp.asarray(rate(0) if callable(rate) else rate, float) * 0 + 1e-3)
+        return so.sgd(
+            jnp.asarray(rate(0) if callable(rate) else rate, float) * 0 + 1e-3
+        )
 
     expected = train(so.chain(clip, so.sgd(1e-3)), params, GRADS)[0]
     assert_close(train(so.chain(clip, wrap(make)), params, GRADS)[0], expected, 0)

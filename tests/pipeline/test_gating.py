@@ -64,7 +64,11 @@ def test_accumulating_fewer_ids_forgets_the_last_round():
 )
 def test_wrong_max_ids(max_ids, words):
     with pytest.raises(ValueError, match=words):
-        train(so.accumulate(so.sgd(1.0), 2, max_ids=max_ids), mixed_params(), [mixed_grads(0)])
+        train(
+            so.accumulate(so.sgd(1.0), 2, max_ids=max_ids),
+            mixed_params(),
+            [mixed_grads(0)],
+        )
 
 
 @pytest.mark.parametrize("name", INNER)
@@ -72,7 +76,10 @@ def test_a_skipped_step_keeps_every_bit(name):
     tx = so.apply_if_finite(OPTIMIZERS[name]("bfloat16"), 5)
     step = jitted_step(tx)
     params, state = train(tx, mixed_params("bfloat16"), [mixed_grads(0)], step=step)
-    assert state.last_finite and (params["table"] != mixed_params("bfloat16")["table"]).any()
+    assert (
+        state.last_finite
+        and (params["table"] != mixed_params("bfloat16")["table"]).any()
+    )
     bad = [spoiled("table"), spoiled("dense", np.inf)]
     after, new_state = train(tx, params, bad, state, step)
     assert_same_bits((after, new_state.inner_state), (params, state.inner_state))
@@ -82,17 +89,25 @@ def test_a_skipped_step_keeps_every_bit(name):
 def test_gives_up_after_too_many_skips_as_optax_does():
     grads = [spoiled("dense"), mixed_grads(0), *[spoiled("dense")] * 3]
     ours = train(so.apply_if_finite(optax.sgd(0.1), 2), mixed_params(), grads)
-    stock = train(optax.apply_if_finite(optax.sgd(0.1), 2), mixed_params(), so.to_dense(grads))
-    assert np.isnan(ours[0].pop("dense")).all() and np.isnan(stock[0].pop("dense")).all()
+    stock = train(
+        optax.apply_if_finite(optax.sgd(0.1), 2), mixed_params(), so.to_dense(grads)
+    )
+    assert (
+        np.isnan(ours[0].pop("dense")).all() and np.isnan(stock[0].pop("dense")).all()
+    )
     assert_close(ours, stock)
 
 
 def test_a_skipped_micro_batch_is_as_if_it_never_came():
     tx = so.apply_if_finite(so.accumulate(so.adam(0.1), 2, max_ids=MAX_IDS), 5)
     step, good = jitted_step(tx), [mixed_grads(0), mixed_grads(1)]
-    params, state = train(tx, mixed_params(), [good[0], spoiled("table"), good[1]], step=step)
+    params, state = train(
+        tx, mixed_params(), [good[0], spoiled("table"), good[1]], step=step
+    )
     expected, expected_state = train(tx, mixed_params(), good, step=step)
-    assert_same_bits((params, state.inner_state), (expected, expected_state.inner_state))
+    assert_same_bits(
+        (params, state.inner_state), (expected, expected_state.inner_state)
+    )
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -103,5 +118,5 @@ def test_no_table_sized_work(backend, dtype):
     table = jax.ShapeDtypeStruct((1_000_000, 32), dtype)
     grad = so.SparseGrad(np.arange(64), jnp.ones((64, 32)), 1_000_000)
     with on_backend(backend):
-        step = jitted_step(tx, donate_argnums=(1, 2))
-        so.assert_in_place(step, grad, jax.eval_shape(tx.init, table), table)
+        step = jitted_step(tx, donate=True)
+        so.assert_in_place(step, table, jax.eval_shape(tx.init, table), grad)

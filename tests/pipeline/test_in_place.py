@@ -6,6 +6,7 @@ import optax
 import pytest
 
 import sparse_optax as so
+from support import BACKENDS, jitted_step, on_backend
 
 TX = so.rowwise_adagrad(0.1)
 PARAMS = {"table": jnp.ones((5000, 8)), "head": jnp.ones((8, 3))}
@@ -76,3 +77,19 @@ def test_takes_static_and_keyword_arguments():
 def test_needs_a_jitted_function():
     with pytest.raises(TypeError, match="jax.jit"):
         so.assert_in_place(good, *ARGUMENTS)
+
+
+def test_results_in_another_order_than_the_arguments():
+    tx, table = so.adagrad(0.1), jnp.zeros((1000, 8))
+    grad = so.SparseGrad([1], jnp.ones((1, 8)), 1000)
+    step = jax.jit(lambda *a: so.apply_gradients(tx, grad, *a), donate_argnums=(0, 1))
+    with pytest.raises(AssertionError, match="order in which the step takes them"):
+        so.assert_in_place(step, tx.init(table), table)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_state_that_is_overwritten_without_regard_to_its_old_value(backend):
+    tx, table = so.lazy(optax.optimistic_gradient_descent(0.1)), jnp.zeros((1000, 8))
+    grad = so.SparseGrad([1, 5], jnp.ones((2, 8)), 1000)
+    with on_backend(backend):
+        so.assert_in_place(jitted_step(tx, donate=True), table, tx.init(table), grad)

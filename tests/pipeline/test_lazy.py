@@ -59,11 +59,18 @@ SPECIAL = {
     "chain": lambda: optax.chain(optax.clip(1.0), ADAM),
     "freeze": lambda: optax.freeze(False),
     "inject_hyperparams": lambda: optax.inject_hyperparams(optax.adam)(0.1),
-    "inject_stateful_hyperparams": lambda: optax.inject_stateful_hyperparams(optax.adam)(0.1),
+    "inject_stateful_hyperparams": lambda: optax.inject_stateful_hyperparams(
+        optax.adam
+    )(0.1),
+    "measure_with_ema": lambda: optax.monitor(
+        {"norm": optax.measure_with_ema(optax.tree.norm, 0.9)}
+    ),
     "monitor": lambda: optax.monitor({"norm": optax.tree.norm}),
     "named_chain": lambda: optax.named_chain(("adam", ADAM)),
     "noisy_sgd": lambda: optax.noisy_sgd(0.1, key=0),
-    "scale_by_factored_rms": lambda: optax.scale_by_factored_rms(min_dim_size_to_factor=2),
+    "scale_by_factored_rms": lambda: optax.scale_by_factored_rms(
+        min_dim_size_to_factor=2
+    ),
     "scale_by_learning_rate": lambda: optax.scale_by_learning_rate(0.1),
 }
 LISTED = np.array([5, 1, 2])
@@ -77,7 +84,9 @@ def build(name):
         return SPECIAL[name]()
     make = getattr(optax, name)
     parameters = inspect.signature(make).parameters.values()
-    return make(**{p.name: REQUIRED[p.name] for p in parameters if p.default is p.empty})
+    return make(
+        **{p.name: REQUIRED[p.name] for p in parameters if p.default is p.empty}
+    )
 
 
 def trained(tx, table, grads):
@@ -90,11 +99,14 @@ def trained(tx, table, grads):
 
 
 def test_the_table_lists_all_that_optax_exports():
-    functions = inspect.getmembers(optax, lambda f: callable(f) and hasattr(f, "__annotations__"))
+    functions = inspect.getmembers(
+        optax, lambda f: callable(f) and hasattr(f, "__annotations__")
+    )
     exported = {
         name
         for name, function in functions
-        if "GradientTransformation" in str(function.__annotations__.get("return"))
+        if not name.startswith("_")
+        and "GradientTransformation" in str(function.__annotations__.get("return"))
     }
     assert len(exported) > 80 and not exported - set(RESULTS)
 
@@ -114,7 +126,9 @@ def test_does_what_the_table_says(name):
     if result.startswith("Adds noise"):
         assert np.isfinite(table).all() and (table != TABLE)[LISTED].all()
     elif result.startswith("Sees listed rows"):
-        assert_close(table[LISTED], trained(tx, TABLE[LISTED], [g[LISTED] for g in dense]))
+        assert_close(
+            table[LISTED], trained(tx, TABLE[LISTED], [g[LISTED] for g in dense])
+        )
     else:
         assert_close(table[LISTED], trained(tx, TABLE, dense)[LISTED])
 
@@ -132,7 +146,11 @@ def test_without_lazy_it_is_right_or_raises(name):
 
 def test_each_table_keeps_its_own_state_when_shapes_coincide():
     params = {name: TABLE for name in ("a", "b", "dense")}
-    grads = {"a": GRADS[0], "b": so.SparseGrad([0], jnp.ones((1, 4)), 7), "dense": TABLE}
+    grads = {
+        "a": GRADS[0],
+        "b": so.SparseGrad([0], jnp.ones((1, 4)), 7),
+        "dense": TABLE,
+    }
     tx = so.lazy(ADAM)
     _, state = tx.update(grads, tx.init(params), params)
     assert_close(state, ADAM.update(so.to_dense(grads), ADAM.init(params), params)[1])

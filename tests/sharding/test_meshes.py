@@ -55,7 +55,9 @@ def batch(step):
 
 def make_step(tx):
     def step(table, state, ids, values):
-        return so.apply_gradients(tx, so.SparseGrad(ids, values, len(table)), state, table)
+        return so.apply_gradients(
+            tx, so.SparseGrad(ids, values, len(table)), state, table
+        )
 
     return jax.jit(step, donate_argnums=(0, 1))
 
@@ -70,7 +72,9 @@ def single_device(name, dtype="float32"):
 def assert_holds_its_share(tree, mesh, spec):
     for x in jax.tree.leaves(tree):
         if x.shape[:1] == (ROWS,):
-            assert x.sharding.is_equivalent_to(NamedSharding(mesh, P(*spec[: x.ndim])), x.ndim)
+            assert x.sharding.is_equivalent_to(
+                NamedSharding(mesh, P(*spec[: x.ndim])), x.ndim
+            )
 
 
 def sharded_run(name, layout, kind, dtype="float32"):
@@ -131,7 +135,9 @@ def shard_map_run(name, layout, dtype, reduce=so.psum):
         if rows_axis:
             ids -= jax.lax.axis_index(rows_axis) * len(table)
         ids = jnp.where(ids < len(table), ids, -1)
-        return so.apply_gradients(tx, so.SparseGrad(ids, grad.values, len(table)), state, table)
+        return so.apply_gradients(
+            tx, so.SparseGrad(ids, grad.values, len(table)), state, table
+        )
 
     table = normal(9, ROWS, WIDTH, dtype=dtype)
     run = table, tx.init(table)
@@ -176,10 +182,14 @@ def compiled_step(tx, devices, rows, kind=AxisType.Auto, state_spec=None):
     def on_mesh(x, spec=None):
         spec = P("a") if spec is None else spec
         sharding = NamedSharding(mesh, spec if x.ndim else P())
-        return jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype), sharding=sharding)
+        return jax.ShapeDtypeStruct(
+            x.shape, jax.dtypes.canonicalize_dtype(x.dtype), sharding=sharding
+        )
 
     table = jax.ShapeDtypeStruct((rows, WIDTH), "float32")
-    state = jax.tree.map(lambda x: on_mesh(x, state_spec), jax.eval_shape(tx.init, table))
+    state = jax.tree.map(
+        lambda x: on_mesh(x, state_spec), jax.eval_shape(tx.init, table)
+    )
     arguments = on_mesh(table), state, *map(on_mesh, batch(0))
     with entering(mesh):
         return make_step(tx).lower(*arguments).compile(), arguments
@@ -191,7 +201,9 @@ def collective_bytes(compiled):
     for body in hlo.parse(compiled.as_text()).values():
         for i in body:
             if i.opcode.startswith(("all-", "collective-", "reduce-scatter")):
-                sizes[i.opcode] = sizes.get(i.opcode, 0) + 4 * sum(map(math.prod, i.shapes))
+                sizes[i.opcode] = sizes.get(i.opcode, 0) + 4 * sum(
+                    map(math.prod, i.shapes)
+                )
     return sizes
 
 
@@ -199,7 +211,8 @@ def collective_bytes(compiled):
 @pytest.mark.parametrize("devices", [2, 4, 8])
 def test_bytes_moved_follow_the_formula_whatever_the_rows(devices, kind):
     small, large = (
-        compiled_step(so.rowwise_adagrad(0.1), devices, rows, kind)[0] for rows in (8000, 8_000_000)
+        compiled_step(so.rowwise_adagrad(0.1), devices, rows, kind)[0]
+        for rows in (8000, 8_000_000)
     )
     for compiled in (small, large):
         assert collective_bytes(compiled) == {"all-gather": IDS * (4 + 4 * WIDTH)}
@@ -227,7 +240,9 @@ def test_rows_and_columns_that_do_not_divide():
 
     @jax.jit
     def step(table):
-        table = jax.lax.with_sharding_constraint(table, NamedSharding(mesh, P("a", "b")))
+        table = jax.lax.with_sharding_constraint(
+            table, NamedSharding(mesh, P("a", "b"))
+        )
         return so.apply_gradients(tx, grad, tx.init(table), table)
 
     result = step(jax.device_put(table, NamedSharding(mesh, P())))

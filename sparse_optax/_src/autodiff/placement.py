@@ -42,21 +42,17 @@ def sharded(x: Any, aval: Aval, *spec: Any) -> Any:
         return jax.reshard(x, NamedSharding(mesh, PartitionSpec(*spec)))
 
 
-def varying(x: Any, axes: Any) -> Any:
-    """`x`, marked as varying along the `shard_map` axes `axes`."""
-    missing = set(axes) - shards.varying_axes(x)
-    return jax.lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
-
-
 def like(x: Any, aval: Aval) -> Any:
     """`x`, which has the shape of `aval`, placed as `aval` is."""
-    return varying(sharded(x, aval, *partitions(aval)), aval.manual_axis_type.varying)
+    return shards.vary(
+        sharded(x, aval, *partitions(aval)), aval.manual_axis_type.varying
+    )
 
 
 def like_rows_of(values: Any, aval: Aval) -> Any:
     """A list of rows, with its columns placed as those of the table `aval` are."""
     values = sharded(values, aval, None, *partitions(aval)[1:])
-    return varying(values, aval.manual_axis_type.varying)
+    return shards.vary(values, aval.manual_axis_type.varying)
 
 
 def is_plain(aval: Aval) -> bool:

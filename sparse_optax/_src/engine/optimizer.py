@@ -154,6 +154,7 @@ def apply_rule(
             lacks_params=params is None
             and rounding == "stochastic"
             and not is_direction,
+            clock=state.clock,
         )
         updates.append(update)
         for name, array in zip(slots, own, strict=True):

@@ -35,13 +35,13 @@ class _Step:
 
     @property
     def inputs(self) -> tuple[Layout, ...]:
-        num_whole = 1 + self.stochastic + len(dataclasses.fields(self.rule_type))
+        num_whole = self.stochastic + len(dataclasses.fields(self.rule_type))
         tables = (Layout.TABLE,) * (self.has_table + self.num_slots)
-        return (*tables, Layout.ENTRIES, *(Layout.WHOLE,) * num_whole)
+        return (*tables, Layout.ENTRIES, Layout.IDS, *(Layout.WHOLE,) * num_whole)
 
     @property
     def outputs(self) -> tuple[Layout, ...]:
-        return (Layout.WHOLE, Layout.ENTRIES, *(Layout.TABLE,) * (1 + self.num_slots))
+        return (Layout.IDS, Layout.ENTRIES, *(Layout.TABLE,) * (1 + self.num_slots))
 
     def __call__(self, site: dispatch.Site, *operands: Any) -> tuple:
         rest = iter(operands)
@@ -63,14 +63,12 @@ class _Step:
         if self.rule_type.kernel and not shard.all_column_axes:
             results = kernels.fused_step(
                 self.rule_type.kernel,
-                *(
-                    ids,
-                    values,
-                    table,
-                    slots,
-                    jnp.stack(fields) if fields else None,
-                    keys,
-                ),
+                ids,
+                values,
+                table,
+                slots,
+                jnp.stack(fields) if fields else None,
+                keys,
                 unique=self.unique,
                 write_table=write_table,
                 emit=emit,
@@ -96,12 +94,13 @@ class _Step:
         kernels = site.kernels
         if not self.unique:
             ids, values = kernels.coalesce(ids, values)
+        old_rows = [kernels.gather(slot, ids) for slot in slots]
         updates, rows, slot_rows = self.on_rows(
             site.shard,
             ids,
             kernels.expand(ids, values),
             None if table is None else kernels.gather(table, ids),
-            [kernels.gather(slot, ids) for slot in slots],
+            old_rows,
             keys,
             fields,
         )
@@ -109,7 +108,10 @@ class _Step:
             ids,
             jnp.where(xla.per_entry(ids >= 0, updates), updates, 0),
             kernels.scatter(table, ids, rows) if site.wanted[2] else None,
-            *map(kernels.scatter, slots, [ids] * len(slots), slot_rows),
+            *(
+                kernels.scatter(slot, ids, xla.replacing(ids, old, new))
+                for slot, old, new in zip(slots, old_rows, slot_rows, strict=True)
+            ),
         )
 
     def on_rows(
@@ -178,6 +180,7 @@ def step_leaf(
     rounds_table: bool,
     may_be_applied: bool,
     lacks_params: bool = False,
+    clock: Any = 0,
 ) -> tuple[Any, list[jax.Array]]:
     """Returns the update for `leaf`, and its new slots.
 
@@ -192,6 +195,7 @@ def step_leaf(
             The step then also offers the updated table, which costs nothing
             unless it is taken, and saves a pass over the rows when it is.
         lacks_params: Whether the update should refuse a 16-bit table.
+        clock: The state's. Devices that each have their own do not share a table.
     """
     grad = leaf.grad
     is_sparse = sparse_grad.is_sparse(grad)
@@ -211,6 +215,7 @@ def step_leaf(
         )
 
     ids, values = sparse_grad.entries(grad)
+    ids = shards.vary(ids, shards.varying_axes(clock))
     ids, updates, applied, *slots = dispatch.run(
         dataclasses.replace(step, unique=sparse_grad.known(grad).unique),
         *(*tables, *slots, values, ids, *([] if keys is None else [keys]), *fields),

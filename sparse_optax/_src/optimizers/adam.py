@@ -178,8 +178,8 @@ def adam(
         >>> grad = so.SparseGrad([1], [[4.0, -2.0]], num_rows=3)
         >>> tx = so.adam(0.5)
         >>> table, state = so.apply_gradients(tx, grad, tx.init(table), table)
-        >>> print(table[1].round(3))
-        [0.5 1.5]
+        >>> [round(x, 3) for x in table[1].tolist()]
+        [0.5, 1.5]
     """
     rate, dtypes = hp.as_schedule(learning_rate), (mu_dtype, nu_dtype)
     return _adam(rate, b1, b2, eps, dtypes, rounding, seed, rectified=rectified)

@@ -12,7 +12,7 @@ from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine import leaves, round_last
 from sparse_optax._src.engine.rule import root
 from sparse_optax._src.pipeline.lazy import as_stage
-from sparse_optax._src.rows import ops
+from sparse_optax._src.rows import ops, shards
 from sparse_optax._src.sparse_grad import is_sparse
 
 
@@ -56,11 +56,14 @@ def with_lars(
     hp.check_range("max_scale", max_scale, lowest, ends="[]")
     inner = as_stage(tx)
 
-    def scale_of(grad: Any, param: Any) -> jax.Array:
+    def scale_of(grad: Any, param: Any, counters: list) -> jax.Array:
         rows = (
             ops.gather(jnp.asarray(param), grad.indices) if is_sparse(grad) else param
         )
-        grad_norm, norm = (root(leaves.sum_of_squares(x)) for x in (grad, rows))
+        grad_norm, norm = (
+            root(shards.sum_over_shards(leaves.sum_of_squares(x), kept_in=counters))
+            for x in (grad, rows)
+        )
         divisor = grad_norm / jnp.where(norm > 0, norm, 1) + weight_decay + offset
         scale = jnp.where(divisor > 0, trust / jnp.where(divisor > 0, divisor, 1), 1)
         return jnp.clip(jnp.where(norm > 0, scale, 1), min_scale, max_scale)
@@ -70,7 +73,10 @@ def with_lars(
         for leaf in flat:
             leaves.require_params(leaf, "with_lars")
         grads = [leaves.coalesced(leaf.grad) for leaf in flat]
-        scales = map(scale_of, grads, (leaf.param for leaf in flat))
+        counters = [x for x in jax.tree.leaves(state) if not jnp.ndim(x)]
+        scales = [
+            scale_of(g, x.param, counters) for g, x in zip(grads, flat, strict=True)
+        ]
         owed: round_last.Owed = {}
         with round_last.postponed(owed):
             steps, state = inner.update(tree.unflatten(grads), state, params, **extra)

@@ -12,7 +12,7 @@ from sparse_optax._src.engine import leaves
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.pipeline import gating
 from sparse_optax._src.pipeline.lazy import as_stage
-from sparse_optax._src.rows import ops, rounding
+from sparse_optax._src.rows import ops, rounding, shards
 from sparse_optax._src.sparse_grad import is_sparse
 
 
@@ -98,7 +98,7 @@ def accumulate(
         new_ids = jnp.pad(new_ids, (0, limit - len(new_ids)), constant_values=-1)
         rows = rows.astype(values.dtype) / every_k
         write = lambda held, new: jax.lax.dynamic_update_slice_in_dim(
-            held, new, mini_step * limit, axis=0
+            held, shards.reshard_like(new, held), mini_step * limit, axis=0
         )
         return write(ids, new_ids), write(values, rows)
 
@@ -146,6 +146,6 @@ def _check_limit(leaf: Leaf, limit: int) -> None:
             )
     elif (count := leaf.grad.indices.size) > limit or not limit:
         raise ValueError(
-            f"{leaf.where} lists {count} ids, but its max_ids is {limit}. Raise max_ids "
-            f"for this leaf to at least {max(count, 1)}."
+            f"{leaf.where} lists {count} ids, but its max_ids is {limit}. Raise "
+            f"max_ids for this leaf to at least {max(count, 1)}."
         )

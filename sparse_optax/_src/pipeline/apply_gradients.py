@@ -16,8 +16,8 @@ def apply_gradients(
 
     Under `jit`, when `tx` ends in an optimizer with a fused kernel, this is one
     pass over the listed rows. So is the same pair of calls written by hand, or
-    by Flax's `TrainState`. Donate `params` and `state` to that `jit`, or each
-    step copies the tables.
+    by Flax's `TrainState`. Donate `params` and `state` to that `jit`, and return
+    them in the order in which it takes them, or each step copies the tables.
 
     Args:
         tx: Any transformation.
@@ -28,9 +28,11 @@ def apply_gradients(
 
     Examples:
         >>> tx = so.sgd(0.5)
-        >>> step = jax.jit(so.apply_gradients, static_argnums=0, donate_argnums=(2, 3))
+        >>> @jax.jit(donate_argnums=(0, 1))
+        ... def step(table, state, grad):
+        ...     return so.apply_gradients(tx, grad, state, table)
         >>> table, grad = jnp.ones(3), so.SparseGrad([2], [1.0], num_rows=3)
-        >>> step(tx, grad, tx.init(table), table)[0].tolist()
+        >>> step(table, tx.init(table), grad)[0].tolist()
         [1.0, 1.0, 0.5]
     """
     updates, state = tx.update(grads, state, params, **extra_args)

@@ -44,13 +44,12 @@ def gated_update(
         grads, state, params, **extra | {_OUTER_GATE: is_open}
     )
 
-    def kept(new: Any, old: Any, owner: int | None) -> Any:
-        return jnp.where(is_open, new, old) if owner is None else new
+    def kept(path: tuple, new: Any, old: Any) -> Any:
+        return new if path in owners else jnp.where(is_open, new, old)
 
     # Adding -0.0 leaves every bit of a parameter, its sign at zero included.
     silence = lambda u: u if is_sparse(u) else jnp.where(is_open, u, -0.0)
-    new_arrays, state_tree = jax.tree.flatten(new_state)
     return (
         jax.tree.map(silence, updates, is_leaf=is_sparse),
-        state_tree.unflatten(map(kept, new_arrays, jax.tree.leaves(state), owners)),
+        jax.tree.map_with_path(kept, new_state, state),
     )

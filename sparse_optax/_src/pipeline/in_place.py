@@ -1,5 +1,6 @@
 """Checking that a compiled step costs what its batch touches."""
 
+import collections
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -53,13 +54,22 @@ def assert_in_place(jitted_fn: Any, *args: Any, **kwargs: Any) -> None:
     by_row = set(_shapes_used_by_row(traced.jaxpr))
 
     tables: dict[hlo.Shape, list[tuple[str, Any]]] = {}
+    resharded = set()
+    result_shares = collections.defaultdict(set)
+    results = map(jax.tree.leaves, (lowered.out_info, compiled.output_shardings))
+    for result, sharding in zip(*results, strict=True):
+        result_shares[result.shape].add(sharding.shard_shape(result.shape))
     infos, tree = jax.tree.flatten_with_path(lowered.args_info)
     shardings = tree.flatten_up_to(compiled.input_shardings)
     for (path, info), sharding in zip(infos, shardings, strict=True):
         if not jnp.issubdtype(info.dtype, jnp.number) or sharding is None:
             continue
-        shapes = {info.shape, sharding.shard_shape(info.shape)}
+        share = sharding.shard_shape(info.shape)
+        shapes = {info.shape, share}
         name = ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:])
+        if result_shares[info.shape] and share not in result_shares[info.shape]:
+            resharded.add(name)
+            shapes |= result_shares[info.shape]
         for shape in shapes if shapes & by_row else ():
             tables.setdefault(hlo.canonical(shape), []).append((name, info))
     if not tables:
@@ -78,7 +88,8 @@ def assert_in_place(jitted_fn: Any, *args: Any, **kwargs: Any) -> None:
             name for name, _ in (kept if is_undonated else candidates)[:3]
         )
         subject = f"{names}, of shape {candidates[0][1].shape}"
-        cause = _cause(instruction, is_undonated)
+        is_resharded = any(name in resharded for name, _ in candidates)
+        cause = _cause(instruction, is_undonated, is_resharded)
         if subject not in faults or instruction.opcode.startswith(_COLLECTIVES):
             faults[subject] = cause
     if faults:
@@ -98,7 +109,7 @@ def _shapes_used_by_row(jaxpr: Any) -> Iterator[hlo.Shape]:
             yield from (x.shape for x in tables if x.shape and x.shape[0] > num_ids)
 
 
-def _cause(instruction: hlo.Instruction, is_undonated: bool) -> str:
+def _cause(instruction: hlo.Instruction, is_undonated: bool, is_resharded: bool) -> str:
     if is_undonated:
         return (
             "it is not donated, so every step copies it. Name its argument in "
@@ -111,11 +122,18 @@ def _cause(instruction: hlo.Instruction, is_undonated: bool) -> str:
             f"{what} sends all of it between devices. Give the table and its state the "
             "same sharding, on the way in and out, and keep its gradient sparse."
         )
+    if is_resharded:
+        return (
+            "it leaves the step with another sharding than it came with. Give the "
+            "table and its state the same sharding, on the way in and out."
+        )
     if instruction.opcode == "copy":
         return (
-            f"{what} copies it, because the old value is still needed after the update. "
-            "Do not return or read it afterwards, and skip steps with "
-            "sparse_optax.apply_if_finite rather than `cond`."
+            f"{what} copies it, because it changes places or its old value is still "
+            "needed. Return the parameters and the state in the order in which the "
+            "step takes them, since JAX pairs donated arguments with results by "
+            "position. Do not read the old table after the update, and skip steps "
+            "with sparse_optax.apply_if_finite rather than `cond`."
         )
     return (
         f"{what} writes an array of its size. Use sparse_optax.grad or sparsify for "

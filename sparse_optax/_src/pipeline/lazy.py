@@ -10,7 +10,7 @@ from sparse_optax._src import interception, sparse_grad
 from sparse_optax._src.engine import leaves
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.pipeline import probing
-from sparse_optax._src.rows import ops, rounding
+from sparse_optax._src.rows import ops, rounding, xla
 from sparse_optax._src.sparse_grad import is_sparse
 
 
@@ -52,9 +52,9 @@ def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
             "one, call it, as in optax.adam(1e-3)."
         )
     stock = optax.with_extra_args_support(tx)
-    owners_by_shapes: dict[Any, list[int | None]] = {}
+    owners_by_shapes: dict[Any, dict[tuple, int]] = {}
 
-    def checked_owners(flat: list[Leaf], tree: Any, state: Any, extra: dict) -> list:
+    def checked_owners(flat: list[Leaf], tree: Any, state: Any, extra: dict) -> dict:
         shapes = (
             jax.tree.structure(state),
             tuple(map(jnp.shape, jax.tree.leaves(state))),
@@ -84,35 +84,34 @@ def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
         for leaf in flat:
             sparse_grad.check_not_rounded(leaf.grad, leaf.where)
         grads = [leaves.coalesced(leaf.grad) for leaf in flat]
-        ids = [grad.indices if is_sparse(grad) else None for grad in grads]
+        ids = {i: grad.indices for i, grad in enumerate(grads) if is_sparse(grad)}
 
         def listed(array: Any, owner: int | None) -> Any:
-            if owner is None or ids[owner] is None:
+            if owner not in ids:
                 return array
-            return ops.gather(jnp.asarray(array), ids[owner])  # type: ignore[arg-type]
-
-        def written(array: Any, rows: Any, owner: int | None) -> Any:
-            if owner is None:
-                return rows
-            return ops.scatter(jnp.asarray(array), ids[owner], rows)  # type: ignore[arg-type]
+            return ops.gather(jnp.asarray(array), ids[owner])
 
         if params is not None:
             rows = (listed(leaf.param, i) for i, leaf in enumerate(flat))
             params = tree.unflatten(map(rounding.widen, rows))
-        arrays, state_tree = jax.tree.flatten(state)
-        values, state = stock.update(
-            tree.unflatten(map(leaves.values_of, grads)),
-            state_tree.unflatten(map(listed, arrays, owners)),
-            params,
-            **extra,
+        gathered = jax.tree.map_with_path(lambda p, x: listed(x, owners.get(p)), state)
+        values, new_state = stock.update(
+            tree.unflatten(map(leaves.values_of, grads)), gathered, params, **extra
         )
-        new_arrays, state_tree = jax.tree.flatten(state)
+        whole, old = (dict(jax.tree.leaves_with_path(x)) for x in (state, gathered))
+
+        def written(path: tuple, rows: Any) -> Any:
+            if path not in owners:
+                return rows
+            own_ids = ids[owners[path]]
+            rows = xla.replacing(own_ids, old[path], rows)
+            return ops.scatter(jnp.asarray(whole[path]), own_ids, rows)
+
         updates = (
             leaves.with_values(grad, new) if is_sparse(grad) else new
             for grad, new in zip(grads, tree.flatten_up_to(values), strict=True)
         )
-        state = state_tree.unflatten(map(written, arrays, new_arrays, owners))
-        return tree.unflatten(updates), state
+        return tree.unflatten(updates), jax.tree.map_with_path(written, new_state)
 
     return interception.stage(lambda params: _init(stock, params), update_fn)
 

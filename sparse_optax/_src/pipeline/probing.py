@@ -1,4 +1,4 @@
-"""Finding out how a transformation depends on the number of rows, without running it."""
+"""Finding out, without running it, how a transformation depends on the rows."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -74,21 +74,25 @@ def _resized(flat: Sequence[Leaf], tree: Any, rows: int, columns: int = 0) -> An
 
 def row_owners(
     tx: optax.GradientTransformation, flat: Sequence[Leaf], tree: Any, state: Any
-) -> list[int | None]:
-    """For each array of `state`, the sparse leaf whose rows it follows, if any."""
-    arrays = jax.tree.leaves(state)
-    if not any(is_sparse(leaf.grad) for leaf in flat) or not any(map(jnp.ndim, arrays)):
-        return [None] * len(arrays)
+) -> dict[tuple, int]:
+    """The path of each per-row array of `state`, and the sparse leaf it follows."""
+    arrays = dict(jax.tree.leaves_with_path(state))
+    has_sparse = any(is_sparse(leaf.grad) for leaf in flat)
+    if not has_sparse or not any(map(jnp.ndim, arrays.values())):
+        return {}
     first, second = (
-        jax.tree.leaves(jax.eval_shape(tx.init, _resized(flat, tree, rows)))
-        for rows in (_FIRST_PROBE, 2 * _FIRST_PROBE)
+        dict(
+            jax.tree.leaves_with_path(jax.eval_shape(tx.init, _resized(flat, tree, n)))
+        )
+        for n in (_FIRST_PROBE, 2 * _FIRST_PROBE)
     )
-    if not len(arrays) == len(first) == len(second):
+    # `state` may have more: `optax.monitor` adds its measurements as it goes.
+    if not first.keys() == second.keys() <= arrays.keys():
         raise _refusal(flat, state, _FACTORED)
-    owners: list[int | None] = []
-    for array, a, b in zip(arrays, first, second, strict=True):
+    owners = {}
+    for path, a in first.items():
+        array, b = arrays[path], second[path]
         if a.shape == b.shape:
-            owners.append(None)
             continue
         i = a.shape[0] - _FIRST_PROBE
         if not 0 <= i < len(flat) or b.shape != (2 * _FIRST_PROBE + i, *a.shape[1:]):
@@ -97,11 +101,11 @@ def row_owners(
         if array.shape != expected:
             raise ValueError(
                 f"{flat[i].where}: a gradient that stands for shape "
-                f"{flat[i].grad.shape} needs state of shape {expected}, but it has shape "
-                f"{array.shape}. Check num_rows and the width of the values against the "
-                "table that `init` was given."
+                f"{flat[i].grad.shape} needs state of shape {expected}, but it has "
+                f"shape {array.shape}. Check num_rows and the width of the values "
+                "against the table that `init` was given."
             )
-        owners.append(i)
+        owners[path] = i
     return owners
 
 

@@ -82,9 +82,9 @@ def tables_and_id_count(equation: Any) -> tuple[list[Any], int]:
     operands = list(
         zip(equation.params["call"].op.inputs, equation.invars, strict=True)
     )
-    ids = [x.aval for k, x in operands if k is Layout.WHOLE and x.aval.dtype == "int32"]
+    ids = [x.aval for layout, x in operands if layout is Layout.IDS]
     tables = [x.aval for layout, x in operands if layout is Layout.TABLE]
-    return (tables, ids[0].size) if ids and ids[0].ndim else ([], 0)
+    return (tables, ids[0].size) if ids else ([], 0)
 
 
 def has_auto_axes_only(operands: Sequence[Any]) -> bool:

@@ -18,8 +18,8 @@ from sparse_optax._src.rows.shards import Layout
 
 @dataclasses.dataclass(frozen=True)
 class _Coalesce:
-    inputs = (Layout.WHOLE, Layout.ENTRIES)
-    outputs = (Layout.WHOLE, Layout.ENTRIES)
+    inputs = (Layout.IDS, Layout.ENTRIES)
+    outputs = (Layout.IDS, Layout.ENTRIES)
 
     def __call__(self, site: Site, ids: jax.Array, values: jax.Array) -> tuple:
         return site.kernels.coalesce(ids, values)
@@ -36,7 +36,7 @@ def coalesce(ids: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 @dataclasses.dataclass(frozen=True)
 class _Gather:
-    inputs = (Layout.TABLE, Layout.WHOLE)
+    inputs = (Layout.TABLE, Layout.IDS)
     outputs = (Layout.ENTRIES,)
 
     def __call__(self, site: Site, table: jax.Array, ids: jax.Array) -> tuple:
@@ -56,7 +56,7 @@ def pool(table: jax.Array, bags: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class _Scatter:
-    inputs = (Layout.TABLE, Layout.WHOLE, Layout.ENTRIES)
+    inputs = (Layout.TABLE, Layout.IDS, Layout.ENTRIES)
     outputs = (Layout.TABLE,)
 
     def __call__(
@@ -73,7 +73,7 @@ def scatter(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
 @dataclasses.dataclass(frozen=True)
 class _Add:
     unique: bool
-    inputs = (Layout.TABLE, Layout.WHOLE, Layout.ENTRIES)
+    inputs = (Layout.TABLE, Layout.IDS, Layout.ENTRIES)
     outputs = (Layout.TABLE,)
 
     def __call__(
@@ -110,9 +110,7 @@ class _Fill:
         varying = shards.varying_axes(table)
         if self.ndim < table.ndim:
             varying -= set(site.shard.all_column_axes)
-        if missing := varying - shards.varying_axes(filled):
-            filled = jax.lax.pcast(filled, tuple(missing), to="varying")
-        return (filled,)
+        return (shards.vary(filled, varying),)
 
 
 def full_like(

@@ -8,7 +8,7 @@ import dataclasses
 import enum
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -24,7 +24,8 @@ class Layout(enum.Enum):
 
     TABLE = enum.auto()  # a table's rows, then none or all of its columns
     ENTRIES = enum.auto()  # one slot per id, then the table's columns
-    WHOLE = enum.auto()  # ids and scalars: every device has all of it
+    IDS = enum.auto()  # every device has all of them
+    WHOLE = enum.auto()  # scalars and keys, likewise
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Shard:
         return flat
 
     def spec(self, layout: Layout, ndim: int) -> PartitionSpec:
-        if layout is Layout.WHOLE:
+        if layout in (Layout.IDS, Layout.WHOLE):
             return PartitionSpec()
         leading = self.row_axes if layout is Layout.TABLE else ()
         return PartitionSpec(*(a or None for a in (leading, *self.column_axes)[:ndim]))
@@ -98,9 +99,15 @@ def varying_axes(x: Any) -> frozenset[str]:
     return jax.typeof(x).manual_axis_type.varying
 
 
+def vary(x: Any, axes: Iterable[str]) -> Any:
+    """`x`, marked as varying along the `shard_map` axes `axes`."""
+    missing = set(axes) - varying_axes(x)
+    return jax.lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
+
+
 def sum_over_shards(x: jax.Array, kept_in: Any) -> jax.Array:
     """Sums `x` along the `shard_map` axes where it varies and `kept_in` does not."""
-    axes = varying_axes(x) - varying_axes(kept_in)
+    axes = varying_axes(x).difference(*map(varying_axes, jax.tree.leaves(kept_in)))
     return jax.lax.psum(x, tuple(sorted(axes))) if axes else x
 
 
@@ -121,6 +128,12 @@ def replicate_leading(x: jax.Array, count: int) -> jax.Array:
     return jax.reshard(x, sharding.update(spec=jax.P(*[None] * count, *spec[count:])))
 
 
+def reshard_like(x: jax.Array, other: jax.Array) -> jax.Array:
+    """`x` with the Explicit sharding of `other`, if that has one."""
+    sharding = jax.typeof(other).sharding
+    return jax.reshard(x, sharding) if sharding.mesh.explicit_axes else x
+
+
 def _as_axes(entry: str | Axes | None) -> Axes:
     return (entry,) if isinstance(entry, str) else tuple(entry or ())
 
@@ -130,7 +143,7 @@ def _shard_of(layouts: Sequence[Layout], operands: Sequence[Any]) -> Shard:
     split = [
         (layout, [*map(_as_axes, x.sharding.spec.partitions), *[()] * x.ndim][: x.ndim])
         for layout, x in zip(layouts, operands, strict=True)
-        if layout is not Layout.WHOLE
+        if layout in (Layout.TABLE, Layout.ENTRIES)
     ]
     split.sort(key=lambda item: item[0] is not Layout.TABLE)
     rows = split[0][1][0] if split[0][0] is Layout.TABLE else ()
@@ -141,17 +154,18 @@ def _shard_of(layouts: Sequence[Layout], operands: Sequence[Any]) -> Shard:
 def manual_shard(layouts: Sequence[Layout], operands: Sequence[Any]) -> Shard:
     """Inside a caller's `shard_map`, where only the varying axes are known.
 
-    Axes along which a table varies but its row-wise state does not split the
-    columns. The others are taken to split rows, which affects random bits only.
+    An axis along which a table varies splits its rows if what is per row varies
+    too: its row-wise state, or failing that the ids. Else it splits the columns.
     """
-    pairs = zip(layouts, operands, strict=True)
-    tables = [varying_axes(x) for layout, x in pairs if layout is Layout.TABLE]
+    pairs = list(zip(layouts, operands, strict=True))
+    tables = [x for layout, x in pairs if layout is Layout.TABLE]
     if not tables:
         return Shard()
-    names = mesh_of(*operands).axis_names
-    rows = tuple(a for a in names if all(a in axes for axes in tables))
-    columns = tuple(a for a in names if a in tables[0] and a not in rows)
-    return Shard(rows, (columns,), ids_are_local=True)
+    ids = [x for layout, x in pairs if layout is Layout.IDS]
+    per_row = [x for x in tables if x.ndim == 1] or ids or tables
+    axes = [a for a in mesh_of(*operands).axis_names if a in varying_axes(tables[0])]
+    rows = tuple(a for a in axes if all(a in varying_axes(x) for x in per_row))
+    return Shard(rows, (tuple(a for a in axes if a not in rows),), ids_are_local=True)
 
 
 def on_typed_axes(
@@ -168,11 +182,12 @@ def on_typed_axes(
         return fn(manual_shard(inputs, operands), *operands)
     shard = _shard_of(inputs, [jax.typeof(x) for x in operands])
     specs = [shard.spec(k, x.ndim) for k, x in zip(inputs, operands, strict=True)]
-    results = jax.eval_shape(
-        lambda *xs: fn(Shard(), *xs),
-        *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands),
-    )
+    whole = NamedSharding(mesh, PartitionSpec())
     with jax.sharding.use_abstract_mesh(mesh):
+        results = jax.eval_shape(
+            lambda *xs: fn(Shard(), *xs),
+            *(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole) for x in operands),
+        )
         return jax.shard_map(
             lambda *xs: tuple(fn(shard, *xs)),
             in_specs=tuple(specs),

@@ -13,6 +13,14 @@ def per_entry(flags: jax.Array, like: jax.Array) -> jax.Array:
     return flags.reshape(flags.shape + (1,) * (like.ndim - flags.ndim))
 
 
+def replacing(ids: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
+    """`new`, tied to the gathered rows `old` that it will overwrite.
+
+    XLA copies a table unless it can see that the read comes before the write.
+    """
+    return jnp.where(per_entry(ids >= 0, old), new.astype(old.dtype), old)
+
+
 def _spread_padding(ids: jax.Array) -> jax.Array:
     # Distinct padding lets a scatter promise unique indices: no atomics.
     return jnp.where(ids >= 0, ids, -1 - jnp.arange(ids.size, dtype=ids.dtype))
@@ -109,8 +117,7 @@ class CpuKernels(Kernels):
         spare_row = jnp.where(ids[listed] >= 0, rows[listed], table[0])
         rows = jnp.where(per_entry(ids >= 0, rows), rows, spare_row[None])
         ids = jnp.where(ids >= 0, ids, spare_id)
-        if missing := shards.varying_axes(rows) - shards.varying_axes(table):
-            table = jax.lax.pcast(table, tuple(missing), to="varying")
+        table = shards.vary(table, shards.varying_axes(rows))
 
         def write(table: jax.Array, entry: tuple) -> tuple[jax.Array, None]:
             return jax.lax.dynamic_update_index_in_dim(table, *entry, axis=0), None

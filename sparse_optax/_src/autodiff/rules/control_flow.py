@@ -121,7 +121,7 @@ def _cond(interp: Interpreter, eqn: Eqn, index: Any, *operands: Any) -> Any:
         is_rows = isinstance(value, Rows)
         rows = value.padded(kind) if is_rows else values.no_rows(exit.aval, kind)
         exit.send_rows(rows)
-        ids = placement.varying(rows.ids, exit.aval.manual_axis_type.varying)
+        ids = shards.vary(rows.ids, exit.aval.manual_axis_type.varying)
         return ids, placement.like_rows_of(rows.values, exit.aval)
 
     def receive(exit: Exit, kind: Any, result: Any) -> Any:

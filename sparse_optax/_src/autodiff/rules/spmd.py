@@ -18,7 +18,7 @@ from sparse_optax._src.rows import shards, xla
 def _all_gather(x: jax.Array, axes: tuple[str, ...], check_vma: bool) -> jax.Array:
     if not check_vma:
         return jax.lax.all_gather(x, axes, tiled=True)
-    x = placement.varying(x, axes)
+    x = shards.vary(x, axes)
     return jax.lax.all_gather(x, axes, tiled=True, to="invarying")
 
 

@@ -26,8 +26,9 @@ class NativeKernels(xla.CpuKernels):
     def gather(self, table: jax.Array, ids: jax.Array) -> jax.Array:
         if not _is_plain_bytes(table):
             return super().gather(table, ids)
-        rows = jax.ShapeDtypeStruct(ids.shape + table.shape[1:], table.dtype)
-        return jax.ffi.ffi_call("sparse_optax_gather", rows)(table, ids)
+        result = jax.ShapeDtypeStruct((ids.size, *table.shape[1:]), table.dtype)
+        rows = jax.ffi.ffi_call("sparse_optax_gather", result)(table, ids)
+        return rows.reshape(ids.shape + table.shape[1:])
 
     def scatter(self, table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
         if not _is_plain_bytes(table):
