@@ -1,0 +1,1 @@
+"""Times sparse_optax against its peers: `python -m benchmarks`."""

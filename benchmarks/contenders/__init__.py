@@ -1,0 +1,1 @@
+"""What is timed. Each module runs in a process and an environment of its own."""

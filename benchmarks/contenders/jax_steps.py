@@ -1,0 +1,180 @@
+"""sparse_optax on both back ends, and dense optax, on JAX's default device."""
+
+import functools
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import sparse_optax as so
+from benchmarks.workload import (
+    EPS,
+    INITIAL_VALUE,
+    LEARNING_RATE,
+    MOMENTUM,
+    Contender,
+    Model,
+)
+from sparse_optax._src.rows import backend
+
+
+def describe() -> str:
+    device = jax.devices()[0]
+    kernels = so.backend() if device.platform == "cpu" else "xla"
+    return (
+        f"JAX {jax.__version__} on {device.device_kind}, optax {optax.__version__}, "
+        f"{kernels} back end"
+    )
+
+
+def sparse_optimizer(model: Model) -> optax.GradientTransformation:
+    state = dict(accumulator_dtype=model.dtype)
+    moments = dict(mu_dtype=model.dtype, nu_dtype=model.dtype)
+    return {
+        "rowwise_adagrad": lambda: so.rowwise_adagrad(LEARNING_RATE, eps=EPS, **state),
+        "adagrad": lambda: so.adagrad(LEARNING_RATE, eps=EPS, **state),
+        "adam": lambda: so.adam(LEARNING_RATE, eps=EPS, **moments),
+        "rowwise_adam": lambda: so.rowwise_adam(LEARNING_RATE, eps=EPS, **moments),
+        "momentum": lambda: so.sgd(LEARNING_RATE, momentum=MOMENTUM, **state),
+    }[model.optimizer]()
+
+
+def loss(tables: list, ids: jax.Array, targets: jax.Array) -> jax.Array:
+    bags = ids.reshape(*targets.shape[:2], -1)
+    errors = (t[b].sum(1) - y for t, b, y in zip(tables, bags, targets, strict=True))
+    return sum(jnp.sum(error**2) for error in errors) / 2
+
+
+class Sparse(Contender):
+    """`so.apply_gradients`, from `so.grad` in a whole step."""
+
+    threads = len(os.sched_getaffinity(0))
+    forced_backend: str | None = None
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.tx = model, self.optimizer(model)
+        self.jitted = jax.jit(self.step, donate_argnums=0)
+        self._carry: Any = None
+
+    def start(self) -> tuple:
+        shape, dtype = (self.model.rows, self.model.width), self.model.dtype
+        tables = [
+            jnp.full(shape, INITIAL_VALUE, dtype) for _ in range(self.model.tables)
+        ]
+        return tables, self.tx.init(tables)
+
+    def optimizer(self, model: Model) -> optax.GradientTransformation:
+        return sparse_optimizer(model)
+
+    def gradients(self, tables: list, ids: jax.Array, values: jax.Array) -> list:
+        if self.model.bag:
+            return so.grad(loss)(tables, ids, values)
+        return [so.SparseGrad(ids[0], values[0], self.model.rows)]
+
+    def apply(self, grads: list, state: Any, tables: list) -> tuple:
+        return so.apply_gradients(self.tx, grads, state, tables)
+
+    def step(self, carry: tuple, ids: jax.Array, values: jax.Array) -> tuple:
+        tables, state = carry
+        with backend.forced(self.forced_backend):
+            return self.apply(self.gradients(tables, ids, values), state, tables)
+
+    def prepare(self, ids: np.ndarray, values: np.ndarray) -> list[Callable]:
+        self._carry = self._carry or self.start()
+        on_device = jnp.array(values, self.model.dtype)
+
+        def step(ids: jax.Array) -> None:
+            self._carry = self.jitted(self._carry, ids, on_device)
+
+        return [functools.partial(step, batch) for batch in jax.device_put(list(ids))]
+
+    def wait(self) -> None:
+        jax.block_until_ready(self._carry)
+
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        return np.asarray(self._carry[0][-1][ids], np.float32)
+
+
+class OnXla(Sparse):
+    forced_backend = "xla"
+
+
+class UpdateThenApply(Sparse):
+    """What `TrainState.apply_gradients` and `nnx.Optimizer` run."""
+
+    def apply(self, grads: list, state: Any, tables: list) -> tuple:
+        updates, state = self.tx.update(grads, state, tables)
+        return optax.apply_updates(tables, updates), state
+
+
+class Lazy(Sparse):
+    def optimizer(self, model: Model) -> optax.GradientTransformation:
+        return so.lazy(optax.adamw(LEARNING_RATE, eps=EPS))
+
+
+class Sparsified(UpdateThenApply):
+    """A stock step, with clipping, under the decorator."""
+
+    def optimizer(self, model: Model) -> optax.GradientTransformation:
+        return optax.chain(optax.clip_by_global_norm(1e9), sparse_optimizer(model))
+
+    def gradients(self, tables: list, ids: jax.Array, values: jax.Array) -> list:
+        return jax.grad(loss)(tables, ids, values)
+
+    def step(self, carry: tuple, ids: jax.Array, values: jax.Array) -> tuple:
+        return so.sparsify(super().step)(carry, ids, values)
+
+
+class Dense(UpdateThenApply):
+    def optimizer(self, model: Model) -> optax.GradientTransformation:
+        if model.optimizer == "adagrad":
+            return optax.adagrad(LEARNING_RATE, initial_accumulator_value=0.0, eps=EPS)
+        return optax.adam(LEARNING_RATE, eps=EPS)
+
+    def gradients(self, tables: list, ids: jax.Array, values: jax.Array) -> list:
+        return [jnp.zeros_like(tables[0]).at[ids[0]].add(values[0])]
+
+
+class Stream(Sparse):
+    """An accelerator's floor: the bytes of a step, in one block of each array."""
+
+    is_optimizer = False
+
+    def step(self, carry: tuple, ids: jax.Array, values: jax.Array) -> tuple:
+        def touch(x: jax.Array) -> jax.Array:
+            if not x.ndim:
+                return x
+            return x.at[: ids.size].add(values[0] if x.ndim == 2 else 1)
+
+        return jax.tree.map(touch, carry)
+
+
+CONTENDERS = {
+    "sparse_optax": Sparse,
+    "update + apply": UpdateThenApply,
+    "lazy(adamw)": Lazy,
+    "sparsify": Sparsified,
+    "XLA back end": OnXla,
+    "dense optax": Dense,
+    "bandwidth floor": Stream,
+}
+
+
+def compile_step(name: str, model: Model, num_ids: int) -> tuple[float, int]:
+    """Traces and compiles three times; gives the median seconds, and scratch bytes."""
+    ids = jax.ShapeDtypeStruct((model.tables, num_ids), jnp.int32)
+    values = jax.ShapeDtypeStruct((*ids.shape, model.width), model.dtype)
+    seconds = []
+    for _ in range(3):
+        jax.clear_caches()
+        contender = CONTENDERS[name](model)
+        carry = jax.eval_shape(contender.start)
+        start = time.perf_counter()
+        compiled = contender.jitted.lower(carry, ids, values).compile()
+        seconds.append(time.perf_counter() - start)
+    return float(np.median(seconds)), compiled.memory_analysis().temp_size_in_bytes

@@ -1,0 +1,176 @@
+"""The comparisons. Each is a function from a `Track` to a `Table`."""
+
+import itertools
+from collections.abc import Sequence
+
+from benchmarks.race import Entry, Timing, Track
+from benchmarks.report import Table, ratio
+from benchmarks.workload import Model
+
+OURS = "sparse_optax"
+_PEERS = {
+    "rowwise_adagrad": ["Caffe2", "FBGEMM"],
+    "adagrad": ["Caffe2", "FBGEMM", "torch.optim"],
+    "adam": ["Caffe2", "torch.optim"],
+    "rowwise_adam": ["Caffe2"],
+    "momentum": ["Caffe2"],
+}
+_MAIN_OPTIMIZERS = ("rowwise_adagrad", "adagrad", "adam")
+_NUM_IDS = 16_384
+
+
+def _race(
+    track: Track, names: Sequence[str], model: Model, batches: Sequence[tuple]
+) -> list[dict[str, Timing | None]]:
+    """For each `(num_ids, kind)`, the timing of each contender."""
+    timings = track.race([Entry(n, model, *batch) for n in names for batch in batches])
+    return [
+        {n: timings.get(Entry(n, model, *batch)) for n in names} for batch in batches
+    ]
+
+
+def _lead(row: dict, optimizer: str) -> dict[str, float | None]:
+    ratios = filter(None, (ratio(row.get(p), row[OURS]) for p in _PEERS[optimizer]))
+    return {"fastest peer / ours": min(ratios, default=None)}
+
+
+def grid(track: Track) -> Table:
+    table = Table("One update of 1,000,000 rows, in ms")
+    batches = list(itertools.product((4096, 65_536), ("uniform", "zipf")))
+    for optimizer, width in itertools.product(_MAIN_OPTIMIZERS, (16, 64, 128)):
+        names = [
+            OURS,
+            "update + apply",
+            track.floor,
+            *_PEERS[optimizer],
+            "XLA back end",
+        ]
+        names += [] if optimizer == "rowwise_adagrad" else ["dense optax"]
+        rows = _race(track, names, Model(optimizer, width), batches)
+        for (num_ids, kind), row in zip(batches, rows, strict=True):
+            cell = {
+                "optimizer": optimizer,
+                "width": width,
+                "ids": num_ids,
+                "kind": kind,
+            }
+            blanks = dict.fromkeys([*names[:3], *_PEERS["adagrad"], "dense optax"])
+            table.rows.append(cell | blanks | row | _lead(row, optimizer))
+
+    def ratios(name: str, base: str, *kinds: str) -> list[float]:
+        rows = (row for row in table.rows if row["kind"] in kinds)
+        return list(filter(None, (ratio(row[name], row[base]) for row in rows)))
+
+    table.summarize("fastest peer / ours")
+    table.summarize("ours / floor, uniform ids", ratios(OURS, track.floor, "uniform"))
+    both = ratios("update + apply", OURS, "uniform", "zipf")
+    table.summarize("update + apply / ours", both)
+    return table
+
+
+def others(track: Track) -> Table:
+    table = Table(f"Other optimizers and widths: {_NUM_IDS:,} uniform ids, in ms")
+    models = [Model(name) for name in ("rowwise_adagrad", "rowwise_adam", "momentum")]
+    models += [
+        Model(name, w) for name in _MAIN_OPTIMIZERS[:2] for w in (10, 36, 100, 256)
+    ]
+    for model in models:
+        names = [OURS, *_PEERS[model.optimizer][:2], "XLA back end"]
+        (row,) = _race(track, names, model, [(_NUM_IDS,)])
+        row |= _lead(row, model.optimizer)
+        row |= {"XLA / ours": ratio(row["XLA back end"], row[OURS])}
+        table.rows.append({"optimizer": model.optimizer, "width": model.width} | row)
+    return table
+
+
+def lazy(track: Track) -> Table:
+    table = Table(
+        "`lazy(optax.adamw)` against `torch.optim.SparseAdam`: width 64, in ms"
+    )
+    batches = list(itertools.product((4096, 65_536), ("uniform", "zipf")))
+    rows = _race(track, ["lazy(adamw)", "torch.optim"], Model("adam"), batches)
+    for (num_ids, kind), row in zip(batches, rows, strict=True):
+        lead = {"torch / ours": ratio(row["torch.optim"], row["lazy(adamw)"])}
+        table.rows.append({"ids": num_ids, "kind": kind} | row | lead)
+    return table
+
+
+def precision(track: Track) -> Table:
+    table = Table(
+        f"16-bit tables, state and gradients: {_NUM_IDS:,} uniform ids, in ms"
+    )
+    dtypes = "float32", "bfloat16", "float16"
+    for optimizer, width in itertools.product(_MAIN_OPTIMIZERS, (16, 64, 128)):
+        entries = [
+            Entry(OURS, Model(optimizer, width, dtype=d), _NUM_IDS) for d in dtypes
+        ]
+        row: dict = dict(zip(dtypes, track.race(entries).values(), strict=True))
+        row |= {f"{d} / float32": ratio(row[d], row["float32"]) for d in dtypes[1:]}
+        table.rows.append({"optimizer": optimizer, "width": width} | row)
+    return table
+
+
+def steps(track: Track) -> Table:
+    table = Table("Whole steps: row-wise Adagrad, width 64, 2,048 bags a table, in ms")
+    for tables, bag in (1, 1), (1, 20), (26, 1), (26, 20):
+        rows = 1_000_000 if tables == 1 else 200_000
+        model = Model("rowwise_adagrad", rows=rows, tables=tables, bag=bag)
+        batches = [(2048 * bag, kind) for kind in ("uniform", "zipf")]
+        timings = _race(track, [OURS, "FBGEMM"], model, batches)
+        for (_, kind), row in zip(batches, timings, strict=True):
+            cell = {"tables": tables, "rows": rows, "bag": bag, "kind": kind}
+            lead = {"FBGEMM / ours": ratio(row["FBGEMM"], row[OURS])}
+            table.rows.append(cell | row | lead)
+    return table
+
+
+def rows(track: Track) -> Table:
+    table = Table("Table size: Adam, width 32, in ms")
+    sizes = [10**power for power in range(4, 8)]
+    columns = {
+        "`so.grad` step, 256 ids": (OURS, 1, 256),
+        "`sparsify` step with clipping, 256 ids": ("sparsify", 1, 256),
+        f"update, {_NUM_IDS:,} ids": (OURS, 0, _NUM_IDS),
+    }
+    table.rows += [{"rows": size} for size in sizes]
+    for title, (name, bag, num_ids) in columns.items():
+        entries = [Entry(name, Model("adam", 32, n, bag=bag), num_ids) for n in sizes]
+        timings = list(track.race(entries).values())
+        for row, timing in zip(table.rows, timings, strict=True):
+            row[title] = timing
+        table.notes.append(f"{title}: largest / smallest {ratio(*timings[::-3]):.2f}")
+    return table
+
+
+def ids(track: Track) -> Table:
+    table = Table("Many and awkward ids: width 64, as multiples of the first time")
+    kinds = ["equal", "stride 16", "stride 256", "stride 4096"]
+    batches = [(_NUM_IDS, "uniform"), (10 * _NUM_IDS, "uniform")]
+    batches += [(_NUM_IDS, kind) for kind in kinds]
+    for optimizer in _MAIN_OPTIMIZERS:
+        base, *rest = (r[OURS] for r in _race(track, [OURS], Model(optimizer), batches))
+        row = {"optimizer": optimizer, f"{_NUM_IDS:,} uniform, ms": base}
+        ratios = (ratio(timing, base) for timing in rest)
+        table.rows.append(
+            row | dict(zip(["10 times the ids", *kinds], ratios, strict=True))
+        )
+    return table
+
+
+def programs(track: Track) -> Table:
+    table = Table("Compiling a whole step: Adam, width 64, 256 ids a table")
+    sizes = [(1, 10**4), (1, 10**7), (25, 10**5), (50, 10**5), (100, 10**5)]
+    for tables, num_rows in sizes:
+        row: dict = {"tables": tables, "rows": num_rows}
+        for name in OURS, "sparsify":
+            model = Model("adam", rows=num_rows, tables=tables, bag=1)
+            seconds, scratch = track.compile(Entry(name, model, 256))
+            row |= {f"{name}, s": seconds, f"{name}, scratch bytes": scratch}
+        table.rows.append(row)
+    return table
+
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (grid, others, lazy, precision, steps, rows, ids, programs)
+}

@@ -1,0 +1,86 @@
+"""The work that every contender does. Caffe2 imports this too, on Python 3.9."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+LEARNING_RATE = 0.01
+EPS = 1e-8
+MOMENTUM = 0.9
+INITIAL_VALUE = 0.25
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """Tables and their optimizer.
+
+    With `bag` 0 a step is an update from given gradients. Otherwise it looks up
+    and sums bags of that many ids, takes half their squared distance from targets
+    as its loss, and updates.
+    """
+
+    optimizer: str
+    width: int = 64
+    rows: int = 1_000_000
+    dtype: str = "float32"
+    tables: int = 1
+    bag: int = 0
+
+
+class Contender(abc.ABC):
+    """One implementation. A subclass takes a `Model`, and builds its tables."""
+
+    threads: int
+    sums_repeats = True
+    is_optimizer = True
+
+    @abc.abstractmethod
+    def prepare(self, ids: np.ndarray, values: np.ndarray) -> list[Callable]:
+        """Returns a call for each step. Only those calls and `wait` are timed.
+
+        Args:
+            ids: int32, of shape (steps, tables, ids).
+            values: The gradients or targets, (tables, ids or bags, width).
+        """
+
+    def wait(self) -> None:  # noqa: B027
+        """Returns when all steps have finished."""
+
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        """These rows of the last table."""
+        raise NotImplementedError
+
+
+@functools.lru_cache(maxsize=4)
+def values_for(model: Model, num_ids: int) -> np.ndarray:
+    """Far from zero, where rules that place eps differently would disagree."""
+    shape = (model.tables, num_ids // max(model.bag, 1), model.width)
+    return np.random.default_rng(0).random(shape, np.float32) + np.float32(0.5)
+
+
+@functools.lru_cache(maxsize=1)
+def _zipf_tables(rows: int) -> tuple[np.ndarray, np.ndarray]:
+    weights = np.cumsum(np.arange(1, rows + 1) ** -1.05)
+    return weights / weights[-1], np.random.default_rng(0).permutation(rows)
+
+
+def draw_ids(
+    rng: np.random.Generator, kind: str, rows: int, shape: tuple
+) -> np.ndarray:
+    if kind == "uniform":
+        ids = rng.integers(0, rows, shape)
+    elif kind == "zipf":
+        cumulative, scattered = _zipf_tables(rows)
+        ids = scattered[np.searchsorted(cumulative, rng.random(shape))]
+    elif kind == "equal":
+        ids = np.broadcast_to(rng.integers(0, rows, (*shape[:-1], 1)), shape)
+    else:
+        stride = int(kind.removeprefix("stride "))
+        ids = rng.integers(0, rows // stride, shape) * stride
+        ids += rng.integers(0, stride, (*shape[:-1], 1))
+    return np.ascontiguousarray(ids, np.int32)
