@@ -1,10 +1,13 @@
 #include "grouping.h"
 
 #include <algorithm>
-#include <utility>
+#include <cstring>
 
 namespace sparse_optax {
 namespace {
+
+constexpr uint32_t kNone = ~0u;
+constexpr uint64_t kEachByte = 0x0101010101010101;
 
 int CeilLog2(int64_t x) {
   int bits = 0;
@@ -12,94 +15,94 @@ int CeilLog2(int64_t x) {
   return bits;
 }
 
-// The top `bits` bits of a hash. Two rounds, so that no stride of ids clusters.
-uint64_t Hash(uint32_t x, int bits) {
+// Two rounds, so that no stride of ids clusters in the top bits.
+uint32_t Hash(uint32_t x) {
   x *= 0x9e3779b1u;
-  x = (x ^ (x >> 15)) * 0x85ebca77u;
-  return uint64_t{x} >> (32 - bits);
+  return (x ^ (x >> 15)) * 0x85ebca77u;
 }
 
-template <typename T>
-void Grow(std::vector<T>& vector, size_t size) {
-  if (vector.size() < size) vector.resize(size);
+// A minimum that the compiler cannot turn into a branch.
+uint32_t Earlier(uint32_t a, uint32_t b) {
+  uint32_t least = std::min(a, b);
+  asm("" : "+r"(least));
+  return least;
+}
+
+// A bit for each of 64 bytes, all below 128, that equals `wanted`.
+uint64_t Matches(const uint8_t* bytes, uint8_t wanted) {
+  static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
+  uint64_t matches = 0;
+  for (int i = 0; i < 8; ++i) {
+    uint64_t word;
+    std::memcpy(&word, bytes + 8 * i, 8);
+    const uint64_t flags = (0x80 * kEachByte - (word ^ wanted * kEachByte)) & 0x80 * kEachByte;
+    matches |= (flags * 0x0002040810204081 >> 56) << (8 * i);
+  }
+  return matches;
 }
 
 }  // namespace
 
-void Buckets::Deal(const Ids& shared_ids, int64_t min_count) {
-  const Ids ids = shared_ids;
-  const int bits = std::min(CeilLog2(min_count), 12);
-  const uint64_t padding = uint64_t{1} << bits;
-  // Neighbouring rows share cache lines and page tables, so they share a bucket.
-  const int block_bits = std::clamp(CeilLog2(ids.num_rows) - bits - 4, 0, 8);
-  const auto bucket_of = [&](int64_t i) {
-    const uint32_t block = static_cast<uint32_t>(ids.data[i]) >> block_bits;
-    return ids.IsListed(i) ? uint64_t{block * 0x9e3779b1u} >> (32 - bits) : padding;
-  };
-
-  Grow(entries_, ids.count);
-  ends_.assign(padding + 1, 0);
-  uint32_t* next = ends_.data();
-  for (int64_t i = 0; i < ids.count; ++i) ++next[bucket_of(i)];
-  uint32_t total = 0;
-  for (uint32_t& size : ends_) total += std::exchange(size, total);
-  Entry* entries = entries_.data();
-  for (int64_t i = 0; i < ids.count; ++i) {
-    entries[next[bucket_of(i)]++] = {ids.data[i], static_cast<uint32_t>(i)};
+void Parts::Assign(const Ids& ids, int count) {
+  // Neighbouring rows share cache lines and page tables, so they share a part.
+  const int block_bits = std::clamp(CeilLog2(ids.num_rows) - CeilLog2(count) - 8, 0, 8);
+  const uint32_t num_rows = static_cast<uint32_t>(std::min<int64_t>(ids.num_rows, 1u << 31));
+  const int64_t size = ids.count;
+  ids_ = ids;
+  part_of_.assign((size + 63) / 64 * 64, kMaxCount);
+  const int32_t* __restrict data = ids.data;
+  uint8_t* __restrict part_of = part_of_.data();
+  for (int64_t i = 0; i < size; ++i) {
+    const uint32_t id = static_cast<uint32_t>(data[i]), block = id >> block_bits;
+    const uint16_t hash = static_cast<uint16_t>((block ^ block >> 7 ^ block >> 16) * 0x9e37);
+    const uint8_t part = static_cast<uint8_t>(hash * static_cast<uint16_t>(count) >> 16);
+    part_of[i] = id < num_rows ? part : kMaxCount;
   }
 }
 
-void Grouper::Reserve(size_t entries) {
-  Grow(rows_, entries + 1);
-  Grow(starts_, entries + 2);
-  Grow(positions_, entries + 1);
-  Grow(group_of_, entries);
-}
-
-Groups Grouper::Group(const Entry* entries, const Entry* end) {
-  const uint32_t size = static_cast<uint32_t>(end - entries);
-  Reserve(size);
-  const int bits = std::min(CeilLog2(3 * int64_t{size}), 32);
-  const uint64_t mask = (uint64_t{1} << bits) - 1;
-  seen_.assign(mask + 1, {-1, 0});
-  Seen* seen = seen_.data();
-  int32_t* rows = rows_.data();
-  uint32_t *starts = starts_.data(), *positions = positions_.data();
-  uint32_t* group_of = group_of_.data();
-
-  // Whether an id is new cannot be predicted, so no branch depends on it.
-  std::fill_n(starts, size + 2, 0);
+Span<Entry> Parts::Select(int part, Reused<Entry>& scratch) const {
+  const int32_t* ids = ids_.data;
+  Entry* entries = scratch.AtLeast(ids_.count);
   uint32_t count = 0;
-  for (uint32_t i = 0; i < size; ++i) {
-    const int32_t id = entries[i].id;
-    uint64_t at = Hash(id, bits);
-    while (std::min<uint32_t>(seen[at].id ^ id, ~seen[at].id) != 0) at = (at + 1) & mask;
-    const uint32_t is_new = static_cast<uint32_t>(seen[at].id) >> 31;
-    const uint32_t group = seen[at].group | (count & -is_new);
-    seen[at] = {id, group};
-    rows[count] = id;
-    count += is_new;
-    group_of[i] = group;
-    ++starts[group + 2];
+  for (uint32_t start = 0, end = part_of_.size(); start < end; start += 64) {
+    for (uint64_t bits = Matches(&part_of_[start], part); bits; bits &= bits - 1) {
+      const uint32_t position = start + __builtin_ctzll(bits);
+      entries[count++] = {static_cast<uint32_t>(ids[position]), position};
+    }
   }
-  // Shifted by one, so that dealing the positions leaves each start in place.
-  for (uint32_t group = 0; group < count; ++group) starts[group + 2] += starts[group + 1];
-  for (uint32_t i = 0; i < size; ++i) {
-    positions[starts[group_of[i] + 1]++] = entries[i].position;
-  }
-  return {rows, starts, positions, count};
+  return {entries, count};
 }
 
-Groups Grouper::OneEach(const Ids& ids, int64_t begin, int64_t end) {
-  Reserve(end - begin);
-  uint32_t count = 0;
-  for (int64_t i = begin; i < end; ++i) {
-    rows_[count] = ids.data[i];
-    positions_[count] = static_cast<uint32_t>(i);
-    count += ids.IsListed(i);
+// Whether an id is new cannot be predicted, so no branch here depends on it.
+Repeats RepeatFinder::Find(Span<Entry> listed) {
+  // A probe that meets another id costs a wrong branch, so the table stays sparse.
+  const int bits = std::clamp(CeilLog2(int64_t{6} * listed.count), 1, 32);
+  const uint32_t mask = static_cast<uint32_t>((uint64_t{1} << bits) - 1);
+  uint32_t* first_at = numbers_.AtLeast(int64_t{1} << bits);
+  std::fill_n(first_at, int64_t{1} << bits, kNone);
+  const Entry* entries = listed.data;
+  Entry* later = later_.AtLeast(listed.count);
+  uint32_t num_later = 0;
+  for (uint32_t i = 0; i < listed.count; ++i) {
+    const Entry entry = entries[i];
+    uint32_t at = Hash(entry.row) >> (32 - bits), first;
+    while (entries[first = Earlier(first_at[at], i)].row != entry.row) at = (at + 1) & mask;
+    first_at[at] = first;
+    later[num_later] = {first, entry.position};
+    num_later += first != i;
   }
-  for (uint32_t group = 0; group <= count; ++group) starts_[group] = group;
-  return {rows_.data(), starts_.data(), positions_.data(), count};
+
+  uint32_t* number_of = first_at;
+  std::fill_n(number_of, listed.count, kNone);
+  Entry* firsts = firsts_.AtLeast(num_later);
+  uint32_t num_firsts = 0;
+  for (uint32_t i = 0; i < num_later; ++i) {
+    const uint32_t first = later[i].row, number = Earlier(number_of[first], num_firsts);
+    later[i].row = number_of[first] = number;
+    firsts[num_firsts] = entries[first];
+    num_firsts += number == num_firsts;
+  }
+  return {{firsts, num_firsts}, {later, num_later}};
 }
 
 }  // namespace sparse_optax

@@ -1,8 +1,7 @@
-// Finding repeated ids. Ids are dealt into buckets such that equal ids meet;
-// each bucket is then a task of its own, small enough to group in the L1 cache.
+// Finding repeated ids. The ids are split into parts such that equal ids meet.
+// Each part is a task: it picks its ids out, and hashes them in its own cache.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <vector>
 
@@ -16,48 +15,55 @@ struct Ids {
   int64_t num_rows;
 
   bool IsListed(int64_t position) const {
-    return data[position] >= 0 && data[position] < num_rows;
+    return static_cast<uint64_t>(data[position]) < static_cast<uint64_t>(num_rows);
   }
 };
 
-struct Entry {
-  int32_t id;
-  uint32_t position;
-};
+template <typename T>
+const T* begin(Span<T> span) {
+  return span.data;
+}
+template <typename T>
+const T* end(Span<T> span) {
+  return span.data + span.count;
+}
 
-// The listed ids by bucket, in their original order within each.
-class Buckets {
+// Scratch space that keeps its largest size.
+template <typename T>
+class Reused {
  public:
-  // Makes at least `min_count` buckets.
-  void Deal(const Ids& ids, int64_t min_count);
-
-  int64_t count() const { return static_cast<int64_t>(ends_.size()) - 1; }
-  const Entry* begin(int64_t i) const { return entries_.data() + (i ? ends_[i - 1] : 0); }
-  const Entry* end(int64_t i) const { return entries_.data() + ends_[i]; }
+  T* AtLeast(int64_t size) {
+    if (static_cast<int64_t>(items_.size()) < size) items_.resize(size);
+    return items_.data();
+  }
 
  private:
-  std::vector<Entry> entries_;
-  std::vector<uint32_t> ends_;  // the last bucket holds the padding
+  std::vector<T> items_;
 };
 
-// The `Groups` it returns are valid until its next call.
-class Grouper {
+// The part that each id belongs to.
+class Parts {
  public:
-  Groups Group(const Entry* begin, const Entry* end);
-  // For ids that are known not to repeat.
-  Groups OneEach(const Ids& ids, int64_t begin, int64_t end);
+  static constexpr int kMaxCount = 127;
+
+  void Assign(const Ids& ids, int count);
+
+  // The ids of `part`, in the order listed. Padding belongs to no part.
+  Span<Entry> Select(int part, Reused<Entry>& scratch) const;
 
  private:
-  struct Seen {
-    int32_t id;
-    uint32_t group;
-  };
+  Ids ids_ = {};
+  std::vector<uint8_t> part_of_;
+};
 
-  void Reserve(size_t entries);
+class RepeatFinder {
+ public:
+  // The result is valid until the next call.
+  Repeats Find(Span<Entry> entries);
 
-  std::vector<Seen> seen_;
-  std::vector<int32_t> rows_;
-  std::vector<uint32_t> starts_, positions_, group_of_;
+ private:
+  Reused<uint32_t> numbers_;
+  Reused<Entry> firsts_, later_;
 };
 
 }  // namespace sparse_optax

@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "huge_pages.h"
 #include "operations.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -77,6 +78,13 @@ Rows InPlace(const Rows& operand, const ffi::AnyBuffer& result) {
   Require(rows.Is(operand.type, operand.count, operand.width) &&
               (rows.data == operand.data || result.size_bytes() == 0),
           "each written array aliased to its result");
+  KeepInHugePages(rows.data, rows.count * rows.row_bytes);
+  return rows;
+}
+
+Rows Fresh(const ffi::AnyBuffer& result) {
+  const Rows rows(result);
+  FillWithHugePages(rows.data, rows.count * rows.row_bytes);
   return rows;
 }
 
@@ -149,20 +157,20 @@ ffi::Error StepImpl(ffi::ThreadPool pool, IdBuffer id_buffer, ffi::AnyBuffer val
     }
     int32_t* updated_ids = nullptr;
     if (emit) {
-      const Rows new_ids(result(0)), updates(result(1));
+      const Rows new_ids(result(0)), updates = Fresh(result(1));
       Require(new_ids.Is(ffi::S32, ids.count, 1) && updates.Is(ffi::F32, ids.count, values.width),
               "an int32 id and a float32 update for every id");
       updated_ids = reinterpret_cast<int32_t*>(new_ids.data);
       step.updates = reinterpret_cast<float*>(updates.data);
     }
-    RunStep(WorkersOf(pool), rule, step, ids, unique, updated_ids);
+    RunStep(WorkersOf(pool), Kernels(), rule, step, ids, unique, updated_ids);
   });
 }
 
 ffi::Error GatherImpl(ffi::ThreadPool pool, ffi::AnyBuffer table_buffer, IdBuffer id_buffer,
                       ffi::Result<ffi::AnyBuffer> result) {
   return Guarded([&] {
-    const Rows table(table_buffer), rows(*result);
+    const Rows table(table_buffer), rows = Fresh(*result);
     const Ids ids = IdsOf(id_buffer, table.count);
     Require(rows.Is(table.type, ids.count, table.width), "a result row for every id");
     GatherRows(WorkersOf(pool), table.data, table.row_bytes, ids, rows.data);
@@ -182,7 +190,7 @@ ffi::Error ScatterImpl(ffi::ThreadPool pool, ffi::AnyBuffer table_buffer, IdBuff
 ffi::Error PoolImpl(ffi::ThreadPool pool, ffi::AnyBuffer table_buffer,
                     ffi::BufferR2<ffi::S32> bags, ffi::Result<ffi::AnyBuffer> result) {
   return Guarded([&] {
-    const Rows table(table_buffer), sums(*result);
+    const Rows table(table_buffer), sums = Fresh(*result);
     Require(sums.Is(ffi::F32, bags.dimensions()[0], table.width), "a float32 row per bag");
     const Pooling pooling = {table.AsFloats(),  table.count,          table.width,
                              bags.typed_data(), bags.dimensions()[1], reinterpret_cast<float*>(sums.data)};

@@ -17,94 +17,92 @@ void WithFixedType(Type type, Use use) {
 }
 
 // Sets `sum` to a row of `array`, or adds the row to it.
-template <bool kAdd>
-void Accumulate(const Array& array, int64_t row, int64_t width, float* sum) {
-  WithFixedType(array.type, [&](auto policy) {
-    const StoredRow<decltype(policy)> stored(array, row);
-    ForColumns(width, [&](auto lanes, int64_t column) {
-      auto x = stored.template Load<decltype(lanes)>(column);
-      if constexpr (kAdd) x = Read<decltype(x)>(sum + column) + x;
-      Write(sum + column, x);
+template <bool kAdd, typename Policy>
+void Accumulate(Policy, const Array& array, int64_t row, int64_t width, float* sum) {
+  const StoredRow<Policy> stored(array, row);
+  ForColumns(width, [&](auto lanes, int64_t column) {
+    auto x = stored.template Load<decltype(lanes)>(column);
+    if constexpr (kAdd) x = Read<decltype(x)>(sum + column) + x;
+    Write(sum + column, x);
+  });
+}
+
+// Calls `visit(i)` for each entry, and `prefetch(entry)` well before that.
+template <typename Prefetch, typename Visit>
+void ForEntries(Span<Entry> entries, int64_t bytes, Prefetch prefetch, Visit visit) {
+  const uint32_t distance = Min(PrefetchDistance(bytes), entries.count);
+  for (uint32_t i = 0; i < distance; ++i) prefetch(entries.data[i]);
+  for (uint32_t i = 0; i < entries.count; ++i) {
+    if (i + distance < entries.count) prefetch(entries.data[i + distance]);
+    visit(i);
+  }
+}
+
+int64_t ValueRow(const Step& step, Entry entry) {
+  return step.ids_per_value == 1 ? entry.position : entry.position / step.ids_per_value;
+}
+
+// Each kernel copies its arguments, so that the compiler knows no store changes them.
+__attribute__((flatten)) void SumRepeats(const Step& shared, const Repeats& shared_repeats,
+                                         float* sums) {
+  const Step step = shared;
+  const Repeats repeats = shared_repeats;
+  const Array& values = step.values;
+  const auto prefetch = [&](Entry entry) {
+    PrefetchRow(values.data, ValueRow(step, entry), values.row_bytes);
+  };
+  WithFixedType(values.type, [&](auto type) {
+    ForEntries(repeats.firsts, values.row_bytes, prefetch, [&](uint32_t i) {
+      const int64_t from = ValueRow(step, repeats.firsts.data[i]);
+      Accumulate<false>(type, values, from, step.width, sums + i * step.width);
+    });
+    ForEntries(repeats.later, values.row_bytes, prefetch, [&](uint32_t i) {
+      const Entry entry = repeats.later.data[i];
+      const int64_t from = ValueRow(step, entry);
+      Accumulate<true>(type, values, from, step.width, sums + entry.row * step.width);
     });
   });
 }
 
-// Walks the gradient's rows in the order of `groups`, prefetching as it goes.
-class GradientReader {
- public:
-  GradientReader(const Step& step, const Groups& groups, uint32_t distance)
-      : step_(step), groups_(groups), distance_(distance), end_(groups.starts[groups.count]) {
-    for (uint32_t entry = 0; entry < distance; ++entry) Prefetch(entry);
-  }
-
-  // The sum of a group's rows, in the order listed.
-  const float* Sum(uint32_t group, float* scratch) const {
-    const Array& values = step_.values;
-    uint32_t entry = groups_.starts[group];
-    const uint32_t end = groups_.starts[group + 1];
-    Prefetch(entry + distance_);
-    if (end == entry + 1 && values.type == Type::kFloat32) {
-      return reinterpret_cast<const float*>(values.data + Source(entry) * values.row_bytes);
-    }
-    Accumulate<false>(values, Source(entry), step_.width, scratch);
-    while (++entry < end) {
-      Prefetch(entry + distance_);
-      Accumulate<true>(values, Source(entry), step_.width, scratch);
-    }
-    return scratch;
-  }
-
- private:
-  int64_t Source(uint32_t entry) const {
-    const uint32_t position = groups_.positions[entry];
-    return step_.ids_per_value == 1 ? position : position / step_.ids_per_value;
-  }
-
-  void Prefetch(uint32_t entry) const {
-    if (entry < end_) PrefetchRow(step_.values.data, Source(entry), step_.values.row_bytes);
-  }
-
-  const Step& step_;
-  const Groups& groups_;
-  uint32_t distance_, end_;
-};
-
-// `step` and `groups` are copies, so that the compiler knows no store changes them.
 template <typename R, typename Policy>
-__attribute__((flatten, noinline)) void StepRows(const Step step, const Groups groups,
-                                                 float* scratch) {
+__attribute__((flatten, noinline)) void StepRows(const Step step, Span<Entry> entries,
+                                                 bool are_summed, float* scratch) {
   const auto hyper = Read<typename R::Hyper>(step.hyper);
-  const uint32_t distance =
-      PrefetchDistance(step.values.row_bytes + step.table.row_bytes +
-                       step.slots[0].row_bytes + step.slots[1].row_bytes);
-  const auto prefetch = [&](uint32_t group) {
-    if (group >= groups.count) return;
-    const int32_t row = groups.rows[group];
-    PrefetchRow(step.table.data, row, step.table.row_bytes);
+  const Array& values = step.values;
+  const auto prefetch = [&](Entry entry) {
+    if (!are_summed) PrefetchRow(values.data, ValueRow(step, entry), values.row_bytes);
+    PrefetchRow(step.table.data, entry.row, step.table.row_bytes);
     for (int i = 0; i < R::kSlots; ++i) {
-      PrefetchRow(step.slots[i].data, row, step.slots[i].row_bytes);
+      PrefetchRow(step.slots[i].data, entry.row, step.slots[i].row_bytes);
     }
   };
-
-  const GradientReader gradients(step, groups, distance);
-  for (uint32_t group = 0; group < distance; ++group) prefetch(group);
-  for (uint32_t group = 0; group < groups.count; ++group) {
-    prefetch(group + distance);
-    const uint32_t position = groups.positions[groups.starts[group]];
-    const float* gradient = gradients.Sum(group, scratch);
-    R::Apply(hyper, Row<Policy>(step, groups.rows[group], gradient, position));
-  }
+  const auto gradient = [&](uint32_t i) -> const float* {
+    if (are_summed) return scratch + i * step.width;
+    const int64_t from = ValueRow(step, entries.data[i]);
+    if (values.type == Type::kFloat32) {
+      return reinterpret_cast<const float*>(values.data + from * values.row_bytes);
+    }
+    WithFixedType(values.type,
+                  [&](auto type) { Accumulate<false>(type, values, from, step.width, scratch); });
+    return scratch;
+  };
+  const int64_t bytes = values.row_bytes + step.table.row_bytes + step.slots[0].row_bytes +
+                        step.slots[1].row_bytes;
+  ForEntries(entries, bytes, prefetch, [&](uint32_t i) {
+    R::Apply(hyper, Row<Policy>(step, entries.data[i], gradient(i)));
+  });
 }
 
 template <typename R>
-void RunRule(const Step& step, const Groups& groups, float* scratch) {
+void RunRule(const Step& step, Span<Entry> rows, bool are_summed, float* scratch) {
+  const auto run = [&](auto policy) {
+    StepRows<R, decltype(policy)>(step, rows, are_summed, scratch);
+  };
   const Type type = step.table.data ? step.table.type : step.slots[0].type;
   for (int i = 0; i < R::kSlots - R::kLastSlotIsPerRow; ++i) {
-    if (step.slots[i].type != type) return StepRows<R, AnyType>(step, groups, scratch);
+    if (step.slots[i].type != type) return run(AnyType());
   }
-  WithFixedType(type, [&](auto policy) {
-    StepRows<R, decltype(policy)>(step, groups, scratch);
-  });
+  WithFixedType(type, run);
 }
 
 template <typename R>
@@ -128,20 +126,25 @@ __attribute__((flatten)) void Pool(const Pooling& shared, int64_t first_bag, int
   const Pooling p = shared;
   const int64_t distance = PrefetchDistance(p.table.row_bytes), end = end_bag * p.bag_size;
   const auto is_listed = [&](int64_t i) { return p.ids[i] >= 0 && p.ids[i] < p.num_rows; };
-  for (int64_t bag = first_bag; bag < end_bag; ++bag) {
-    float* sum = p.sums + bag * p.width;
-    for (int64_t column = 0; column < p.width; ++column) sum[column] = 0;
-    for (int64_t i = bag * p.bag_size; i < (bag + 1) * p.bag_size; ++i) {
-      if (i + distance < end && is_listed(i + distance)) {
-        PrefetchRow(p.table.data, p.ids[i + distance], p.table.row_bytes);
+  WithFixedType(p.table.type, [&](auto type) {
+    for (int64_t bag = first_bag; bag < end_bag; ++bag) {
+      float* sum = p.sums + bag * p.width;
+      ForColumns(p.width, [&](auto lanes, int64_t column) {
+        Write(sum + column, typename decltype(lanes)::Floats{});
+      });
+      for (int64_t i = bag * p.bag_size; i < (bag + 1) * p.bag_size; ++i) {
+        if (i + distance < end && is_listed(i + distance)) {
+          PrefetchRow(p.table.data, p.ids[i + distance], p.table.row_bytes);
+        }
+        if (is_listed(i)) Accumulate<true>(type, p.table, p.ids[i], p.width, sum);
       }
-      if (is_listed(i)) Accumulate<true>(p.table, p.ids[i], p.width, sum);
     }
-  }
+  });
 }
 
 }  // namespace
 
-const KernelSet KERNEL_SET = {INSTRUCTION_SET, kRules, sizeof(kRules) / sizeof(Rule), Pool};
+const KernelSet KERNEL_SET = {INSTRUCTION_SET, kRules, sizeof(kRules) / sizeof(Rule), SumRepeats,
+                              Pool};
 
 }  // namespace sparse_optax

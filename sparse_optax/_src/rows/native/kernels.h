@@ -34,13 +34,22 @@ struct Step {
   bool stochastic = false;
 };
 
-// Distinct rows, each in range. Row `rows[i]` is listed at the positions from
-// `positions[starts[i]]` up to, but without, `positions[starts[i + 1]]`.
-struct Groups {
-  const int32_t* rows;
-  const uint32_t* starts;
-  const uint32_t* positions;
-  uint32_t count;
+template <typename T>
+struct Span {
+  const T* data = nullptr;
+  uint32_t count = 0;
+};
+
+// A row, and a position in the list of ids.
+struct Entry {
+  uint32_t row;
+  uint32_t position;
+};
+
+// The rows that are listed more than once.
+struct Repeats {
+  Span<Entry> firsts;
+  Span<Entry> later;  // in the order listed; `row` is an index into `firsts`
 };
 
 struct Rule {
@@ -48,8 +57,9 @@ struct Rule {
   int num_hyper;
   int num_slots;
   bool last_slot_is_per_row;
-  // `scratch` holds `step.width` floats.
-  void (*run)(const Step& step, const Groups& groups, float* scratch);
+  // Steps distinct rows, each in range. If `are_summed`, `scratch` has a gradient
+  // for each; else they are read from `step.values`, and it has room for one.
+  void (*run)(const Step& step, Span<Entry> rows, bool are_summed, float* scratch);
 };
 
 // Sums of table rows, `bag_size` ids to a bag.
@@ -66,6 +76,8 @@ struct KernelSet {
   const char* instruction_set;
   const Rule* rules;
   int num_rules;
+  // Gives a row of `sums` for each of `repeats.firsts`, added in the order listed.
+  void (*sum_repeats)(const Step& step, const Repeats& repeats, float* sums);
   void (*pool)(const Pooling& pooling, int64_t first_bag, int64_t end_bag);
 };
 

@@ -8,13 +8,6 @@
 namespace sparse_optax {
 namespace {
 
-// Enough ids to hide the start of a task, few enough to share out evenly.
-int64_t IdsPerTask(int64_t bytes_per_id) {
-  return std::clamp<int64_t>((256 << 10) / (bytes_per_id + 1), 16, 1024);
-}
-
-int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 template <typename Visit>
 void ForRanges(const Workers& workers, int64_t count, int64_t per_task, Visit visit) {
   ParallelFor(workers, CeilDiv(count, per_task), [&](int64_t task) {
@@ -37,18 +30,6 @@ void ForRows(const Workers& workers, const char* table, int64_t row_bytes, const
   });
 }
 
-// Each thread keeps its scratch, which grows with the ids and never with a table.
-struct Scratch {
-  Buckets buckets;
-  Grouper grouper;
-  std::vector<float> row;
-};
-
-Scratch& OwnScratch() {
-  thread_local Scratch scratch;
-  return scratch;
-}
-
 }  // namespace
 
 std::vector<const KernelSet*> SupportedKernels() {
@@ -62,47 +43,6 @@ std::vector<const KernelSet*> SupportedKernels() {
   }
 #endif
   return sets;
-}
-
-void RunStep(const Workers& workers, const Rule& rule, const Step& step, const Ids& ids,
-             bool unique, int32_t* updated_ids) {
-  const auto run = [&](const Groups& groups, std::vector<float>& row) {
-    row.resize(step.width);
-    rule.run(step, groups, row.data());
-  };
-  const auto make_padding = [&](int64_t position) {
-    updated_ids[position] = -1;
-    std::fill_n(step.updates + position * step.width, step.width, 0.0f);
-  };
-  if (updated_ids) std::copy_n(ids.data, ids.count, updated_ids);
-  const int64_t per_task = IdsPerTask(4 * step.width);
-
-  if (unique) {
-    return ForRanges(workers, ids.count, per_task, [&](int64_t begin, int64_t end) {
-      Scratch& scratch = OwnScratch();
-      run(scratch.grouper.OneEach(ids, begin, end), scratch.row);
-      for (int64_t i = begin; updated_ids && i < end; ++i) {
-        if (!ids.IsListed(i)) make_padding(i);
-      }
-    });
-  }
-
-  Buckets& buckets = OwnScratch().buckets;
-  buckets.Deal(ids, CeilDiv(ids.count, per_task));
-  ParallelFor(workers, buckets.count(), [&](int64_t bucket) {
-    Scratch& scratch = OwnScratch();
-    const Groups groups = scratch.grouper.Group(buckets.begin(bucket), buckets.end(bucket));
-    run(groups, scratch.row);
-    for (uint32_t group = 0; updated_ids && group < groups.count; ++group) {
-      for (uint32_t i = groups.starts[group] + 1; i < groups.starts[group + 1]; ++i) {
-        make_padding(groups.positions[i]);
-      }
-    }
-  });
-  const int64_t padding = buckets.count();
-  for (const Entry* e = buckets.begin(padding); updated_ids && e < buckets.end(padding); ++e) {
-    make_padding(e->position);
-  }
 }
 
 void GatherRows(const Workers& workers, const char* table, int64_t row_bytes, const Ids& ids,

@@ -11,10 +11,14 @@ constexpr int64_t kLineBytes = 64;
 constexpr int64_t kMaxPrefetchBytes = 1024;
 
 inline void PrefetchRow(const char* rows, int64_t row, int64_t row_bytes) {
+  // GCC deletes calls of a function that does nothing but prefetch.
+  asm volatile("");
   const char* start = rows + row * row_bytes;
+  __builtin_prefetch(start);
+  // XLA aligns arrays to lines, so most short rows lie within one.
+  if (row_bytes <= kLineBytes && (row_bytes & (row_bytes - 1)) == 0) return;
   const int64_t bytes = row_bytes < kMaxPrefetchBytes ? row_bytes : kMaxPrefetchBytes;
-  if (bytes == 0) return;
-  for (int64_t at = 0; at < bytes; at += kLineBytes) __builtin_prefetch(start + at);
+  for (int64_t at = kLineBytes; at < bytes; at += kLineBytes) __builtin_prefetch(start + at);
   if (bytes % kLineBytes) __builtin_prefetch(start + bytes - 1);
 }
 

@@ -45,13 +45,13 @@ class Row {
     int64_t column_;
   };
 
-  Row(const Step& step, int32_t id, const float* gradient, uint32_t position)
+  Row(const Step& step, Entry entry, const float* gradient)
       : step_(step),
-        id_(id),
+        id_(entry.row),
         gradient_(gradient),
-        update_(step.updates ? step.updates + position * step.width : nullptr),
-        table_(step.table, id, step.stochastic),
-        slots_{{step.slots[0], id, step.stochastic}, {step.slots[1], id, step.stochastic}} {}
+        update_(step.updates ? step.updates + entry.position * step.width : nullptr),
+        table_(step.table, id_, step.stochastic),
+        slots_{{step.slots[0], id_, step.stochastic}, {step.slots[1], id_, step.stochastic}} {}
 
   template <typename Visit>
   void Each(Visit visit) const {
@@ -87,7 +87,7 @@ class Row {
 
  private:
   const Step& step_;
-  int32_t id_;
+  uint32_t id_;
   const float* gradient_;
   float* update_;
   StoredRow<Policy> table_;

@@ -1,0 +1,114 @@
+// One optimizer step. Rows that repeat go first, part by part. The others follow
+// in the order listed, so that their gradients are read as one stream.
+#include <algorithm>
+#include <atomic>
+#include <thread>
+
+#include "operations.h"
+
+namespace sparse_optax {
+namespace {
+
+// How the id at a position is listed.
+enum Listing : uint8_t { kOnce, kFirst, kLater };
+
+// Each thread keeps its scratch, which grows with the ids and never with a table.
+struct Scratch {
+  Parts parts;
+  Reused<Listing> listing;
+  Reused<Entry> entries;
+  RepeatFinder finder;
+  Reused<float> sums;
+};
+
+Scratch& OwnScratch() {
+  thread_local Scratch scratch;
+  return scratch;
+}
+
+// Every part scans all ids, so there are no more than threads and caches need.
+int PartCount(const Workers& workers, int64_t num_ids, int64_t num_ranges) {
+  const int64_t enough = std::max(2 * workers.count, std::min<int64_t>(num_ids / 8192, 32));
+  return static_cast<int>(std::min<int64_t>({num_ranges, enough, Parts::kMaxCount}));
+}
+
+class StepTasks {
+ public:
+  StepTasks(const KernelSet& kernels, const Rule& rule, const Step& step, const Ids& ids,
+            int num_parts, int32_t* updated_ids)
+      : kernels_(kernels),
+        rule_(rule),
+        step_(step),
+        ids_(ids),
+        updated_ids_(updated_ids),
+        parts_(OwnScratch().parts),
+        listing_(OwnScratch().listing.AtLeast(ids.count)),
+        unmarked_parts_(num_parts) {
+    std::fill_n(listing_, ids.count, kOnce);
+    if (num_parts) parts_.Assign(ids, num_parts);
+  }
+
+  void StepRepeated(int part) {
+    Scratch& scratch = OwnScratch();
+    const Repeats repeats = MarkRepeats(part, scratch);
+    float* sums = scratch.sums.AtLeast(repeats.firsts.count * step_.width);
+    kernels_.sum_repeats(step_, repeats, sums);
+    rule_.run(step_, repeats.firsts, true, sums);
+  }
+
+  void StepSingles(int64_t begin, int64_t end) {
+    while (unmarked_parts_.load(std::memory_order_acquire)) std::this_thread::yield();
+    Scratch& scratch = OwnScratch();
+    Entry* singles = scratch.entries.AtLeast(end - begin);
+    uint32_t count = 0;
+    for (int64_t i = begin; i < end; ++i) {
+      singles[count] = {static_cast<uint32_t>(ids_.data[i]), static_cast<uint32_t>(i)};
+      count += ids_.IsListed(i) & (listing_[i] == kOnce);
+    }
+    rule_.run(step_, {singles, count}, false, scratch.sums.AtLeast(step_.width));
+    for (int64_t i = begin; updated_ids_ && i < end; ++i) {
+      const bool has_update = ids_.IsListed(i) && listing_[i] != kLater;
+      updated_ids_[i] = has_update ? ids_.data[i] : -1;
+      if (!has_update) std::fill_n(step_.updates + i * step_.width, step_.width, 0.0f);
+    }
+  }
+
+ private:
+  Repeats MarkRepeats(int part, Scratch& scratch) {
+    // Also if memory runs out, or the other tasks would wait for ever.
+    struct Done {
+      std::atomic<int>& left;
+      ~Done() { left.fetch_sub(1, std::memory_order_release); }
+    } done{unmarked_parts_};
+    const Repeats repeats = scratch.finder.Find(parts_.Select(part, scratch.entries));
+    for (Entry entry : repeats.firsts) listing_[entry.position] = kFirst;
+    for (Entry entry : repeats.later) listing_[entry.position] = kLater;
+    return repeats;
+  }
+
+  const KernelSet& kernels_;
+  const Rule& rule_;
+  const Step& step_;
+  const Ids ids_;
+  int32_t* const updated_ids_;
+  Parts& parts_;
+  Listing* const listing_;
+  std::atomic<int> unmarked_parts_;
+};
+
+}  // namespace
+
+void RunStep(const Workers& workers, const KernelSet& kernels, const Rule& rule,
+             const Step& step, const Ids& ids, bool unique, int32_t* updated_ids) {
+  const int64_t per_range = IdsPerTask(4 * step.width);
+  const int64_t num_ranges = CeilDiv(ids.count, per_range);
+  const int num_parts = unique ? 0 : PartCount(workers, ids.count, CeilDiv(num_ranges, 2));
+  StepTasks tasks(kernels, rule, step, ids, num_parts, updated_ids);
+  ParallelFor(workers, num_parts + num_ranges, [&](int64_t task) {
+    if (task < num_parts) return tasks.StepRepeated(static_cast<int>(task));
+    const int64_t begin = (task - num_parts) * per_range;
+    tasks.StepSingles(begin, std::min(ids.count, begin + per_range));
+  });
+}
+
+}  // namespace sparse_optax
