@@ -1,6 +1,8 @@
 // The loops over rows. Compiled once per instruction set, as KERNEL_SET.
 #include "kernels.h"
 
+#include <type_traits>
+
 #include "prefetch.h"
 #include "row.h"
 #include "rules.h"
@@ -64,9 +66,17 @@ __attribute__((flatten)) void SumRepeats(const Step& shared, const Repeats& shar
   });
 }
 
-template <typename R, typename Policy>
-__attribute__((flatten, noinline)) void StepRows(const Step step, Span<Entry> entries,
-                                                 bool are_summed, float* scratch) {
+// The usual step writes the table, rounds stochastically and emits nothing. It is
+// compiled apart, without the branches for the others.
+template <typename R, typename Policy, bool kIsUsual>
+__attribute__((flatten, noinline)) void StepRows(Step step, Span<Entry> entries, bool are_summed,
+                                                 float* scratch) {
+  if constexpr (kIsUsual) {
+    step.write_table = true;
+    if constexpr (!std::is_same_v<Policy, FixedType<Type::kFloat32>>) step.stochastic = true;
+    step.round_updates = false;
+    step.updates = nullptr;
+  }
   const auto hyper = Read<typename R::Hyper>(step.hyper);
   const Array& values = step.values;
   const auto prefetch = [&](Entry entry) {
@@ -95,14 +105,18 @@ __attribute__((flatten, noinline)) void StepRows(const Step step, Span<Entry> en
 
 template <typename R>
 void RunRule(const Step& step, Span<Entry> rows, bool are_summed, float* scratch) {
-  const auto run = [&](auto policy) {
-    StepRows<R, decltype(policy)>(step, rows, are_summed, scratch);
-  };
   const Type type = step.table.data ? step.table.type : step.slots[0].type;
   for (int i = 0; i < R::kSlots - R::kLastSlotIsPerRow; ++i) {
-    if (step.slots[i].type != type) return run(AnyType());
+    if (step.slots[i].type == type) continue;
+    return StepRows<R, AnyType, false>(step, rows, are_summed, scratch);
   }
-  WithFixedType(type, run);
+  const bool is_usual = step.write_table && !step.updates &&
+                        (step.stochastic || type == Type::kFloat32);
+  WithFixedType(type, [&](auto policy) {
+    using Policy = decltype(policy);
+    (is_usual ? StepRows<R, Policy, true> : StepRows<R, Policy, false>)(step, rows, are_summed,
+                                                                       scratch);
+  });
 }
 
 template <typename R>

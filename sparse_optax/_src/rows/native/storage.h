@@ -51,9 +51,9 @@ struct Storage<Type::kBfloat16, L> {
   static Floats Round(Floats x, const uint32_t* row_key, int64_t column) {
     const Bits size = Bits(x) & 0x7fffffff;
     const Bits noise = row_key ? Noise<L>(*row_key, column) : 0x7fff + (size >> 16 & 1);
-    // The minimum saturates; the maximum restores infinities and NaN.
-    const Bits rounded = Max(size, Min(size + noise, Bits{} + 0x7f7fffff));
-    return Floats(((Bits(x) ^ size) | rounded) & 0xffff0000);
+    // Without noise, large values saturate, and infinities and NaN stay what they are.
+    const Bits can_grow = Bits(typename L::Ints(size) < 0x7f7f0000);
+    return Floats((Bits(x) + (noise & can_grow)) & 0xffff0000);
   }
   static void Store(char* row, int64_t column, Floats x) {
     Write(row + 2 * column, L::Narrow(Bits(x) >> 16));
