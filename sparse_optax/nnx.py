@@ -100,7 +100,8 @@ def sparsify(step: Callable) -> Callable:
         ...     optimizer.update(model, nnx.grad(lambda m: m(ids).sum())(model))
         >>> ones = nnx.initializers.ones
         >>> model = nnx.Embed(3, 1, embedding_init=ones, rngs=nnx.Rngs(0))
-        >>> step(model, nnx.Optimizer(model, so.sgd(0.5), wrt=nnx.Param), jnp.array([1]))
+        >>> optimizer = nnx.Optimizer(model, so.sgd(0.5), wrt=nnx.Param)
+        >>> step(model, optimizer, jnp.array([1]))
         >>> print(model.embedding[:, 0])
         [1.  0.5 1. ]
     """

@@ -73,7 +73,7 @@ def mixed_params(dtype=jnp.float32):
 
 
 def mixed_grads(step, dtype=jnp.float32):
-    """For `mixed_params`: repeats, padding that holds NaN, and rows 8 to 11 unlisted."""
+    """For `mixed_params`: repeats, padding that holds NaN; rows 8 to 11 unlisted."""
     rng = np.random.default_rng(100 + step)
     ids = rng.integers(0, 8, (2, 5))
     ids[0, :2], ids[1, 2] = ids[1, 0], -1

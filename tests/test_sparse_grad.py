@@ -167,5 +167,5 @@ def test_stock_code_raises(misuse):
     errors = (TypeError, ValueError, NotImplementedError)
     with pytest.raises(errors):
         misuse(example())
-    with pytest.raises(errors, match="sparse_optax|SparseGrad"):
+    with pytest.raises(errors, match=r"sparse_optax|SparseGrad"):
         jax.jit(misuse)(example())

@@ -22,7 +22,7 @@ _STATE = {
 }
 
 with tempfile.TemporaryDirectory() as _folder:
-    _flags = "-O3 -march=native -fopenmp -shared -fPIC -o".split()
+    _flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC", "-o"]
     _source = pathlib.Path(__file__).with_suffix(".cc")
     subprocess.run(["c++", _source, *_flags, f"{_folder}/floor.so"], check=True)
     _touch_rows = ctypes.CDLL(f"{_folder}/floor.so").touch_rows

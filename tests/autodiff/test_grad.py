@@ -6,6 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
+
+import sparse_optax as so
 from gradient_checks import (
     assert_close,
     checked_grad,
@@ -13,9 +16,6 @@ from gradient_checks import (
     quick_jit,
     temporary_bytes,
 )
-from jax import lax
-
-import sparse_optax as so
 from sparse_optax._src import sparse_grad
 
 TABLE = normal(11, 3)

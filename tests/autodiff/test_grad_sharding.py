@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from gradient_checks import assert_close, largest_collective, normal, quick_jit
 from jax import P
 from jax.sharding import AxisType
 
 import sparse_optax as so
+from gradient_checks import assert_close, largest_collective, normal, quick_jit
 
 ROWS = 4096
 TABLE = normal(ROWS, 4)

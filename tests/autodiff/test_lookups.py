@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-import recorded
-from gradient_checks import assert_close, checked_grad, normal, quick_jit
 from jax.experimental import checkify
 
+import recorded
 import sparse_optax as so
+from gradient_checks import assert_close, checked_grad, normal, quick_jit
 
 TABLE = normal(6, 3)
 BAGS = np.array([[1, 5, 1], [-1, -7, -1], [-1, 0, 2]])

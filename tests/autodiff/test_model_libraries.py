@@ -8,10 +8,10 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from gradient_checks import assert_close, checked_grad, normal
 
 import sparse_optax as so
 import sparse_optax.nnx
+from gradient_checks import assert_close, checked_grad, normal
 
 IDS = np.array([[1, 4, 9], [-1, 0, 7]], np.int32)
 
@@ -49,7 +49,7 @@ class TestFlaxEmbed:
 
     def test_attend_warns_with_the_users_line(self, make):
         params, layer = make(11, None)
-        with pytest.warns(so.DenseGradientWarning, match="embedding.*test_model_lib"):
+        with pytest.warns(so.DenseGradientWarning, match=r"embedding.*test_model_lib"):
             grads = checked_grad(
                 lambda p: score(layer(p).attend(layer(p)(IDS))), params
             )

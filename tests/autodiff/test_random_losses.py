@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from gradient_checks import checked_grad, normal
 from jax import lax
 
 import sparse_optax as so
+from gradient_checks import checked_grad, normal
 
 TABLES = {"a": normal(9, 2, seed=1), "b": normal(9, 2, seed=2), "c": normal(7, seed=3)}
 

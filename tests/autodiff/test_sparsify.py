@@ -9,9 +9,9 @@ import numpy as np
 import optax
 import pytest
 from flax.training.train_state import TrainState
-from gradient_checks import assert_close, normal, quick_jit, temporary_bytes
 
 import sparse_optax as so
+from gradient_checks import assert_close, normal, quick_jit, temporary_bytes
 
 PARAMS = {"table": normal(5000, 8), "scale": normal(8, seed=1)}
 BATCHES = np.array([[[1, 4, 1], [9, 0, 7]], [[4, 2, 2], [3, 3, 8]]], np.int32)

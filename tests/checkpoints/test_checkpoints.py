@@ -11,8 +11,8 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from saved_runs import RUNS, advance, fresh
 
+from saved_runs import RUNS, advance, fresh
 from support import assert_same_bits, jitted_step
 
 RELEASED = pathlib.Path(__file__).parent / "released"

@@ -124,5 +124,5 @@ def test_other_misuse():
     with pytest.raises(ValueError, match="found 0 Adagrad states"):
         so.adagrad_effective_lr(so.adam(0.1).init(PARAMS), 0.1)
     tx = so.sgd(0.1, weight_decay=0.1, weight_decay_mask={"users": True})
-    with pytest.raises(ValueError, match="weight_decay_mask.*no prefix"):
+    with pytest.raises(ValueError, match=r"weight_decay_mask.*no prefix"):
         tx.update(sparse(), tx.init(PARAMS), PARAMS)

@@ -92,9 +92,9 @@ def test_a_later_stage_does_not_change_the_bits():
 def test_a_rounded_update_refuses_to_be_scaled():
     table, grad = jnp.ones(2, "bfloat16"), so.SparseGrad([0], [1.0], 2)
     tx = optax.chain(so.sgd(0.1), so.lazy(optax.scale(0.1)))
-    with pytest.raises(ValueError, match="already rounded.*sparse_optax.chain"):
+    with pytest.raises(ValueError, match=r"already rounded.*sparse_optax.chain"):
         train(tx, table, [grad])
-    with pytest.raises(ValueError, match="cannot round it.*sparse_optax.chain"):
+    with pytest.raises(ValueError, match=r"cannot round it.*sparse_optax.chain"):
         train(so.lazy(optax.chain(optax.clip(1.0), so.sgd(0.1))), table, [grad])
     tx = optax.chain(so.sgd(0.5), so.stochastic_round())
     assert train(tx, table, [grad])[0].tolist() == [0.5, 1]

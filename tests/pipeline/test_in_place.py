@@ -75,7 +75,7 @@ def test_takes_static_and_keyword_arguments():
 
 
 def test_needs_a_jitted_function():
-    with pytest.raises(TypeError, match="jax.jit"):
+    with pytest.raises(TypeError, match=r"jax.jit"):
         so.assert_in_place(good, *ARGUMENTS)
 
 

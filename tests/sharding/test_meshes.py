@@ -156,11 +156,28 @@ def test_inside_shard_map(name, layout):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("layout", ["replicated", "rows"])
+@pytest.mark.parametrize("layout", ["replicated", "rows", "both"])
 def test_same_bits_inside_shard_map(layout, backend):
     with on_backend(backend):
         result = shard_map_run("nesterov_sgd", layout, "bfloat16")
     assert_same_bits(result, single_device("nesterov_sgd", "bfloat16"))
+
+
+@pytest.mark.parametrize("name", ["with_lars", "max_row_norm", "wngrad"])
+def test_devices_with_models_of_their_own_share_no_norms(name):
+    tx, tables = OPTIMIZERS[name](), 3 * normal(0, 2, 5, 3)
+    grad = so.SparseGrad([1, 3], normal(1, 2, 3), 5)
+    step = lambda table, state: so.apply_gradients(tx, grad, state, table)
+
+    def on_own_device(*run):
+        result = step(*jax.tree.map(lambda x: x[0], run))
+        return jax.tree.map(lambda x: x[None], result)
+
+    specs = dict(mesh=make_mesh((2, 1)), in_specs=P("a"), out_specs=P("a"))
+    run = tables, jax.vmap(tx.init)(tables)
+    assert_close(
+        jax.jit(jax.shard_map(on_own_device, **specs))(*run), jax.vmap(step)(*run)
+    )
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
@@ -176,7 +193,7 @@ def test_pmean_gathers_ids_and_averages_values(check_vma):
     assert_close(dense, values.reshape(4, -1, WIDTH).mean(0))
 
 
-def compiled_step(tx, devices, rows, kind=AxisType.Auto, state_spec=None):
+def sharded_arguments(tx, devices, rows, kind=AxisType.Auto, state_spec=None):
     mesh = make_mesh((devices, 1), kind)
 
     def on_mesh(x, spec=None):
@@ -190,9 +207,14 @@ def compiled_step(tx, devices, rows, kind=AxisType.Auto, state_spec=None):
     state = jax.tree.map(
         lambda x: on_mesh(x, state_spec), jax.eval_shape(tx.init, table)
     )
-    arguments = on_mesh(table), state, *map(on_mesh, batch(0))
-    with entering(mesh):
-        return make_step(tx).lower(*arguments).compile(), arguments
+    return on_mesh(table), state, *map(on_mesh, batch(0))
+
+
+def compiled_step(tx, devices, rows, kind):
+    with entering(make_mesh((devices, 1), kind)):
+        return (
+            make_step(tx).lower(*sharded_arguments(tx, devices, rows, kind)).compile()
+        )
 
 
 def collective_bytes(compiled):
@@ -211,7 +233,7 @@ def collective_bytes(compiled):
 @pytest.mark.parametrize("devices", [2, 4, 8])
 def test_bytes_moved_follow_the_formula_whatever_the_rows(devices, kind):
     small, large = (
-        compiled_step(so.rowwise_adagrad(0.1), devices, rows, kind)[0]
+        compiled_step(so.rowwise_adagrad(0.1), devices, rows, kind)
         for rows in (8000, 8_000_000)
     )
     for compiled in (small, large):
@@ -223,13 +245,33 @@ def test_bytes_moved_follow_the_formula_whatever_the_rows(devices, kind):
     assert share <= memory.argument_size_in_bytes < share + 4096
 
 
+@each_kind
+@pytest.mark.parametrize("devices", [2, 4, 8])
+def test_bytes_moved_by_a_whole_step(devices, kind):
+    tx = so.rowwise_adagrad(0.1)
+
+    def step(table, state, ids, targets):
+        loss = lambda table: jnp.sum((so.lookup(table, ids) - targets) ** 2)
+        return so.apply_gradients(tx, so.grad(loss)(table), state, table)
+
+    step = jax.jit(step, donate_argnums=(0, 1))
+    with entering(make_mesh((devices, 1), kind)):
+        compiled = step.lower(
+            *sharded_arguments(tx, devices, 8_000_000, kind)
+        ).compile()
+    assert collective_bytes(compiled) == {
+        "all-gather": IDS * (8 + 4 * WIDTH),
+        "all-reduce": IDS * 4 * WIDTH,
+    }
+
+
 def test_assert_in_place_reports_a_gathered_table():
     tx, mesh = so.rowwise_adagrad(0.1), make_mesh((4, 1))
-    _, arguments = compiled_step(tx, 4, ROWS)
+    arguments = sharded_arguments(tx, 4, ROWS)
     gathering = jax.jit(make_step(tx), out_shardings=NamedSharding(mesh, P()))
-    with pytest.raises(AssertionError, match="all-gather.*between devices"):
+    with pytest.raises(AssertionError, match=r"all-gather.*between devices"):
         so.assert_in_place(gathering, *arguments)
-    _, arguments = compiled_step(tx, 4, ROWS, state_spec=P())
+    arguments = sharded_arguments(tx, 4, ROWS, state_spec=P())
     with pytest.raises(AssertionError, match=r"accumulator.*sharding"):
         so.assert_in_place(make_step(tx), *arguments)
 

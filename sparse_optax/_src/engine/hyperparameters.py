@@ -35,9 +35,8 @@ def check_range(
     above = number >= low if ends[0] == "[" else number > low
     below = number <= high if ends[1] == "]" else number < high
     if not (above and below):
-        raise ValueError(
-            f"{name} is {number:g}, but must lie in {ends[0]}{low:g}, {high:g}{ends[1]}."
-        )
+        interval = f"{ends[0]}{low:g}, {high:g}{ends[1]}"
+        raise ValueError(f"{name} is {number:g}, but must lie in {interval}.")
 
 
 def check_non_negative(**values: Any) -> None:

@@ -67,8 +67,8 @@ def adapt_learning_rate(
     """
     if isinstance(direction, interception.RoundingStage):
         raise TypeError(
-            "adapt_learning_rate got a whole optimizer, whose sign would make it climb. "
-            "Pass a direction, such as sparse_optax.scale_by_adam()."
+            "adapt_learning_rate got a whole optimizer, whose sign would make it "
+            "climb. Pass a direction, such as sparse_optax.scale_by_adam()."
         )
     hp.check_range("initial_learning_rate", initial_learning_rate)
     hp.check_range("lr_alpha", lr_alpha, -math.inf, ends="()")

@@ -65,7 +65,7 @@ def whole_writes(
             return None
         if instruction.callee:
             body = computations[instruction.callee]
-            # The CPU compiler wraps a bfloat16 slice update in casts that it never runs.
+            # On the CPU, a bfloat16 slice update has casts that are never run.
             if any(i.opcode == "dynamic-update-slice" for i in body):
                 body = [i for i in body if i.opcode != "convert"]
             return next(filter(None, map(culprit, reversed(body))), None)

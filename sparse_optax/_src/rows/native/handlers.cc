@@ -106,8 +106,8 @@ const Rule& RuleNamed(std::string_view name) {
 ffi::Error StepImpl(ffi::ThreadPool pool, IdBuffer id_buffer, ffi::AnyBuffer value_buffer,
                     ffi::Buffer<ffi::F32> hyper, ffi::Buffer<ffi::U32> keys,
                     ffi::RemainingArgs arrays, ffi::RemainingRets results,
-                    std::string_view rule_name, bool unique, bool has_table,
-                    bool write_table, bool emit, bool round_updates) {
+                    std::string_view rule_name, bool unique, bool has_table, bool write_table,
+                    bool emit, bool round_updates) {
   return Guarded([&] {
     const Rule& rule = RuleNamed(rule_name);
     const size_t num_slots = rule.num_slots;
@@ -187,13 +187,14 @@ ffi::Error ScatterImpl(ffi::ThreadPool pool, ffi::AnyBuffer table_buffer, IdBuff
   });
 }
 
-ffi::Error PoolImpl(ffi::ThreadPool pool, ffi::AnyBuffer table_buffer,
-                    ffi::BufferR2<ffi::S32> bags, ffi::Result<ffi::AnyBuffer> result) {
+ffi::Error PoolImpl(ffi::ThreadPool pool, ffi::AnyBuffer table_buffer, ffi::BufferR2<ffi::S32> bags,
+                    ffi::Result<ffi::AnyBuffer> result) {
   return Guarded([&] {
     const Rows table(table_buffer), sums = Fresh(*result);
     Require(sums.Is(ffi::F32, bags.dimensions()[0], table.width), "a float32 row per bag");
-    const Pooling pooling = {table.AsFloats(),  table.count,          table.width,
-                             bags.typed_data(), bags.dimensions()[1], reinterpret_cast<float*>(sums.data)};
+    const Pooling pooling = {table.AsFloats(),     table.count,
+                             table.width,          bags.typed_data(),
+                             bags.dimensions()[1], reinterpret_cast<float*>(sums.data)};
     PoolRows(WorkersOf(pool), Kernels(), pooling, sums.count);
   });
 }
@@ -227,9 +228,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     sparse_optax_scatter, ScatterImpl,
     BindTable().Arg<IdBuffer>().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    sparse_optax_pool, PoolImpl,
-    BindTable().Arg<ffi::BufferR2<ffi::S32>>().Ret<ffi::AnyBuffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sparse_optax_pool, PoolImpl,
+                              BindTable().Arg<ffi::BufferR2<ffi::S32>>().Ret<ffi::AnyBuffer>());
 
 // Changes with the operands of any handler; `library.py` has its twin.
 extern "C" int sparse_optax_interface_version() { return 1; }

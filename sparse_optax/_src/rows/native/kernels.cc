@@ -96,11 +96,10 @@ __attribute__((flatten, noinline)) void StepRows(Step step, Span<Entry> entries,
                   [&](auto type) { Accumulate<false>(type, values, from, step.width, scratch); });
     return scratch;
   };
-  const int64_t bytes = values.row_bytes + step.table.row_bytes + step.slots[0].row_bytes +
-                        step.slots[1].row_bytes;
-  ForEntries(entries, bytes, prefetch, [&](uint32_t i) {
-    R::Apply(hyper, Row<Policy>(step, entries.data[i], gradient(i)));
-  });
+  const int64_t bytes =
+      values.row_bytes + step.table.row_bytes + step.slots[0].row_bytes + step.slots[1].row_bytes;
+  ForEntries(entries, bytes, prefetch,
+             [&](uint32_t i) { R::Apply(hyper, Row<Policy>(step, entries.data[i], gradient(i))); });
 }
 
 template <typename R>
@@ -110,12 +109,12 @@ void RunRule(const Step& step, Span<Entry> rows, bool are_summed, float* scratch
     if (step.slots[i].type == type) continue;
     return StepRows<R, AnyType, false>(step, rows, are_summed, scratch);
   }
-  const bool is_usual = step.write_table && !step.updates &&
-                        (step.stochastic || type == Type::kFloat32);
+  const bool is_usual =
+      step.write_table && !step.updates && (step.stochastic || type == Type::kFloat32);
   WithFixedType(type, [&](auto policy) {
     using Policy = decltype(policy);
     (is_usual ? StepRows<R, Policy, true> : StepRows<R, Policy, false>)(step, rows, are_summed,
-                                                                       scratch);
+                                                                        scratch);
   });
 }
 

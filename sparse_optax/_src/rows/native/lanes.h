@@ -57,8 +57,7 @@ struct Lanes {
   using Halves = typename VectorOf<uint16_t, N>::type;
 
   static Bits Iota() {
-    constexpr uint32_t kIota[16] = {0, 1, 2,  3,  4,  5,  6,  7,
-                                    8, 9, 10, 11, 12, 13, 14, 15};
+    constexpr uint32_t kIota[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return Read<Bits>(kIota);
   }
 

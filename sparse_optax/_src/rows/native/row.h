@@ -55,9 +55,8 @@ class Row {
 
   template <typename Visit>
   void Each(Visit visit) const {
-    ForColumns(step_.width, [&](auto lanes, int64_t column) {
-      visit(Columns<decltype(lanes)>(*this, column));
-    });
+    ForColumns(step_.width,
+               [&](auto lanes, int64_t column) { visit(Columns<decltype(lanes)>(*this, column)); });
   }
 
   template <typename Of>

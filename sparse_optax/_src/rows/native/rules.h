@@ -41,9 +41,7 @@ struct Sgd : WithSlots<0> {
 
   template <typename Row>
   static void Apply(const Hyper& h, const Row& row) {
-    row.Each([&](auto at) {
-      at.Finish(-h.learning_rate * at.DecayedGradient(h.weight_decay));
-    });
+    row.Each([&](auto at) { at.Finish(-h.learning_rate * at.DecayedGradient(h.weight_decay)); });
   }
 };
 

@@ -98,8 +98,8 @@ class StepTasks {
 
 }  // namespace
 
-void RunStep(const Workers& workers, const KernelSet& kernels, const Rule& rule,
-             const Step& step, const Ids& ids, bool unique, int32_t* updated_ids) {
+void RunStep(const Workers& workers, const KernelSet& kernels, const Rule& rule, const Step& step,
+             const Ids& ids, bool unique, int32_t* updated_ids) {
   const int64_t per_range = IdsPerTask(4 * step.width);
   const int64_t num_ranges = CeilDiv(ids.count, per_range);
   const int num_parts = unique ? 0 : PartCount(workers, ids.count, CeilDiv(num_ranges, 2));

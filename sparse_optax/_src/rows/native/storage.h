@@ -33,9 +33,7 @@ template <typename L>
 struct Storage<Type::kFloat32, L> {
   using Floats = typename L::Floats;
 
-  static Floats Load(const char* row, int64_t column) {
-    return Read<Floats>(row + 4 * column);
-  }
+  static Floats Load(const char* row, int64_t column) { return Read<Floats>(row + 4 * column); }
   static Floats Round(Floats x, const uint32_t*, int64_t) { return x; }
   static void Store(char* row, int64_t column, Floats x) { Write(row + 4 * column, x); }
 };

@@ -1,0 +1,223 @@
+// Random operations on exactly sized arrays, for the sanitizers to watch. Each must
+// give the same bytes on one thread and on several, and with every instruction set.
+// The Python tests hold the results to the rules.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "huge_pages.h"
+#include "operations.h"
+
+namespace sparse_optax {
+namespace {
+
+using Bytes = std::vector<char>;
+
+std::mt19937 random_bits(0);
+int trial = 0;
+
+int64_t Below(int64_t limit) { return random_bits() % limit; }
+
+template <typename T>
+T OneOf(std::initializer_list<T> choices) {
+  return choices.begin()[Below(choices.size())];
+}
+
+void Expect(bool holds, const char* what) {
+  if (holds) return;
+  std::fprintf(stderr, "Trial %d: expected %s.\n", trial, what);
+  std::exit(1);
+}
+
+class Threads {
+ public:
+  ~Threads() {
+    for (std::thread& thread : threads_) thread.join();
+  }
+  Workers Some(int64_t count) {
+    return {count, [this](std::function<void()> work) { threads_.emplace_back(work); }};
+  }
+
+ private:
+  std::vector<std::thread> threads_;
+};
+
+struct Matrix {
+  // Small multiples of 1/8, whose sums of squares are exact in any order.
+  Matrix(int64_t rows, int64_t width, Type type)
+      : type(type), row_bytes(width * (type == Type::kFloat32 ? 4 : 2)), bytes(rows * row_bytes) {
+    constexpr float kFloats[] = {0, 0.125f, 0.5f, 1};
+    constexpr uint16_t kBfloat16[] = {0, 0x3e00, 0x3f00, 0x3f80};
+    constexpr uint16_t kFloat16[] = {0, 0x3000, 0x3800, 0x3c00};
+    for (int64_t i = 0; i < rows * width; ++i) {
+      if (type == Type::kFloat32) {
+        std::memcpy(&bytes[4 * i], kFloats + Below(4), 4);
+      } else {
+        std::memcpy(&bytes[2 * i], (type == Type::kFloat16 ? kFloat16 : kBfloat16) + Below(4), 2);
+      }
+    }
+  }
+
+  Array AsArray() { return {bytes.data(), type, row_bytes, 7}; }
+
+  bool HasRowOf(const Matrix& other, int64_t row, int64_t other_row) const {
+    return std::equal(bytes.begin() + row * row_bytes, bytes.begin() + (row + 1) * row_bytes,
+                      other.bytes.begin() + other_row * row_bytes);
+  }
+
+  Type type;
+  int64_t row_bytes;
+  Bytes bytes;
+};
+
+Type AnyType() { return OneOf({Type::kFloat32, Type::kBfloat16, Type::kFloat16}); }
+
+struct Batch {
+  int64_t num_rows = OneOf({0, 1, 7, 300, 5000});
+  int64_t width = OneOf({0, 1, 3, 8, 13, 16, 29, 64});
+  int64_t bag_size = OneOf({1, 1, 3});
+  int64_t num_bags = OneOf({0, 1, 65, 700, 2500});
+  bool unique = Below(4) == 0;
+  std::vector<int32_t> list = std::vector<int32_t>(num_bags * bag_size);
+
+  Batch() {
+    const int64_t stride = OneOf({0, 1, 1, 64});
+    for (size_t i = 0; i < list.size(); ++i) {
+      const int64_t id = unique ? list.size() - i - 1 : Below(num_rows + 2) * stride;
+      list[i] = Below(9) ? id : OneOf({-1, INT32_MIN, INT32_MAX, int32_t(num_rows)});
+    }
+  }
+
+  Ids ids() const { return {list.data(), static_cast<int64_t>(list.size()), num_rows}; }
+};
+
+struct Outcome {
+  std::vector<Matrix> arrays;  // the table, then the slots
+  std::vector<int32_t> updated_ids;
+  std::vector<float> updates;
+};
+
+void ExpectSame(const Outcome& a, const Outcome& b, const char* what) {
+  for (size_t i = 0; i < a.arrays.size(); ++i) Expect(a.arrays[i].bytes == b.arrays[i].bytes, what);
+  Expect(a.updated_ids == b.updated_ids && a.updates == b.updates, what);
+}
+
+void ExpectOnlyListedRows(const Batch& batch, const Outcome& before, const Outcome& after) {
+  std::vector<bool> is_seen(batch.num_rows);
+  for (size_t i = 0; i < batch.list.size(); ++i) {
+    const bool is_first = batch.ids().IsListed(i) && !is_seen[batch.list[i]];
+    if (is_first) is_seen[batch.list[i]] = true;
+    Expect(after.updated_ids.empty() || after.updated_ids[i] == (is_first ? batch.list[i] : -1),
+           "an update at the first position of each id");
+  }
+  for (int64_t row = 0; row < batch.num_rows; ++row) {
+    for (size_t i = 0; i < after.arrays.size() && !is_seen[row]; ++i) {
+      Expect(after.arrays[i].HasRowOf(before.arrays[i], row, row), "other rows unchanged");
+    }
+  }
+}
+
+void StressStep(const Batch& batch) {
+  const std::vector<const KernelSet*> sets = SupportedKernels();
+  const int rule_index = Below(sets[0]->num_rules);
+  const Rule& rule = sets[0]->rules[rule_index];
+  const Type type = AnyType();
+  Matrix values(batch.num_bags, batch.width, AnyType());
+  Outcome start;
+  for (int i = 0; i <= rule.num_slots; ++i) {
+    const bool is_per_row = rule.last_slot_is_per_row && i == rule.num_slots;
+    start.arrays.emplace_back(batch.num_rows, is_per_row ? 1 : batch.width,
+                              Below(4) ? type : AnyType());
+  }
+  if (Below(2)) {
+    // NaN equals nothing, so an update that is never written shows.
+    start.updated_ids.assign(batch.list.size(), -2);
+    start.updates.assign(batch.list.size() * batch.width, NAN);
+  }
+
+  Step step;
+  step.width = batch.width;
+  step.values = values.AsArray();
+  step.ids_per_value = batch.bag_size;
+  step.write_table = Below(4);
+  step.round_updates = !start.updated_ids.empty() && Below(2);
+  step.stochastic = Below(4);
+  std::fill_n(step.hyper, kMaxHyper, 0.5f);
+  const auto run = [&](const KernelSet& kernels, int64_t num_threads) {
+    Outcome end = start;
+    step.table = end.arrays[0].AsArray();
+    for (int i = 0; i < rule.num_slots; ++i) step.slots[i] = end.arrays[1 + i].AsArray();
+    step.updates = end.updates.data();
+    RunStep(Threads().Some(num_threads), kernels, kernels.rules[rule_index], step, batch.ids(),
+            batch.unique, end.updated_ids.data());
+    return end;
+  };
+
+  const Outcome baseline = run(*sets[0], 1);
+  ExpectOnlyListedRows(batch, start, baseline);
+  for (const KernelSet* kernels : sets) {
+    const Outcome alone = run(*kernels, 1);
+    ExpectSame(run(*kernels, OneOf({2, 3, 8})), alone, "the same step on any number of threads");
+    // A row's mean is summed in an order that depends on the vector width.
+    const bool sums_exactly = batch.list.size() < 200 || batch.unique;
+    if (!rule.last_slot_is_per_row || sums_exactly) {
+      ExpectSame(alone, baseline, "the same step with every instruction set");
+    }
+  }
+}
+
+void StressMoves(const Batch& batch) {
+  Threads threads;
+  const Ids ids = batch.ids();
+  Matrix table(batch.num_rows, batch.width, AnyType()), rows(ids.count, batch.width, table.type);
+  if (batch.unique) {
+    ScatterRows(threads.Some(3), table.bytes.data(), table.row_bytes, ids, rows.bytes.data());
+  } else {
+    GatherRows(threads.Some(3), table.bytes.data(), table.row_bytes, ids, rows.bytes.data());
+  }
+  for (int64_t i = 0; i < ids.count; ++i) {
+    Expect(!ids.IsListed(i) || rows.HasRowOf(table, i, ids.data[i]), "each row in its place");
+  }
+
+  const auto pool = [&](const KernelSet& kernels, int64_t num_threads) {
+    std::vector<float> sums(batch.num_bags * batch.width, NAN);
+    PoolRows(threads.Some(num_threads), kernels,
+             {table.AsArray(), batch.num_rows, batch.width, ids.data, batch.bag_size, sums.data()},
+             batch.num_bags);
+    return sums;
+  };
+  const std::vector<float> baseline = pool(kBaselineKernels, 1);
+  for (const KernelSet* kernels : SupportedKernels()) {
+    Expect(pool(*kernels, 3) == baseline, "the same bags");
+  }
+}
+
+void StressHugePages() {
+  Bytes table(9 << 20, 1);
+  ParallelFor(Threads().Some(4), 200, [&](int64_t i) {
+    KeepInHugePages(table.data() + i % 2, table.size() - 1);
+    FillWithHugePages(table.data(), i << 15);
+  });
+  Expect(table == Bytes(table.size(), 1), "a table unchanged by its move to huge pages");
+}
+
+}  // namespace
+}  // namespace sparse_optax
+
+int main() {
+  using namespace sparse_optax;
+  for (; trial < 600; ++trial) {
+    const Batch batch;
+    StressStep(batch);
+    StressMoves(batch);
+  }
+  StressHugePages();
+  for (const KernelSet* kernels : SupportedKernels()) {
+    std::printf("%s: %d trials passed\n", kernels->instruction_set, trial);
+  }
+}
