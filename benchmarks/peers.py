@@ -42,8 +42,8 @@ class Environment:
             HOME.mkdir(exist_ok=True)
             with log.open("w") as output:
                 for command in (
-                    [self._base_python(), "-m", "venv", "--clear", folder],
-                    [python, "-m", "pip", "install", *self.requirements.split()],
+                    [self._base_python(), "-m", "venv", "--clear", str(folder)],
+                    [str(python), "-m", "pip", "install", *self.requirements.split()],
                 ):
                     if subprocess.run(command, stdout=output, stderr=output).returncode:
                         raise UnavailableError(f"its install failed; see {log}")

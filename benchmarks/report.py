@@ -28,8 +28,7 @@ class Table:
             )
 
     def __str__(self) -> str:
-        names = dict.fromkeys(itertools.chain(*self.rows))
-        names = [name for name in names if self.column(name)]
+        names = list(filter(self.column, dict.fromkeys(itertools.chain(*self.rows))))
         cells = [[_text(row.get(name)) for name in names] for row in self.rows]
         lines = map(_line, [names, ["---"] * len(names), *cells])
         notes = "".join(f"\n- {note}" for note in self.notes)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from benchmarks.race import Entry, Timing, Track
+from benchmarks.race import Entry, Track
 from benchmarks.report import Table, ratio
 from benchmarks.workload import Model
 
@@ -21,7 +21,7 @@ _NUM_IDS = 16_384
 
 def _race(
     track: Track, names: Sequence[str], model: Model, batches: Sequence[tuple]
-) -> list[dict[str, Timing | None]]:
+) -> list[dict]:
     """For each `(num_ids, kind)`, the timing of each contender."""
     timings = track.race([Entry(n, model, *batch) for n in names for batch in batches])
     return [

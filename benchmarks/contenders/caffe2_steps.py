@@ -67,7 +67,7 @@ class Caffe2(Contender):
     def prepare(self, ids: np.ndarray, values: np.ndarray) -> list[Callable]:
         workspace.SwitchWorkspace(self._name)
         workspace.FeedBlob("values", values[0])
-        steps = []
+        steps: list[Callable] = []
         for i, batch in enumerate(ids):
             workspace.FeedBlob(f"ids{i}", batch[0])
             workspace.FeedBlob(f"count{i}", np.array([self._steps + i], np.int64))

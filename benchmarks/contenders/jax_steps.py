@@ -33,8 +33,8 @@ def describe() -> str:
 
 
 def sparse_optimizer(model: Model) -> optax.GradientTransformation:
-    state = dict(accumulator_dtype=model.dtype)
-    moments = dict(mu_dtype=model.dtype, nu_dtype=model.dtype)
+    state: dict = dict(accumulator_dtype=model.dtype)
+    moments: dict = dict(mu_dtype=model.dtype, nu_dtype=model.dtype)
     return {
         "rowwise_adagrad": lambda: so.rowwise_adagrad(LEARNING_RATE, eps=EPS, **state),
         "adagrad": lambda: so.adagrad(LEARNING_RATE, eps=EPS, **state),
@@ -47,7 +47,7 @@ def sparse_optimizer(model: Model) -> optax.GradientTransformation:
 def loss(tables: list, ids: jax.Array, targets: jax.Array) -> jax.Array:
     bags = ids.reshape(*targets.shape[:2], -1)
     errors = (t[b].sum(1) - y for t, b, y in zip(tables, bags, targets, strict=True))
-    return sum(jnp.sum(error**2) for error in errors) / 2
+    return sum((jnp.sum(error**2) for error in errors), jnp.zeros(())) / 2
 
 
 class Sparse(Contender):
@@ -175,6 +175,6 @@ def compile_step(name: str, model: Model, num_ids: int) -> tuple[float, int]:
         contender = CONTENDERS[name](model)
         carry = jax.eval_shape(contender.start)
         start = time.perf_counter()
-        compiled = contender.jitted.lower(carry, ids, values).compile()
+        compiled: Any = contender.jitted.lower(carry, ids, values).compile()
         seconds.append(time.perf_counter() - start)
     return float(np.median(seconds)), compiled.memory_analysis().temp_size_in_bytes

@@ -44,7 +44,7 @@ _SEALED = define_prng_impl(
 def seal(ids: jax.Array) -> jax.Array:
     """Stores id + 1, so that `zeros_like` of the result is all padding."""
     data = (ids + 1).astype(jnp.uint32)[..., None]
-    return jax.random.wrap_key_data(data, impl=_SEALED)  # type: ignore[arg-type]
+    return jax.random.wrap_key_data(data, impl=_SEALED)
 
 
 @jax.jit

@@ -55,9 +55,10 @@ class Interpreter:
         def read(atom: Any) -> Any:
             if not isinstance(atom, jaxprs.Literal):
                 return env[atom]
-            if atom.aval.ndim or not _is_numeric(atom.aval):
+            aval: Aval = atom.aval
+            if aval.ndim or not _is_numeric(aval):
                 return atom.val
-            return Uniform(atom.aval, atom.val, np.asarray(atom.val, atom.aval.dtype))
+            return Uniform(aval, atom.val, np.asarray(atom.val, aval.dtype))
 
         returned = {v for v in jaxpr.outvars if not isinstance(v, jaxprs.Literal)}
         losses: list[Any] = []

@@ -8,7 +8,7 @@ import jax
 from jax.extend import core, source_info_util
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-Eqn: TypeAlias = core.JaxprEqn
+Eqn: TypeAlias = Any  # a `core.JaxprEqn`, whose annotations give avals no shape
 Literal: TypeAlias = core.Literal
 Primitive: TypeAlias = core.Primitive
 ShapedArray: TypeAlias = jax.core.ShapedArray

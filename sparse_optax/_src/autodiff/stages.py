@@ -143,7 +143,7 @@ class Attempt:
         call, layouts = eqn.params["call"], eqn.params["layouts"]
         found = tuple(map(_layout_of, operands[: len(layouts)]))
         self._found[call] = tuple(map(_covering, found, self._found.get(call, found)))
-        parts = []
+        parts: list[Any] = []
         for value, var, layout in itertools.zip_longest(operands, eqn.invars, layouts):
             parts += [value] if layout is None else _take_apart(value, var.aval, layout)
         return parts

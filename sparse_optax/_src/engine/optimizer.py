@@ -56,7 +56,7 @@ class WeightDecay:
     def applies_to(self, flat: list[Leaf], tree: Any, params: Any) -> list[bool]:
         if not ids.is_traced(self.rate) and float(self.rate) == 0:  # type: ignore[arg-type]
             return [False] * len(flat)
-        mask = True if self.mask is None else self.mask
+        mask: Any = True if self.mask is None else self.mask
         if leaves.is_function(mask):
             if flat:
                 leaves.require_params(flat[0], "weight_decay")

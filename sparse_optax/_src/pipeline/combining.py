@@ -37,7 +37,7 @@ def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExt
                 "parts. Make the state with this chain's `init`."
             )
         owed: round_last.Owed = {}
-        new_state = []
+        new_state: list[Any] = []
         for stage, own in zip(stages, state, strict=True):
             is_last = len(new_state) == len(stages) - 1
             if is_last and isinstance(stage, interception.RoundingStage):

@@ -53,7 +53,7 @@ class _Call:
     def __repr__(self) -> str:
         return type(self.op).__name__
 
-    def plan(self, kernels: xla.Kernels) -> tuple:
+    def plan(self, kernels: xla.Kernels) -> tuple[shards.PerShard, tuple, tuple]:
         def per_shard(shard: Shard, *operands: jax.Array) -> list[jax.Array]:
             results = self.op(Site(kernels, shard, self.wanted), *operands)
             return list(itertools.compress(results, self.wanted))

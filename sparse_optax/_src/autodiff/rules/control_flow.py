@@ -177,7 +177,7 @@ def _run_scan(
     stacked = frozenset(sums)
     carried = [i for i in range(num_carries) if i not in stacked]
 
-    def body(carry: dict[int, Any], slices: list[Any]) -> tuple:
+    def body(carry: dict[int, Any], slices: list[Any]) -> tuple[dict, Any]:
         inputs = [
             _carry_in(start, carry[i])
             if i in carry

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from sparse_optax._src.autodiff import jaxprs, placement, values
-from sparse_optax._src.autodiff.interpreter import Interpreter
+from sparse_optax._src.autodiff.interpreter import Interpreter, Rule
 from sparse_optax._src.autodiff.jaxprs import Aval, Eqn
 from sparse_optax._src.autodiff.rules import arithmetic
 from sparse_optax._src.autodiff.values import (
@@ -110,7 +110,7 @@ def _convert(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
     return None
 
 
-RULES = {
+RULES: dict[str, Rule] = {
     "broadcast_in_dim": _broadcast,
     "empty2": _empty,
     **dict.fromkeys(

@@ -11,7 +11,7 @@ from jax.lax import GatherScatterMode as Mode
 
 from sparse_optax._src import ids as ids_lib
 from sparse_optax._src.autodiff import jaxprs, placement, values
-from sparse_optax._src.autodiff.interpreter import Interpreter, Shape
+from sparse_optax._src.autodiff.interpreter import Interpreter, Rule, Shape
 from sparse_optax._src.autodiff.jaxprs import Aval, Eqn, Jaxpr
 from sparse_optax._src.autodiff.rules import arithmetic
 from sparse_optax._src.autodiff.values import Bags, Repeated, Rows, Table
@@ -204,7 +204,7 @@ def _slice(interp: Interpreter, eqn: Eqn, table: Any) -> Any:
     return _read_one_row(eqn, table, np.asarray(starts[0])) if starts else None
 
 
-RULES = {
+RULES: dict[str, Rule] = {
     "gather": _gather,
     "dynamic_slice": _dynamic_slice,
     "slice": _slice,
