@@ -54,9 +54,10 @@ py_library(
     for path in glob(
         TEST_PATTERNS,
         allow_empty = True,
-        # These need the installed package.
+        # These need the installed package, or a checkout.
         exclude = [
             "tests/test_backend.py",
+            "tests/test_benchmark.py",
             "tests/test_examples.py",
         ],
     )

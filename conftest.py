@@ -1,5 +1,6 @@
 """Set-up that the tests and the doctests share."""
 
+import os
 import re
 import zlib
 
@@ -12,6 +13,9 @@ import sparse_optax as so
 
 # The sharding tests need several devices, and JAX fixes their number at first use.
 jax.config.update("jax_num_cpu_devices", 8)
+# On a GPU, test processes share its memory, and float32 has to mean float32.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+jax.config.update("jax_default_matmul_precision", "highest")
 
 
 def pytest_addoption(parser):

@@ -43,7 +43,7 @@ def _aligned(size: int) -> np.ndarray:
 
 
 class Floor(Contender):
-    threads = len(os.sched_getaffinity(0))
+    threads = os.cpu_count() or 1
     is_optimizer = False
 
     def __init__(self, model: Model) -> None:

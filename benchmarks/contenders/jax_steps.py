@@ -53,7 +53,7 @@ def loss(tables: list, ids: jax.Array, targets: jax.Array) -> jax.Array:
 class Sparse(Contender):
     """`so.apply_gradients`, from `so.grad` in a whole step."""
 
-    threads = len(os.sched_getaffinity(0))
+    threads = os.cpu_count() or 1
     forced_backend: str | None = None
 
     def __init__(self, model: Model) -> None:

@@ -1,0 +1,28 @@
+"""The benchmark runs, and reports nothing that it did not measure."""
+
+import contextlib
+
+import pytest
+
+from benchmarks import peers, race
+from benchmarks.workload import Model
+
+
+def test_contenders_are_timed_and_a_missing_peer_is_reported(monkeypatch, tmp_path):
+    monkeypatch.setattr(peers, "HOME", tmp_path)
+    absent = peers.Environment("caffe2", "0.0", "")
+    monkeypatch.setitem(peers._ENVIRONMENTS, "caffe2_steps", absent)
+    names = "sparse_optax", "dense optax", "bandwidth floor", "Caffe2"
+    entries = [race.Entry(name, Model("adagrad", 4, 1000), 8, "zipf") for name in names]
+    with contextlib.closing(race.Track(rounds=2)) as track:
+        timings = track.race(entries)
+    assert list(timings) == entries[:3]
+    assert all(len(timing.rounds) == 2 for timing in timings.values())
+    assert "python0.0" in track.missing["Caffe2"]
+
+
+@pytest.mark.parametrize("wrong", [0.0, -0.0101, float("nan")])
+def test_a_contender_that_computes_something_else_is_refused(wrong):
+    race.check_agreement("peer", [[-0.01, 0.02]], [[-0.01, 0.02]])
+    with pytest.raises(AssertionError, match="peer does not compute"):
+        race.check_agreement("peer", [[wrong, 0.02]], [[-0.01, 0.02]])
