@@ -108,10 +108,7 @@ def sparsify(step: Callable) -> Callable:
 
     @functools.wraps(step, updated=())
     def sparse_step(*args: Any, **kwargs: Any) -> Any:
-        call = _PureCall(step, args, kwargs)
-        result, changes = call_sparsely(call.pure, call.args, call.kwargs)
-        call.commit(changes)
-        return result
+        return _call_purely(call_sparsely, step, args, kwargs)
 
     return sparse_step
 
@@ -126,22 +123,25 @@ def _with_sparse_grads(
         else position(argnums)
     )
 
-    @functools.wraps(fun)
-    def sparse_fun(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        call = _PureCall(dense_fun, args, kwargs)
-        states = []
+    def run(pure_fun: Callable, args: tuple, kwargs: dict) -> tuple:
+        structures = []
 
-        def pure_fun(*args: Any, **kwargs: Any) -> tuple:
-            (value, grads), changes = call.pure(*args, **kwargs)
-            states.append(jax.tree.structure(grads))
-            return (value, changes), _with_dicts(grads)
+        @functools.wraps(pure_fun)
+        def grads_last(*args: Any, **kwargs: Any) -> tuple:
+            (value, grads), state = pure_fun(*args, **kwargs)
+            structures.append(jax.tree.structure(grads))
+            return (value, state), _with_dicts(grads)
 
         names = gradients.argument_names(fun, positions, len(args))
-        (value, changes), grads = gradients.call_with_sparse_grads(
-            pure_fun, call.args, call.kwargs, _with_dicts(sparse), names
+        (value, state), grads = gradients.call_with_sparse_grads(
+            grads_last, args, kwargs, _with_dicts(sparse), names
         )
-        call.commit(changes)
-        return value, states[0].unflatten(jax.tree.leaves(grads, is_leaf=is_sparse))
+        grads = structures[0].unflatten(jax.tree.leaves(grads, is_leaf=is_sparse))
+        return (value, grads), state
+
+    @functools.wraps(fun)
+    def sparse_fun(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        return _call_purely(run, dense_fun, args, kwargs)
 
     return sparse_fun
 
@@ -157,42 +157,34 @@ def _with_dicts(tree: Any) -> Any:
     return jax.tree.map(convert, tree, is_leaf=is_state)
 
 
-class _PureCall:
-    """A call on modules, as a pure function of their state and a later commit."""
+def _call_purely(run: Callable, fun: Callable, args: tuple, kwargs: dict) -> Any:
+    """Calls `fun` on modules, by way of a pure function of their state.
 
-    def __init__(self, fun: Callable, args: tuple, kwargs: dict[str, Any]) -> None:
-        self._fun = fun
-        leaves, self._treedef = jax.tree.flatten((args, kwargs), is_leaf=_is_stateful)
-        # One split for all, so that modules which share variables still do.
-        self._nodes = {i: x for i, x in enumerate(leaves) if _is_stateful(x)}
-        self._graphdef, state = nnx.split(self._nodes)
-        self.args, self.kwargs = self._treedef.unflatten(
-            (state.get(i, {}) if i in self._nodes else x) for i, x in enumerate(leaves)
-        )
-        self.pure = functools.wraps(fun, updated=())(lambda *a, **k: self._run(a, k))
+    `run(pure_fun, args, kwargs)` returns what `pure_fun` does: the result of `fun`
+    and the new state. All changes to the modules are then made to the caller's.
+    """
+    leaves, treedef = jax.tree.flatten((args, kwargs), is_leaf=_is_stateful)
+    # One split for all, so that modules which share variables still do.
+    nodes = {i: x for i, x in enumerate(leaves) if _is_stateful(x)}
+    tag, graphdefs = object(), []
 
-    def _run(self, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, nnx.State]:
-        leaves = self._treedef.flatten_up_to((args, kwargs))
-        state = nnx.State({i: leaves[i] for i in self._nodes})
-        nodes = nnx.merge(self._graphdef, state, copy=True)
-        before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(state)}
-        args, kwargs = self._treedef.unflatten(
-            nodes.get(i, x) for i, x in enumerate(leaves)
-        )
-        result = self._fun(*args, **kwargs)
+    @functools.wraps(fun, updated=())
+    def pure_fun(*args: Any, **kwargs: Any) -> tuple[Any, nnx.State]:
+        given = treedef.flatten_up_to((args, kwargs))
+        with nnx.merge_context(tag, True) as context:
+            own = context.merge(graphdef, nnx.State({i: given[i] for i in nodes}))
+        args, kwargs = treedef.unflatten(own.get(i, x) for i, x in enumerate(given))
+        result = fun(*args, **kwargs)
+        with nnx.split_context(tag) as context:
+            new_graphdef, new_state = context.split(own)
+        graphdefs.append(new_graphdef)
+        return result, new_state
 
-        def is_changed(path: tuple, variable: Any) -> bool:
-            ids = lambda arrays: list(map(id, arrays))
-            return path not in before or ids(before[path]) != ids(
-                jax.tree.leaves(variable)
-            )
-
-        after = nnx.to_flat_state(nnx.state(nodes))
-        return result, nnx.from_flat_state(
-            [item for item in after if is_changed(*item)]
-        )
-
-    def commit(self, changes: nnx.State) -> None:
-        """Writes what `pure` changed into the caller's own modules."""
-        for i, state in changes.items():
-            nnx.update(self._nodes[i], state)
+    with nnx.update_context(tag):
+        with nnx.split_context(tag) as context:
+            graphdef, state = context.split(nodes)
+        pure = (state.get(i, {}) if i in nodes else x for i, x in enumerate(leaves))
+        result, state = run(pure_fun, *treedef.unflatten(pure))
+        with nnx.merge_context(tag, False) as context:
+            context.merge(graphdefs[-1], state)
+    return result

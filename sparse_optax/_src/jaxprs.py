@@ -14,6 +14,9 @@ def equations(jaxpr: Any) -> Iterator[Any]:
             yield from equations(inner)
 
 
-def literals(jaxpr: Any) -> list[str]:
-    operands = (x for equation in equations(jaxpr) for x in equation.invars)
-    return [str(x.val) for x in operands if isinstance(x, core.Literal)]
+def outline(jaxpr: Any) -> list[str]:
+    """The primitives of `jaxpr` with their constants, but without shapes."""
+    return [
+        f"{e.primitive} {[x.val for x in e.invars if isinstance(x, core.Literal)]}"
+        for e in equations(jaxpr)
+    ]

@@ -322,3 +322,32 @@ def test_program_is_linear_in_the_number_of_tables():
         return len(str(jax.make_jaxpr(so.grad(loss))([TABLE] * count)).split(" = "))
 
     assert size(12) - size(8) == size(8) - size(4)
+
+
+@pytest.mark.parametrize(
+    "frozen",
+    [
+        lambda t, i: jax.lax.stop_gradient(t[i]),
+        lambda t, i: jnp.take(jax.lax.stop_gradient(t), i, axis=0),
+        lambda t, i: jax.lax.stop_gradient(so.lookup(t, i)),
+    ],
+)
+def test_frozen_table_lists_no_rows(frozen):
+    loss = lambda p, i: score(frozen(p["table"], i) * p["scale"])
+    grads = checked_grad(loss, {"table": TABLE, "unused": TABLE, "scale": 2.0}, IDS)
+    assert grads["table"].indices.size == 0
+    assert isinstance(grads["unused"], jax.Array)
+
+
+@pytest.mark.parametrize("decorated", [False, True])
+@pytest.mark.parametrize(
+    "metric", [lambda x: x, lambda x: x @ jnp.ones(8), lambda x: (x > 0).sum()]
+)
+def test_metric_of_other_rows_costs_no_copy_of_the_table(metric, decorated):
+    def step(table, ids, others):
+        loss = lambda table: (score(table[ids]), metric(table[others]))
+        grad, aux = (jax.grad if decorated else so.grad)(loss, has_aux=True)(table)
+        return table - grad, aux
+
+    step = jax.jit(so.sparsify(step) if decorated else step, donate_argnums=0)
+    so.assert_in_place(step, jnp.zeros((5000, 8)), jnp.arange(4), jnp.arange(6))

@@ -21,7 +21,7 @@ SPECS = [P(), P("x"), P(None, "y"), P("x", "y")]
 
 def mesh_of(axis_type):
     return jax.make_mesh(
-        (2, 2), ("x", "y"), (axis_type,) * 2, devices=jax.devices()[:4]
+        (2, 2), ("x", "y"), (axis_type,) * 2, devices=jax.devices("cpu")[:4]
     )
 
 

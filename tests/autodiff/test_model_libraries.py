@@ -145,3 +145,34 @@ def test_nnx_sparsify_warns_of_a_dense_stage():
         so.DenseGradientWarning, match=r"model\['embed'\]\['embedding'\]"
     ):
         nnx.jit(STEPS["sparsified"]).lower(model, optimizer, IDS)
+
+
+def test_nnx_sparsify_keeps_changes_to_modes_and_structure():
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(nnx.Embed(50, 4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+    model.stale = nnx.Intermediate(jnp.ones(()))
+
+    @nnx.jit
+    @so.nnx.sparsify
+    def step(model):
+        model.eval()
+        del model.stale
+        model.sow(nnx.Intermediate, "fresh", jnp.ones(()))
+
+    step(model)
+    assert model.layers[1].deterministic
+    assert hasattr(model, "fresh") and not hasattr(model, "stale")
+
+
+def test_assert_in_place_takes_nnx_jit_and_a_frozen_table():
+    model = nnx.List(nnx.Embed(rows, 4, rngs=nnx.Rngs(0)) for rows in (500, 600))
+    optimizer = nnx.Optimizer(model, so.adagrad(0.1), wrt=nnx.Param)
+
+    def step(model, optimizer, ids):
+        loss = lambda m: (m[0](ids) * jax.lax.stop_gradient(m[1](ids))).sum()
+        optimizer.update(model, so.nnx.grad(loss)(model))
+
+    arguments = model, optimizer, jnp.arange(3)
+    so.assert_in_place(nnx.jit(step, donate_argnums=(0, 1)), *arguments)
+    with pytest.raises(AssertionError, match="not donated"):
+        so.assert_in_place(nnx.jit(step), *arguments)

@@ -301,3 +301,16 @@ def test_stage_under_vmap_raises():
         NotImplementedError, match="Put `sparsify` on the function inside"
     ):
         step(PARAMS, tx.init(PARAMS), BATCHES)
+
+
+def test_second_update_does_not_read_all_state_of_the_first():
+    tx = so.rowwise_adagrad(0.1)
+
+    def step(runs, ids):
+        grad = jax.grad(lambda table: table[ids].sum())
+        return [so.apply_gradients(tx, grad(t), state, t) for t, state in runs]
+
+    runs = [(table, tx.init(table)) for table in jnp.zeros((2, 500, 4))]
+    program = jax.make_jaxpr(so.sparsify(step))(runs, jnp.arange(3))
+    sums = [e for e in program.eqns if e.primitive.name == "reduce_sum"]
+    assert not [e for e in sums if 500 in e.invars[0].aval.shape]

@@ -166,3 +166,21 @@ def test_a_mean_over_rows_in_a_custom_stage_is_refused():
     tx = so.lazy(optax.stateless(lambda g, _: g - g.mean(axis=0)))
     with pytest.raises(ValueError, match="depend on padding"):
         trained(tx, TABLE, GRADS)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda is_big: optax.masked(optax.scale(2.0), is_big),
+        lambda is_big: optax.adamw(0.1, mask=is_big),
+        lambda is_big: optax.masked(ADAM, is_big),
+        lambda is_big: optax.partition(
+            {True: optax.sgd(1.0), False: optax.sgd(0.1)}, is_big
+        ),
+    ],
+)
+@pytest.mark.parametrize("threshold", [100, 1500, 4000])
+def test_a_choice_by_size_is_refused(make, threshold):
+    tx, table = make(lambda x: len(x) > threshold), normal(0, 5000, 4)
+    with pytest.raises(ValueError, match=r"by the size.*sparse_optax\.partition"):
+        trained(so.chain(tx), table, [so.SparseGrad(IDS, GRADS[0].values, 5000)])

@@ -122,6 +122,8 @@ def test_gates_on_a_mesh(kind, monkeypatch):
     tx = so.apply_if_finite(so.accumulate(inner, 2, max_ids=IDS), 1)
     monkeypatch.setitem(OPTIMIZERS, "gated", lambda _: tx)
     assert_close(sharded_run("gated", "both", kind), single_device("gated"))
+    monkeypatch.setattr(jax, "set_mesh", contextlib.nullcontext)
+    assert_close(sharded_run("gated", "both", kind), single_device("gated"))
 
 
 def shard_map_run(name, layout, dtype, reduce=so.psum):
@@ -191,6 +193,15 @@ def test_pmean_gathers_ids_and_averages_values(check_vma):
     np.testing.assert_array_equal(sparse.indices, ids)
     np.testing.assert_array_equal(sparse.values, values / 4)
     assert_close(dense, values.reshape(4, -1, WIDTH).mean(0))
+
+
+def test_pmean_of_a_gradient_that_is_already_summed():
+    def mean(table, ids):
+        return so.pmean(so.grad(lambda t: t[ids].sum())(table), "a").to_dense()
+
+    specs = dict(mesh=make_mesh((2, 1)), in_specs=(P(), P("a")), out_specs=P())
+    result = jax.jit(jax.shard_map(mean, **specs))(jnp.ones(3), jnp.array([0, 2, 2, 2]))
+    assert result.tolist() == [1, 0, 3]
 
 
 def sharded_arguments(tx, devices, rows, kind=AxisType.Auto, state_spec=None):

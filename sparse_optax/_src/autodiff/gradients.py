@@ -1,6 +1,7 @@
 """`grad` and `value_and_grad`."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparse_optax._src.autodiff import diagnostics, placement, tracing, values
+from sparse_optax._src.autodiff import diagnostics, placement, tracing, uses, values
 from sparse_optax._src.autodiff.interpreter import Interpreter
 from sparse_optax._src.autodiff.jaxprs import Aval
 from sparse_optax._src.autodiff.rules import RULES, indexing
@@ -137,17 +138,33 @@ def call_with_sparse_grads(
             jax.tree.leaves(positions), _leaf_names(names, positions), pins, strict=True
         )
     }
+    looked_up = _looked_up(traced, {name for name, _ in leaves.values()})
     wanted = {avals[i].shape for i, (_, pin) in leaves.items() if pin is not False}
-    demanded = {avals[i].shape for i, (_, pin) in leaves.items() if pin}
-    shapes = frozenset(wanted & indexing.written_shapes(traced.jaxpr) | demanded - {()})
-    inputs = traced.symbolic_inputs(shapes, traced.inputs)
-    results = Interpreter(RULES, shapes).run(traced.jaxpr, *inputs)
-    return traced.results.filled(
-        [
-            _gradient(result, avals[i], *leaves[i]) if i in leaves else _array(result)
-            for i, result in enumerate(results)
-        ]
+    tables = {avals[i].shape for i, (n, pin) in leaves.items() if pin or n in looked_up}
+    shapes = frozenset(wanted & (indexing.written_shapes(traced.jaxpr) | tables) - {()})
+    results = Interpreter(RULES, shapes).run(
+        traced.jaxpr,
+        *traced.symbolic_inputs(shapes, traced.inputs),
+        metrics=set(range(len(avals))) - leaves.keys(),
     )
+
+    def finished(i: int, result: Any) -> Any:
+        if i not in leaves:
+            return _array(result)
+        name, pin = leaves[i]
+        is_frozen = pin is None and name in looked_up and values.is_zero(result)
+        return _gradient(result, avals[i], name, is_frozen or pin)
+
+    return traced.results.filled(list(itertools.starmap(finished, enumerate(results))))
+
+
+def _looked_up(traced: tracing.Traced, names: set[str]) -> set[str]:
+    """Those of the leaves called `names` that have rows read, trained or not."""
+    return {
+        name if name in names else name.rpartition(".")[0]  # NNX adds `.value`
+        for position, name in enumerate(traced.input_names)
+        if uses.is_looked_up(traced.jaxpr, position)
+    }
 
 
 def _array(value: Any) -> jax.Array:

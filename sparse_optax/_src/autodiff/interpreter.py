@@ -6,7 +6,7 @@ never a part of the gradient.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 from sparse_optax._src.autodiff import jaxprs, ordering, placement, values
 from sparse_optax._src.autodiff.jaxprs import Aval, Eqn, Jaxpr
 from sparse_optax._src.autodiff.values import Computed, Leak, Patched, Rows, Uniform
+from sparse_optax._src.jaxprs import equations
 
 # `rule(interpreter, eqn, *operands)` gives what `bind` would, or None to decline.
 Rule = Callable[..., Any]
@@ -21,9 +22,6 @@ Shape = tuple[int, ...]
 
 # Begins the name of each primitive that has no meaning but its rule.
 MARKER_PREFIX = "sparsify_"
-
-# Each gradient waits for this many scalar results at most, to keep tracing linear.
-_MAX_LOSSES = 4
 
 # These mix rows, so their result is not the gradient of what was looked up.
 _CONTRACTIONS = ("dot_general", "conv_general_dilated")
@@ -46,8 +44,11 @@ class Interpreter:
     leaks: list[Leak] = dataclasses.field(default_factory=list)
     caller: Eqn | None = None
 
-    def run(self, jaxpr: Jaxpr, *args: Any) -> list[Any]:
-        """Evaluates `jaxpr`. Arguments and results may be `Symbolic`."""
+    def run(self, jaxpr: Jaxpr, *args: Any, metrics: Container[int] = ()) -> list[Any]:
+        """Evaluates `jaxpr`. Arguments and results may be `Symbolic`.
+
+        Gradients wait for earlier results that are scalars, or listed in `metrics`.
+        """
         jaxpr, consts = jaxprs.open_up(jaxpr)
         inputs = [*jaxpr.constvars, *jaxpr.invars]
         env = dict(zip(inputs, [*consts, *args], strict=True))
@@ -60,17 +61,23 @@ class Interpreter:
                 return atom.val
             return Uniform(aval, atom.val, np.asarray(atom.val, aval.dtype))
 
-        returned = {v for v in jaxpr.outvars if not isinstance(v, jaxprs.Literal)}
-        losses: list[Any] = []
+        # What is as long as a table is its state, which would be dear to wait for.
+        lengths = {shape[:1] for shape in self.table_shapes}
+        returned = {
+            atom: i in metrics and getattr(atom.aval, "shape", ())[:1] not in lengths
+            for i, atom in enumerate(jaxpr.outvars)
+            if not isinstance(atom, jaxprs.Literal)
+        }
+        awaited = ordering.Awaited()
         for eqn in jaxpr.eqns:
             operands = list(map(read, eqn.invars))
             with jaxprs.context_of(eqn):
                 results = self._apply(eqn, *operands)
                 for var, result in zip(eqn.outvars, results, strict=True):
                     if isinstance(result, Rows) and _begins_gradient(eqn, operands):
-                        result = ordering.after(losses, result)
-                    elif var in returned and ordering.may_be_loss(result):
-                        losses = [*losses[: _MAX_LOSSES - 1], result]
+                        result = awaited.before(result)
+                    elif var in returned:
+                        awaited.add(result, if_scalar=not returned[var])
                     env[var] = result
         return [read(atom) for atom in jaxpr.outvars]
 
@@ -128,7 +135,7 @@ class Interpreter:
 
     def has_work_in(self, eqn: Eqn) -> bool:
         """Whether any rule could apply inside `eqn`, which has jaxprs."""
-        inner = [e for body in jaxprs.bodies(eqn) for e in jaxprs.walk(body)]
+        inner = [e for body in jaxprs.bodies(eqn) for e in equations(body)]
         return any(
             e.primitive.name.startswith(MARKER_PREFIX)
             or any(self.has_table_shape(v.aval) for v in (*e.invars, *e.outvars))

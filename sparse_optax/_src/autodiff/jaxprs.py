@@ -29,14 +29,6 @@ def bodies(eqn: Eqn) -> Iterator[Jaxpr]:
     return core.jaxprs_in_params(eqn.params)
 
 
-def walk(jaxpr: Jaxpr) -> Iterator[Eqn]:
-    """The equations of `jaxpr`, at any depth."""
-    for eqn in open_up(jaxpr)[0].eqns:
-        yield eqn
-        for body in bodies(eqn):
-            yield from walk(body)
-
-
 def called_jaxpr(eqn: Eqn) -> Jaxpr:
     """The body of a `jit`, a `checkpoint` or a plain call."""
     return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]

@@ -1,13 +1,12 @@
-"""Making the update of a table wait for the loss.
+"""Making the update of a table wait for the loss and the other results.
 
 XLA copies a table that it cannot prove is read before it is written in place.
-The update waits for the gradient, but the gradient need not wait for the loss:
-not if the loss is linear in the rows, or if they are rematerialized. Some
+The update waits for the gradient, but the gradient need not wait for a metric,
+nor for the loss if that is linear in the rows or they are rematerialized. Some
 releases drop an optimization barrier too early, so the ids get a real dependency.
 """
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,23 +14,44 @@ import jax.numpy as jnp
 
 from sparse_optax._src import ids as ids_lib
 from sparse_optax._src.autodiff import placement, values
-from sparse_optax._src.autodiff.values import Rows
+from sparse_optax._src.autodiff.values import Bags, Rows
 from sparse_optax._src.rows import shards
 
 
-def may_be_loss(value: Any) -> bool:
-    if not isinstance(value, jax.core.Tracer):
-        return False
-    aval = jax.typeof(value)
-    is_scalar = getattr(aval, "shape", None) == () and isinstance(value, jax.Array)
-    return is_scalar and values.is_float(aval.dtype) and placement.is_plain(aval)
+class Awaited:
+    """The results of one jaxpr so far."""
 
+    def __init__(self) -> None:
+        self._waiting: list[jax.Array] = []
+        # One number that depends on them all, for each way to vary in a `shard_map`.
+        self._totals: dict[frozenset[str], jax.Array] = {}
 
-def after(losses: Sequence[jax.Array], rows: Rows) -> Rows:
-    """The same `rows`, which XLA cannot have before it has the `losses`."""
-    ids = rows.ids
-    for loss in losses:
-        if shards.varying_axes(loss) <= shards.varying_axes(ids):
-            is_nan = jnp.isnan(placement.sharded(loss, rows.aval))
-            ids = jnp.minimum(ids, ids_lib.MAX_ROWS - is_nan.astype(ids.dtype))
-    return rows if ids is rows.ids else dataclasses.replace(rows, ids=ids)
+    def add(self, result: Any, *, if_scalar: bool) -> None:
+        result = result.array if isinstance(result, Bags) else result
+        if not (isinstance(result, jax.core.Tracer) and isinstance(result, jax.Array)):
+            return
+        aval = jax.typeof(result)
+        is_real = (
+            values.is_float(aval.dtype) or getattr(aval.dtype, "kind", "V") in "biu"
+        )
+        if is_real and placement.is_plain(aval) and not (if_scalar and aval.ndim):
+            self._waiting.append(result)
+
+    def before(self, rows: Rows) -> Rows:
+        """The same `rows`, which XLA cannot have before it has these results."""
+        while self._waiting:
+            result = self._waiting.pop()
+            with placement.on_mesh_of(jax.typeof(result)):
+                total = jnp.sum(result, dtype=jnp.float32)
+            axes, total = (
+                shards.varying_axes(total),
+                placement.sharded(total, rows.aval),
+            )
+            earlier = placement.sharded(self._totals.get(axes, 0.0), rows.aval)
+            self._totals[axes] = earlier + total
+        ids = rows.ids
+        for axes, total in self._totals.items():
+            if axes <= shards.varying_axes(ids):
+                is_nan = jnp.isnan(placement.sharded(total, rows.aval))
+                ids = jnp.minimum(ids, ids_lib.MAX_ROWS - is_nan.astype(ids.dtype))
+        return rows if ids is rows.ids else dataclasses.replace(rows, ids=ids)

@@ -85,7 +85,8 @@ def _rewrite(traced: Traced, attempt: stages.Attempt) -> tuple[Jaxpr, list[Leak]
 
     def run(*inputs: jax.Array) -> list[Any]:
         tagged = traced.symbolic_inputs(shapes, inputs)
-        return [values.dense(x) for x in interp.run(jaxpr, *tagged)]
+        results = interp.run(jaxpr, *tagged, metrics=range(len(body.outvars)))
+        return list(map(values.dense, results))
 
     return jaxprs.without_dead_code(jax.make_jaxpr(run)(*traced.inputs)), interp.leaks
 

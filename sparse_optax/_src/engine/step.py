@@ -215,6 +215,9 @@ def step_leaf(
         )
 
     ids, values = sparse_grad.entries(grad)
+    if not ids.size:
+        rows = values.astype(dtype)
+        return sparse_grad.from_entries(ids, rows, grad.num_rows, unique=True), slots
     ids = shards.vary(ids, shards.varying_axes(clock))
     ids, updates, applied, *slots = dispatch.run(
         dataclasses.replace(step, unique=sparse_grad.known(grad).unique),

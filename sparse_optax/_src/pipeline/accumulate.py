@@ -97,9 +97,11 @@ def accumulate(
         new_ids, rows = sparse_grad.flat_entries(leaf.grad)
         new_ids = jnp.pad(new_ids, (0, limit - len(new_ids)), constant_values=-1)
         rows = rows.astype(values.dtype) / every_k
-        write = lambda held, new: jax.lax.dynamic_update_slice_in_dim(
-            held, shards.reshard_like(new, held), mini_step * limit, axis=0
-        )
+
+        def write(held: jax.Array, new: jax.Array) -> jax.Array:
+            held, new = shards.alike(held, new)
+            return jax.lax.dynamic_update_slice_in_dim(held, new, mini_step * limit, 0)
+
         return write(ids, new_ids), write(values, rows)
 
     def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:

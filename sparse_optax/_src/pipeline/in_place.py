@@ -25,7 +25,7 @@ def assert_in_place(jitted_fn: Any, *args: Any, **kwargs: Any) -> None:
     is reported as well.
 
     Args:
-        jitted_fn: The result of `jax.jit`.
+        jitted_fn: The result of `jax.jit` or `nnx.jit`.
         *args: Its arguments, as arrays or as `jax.ShapeDtypeStruct`s.
         **kwargs: Its keyword arguments.
 
@@ -49,6 +49,7 @@ def assert_in_place(jitted_fn: Any, *args: Any, **kwargs: Any) -> None:
             "jax.jit the outermost decorator."
         )
     traced = jitted_fn.trace(*args, **kwargs)
+    traced = getattr(traced, "traced", traced)  # `nnx.jit` wraps it
     lowered = traced.lower()
     compiled = lowered.compile()
     by_row = set(_shapes_used_by_row(traced.jaxpr))

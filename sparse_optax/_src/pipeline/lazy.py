@@ -59,7 +59,8 @@ def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
             jax.tree.structure(state),
             tuple(map(jnp.shape, jax.tree.leaves(state))),
             tree,
-            tuple((is_sparse(leaf.grad), leaf.grad.shape) for leaf in flat),
+            tuple(leaf.grad.shape for leaf in flat),
+            tuple(is_sparse(x.grad) and x.grad.indices.shape for x in flat),
         )
         if shapes not in owners_by_shapes:
             owners = probing.row_owners(stock, flat, tree, state)

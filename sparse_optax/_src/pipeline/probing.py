@@ -1,6 +1,6 @@
 """Finding out, without running it, how a transformation depends on the rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -28,6 +28,11 @@ _COUNTS_ROWS = (
     "divides by the number of rows, so its result would depend on padding and repeats. "
     "Use optax.clip_by_global_norm or sparse_optax.with_lars for the tables. "
 ) + _DENSE_ONLY
+_CHOOSES_BY_SIZE = (
+    "chooses what to do by the size of a leaf, and would see only the listed rows. "
+    "Give labels and masks as trees, or use sparse_optax.partition or "
+    "sparse_optax.masked, whose functions see whole shapes"
+)
 _REFUSED_STATES = {
     optax.MultiStepsState: _ACCUMULATE,
     optax.ApplyEvery: _ACCUMULATE,
@@ -60,13 +65,13 @@ def refuse_known_states(flat: Sequence[Leaf], state: Any) -> None:
             raise _refusal(flat, state, reason)
 
 
-def _resized(flat: Sequence[Leaf], tree: Any, rows: int, columns: int = 0) -> Any:
-    """Stand-in parameters, in which the sparse leaf `i` has `rows + i` rows."""
+def _resized(flat: Sequence[Leaf], tree: Any, rows: Callable, columns: int = 0) -> Any:
+    """Stand-in parameters, in which the sparse leaf `i` has `rows(i, grad)` rows."""
 
     def stand_in(i: int, leaf: Leaf) -> jax.ShapeDtypeStruct:
         shape = leaf.grad.shape
         if is_sparse(leaf.grad):
-            shape = (rows + i, *(size + columns for size in shape[1:]))
+            shape = (rows(i, leaf.grad), *(size + columns for size in shape[1:]))
         return jax.ShapeDtypeStruct(shape, rounding.wide_dtype(leaf.grad.dtype))
 
     return tree.unflatten(stand_in(i, leaf) for i, leaf in enumerate(flat))
@@ -80,15 +85,15 @@ def row_owners(
     has_sparse = any(is_sparse(leaf.grad) for leaf in flat)
     if not has_sparse or not any(map(jnp.ndim, arrays.values())):
         return {}
-    first, second = (
-        dict(
-            jax.tree.leaves_with_path(jax.eval_shape(tx.init, _resized(flat, tree, n)))
-        )
-        for n in (_FIRST_PROBE, 2 * _FIRST_PROBE)
-    )
+
+    def state_at(rows: int) -> dict:
+        params = _resized(flat, tree, lambda i, _: rows + i)
+        return dict(jax.tree.leaves_with_path(jax.eval_shape(tx.init, params)))
+
+    first, second = state_at(_FIRST_PROBE), state_at(2 * _FIRST_PROBE)
     # `state` may have more: `optax.monitor` adds its measurements as it goes.
     if not first.keys() == second.keys() <= arrays.keys():
-        raise _refusal(flat, state, _FACTORED)
+        raise _refusal(flat, state, _CHOOSES_BY_SIZE)
     owners = {}
     for path, a in first.items():
         array, b = arrays[path], second[path]
@@ -116,21 +121,27 @@ def check_runs_on_listed_rows(
     state: Any,
     extra: dict[str, Any],
 ) -> None:
-    """Raises if `tx` has state per column, or a result that padding would change."""
+    """Raises if `tx` has state per column, or minds how many rows it is given."""
     probes = [
-        _resized(flat, tree, _FIRST_PROBE),
-        _resized(flat, tree, 2 * _FIRST_PROBE),
-        _resized(flat, tree, _FIRST_PROBE, columns=1),
+        _resized(flat, tree, lambda i, _: _FIRST_PROBE + i),
+        _resized(flat, tree, lambda i, _: 2 * _FIRST_PROBE + i),
+        _resized(flat, tree, lambda i, _: _FIRST_PROBE + i, columns=1),
     ]
     states = [jax.eval_shape(tx.init, params) for params in probes]
     for base, longer, wider in zip(*map(jax.tree.leaves, states), strict=False):
         if base.shape == longer.shape != wider.shape:
             raise _refusal(flat, state, _FACTORED)
 
-    # A mean over rows shows as a constant that changes with their number.
-    def constants(params: Any, state: Any) -> list[str]:
+    def program(num_rows: Callable[[Any], int]) -> list[str]:
+        # An axis of length 0 or 1 would be traced in a simpler way.
+        params = _resized(flat, tree, lambda _, grad: max(num_rows(grad), 2))
         update = lambda params, state: tx.update(params, state, params, **extra)
-        return jaxprs.literals(jax.make_jaxpr(update)(params, state))
+        own_state = jax.eval_shape(tx.init, params)
+        return jaxprs.outline(jax.make_jaxpr(update)(params, own_state))
 
-    if constants(probes[0], states[0]) != constants(probes[1], states[1]):
+    # A mean over rows shows as a constant that changes with their number.
+    listed = program(lambda grad: grad.indices.size)
+    if listed != program(lambda grad: grad.indices.size + 3):
         raise _refusal(flat, state, _COUNTS_ROWS)
+    if listed != program(lambda grad: grad.num_rows):
+        raise _refusal(flat, state, _CHOOSES_BY_SIZE)

@@ -67,6 +67,8 @@ class _Scatter:
 
 def scatter(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
     """`table` with `rows` written at `ids`, which must not repeat."""
+    if not ids.size:  # XLA could not order an empty write, and would copy the table
+        return table
     return dispatch.run(_Scatter(), table, ids, rows.astype(table.dtype))[0]
 
 
@@ -95,6 +97,8 @@ def add(
     table: jax.Array, ids: jax.Array, values: jax.Array, *, unique: bool = False
 ) -> jax.Array:
     """`table` plus `values` at `ids`, summed first and rounded once to nearest."""
+    if not ids.size:
+        return table
     return dispatch.run(_Add(unique), table, ids, values)[0]
 
 

@@ -115,8 +115,9 @@ def gather_from_all(x: jax.Array, axis_name: Any) -> jax.Array:
     """Joins every device's `x` along its first axis; all then hold the same."""
     names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
     is_typed = set(names) <= set(jax.sharding.get_abstract_mesh().manual_axes)
-    to = "invarying" if is_typed else "varying"
-    return jax.lax.all_gather(x, axis_name, tiled=True, to=to)
+    if not is_typed:
+        return jax.lax.all_gather(x, axis_name, tiled=True)
+    return jax.lax.all_gather(vary(x, names), axis_name, tiled=True, to="invarying")
 
 
 def replicate_leading(x: jax.Array, count: int) -> jax.Array:
@@ -128,10 +129,12 @@ def replicate_leading(x: jax.Array, count: int) -> jax.Array:
     return jax.reshard(x, sharding.update(spec=jax.P(*[None] * count, *spec[count:])))
 
 
-def reshard_like(x: jax.Array, other: jax.Array) -> jax.Array:
-    """`x` with the Explicit sharding of `other`, if that has one."""
-    sharding = jax.typeof(other).sharding
-    return jax.reshard(x, sharding) if sharding.mesh.explicit_axes else x
+def alike(*arrays: jax.Array) -> Sequence[jax.Array]:
+    """`arrays` split as the first one is, if any of them is on an Explicit mesh."""
+    if not (mesh := mesh_of(*arrays)).explicit_axes:
+        return arrays
+    spec = jax.typeof(arrays[0]).sharding.spec
+    return jax.reshard(arrays, NamedSharding(mesh, spec))
 
 
 def _as_axes(entry: str | Axes | None) -> Axes:

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 
 from sparse_optax._src.autodiff import (
-    accumulators,
     boundaries,
     jaxprs,
     placement,
+    uses,
     values,
 )
 from sparse_optax._src.autodiff.boundaries import Exit
@@ -152,7 +152,7 @@ def _scan(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | None:
         for i, start in enumerate(initial)
         if interp.may_be_sparse(eqn.outvars[i].aval)
         and _is_sparse(start)
-        and accumulators.carry_only_sums(eqn, i)
+        and uses.carry_only_sums(eqn, i)
     }
 
     def survey() -> None:

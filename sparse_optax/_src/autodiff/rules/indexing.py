@@ -15,6 +15,7 @@ from sparse_optax._src.autodiff.interpreter import Interpreter, Rule, Shape
 from sparse_optax._src.autodiff.jaxprs import Aval, Eqn, Jaxpr
 from sparse_optax._src.autodiff.rules import arithmetic
 from sparse_optax._src.autodiff.values import Bags, Repeated, Rows, Table
+from sparse_optax._src.jaxprs import equations
 from sparse_optax._src.rows import ops, rounding, shards, xla
 from sparse_optax._src.sparse_grad import Known
 
@@ -24,7 +25,7 @@ _MODES = (Mode.CLIP, Mode.FILL_OR_DROP, Mode.PROMISE_IN_BOUNDS)
 def written_shapes(jaxpr: Jaxpr) -> set[Shape]:
     """The shapes of the arrays in `jaxpr` that may be the gradient of a lookup."""
     shapes = set()
-    for eqn in jaxprs.walk(jaxpr):
+    for eqn in equations(jaxpr):
         if _writes_rows(eqn):
             shapes.add(eqn.outvars[0].aval.shape)
         elif eqn.primitive.name == "shard_map":

@@ -15,18 +15,11 @@ from sparse_optax._src.autodiff.values import Rows, Table
 from sparse_optax._src.rows import shards, xla
 
 
-def _all_gather(x: jax.Array, axes: tuple[str, ...], check_vma: bool) -> jax.Array:
-    if not check_vma:
-        return jax.lax.all_gather(x, axes, tiled=True)
-    x = shards.vary(x, axes)
-    return jax.lax.all_gather(x, axes, tiled=True, to="invarying")
-
-
-def _with_common_ids(rows: Rows, axes: tuple[str, ...], check_vma: bool) -> Rows:
+def _with_common_ids(rows: Rows, axes: tuple[str, ...]) -> Rows:
     """Lines up the entries of devices that hold different columns of the same rows."""
     if not axes:
         return rows
-    ids = _all_gather(rows.ids, axes, check_vma)
+    ids = shards.gather_from_all(rows.ids, axes)
     count = jax.lax.axis_size(axes)
     is_own = jnp.repeat(jnp.arange(count), rows.ids.size) == jax.lax.axis_index(axes)
     entries = jnp.concatenate([rows.values] * count)
@@ -42,8 +35,7 @@ def _psum(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
     if eqn.params.get("axis_index_groups") or any(isinstance(a, int) for a in axes):
         return None
 
-    check_vma = eqn.primitive.name != "psum"
-    join = functools.partial(_all_gather, axes=axes, check_vma=check_vma)
+    join = functools.partial(shards.gather_from_all, axis_name=tuple(axes))
     joined = rows.map(join, eqn.outvars[0].aval)
     known = dataclasses.replace(joined.known, unique=False)
     total = Rows(joined.aval, join(rows.ids), joined.values, known, known.rounded)
@@ -67,7 +59,7 @@ def _shard_map(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | Non
         if params["check_vma"]:
             differing = shards.varying_axes(value.ids)
             column_axes = tuple(name for name in column_axes if name in differing)
-        value = _with_common_ids(value, column_axes, params["check_vma"])
+        value = _with_common_ids(value, column_axes)
         exit.send_rows(value)
         ids = value.ids
         if row_axes:

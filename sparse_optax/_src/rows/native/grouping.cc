@@ -44,8 +44,6 @@ uint64_t Matches(const uint8_t* bytes, uint8_t wanted) {
 }  // namespace
 
 void Parts::Assign(const Ids& ids, int count) {
-  // Neighbouring rows share cache lines and page tables, so they share a part.
-  const int block_bits = std::clamp(CeilLog2(ids.num_rows) - CeilLog2(count) - 8, 0, 8);
   const uint32_t num_rows = static_cast<uint32_t>(std::min<int64_t>(ids.num_rows, 1u << 31));
   const int64_t size = ids.count;
   ids_ = ids;
@@ -53,7 +51,8 @@ void Parts::Assign(const Ids& ids, int count) {
   const int32_t* __restrict data = ids.data;
   uint8_t* __restrict part_of = part_of_.data();
   for (int64_t i = 0; i < size; ++i) {
-    const uint32_t id = static_cast<uint32_t>(data[i]), block = id >> block_bits;
+    // Sixteen rows share a cache line of row-wise state, so they share a part.
+    const uint32_t id = static_cast<uint32_t>(data[i]), block = id >> 4;
     const uint16_t hash = static_cast<uint16_t>((block ^ block >> 7 ^ block >> 16) * 0x9e37);
     const uint8_t part = static_cast<uint8_t>(hash * static_cast<uint16_t>(count) >> 16);
     part_of[i] = id < num_rows ? part : kMaxCount;
