@@ -126,7 +126,7 @@ def _with_sparse_grads(
     def run(pure_fun: Callable, args: tuple, kwargs: dict) -> tuple:
         structures = []
 
-        @functools.wraps(pure_fun)
+        @functools.wraps(fun)  # for the names of its arguments
         def grads_last(*args: Any, **kwargs: Any) -> tuple:
             (value, grads), state = pure_fun(*args, **kwargs)
             structures.append(jax.tree.structure(grads))
@@ -166,7 +166,8 @@ def _call_purely(run: Callable, fun: Callable, args: tuple, kwargs: dict) -> Any
     leaves, treedef = jax.tree.flatten((args, kwargs), is_leaf=_is_stateful)
     # One split for all, so that modules which share variables still do.
     nodes = {i: x for i, x in enumerate(leaves) if _is_stateful(x)}
-    tag, graphdefs = object(), []
+    tag = object()
+    graphdefs: list[nnx.GraphDef] = []
 
     @functools.wraps(fun, updated=())
     def pure_fun(*args: Any, **kwargs: Any) -> tuple[Any, nnx.State]:

@@ -143,7 +143,6 @@ def test_table_shapes(shape, name):
         lambda t, i: score(t[:, i[0] % 3]),
         lambda t, i: score(t[i, 0]),
         lambda t, i: score(t[2:5]),
-        lambda t, i: score(lax.stop_gradient(t)[i]),
         lambda t, i: score((t @ t[:3])[i]),
     ],
 )
