@@ -72,7 +72,7 @@ def others(track: Track) -> Table:
     table = Table(f"Other optimizers and widths: {_NUM_IDS:,} uniform ids, in ms")
     models = [Model(name) for name in ("rowwise_adagrad", "rowwise_adam", "momentum")]
     models += [
-        Model(name, w) for name in _MAIN_OPTIMIZERS[:2] for w in (10, 36, 100, 256)
+        Model(name, w) for name in _MAIN_OPTIMIZERS[:2] for w in (12, 36, 100, 256)
     ]
     for model in models:
         names = [OURS, *_PEERS[model.optimizer][:2], "XLA back end"]

@@ -15,7 +15,7 @@ namespace {
 
 constexpr uintptr_t kHugePage = 2 << 20;
 constexpr int kCollapse = 25;  // MADV_COLLAPSE, which older headers lack
-// Moving memory takes about a second per gigabyte, so no step moves more.
+// Moving memory takes a second or two per gigabyte, so no step moves more.
 constexpr uintptr_t kMaxBytesPerStep = 1 << 30;
 // An array that is not donated is a new one at each step, though perhaps at an old
 // address. So we wait to see it again, and then check on it only now and then.
