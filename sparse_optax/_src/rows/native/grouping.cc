@@ -61,9 +61,10 @@ void Parts::Assign(const Ids& ids, int count) {
 
 Span<Entry> Parts::Select(int part, Reused<Entry>& scratch) const {
   const int32_t* ids = ids_.data;
-  Entry* entries = scratch.AtLeast(ids_.count);
+  Entry* entries = nullptr;
   uint32_t count = 0;
   for (uint32_t start = 0, end = part_of_.size(); start < end; start += 64) {
+    entries = scratch.AtLeast(int64_t{count} + 64);
     for (uint64_t bits = Matches(&part_of_[start], part); bits; bits &= bits - 1) {
       const uint32_t position = start + __builtin_ctzll(bits);
       entries[count++] = {static_cast<uint32_t>(ids[position]), position};

@@ -28,7 +28,7 @@ const T* end(Span<T> span) {
   return span.data + span.count;
 }
 
-// Scratch space that keeps its largest size.
+// Scratch space that keeps its largest size, and its contents as it grows.
 template <typename T>
 class Reused {
  public:
