@@ -157,7 +157,7 @@ def test_nnx_sparsify_keeps_changes_to_modes_and_structure():
     def step(model):
         model.eval()
         del model.stale
-        model.sow(nnx.Intermediate, "fresh", jnp.ones(()))
+        model.fresh = nnx.Intermediate(jnp.ones(()))
 
     step(model)
     assert model.layers[1].deterministic
