@@ -296,7 +296,7 @@ def _checked_num_rows(num_rows: Any) -> int:
 
 
 def check_float(x: Any, where: str, what: str) -> None:
-    if x.dtype not in (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64):
+    if not rounding.is_float(x.dtype):
         raise TypeError(
             f"{where}: {what} has dtype {x.dtype}. Cast it to float32, float64, "
             "bfloat16 or float16, or leave it out of training."

@@ -14,6 +14,7 @@ from sparse_optax._src.autodiff.interpreter import Interpreter
 from sparse_optax._src.autodiff.jaxprs import Aval
 from sparse_optax._src.autodiff.rules import RULES, indexing
 from sparse_optax._src.autodiff.values import Computed, Patched, Rows
+from sparse_optax._src.rows import rounding
 
 
 def value_and_grad(
@@ -230,7 +231,7 @@ def _leak_origin(value: Any) -> Any:
 
 def _demanded_rows(value: Any, aval: Aval, name: str) -> Rows:
     """The gradient of a leaf that is unused, or whose only row is all of it."""
-    if aval.ndim and values.is_float(aval.dtype):
+    if aval.ndim and rounding.is_float(aval.dtype):
         if values.is_zero(value):
             return values.no_rows(aval)
         if aval.shape[0] == 1:

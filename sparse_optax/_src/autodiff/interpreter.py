@@ -15,6 +15,7 @@ from sparse_optax._src.autodiff import jaxprs, ordering, placement, values
 from sparse_optax._src.autodiff.jaxprs import Aval, Eqn, Jaxpr
 from sparse_optax._src.autodiff.values import Computed, Leak, Patched, Rows, Uniform
 from sparse_optax._src.jaxprs import equations
+from sparse_optax._src.rows import rounding
 
 # `rule(interpreter, eqn, *operands)` gives what `bind` would, or None to decline.
 Rule = Callable[..., Any]
@@ -57,7 +58,7 @@ class Interpreter:
             if not isinstance(atom, jaxprs.Literal):
                 return env[atom]
             aval: Aval = atom.aval
-            if aval.ndim or not _is_numeric(aval):
+            if aval.ndim or not values.is_numeric(aval):
                 return atom.val
             return Uniform(aval, atom.val, np.asarray(atom.val, aval.dtype))
 
@@ -124,12 +125,12 @@ class Interpreter:
 
     def has_table_shape(self, aval: Aval) -> bool:
         shape = getattr(aval, "shape", None)
-        return shape in self.table_shapes and _is_numeric(aval)
+        return shape in self.table_shapes and values.is_numeric(aval)
 
     def may_be_sparse(self, aval: Aval) -> bool:
         return (
             self.has_table_shape(aval)
-            and values.is_float(aval.dtype)
+            and rounding.is_float(aval.dtype)
             and placement.is_plain(aval)
         )
 
@@ -146,10 +147,3 @@ class Interpreter:
 def _begins_gradient(eqn: Eqn, operands: Sequence[Any]) -> bool:
     is_marker = eqn.primitive.name.startswith(MARKER_PREFIX)
     return not is_marker and not any(isinstance(x, Rows | Patched) for x in operands)
-
-
-def _is_numeric(aval: Aval) -> bool:
-    """False for references, tokens, keys and other types that NumPy lacks."""
-    return isinstance(aval, jaxprs.ShapedArray) and (
-        values.is_float(aval.dtype) or getattr(aval.dtype, "kind", "V") in "biu"
-    )

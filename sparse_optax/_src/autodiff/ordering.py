@@ -31,10 +31,8 @@ class Awaited:
         if not (isinstance(result, jax.core.Tracer) and isinstance(result, jax.Array)):
             return
         aval = jax.typeof(result)
-        is_real = (
-            values.is_float(aval.dtype) or getattr(aval.dtype, "kind", "V") in "biu"
-        )
-        if is_real and placement.is_plain(aval) and not (if_scalar and aval.ndim):
+        is_summable = values.is_numeric(aval) and placement.is_plain(aval)
+        if is_summable and not (if_scalar and aval.ndim):
             self._waiting.append(result)
 
     def before(self, rows: Rows) -> Rows:

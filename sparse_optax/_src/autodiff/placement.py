@@ -18,8 +18,7 @@ def partitions(aval: Aval) -> tuple[Any, ...]:
 
 def axis_names(*entries: Any) -> tuple[str, ...]:
     """The mesh axes in some entries of a `PartitionSpec`."""
-    groups = ((e,) if isinstance(e, str) else e or () for e in entries)
-    return tuple(name for group in groups for name in group)
+    return tuple(name for entry in entries for name in shards.as_axes(entry))
 
 
 def on_mesh_of(aval: Aval) -> contextlib.AbstractContextManager:

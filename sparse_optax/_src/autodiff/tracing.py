@@ -12,6 +12,7 @@ import numpy as np
 from sparse_optax._src.autodiff import values
 from sparse_optax._src.autodiff.interpreter import Shape
 from sparse_optax._src.autodiff.jaxprs import Jaxpr
+from sparse_optax._src.rows import rounding
 
 
 def is_array(x: Any) -> bool:
@@ -19,7 +20,7 @@ def is_array(x: Any) -> bool:
 
 
 def may_be_table(x: Any) -> bool:
-    return is_array(x) and x.ndim > 0 and values.is_float(x.dtype)
+    return is_array(x) and x.ndim > 0 and rounding.is_float(x.dtype)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,7 +17,7 @@ import numpy as np
 from sparse_optax._src import sparse_grad
 from sparse_optax._src.autodiff import jaxprs, placement
 from sparse_optax._src.autodiff.jaxprs import Aval, Eqn
-from sparse_optax._src.rows import ops, xla
+from sparse_optax._src.rows import ops, rounding, xla
 from sparse_optax._src.sparse_grad import Known, SparseGrad
 
 
@@ -31,9 +31,11 @@ def dense(value: Any) -> Any:
     return value.dense() if isinstance(value, Symbolic) else value
 
 
-def is_float(dtype: Any) -> bool:
-    """Whether a table may have this dtype."""
-    return dtype in (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)
+def is_numeric(aval: Aval) -> bool:
+    """False for references, tokens, keys and other types that NumPy lacks."""
+    return isinstance(aval, jaxprs.ShapedArray) and (
+        rounding.is_float(aval.dtype) or getattr(aval.dtype, "kind", "V") in "biu"
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -173,7 +175,9 @@ class Patched(Symbolic):
 
     def dense(self) -> jax.Array:
         aval = self.patches.aval
-        carrier = aval if is_float(aval.dtype) else aval.update(dtype=np.dtype("f4"))
+        carrier = (
+            aval if rounding.is_float(aval.dtype) else aval.update(dtype=np.dtype("f4"))
+        )
         rest = filled(carrier, self.constant).dense()
         whole = ops.scatter(rest, self.patches.ids, self.patches.values)
         return placement.like(whole.astype(aval.dtype), aval)

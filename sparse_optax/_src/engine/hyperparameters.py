@@ -77,7 +77,7 @@ def storage_dtype(name: str, dtype: Any) -> np.dtype | None:
             f"{name} is an array: optax.inject_hyperparams calls a dtype class as if "
             f"it were a schedule. Name it by a string, as in {name}='bfloat16'."
         )
-    if jnp.dtype(dtype) not in (jnp.float32, jnp.float64, jnp.bfloat16, jnp.float16):
+    if not rounding.is_float(jnp.dtype(dtype)):
         raise TypeError(
             f"{name} is {jnp.dtype(dtype)}, but must be float32, float64, bfloat16, "
             "float16 or None."

@@ -17,6 +17,11 @@ _COLUMN_STRIDE = np.uint32(0x85EBCA77)
 _FLOAT16_MAX = 65504.0
 
 
+def is_float(dtype: Any) -> bool:
+    """Whether a table may have this dtype."""
+    return dtype in (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)
+
+
 def is_16_bit(dtype: DTypeLike) -> bool:
     return jnp.dtype(dtype) in (jnp.bfloat16, jnp.float16)
 

@@ -137,14 +137,14 @@ def alike(*arrays: jax.Array) -> Sequence[jax.Array]:
     return jax.reshard(arrays, NamedSharding(mesh, spec))
 
 
-def _as_axes(entry: str | Axes | None) -> Axes:
+def as_axes(entry: str | Axes | None) -> Axes:
     return (entry,) if isinstance(entry, str) else tuple(entry or ())
 
 
 def _shard_of(layouts: Sequence[Layout], operands: Sequence[Any]) -> Shard:
     """Reads the split of rows from the tables, and of columns from the widest array."""
     split = [
-        (layout, [*map(_as_axes, x.sharding.spec.partitions), *[()] * x.ndim][: x.ndim])
+        (layout, [*map(as_axes, x.sharding.spec.partitions), *[()] * x.ndim][: x.ndim])
         for layout, x in zip(layouts, operands, strict=True)
         if layout in (Layout.TABLE, Layout.ENTRIES)
     ]

@@ -21,7 +21,7 @@ from sparse_optax._src.autodiff.values import (
     Uniform,
     WideSum,
 )
-from sparse_optax._src.rows import ops
+from sparse_optax._src.rows import ops, rounding
 
 # What each primitive makes of the rows that are not listed.
 _ON_CONSTANTS: dict[str, Callable] = {
@@ -202,7 +202,7 @@ def _aligned(operands: Sequence[Any]) -> list[Rows] | None:
 
 def _elementwise(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
     aval = eqn.outvars[0].aval
-    if not (values.is_float(aval.dtype) or aval.dtype == bool):
+    if not (rounding.is_float(aval.dtype) or aval.dtype == bool):
         return None
     if aval.ndim and not (interp.has_table_shape(aval) and placement.is_plain(aval)):
         return None

@@ -18,6 +18,7 @@ from sparse_optax._src.autodiff.values import (
     Uniform,
     WideSum,
 )
+from sparse_optax._src.rows import rounding
 
 
 def _broadcast(interp: Interpreter, eqn: Eqn, operand: Any, *sizes: Any) -> Any:
@@ -30,7 +31,7 @@ def _broadcast(interp: Interpreter, eqn: Eqn, operand: Any, *sizes: Any) -> Any:
         if not before.ndim:
             return Uniform(after, values.dense(operand), None, interp.blamed(eqn))
         return None
-    if not values.is_float(after.dtype) or isinstance(operand, Rows | values.Patched):
+    if not rounding.is_float(after.dtype) or isinstance(operand, Rows | values.Patched):
         return None
     repeated = operand.axes if isinstance(operand, Repeated) else ()
     changing = {
@@ -44,7 +45,7 @@ def _broadcast(interp: Interpreter, eqn: Eqn, operand: Any, *sizes: Any) -> Any:
 
 def _empty(interp: Interpreter, eqn: Eqn) -> Uniform | None:
     aval = eqn.outvars[0].aval
-    if aval.ndim or not values.is_float(aval.dtype):
+    if aval.ndim or not rounding.is_float(aval.dtype):
         return None
     return Uniform(aval, jaxprs.bind(eqn)[0], is_junk=True)
 
@@ -55,7 +56,7 @@ def _loses_nothing(before: Aval, after: Aval) -> bool:
 
 def _convert_uniform(eqn: Eqn, operand: Uniform) -> Uniform | None:
     before, after = eqn.invars[0].aval, eqn.outvars[0].aval
-    if before.dtype != after.dtype and not values.is_float(after.dtype):
+    if before.dtype != after.dtype and not rounding.is_float(after.dtype):
         return None
     constant = (
         None if operand.constant is None else operand.constant.astype(after.dtype)
@@ -86,7 +87,7 @@ def _convert(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
         return None
     if isinstance(operand, Uniform):
         return _convert_uniform(eqn, operand)
-    if not values.is_float(after.dtype):
+    if not rounding.is_float(after.dtype):
         return None
     match operand:
         case Rows():
