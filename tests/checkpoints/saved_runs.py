@@ -13,14 +13,34 @@ import sys
 
 import flax.serialization
 import jax.numpy as jnp
+import optax
 import orbax.checkpoint as ocp
 
 import sparse_optax as so
-from support import OPTIMIZERS, mixed_grads, mixed_params, train
+from support import OPTIMIZERS, mixed_grads, mixed_params, normal, train
 
 MAX_IDS = {"table": 10, "vector": 10, "dense": 0, "scalar": 0}
 RUNS = {name: make("bfloat16", seed=7) for name, make in OPTIMIZERS.items()} | {
     "accumulate": so.apply_if_finite(so.accumulate(so.adam(0.1), 2, max_ids=MAX_IDS), 3)
+}
+
+
+def _injected(seed, **options):
+    inject = optax.inject_hyperparams(so.sgd, hyperparam_dtype=jnp.float32)
+    return inject(0.1, seed=seed, **options)
+
+
+_PARTS = {"table": "a", "vector": "b", "dense": "a", "scalar": "b"}
+# Pipelines in which the rounding is made by another stage than the one that asks for it.
+LATE_ROUNDINGS = {
+    "then_stock": so.chain(so.adagrad(0.1, seed=1), optax.scale(0.3)),
+    "injected": so.chain(_injected(2), optax.clip(0.05)),
+    "nearest": so.chain(_injected(2, rounding="nearest"), optax.scale(0.3)),
+    "stock_chain": so.chain(optax.chain(so.sgd(0.1, seed=3), so.max_row_norm(seed=4))),
+    "partition": so.chain(
+        so.partition({"a": so.adam(0.1, seed=5), "b": optax.sgd(0.1)}, _PARTS),
+        optax.scale(0.3),
+    ),
 }
 
 
@@ -33,6 +53,13 @@ def advance(name, run, steps, step=None):
     return train(RUNS[name], run[0], map(mixed_grads, steps), run[1], step)
 
 
+def late_rounding(name):
+    """Two steps, with enough dense elements to tell one set of bits from another."""
+    params = mixed_params(jnp.bfloat16) | {"dense": normal(0, 12, 13, dtype="bfloat16")}
+    grads = [mixed_grads(t, jnp.bfloat16) | {"dense": params["dense"]} for t in (0, 1)]
+    return train(LATE_ROUNDINGS[name], params, grads)[0]
+
+
 def resume(folder):
     """Takes three more steps from each checkpoint, and saves where they end."""
     with ocp.StandardCheckpointer() as orbax:
@@ -42,10 +69,19 @@ def resume(folder):
 
 
 def release(folder):
-    for name in RUNS:
+    def add(name, make):
         if not (path := folder / f"{name}.msgpack").exists():
-            run = advance(name, fresh(name), range(3))
-            path.write_bytes(flax.serialization.to_bytes(run))
+            path.write_bytes(flax.serialization.to_bytes(make()))
+
+    def goes_on(name):
+        saved = (folder / f"{name}.msgpack").read_bytes()
+        return advance(name, flax.serialization.from_bytes(fresh(name), saved), [3])
+
+    for name in RUNS:
+        add(name, lambda name=name: advance(name, fresh(name), range(3)))
+        add(f"{name}.next", lambda name=name: goes_on(name))
+    for name in LATE_ROUNDINGS:
+        add(f"late_rounding.{name}", lambda name=name: late_rounding(name))
 
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from saved_runs import RUNS, advance, fresh
-from support import assert_same_bits, jitted_step
+from saved_runs import LATE_ROUNDINGS, RUNS, advance, fresh, late_rounding
+from support import assert_close, assert_same_bits, jitted_step
 
 RELEASED = pathlib.Path(__file__).parent / "released"
 
@@ -38,7 +38,7 @@ def test_three_steps_then_three_more_in_a_new_process_equal_six(tmp_path):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_released_state_opens_whole_and_trains_on(name):
+def test_released_state_opens_whole_and_goes_on_with_the_same_bits(name):
     saved = (RELEASED / f"{name}.msgpack").read_bytes()
     run = flax.serialization.from_bytes(fresh(name), saved)
     chex.assert_trees_all_equal_shapes_and_dtypes(run, fresh(name))
@@ -46,6 +46,20 @@ def test_released_state_opens_whole_and_trains_on(name):
     assert_same_bits(
         flax.serialization.to_state_dict(run), flax.serialization.msgpack_restore(saved)
     )
-    after = advance(name, run, [3])
-    assert (after[0]["table"] != run[0]["table"]).any()
-    assert all(np.isfinite(x).all() for x in jax.tree.leaves(after[0]))
+    assert_rounded_as_released(advance(name, run, [3]), f"{name}.next")
+
+
+@pytest.mark.parametrize("name", LATE_ROUNDINGS)
+def test_a_late_rounding_uses_the_released_bits(name):
+    assert_rounded_as_released(late_rounding(name), f"late_rounding.{name}")
+
+
+def assert_rounded_as_released(tree, name):
+    saved = (RELEASED / f"{name}.msgpack").read_bytes()
+    expected = flax.serialization.from_bytes(tree, saved)
+    for actual, wanted in zip(*map(jax.tree.leaves, (tree, expected)), strict=True):
+        if actual.dtype.itemsize == 2:
+            # Another CPU may tip one rounding; other bits would tip a third of them.
+            assert (actual != wanted).sum() <= 1
+        else:
+            assert_close(actual, np.asarray(wanted))
