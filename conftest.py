@@ -1,7 +1,7 @@
 """Set-up that the tests and the doctests share."""
 
+import inspect
 import os
-import re
 import zlib
 
 import jax
@@ -28,16 +28,29 @@ def pytest_addoption(parser):
     )
 
 
+def _test_of(item):
+    """What the cases of one test share. absl puts theirs in the method's name."""
+    method = getattr(item.cls, item.name, None) if hasattr(item, "cls") else None
+    test = inspect.unwrap(method or getattr(item, "function", item))
+    return getattr(test, "__code__", item.nodeid)
+
+
 def pytest_collection_modifyitems(config, items):
     seen = set()
 
     def is_kept(item):
-        test = re.sub(r"\[.*|\d+$", "", item.nodeid)
-        is_first = test not in seen
-        seen.add(test)
+        is_first = _test_of(item) not in seen
+        seen.add(_test_of(item))
         return is_first or zlib.crc32(item.nodeid.encode()) % config.option.sample == 0
 
     items[:] = filter(is_kept, items)
+
+
+@pytest.fixture(autouse=True)
+def _optimization_level(request):
+    """LLVM's optimizations take much of a test's time, and few tests depend on them."""
+    is_marked = request.node.get_closest_marker("optimized") is not None
+    jax.config.update("jax_disable_most_optimizations", not is_marked)
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,7 @@ from sparse_optax._src.autodiff.diagnostics import DenseGradientWarning
 from sparse_optax._src.autodiff.gradients import grad, value_and_grad
 from sparse_optax._src.autodiff.lookups import embedding_bag, lookup
 from sparse_optax._src.autodiff.sparsify import sparsify
+from sparse_optax._src.inspection.in_place import assert_in_place
 from sparse_optax._src.optimizers.adagrad import (
     AdagradState,
     RowwiseAdagradState,
@@ -42,11 +43,12 @@ from sparse_optax._src.pipeline.accumulate import AccumulateState, accumulate
 from sparse_optax._src.pipeline.apply_gradients import apply_gradients
 from sparse_optax._src.pipeline.apply_if_finite import apply_if_finite
 from sparse_optax._src.pipeline.combining import chain, masked, partition
-from sparse_optax._src.pipeline.in_place import assert_in_place
 from sparse_optax._src.pipeline.lazy import lazy
 from sparse_optax._src.pipeline.reductions import global_norm, pmean, psum
 from sparse_optax._src.rows.backend import backend
 from sparse_optax._src.sparse_grad import SparseGrad, to_dense
+
+__version__ = "0.2.0"
 
 __all__ = [
     "AccumulateState",

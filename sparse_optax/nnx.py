@@ -132,9 +132,8 @@ def _with_sparse_grads(
             structures.append(jax.tree.structure(grads))
             return (value, state), _with_dicts(grads)
 
-        names = gradients.argument_names(fun, positions, len(args))
         (value, state), grads = gradients.call_with_sparse_grads(
-            grads_last, args, kwargs, _with_dicts(sparse), names
+            grads_last, args, kwargs, _with_dicts(sparse), positions
         )
         grads = structures[0].unflatten(jax.tree.leaves(grads, is_leaf=is_sparse))
         return (value, grads), state

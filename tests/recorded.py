@@ -41,3 +41,11 @@ def assert_matches(actual, expected, what=""):
     bound = 5e-5 * np.abs(expected).max(initial=0)
     assert np.shape(actual) == np.shape(expected), what
     np.testing.assert_allclose(actual, expected, rtol=0, atol=bound, err_msg=what)
+
+
+def assert_moved_alike(actual, expected, start, what=""):
+    """Within 5e-5 of the largest movement, or the one float32 gap that may hide it."""
+    assert np.shape(actual) == np.shape(expected), what
+    error = np.abs(np.float64(actual) - expected)
+    bound = 5e-5 * np.abs(np.float64(expected) - start).max(initial=0)
+    assert (error <= bound + np.spacing(np.abs(expected))).all(), (what, error.max())

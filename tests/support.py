@@ -9,7 +9,9 @@ import optax
 import sparse_optax as so
 from sparse_optax._src.rows import backend
 
-BACKENDS = ("native", "xla") if so.backend() == "native" else ("xla",)
+CPU_BACKENDS = ("native", "xla") if so.backend() == "native" else ("xla",)
+# The program that a GPU or TPU gets, run on whatever device there is.
+BACKENDS = (*CPU_BACKENDS, "accelerator")
 on_backend = backend.forced
 
 _RATE = optax.linear_schedule(0.1, 0.05, 8)

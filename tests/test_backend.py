@@ -8,10 +8,12 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 
 import sparse_optax as so
-from support import OPTIMIZERS, mixed_grads, mixed_params
+from sparse_optax._src.rows.native import library
+from support import OPTIMIZERS, assert_close, mixed_grads, mixed_params, on_backend
 
 needs_native = pytest.mark.skipif(so.backend() != "native", reason="no native kernels")
 
@@ -66,6 +68,48 @@ def test_lowers_for_accelerators_with_no_cpu_call_or_scatter_add(name):
         assert "unique_indices = true" in scatter and "stablehlo.add" not in scatter
 
 
+SYMBOLIC = {
+    "fused": so.rowwise_adam(0.1),
+    "lazy": so.chain(optax.clip_by_global_norm(1.0), optax.adam(0.1)),
+    "gated": so.apply_if_finite(so.with_lars(so.sgd(0.1)), 1),
+}
+
+
+@pytest.mark.parametrize("name", [*SYMBOLIC, "sparsify", "accelerator"])
+def test_a_step_is_exported_with_a_symbolic_batch(name):
+    tx, table = SYMBOLIC.get(name, SYMBOLIC["fused"]), mixed_params()["table"]
+
+    def loss(table, ids):
+        bags = table[ids].mean(1) * so.embedding_bag(table, ids, combiner="mean")
+        ragged = so.embedding_bag(
+            table, ids.ravel(), offsets=3 * jnp.arange(ids.shape[0])
+        )
+        return jnp.sin(bags + ragged + so.lookup(table, ids[:, 0])).sum()
+
+    def step(table, ids, grad=so.grad):
+        return so.apply_gradients(tx, grad(loss)(table, ids), tx.init(table), table)[0]
+
+    sparsified = so.sparsify(functools.partial(step, grad=jax.grad))
+    jitted = jax.jit(sparsified if name == "sparsify" else step)
+    batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 3"), "int32")
+    with on_backend(name if name == "accelerator" else None):
+        exported = jax.export.export(jitted)(table, batch)
+    for ids in (jnp.arange(3)[None], jnp.arange(21).reshape(7, 3) ** 2 % 8):
+        assert_close(exported.call(table, ids), jax.jit(step)(table, ids))
+
+
+@needs_native
+def test_kernels_from_other_sources_are_not_used(tmp_path, monkeypatch):
+    if library._source_hash() is None:
+        pytest.skip("an installed wheel has no sources")
+    shutil.copytree(library._SOURCES, tmp_path / "native")
+    monkeypatch.setattr(library, "_SOURCES", tmp_path / "native")
+    with (tmp_path / "native" / "rules.h").open("a") as file:
+        file.write("// changed")
+    with pytest.raises(library.UnavailableError, match=r"other sources.*Reinstall"):
+        library.register()
+
+
 @needs_native
 @pytest.mark.parametrize("applied", [True, False])
 def test_update_and_apply_updates_are_one_native_call(applied):
@@ -90,11 +134,11 @@ def _call_step(
         [_floats(*table), _floats(*slot)],
         input_output_aliases={4: 0, 5: 1} if aliased else {},
     )
-    flags = dict(unique=False, has_table=True, write_table=True, round_updates=False)
+    flags = dict(unique=False, has_table=True, write_table=True)
     return call(
         *(jnp.array([3, 2**31 - 1]), jnp.ones(values), jnp.ones(hyper)),
         *(jnp.zeros(0, jnp.uint32), jnp.ones(table), jnp.ones(slot)),
-        **flags | dict(rule="adagrad", emit=False) | attrs,
+        **flags | dict(kernel="adagrad", emit=False) | attrs,
     )
 
 
@@ -112,8 +156,8 @@ def _call_step(
             dict(table=()),
             dict(hyper=3),
             dict(aliased=False),
-            dict(rule="adam"),
-            dict(rule="unknown"),
+            dict(kernel="adam"),
+            dict(kernel="unknown"),
             dict(emit=True),
             dict(has_table=False),
         )

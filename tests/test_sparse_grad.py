@@ -1,6 +1,7 @@
 """The `SparseGrad` type: its ids, its arithmetic and its guard."""
 
 import pickle
+import re
 
 import jax
 import jax.numpy as jnp
@@ -114,6 +115,9 @@ def test_id_check_keeps_the_step_free_of_effects():
         (lambda: example() * jnp.ones(2), TypeError, "by a scalar"),
         (lambda: example() + 1.0, TypeError, "unsupported operand"),
         (lambda: example().coalesce("max"), ValueError, "'sum' or 'mean'"),
+        (lambda: example().astype(int), TypeError, "dtype int32. Cast"),
+        (lambda: jax.tree.map(jnp.linalg.norm, example()), TypeError, "global_norm"),
+        (lambda: jax.jit(optax.tree.norm)(example()), TypeError, "global_norm"),
         (lambda: np.asarray(example()), TypeError, "to_dense"),
     ],
 )
@@ -139,6 +143,40 @@ def test_passes_through_jax():
         np.testing.assert_array_equal(survivor.to_dense(), DENSE)
     assert jax.eval_shape(lambda g: g, g).shape == (4, 2)
     assert (jax.tree.map(jnp.zeros_like, g).indices == -1).all()
+
+
+def test_is_printed_under_jit(capsys):
+    jax.jit(lambda g: jax.debug.print("{}", g))(so.SparseGrad([3, -1], [7.0, 0.0], 4))
+    jax.effects_barrier()
+    assert re.match(
+        r"SparseGrad\(\[ 3 -1\], .*7\..*num_rows=4", capsys.readouterr().out
+    )
+
+
+def test_a_stack_keeps_its_batch_axis_and_is_no_gradient():
+    stack = jax.vmap(lambda scale: example() * scale)(jnp.arange(3.0))
+    expected = np.arange(3.0)[:, None, None] * DENSE
+    assert stack.shape == expected.shape
+    for same in stack, stack.coalesce(), (stack + stack) / 2, stack.astype("float16"):
+        np.testing.assert_array_equal(same.to_dense(), expected)
+    np.testing.assert_array_equal(jnp.ones(stack.shape) + stack, 1 + expected)
+    tx, table = so.sgd(0.1), jnp.ones((4, 2))
+    with pytest.raises(ValueError, match=r"stack of shape \(3,\).*under `vmap`"):
+        tx.update(stack, tx.init(table), table)
+
+
+@pytest.mark.parametrize(
+    "shrink",
+    [
+        lambda g: g.astype("float16") * 1e-3,
+        lambda g: g.astype("float16") / 1e3,
+        lambda g: (g * 1e-3).astype("float16"),
+    ],
+)
+def test_float16_repeats_do_not_vanish_one_by_one(shrink):
+    small = shrink(so.SparseGrad(np.ones(1024, int), jnp.full(1024, 2.5e-5), 2))
+    assert small.dtype == "float16" and small.indices.shape == (1024,)
+    np.testing.assert_allclose(np.float32(small.to_dense()), [0, 2.56e-5], rtol=3e-3)
 
 
 def test_is_differentiable_in_its_values():

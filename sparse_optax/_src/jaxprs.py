@@ -1,22 +1,48 @@
-"""Reading traced programs."""
+"""Reading traced programs, whose primitives and parameters differ between releases."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from jax.extend import core
+from sparse_optax._src import jax_internals
+from sparse_optax._src.jax_internals import Eqn, Jaxpr
+
+CALLS = ("jit", "closed_call", "core_call", "eval_jaxpr")
+CHECKPOINTS = ("checkpoint", "remat2")
 
 
-def equations(jaxpr: Any) -> Iterator[Any]:
+def equations(jaxpr: Jaxpr) -> Iterator[Eqn]:
     """Every equation of `jaxpr`, those of the programs it calls included."""
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from equations(inner)
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for body in jax_internals.bodies(eqn):
+            yield from equations(body)
 
 
-def outline(jaxpr: Any) -> list[str]:
+def is_literal(atom: Any) -> bool:
+    return isinstance(atom, jax_internals.Literal)
+
+
+def outline(jaxpr: Jaxpr) -> list[str]:
     """The primitives of `jaxpr` with their constants, but without shapes."""
     return [
-        f"{e.primitive} {[x.val for x in e.invars if isinstance(x, core.Literal)]}"
-        for e in equations(jaxpr)
+        f"{eqn.primitive} {[x.val for x in eqn.invars if is_literal(x)]}"
+        for eqn in equations(jaxpr)
     ]
+
+
+def called_jaxpr(eqn: Eqn) -> Jaxpr:
+    """The body of a `jit`, a `checkpoint` or a plain call."""
+    return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
+
+
+def scan_arity(eqn: Eqn) -> tuple[int, int]:
+    """How many constants and how many carries a `scan` has."""
+    if "num_carry" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carries, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carries)
+
+
+def manual_axes(eqn: Eqn) -> frozenset[str]:
+    """The mesh axes that a `shard_map` maps over."""
+    return eqn.params.get("newly_manual_axes") or eqn.params["manual_axes"]

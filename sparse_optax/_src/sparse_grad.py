@@ -1,6 +1,5 @@
 """The `SparseGrad` type."""
 
-import dataclasses
 import operator
 from collections.abc import Callable
 from typing import Any, Literal, NoReturn, Self
@@ -8,34 +7,13 @@ from typing import Any, Literal, NoReturn, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
+from sparse_optax._src import checks, jax_internals, sealing
 from sparse_optax._src import ids as ids_lib
-from sparse_optax._src.rows import ops, rounding, shards, xla
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Known:
-    """What the maker of a `SparseGrad` knew about it.
-
-    This is no part of the pytree, where it would make the branches of a `cond`
-    differ. It is forgotten at the edge of a `jit`, so results never rely on it.
-
-    Attributes:
-        unique: No id repeats, and padding holds zeros.
-        pooled: A flat array whose rows, each repeated equally often, are the values.
-        table: The parameters that an optimizer computed this update for.
-        applied: `table + self`, which the optimizer's kernel writes on the way.
-        rounded: The values lead exactly to rounded 16-bit rows.
-        lacks_params: The optimizer would have rounded, had it seen the table.
-    """
-
-    unique: bool = False
-    pooled: jax.Array | None = None
-    table: Any = None
-    applied: jax.Array | None = None
-    rounded: bool = False
-    lacks_params: bool = False
+from sparse_optax._src.entries import Entries, concatenate
+from sparse_optax._src.rows import ops, shards
+from sparse_optax._src.rows.arrays import per_entry
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -47,6 +25,8 @@ class SparseGrad:
     `table + a`, a scatter-add that keeps the table's dtype. Code that maps
     arithmetic over its leaves, as stock optax does, raises instead of
     corrupting the ids.
+
+    One that comes out of `vmap` or `scan` stands for a stack of such arrays.
 
     Args:
         indices: Row numbers, of any integer dtype and shape. Repeats are summed.
@@ -64,21 +44,26 @@ class SparseGrad:
         [2. 1. 3. 1.]
     """
 
-    __slots__ = ("_known", "_num_rows", "_sealed_ids", "_values")
+    # `_id_ndim` leaves out the axes that `vmap` adds. `_entries` is a copy that
+    # only saves work, and is None once the pytree has been rebuilt.
+    __slots__ = ("_entries", "_id_ndim", "_num_rows", "_sealed_ids", "_values")
     __array_ufunc__ = None  # makes NumPy leave `table + self` to us
 
     def __init__(self, indices: Any, values: Any, num_rows: int) -> None:
         indices = ids_lib.as_integers(indices, "The indices of a SparseGrad")
-        self._num_rows = _checked_num_rows(num_rows)
+        self._num_rows = checks.checked_num_rows(num_rows)
         self._values = jnp.asarray(values)
-        check_values(indices.shape, self._values, "SparseGrad")
-        self._sealed_ids = ids_lib.seal(ids_lib.checked(indices, self._num_rows))
-        self._known = Known()
+        checks.check_values(indices.shape, self._values, "SparseGrad")
+        self._sealed_ids = sealing.seal(ids_lib.checked(indices, self._num_rows), None)
+        self._id_ndim: int = indices.ndim
+        self._entries: Entries | None = None
 
     @property
     def indices(self) -> jax.Array:
         """The ids, as int32, with -1 for padding and for dropped ids."""
-        return ids_lib.unseal(self._sealed_ids)
+        return (
+            self._entries.ids if self._entries else sealing.unseal(self._sealed_ids)[0]
+        )
 
     @property
     def values(self) -> jax.Array:
@@ -93,22 +78,46 @@ class SparseGrad:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the dense array."""
-        return (self._num_rows, *self._values.shape[self._sealed_ids.ndim :])
+        row_shape = self._values.shape[len(self._ids_shape) :]
+        return (*self._stack_shape, self._num_rows, *row_shape)
 
     @property
     def dtype(self) -> np.dtype:
         """The dtype of the dense array."""
         return self._values.dtype
 
+    @property
+    def _ids_shape(self) -> tuple[int, ...]:
+        return sealing.shape_of_ids(self._sealed_ids)
+
+    @property
+    def _stack_shape(self) -> tuple[int, ...]:
+        return self._ids_shape[: max(len(self._ids_shape) - self._id_ndim, 0)]
+
+    def astype(self, dtype: DTypeLike) -> "SparseGrad":
+        """Returns this gradient with values of another float dtype.
+
+        For float16, whose range is small, repeats are summed before the cast.
+
+        Examples:
+            >>> so.SparseGrad([1], [2.0], num_rows=3).astype("bfloat16").dtype
+            dtype(bfloat16)
+        """
+        result = self._mapped(lambda values: values.astype(dtype))
+        checks.check_float(result, "SparseGrad.astype", "the result")
+        return result
+
     def to_dense(self) -> jax.Array:
         """Returns the dense array. Repeats are summed in float32 or wider."""
-        return ops.add(jnp.zeros(self.shape, self.dtype), *entries(self))
+        if self._stack_shape:
+            return jax.vmap(SparseGrad.to_dense)(self)
+        return entries(self).dense()
 
     def coalesce(self, reduce: Literal["sum", "mean"] = "sum") -> "SparseGrad":
         """Returns this gradient with flat indices, none of them repeated.
 
-        Each id keeps its first slot, which gets the sum or the mean of its
-        rows. The other slots become padding, so shapes stay static. 16-bit
+        Each id keeps its first entry, which gets the sum or the mean of its
+        rows. The other entries become padding, so shapes stay static. 16-bit
         values come back as float32, which holds their sums.
 
         Examples:
@@ -118,23 +127,28 @@ class SparseGrad:
         """
         if reduce not in ("sum", "mean"):
             raise ValueError(f"reduce must be 'sum' or 'mean', but is {reduce!r}.")
-        if self._known.unique:
-            return self
-        ids, values = entries(self)
-        unique_ids, sums = ops.coalesce(ids, values)
+        if self._stack_shape:
+            return jax.vmap(lambda grad: grad.coalesce(reduce))(self)
+        listed = entries(self)
+        summed = listed.coalesced()
         if reduce == "mean":
-            _, counts = ops.coalesce(ids, jnp.ones(ids.shape, jnp.float32))
-            sums = sums / xla.per_entry(jnp.maximum(counts, 1), sums)
-        return from_entries(unique_ids, sums, self._num_rows, unique=True)
+            _, counts = ops.coalesce(
+                listed.ids, jnp.ones(listed.ids.shape, jnp.float32)
+            )
+            counts = per_entry(jnp.maximum(counts, 1), summed.values)
+            summed = summed.with_values(summed.values / counts)
+        return from_entries(summed)
 
     def __add__(self, other: Any) -> Any:
-        if isinstance(other, SparseGrad):
-            return concatenate(self, other)
         if isinstance(other, int) and other == 0:  # the start of `sum`
             return self
-        if not isinstance(other, jax.Array | np.ndarray):
+        if not isinstance(other, SparseGrad | jax.Array | np.ndarray):
             return NotImplemented
-        return _add_to_table(other, self)
+        if self._stack_shape and other.shape == self.shape:
+            return jax.vmap(operator.add)(self, other)
+        if isinstance(other, SparseGrad):
+            return from_entries(concatenate(entries(self), entries(other)))
+        return entries(self).added_to(other)
 
     __radd__ = __add__
 
@@ -145,7 +159,7 @@ class SparseGrad:
         return other + -self
 
     def __neg__(self) -> "SparseGrad":
-        return self._scaled(operator.mul, -1)
+        return self._with_values(-self._values)
 
     def __mul__(self, scalar: ArrayLike) -> "SparseGrad":
         return self._scaled(operator.mul, scalar)
@@ -161,16 +175,33 @@ class SparseGrad:
                 "A SparseGrad can only be multiplied or divided by a scalar, not by "
                 f"shape {np.shape(scalar)}. Work on its `values`, or call `to_dense()`."
             )
-        check_not_rounded(self, "The SparseGrad")
-        values = op(self._values, scalar)
-        return self.tree_unflatten(self._num_rows, (self._sealed_ids, values))
+        return self._mapped(lambda values: op(values, scalar))
+
+    def _mapped(self, linear: Callable) -> "SparseGrad":
+        values = linear(self._values)
+        if values.dtype != jnp.float16:
+            return self._with_values(values)
+        if self._stack_shape:
+            return jax.vmap(lambda grad: grad._mapped(linear))(self)
+        # Each repeat could vanish or overflow where their sum does not.
+        summed = entries(self).coalesced()
+        sums = linear(summed.values).astype(values.dtype).reshape(values.shape)
+        ids = summed.ids.reshape(self._ids_shape)
+        children = sealing.seal(ids, summed.stamp), sums
+        return self.tree_unflatten((self._num_rows, ids.ndim), children)
+
+    def _with_values(self, values: jax.Array) -> "SparseGrad":
+        return self.tree_unflatten(self.tree_flatten()[1], (self._sealed_ids, values))
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError("A SparseGrad is not an array. Call `to_dense()` to get one.")
+        raise TypeError(
+            "A SparseGrad is not an array. Call `to_dense()` to get one, or "
+            "`sparse_optax.global_norm` for its norm."
+        )
 
     def __repr__(self) -> str:
         ids = self._sealed_ids
-        if isinstance(ids, jax.Array) and not ids_lib.is_traced(ids):
+        if isinstance(ids, jax.Array | np.ndarray) and not jax_internals.is_traced(ids):
             with jax.ensure_compile_time_eval():
                 ids = self.indices
         elif hasattr(ids, "shape"):
@@ -178,22 +209,28 @@ class SparseGrad:
         return f"SparseGrad({ids}, {self._values!r}, num_rows={self._num_rows})"
 
     def __reduce__(self) -> tuple:
-        return SparseGrad, (self.indices, self._values, self._num_rows)
+        ids, stamp = sealing.unseal(self._sealed_ids)
+        return _unpickled, (self.tree_flatten()[1], ids, stamp, self._values)
 
-    def tree_flatten_with_keys(self) -> tuple[tuple, int]:
-        key = jax.tree_util.GetAttrKey
-        children = (key("indices"), self._sealed_ids), (key("values"), self._values)
-        return children, self._num_rows
+    def tree_flatten_with_keys(self) -> tuple[tuple, tuple[int, int]]:
+        children, sizes = self.tree_flatten()
+        keys = map(jax.tree_util.GetAttrKey, ("indices", "values"))
+        return tuple(zip(keys, children, strict=True)), sizes
 
-    def tree_flatten(self) -> tuple[tuple, int]:
-        return (self._sealed_ids, self._values), self._num_rows
+    def tree_flatten(self) -> tuple[tuple, tuple[int, int]]:
+        return (self._sealed_ids, self._values), (self._num_rows, self._id_ndim)
 
     @classmethod
-    def tree_unflatten(cls, num_rows: int, children: Any) -> Self:
+    def tree_unflatten(cls, sizes: tuple[int, int], children: Any) -> Self:
         grad = object.__new__(cls)
+        grad._num_rows, grad._id_ndim = sizes
         grad._sealed_ids, grad._values = children
-        grad._num_rows, grad._known = num_rows, Known()
+        grad._entries = None
         return grad
+
+
+def _unpickled(sizes: tuple[int, int], ids: Any, stamp: Any, values: Any) -> SparseGrad:
+    return SparseGrad.tree_unflatten(sizes, (sealing.seal(ids, stamp), values))
 
 
 def to_dense(tree: Any) -> Any:
@@ -211,142 +248,31 @@ def is_sparse(x: Any) -> bool:
     return isinstance(x, SparseGrad)
 
 
-def known(grad: SparseGrad) -> Known:
-    return grad._known
-
-
-def from_entries(
-    ids: jax.Array, values: jax.Array, num_rows: int, **facts: Any
-) -> SparseGrad:
-    """A `SparseGrad` of int32 ids that already lie in `[-1, num_rows)`."""
-    grad = SparseGrad.tree_unflatten(num_rows, (ids_lib.seal(ids), values))
-    grad._known = Known(**facts)
+def from_entries(listed: Entries) -> SparseGrad:
+    children = sealing.seal(listed.ids, listed.stamp), listed.values
+    grad = SparseGrad.tree_unflatten((listed.num_rows, 1), children)
+    grad._entries = listed
     return grad
 
 
-def forget_rounding(update: Any) -> Any:
-    """`update`, free to be changed again."""
-    if not is_sparse(update) or not update._known.rounded:
-        return update
-    return from_entries(update.indices, update.values, update.num_rows, unique=True)
-
-
-def flat_entries(grad: SparseGrad) -> tuple[jax.Array, jax.Array]:
-    """A vector of ids and one row for each, with Explicit batch axes gathered."""
-    ids = grad.indices
+def entries(grad: SparseGrad) -> Entries:
+    """The contents of `grad`, with its Explicit batch axes gathered."""
+    if grad._entries:
+        return grad._entries
+    check_well_formed(grad, "SparseGrad")
+    ids, stamp = sealing.unseal(grad._sealed_ids)
     values = shards.replicate_leading(grad.values, ids.ndim)
-    ids = shards.replicate_leading(ids, ids.ndim)
-    return ids.reshape(-1), values.reshape(ids.size, *grad.shape[1:])
+    values = values.reshape(ids.size, *grad.shape[1:])
+    ids = shards.replicate_leading(ids, ids.ndim).reshape(ids.size)
+    return Entries(ids, values, grad.num_rows, stamp)
 
 
-def entries(grad: SparseGrad) -> tuple[jax.Array, jax.Array]:
-    """`flat_entries` for `rows.ops`, which also takes values that are still pooled."""
-    ids, values = flat_entries(grad)
-    return ids, values if grad._known.pooled is None else grad._known.pooled
-
-
-def concatenate(*grads: SparseGrad) -> SparseGrad:
-    """The sum of `grads`, as one list of entries."""
-    for grad in grads:
-        check_not_rounded(grad, "The SparseGrad")
-        if grad.shape != grads[0].shape:
-            raise ValueError(
-                f"Cannot add SparseGrads of shapes {grads[0].shape} and {grad.shape}. "
-                "They must have the same num_rows and row shape."
-            )
-    ids, values = zip(*map(flat_entries, grads), strict=True)
-    dtype = values[0].dtype
-    if any(v.dtype != dtype for v in values):
-        dtype = rounding.wide_dtype(*(v.dtype for v in values))
-    joined = jnp.concatenate([v.astype(dtype) for v in values])
-    return from_entries(jnp.concatenate(ids), joined, grads[0].num_rows)
-
-
-def _add_to_table(table: jax.Array | np.ndarray, grad: SparseGrad) -> Any:
-    check_fits(grad, table, "table + SparseGrad")
-    facts = grad._known
-    if facts.lacks_params and rounding.is_16_bit(table.dtype):
-        raise needs_params_to_round("table + SparseGrad", table.dtype)
-    if table is facts.table and facts.applied is not None:
-        return facts.applied
-    if isinstance(table, np.ndarray) and not ids_lib.is_traced(grad):
-        # On the host, so that a float64 table stays one when x64 is off.
-        ids, values = jax.device_get(flat_entries(grad.coalesce()))
-        if not ids_lib.is_traced(ids):
-            total = table.copy()
-            total[ids[ids >= 0]] = table[ids[ids >= 0]] + values[ids >= 0]
-            return total
-    return ops.add(jnp.asarray(table), *entries(grad), unique=facts.unique)
-
-
-def _checked_num_rows(num_rows: Any) -> int:
-    try:
-        num_rows = operator.index(num_rows)
-    except TypeError:
-        raise TypeError(
-            f"SparseGrad: num_rows must be a static integer, but is {num_rows!r}. "
-            "Pass `table.shape[0]`."
-        ) from None
-    if not 0 <= num_rows <= ids_lib.MAX_ROWS:
+def check_well_formed(grad: SparseGrad, where: str) -> None:
+    """Raises unless `grad` stands for one table, which a mapped pytree may not."""
+    checks.check_values(grad._ids_shape, grad.values, where)
+    if grad._stack_shape:
         raise ValueError(
-            f"SparseGrad: num_rows is {num_rows}, but must be between 0 and "
-            f"{ids_lib.MAX_ROWS}. Split a longer table into several."
+            f"{where}: the gradient is a stack of shape {grad._stack_shape}, as `vmap` "
+            "and `scan` give, but one gradient is needed. Put this call under `vmap` "
+            "too, or sum the stack with SparseGrad(g.indices, g.values, g.num_rows)."
         )
-    return num_rows
-
-
-def check_float(x: Any, where: str, what: str) -> None:
-    if not rounding.is_float(x.dtype):
-        raise TypeError(
-            f"{where}: {what} has dtype {x.dtype}. Cast it to float32, float64, "
-            "bfloat16 or float16, or leave it out of training."
-        )
-
-
-def check_values(ids_shape: tuple[int, ...], values: Any, where: str) -> None:
-    check_float(values, where, "the array of values")
-    if values.shape[: len(ids_shape)] != ids_shape:
-        raise ValueError(
-            f"{where}: values of shape {values.shape} do not fit indices of shape "
-            f"{ids_shape}. Give one row per id: values.shape == indices.shape + "
-            "row_shape."
-        )
-
-
-def check_fits(grad: Any, table: Any, where: str) -> None:
-    """Raises unless `grad`, sparse or dense, is a gradient of `table`."""
-    check_float(table, where, "the parameter")
-    if is_sparse(grad) and table.ndim and grad.num_rows != table.shape[0]:
-        raise ValueError(
-            f"{where}: the gradient has num_rows={grad.num_rows}, but the table has "
-            f"{table.shape[0]} rows. Build it with num_rows=table.shape[0]."
-        )
-    if grad.shape != table.shape:
-        raise ValueError(
-            f"{where}: the gradient stands for shape {grad.shape}, but the parameter "
-            f"has shape {table.shape}. Give it rows of shape {table.shape[1:]}."
-        )
-
-
-def check_gradient(grad: Any, where: str) -> None:
-    """Raises unless `grad` is well formed, which a mapped pytree may not be."""
-    if is_sparse(grad):
-        check_values(grad._sealed_ids.shape, grad.values, where)
-    else:
-        check_float(grad, where, "the gradient")
-
-
-def check_not_rounded(update: Any, where: str) -> None:
-    if is_sparse(update) and update._known.rounded:
-        raise ValueError(
-            f"{where} is an update that was already rounded for a 16-bit table; "
-            "changing it now would bias or freeze training. Put the stages in "
-            "`sparse_optax.chain`, which rounds once, after the last of them."
-        )
-
-
-def needs_params_to_round(where: str, dtype: Any) -> ValueError:
-    return ValueError(
-        f"{where}: the table is {dtype}, and stochastic rounding has to read it. "
-        "Call `tx.update(grads, state, params)`, or pass rounding='nearest'."
-    )

@@ -229,10 +229,38 @@ def test_argnums_aux_and_static_arguments():
 def test_under_vmap():
     def per_example(grad):
         grads = jax.vmap(grad(LOOKUPS["index"]), (None, 0))(TABLE, IDS)
-        return jax.vmap(so.to_dense)(grads)
+        return jax.vmap(so.to_dense)(grads), so.to_dense(grads)
 
     run = quick_jit(per_example, static_argnums=0)
     assert_close(run(so.grad), run(jax.grad))
+
+
+def test_a_numpy_argument_that_is_not_differentiated_keeps_float64():
+    def loss(table, times):
+        return score(table[IDS] * (times - times.min()).astype(np.float32))
+
+    times = 1.7e9 + np.arange(3.0)
+    assert_close(so.grad(loss)(TABLE, times), jax.grad(loss)(TABLE, times))
+
+
+@pytest.mark.parametrize("factor", [np.nan, np.inf])
+def test_a_forward_sum_by_id_has_the_arithmetic_of_jax(factor):
+    def loss(t):
+        return (jax.ops.segment_sum(t[IDS[0]], IDS[0], len(t)) * factor)[0].sum()
+
+    assert np.isnan(jax.value_and_grad(loss)(TABLE)[0])
+    assert np.isnan(so.value_and_grad(loss)(TABLE)[0])
+
+
+@pytest.mark.filterwarnings("ignore::sparse_optax.DenseGradientWarning")
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_float16_gradient_overflows_so_that_loss_scaling_sees_it(is_tied):
+    def loss(t):
+        rows = t[np.full(1024, 2)].astype("float32")
+        return 256 * rows.sum() + (t.sum() if is_tied else 0)
+
+    grad = so.to_dense(so.grad(loss)(TABLE.astype("float16")))
+    assert np.isposinf(grad[2]).all() and np.isfinite(np.delete(grad, 2, 0)).all()
 
 
 def test_second_order():
@@ -289,7 +317,7 @@ def test_repeats_are_summed_in_float32(stored, computed):
 )
 def test_gradient_of_a_bag_stays_pooled(read):
     grad = so.grad(lambda t: score(read(t)))(TABLE)
-    pooled = sparse_grad.known(grad).pooled
+    pooled = sparse_grad.entries(grad).known.pooled
     np.testing.assert_array_equal(np.repeat(pooled, 3, axis=0), grad.values)
 
 
@@ -338,6 +366,7 @@ def test_frozen_table_lists_no_rows(frozen):
     assert isinstance(grads["unused"], jax.Array)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("decorated", [False, True])
 @pytest.mark.parametrize(
     "metric", [lambda x: x, lambda x: x @ jnp.ones(8), lambda x: (x > 0).sum()]

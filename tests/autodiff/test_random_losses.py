@@ -1,16 +1,18 @@
 """Random losses, composed of lookups, other uses and control flow."""
 
+import itertools
 import random
 import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 
 import sparse_optax as so
-from gradient_checks import checked_grad, normal
+from gradient_checks import assert_close, checked_grad, normal, quick_jit
 
 TABLES = {"a": normal(9, 2, seed=1), "b": normal(9, 2, seed=2), "c": normal(7, seed=3)}
 
@@ -85,3 +87,59 @@ def test_gradient_equals_jax(seed):
             assert (is_sparse, count) == (name in looked_up, 0)
         elif name in looked_up:
             assert (is_sparse, count) == (False, 1)
+
+
+def drawn(seed):
+    rng = random.Random(seed)
+    loss = random_loss(rng, 2, set(), set())
+    return rng, loss, np.array([rng.randrange(-11, 11) for _ in range(4)])
+
+
+# Each leaves a row of zeros at zero, so that the sparse step is the dense one.
+STAGES = [
+    optax.clip(0.05),
+    optax.clip_by_global_norm(0.1),
+    optax.clip_by_block_rms(0.01),
+    optax.scale_by_schedule(lambda count: 1.5 + count),
+    optax.zero_nans(),
+    optax.apply_if_finite(optax.scale(0.5), 1),
+    so.scale_by_adagrad(eps=0.1),
+    so.scale_by_rowwise_adagrad(eps=0.1),
+    so.lazy(optax.scale_by_rss()),
+]
+
+
+@pytest.mark.filterwarnings("ignore::sparse_optax.DenseGradientWarning")
+@pytest.mark.parametrize("seed", range(100, 112))
+def test_sparsified_step_equals_the_dense_one(seed):
+    rng, loss, ids = drawn(seed)
+    tx = optax.chain(*rng.sample(STAGES, 3))
+
+    def step(params, state, ids):
+        value, grads = jax.value_and_grad(loss)(params, ids)
+        return so.apply_gradients(tx, grads, state, params), value, grads
+
+    both = quick_jit(lambda *args: (so.sparsify(step)(*args), step(*args)))
+    assert_close(*both(TABLES, tx.init(TABLES), ids))
+
+
+@pytest.mark.filterwarnings("ignore::sparse_optax.DenseGradientWarning")
+@pytest.mark.parametrize("seed", range(200, 212))
+def test_16_bit_gradient_is_the_float32_one_but_for_rounding(seed):
+    rng, loss, ids = drawn(seed)
+    dtype = rng.choice([jnp.bfloat16, jnp.float16])
+    tables = optax.tree.cast(TABLES, dtype)
+    wide_loss = lambda p: loss(optax.tree.cast(p, jnp.float32), ids)
+
+    @quick_jit
+    def gradients(p):
+        sparse = so.to_dense(so.grad(wide_loss)(p)), so.sparsify(jax.grad(wide_loss))(p)
+        return sparse, jax.grad(wide_loss)(optax.tree.cast(p, jnp.float32))
+
+    results, expected = gradients(tables)
+    info = jnp.finfo(dtype)
+    for grads, name in itertools.product(results, tables):
+        assert grads[name].dtype == dtype
+        np.testing.assert_allclose(
+            np.float32(grads[name]), expected[name], rtol=float(info.eps), atol=1e-6
+        )

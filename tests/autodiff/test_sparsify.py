@@ -131,27 +131,26 @@ def test_16_bit_table_is_rounded_as_in_the_explicit_step(dtype):
     assert_close(actual, train(quick_jit(step_with(tx, so.value_and_grad)), tx, params))
 
 
-def test_rounded_update_may_be_read_but_not_changed():
-    params = {**PARAMS, "table": PARAMS["table"].astype(jnp.bfloat16)}
+def test_float16_repeats_are_summed_before_they_are_scaled():
+    tx, ids = optax.sgd(1e-3), np.zeros(1024, int)
 
-    def trace(tx, *, pass_params=True):
-        def step(params):
-            grads = jax.grad(loss)(params, BATCHES[0])
-            updates, _ = tx.update(
-                grads, tx.init(params), params if pass_params else None
-            )
-            return optax.apply_updates(params, updates), optax.tree.norm(updates)
+    def step(table):
+        grad = jax.grad(lambda t: 2.5e-5 * t[ids].astype("float32").sum())(table)
+        return so.apply_gradients(tx, grad, tx.init(table), table)[0]
 
-        return jax.eval_shape(so.sparsify(step), params)
+    table = quick_jit(so.sparsify(step))(jnp.zeros(2, "float16"))
+    np.testing.assert_allclose(np.float32(table), [-2.56e-5, 0], rtol=3e-3)
 
-    assert trace(so.sgd(0.1))[0]["table"].dtype == jnp.bfloat16
-    times_params = optax.stateless_with_tree_map(jnp.multiply)
-    decay = optax.add_decayed_weights(0.1)
-    for stage in optax.scale(0.5), optax.clip(1.0), decay, times_params:
-        with pytest.raises(ValueError, match="already rounded"):
-            trace(optax.chain(so.sgd(0.1), stage))
-    with pytest.raises(ValueError, match="stochastic rounding has to read it"):
-        trace(so.sgd(0.1), pass_params=False)
+
+@pytest.mark.parametrize("join", [optax.chain, so.chain])
+def test_the_step_may_read_what_a_stage_adds_to_its_state(join):
+    tx = join(so.adagrad(0.1), optax.monitor({"norm": optax.tree.norm}))
+
+    def step(params):
+        grads = jax.grad(loss)(params, BATCHES[0])
+        return tx.update(grads, tx.init(params), params)[1][1].measurements["norm"]
+
+    assert_close(quick_jit(so.sparsify(step))(PARAMS), quick_jit(step)(PARAMS))
 
 
 @pytest.mark.parametrize(
@@ -221,6 +220,9 @@ def test_around_a_jitted_step_compiles_once_and_donates():
     table = step(jnp.zeros(4), np.array([9]), 1.0)
     count, updated = len(traces), step(table, np.array([1]), 2.0)
     assert table.is_deleted()
+    assert len(traces) == count
+    updated = step(updated, np.array([0]), 0.5, mode="wrap")
+    count, updated = len(traces), step(updated, np.array([0]), -0.5, mode="wrap")
     assert len(traces) == count
     np.testing.assert_array_equal(
         step(updated, np.array([4]), 3.0, mode="wrap"), [-3, -2, 0, -1]

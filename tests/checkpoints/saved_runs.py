@@ -31,7 +31,7 @@ def _injected(seed, **options):
 
 
 _PARTS = {"table": "a", "vector": "b", "dense": "a", "scalar": "b"}
-# Pipelines in which the rounding is made by another stage than the one that asks for it.
+# Pipelines in which a rounding is made after the stage that asks for it.
 LATE_ROUNDINGS = {
     "then_stock": so.chain(so.adagrad(0.1, seed=1), optax.scale(0.3)),
     "injected": so.chain(_injected(2), optax.clip(0.05)),

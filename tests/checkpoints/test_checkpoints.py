@@ -15,6 +15,7 @@ import pytest
 from saved_runs import LATE_ROUNDINGS, RUNS, advance, fresh, late_rounding
 from support import assert_close, assert_same_bits, jitted_step
 
+pytestmark = pytest.mark.optimized
 RELEASED = pathlib.Path(__file__).parent / "released"
 
 

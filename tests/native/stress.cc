@@ -124,13 +124,13 @@ void ExpectOnlyListedRows(const Batch& batch, const Outcome& before, const Outco
 
 void StressStep(const Batch& batch) {
   const std::vector<const KernelSet*> sets = SupportedKernels();
-  const int rule_index = Below(sets[0]->num_rules);
-  const Rule& rule = sets[0]->rules[rule_index];
+  const int kernel_index = Below(sets[0]->count);
+  const Kernel& kernel = sets[0]->all[kernel_index];
   const Type type = AnyType();
   Matrix values(batch.num_bags, batch.width, AnyType());
   Outcome start;
-  for (int i = 0; i <= rule.num_slots; ++i) {
-    const bool is_per_row = rule.last_slot_is_per_row && i == rule.num_slots;
+  for (int i = 0; i <= kernel.num_slots; ++i) {
+    const bool is_per_row = kernel.last_slot_is_per_row && i == kernel.num_slots;
     start.arrays.emplace_back(batch.num_rows, is_per_row ? 1 : batch.width,
                               Below(4) ? type : AnyType());
   }
@@ -145,15 +145,16 @@ void StressStep(const Batch& batch) {
   step.values = values.AsArray();
   step.ids_per_value = batch.bag_size;
   step.write_table = Below(4);
-  step.round_updates = !start.updated_ids.empty() && Below(2);
   step.stochastic = Below(4);
+  const uint32_t table_key = step.stochastic ? 7 : OneOf({kPlain, kNearest});
   std::fill_n(step.hyper, kMaxHyper, 0.5f);
   const auto run = [&](const KernelSet& kernels, int64_t num_threads) {
     Outcome end = start;
     step.table = end.arrays[0].AsArray();
-    for (int i = 0; i < rule.num_slots; ++i) step.slots[i] = end.arrays[1 + i].AsArray();
+    step.table.key = table_key;
+    for (int i = 0; i < kernel.num_slots; ++i) step.slots[i] = end.arrays[1 + i].AsArray();
     step.updates = end.updates.data();
-    RunStep(Threads().Some(num_threads), kernels, kernels.rules[rule_index], step, batch.ids(),
+    RunStep(Threads().Some(num_threads), kernels, kernels.all[kernel_index], step, batch.ids(),
             batch.unique, end.updated_ids.data());
     return end;
   };
@@ -165,7 +166,7 @@ void StressStep(const Batch& batch) {
     ExpectSame(run(*kernels, OneOf({2, 3, 8})), alone, "the same step on any number of threads");
     // A row's mean is summed in an order that depends on the vector width.
     const bool sums_exactly = batch.list.size() < 200 || batch.unique;
-    if (!rule.last_slot_is_per_row || sums_exactly) {
+    if (!kernel.last_slot_is_per_row || sums_exactly) {
       ExpectSame(alone, baseline, "the same step with every instruction set");
     }
   }
@@ -198,6 +199,7 @@ void StressMoves(const Batch& batch) {
 }
 
 void StressHugePages() {
+  UseHugePages(true);
   Bytes table(9 << 20, 1);
   ParallelFor(Threads().Some(4), 200, [&](int64_t i) {
     KeepInHugePages(table.data() + i % 2, table.size() - 1);

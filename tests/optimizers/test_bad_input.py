@@ -58,8 +58,6 @@ def test_wrong_num_rows_is_found_without_params(tx):
         (so.max_row_norm(), "float32"),
         (so.with_lars(so.sgd(0.1)), "float32"),
         (so.stochastic_round(), "float32"),
-        (so.adam(0.1), "bfloat16"),
-        (so.wngrad(0.1), "float16"),
     ],
 )
 def test_missing_params(tx, dtype):
@@ -69,11 +67,11 @@ def test_missing_params(tx, dtype):
         tx.update(sparse(dtype=dtype), tx.init(PARAMS))
 
 
-def test_update_made_without_params_refuses_a_16_bit_table():
-    tx, table = so.sgd(0.1), jnp.ones((4, 3), jnp.bfloat16)
-    update, _ = tx.update(sparse()["items"], tx.init(table))
-    with pytest.raises(ValueError, match="stochastic rounding has to read it"):
-        optax.apply_updates(table, update)
+@pytest.mark.parametrize("tx", [so.adam(0.1), so.wngrad(0.1)])
+def test_a_dense_16_bit_leaf_cannot_be_rounded_without_params(tx):
+    grads = so.to_dense(sparse(dtype="bfloat16"))
+    with pytest.raises(ValueError, match=r"\['items'\].*rounding has to read it"):
+        tx.update(grads, tx.init(grads))
 
 
 @pytest.mark.parametrize(

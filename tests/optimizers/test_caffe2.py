@@ -1,4 +1,4 @@
-"""Both back ends against the cases recorded from Caffe2."""
+"""Every back end against the cases recorded from Caffe2."""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ import pytest
 
 import recorded
 import sparse_optax as so
-from recorded import assert_matches
+from recorded import assert_matches, assert_moved_alike
 from support import BACKENDS, on_backend
 
 # Caffe2's names for our state fields.
@@ -68,7 +68,7 @@ def replay(case, backend, tx):
     for t in range(len(case["param"])):
         with on_backend(backend):
             update, state, table = step(gradient(case, t), state, table)
-        assert_matches(table, case["param"][t], f"param at step {t}")
+        assert_moved_alike(table, case["param"][t], case["param0"], f"step {t}")
         for field, name in STATE_NAMES.items():
             if name in case:
                 actual = optax.tree.get(state, field)
@@ -161,7 +161,7 @@ def test_max_row_norm(case, backend):
         still = so.SparseGrad(ids, np.zeros(ids.shape + table.shape[1:]), len(table))
         with on_backend(backend):
             table, _ = so.apply_gradients(tx, still, tx.init(table), table)
-        assert_matches(table, expected)
+        assert_moved_alike(table, expected, case["param0"])
 
 
 @each(*(f"{k}Adam_LearningRateAdaption" for k in ("", "Sparse", "RowWiseSparse")))

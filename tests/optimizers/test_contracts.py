@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from absl.testing import parameterized
 
 import sparse_optax as so
 from support import (
     BACKENDS,
+    CPU_BACKENDS,
     EACH_OPTIMIZER,
     OPTIMIZERS,
     assert_close,
@@ -47,10 +49,9 @@ class ContractTest(parameterized.TestCase):
         assert_close((params, state), trained(make, BACKENDS[0]))
 
     @each_optimizer
-    def test_native_equals_xla(self, make):
-        if len(BACKENDS) == 1:
-            self.skipTest("no native kernels")
-        assert_close(trained(make, "native"), trained(make, "xla"))
+    def test_the_back_ends_agree(self, make):
+        for backend in BACKENDS[1:]:
+            assert_close(trained(make, backend), trained(make, BACKENDS[0]))
 
     @each_optimizer
     def test_state_keeps_its_types_and_is_traced_once(self, make):
@@ -109,18 +110,40 @@ class ContractTest(parameterized.TestCase):
         )
         assert_close(sparse, dense)
 
+    @pytest.mark.optimized
     @parameterized.product(name=list(OPTIMIZERS), dtype=["float32", "bfloat16"])
     def test_donated_step_has_no_table_sized_buffer(self, name, dtype):
         self.check_in_place(OPTIMIZERS[name](dtype), dtype)
 
+    @pytest.mark.optimized
     def test_donated_float16_step_has_no_table_sized_buffer(self):
         self.check_in_place(OPTIMIZERS["adam"]("float16"), "float16")
+
+    @pytest.mark.optimized
+    @parameterized.parameters("float32", "bfloat16")
+    def test_vmapped_step_has_no_table_sized_buffer(self, dtype):
+        tx, tables = so.adam(0.1), jax.ShapeDtypeStruct((3, 100_000, 32), dtype)
+
+        def step(table, state, ids):
+            grad = so.grad(lambda t: t[ids].astype("float32").sum())(table)
+            return so.apply_gradients(tx, grad, state, table)
+
+        arguments = (
+            tables,
+            jax.eval_shape(jax.vmap(tx.init), tables),
+            np.eye(3, dtype=int),
+        )
+        for backend in CPU_BACKENDS:
+            with on_backend(backend):
+                jitted = jax.jit(jax.vmap(step), donate_argnums=(0, 1))
+                memory = jitted.lower(*arguments).compile().memory_analysis()
+            self.assertLess(memory.temp_size_in_bytes, 100_000)
 
     def check_in_place(self, tx, dtype):
         table = jax.ShapeDtypeStruct((1_000_000, 64), dtype)
         grad = so.SparseGrad(np.arange(256), np.ones((256, 64), dtype), 1_000_000)
         arguments = table, jax.eval_shape(tx.init, table), grad
-        for backend in BACKENDS:
+        for backend in CPU_BACKENDS:
             with on_backend(backend):
                 step = jitted_step(tx, donate=True)
                 so.assert_in_place(step, *arguments)

@@ -6,7 +6,6 @@ import os
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 import sparse_optax as so
@@ -42,62 +41,6 @@ def row_and_dense(values):
 
 def as_float32(tree):
     return jax.tree.map(lambda x: np.asarray(x).astype(np.float32), tree)
-
-
-# Each turns a gradient of ones into an update of -1e-4.
-SMALL_STEPS = {
-    "alone": so.sgd(1e-4),
-    "then_stock": so.chain(so.sgd(1e-2), optax.scale(1e-2)),
-    "then_round": so.chain(so.sgd(1e-4), so.stochastic_round()),
-    "all_stock": so.chain(optax.sgd(1e-4), so.stochastic_round()),
-    "lars": so.with_lars(so.sgd(1e-2), min_scale=1e-2, max_scale=1e-2),
-    "nested": so.chain(
-        so.apply_if_finite(so.masked(so.chain(so.sgd(0.1), optax.scale(0.1)), True), 1),
-        optax.scale(1e-2),
-    ),
-    "injected": so.chain(
-        optax.inject_hyperparams(so.sgd, hyperparam_dtype=jnp.float32)(1e-2),
-        optax.scale(1e-2),
-    ),
-}
-
-
-@each_half
-@pytest.mark.parametrize("name", SMALL_STEPS)
-def test_steps_below_the_resolution_add_up(name, dtype):
-    ones = jnp.ones((1, 1024), dtype)
-    tables, _ = repeat(SMALL_STEPS[name], row_and_dense(ones), [ones, ones], 1000)
-    for table in tables:
-        assert table.dtype == dtype and abs(as_float32(table).mean() - 0.9) < 0.003
-
-
-@each_half
-def test_nearest_rounding_stalls(dtype):
-    ones = jnp.ones((1, 8), dtype)
-    tx = so.chain(so.sgd(1e-2, rounding="nearest"), optax.scale(1e-2))
-    assert_same_bits(
-        repeat(tx, row_and_dense(ones), [ones, ones], 100)[0], [ones, ones]
-    )
-
-
-def test_a_later_stage_does_not_change_the_bits():
-    params, grads = mixed_params("bfloat16"), [mixed_grads(0), mixed_grads(1)]
-    alone = train(so.adam(0.01, seed=3), params, grads)[0]
-    chained = train(so.chain(so.adam(0.01, seed=3), optax.identity()), params, grads)[0]
-    assert_same_bits(chained, alone)
-    reseeded = train(so.adam(0.01, seed=4), params, grads)[0]
-    assert (reseeded["table"] != alone["table"]).any()
-
-
-def test_a_rounded_update_refuses_to_be_scaled():
-    table, grad = jnp.ones(2, "bfloat16"), so.SparseGrad([0], [1.0], 2)
-    tx = optax.chain(so.sgd(0.1), so.lazy(optax.scale(0.1)))
-    with pytest.raises(ValueError, match=r"already rounded.*sparse_optax.chain"):
-        train(tx, table, [grad])
-    with pytest.raises(ValueError, match=r"cannot round it.*sparse_optax.chain"):
-        train(so.lazy(optax.chain(optax.clip(1.0), so.sgd(0.1))), table, [grad])
-    tx = optax.chain(so.sgd(0.5), so.stochastic_round())
-    assert train(tx, table, [grad])[0].tolist() == [0.5, 1]
 
 
 def test_rounding_is_independent_across_leaves_arrays_rows_columns_and_steps():
@@ -136,6 +79,7 @@ def hard_floats():
     return np.resize(x, (len(x) // 31 + 1, 31))
 
 
+@pytest.mark.optimized
 @each_half
 @pytest.mark.parametrize("mode", ["nearest", "stochastic"])
 def test_rounding_of_hard_floats_is_right_and_alike_everywhere(mode, dtype):
@@ -161,7 +105,9 @@ def test_rounding_of_hard_floats_is_right_and_alike_everywhere(mode, dtype):
 @pytest.mark.parametrize("x", [1 + 2.0**-12, 1.25 * 2.0**-24, 0.25 * 2.0**-24])
 def test_float16_rounding_is_unbiased_down_to_the_subnormals(x):
     bits = jnp.arange(2**16, dtype=jnp.uint32)
-    rounded = rounding.round_to(jnp.full(2**16, x), "float16", bits)
+    rounded = rounding.round_with_bits(
+        np.dtype("float16"), jnp.full(2**16, x), jnp.uint32(7), bits
+    )
     assert np.asarray(rounded, np.float64).mean() == x
 
 
@@ -192,7 +138,7 @@ def test_every_combination_of_dtypes(name):
             assert result[0].dtype == before.dtype
             pairs = zip(*map(jax.tree.leaves, (result, expected)), strict=True)
             for actual, wanted in pairs:
-                is_half = rounding.is_16_bit(actual.dtype)
+                is_half = actual.dtype.itemsize == 2
                 info = jnp.finfo(actual.dtype if is_half else jnp.float32)
                 np.testing.assert_allclose(
                     as_float32(actual),
@@ -202,10 +148,10 @@ def test_every_combination_of_dtypes(name):
                 )
 
 
-@pytest.mark.skipif(len(BACKENDS) == 1, reason="no native kernels")
+@pytest.mark.optimized
 @pytest.mark.parametrize("name", FUSED)
 @pytest.mark.parametrize("dtypes", [HALVES, HALVES[::-1], HALVES[:1] * 2], ids="-".join)
-def test_both_back_ends_use_the_same_random_bits(name, dtypes):
+def test_all_back_ends_use_the_same_random_bits(name, dtypes):
     table = normal(0, 512, 29, dtype=dtypes[0])
     grad = so.SparseGrad(np.arange(600) * 7 % 512, normal(1, 600, 29), 512)
     results = []
@@ -213,8 +159,23 @@ def test_both_back_ends_use_the_same_random_bits(name, dtypes):
         with on_backend(backend):
             results.append(train(OPTIMIZERS[name](dtypes[1]), table, [grad]))
     # A last-bit difference in float32 can tip a rounding; other bits would tip a third.
-    for native, xla in zip(*map(jax.tree.leaves, results), strict=True):
-        assert (native != xla).mean() < 0.005
+    for first, *others in zip(*map(jax.tree.leaves, results), strict=True):
+        assert all((first != other).mean() < 0.005 for other in others)
+
+
+@each_backend
+def test_a_bfloat16_step_under_two_vmaps_is_each_step_alone(backend):
+    tx, tables = so.sgd(0.5, momentum=0.5), normal(0, 2, 3, 5, 4, dtype="bfloat16")
+    ids = np.arange(18).reshape(2, 3, 3) % 6 - 1
+
+    def step(table, ids):
+        grad = so.SparseGrad(ids, jnp.full((3, 4), 0.3), 5)
+        return so.apply_gradients(tx, grad, tx.init(table), table)[0]
+
+    with on_backend(backend):
+        together = jax.jit(jax.vmap(jax.vmap(step)))(tables, ids)
+        alone = jax.lax.map(lambda x: jax.lax.map(lambda y: step(*y), x), (tables, ids))
+    assert_same_bits(together, alone)
 
 
 @each_backend

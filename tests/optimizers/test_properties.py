@@ -10,7 +10,6 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import sparse_optax as so
-from sparse_optax._src.rows import xla
 from support import BACKENDS, FUSED, OPTIMIZERS, assert_close, on_backend, train
 
 ROWS = 100
@@ -53,6 +52,7 @@ def check_coalesced(ids, values, original_ids, dense):
 @pytest.mark.parametrize("backend", BACKENDS)
 @quick(max_examples=20)
 @given(id_arrays(), widths)
+@example(np.arange(-5, 95) // 3, 3)
 def test_coalesce_and_to_dense(backend, ids, width):
     values, dense = problem(ids, width)
     with on_backend(backend):
@@ -60,15 +60,6 @@ def test_coalesce_and_to_dense(backend, ids, width):
         merged, actual = jax.jit(lambda g: (g.coalesce(), g.to_dense()))(grad)
     np.testing.assert_array_equal(actual, dense)
     check_coalesced(merged.indices, merged.values, ids, dense)
-
-
-@quick(max_examples=8)
-@given(id_arrays(), widths)
-@example(np.arange(-5, 95) // 3, 3)
-def test_the_accelerators_way_to_coalesce(ids, width):
-    values, dense = problem(ids, width)
-    signed = np.maximum(ids.astype(np.int32), -1)
-    check_coalesced(*jax.jit(xla.Kernels().coalesce)(signed, values), ids, dense)
 
 
 @pytest.mark.parametrize("name", [*FUSED, "smart_decay_adam"])

@@ -8,7 +8,7 @@ import pytest
 
 import sparse_optax as so
 from support import (
-    BACKENDS,
+    CPU_BACKENDS,
     OPTIMIZERS,
     assert_close,
     assert_same_bits,
@@ -110,7 +110,8 @@ def test_a_skipped_micro_batch_is_as_if_it_never_came():
     )
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.optimized
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_no_table_sized_work(backend, dtype):
     inner = so.chain(optax.clip_by_global_norm(1.0), optax.trace(0.9), so.adam(0.1))
@@ -120,3 +121,19 @@ def test_no_table_sized_work(backend, dtype):
     with on_backend(backend):
         step = jitted_step(tx, donate=True)
         so.assert_in_place(step, table, jax.eval_shape(tx.init, table), grad)
+
+
+@pytest.mark.parametrize("max_ids", [2, {"table": 2}])
+def test_map_params_leaves_pending_gradients_alone(max_ids):
+    tx = so.accumulate(so.sgd(1.0, momentum=0.5), 2, max_ids=max_ids)
+    grads = [{"table": so.SparseGrad([i, 2], jnp.ones(2), 4)} for i in (3, 1, 3, 1)]
+    params, state = train(tx, {"table": jnp.zeros(4)}, grads[:3])
+    reset = optax.tree.map_params(tx, lambda x: x.at[:2].set(0), state)
+    assert optax.tree.get(reset, "velocity")["table"].tolist() == [0, 0, 1, 0.5]
+    assert_same_bits((reset.indices, reset.values), (state.indices, state.values))
+    assert train(tx, params, grads[3:], reset)[0]["table"].tolist() == [
+        0,
+        -1,
+        -2.5,
+        -1.25,
+    ]

@@ -6,8 +6,9 @@ import optax
 import pytest
 
 import sparse_optax as so
-from support import BACKENDS, jitted_step, on_backend
+from support import CPU_BACKENDS, jitted_step, on_backend
 
+pytestmark = pytest.mark.optimized
 TX = so.rowwise_adagrad(0.1)
 PARAMS = {"table": jnp.ones((5000, 8)), "head": jnp.ones((8, 3))}
 ARGUMENTS = PARAMS, TX.init(PARAMS), jnp.arange(16)
@@ -87,7 +88,7 @@ def test_results_in_another_order_than_the_arguments():
         so.assert_in_place(step, tx.init(table), table)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
 def test_state_that_is_overwritten_without_regard_to_its_old_value(backend):
     tx, table = so.lazy(optax.optimistic_gradient_descent(0.1)), jnp.zeros((1000, 8))
     grad = so.SparseGrad([1, 5], jnp.ones((2, 8)), 1000)

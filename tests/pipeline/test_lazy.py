@@ -4,6 +4,7 @@ import inspect
 import pathlib
 import re
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +12,7 @@ import optax
 import pytest
 
 import sparse_optax as so
-from support import assert_close, assert_same_bits, normal
+from support import assert_close, assert_same_bits, normal, train
 
 PAGE = (pathlib.Path(__file__).parents[2] / "docs" / "lazy.md").read_text()
 RESULTS = {
@@ -133,15 +134,61 @@ def test_does_what_the_table_says(name):
         assert_close(table[LISTED], trained(tx, TABLE, dense)[LISTED])
 
 
+# These never compute with the ids. Every other transformation would, and must raise.
+RUN_WITHOUT_LAZY = "centralize freeze identity set_to_zero stateless zero_nans".split()  # noqa: SIM905
+# These would raise on the dense gradient too, for want of their own kind of argument.
+NEED_MORE = (
+    "lookahead",
+    "scale_by_backtracking_linesearch",
+    "scale_by_zoom_linesearch",
+)
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("name", [name for name in RESULTS if hasattr(optax, name)])
+@pytest.mark.parametrize(
+    "name", [name for name in RESULTS if hasattr(optax, name) and name not in NEED_MORE]
+)
 def test_without_lazy_it_is_right_or_raises(name):
     tx = build(name)
-    try:
-        table = trained(tx, TABLE, GRADS)
-    except (TypeError, ValueError, AttributeError, NotImplementedError):
-        return
-    assert_close(table, trained(tx, TABLE, so.to_dense(GRADS)))
+    if name in RUN_WITHOUT_LAZY:
+        assert_close(trained(tx, TABLE, GRADS), trained(tx, TABLE, so.to_dense(GRADS)))
+    else:
+        with pytest.raises((TypeError, ValueError), match="SparseGrad"):
+            trained(tx, TABLE, GRADS)
+
+
+@pytest.mark.parametrize(
+    "makes_nan",
+    [
+        optax.contrib.cocob(),
+        optax.stateless(lambda g, _: g / jnp.abs(g)),
+        optax.stateless(lambda g, _: jax.lax.cond(True, jnp.log, jnp.exp, g * g)),
+    ],
+)
+def test_what_a_stage_makes_of_padding_reaches_no_statistic(makes_nan):
+    tx = optax.chain(makes_nan, optax.clip_by_global_norm(0.01))
+    listed = [g.to_dense()[LISTED] for g in GRADS]
+    assert_close(
+        trained(so.lazy(tx), TABLE, GRADS)[LISTED] - TABLE[LISTED],
+        trained(tx, TABLE[LISTED], listed) - TABLE[LISTED],
+        1e-4,  # of a movement that is a hundredth of the table's size
+    )
+
+
+def test_a_dense_complex_leaf_passes_through_stock_stages():
+    params = {"table": TABLE, "phase": jnp.array([1 + 2j, 3j])}
+    grads = {"table": GRADS[0], "phase": jnp.array([2 - 1j, 1])}
+    labels, clip = {"table": 0, "phase": 1}, optax.clip_by_global_norm(0.5)
+    ours = so.chain(clip, so.partition({0: so.sgd(0.1), 1: ADAM}, labels))
+    stock = optax.chain(clip, optax.partition({0: optax.sgd(0.1), 1: ADAM}, labels))
+    ours = so.apply_if_finite(
+        so.accumulate(ours, 1, max_ids={"table": 6, "phase": 0}), 1
+    )
+    chex.assert_trees_all_close(
+        train(ours, params, [grads])[0],
+        train(stock, params, [so.to_dense(grads)])[0],
+        rtol=1e-5,
+    )
 
 
 def test_each_table_keeps_its_own_state_when_shapes_coincide():

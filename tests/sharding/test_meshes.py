@@ -14,7 +14,8 @@ from jax import P
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import sparse_optax as so
-from sparse_optax._src.pipeline import hlo
+from sparse_optax._src.inspection import hlo
+from sparse_optax._src.jax_internals import CPU_WRITES_BFLOAT16_IN_PLACE
 from support import (
     BACKENDS,
     OPTIMIZERS,
@@ -77,7 +78,7 @@ def assert_holds_its_share(tree, mesh, spec):
             )
 
 
-def sharded_run(name, layout, kind, dtype="float32"):
+def sharded_run(name, layout, kind, dtype="float32", check=so.assert_in_place):
     (shape, spec), tx = LAYOUTS[layout], OPTIMIZERS[name](dtype)
     mesh, step = make_mesh(shape, kind), make_step(tx)
     put = lambda x, spec: jax.device_put(x, NamedSharding(mesh, spec))
@@ -87,7 +88,7 @@ def sharded_run(name, layout, kind, dtype="float32"):
         assert_holds_its_share(tx.init(table), mesh, spec)
         state = jax.jit(tx.init)(table)
         assert_holds_its_share(state, mesh, spec)
-        so.assert_in_place(step, table, state, *batches[0])
+        check(step, table, state, *batches[0])
         for ids, values in batches:
             table, state = step(table, state, ids, values)
     assert_holds_its_share((table, state), mesh, spec)
@@ -107,12 +108,22 @@ def test_every_layout(name, layout, kind):
     assert_close(sharded_run(name, layout, kind), single_device(name))
 
 
+@pytest.mark.optimized
 @each_kind
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("layout", ["rows", "both"])
 def test_stochastic_rounding_uses_the_same_bits(layout, backend, kind):
-    with on_backend(backend):
-        result = sharded_run("nesterov_sgd", layout, kind, "bfloat16")
+    def assert_converts(*arguments):
+        with pytest.raises(AssertionError, match="upgrade JAX"):
+            so.assert_in_place(*arguments)
+
+    converts = not CPU_WRITES_BFLOAT16_IN_PLACE and jax.default_backend() == "cpu"
+    warns = converts and (backend, kind) == ("xla", AxisType.Auto)
+    converts = warns or (converts and backend == "accelerator")
+    check = assert_converts if converts else so.assert_in_place
+    warning = pytest.warns(match="Upgrade JAX") if warns else contextlib.nullcontext()
+    with on_backend(backend), warning:
+        result = sharded_run("nesterov_sgd", layout, kind, "bfloat16", check)
     assert_same_bits(result, single_device("nesterov_sgd", "bfloat16"))
 
 

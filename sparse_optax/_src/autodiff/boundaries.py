@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from sparse_optax._src.autodiff import values
+from sparse_optax._src.autodiff.forms import Parts
 from sparse_optax._src.autodiff.interpreter import Interpreter
-from sparse_optax._src.autodiff.jaxprs import Aval, Eqn
-from sparse_optax._src.autodiff.values import Computed, Leak, Rows, Table
+from sparse_optax._src.autodiff.values import Computed, Leak, Sparse, Table
+from sparse_optax._src.entries import Known
+from sparse_optax._src.jax_internals import Aval, Eqn
 
 
 @dataclasses.dataclass
@@ -23,7 +25,7 @@ class Exit:
     _table_names: list[str | None] = dataclasses.field(default_factory=list)
     _origin: Eqn | None = None
     _leak: Leak | None = None
-    _rows: list[Rows] = dataclasses.field(default_factory=list)
+    _is_gradient: bool = True
 
     def send_array(self, value: Any) -> Any:
         """Inside the body: the dense array to return for `value`."""
@@ -39,24 +41,21 @@ class Exit:
         if self._table_names and all(self._table_names):
             return Table(array, str(self._table_names[0]))
         if self._leak:
-            self._leak.shape = self.aval.shape
+            self._leak.shape, self._leak.has_left_body = self.aval.shape, True
             # Sparse in one branch and dense in another: the dense one is to blame.
             if self._origin and self._leak.origin is self.interp.blamed(self.eqn):
                 self._leak.origin = self._origin
         return Computed(array, self._origin or self.interp.blamed(self.eqn), self._leak)
 
-    def send_rows(self, rows: Rows) -> None:
-        """Inside the body: notes the hints of `rows`, whose arrays are returned."""
-        self._rows.append(rows)
+    def send_rows(self, rows: Sparse) -> None:
+        """Inside the body: notes the kind of `rows`, whose arrays are returned."""
+        self._is_gradient &= rows.is_gradient
 
-    def receive_rows(
-        self, ids: Any, entries: Any, *, keeps_unique: bool = False, pooled: Any = None
-    ) -> Rows:
-        unique = keeps_unique and all(rows.known.unique for rows in self._rows)
-        known = values.inherited(*self._rows, unique=unique)
-        altered = any(rows.altered for rows in self._rows)
-        known = dataclasses.replace(known, pooled=pooled)
-        return Rows(self.aval, ids, entries, known, altered)
+    def receive_rows(self, parts: Parts, *, unique: bool = False) -> Sparse:
+        known = Known(unique, parts.pooled)
+        return Sparse(
+            self.aval, parts.ids, parts.values, known, parts.stamp, self._is_gradient
+        )
 
 
 def exits(interp: Interpreter, eqn: Eqn) -> list[Exit]:

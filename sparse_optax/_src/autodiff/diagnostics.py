@@ -4,8 +4,8 @@ import os
 import sys
 import warnings
 
-from sparse_optax._src.autodiff import jaxprs
-from sparse_optax._src.autodiff.jaxprs import Eqn
+from sparse_optax._src import jax_internals
+from sparse_optax._src.jax_internals import Eqn
 
 _LIBRARIES = ("jax", "optax", "flax", "equinox", "haiku", "sparse_optax._src")
 
@@ -34,7 +34,9 @@ def _library_paths() -> tuple[str, ...]:
 def user_line(eqn: Eqn) -> str:
     """The innermost line of the user's own code that led to `eqn`."""
     libraries = _library_paths()
-    frames = (f for f in jaxprs.stack_of(eqn) if f and not f.startswith(libraries))
+    frames = (
+        f for f in jax_internals.stack_of(eqn) if f and not f.startswith(libraries)
+    )
     return next(frames, "an unknown line")
 
 

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sparse_optax._src import dtypes
 from sparse_optax._src.autodiff import diagnostics, placement, tracing, uses, values
 from sparse_optax._src.autodiff.interpreter import Interpreter
-from sparse_optax._src.autodiff.jaxprs import Aval
-from sparse_optax._src.autodiff.rules import RULES, indexing
-from sparse_optax._src.autodiff.values import Computed, Patched, Rows
-from sparse_optax._src.rows import rounding
+from sparse_optax._src.autodiff.primitives import EVALUATORS, indexing
+from sparse_optax._src.autodiff.values import Computed, Patched, Sparse
+from sparse_optax._src.jax_internals import Aval
 
 
 def value_and_grad(
@@ -90,8 +90,7 @@ def _with_sparse_grads(
 ) -> Callable:
     @functools.wraps(fun)
     def sparse_fun(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        names = argument_names(fun, argnums, len(args))
-        return call_with_sparse_grads(dense_fun, args, kwargs, sparse, names)
+        return call_with_sparse_grads(dense_fun, args, kwargs, sparse, argnums)
 
     return sparse_fun
 
@@ -116,7 +115,7 @@ def grads_first(aux_and_grad_fun: Callable, has_aux: bool) -> Callable:
     return grad_fun
 
 
-def argument_names(
+def _argument_names(
     fun: Callable, argnums: int | Sequence[int], count: int
 ) -> str | tuple[str, ...]:
     """The name of each differentiated argument, in the structure of `argnums`."""
@@ -126,10 +125,11 @@ def argument_names(
 
 
 def call_with_sparse_grads(
-    fun: Callable, args: tuple, kwargs: dict, sparse: Any, names: str | tuple[str, ...]
+    fun: Callable, args: tuple, kwargs: dict, sparse: Any, argnums: int | Sequence[int]
 ) -> tuple[Any, Any]:
     """Calls `fun`, which returns `(anything, grads)`, and keeps `grads` sparse."""
-    traced = tracing.trace(fun, args, kwargs)
+    names = _argument_names(fun, argnums, len(args))
+    traced = _trace(fun, args, kwargs, argnums)
     avals = traced.jaxpr.out_avals
     _, positions = traced.results.filled(range(len(avals)))
     pins = _pins(sparse, positions)
@@ -143,7 +143,7 @@ def call_with_sparse_grads(
     wanted = {avals[i].shape for i, (_, pin) in leaves.items() if pin is not False}
     tables = {avals[i].shape for i, (n, pin) in leaves.items() if pin or n in looked_up}
     shapes = frozenset(wanted & (indexing.written_shapes(traced.jaxpr) | tables) - {()})
-    results = Interpreter(RULES, shapes).run(
+    results = Interpreter(EVALUATORS, shapes).run(
         traced.jaxpr,
         *traced.symbolic_inputs(shapes, traced.inputs),
         metrics=set(range(len(avals))) - leaves.keys(),
@@ -157,6 +157,20 @@ def call_with_sparse_grads(
         return _gradient(result, avals[i], name, is_frozen or pin)
 
     return traced.results.filled(list(itertools.starmap(finished, enumerate(results))))
+
+
+def _trace(
+    fun: Callable, args: tuple, kwargs: dict, argnums: int | Sequence[int]
+) -> tracing.Traced:
+    """As under `jax.grad`, NumPy arguments that are not differentiated stay NumPy."""
+    chosen = np.ravel(argnums).tolist()
+    to_jax = lambda x: jnp.asarray(x) if tracing.may_be_table(x) else x
+    args = tuple(
+        jax.tree.map(to_jax, arg) if i in chosen or i - len(args) in chosen else arg
+        for i, arg in enumerate(args)
+    )
+    is_input = lambda x: isinstance(x, jax.Array) and tracing.may_be_table(x)
+    return tracing.trace(fun, args, kwargs, is_input)
 
 
 def _looked_up(traced: tracing.Traced, names: set[str]) -> set[str]:
@@ -208,7 +222,7 @@ def _pins(sparse: Any, grads: Any) -> list[bool | None]:
 def _gradient(value: Any, aval: Aval, name: str, pin: bool | None) -> Any:
     if pin is False:
         return _array(value)
-    if isinstance(value, Rows):
+    if isinstance(value, Sparse):
         return value.as_sparse_grad()
     if pin:
         return _demanded_rows(value, aval, name).as_sparse_grad()
@@ -225,18 +239,19 @@ def _gradient(value: Any, aval: Aval, name: str, pin: bool | None) -> Any:
 
 def _leak_origin(value: Any) -> Any:
     if isinstance(value, Patched):
-        return value.origin
-    return value.leak.origin if isinstance(value, Computed) and value.leak else None
+        return value.origin if value.patches.is_gradient else None
+    leak = value.leak if isinstance(value, Computed) else None
+    return leak.origin if leak and leak.rows.is_gradient else None
 
 
-def _demanded_rows(value: Any, aval: Aval, name: str) -> Rows:
+def _demanded_rows(value: Any, aval: Aval, name: str) -> Sparse:
     """The gradient of a leaf that is unused, or whose only row is all of it."""
-    if aval.ndim and rounding.is_float(aval.dtype):
+    if aval.ndim and dtypes.is_float(aval.dtype):
         if values.is_zero(value):
             return values.no_rows(aval)
         if aval.shape[0] == 1:
             ids = placement.sharded(jnp.zeros(1, jnp.int32), aval)
-            return Rows(aval, ids, values.dense(value))
+            return Sparse(aval, ids, values.dense(value))
     reason = "it is never looked up by whole rows, as in `table[ids]`"
     if origin := _leak_origin(value):
         reason = f"{diagnostics.user_line(origin)} uses it other than by a lookup"

@@ -1,7 +1,7 @@
 """Runs a jaxpr while it carries "zero but for these rows" forward.
 
-A rule may take over an equation. Where there is none, or it declines, the
-equation runs as it is on dense operands. So a gap in the rules costs time,
+An evaluator may take over an equation. Where there is none, or it declines, the
+equation runs as it is on dense operands. So a gap in the evaluators costs time,
 never a part of the gradient.
 """
 
@@ -11,17 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from sparse_optax._src.autodiff import jaxprs, ordering, placement, values
-from sparse_optax._src.autodiff.jaxprs import Aval, Eqn, Jaxpr
-from sparse_optax._src.autodiff.values import Computed, Leak, Patched, Rows, Uniform
-from sparse_optax._src.jaxprs import equations
-from sparse_optax._src.rows import rounding
+from sparse_optax._src import dtypes, jax_internals, jaxprs
+from sparse_optax._src.autodiff import ordering, placement, values
+from sparse_optax._src.autodiff.values import Computed, Leak, Patched, Sparse, Uniform
+from sparse_optax._src.jax_internals import Aval, Eqn, Jaxpr
 
-# `rule(interpreter, eqn, *operands)` gives what `bind` would, or None to decline.
-Rule = Callable[..., Any]
+# `evaluator(interpreter, eqn, *operands)` gives what `bind` would, or None to decline.
+Evaluator = Callable[..., Any]
 Shape = tuple[int, ...]
 
-# Begins the name of each primitive that has no meaning but its rule.
+# The prefix of our marker primitives, which only this interpreter can run.
 MARKER_PREFIX = "sparsify_"
 
 # These mix rows, so their result is not the gradient of what was looked up.
@@ -30,52 +29,55 @@ _CONTRACTIONS = ("dot_general", "conv_general_dilated")
 
 @dataclasses.dataclass(frozen=True)
 class Interpreter:
-    """The rules, and what they share.
+    """The evaluators, and what they share.
 
     Attributes:
-        rules: The rule for each primitive, by name.
+        evaluators: The evaluator for each primitive, by name.
         table_shapes: Only arrays of these shapes are tracked.
         leaks: Grows by one for each sparse array that is made dense.
         caller: The call of the JAX function that is being inlined. Its own
             equations are cached, with the source lines of whoever came first.
+        is_backward: Whether the equations belong to a backward pass.
     """
 
-    rules: Mapping[str, Rule]
+    evaluators: Mapping[str, Evaluator]
     table_shapes: frozenset[Shape]
     leaks: list[Leak] = dataclasses.field(default_factory=list)
     caller: Eqn | None = None
+    is_backward: bool = False
 
     def run(self, jaxpr: Jaxpr, *args: Any, metrics: Container[int] = ()) -> list[Any]:
         """Evaluates `jaxpr`. Arguments and results may be `Symbolic`.
 
         Gradients wait for earlier results that are scalars, or listed in `metrics`.
         """
-        jaxpr, consts = jaxprs.open_up(jaxpr)
+        jaxpr, consts = jax_internals.open_up(jaxpr)
         inputs = [*jaxpr.constvars, *jaxpr.invars]
         env = dict(zip(inputs, [*consts, *args], strict=True))
 
         def read(atom: Any) -> Any:
-            if not isinstance(atom, jaxprs.Literal):
+            if not jaxprs.is_literal(atom):
                 return env[atom]
             aval: Aval = atom.aval
             if aval.ndim or not values.is_numeric(aval):
                 return atom.val
             return Uniform(aval, atom.val, np.asarray(atom.val, aval.dtype))
 
-        # What is as long as a table is its state, which would be dear to wait for.
+        # A result as long as a table is taken for optimizer state, not for a metric:
+        # waiting for it would mean reading all of it.
         lengths = {shape[:1] for shape in self.table_shapes}
         returned = {
             atom: i in metrics and getattr(atom.aval, "shape", ())[:1] not in lengths
             for i, atom in enumerate(jaxpr.outvars)
-            if not isinstance(atom, jaxprs.Literal)
+            if not jaxprs.is_literal(atom)
         }
         awaited = ordering.Awaited()
         for eqn in jaxpr.eqns:
             operands = list(map(read, eqn.invars))
-            with jaxprs.context_of(eqn):
+            with jax_internals.context_of(eqn):
                 results = self._apply(eqn, *operands)
                 for var, result in zip(eqn.outvars, results, strict=True):
-                    if isinstance(result, Rows) and _begins_gradient(eqn, operands):
+                    if isinstance(result, Sparse) and _begins_gradient(eqn, operands):
                         result = awaited.before(result)
                     elif var in returned:
                         awaited.add(result, if_scalar=not returned[var])
@@ -83,18 +85,28 @@ class Interpreter:
         return [read(atom) for atom in jaxpr.outvars]
 
     def _apply(self, eqn: Eqn, *operands: Any) -> Sequence[Any]:
-        rule = self.rules.get(eqn.primitive.name)
-        results = rule(self, eqn, *operands) if rule else None
+        evaluator = self.evaluators.get(eqn.primitive.name)
+        results = evaluator(self._at(eqn), eqn, *operands) if evaluator else None
         if results is None:
             return self.run_densely(eqn, *operands)
         return results if eqn.primitive.multiple_results else [results]
+
+    def _at(self, eqn: Eqn) -> "Interpreter":
+        is_backward = self.is_backward
+        for name in jax_internals.scope_names(eqn):
+            # `checkpoint` repeats the forward pass inside the backward one.
+            if name in ("transpose", "rematted_computation"):
+                is_backward = name == "transpose"
+        if is_backward == self.is_backward:
+            return self
+        return dataclasses.replace(self, is_backward=is_backward)
 
     def run_densely(self, eqn: Eqn, *operands: Any) -> list[Any]:
         """Runs `eqn` as it is."""
         leaks = [leak for x in operands if (leak := self.leak_of(x, eqn))]
         if eqn.primitive.name in _CONTRACTIONS:
             leaks = []
-        results = jaxprs.bind(eqn, *map(values.dense, operands))
+        results = jax_internals.bind(eqn, *map(values.dense, operands))
         return [
             self.computed(result, var.aval, eqn, *leaks)
             for result, var in zip(results, eqn.outvars, strict=True)
@@ -109,13 +121,13 @@ class Interpreter:
 
     def leak_of(self, value: Any, eqn: Eqn) -> Leak | None:
         """Where `value` turned dense, given that `eqn` needs it so."""
-        if isinstance(value, Rows):
+        if isinstance(value, Sparse):
             return self.new_leak(value, self.blamed(eqn))
         if isinstance(value, Patched):
             return self.new_leak(value.patches, value.origin)
         return value.leak if isinstance(value, Computed) else None
 
-    def new_leak(self, rows: Rows, origin: Eqn) -> Leak:
+    def new_leak(self, rows: Sparse, origin: Eqn) -> Leak:
         self.leaks.append(Leak(rows, rows.aval.shape, origin))
         return self.leaks[-1]
 
@@ -130,13 +142,15 @@ class Interpreter:
     def may_be_sparse(self, aval: Aval) -> bool:
         return (
             self.has_table_shape(aval)
-            and rounding.is_float(aval.dtype)
+            and dtypes.is_float(aval.dtype)
             and placement.is_plain(aval)
         )
 
     def has_work_in(self, eqn: Eqn) -> bool:
-        """Whether any rule could apply inside `eqn`, which has jaxprs."""
-        inner = [e for body in jaxprs.bodies(eqn) for e in equations(body)]
+        """Whether any evaluator could apply inside `eqn`, which has jaxprs."""
+        inner = [
+            e for body in jax_internals.bodies(eqn) for e in jaxprs.equations(body)
+        ]
         return any(
             e.primitive.name.startswith(MARKER_PREFIX)
             or any(self.has_table_shape(v.aval) for v in (*e.invars, *e.outvars))
@@ -146,4 +160,4 @@ class Interpreter:
 
 def _begins_gradient(eqn: Eqn, operands: Sequence[Any]) -> bool:
     is_marker = eqn.primitive.name.startswith(MARKER_PREFIX)
-    return not is_marker and not any(isinstance(x, Rows | Patched) for x in operands)
+    return not is_marker and not any(isinstance(x, Sparse | Patched) for x in operands)

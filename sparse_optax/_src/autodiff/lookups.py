@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sparse_optax._src import checks, dtypes, jax_internals
 from sparse_optax._src import ids as ids_lib
-from sparse_optax._src import sparse_grad
 from sparse_optax._src.autodiff import placement
-from sparse_optax._src.rows import ops, rounding, shards, xla
+from sparse_optax._src.rows import ops, shards
+from sparse_optax._src.rows.arrays import per_entry
 
 
 def lookup(table: Any, ids: Any) -> jax.Array:
@@ -85,7 +86,7 @@ def embedding_bag(
         ids = shards.replicate_leading(ids, 1)
         sum_bags = functools.partial(_sum_segments, _checked_offsets(offsets, ids))
 
-    dtype = rounding.wide_dtype(table.dtype)
+    dtype = dtypes.wide_dtype(table.dtype)
     if weights is None:
         factors = (ids >= 0).astype(dtype)
     else:
@@ -94,15 +95,13 @@ def embedding_bag(
     if weights is None and offsets is None:
         total = _pool(table, ids)
     else:
-        rows = rounding.widen(_gather(table, ids))
-        total = sum_bags(
-            rows if weights is None else rows * xla.per_entry(factors, rows)
-        )
+        rows = dtypes.widen(_gather(table, ids))
+        total = sum_bags(rows if weights is None else rows * per_entry(factors, rows))
 
     if combiner != "sum":
         size = sum_bags(factors if combiner == "mean" else factors**2)
-        is_empty = xla.per_entry(size == 0, total)
-        size = jnp.where(is_empty, 1, xla.per_entry(size, total))
+        is_empty = per_entry(size == 0, total)
+        size = jnp.where(is_empty, 1, per_entry(size, total))
         total = jnp.where(
             is_empty, 0, total / (size if combiner == "mean" else size**0.5)
         )
@@ -111,7 +110,7 @@ def embedding_bag(
 
 def _checked(table: Any, ids: Any, where: str) -> tuple[jax.Array, jax.Array]:
     table = jnp.asarray(table)
-    sparse_grad.check_float(table, where, "the table")
+    checks.check_float(table, where, "the table")
     if not table.ndim:
         raise ValueError(f"{where}: the table is a scalar. Give it one row per id.")
     ids = ids_lib.as_integers(ids, f"{where}: ids")
@@ -137,7 +136,7 @@ def _checked_offsets(offsets: Any, ids: jax.Array) -> jax.Array:
             f"their shapes are {offsets.shape} and {ids.shape}. Leave out the offsets "
             "for bags of one length."
         )
-    if offsets.size and not ids_lib.is_traced(offsets):
+    if offsets.size and not jax_internals.is_traced(offsets):
         starts = np.asarray(offsets).astype(np.int64)
         if starts[0] != 0 or (np.diff(starts, append=ids.size) < 0).any():
             raise ValueError(
@@ -150,10 +149,11 @@ def _checked_offsets(offsets: Any, ids: jax.Array) -> jax.Array:
 
 def _sum_segments(offsets: jax.Array, entries: jax.Array) -> jax.Array:
     def segment_sum(offsets: jax.Array, entries: jax.Array) -> jax.Array:
-        if not len(entries):  # a scatter of nothing would cut the table's gradient off
+        count = entries.shape[0]
+        if count == 0:  # a scatter of nothing would cut the table's gradient off
             return jnp.broadcast_to(entries.sum(0), offsets.shape + entries.shape[1:])
-        starts = jnp.zeros(len(entries), jnp.int32).at[offsets].add(1, mode="drop")
-        return jax.ops.segment_sum(entries, jnp.cumsum(starts) - 1, len(offsets))
+        starts = jnp.zeros(count, jnp.int32).at[offsets].add(1, mode="drop")
+        return jax.ops.segment_sum(entries, jnp.cumsum(starts) - 1, offsets.size)
 
     spec = placement.partitions(jax.typeof(entries))
     return _with_result_spec(segment_sum, spec, offsets, entries)
@@ -225,5 +225,5 @@ def _pool(table: jax.Array, ids: jax.Array) -> jax.Array:
 @_pool.defjvp
 def _pool_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     pooled, ids = _pool(*primals), primals[1]
-    tangent = rounding.widen(_index(tangents[0], ids)).sum(ids.ndim - 1)
+    tangent = dtypes.widen(_index(tangents[0], ids)).sum(ids.ndim - 1)
     return pooled, placement.like(tangent, jax.typeof(pooled))

@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 
 from sparse_optax._src import ids as ids_lib
+from sparse_optax._src import jax_internals
 from sparse_optax._src.autodiff import placement, values
-from sparse_optax._src.autodiff.values import Bags, Rows
+from sparse_optax._src.autodiff.values import Bags, Sparse
 from sparse_optax._src.rows import shards
 
 
@@ -28,15 +29,15 @@ class Awaited:
 
     def add(self, result: Any, *, if_scalar: bool) -> None:
         result = result.array if isinstance(result, Bags) else result
-        if not (isinstance(result, jax.core.Tracer) and isinstance(result, jax.Array)):
+        if not (isinstance(result, jax.Array) and jax_internals.is_traced(result)):
             return
         aval = jax.typeof(result)
         is_summable = values.is_numeric(aval) and placement.is_plain(aval)
         if is_summable and not (if_scalar and aval.ndim):
             self._waiting.append(result)
 
-    def before(self, rows: Rows) -> Rows:
-        """The same `rows`, which XLA cannot have before it has these results."""
+    def before(self, rows: Sparse) -> Sparse:
+        """`rows`, with ids that have the same values but depend on these results."""
         while self._waiting:
             result = self._waiting.pop()
             with placement.on_mesh_of(jax.typeof(result)):

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from sparse_optax._src.autodiff.jaxprs import Aval
+from sparse_optax._src.jax_internals import Aval
 from sparse_optax._src.rows import shards
 
 

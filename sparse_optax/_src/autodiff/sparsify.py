@@ -6,13 +6,13 @@ from typing import Any
 
 import jax
 
-from sparse_optax._src import interception
-from sparse_optax._src.autodiff import diagnostics, jaxprs, stages, tracing, values
+from sparse_optax._src import interception, jax_internals
+from sparse_optax._src.autodiff import diagnostics, handover, rejit, tracing, values
 from sparse_optax._src.autodiff.interpreter import Interpreter
-from sparse_optax._src.autodiff.jaxprs import Jaxpr
-from sparse_optax._src.autodiff.rules import RULES, indexing
-from sparse_optax._src.autodiff.tracing import Skeleton, Traced
+from sparse_optax._src.autodiff.primitives import EVALUATORS, indexing
+from sparse_optax._src.autodiff.tracing import Traced
 from sparse_optax._src.autodiff.values import Leak
+from sparse_optax._src.jax_internals import Jaxpr
 
 _MAX_TRACES = 32
 
@@ -48,7 +48,7 @@ def sparsify(step: Callable) -> Callable:
     if not callable(step):
         raise TypeError(f"sparsify takes a function, but got {step!r}.")
     if isinstance(step, jax.stages.Wrapped):
-        return _sparsify_jitted(step)
+        return rejit.rejitted(step, call_sparsely, lambda trace: _attempt({}, trace)[0])
 
     @functools.wraps(step)
     def sparse_step(*args: Any, **kwargs: Any) -> Any:
@@ -58,16 +58,13 @@ def sparsify(step: Callable) -> Callable:
 
 
 def call_sparsely(step: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-    plan: stages.Plan = {}
+    plan: handover.Plan = {}
     for _ in range(_MAX_TRACES):
-        attempt = stages.Attempt(plan)
-        # A new context also keeps inner `jit`s from reusing their last trace.
-        with interception.interceptor(attempt.intercept):
-            traced = tracing.trace(step, args, kwargs)
+        traced, attempt = _attempt(plan, lambda: tracing.trace(step, args, kwargs))
         jaxpr, leaks = _rewrite(traced, attempt)
         if attempt.next_plan == plan:
             _warn_of(leaks, traced)
-            return traced.results.filled(jaxprs.evaluate(jaxpr, *traced.inputs))
+            return traced.results.filled(jax_internals.evaluate(jaxpr, *traced.inputs))
         plan = attempt.next_plan
     raise ValueError(
         f"sparsify traced the step {_MAX_TRACES} times, and its sparse gradients kept "
@@ -75,24 +72,43 @@ def call_sparsely(step: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
     )
 
 
-def _rewrite(traced: Traced, attempt: stages.Attempt) -> tuple[Jaxpr, list[Leak]]:
+def _attempt(plan: handover.Plan, trace: Callable) -> tuple[Any, handover.Attempt]:
+    """Calls `trace` with our transformations intercepted."""
+
+    def run(attempt: handover.Attempt) -> tuple[Any, handover.Attempt]:
+        # A new context also keeps inner `jit`s from reusing their last trace.
+        with interception.interceptor(attempt.intercept):
+            return trace(), attempt
+
+    quick = handover.Attempt(plan)
+    try:
+        return run(quick)
+    except Exception:
+        if not quick.has_skipped:
+            raise
+    return run(handover.Attempt(plan, rehearses=True))
+
+
+def _rewrite(traced: Traced, attempt: handover.Attempt) -> tuple[Jaxpr, list[Leak]]:
     """The sparse form of a traced step, and the places where it is not sparse."""
-    jaxpr = jaxprs.without_dead_code(traced.jaxpr)
-    body, _ = jaxprs.open_up(jaxpr)
+    jaxpr = jax_internals.without_dead_code(traced.jaxpr)
+    body, _ = jax_internals.open_up(jaxpr)
     ends = [*body.constvars, *body.invars, *body.outvars]
     shapes = frozenset(indexing.written_shapes(jaxpr) & {v.aval.shape for v in ends})
-    interp = Interpreter(RULES | attempt.rules, shapes)
+    interp = Interpreter(EVALUATORS | attempt.evaluators, shapes)
 
     def run(*inputs: jax.Array) -> list[Any]:
         tagged = traced.symbolic_inputs(shapes, inputs)
         results = interp.run(jaxpr, *tagged, metrics=range(len(body.outvars)))
         return list(map(values.dense, results))
 
-    return jaxprs.without_dead_code(jax.make_jaxpr(run)(*traced.inputs)), interp.leaks
+    return jax_internals.without_dead_code(
+        jax.make_jaxpr(run)(*traced.inputs)
+    ), interp.leaks
 
 
 def _warn_of(leaks: list[Leak], traced: Traced) -> None:
-    """Warns once per table. What the step does not take and return is none."""
+    """Warns once for each table: an array that the step both takes and returns."""
     pairs = zip(traced.inputs[::-1], traced.input_names[::-1], strict=True)
     returned = {aval.shape for aval in traced.jaxpr.out_avals}
     first_of_shape = {x.shape: name for x, name in pairs if x.shape in returned}
@@ -111,39 +127,3 @@ def _warn_of(leaks: list[Leak], traced: Traced) -> None:
             "twin or wrap it in `sparse_optax.lazy`. If it is the model, use only the "
             "looked-up rows there."
         )
-
-
-def _sparsify_jitted(step: Callable) -> Callable:
-    """Rewriting inlines the `jit`, so a new one compiles and donates in its place."""
-
-    @functools.lru_cache(maxsize=128)
-    def compiled(arguments: Skeleton, donated: tuple[int, ...]) -> Callable:
-        def flat_step(*leaves: Any) -> Any:
-            return call_sparsely(step, *arguments.filled(leaves))
-
-        return jax.jit(flat_step, donate_argnums=donated)
-
-    @functools.wraps(step, updated=())
-    def sparse_step(*args: Any, **kwargs: Any) -> Any:
-        with interception.interceptor(_skip):
-            dynamic = step.trace(*args, **kwargs).args_info  # type: ignore[attr-defined]
-        infos = jax.tree.leaves(dynamic)
-        arguments, leaves = Skeleton.of((args, kwargs), lambda _: True)
-        if len(leaves) != len(infos):  # some are static, and no array can be
-            arguments, leaves = Skeleton.of((args, kwargs), tracing.is_array)
-        return compiled(arguments, _donated(leaves, infos))(*leaves)
-
-    return sparse_step
-
-
-def _skip(update: Callable, updates: Any, state: Any, params: Any) -> tuple:
-    return updates, state
-
-
-def _donated(leaves: list[Any], infos: list[Any]) -> tuple[int, ...]:
-    """Which `leaves` are donated. `infos` may list scalars that they lack."""
-    positions = [i for i, x in enumerate(leaves) if getattr(x, "ndim", 0)]
-    flags = [info.donated for info in infos if info.shape]
-    return tuple(
-        i for i, is_donated in zip(positions, flags, strict=True) if is_donated
-    )

@@ -9,18 +9,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sparse_optax._src import dtypes
 from sparse_optax._src.autodiff import values
 from sparse_optax._src.autodiff.interpreter import Shape
-from sparse_optax._src.autodiff.jaxprs import Jaxpr
-from sparse_optax._src.rows import rounding
+from sparse_optax._src.jax_internals import Jaxpr
 
 
 def is_array(x: Any) -> bool:
     return isinstance(x, jax.Array | np.ndarray | np.generic)
 
 
+def is_float_array(x: Any) -> bool:
+    return is_array(x) and dtypes.is_float(x.dtype)
+
+
 def may_be_table(x: Any) -> bool:
-    return is_array(x) and x.ndim > 0 and rounding.is_float(x.dtype)
+    return is_float_array(x) and x.ndim > 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,8 +69,13 @@ class Traced:
         ]
 
 
-def trace(fun: Callable, args: tuple, kwargs: dict[str, Any]) -> Traced:
-    arguments, inputs = Skeleton.of((args, kwargs), may_be_table)
+def trace(
+    fun: Callable,
+    args: tuple,
+    kwargs: dict[str, Any],
+    is_input: Callable = may_be_table,
+) -> Traced:
+    arguments, inputs = Skeleton.of((args, kwargs), is_input)
     inputs = [jnp.asarray(x) for x in inputs]
     skeletons = []
 
@@ -83,7 +92,7 @@ def trace(fun: Callable, args: tuple, kwargs: dict[str, Any]) -> Traced:
         name + jax.tree_util.keystr(path)
         for name, tree in named
         for path, leaf in jax.tree.leaves_with_path(tree)
-        if may_be_table(leaf)
+        if is_input(leaf)
     ]
     return Traced(jaxpr, inputs, names, skeletons[0])
 

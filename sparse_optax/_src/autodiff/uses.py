@@ -4,8 +4,8 @@ import collections
 import weakref
 from typing import Any
 
-from sparse_optax._src.autodiff import jaxprs
-from sparse_optax._src.autodiff.jaxprs import Eqn, Jaxpr
+from sparse_optax._src import jax_internals, jaxprs
+from sparse_optax._src.jax_internals import Eqn, Jaxpr
 from sparse_optax._src.rows import dispatch
 
 _PASS_OPERANDS_ON = (
@@ -29,7 +29,7 @@ def carry_only_sums(scan: Eqn, carry: int) -> bool:
 
 def is_looked_up(jaxpr: Jaxpr, position: int) -> bool:
     """Whether whole rows of input `position` are gathered, at any depth."""
-    jaxpr, _ = jaxprs.open_up(jaxpr)
+    jaxpr, _ = jax_internals.open_up(jaxpr)
 
     def reads_rows(eqn: Eqn | None, position: int) -> bool:
         if eqn is None:
@@ -43,7 +43,7 @@ def is_looked_up(jaxpr: Jaxpr, position: int) -> bool:
             return position == 0
         from_end = position - len(eqn.invars)  # a `cond` takes its index first
         return eqn.primitive.name in _PASS_OPERANDS_ON and any(
-            is_looked_up(body, from_end) for body in jaxprs.bodies(eqn)
+            is_looked_up(body, from_end) for body in jax_internals.bodies(eqn)
         )
 
     return any(reads_rows(*use) for use in _readers(jaxpr)[jaxpr.invars[position]])
@@ -59,7 +59,7 @@ def _readers(jaxpr: Jaxpr) -> dict[Any, list[tuple[Eqn | None, int]]]:
         readers = collections.defaultdict(list)
         for eqn in (*jaxpr.eqns, None):
             for position, atom in enumerate(eqn.invars if eqn else jaxpr.outvars):
-                if not isinstance(atom, jaxprs.Literal):
+                if not jaxprs.is_literal(atom):
                     readers[atom].append((eqn, position))
         _READERS[jaxpr] = readers
     return _READERS[jaxpr]
@@ -67,7 +67,7 @@ def _readers(jaxpr: Jaxpr) -> dict[Any, list[tuple[Eqn | None, int]]]:
 
 def _sum_output(jaxpr: Jaxpr, position: int) -> int | None:
     """The output that is input `position` plus terms, if that is its only use."""
-    jaxpr, _ = jaxprs.open_up(jaxpr)
+    jaxpr, _ = jax_internals.open_up(jaxpr)
     total = jaxpr.invars[position]
     while len(uses := _readers(jaxpr)[total]) == 1:
         ((eqn, position),) = uses

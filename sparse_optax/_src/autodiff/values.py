@@ -1,24 +1,25 @@
 """What the interpreter knows about an array, in place of the array.
 
 Each kind can turn itself into the array that it stands for, so an equation
-that no rule understands still gets the right operands.
+that no evaluator understands still gets the right operands.
 """
 
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparse_optax._src import sparse_grad
-from sparse_optax._src.autodiff import jaxprs, placement
-from sparse_optax._src.autodiff.jaxprs import Aval, Eqn
-from sparse_optax._src.rows import ops, rounding, xla
-from sparse_optax._src.sparse_grad import Known, SparseGrad
+from sparse_optax._src import dtypes, jax_internals, sparse_grad
+from sparse_optax._src.autodiff import placement
+from sparse_optax._src.entries import Entries, Known, common_stamp
+from sparse_optax._src.jax_internals import Aval, Eqn
+from sparse_optax._src.rows import ops
+from sparse_optax._src.sparse_grad import SparseGrad
 
 
 class Symbolic(abc.ABC):
@@ -33,8 +34,8 @@ def dense(value: Any) -> Any:
 
 def is_numeric(aval: Aval) -> bool:
     """False for references, tokens, keys and other types that NumPy lacks."""
-    return isinstance(aval, jaxprs.ShapedArray) and (
-        rounding.is_float(aval.dtype) or getattr(aval.dtype, "kind", "V") in "biu"
+    return isinstance(aval, jax_internals.ShapedArray) and (
+        dtypes.is_float(aval.dtype) or getattr(aval.dtype, "kind", "V") in "biu"
     )
 
 
@@ -75,21 +76,25 @@ def is_zero(value: Any) -> bool:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Rows(Symbolic):
+class Sparse(Symbolic):
     """A float array that is zero but for the listed rows. Repeats are summed.
 
     Attributes:
         ids: A vector of int32 in `[-1, rows)`, where -1 is padding.
-        values: One row per id, of the dtype of `aval`.
-        known: The hints that go into and come out of a `SparseGrad`.
-        altered: This comes from an update that was rounded, and then changed.
+        values: One row per id, of the dtype of `aval` or, if they come from one of
+            our transformations, of a wider one.
+        known: The facts that go into and come out of a `SparseGrad`.
+        stamp: That of `Entries`, which the interpreter hands on unread.
+        is_gradient: Whether the other rows stay zero even times NaN, as they must
+            for an optimizer to skip them. Other arrays get JAX's arithmetic.
     """
 
     aval: Aval
     ids: jax.Array
     values: jax.Array
     known: Known = dataclasses.field(default_factory=Known)
-    altered: bool = False
+    stamp: jax.Array | None = None
+    is_gradient: bool = True
     _summed: list = dataclasses.field(default_factory=list, init=False, repr=False)
 
     def dense(self) -> jax.Array:
@@ -99,64 +104,58 @@ class Rows(Symbolic):
             return placement.like(total, self.aval)
 
     def as_sparse_grad(self) -> SparseGrad:
-        rows, facts = self.aval.shape[0], vars(self.known)
-        return sparse_grad.from_entries(self.ids, self.values, rows, **facts)
+        parts = self.ids, self.values, self.aval.shape[0], self.stamp, self.known
+        return sparse_grad.from_entries(Entries(*parts))
 
-    def coalesced(self) -> "Rows":
+    def coalesced(self) -> "Sparse":
         """The same array with no id repeated."""
         rows = self.coalesced_if_free()
         if rows.known.unique:
             return rows
         pooled = self.known.pooled
         ids, sums = ops.coalesce(self.ids, self.values if pooled is None else pooled)
-        known = dataclasses.replace(self.known, unique=True, pooled=None)
-        rows = Rows(self.aval, ids, sums.astype(self.aval.dtype), known, self.altered)
-        self._summed[:] = jaxprs.current_trace(), rows
+        rows = derived(
+            [self], self.aval, ids, sums.astype(self.values.dtype), unique=True
+        )
+        self._summed[:] = jax_internals.current_trace(), rows
         return rows
 
-    def coalesced_if_free(self) -> "Rows":
+    def coalesced_if_free(self) -> "Sparse":
         """`coalesced()` if this trace has computed that already, else `self`."""
-        if self._summed and self._summed[0] == jaxprs.current_trace():
+        if self._summed and self._summed[0] == jax_internals.current_trace():
             return self._summed[1]
         return self
 
-    def map(self, fn: Callable, aval: Aval) -> "Rows":
+    def map(self, fn: Callable, aval: Aval) -> "Sparse":
         """Applies `fn`, which must be linear and treat all rows alike, to each row."""
         pooled = None if self.known.pooled is None else fn(self.known.pooled)
-        known = dataclasses.replace(self.known, pooled=pooled, table=None, applied=None)
-        return Rows(aval, self.ids, fn(self.values), known, self.altered)
+        facts = dict(unique=self.known.unique, pooled=pooled)
+        return derived([self], aval, self.ids, fn(self.values), **facts)
 
-    def padded(self, count: int) -> "Rows":
+    def padded(self, count: int) -> "Sparse":
         """The same array with `count` entries."""
         extra = count - self.ids.size
-        if not extra:
+        if extra == 0:
             return self
         ids = jnp.pad(self.ids, (0, extra), constant_values=-1)
         values = jnp.pad(self.values, [(0, extra)] + [(0, 0)] * (self.aval.ndim - 1))
-        known = dataclasses.replace(self.known, pooled=None)
-        return Rows(self.aval, ids, values, known, self.altered)
+        return derived([self], self.aval, ids, values, unique=self.known.unique)
 
 
-def no_rows(aval: Aval, count: int = 0) -> Rows:
-    """Zeros, as `count` entries of padding."""
-    ids = placement.sharded(jnp.full(count, -1, jnp.int32), aval)
-    values = jnp.zeros((count, *aval.shape[1:]), aval.dtype)
-    return Rows(aval, ids, placement.like_rows_of(values, aval), Known(unique=True))
+def no_rows(aval: Aval) -> Sparse:
+    """Zeros, as a list of no entries."""
+    ids = placement.sharded(jnp.zeros(0, jnp.int32), aval)
+    values = jnp.zeros((0, *aval.shape[1:]), aval.dtype)
+    return Sparse(aval, ids, placement.like_rows_of(values, aval), Known(unique=True))
 
 
-def inherited(*sources: Rows, unique: bool = False) -> Known:
-    """The hints of rows that are computed from `sources`."""
-    return Known(
-        unique=unique,
-        rounded=any(rows.known.rounded for rows in sources),
-        lacks_params=any(rows.known.lacks_params for rows in sources),
-    )
-
-
-def listed_only(ids: jax.Array, values: jax.Array, otherwise: Any = 0) -> jax.Array:
-    """`values` with `otherwise` in the slots that are padding."""
-    otherwise = np.asarray(otherwise, values.dtype)
-    return jnp.where(xla.per_entry(ids >= 0, values), values, otherwise)
+def derived(
+    sources: Sequence[Sparse], aval: Aval, ids: Any, values: Any, **facts: Any
+) -> Sparse:
+    """A sparse array that was computed from `sources`."""
+    stamp = common_stamp(*(source.stamp for source in sources))
+    is_gradient = all(source.is_gradient for source in sources)
+    return Sparse(aval, ids, values, Known(**facts), stamp, is_gradient)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -169,14 +168,14 @@ class Patched(Symbolic):
         origin: The equation that made the other elements differ from zero.
     """
 
-    patches: Rows
+    patches: Sparse
     constant: Any
     origin: Eqn
 
     def dense(self) -> jax.Array:
         aval = self.patches.aval
         carrier = (
-            aval if rounding.is_float(aval.dtype) else aval.update(dtype=np.dtype("f4"))
+            aval if dtypes.is_float(aval.dtype) else aval.update(dtype=np.dtype("f4"))
         )
         rest = filled(carrier, self.constant).dense()
         whole = ops.scatter(rest, self.patches.ids, self.patches.values)
@@ -204,8 +203,8 @@ class Table(Symbolic):
 
     def dense(self) -> Any:
         def apply(array: Any, eqn: Eqn) -> Any:
-            with jaxprs.context_of(eqn):
-                return jaxprs.bind(eqn, array)[0]
+            with jax_internals.context_of(eqn):
+                return jax_internals.bind(eqn, array)[0]
 
         return functools.reduce(apply, self.deferred, self.source)
 
@@ -215,7 +214,7 @@ class WideSum(Symbolic):
     """`table + update`, where `table` was cast up and may be cast back next."""
 
     table: Table
-    update: Rows
+    update: Sparse
 
     def dense(self) -> jax.Array:
         return self.table.dense() + self.update.as_sparse_grad()
@@ -229,12 +228,15 @@ class Leak:
         shape: The shape of the dense result, as seen from outside any `shard_map`
             that it has left.
         table_name: The table that the dense result was then added to, if any.
+        has_left_body: Whether the dense result has since left a branch or a loop,
+            outside which the arrays of `rows` cannot be used.
     """
 
-    rows: Rows
+    rows: Sparse
     shape: tuple[int, ...]
     origin: Eqn
     table_name: str | None = None
+    has_left_body: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -247,6 +249,16 @@ class Computed(Symbolic):
 
     def dense(self) -> Any:
         return self.array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Narrowed(Computed):
+    """A dense result of one of our transformations, cast down to 16 bits.
+
+    The step sees the dtype that stock optax would give. Arithmetic uses `wide`.
+    """
+
+    wide: Any = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from sparse_optax._src import ids
-from sparse_optax._src.rows import rounding
+from sparse_optax._src import dtypes, jax_internals
 
 Scalar = jax.typing.ArrayLike
 Rounding = Literal["stochastic", "nearest"]
@@ -24,12 +23,12 @@ def check_range(
         raise TypeError(f"{name} must be a number, but is {value!r}.")
     if jnp.ndim(value) != 0:
         raise ValueError(f"{name} must be a scalar, but has shape {jnp.shape(value)}.")
-    if hasattr(value, "dtype") and rounding.is_16_bit(value.dtype):
+    if hasattr(value, "dtype") and dtypes.is_16_bit(value.dtype):
         raise TypeError(
             f"{name} is {value.dtype}, which turns 0.999 into 1.0. Pass it as float32; "
             "with optax.inject_hyperparams, set hyperparam_dtype=jnp.float32."
         )
-    if ids.is_traced(value):
+    if jax_internals.is_traced(value):
         return
     number = float(value)
     above = number >= low if ends[0] == "[" else number > low
@@ -77,7 +76,7 @@ def storage_dtype(name: str, dtype: Any) -> np.dtype | None:
             f"{name} is an array: optax.inject_hyperparams calls a dtype class as if "
             f"it were a schedule. Name it by a string, as in {name}='bfloat16'."
         )
-    if not rounding.is_float(jnp.dtype(dtype)):
+    if not dtypes.is_float(jnp.dtype(dtype)):
         raise TypeError(
             f"{name} is {jnp.dtype(dtype)}, but must be float32, float64, bfloat16, "
             "float16 or None."

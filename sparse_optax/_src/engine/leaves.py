@@ -1,13 +1,13 @@
 """Walking gradients and parameters side by side, and checking that they agree."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from sparse_optax._src import sparse_grad
-from sparse_optax._src.rows import rounding, xla
+from sparse_optax._src import checks, dtypes, sparse_grad
 from sparse_optax._src.sparse_grad import is_sparse
 
 
@@ -35,54 +35,48 @@ def as_array(x: Any) -> Any:
 def flatten(grads: Any, params: Any = None) -> tuple[list[Leaf], Any]:
     """The checked leaves of `grads`, and the tree that has them as leaves."""
     pairs, tree = jax.tree.flatten_with_path(grads, is_leaf=is_sparse)
-    tables = [None] * len(pairs) if params is None else match(tree, params, "params")
+    try:
+        tables = [None] * len(pairs) if params is None else tree.flatten_up_to(params)
+    except ValueError as error:
+        raise different_structures(
+            "params", tree, jax.tree.structure(params)
+        ) from error
     leaves = []
     for (path, grad), param in zip(pairs, tables, strict=True):
         leaf = Leaf(jax.tree_util.keystr(path), as_array(grad), as_array(param))
+        if is_sparse(grad) or dtypes.is_float(getattr(leaf.param, "dtype", None)):
+            check_floats([leaf])
+        if is_sparse(grad):
+            sparse_grad.check_well_formed(grad, leaf.where)
         if leaf.param is not None:
-            sparse_grad.check_float(leaf.param, leaf.where, "the parameter")
-        sparse_grad.check_gradient(leaf.grad, leaf.where)
-        if leaf.param is not None:
-            sparse_grad.check_fits(leaf.grad, leaf.param, leaf.where)
+            checks.check_fits(leaf.grad, leaf.param, leaf.where)
         leaves.append(leaf)
     return leaves, tree
 
 
-def match(tree: Any, other: Any, name: str) -> list[Any]:
-    """The part of `other` at each leaf of `tree`."""
-    try:
-        return tree.flatten_up_to(other)
-    except ValueError as error:
-        raise ValueError(
-            f"The gradients and {name} have different tree structures:\n  {tree}\n  "
-            f"{jax.tree.structure(other)}\nUse one tree for `init`, the gradients and "
-            "`params`."
-        ) from error
+def different_structures(name: str, of_grads: Any, of_other: Any) -> ValueError:
+    return ValueError(
+        f"The gradients and {name} have different tree structures:\n  {of_grads}\n  "
+        f"{of_other}\nUse one tree for `init`, the gradients and `params`."
+    )
 
 
-def broadcast(prefix: Any, params: Any, name: str) -> Any:
-    """The tree of `params`, with the value that `prefix` gives each leaf."""
-    try:
-        return jax.tree.broadcast(prefix, params)
-    except ValueError as error:
-        raise ValueError(
-            f"{name} is {prefix}, which is no prefix of the parameters' tree "
-            f"{jax.tree.structure(params)}. Give one value for each leaf or subtree."
-        ) from error
+def check_floats(flat: Sequence[Leaf]) -> None:
+    """Raises for a dtype that our optimizers cannot train, though stock ones may."""
+    for leaf in flat:
+        if leaf.param is not None:
+            checks.check_float(leaf.param, leaf.where, "the parameter")
+        checks.check_float(leaf.grad, leaf.where, "the gradient")
 
 
-def is_function(choice: Any) -> bool:
-    """Tells a function from a tree of choices, which as a module may be callable."""
-    return callable(choice) and jax.tree.structure(choice).num_nodes == 1
-
-
-def check_params(params: Any) -> None:
-    """Raises unless every leaf of `params` can be trained."""
+def check_params(params: Any, *, floats_only: bool = True) -> None:
+    """Raises unless `init` can take every leaf of `params`."""
     for path, param in jax.tree.leaves_with_path(params, is_leaf=is_sparse):
         where = describe(jax.tree_util.keystr(path))
         if is_sparse(param):
             raise TypeError(f"{where} is a SparseGrad. Give `init` the parameters.")
-        sparse_grad.check_float(as_array(param), where, "the parameter")
+        if floats_only:
+            checks.check_float(as_array(param), where, "the parameter")
 
 
 def require_params(leaf: Leaf, reason: str) -> None:
@@ -91,37 +85,3 @@ def require_params(leaf: Leaf, reason: str) -> None:
             f"{leaf.where}: {reason} needs the parameters, but params is None. Call "
             "`tx.update(grads, state, params)`."
         )
-
-
-def coalesced(grad: Any) -> Any:
-    """`grad` in float32 or wider, with repeats summed and padding zeroed."""
-    return grad.coalesce() if is_sparse(grad) else rounding.widen(jnp.asarray(grad))
-
-
-def scaled(grad: Any, factor: jax.Array) -> Any:
-    """`grad` times a scalar. A coalesced gradient is still known to be one."""
-    product = grad * factor
-    is_coalesced = is_sparse(grad) and sparse_grad.known(grad).unique
-    return with_values(grad, product.values) if is_coalesced else product
-
-
-def with_values(grad: Any, values: jax.Array) -> Any:
-    """The ids of a coalesced `grad` with other values, which padding ignores."""
-    ids = grad.indices
-    values = jnp.where(xla.per_entry(ids >= 0, values), values, 0)
-    return sparse_grad.from_entries(ids, values, grad.num_rows, unique=True)
-
-
-def scalars(params: Any, value: Any) -> Any:
-    """A tree of state with `value` for each leaf."""
-    check_params(params)
-    dtype_of = lambda param: rounding.wide_dtype(jnp.result_type(param))
-    return jax.tree.map(lambda param: jnp.array(value, dtype_of(param)), params)
-
-
-def values_of(grad: Any) -> jax.Array:
-    return grad.values if is_sparse(grad) else grad
-
-
-def sum_of_squares(grad: Any) -> jax.Array:
-    return jnp.sum(jnp.square(values_of(coalesced(grad))))

@@ -1,6 +1,7 @@
 """Turning a rule into a transformation over trees of sparse and dense leaves."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,13 +9,22 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src import ids, interception, sparse_grad
-from sparse_optax._src.engine import hyperparameters, leaves, round_last, step
+from sparse_optax._src import dtypes, jax_internals
+from sparse_optax._src.engine import (
+    hyperparameters,
+    leaves,
+    prefixes,
+    round_last,
+    stages,
+    states,
+    step,
+)
 from sparse_optax._src.engine.hyperparameters import Rounding, Scalar
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.engine.rule import Identity, Rule
 from sparse_optax._src.rows import ops
 from sparse_optax._src.rows import rounding as rounding_lib
+from sparse_optax._src.sparse_grad import is_sparse
 
 Mask = Any | Callable[[optax.Params], Any] | None
 
@@ -29,7 +39,7 @@ class Slot:
 
     def init(self, param: Any) -> jax.Array:
         param = jnp.asarray(param)
-        dtype = self.dtype or rounding_lib.wide_dtype(param.dtype)
+        dtype = self.dtype or dtypes.wide_dtype(param.dtype)
         return ops.full_like(param, self.fill, dtype, per_row=self.per_row)
 
     def check(self, name: str, array: Any, leaf: Leaf) -> None:
@@ -54,15 +64,15 @@ class WeightDecay:
         hyperparameters.check_range("weight_decay", self.rate)
 
     def applies_to(self, flat: list[Leaf], tree: Any, params: Any) -> list[bool]:
-        if not ids.is_traced(self.rate) and float(self.rate) == 0:  # type: ignore[arg-type]
+        if not jax_internals.is_traced(self.rate) and float(self.rate) == 0:  # type: ignore[arg-type]
             return [False] * len(flat)
         mask: Any = True if self.mask is None else self.mask
-        if leaves.is_function(mask):
+        if prefixes.is_function(mask):
             if flat:
                 leaves.require_params(flat[0], "weight_decay")
             mask = mask(params)
         full_tree = tree.unflatten([0] * len(flat))
-        flags = leaves.broadcast(mask, full_tree, "weight_decay_mask")
+        flags = prefixes.broadcast(mask, full_tree, "weight_decay_mask")
         return [bool(flag) for flag in jax.tree.leaves(flags)]
 
 
@@ -71,32 +81,30 @@ def start_time() -> dict[str, jax.Array]:
     return dict(count=jnp.zeros((), jnp.int32), clock=jnp.zeros((), jnp.uint32))
 
 
+def scalars(params: optax.Params, value: Scalar) -> Any:
+    """A tree of state with `value` for each leaf."""
+    leaves.check_params(params)
+    make = lambda param: jnp.array(value, dtypes.wide_dtype(jnp.result_type(param)))
+    return states.for_each_param(make, params)
+
+
 def next_clock(state: Any) -> jax.Array:
-    return jnp.asarray(state.clock, jnp.uint32) + 1
+    """`clock` wraps, so it never stalls. `count` saturates, as schedules expect."""
+    return jnp.asarray(round_last.clock_of(state), jnp.uint32) + 1
 
 
-def _advance(state: Any) -> dict[str, jax.Array]:
-    """`count` saturates, as schedules expect. `clock` wraps, so it never stalls."""
-    return dict(count=optax.safe_increment(state.count), clock=next_clock(state))
+def _key_maker(state: Any, mode: Rounding, seed: Any) -> Callable[[str, str], Any]:
+    """Gives this step's rounding key, from the name of an array and a leaf's path."""
 
+    @functools.cache
+    def array_key(name: str) -> jax.Array:
+        key = rounding_lib.step_key(seed, jnp.asarray(round_last.clock_of(state)))
+        # Two stages that round the same table must not use the same bits.
+        return rounding_lib.subkey(rounding_lib.subkey(key, type(state).__name__), name)
 
-def _keys(state: Any, names: list[str], mode: Rounding, seed: Any) -> Any:
-    """A key for the table and one for each slot, or None to round to nearest."""
     if mode == "nearest":
-        return None
-    # Two stages that round the same table must not use the same bits.
-    key = rounding_lib.subkey(
-        rounding_lib.step_key(seed, jnp.asarray(state.clock)), type(state).__name__
-    )
-    return jnp.stack([rounding_lib.subkey(key, name) for name in ("table", *names)])
-
-
-def check_can_round(flat: list[Leaf], mode: Rounding) -> None:
-    """Raises if a 16-bit gradient suggests a table that cannot be seen."""
-    for leaf in flat:
-        is_blind = leaf.param is None and mode == "stochastic"
-        if is_blind and rounding_lib.is_16_bit(leaf.grad.dtype):
-            raise sparse_grad.needs_params_to_round(leaf.where, leaf.grad.dtype)
+        return lambda name, path: rounding_lib.NEAREST
+    return lambda name, path: rounding_lib.subkey(array_key(name), path)
 
 
 def apply_rule(
@@ -115,59 +123,53 @@ def apply_rule(
     """One step on every leaf. See `optimizer` for the arguments."""
     slots = slots or {}
     flat, tree = leaves.flatten(grads, params)
-    if not is_direction:
-        check_can_round(flat, rounding)
-    arrays = {n: leaves.match(tree, getattr(state, n), f"state.{n}") for n in slots}
+    leaves.check_floats(flat)
+    arrays = {
+        name: states.arrays_of(getattr(state, name), flat, name) for name in slots
+    }
     decays = (weight_decay or WeightDecay()).applies_to(flat, tree, params)
-    keys = None
-    if rounding_lib.has_16_bits(params, arrays):
-        keys = _keys(state, list(slots), rounding, seed)
+    key_of = _key_maker(state, rounding, seed)
 
     updates = []
     for i, (leaf, decayed) in enumerate(zip(flat, decays, strict=True)):
-        sparse_grad.check_not_rounded(leaf.grad, leaf.where)
         own = [arrays[name][i] for name in slots]
         for (name, slot), array in zip(slots.items(), own, strict=True):
             slot.check(name, array, leaf)
         if reason := "weight_decay" if decayed else reads_params:
             leaves.require_params(leaf, reason)
 
-        rounds_table = not is_direction and round_last.rounds_now(
-            leaf, None if keys is None else keys[0]
-        )
-        needs_keys = keys is not None and (
-            rounds_table or rounding_lib.has_16_bits(own)
-        )
+        keys = None
+        may_have_16_bits = leaf.param is None or dtypes.has_16_bits(leaf.param)
+        if dtypes.has_16_bits(own) or (may_have_16_bits and is_sparse(leaf.grad)):
+            keys = jnp.stack([key_of(name, leaf.path) for name in ("table", *slots)])
         own_rule = rule
         if weight_decay and decayed:
             own_rule = dataclasses.replace(rule, weight_decay=weight_decay.rate)  # type: ignore[call-arg]
-        update, own = step.step_leaf(
+        update, new = step.step_leaf(
             own_rule,
             leaf,
             own,
-            rounding_lib.subkey(keys, leaf.path) if needs_keys else None,  # type: ignore[arg-type]
+            keys=keys,
+            clock=round_last.clock_of(state),
             reads_table=reason is not None,
-            rounds_table=rounds_table,
-            may_be_applied=not is_direction
-            and round_last.may_be_last()
-            and (rounds_table or not rounding_lib.has_16_bits(leaf.param)),
-            lacks_params=params is None
-            and rounding == "stochastic"
-            and not is_direction,
-            clock=state.clock,
+            is_direction=is_direction,
         )
         updates.append(update)
-        for name, array in zip(slots, own, strict=True):
+        for name, array in zip(slots, new, strict=True):
             arrays[name][i] = array
 
-    new_slots = {name: tree.unflatten(arrays[name]) for name in slots}
-    return tree.unflatten(updates), state._replace(**_advance(state), **new_slots)
+    table_key = None if is_direction else functools.partial(key_of, "table")
+    return tree.unflatten(updates), state._replace(
+        count=optax.safe_increment(state.count),
+        clock=round_last.advanced(state.clock, next_clock(state), flat, table_key),
+        **{n: states.with_arrays(getattr(state, n), flat, arrays[n]) for n in slots},
+    )
 
 
 def finish(
     updates: Any, state: Any, params: Any, rounding: Rounding, seed: Any
 ) -> tuple[Any, Any]:
-    """Rounds updates that no rule made, and advances the time in `state`."""
+    """Gives updates that no rule made their rounding, and advances the time."""
     return apply_rule(Identity(), updates, state, params, rounding=rounding, seed=seed)
 
 
@@ -195,15 +197,19 @@ def optimizer(
         is_direction: Whether later stages must scale the result.
     """
     hyperparameters.check_rounding(rounding, seed)
+    states.register(state_type)
 
     def init_fn(params: optax.Params) -> Any:
         leaves.check_params(params)
-        arrays = {name: jax.tree.map(slot.init, params) for name, slot in slots.items()}
+        arrays = {
+            name: states.for_each_param(slot.init, params)
+            for name, slot in slots.items()
+        }
         return state_type(**start_time(), **arrays)
 
     def update_fn(updates: Any, state: Any, params: Any, **_: Any) -> tuple[Any, Any]:
         return apply_rule(
-            make_rule(state),
+            make_rule(state._replace(clock=round_last.clock_of(state))),
             updates,
             state,
             params,
@@ -215,5 +221,5 @@ def optimizer(
             is_direction=is_direction,
         )
 
-    kind = interception.Stage if is_direction else interception.RoundingStage
-    return interception.stage(init_fn, update_fn, kind)
+    kind = stages.Stage if is_direction else stages.WholeOptimizer
+    return stages.stage(init_fn, update_fn, kind)

@@ -2,239 +2,177 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from sparse_optax._src import ids as ids_lib
-from sparse_optax._src import sparse_grad
+from sparse_optax._src import dtypes, jax_internals, sparse_grad
+from sparse_optax._src.engine import stages
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.engine.rule import Rows, Rule
-from sparse_optax._src.rows import dispatch, rounding, shards, xla
-from sparse_optax._src.rows.shards import Layout, Shard
+from sparse_optax._src.entries import Entries, Known
+from sparse_optax._src.rows import dispatch, ops, rounding, shards
+from sparse_optax._src.rows.arrays import Arrays, listed_only, per_entry, replacing
+from sparse_optax._src.rows.shards import Role, Shard
 
 
 @dataclasses.dataclass(frozen=True)
 class _Step:
-    """The static part of a step.
+    """A row operation that runs a rule, whose fields are the given scalars.
 
-    Its operands are the table if `has_table`, the slots, the gradient, the ids
-    of a sparse one, the rounding keys if `stochastic`, and the rule's fields.
-    Its results are the coalesced ids, their updates, the new table and slots.
+    It gives the coalesced ids, their exact updates as the values, the new slots,
+    and the table with the updates added.
+
+    Attributes:
+        rule_type: The maths.
+        dtype: What the rule computes in.
+        reads_table: Whether the rule gets the table's rows.
+        unique: Whether the ids are known to have no repeats.
     """
 
     rule_type: type[Rule]
-    num_slots: int
-    has_table: bool
+    dtype: np.dtype
     reads_table: bool
-    rounds_table: bool
-    stochastic: bool
     unique: bool = False
 
-    @property
-    def inputs(self) -> tuple[Layout, ...]:
-        num_whole = self.stochastic + len(dataclasses.fields(self.rule_type))
-        tables = (Layout.TABLE,) * (self.has_table + self.num_slots)
-        return (*tables, Layout.ENTRIES, Layout.IDS, *(Layout.WHOLE,) * num_whole)
+    def __call__(self, site: dispatch.Site, given: Arrays) -> Arrays:
+        shard, wanted, kernel = site.shard, site.wanted, self.rule_type.kernel
+        stored = given.stored
+        own = ops.own_part(shard, given) if stored else given
+        if not (self.reads_table or wanted.table):
+            own = own._replace(table=None)
 
-    @property
-    def outputs(self) -> tuple[Layout, ...]:
-        return (Layout.IDS, Layout.ENTRIES, *(Layout.TABLE,) * (1 + self.num_slots))
+        result = None
+        if kernel and self.dtype == jnp.float32 and not shard.all_column_axes:
+            result = site.kernels.fused_step(kernel, own, wanted, unique=self.unique)
+        result = result or self._unfused(site, own)
+        if not (stored and (wanted.ids or wanted.values)):
+            return result
+        return result._replace(
+            ids=shard.merge_ids(result.ids, stored[0]),
+            values=shard.merge_entries(result.values),
+        )
 
-    def __call__(self, site: dispatch.Site, *operands: Any) -> tuple:
-        rest = iter(operands)
-        table = next(rest) if self.has_table else None
-        slots = [next(rest) for _ in range(self.num_slots)]
-        values, ids = next(rest), next(rest)
-        keys = next(rest) if self.stochastic else None
-        fields = list(rest)
-
-        kernels, shard, held = site.kernels, site.shard, operands[0]
-        emit, write_table = any(site.wanted[:2]), site.wanted[2]
-        if not (self.reads_table or self.rounds_table or write_table):
-            table = None
-        if keys is not None:
-            keys = rounding.skip_rows(keys, shard.first_row(held))
-        ids = shard.own_ids(ids, held)
-
-        results = None
-        if self.rule_type.kernel and not shard.all_column_axes:
-            results = kernels.fused_step(
-                self.rule_type.kernel,
-                ids,
-                values,
-                table,
-                slots,
-                jnp.stack(fields) if fields else None,
-                keys,
-                unique=self.unique,
-                write_table=write_table,
-                emit=emit,
-                round_updates=self.rounds_table,
-            )
-        if results is None:
-            results = self._unfused(site, ids, values, table, slots, keys, fields)
-        ids, updates, *tables = results
-        if not emit:
-            return (None, None, *tables)
-        return (shard.merge_ids(ids, held), shard.merge_entries(updates), *tables)
-
-    def _unfused(
-        self,
-        site: dispatch.Site,
-        ids: jax.Array,
-        values: jax.Array,
-        table: Any,
-        slots: list[jax.Array],
-        keys: Any,
-        fields: list[jax.Array],
-    ) -> tuple:
-        kernels = site.kernels
+    def _unfused(self, site: dispatch.Site, given: Arrays) -> Arrays:
+        kernels, ids, values = site.kernels, given.ids, given.values
         if not self.unique:
             ids, values = kernels.coalesce(ids, values)
-        old_rows = [kernels.gather(slot, ids) for slot in slots]
-        updates, rows, slot_rows = self.on_rows(
-            site.shard,
-            ids,
-            kernels.expand(ids, values),
-            None if table is None else kernels.gather(table, ids),
-            old_rows,
-            keys,
-            fields,
-        )
-        return (
-            ids,
-            jnp.where(xla.per_entry(ids >= 0, updates), updates, 0),
-            kernels.scatter(table, ids, rows) if site.wanted[2] else None,
-            *(
-                kernels.scatter(slot, ids, xla.replacing(ids, old, new))
-                for slot, old, new in zip(slots, old_rows, slot_rows, strict=True)
-            ),
+        gather = lambda array: kernels.gather(array, ids)
+        old = Arrays(*jax.tree.map(gather, (given.table, given.slots)))
+        rows = given._replace(table=old.table, slots=old.slots, ids=ids)
+        new = self.on_rows(
+            site.shard, rows._replace(values=kernels.expand(ids, values))
         )
 
-    def on_rows(
-        self,
-        shard: Shard,
-        ids: jax.Array,
-        gradient: jax.Array,
-        rows: Any,
-        slots: list[jax.Array],
-        keys: Any,
-        fields: list[jax.Array],
-    ) -> tuple[jax.Array, Any, list[jax.Array]]:
-        """Runs the rule on stored rows; gives the update and the new stored rows."""
-        stored = [gradient, *slots, *([] if rows is None else [rows])]
-        dtype = rounding.wide_dtype(*(x.dtype for x in stored))
+        table = None
+        if site.wanted.table:
+            dtype, sums = given.table.dtype, dtypes.widen(old.table) + new.values
+            sums = rounding.round_rows(sums, dtype, given.key(0), ids, site.shard)
+            table = kernels.scatter(given.table, ids, sums.astype(dtype))
+        slots = tuple(
+            kernels.scatter(slot, ids, replacing(ids, before, after))
+            for slot, before, after in zip(
+                given.slots, old.slots, new.slots, strict=True
+            )
+        )
+        return Arrays(table, slots, ids, listed_only(ids, new.values))
+
+    def on_rows(self, shard: Shard, rows: Arrays) -> Arrays:
+        """Runs the rule on gathered rows. Gives their updates and their new slots."""
 
         def load(x: jax.Array) -> jax.Array:
-            is_float = jnp.issubdtype(x.dtype, jnp.floating)
-            return xla.per_entry(x.astype(dtype) if is_float else x, gradient)
+            x = x.astype(self.dtype) if dtypes.is_float(x.dtype) else x
+            return per_entry(x, rows.values)
 
-        def rounded(x: jax.Array, like: jax.Array, key_index: int) -> jax.Array:
-            bits = None
-            if keys is not None and rounding.is_16_bit(like.dtype):
-                bits = rounding.noise(
-                    keys[key_index], ids, shard.columns(like.shape[1:])
-                )
-            x = x.squeeze(range(like.ndim, x.ndim))
-            return rounding.round_to(x, like.dtype, bits)
+        def store(index: int, new: jax.Array) -> jax.Array:
+            old, key = rows.slots[index], rows.key(1 + index)
+            new = new.squeeze(range(old.ndim, new.ndim))
+            new = rounding.round_rows(new, old.dtype, key, rows.ids, shard)
+            return new.astype(old.dtype)
 
-        params = load(rows) if self.reads_table else None
-        update, *new_slots = self.rule_type(*fields)(
-            Rows(load(gradient), params, shard), *map(load, slots)
+        params = load(rows.table) if self.reads_table else None
+        update, *slots = self.rule_type(*rows.scalars)(
+            Rows(load(rows.values), params, shard), *map(load, rows.slots)
         )
-        new_slots = [
-            rounded(new, old, 1 + i).astype(old.dtype)
-            for i, (new, old) in enumerate(zip(new_slots, slots, strict=True))
-        ]
-        if rows is None:
-            return update, None, new_slots
-        new_rows = rounded(load(rows) + update, rows, 0)
-        if self.rounds_table:
-            update = new_rows - load(rows)
-        return update.astype(dtype), new_rows.astype(rows.dtype), new_slots
+        new_slots = tuple(itertools.starmap(store, enumerate(slots)))
+        return Arrays(slots=new_slots, values=update.astype(self.dtype))
 
 
 @functools.partial(jax.jit, static_argnums=0, inline=True)
-def _dense_step(
-    step: _Step, grad: jax.Array, table: Any, slots: list, keys: Any, fields: list
-) -> tuple[jax.Array, list[jax.Array]]:
-    shape, slot_shapes = grad.shape, [slot.shape for slot in slots]
-    grad, table, slots = jax.tree.map(jnp.atleast_1d, (grad, table, slots))
-    held = jax.tree.leaves((table, slots))
-    shard = shards.manual_shard([Layout.TABLE] * len(held), held)
-    ids = shard.first_row(grad) + jnp.arange(len(grad), dtype=jnp.int32)
-    update, _, slots = step.on_rows(shard, ids, grad, table, slots, keys, fields)
-    return update.reshape(shape), list(map(jnp.reshape, slots, slot_shapes))
+def _dense_step(step: _Step, given: Arrays) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    table, slots, values = jax.tree.map(
+        jnp.atleast_1d, (given.table, given.slots, given.values)
+    )
+    rows = given._replace(table=table, slots=slots, values=values)
+    shard = shards.manual_shard([Role.TABLE] * len(rows.stored), rows.stored)
+    ids = shard.first_row(values) + jnp.arange(len(values), dtype=jnp.int32)
+    new = step.on_rows(shard, rows._replace(ids=ids))
+    as_given = lambda array, like: array.reshape(like.shape)
+    return jax.tree.map(as_given, (new.values, new.slots), (given.values, given.slots))
 
 
 def step_leaf(
     rule: Rule,
     leaf: Leaf,
     slots: Sequence[jax.Array],
-    keys: jax.Array | None,
     *,
+    keys: jax.Array | None,
+    clock: Any,
     reads_table: bool,
-    rounds_table: bool,
-    may_be_applied: bool,
-    lacks_params: bool = False,
-    clock: Any = 0,
-) -> tuple[Any, list[jax.Array]]:
-    """Returns the update for `leaf`, and its new slots.
+    is_direction: bool,
+) -> tuple[Any, tuple[jax.Array, ...]]:
+    """Returns the exact update for `leaf`, and its new slots.
 
     Args:
         rule: The maths.
         leaf: The gradient, and the parameter if there is one.
         slots: The leaf's state arrays.
-        keys: One for the table and for each slot, or None to round to nearest.
+        keys: For rounding the table and each slot, if any may have 16 bits.
+        clock: The state's clock. If it differs between the devices of a
+            `shard_map`, each has a whole table of its own, not a part of one.
         reads_table: Whether the rule gets the parameter's rows.
-        rounds_table: Whether the update must lead to rounded 16-bit rows.
-        may_be_applied: Whether the update may go straight to `apply_updates`.
-            The step then also offers the updated table, which costs nothing
-            unless it is taken, and saves a pass over the rows when it is.
-        lacks_params: Whether the update should refuse a 16-bit table.
-        clock: The state's. Devices that each have their own do not share a table.
+        is_direction: Whether later stages must scale the update.
     """
-    grad = leaf.grad
-    is_sparse = sparse_grad.is_sparse(grad)
-    # Outside a trace nothing drops an unread result, and the table would be copied.
-    offers_table = is_sparse and may_be_applied and ids_lib.is_traced(leaf.param)
-    has_table = reads_table or rounds_table or offers_table
-    tables = [jnp.asarray(leaf.param)] if has_table else []
-    slots = [jnp.asarray(slot) for slot in slots]
-    step = _Step(
-        type(rule), len(slots), has_table, reads_table, rounds_table, keys is not None
-    )
-    dtype = rounding.wide_dtype(*(x.dtype for x in (grad, *tables, *slots)))
+    slots = tuple(map(jnp.asarray, slots))
+    arrays = (leaf.grad, leaf.param, *slots)
+    dtype = dtypes.wide_dtype(*(x.dtype for x in arrays if x is not None))
+    step = _Step(type(rule), dtype, reads_table)
     fields = [_as_field(getattr(rule, f.name), dtype) for f in dataclasses.fields(rule)]
-    if not is_sparse:
-        return _dense_step(
-            step, grad, tables[0] if tables else None, slots, keys, fields
-        )
+    table = jnp.asarray(leaf.param) if reads_table else None
+    given = Arrays(table, slots, keys=keys, scalars=tuple(fields))
+    if not sparse_grad.is_sparse(leaf.grad):
+        return _dense_step(step, given._replace(values=leaf.grad))
 
-    ids, values = sparse_grad.entries(grad)
-    if not ids.size:
-        rows = values.astype(dtype)
-        return sparse_grad.from_entries(ids, rows, grad.num_rows, unique=True), slots
-    ids = shards.vary(ids, shards.varying_axes(clock))
-    ids, updates, applied, *slots = dispatch.run(
-        dataclasses.replace(step, unique=sparse_grad.known(grad).unique),
-        *(*tables, *slots, values, ids, *([] if keys is None else [keys]), *fields),
-        wanted=(True, True, offers_table, *[True] * len(slots)),
+    grad = sparse_grad.entries(leaf.grad)
+    if grad.ids.size == 0:
+        empty = grad.replaced(grad.ids, grad.values.astype(dtype), unique=True)
+        return sparse_grad.from_entries(empty), slots
+    # The step can also write the updated table. That saves a pass over the rows if
+    # `table + update` asks for it, and inside a trace it is dropped if not.
+    offers_table = (
+        not is_direction
+        and stages.may_be_last()
+        and jax_internals.is_traced(leaf.param)
     )
-    update = sparse_grad.from_entries(
-        ids,
-        updates,
-        grad.num_rows,
-        unique=True,
-        table=leaf.param if offers_table else None,
-        applied=applied,
-        rounded=rounds_table,
-        lacks_params=lacks_params,
+    result = dispatch.run(
+        dataclasses.replace(step, unique=grad.known.unique),
+        given._replace(
+            table=leaf.param if offers_table else table,
+            ids=shards.vary(grad.ids, shards.varying_axes(clock)),
+            values=grad.shortest_values,
+        ),
+        Arrays(offers_table or None, (True,) * len(slots), ids=True, values=True),
     )
-    return update, slots
+    known = Known(
+        True, table=leaf.param if offers_table else None, applied=result.table
+    )
+    stamp = grad.stamp if is_direction else given.key(0)
+    update = Entries(result.ids, result.values, grad.num_rows, stamp, known)
+    return sparse_grad.from_entries(update), result.slots
 
 
 def _as_field(value: Any, dtype: Any) -> jax.Array:

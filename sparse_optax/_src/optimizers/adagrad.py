@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from sparse_optax._src.dtypes import widen
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine.optimizer import (
     Mask,
@@ -16,7 +17,6 @@ from sparse_optax._src.engine.optimizer import (
     optimizer,
 )
 from sparse_optax._src.engine.rule import Rows, Rule, denominator, saturate
-from sparse_optax._src.rows.rounding import widen
 
 
 class AdagradState(NamedTuple):

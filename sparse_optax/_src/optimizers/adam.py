@@ -108,7 +108,7 @@ def _adam(
     b1: Any,
     b2: Any,
     eps: hp.Scalar,
-    dtypes: tuple[hp.DType, hp.DType],
+    moment_dtypes: tuple[hp.DType, hp.DType],
     rounding: hp.Rounding,
     seed: int,
     *,
@@ -131,7 +131,7 @@ def _adam(
     return optimizer(
         make_rule,
         RowwiseAdamState if per_row else AdamState,
-        moment_slots(*dtypes, per_row),
+        moment_slots(*moment_dtypes, per_row),
         rounding=rounding,
         seed=seed,
         is_direction=rate is None,
@@ -181,8 +181,8 @@ def adam(
         >>> [round(x, 3) for x in table[1].tolist()]
         [0.5, 1.5]
     """
-    rate, dtypes = hp.as_schedule(learning_rate), (mu_dtype, nu_dtype)
-    return _adam(rate, b1, b2, eps, dtypes, rounding, seed, rectified=rectified)
+    rate, moment_dtypes = hp.as_schedule(learning_rate), (mu_dtype, nu_dtype)
+    return _adam(rate, b1, b2, eps, moment_dtypes, rounding, seed, rectified=rectified)
 
 
 def scale_by_adam(
@@ -206,8 +206,8 @@ def scale_by_adam(
         >>> tx.update(grad, tx.init(jnp.ones((3, 2))))[0].values.round(3).tolist()
         [[1.0, -1.0]]
     """
-    dtypes = (mu_dtype, nu_dtype)
-    return _adam(None, b1, b2, eps, dtypes, rounding, seed, rectified=rectified)
+    moment_dtypes = (mu_dtype, nu_dtype)
+    return _adam(None, b1, b2, eps, moment_dtypes, rounding, seed, rectified=rectified)
 
 
 def rowwise_adam(
@@ -235,8 +235,8 @@ def rowwise_adam(
         >>> state.mu.shape, state.nu.shape
         ((1000, 64), (1000,))
     """
-    rate, dtypes = hp.as_schedule(learning_rate), (mu_dtype, nu_dtype)
-    return _adam(rate, b1, b2, eps, dtypes, rounding, seed, per_row=True)
+    rate, moment_dtypes = hp.as_schedule(learning_rate), (mu_dtype, nu_dtype)
+    return _adam(rate, b1, b2, eps, moment_dtypes, rounding, seed, per_row=True)
 
 
 def scale_by_rowwise_adam(

@@ -7,14 +7,20 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src import interception
 from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine import leaves, optimizer, round_last
+from sparse_optax._src.engine import (
+    leaf_math,
+    leaves,
+    optimizer,
+    stages,
+    states,
+)
 from sparse_optax._src.engine.rule import root
 from sparse_optax._src.pipeline.lazy import as_stage
 from sparse_optax._src.rows import shards
 
 
+@states.register
 class AdaptLearningRateState(NamedTuple):
     """State of `adapt_learning_rate`.
 
@@ -65,7 +71,7 @@ def adapt_learning_rate(
         >>> float(tx.update(grad, tx.init(jnp.zeros(2)))[1].learning_rate)
         0.75
     """
-    if isinstance(direction, interception.RoundingStage):
+    if isinstance(direction, stages.WholeOptimizer):
         raise TypeError(
             "adapt_learning_rate got a whole optimizer, whose sign would make it "
             "climb. Pass a direction, such as sparse_optax.scale_by_adam()."
@@ -76,8 +82,8 @@ def adapt_learning_rate(
     inner = as_stage(direction)
 
     def adapted(rate: jax.Array, grad: Any, step: Any) -> jax.Array:
-        # Stages keep each id in its slot, so the values line up.
-        g, d = leaves.values_of(grad), leaves.values_of(leaves.coalesced(step))
+        # Stages keep each id in its place, so the values line up.
+        g, d = leaf_math.values_of(grad), leaf_math.values_of(leaf_math.coalesced(step))
         total = lambda x: shards.sum_over_shards(jnp.sum(x), kept_in=rate)
         if not normalized:
             return (rate + lr_alpha * total(g * d)).astype(rate.dtype)
@@ -87,26 +93,27 @@ def adapt_learning_rate(
     def init_fn(params: optax.Params) -> AdaptLearningRateState:
         return AdaptLearningRateState(
             **optimizer.start_time(),
-            learning_rate=leaves.scalars(params, initial_learning_rate),
+            learning_rate=optimizer.scalars(params, initial_learning_rate),
             inner_state=inner.init(params),
         )
 
     def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
         flat, tree = leaves.flatten(updates, params)
-        optimizer.check_can_round(flat, rounding)
-        grads = [leaves.coalesced(leaf.grad) for leaf in flat]
-        with round_last.postponed({}):
+        leaves.check_floats(flat)
+        grads = [leaf_math.coalesced(leaf.grad) for leaf in flat]
+        with stages.followed():
             directions, inner_state = inner.update(
                 tree.unflatten(grads), state.inner_state, params, **extra
             )
         directions = tree.flatten_up_to(directions)
-        rates = leaves.match(tree, state.learning_rate, "state.learning_rate")
+        rates = states.arrays_of(state.learning_rate, flat, "learning_rate")
         rates = [jnp.asarray(rate) for rate in rates]
-        steps = tree.unflatten(map(leaves.scaled, directions, (-r for r in rates)))
+        steps = tree.unflatten(map(leaf_math.scaled, directions, (-r for r in rates)))
+        rates = list(map(adapted, rates, grads, directions))
         state = state._replace(
-            learning_rate=tree.unflatten(map(adapted, rates, grads, directions)),
+            learning_rate=states.with_arrays(state.learning_rate, flat, rates),
             inner_state=inner_state,
         )
         return optimizer.finish(steps, state, params, rounding, seed)
 
-    return interception.stage(init_fn, update_fn, interception.RoundingStage)
+    return stages.stage(init_fn, update_fn, stages.WholeOptimizer)

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src import interception
+from sparse_optax._src import jax_internals
 from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine import leaves, round_last
+from sparse_optax._src.engine import leaf_math, leaves, stages
 from sparse_optax._src.engine.rule import root
 from sparse_optax._src.pipeline.lazy import as_stage
 from sparse_optax._src.rows import ops, shards
@@ -52,7 +52,7 @@ def with_lars(
     hp.check_non_negative(
         offset=offset, trust=trust, weight_decay=weight_decay, min_scale=min_scale
     )
-    lowest = 0.0 if isinstance(min_scale, jax.core.Tracer) else float(min_scale)  # type: ignore[arg-type]
+    lowest = 0.0 if jax_internals.is_traced(min_scale) else float(min_scale)  # type: ignore[arg-type]
     hp.check_range("max_scale", max_scale, lowest, ends="[]")
     inner = as_stage(tx)
 
@@ -61,7 +61,7 @@ def with_lars(
             ops.gather(jnp.asarray(param), grad.indices) if is_sparse(grad) else param
         )
         grad_norm, norm = (
-            root(shards.sum_over_shards(leaves.sum_of_squares(x), kept_in=counters))
+            root(shards.sum_over_shards(leaf_math.sum_of_squares(x), kept_in=counters))
             for x in (grad, rows)
         )
         divisor = grad_norm / jnp.where(norm > 0, norm, 1) + weight_decay + offset
@@ -70,17 +70,23 @@ def with_lars(
 
     def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
         flat, tree = leaves.flatten(updates, params)
+        leaves.check_floats(flat)
         for leaf in flat:
             leaves.require_params(leaf, "with_lars")
-        grads = [leaves.coalesced(leaf.grad) for leaf in flat]
+        grads = [leaf_math.coalesced(leaf.grad) for leaf in flat]
         counters = [x for x in jax.tree.leaves(state) if not jnp.ndim(x)]
         scales = [
             scale_of(g, x.param, counters) for g, x in zip(grads, flat, strict=True)
         ]
-        owed: round_last.Owed = {}
-        with round_last.postponed(owed):
+        with stages.followed():
             steps, state = inner.update(tree.unflatten(grads), state, params, **extra)
-        scaled = tree.unflatten(map(leaves.scaled, tree.flatten_up_to(steps), scales))
-        return round_last.settle(scaled, params, owed), state
+        scaled = tree.unflatten(
+            map(leaf_math.scaled, tree.flatten_up_to(steps), scales)
+        )
+        return scaled, state
 
-    return interception.stage(inner.init, update_fn)
+    def init_fn(params: optax.Params) -> optax.OptState:
+        leaves.check_params(params)
+        return inner.init(params)
+
+    return stages.stage(init_fn, update_fn)

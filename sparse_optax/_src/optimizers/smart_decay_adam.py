@@ -62,15 +62,20 @@ def smart_decay_adam(
     rounding: hp.Rounding = "stochastic",
     seed: int = 0,
 ) -> optax.GradientTransformationExtraArgs:
-    """Caffe2's `SmartDecaySparseAdam`: closer to dense Adam, at a sparse cost.
+    """Caffe2's `SmartDecaySparseAdam`: Adam that estimates the steps a row missed.
 
-    A row that was last listed `k` steps ago gets the decay and the momentum
-    steps that it missed:
+    A row that was last listed `k` steps ago gets `k` steps of decay, and
+    the momentum steps that it missed:
 
         missed = mu * b1 * (1 - b1^(k - 1)) / (1 - b1)
         mu = b1^k * mu + (1 - b1) * g
         nu = b2^k * nu + (1 - b2) * g^2
         w -= learning_rate * (mu + missed) / (sqrt(nu) + eps)
+
+    **A row can jump after a long gap**, since `missed` is divided by the root of
+    `nu` after all `k` decays. With the defaults, a row that comes back after 30,000
+    steps with a thousandth of its last gradient moves 800 times as far as under dense
+    Adam. Use it to reproduce Caffe2.
 
     There is no bias correction. The arguments are those of `adam`.
 

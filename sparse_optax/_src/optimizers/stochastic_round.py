@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-from sparse_optax._src import interception, sparse_grad
 from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine import leaves, optimizer
+from sparse_optax._src.engine import leaves, optimizer, stages, states
 
 
+@states.register
 class StochasticRoundState(NamedTuple):
     """State of `stochastic_round`.
 
@@ -25,10 +25,10 @@ class StochasticRoundState(NamedTuple):
 def stochastic_round(seed: int = 0) -> optax.GradientTransformationExtraArgs:
     """Makes updates of 16-bit tables land on a stochastically rounded value.
 
-    Each update becomes `round(w + update) - w`, rounding up with a chance equal
-    to the fraction lost, so that updates below the table's resolution still add
-    up. Other leaves keep their values. Our optimizers do this themselves; put
-    it last in a pipeline that has none. It needs `params`.
+    `w + update` is then rounded up with a chance equal to the fraction lost, so
+    that updates below the table's resolution still add up. Other leaves keep their
+    values. Our optimizers do this themselves; put it last in a pipeline that has
+    none. It needs `params`.
 
     Args:
         seed: Seeds the rounding.
@@ -48,13 +48,8 @@ def stochastic_round(seed: int = 0) -> optax.GradientTransformationExtraArgs:
         return StochasticRoundState(**optimizer.start_time())
 
     def update_fn(updates: Any, state: Any, params: Any, **_: Any) -> tuple[Any, Any]:
-        flat, tree = leaves.flatten(updates, params)
-        for leaf in flat:
+        for leaf in leaves.flatten(updates, params)[0]:
             leaves.require_params(leaf, "stochastic_round")
-        # Rounding what is rounded changes nothing, so here it is no mistake.
-        updates = tree.unflatten(
-            sparse_grad.forget_rounding(leaf.grad) for leaf in flat
-        )
         return optimizer.finish(updates, state, params, "stochastic", seed)
 
-    return interception.stage(init_fn, update_fn, interception.RoundingStage)
+    return stages.stage(init_fn, update_fn, stages.WholeOptimizer)

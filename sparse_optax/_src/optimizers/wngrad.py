@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src import interception
 from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine import leaves, optimizer
+from sparse_optax._src.engine import leaf_math, leaves, optimizer, stages, states
 from sparse_optax._src.engine.rule import saturate
 from sparse_optax._src.rows import shards
 
 
+@states.register
 class WngradState(NamedTuple):
     """State of `wngrad`.
 
@@ -66,19 +66,19 @@ def wngrad(
 
     def init_fn(params: optax.Params) -> WngradState:
         return WngradState(
-            **optimizer.start_time(), b=leaves.scalars(params, initial_b)
+            **optimizer.start_time(), b=optimizer.scalars(params, initial_b)
         )
 
     def update_fn(updates: Any, state: Any, params: Any, **_: Any) -> tuple[Any, Any]:
         flat, tree = leaves.flatten(updates, params)
-        optimizer.check_can_round(flat, rounding)
+        leaves.check_floats(flat)
         rate, steps, new_b = schedule(state.count), [], []
-        for leaf, b in zip(flat, leaves.match(tree, state.b, "state.b"), strict=True):
-            grad, b = leaves.coalesced(leaf.grad), jnp.asarray(b)
-            squares = shards.sum_over_shards(leaves.sum_of_squares(grad), kept_in=b)
-            steps.append(leaves.scaled(grad, -rate / (b + eps)))
+        for leaf, b in zip(flat, states.arrays_of(state.b, flat, "b"), strict=True):
+            grad, b = leaf_math.coalesced(leaf.grad), jnp.asarray(b)
+            squares = shards.sum_over_shards(leaf_math.sum_of_squares(grad), kept_in=b)
+            steps.append(leaf_math.scaled(grad, -rate / (b + eps)))
             new_b.append(saturate((b + squares / (b + eps)).astype(b.dtype)))
-        state = state._replace(b=tree.unflatten(new_b))
+        state = state._replace(b=states.with_arrays(state.b, flat, new_b))
         return optimizer.finish(tree.unflatten(steps), state, params, rounding, seed)
 
-    return interception.stage(init_fn, update_fn, interception.RoundingStage)
+    return stages.stage(init_fn, update_fn, stages.WholeOptimizer)

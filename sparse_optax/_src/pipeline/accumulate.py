@@ -7,15 +7,26 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src import interception, sparse_grad
-from sparse_optax._src.engine import leaves
+from sparse_optax._src import dtypes, sparse_grad
+from sparse_optax._src.engine import leaves, prefixes, stages, states
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.pipeline import gating
 from sparse_optax._src.pipeline.lazy import as_stage
-from sparse_optax._src.rows import ops, rounding, shards
+from sparse_optax._src.rows import ops, shards
 from sparse_optax._src.sparse_grad import is_sparse
 
 
+def _placeholder_type() -> type:
+    seen: list[Any] = []
+    optax.tree.map_params(seen.append, None, None)
+    return type(seen[0])
+
+
+# What `optax.tree.map_params` gives `init`, to find the state that follows parameters.
+_PLACEHOLDER = _placeholder_type()
+
+
+@states.register
 class AccumulateState(NamedTuple):
     """State of `accumulate`.
 
@@ -65,24 +76,30 @@ def accumulate(
     inner = as_stage(tx)
 
     def init_fn(params: optax.Params) -> AccumulateState:
-        leaves.check_params(params)
-        limits = leaves.broadcast(max_ids, params, "max_ids")
+        leaves.check_params(params, floats_only=False)
 
-        def no_ids(limit: int) -> jax.Array | None:
+        def no_ids(_: Any, limit: int) -> jax.Array | None:
             return jnp.full(every_k * limit, -1, jnp.int32) if limit else None
 
-        def no_values(limit: int, param: Any) -> jax.Array:
+        def no_values(param: Any, limit: int) -> jax.Array:
             param = jnp.asarray(param)
-            dtype = rounding.wide_dtype(param.dtype)
+            dtype = dtypes.widened_dtype(param.dtype)
             if not limit or not param.ndim:
                 return ops.full_like(param, 0, dtype)
-            return jnp.zeros_like(ops.gather(param, no_ids(limit)), dtype)  # type: ignore[arg-type]
+            return jnp.zeros_like(ops.gather(param, no_ids(param, limit)), dtype)  # type: ignore[arg-type]
 
+        if isinstance(params, _PLACEHOLDER):
+            # Pending entries are not rows of a table, so `map_params` must skip them.
+            indices = values = max_ids
+        else:
+            limits = prefixes.broadcast(max_ids, params, "max_ids")
+            indices = states.for_each_param(no_ids, params, limits)
+            values = states.for_each_param(no_values, params, limits)
         return AccumulateState(
             mini_step=jnp.zeros((), jnp.int32),
             gradient_step=jnp.zeros((), jnp.int32),
-            indices=jax.tree.map(no_ids, limits),
-            values=jax.tree.map(no_values, limits, params),
+            indices=indices,
+            values=values,
             inner_state=inner.init(params),
         )
 
@@ -93,10 +110,9 @@ def accumulate(
         if not is_sparse(leaf.grad):
             earlier = jnp.where(mini_step == 0, 0, values)
             return None, earlier + leaf.grad.astype(values.dtype) / every_k
-        sparse_grad.check_not_rounded(leaf.grad, leaf.where)
-        new_ids, rows = sparse_grad.flat_entries(leaf.grad)
-        new_ids = jnp.pad(new_ids, (0, limit - len(new_ids)), constant_values=-1)
-        rows = rows.astype(values.dtype) / every_k
+        new = sparse_grad.entries(leaf.grad)
+        new_ids = jnp.pad(new.ids, (0, limit - new.ids.size), constant_values=-1)
+        rows = new.values.astype(values.dtype) / every_k
 
         def write(held: jax.Array, new: jax.Array) -> jax.Array:
             held, new = shards.alike(held, new)
@@ -106,16 +122,16 @@ def accumulate(
 
     def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
         flat, tree = leaves.flatten(updates, params)
-        ids = leaves.match(tree, state.indices, "state.indices")
-        values = leaves.match(tree, state.values, "state.values")
+        ids = states.arrays_of(state.indices, flat, "indices")
+        values = states.arrays_of(state.values, flat, "values")
         means = []
         for i, leaf in enumerate(flat):
             ids[i], values[i] = stored(leaf, ids[i], values[i], state.mini_step)
-            means.append(
-                sparse_grad.from_entries(ids[i], values[i], leaf.grad.num_rows)
-                if is_sparse(leaf.grad)
-                else values[i]
-            )
+            if is_sparse(leaf.grad):
+                held = sparse_grad.entries(leaf.grad).replaced(ids[i], values[i])
+                means.append(sparse_grad.from_entries(held))
+            else:
+                means.append(values[i])
         is_full = jnp.asarray(state.mini_step) == every_k - 1
         updates, inner_state = gating.gated_update(
             inner, is_full, tree.unflatten(means), state.inner_state, params, extra
@@ -124,12 +140,12 @@ def accumulate(
         return updates, AccumulateState(
             mini_step=jnp.where(is_full, 0, state.mini_step + 1),
             gradient_step=jnp.where(is_full, steps, state.gradient_step),
-            indices=tree.unflatten(ids),
-            values=tree.unflatten(values),
+            indices=states.with_arrays(state.indices, flat, ids),
+            values=states.with_arrays(state.values, flat, values),
             inner_state=inner_state,
         )
 
-    return interception.stage(init_fn, update_fn)
+    return stages.stage(init_fn, update_fn)
 
 
 def _check_count(name: str, value: Any, lowest: int) -> None:

@@ -5,8 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src import interception
-from sparse_optax._src.engine import hyperparameters, leaves
+from sparse_optax._src.engine import hyperparameters, leaf_math, leaves, stages
 from sparse_optax._src.pipeline import gating
 from sparse_optax._src.pipeline.lazy import as_stage
 from sparse_optax._src.rows import shards
@@ -39,9 +38,9 @@ def apply_if_finite(
 
     def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
         flat, tree = leaves.flatten(updates, params)
-        grads = [leaves.coalesced(leaf.grad) for leaf in flat]
+        grads = [leaf_math.coalesced(leaf.grad) for leaf in flat]
         faults = sum(
-            (jnp.any(~jnp.isfinite(leaves.values_of(grad))) for grad in grads),
+            (jnp.any(~jnp.isfinite(leaf_math.values_of(grad))) for grad in grads),
             jnp.zeros((), jnp.int32),
         )
         is_finite = shards.sum_over_shards(faults, kept_in=state.last_finite) == 0
@@ -59,4 +58,4 @@ def apply_if_finite(
         )
 
     init_fn = optax.apply_if_finite(stage, max_consecutive_errors).init
-    return interception.stage(init_fn, update_fn)
+    return stages.stage(init_fn, update_fn)

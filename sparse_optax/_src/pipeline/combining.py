@@ -1,13 +1,13 @@
 """Putting transformations in sequence, or side by side on parts of a tree."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
 import optax
 
-from sparse_optax._src import interception
-from sparse_optax._src.engine import leaves, round_last
+from sparse_optax._src.engine import prefixes, stages
 from sparse_optax._src.pipeline.lazy import as_stage
 from sparse_optax._src.sparse_grad import is_sparse
 
@@ -28,34 +28,31 @@ def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExt
         >>> so.apply_gradients(tx, grad, tx.init(table), table)[0].tolist()
         [0.0, -1.0, 0.0]
     """
-    stages = [as_stage(tx) for tx in txs]
+    parts = [as_stage(tx) for tx in txs]
 
     def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
-        if len(state) != len(stages):
+        if len(state) != len(parts):
             raise ValueError(
-                f"This chain has {len(stages)} stages, but its state has {len(state)} "
+                f"This chain has {len(parts)} stages, but its state has {len(state)} "
                 "parts. Make the state with this chain's `init`."
             )
-        owed: round_last.Owed = {}
-        new_state: list[Any] = []
-        for stage, own in zip(stages, state, strict=True):
-            is_last = len(new_state) == len(stages) - 1
-            if is_last and isinstance(stage, interception.RoundingStage):
-                updates, own = stage.update(updates, own, params, **extra)
-                return updates, (*new_state, own)
-            with round_last.postponed(owed, is_last=is_last):
-                updates, own = stage.update(updates, own, params, **extra)
+        new_state = []
+        for position, (part, own) in enumerate(zip(parts, state, strict=True), 1):
+            with (
+                stages.followed() if position < len(parts) else contextlib.nullcontext()
+            ):
+                updates, own = part.update(updates, own, params, **extra)
             new_state.append(own)
-        return round_last.settle(updates, params, owed), tuple(new_state)
+        return updates, tuple(new_state)
 
-    return interception.stage(lambda p: tuple(s.init(p) for s in stages), update_fn)
+    return stages.stage(lambda params: tuple(p.init(params) for p in parts), update_fn)
 
 
 def _with_choice(
     choice: Any, build: Callable[[Any], optax.GradientTransformationExtraArgs]
 ) -> optax.GradientTransformationExtraArgs:
     """`build(choice)`, where a function `choice` never meets a `SparseGrad`."""
-    is_function = leaves.is_function(choice)
+    is_function = prefixes.is_function(choice)
 
     def shape_of(x: Any) -> Any:
         return jax.ShapeDtypeStruct(x.shape, x.dtype) if is_sparse(x) else x
@@ -70,7 +67,7 @@ def _with_choice(
     init_fn = lambda params: build(choice if is_function else lambda _: choice).init(
         params
     )
-    return interception.stage(init_fn, update_fn)
+    return stages.stage(init_fn, update_fn)
 
 
 def partition(
@@ -97,9 +94,9 @@ def partition(
         >>> sorted(tx.init(params).inner_states)
         ['dense', 'sparse']
     """
-    stages = {label: as_stage(tx) for label, tx in transforms.items()}
+    parts = {label: as_stage(tx) for label, tx in transforms.items()}
     options = dict(mask_compatible_extra_args=mask_compatible_extra_args)
-    return _with_choice(param_labels, lambda f: optax.partition(stages, f, **options))
+    return _with_choice(param_labels, lambda f: optax.partition(parts, f, **options))
 
 
 def masked(

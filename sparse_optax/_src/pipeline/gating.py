@@ -15,7 +15,8 @@ from sparse_optax._src.engine import leaves
 from sparse_optax._src.pipeline import probing
 from sparse_optax._src.sparse_grad import is_sparse
 
-# The extra argument that tells an inner gate, which has ids of its own, to stay shut.
+# This extra argument makes an `accumulate` inside skip its step too. Padding would
+# not, since it has ids of its own from earlier steps.
 _OUTER_GATE = "sparse_optax_gate"
 
 
@@ -35,9 +36,9 @@ def gated_update(
     def gate(grad: Any) -> Any:
         if not is_sparse(grad):
             return jnp.where(is_open, grad, 0)
-        sparse_grad.check_not_rounded(grad, "The SparseGrad")
-        ids = jnp.where(is_open, grad.indices, -1)
-        return sparse_grad.from_entries(ids, grad.values, grad.num_rows)
+        listed = sparse_grad.entries(grad)
+        ids = jnp.where(is_open, listed.ids, -1)
+        return sparse_grad.from_entries(listed.replaced(ids, listed.values))
 
     grads = tree.unflatten(gate(leaf.grad) for leaf in flat)
     updates, new_state = tx.update(

@@ -1,16 +1,18 @@
 """Running stock optax transformations on the listed rows only."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src import interception, sparse_grad
-from sparse_optax._src.engine import leaves
+from sparse_optax._src import dtypes
+from sparse_optax._src.engine import leaf_math, leaves, stages, states
 from sparse_optax._src.engine.leaves import Leaf
-from sparse_optax._src.pipeline import probing
-from sparse_optax._src.rows import ops, rounding, xla
+from sparse_optax._src.pipeline import padding, probing
+from sparse_optax._src.rows import ops
+from sparse_optax._src.rows.arrays import replacing
 from sparse_optax._src.sparse_grad import is_sparse
 
 
@@ -44,7 +46,7 @@ def as_stage(tx: optax.GradientTransformation) -> optax.GradientTransformationEx
 
 
 def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
-    if isinstance(tx, interception.Stage):
+    if isinstance(tx, stages.Stage):
         return tx
     if not (hasattr(tx, "init") and hasattr(tx, "update")):
         raise TypeError(
@@ -52,9 +54,10 @@ def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
             "one, call it, as in optax.adam(1e-3)."
         )
     stock = optax.with_extra_args_support(tx)
-    owners_by_shapes: dict[Any, dict[tuple, int]] = {}
+    probes: dict[Any, tuple[dict[tuple, int], bool]] = {}
 
-    def checked_owners(flat: list[Leaf], tree: Any, state: Any, extra: dict) -> dict:
+    def probed(flat: list[Leaf], tree: Any, state: Any, extra: dict) -> tuple:
+        """The leaf that each per-row state array follows, and whether `tx` reduces."""
         shapes = (
             jax.tree.structure(state),
             tuple(map(jnp.shape, jax.tree.leaves(state))),
@@ -62,29 +65,30 @@ def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
             tuple(leaf.grad.shape for leaf in flat),
             tuple(is_sparse(x.grad) and x.grad.indices.shape for x in flat),
         )
-        if shapes not in owners_by_shapes:
-            owners = probing.row_owners(stock, flat, tree, state)
-            probing.check_runs_on_listed_rows(stock, flat, tree, state, extra)
-            owners_by_shapes[shapes] = owners
-        return owners_by_shapes[shapes]
+        if shapes not in probes:
+            probes[shapes] = (
+                probing.row_owners(stock, flat, tree, state),
+                probing.check_runs_on_listed_rows(stock, flat, tree, state, extra),
+            )
+        return probes[shapes]
 
     def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
         flat, tree = leaves.flatten(updates, params)
         has_sparse = any(is_sparse(leaf.grad) for leaf in flat)
         if has_sparse:
             probing.refuse_known_states(flat, state)
-        if _holds_our_state(state):
+        if states.holds_ours(state):
             if unless_ours:
+                # Our updates are float32, and a wrapper may need gradients to match.
+                updates = jax.tree.map(_widen_dense, updates, is_leaf=is_sparse)
                 return stock.update(updates, state, params, **extra)
             _check_nothing_to_round(flat)
         if not has_sparse:
-            updates, params = jax.tree.map(rounding.widen, (updates, params))
+            updates, params = jax.tree.map(dtypes.widen, (updates, params))
             return stock.update(updates, state, params, **extra)
 
-        owners = checked_owners(flat, tree, state, extra)
-        for leaf in flat:
-            sparse_grad.check_not_rounded(leaf.grad, leaf.where)
-        grads = [leaves.coalesced(leaf.grad) for leaf in flat]
+        owners, reduces = probed(flat, tree, state, extra)
+        grads = [leaf_math.coalesced(leaf.grad) for leaf in flat]
         ids = {i: grad.indices for i, grad in enumerate(grads) if is_sparse(grad)}
 
         def listed(array: Any, owner: int | None) -> Any:
@@ -94,37 +98,41 @@ def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
 
         if params is not None:
             rows = (listed(leaf.param, i) for i, leaf in enumerate(flat))
-            params = tree.unflatten(map(rounding.widen, rows))
+            params = tree.unflatten(map(dtypes.widen, rows))
         gathered = jax.tree.map_with_path(lambda p, x: listed(x, owners.get(p)), state)
-        values, new_state = stock.update(
-            tree.unflatten(map(leaves.values_of, grads)), gathered, params, **extra
-        )
+        arguments = tree.unflatten(map(leaf_math.values_of, grads)), gathered, params
+        run = functools.partial(stock.update, **extra)
+        if reduces:
+            is_padding = {i: own < 0 for i, own in ids.items()}
+            of_leaves = [is_padding.get(i) for i in range(len(flat))]
+            paths = dict(jax.tree.leaves_with_path(state))
+            of_state = [is_padding.get(owners.get(path)) for path in paths]
+            flags = of_leaves + of_state + ([] if params is None else of_leaves)
+            values, new_state = padding.call_ignoring(run, arguments, flags)
+        else:
+            values, new_state = run(*arguments)
         whole, old = (dict(jax.tree.leaves_with_path(x)) for x in (state, gathered))
 
         def written(path: tuple, rows: Any) -> Any:
             if path not in owners:
                 return rows
             own_ids = ids[owners[path]]
-            rows = xla.replacing(own_ids, old[path], rows)
+            rows = replacing(own_ids, old[path], rows)
             return ops.scatter(jnp.asarray(whole[path]), own_ids, rows)
 
-        updates = (
-            leaves.with_values(grad, new) if is_sparse(grad) else new
-            for grad, new in zip(grads, tree.flatten_up_to(values), strict=True)
-        )
+        updates = map(leaf_math.with_values, grads, tree.flatten_up_to(values))
         return tree.unflatten(updates), jax.tree.map_with_path(written, new_state)
 
-    return interception.stage(lambda params: _init(stock, params), update_fn)
+    return stages.stage(lambda params: _init(stock, params), update_fn)
 
 
-def _holds_our_state(state: Any) -> bool:
-    modules = (node_type.__module__ for node_type in probing.node_types(state))
-    return any(module.startswith("sparse_optax.") for module in modules)
+def _widen_dense(grad: Any) -> Any:
+    return grad if is_sparse(grad) else dtypes.widen(grad)
 
 
 def _check_nothing_to_round(flat: list[Leaf]) -> None:
     for leaf in flat:
-        if leaf.param is not None and rounding.is_16_bit(leaf.param.dtype):
+        if is_sparse(leaf.grad) and dtypes.has_16_bits(leaf.param):
             raise ValueError(
                 f"{leaf.where} is {leaf.param.dtype}, and inside `lazy` a sparse_optax "
                 "optimizer cannot round it. List the stages in sparse_optax.chain."
@@ -144,9 +152,9 @@ def _init(tx: optax.GradientTransformation, params: Any) -> Any:
                     return ops.shard_like(table, array)
             return array
 
-        state = tx.init(jax.tree.map(rounding.widen, params))
+        state = tx.init(jax.tree.map(dtypes.widen, params))
         return jax.tree.map_with_path(sharded, state)
 
-    leaves.check_params(params)
+    leaves.check_params(params, floats_only=False)
     # Under `jit`, the float32 copy of a 16-bit table is never made.
-    return (jax.jit(init) if rounding.has_16_bits(params) else init)(params)
+    return (jax.jit(init) if dtypes.has_16_bits(params) else init)(params)

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src import jaxprs
+from sparse_optax._src import dtypes, jaxprs
 from sparse_optax._src.engine.leaves import Leaf
-from sparse_optax._src.rows import rounding
+from sparse_optax._src.pipeline import padding
 from sparse_optax._src.sparse_grad import is_sparse
 
 _FIRST_PROBE = 1009
@@ -72,7 +72,7 @@ def _resized(flat: Sequence[Leaf], tree: Any, rows: Callable, columns: int = 0) 
         shape = leaf.grad.shape
         if is_sparse(leaf.grad):
             shape = (rows(i, leaf.grad), *(size + columns for size in shape[1:]))
-        return jax.ShapeDtypeStruct(shape, rounding.wide_dtype(leaf.grad.dtype))
+        return jax.ShapeDtypeStruct(shape, dtypes.widened_dtype(leaf.grad.dtype))
 
     return tree.unflatten(stand_in(i, leaf) for i, leaf in enumerate(flat))
 
@@ -91,18 +91,19 @@ def row_owners(
         return dict(jax.tree.leaves_with_path(jax.eval_shape(tx.init, params)))
 
     first, second = state_at(_FIRST_PROBE), state_at(2 * _FIRST_PROBE)
-    # `state` may have more: `optax.monitor` adds its measurements as it goes.
-    if not first.keys() == second.keys() <= arrays.keys():
+    # `state` may have more, as `optax.monitor` adds measurements, and other clocks.
+    needed = {path for path, array in first.items() if array.ndim}
+    if first.keys() != second.keys() or not needed <= arrays.keys():
         raise _refusal(flat, state, _CHOOSES_BY_SIZE)
     owners = {}
     for path, a in first.items():
-        array, b = arrays[path], second[path]
+        b = second[path]
         if a.shape == b.shape:
             continue
         i = a.shape[0] - _FIRST_PROBE
         if not 0 <= i < len(flat) or b.shape != (2 * _FIRST_PROBE + i, *a.shape[1:]):
             raise _refusal(flat, state, _FACTORED)
-        expected = (flat[i].grad.shape[0], *a.shape[1:])
+        array, expected = arrays[path], (flat[i].grad.shape[0], *a.shape[1:])
         if array.shape != expected:
             raise ValueError(
                 f"{flat[i].where}: a gradient that stands for shape "
@@ -114,14 +115,22 @@ def row_owners(
     return owners
 
 
+def _at_least_2(count: Any) -> int:
+    """An axis of length 0 or 1, or a symbolic one, would be traced in another way."""
+    return max(count, 2) if isinstance(count, int) else _FIRST_PROBE
+
+
 def check_runs_on_listed_rows(
     tx: optax.GradientTransformationExtraArgs,
     flat: Sequence[Leaf],
     tree: Any,
     state: Any,
     extra: dict[str, Any],
-) -> None:
-    """Raises if `tx` has state per column, or minds how many rows it is given."""
+) -> bool:
+    """Raises if `tx` has state per column, or minds how many rows it is given.
+
+    Returns whether it has a sum or the like, which padding must be kept out of.
+    """
     probes = [
         _resized(flat, tree, lambda i, _: _FIRST_PROBE + i),
         _resized(flat, tree, lambda i, _: 2 * _FIRST_PROBE + i),
@@ -133,15 +142,15 @@ def check_runs_on_listed_rows(
             raise _refusal(flat, state, _FACTORED)
 
     def program(num_rows: Callable[[Any], int]) -> list[str]:
-        # An axis of length 0 or 1 would be traced in a simpler way.
-        params = _resized(flat, tree, lambda _, grad: max(num_rows(grad), 2))
+        params = _resized(flat, tree, lambda _, grad: _at_least_2(num_rows(grad)))
         update = lambda params, state: tx.update(params, state, params, **extra)
         own_state = jax.eval_shape(tx.init, params)
         return jaxprs.outline(jax.make_jaxpr(update)(params, own_state))
 
     # A mean over rows shows as a constant that changes with their number.
     listed = program(lambda grad: grad.indices.size)
-    if listed != program(lambda grad: grad.indices.size + 3):
+    if listed != program(lambda grad: _at_least_2(grad.indices.size) + 3):
         raise _refusal(flat, state, _COUNTS_ROWS)
     if listed != program(lambda grad: grad.num_rows):
         raise _refusal(flat, state, _CHOOSES_BY_SIZE)
+    return any(line.split()[0] in padding.REDUCTIONS for line in listed)

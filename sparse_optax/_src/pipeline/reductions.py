@@ -6,9 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from sparse_optax._src import sparse_grad
-from sparse_optax._src.engine import leaves
-from sparse_optax._src.rows import rounding, shards
+from sparse_optax._src import dtypes, sparse_grad
+from sparse_optax._src.engine import leaf_math
 from sparse_optax._src.sparse_grad import is_sparse
 
 
@@ -20,7 +19,7 @@ def global_norm(updates: Any) -> jax.Array:
         >>> float(so.global_norm({"table": grad, "bias": jnp.array(4.0)}))
         5.0
     """
-    squares = map(leaves.sum_of_squares, jax.tree.leaves(updates, is_leaf=is_sparse))
+    squares = map(leaf_math.sum_of_squares, jax.tree.leaves(updates, is_leaf=is_sparse))
     return jnp.sqrt(sum(squares, 0.0))
 
 
@@ -44,10 +43,7 @@ def psum(tree: Any, axis_name: Hashable) -> Any:
     def total(leaf: Any) -> Any:
         if not is_sparse(leaf):
             return jax.lax.psum(leaf, axis_name)
-        ids, values = (
-            shards.gather_from_all(x, axis_name) for x in sparse_grad.flat_entries(leaf)
-        )
-        return sparse_grad.from_entries(ids, values, leaf.num_rows)
+        return sparse_grad.from_entries(sparse_grad.entries(leaf).from_all(axis_name))
 
     return jax.tree.map(total, tree, is_leaf=is_sparse)
 
@@ -67,8 +63,7 @@ def pmean(tree: Any, axis_name: Hashable) -> Any:
     def mean(leaf: Any) -> Any:
         if not is_sparse(leaf):
             return jax.lax.pmean(leaf, axis_name)
-        total = psum(leaf, axis_name)
-        values = rounding.widen(total.values) / jax.lax.axis_size(axis_name)
-        return sparse_grad.from_entries(total.indices, values, leaf.num_rows)
+        total = psum(leaf, axis_name).astype(dtypes.widened_dtype(leaf.dtype))
+        return total / jax.lax.axis_size(axis_name)
 
     return jax.tree.map(mean, tree, is_leaf=is_sparse)

@@ -8,7 +8,8 @@ from absl import logging
 
 from sparse_optax._src.rows.native import library
 
-# `with forced("xla"):` overrides the choice, so that one process can compare both.
+# `with forced("xla"):` overrides the choice, so that one process can compare them.
+# "accelerator" makes the CPU run the program that a GPU or TPU would.
 forced = jax.make_user_context(None)
 
 

@@ -9,82 +9,108 @@ Under `vmap` and differentiation an operation is its plain JAX form.
 
 import dataclasses
 import functools
-import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 import jax
-from jax.experimental.custom_partitioning import custom_partitioning
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir, partial_eval
+import jax.numpy as jnp
 
-from sparse_optax._src.rows import backend, shards, xla
+from sparse_optax._src import jax_internals
+from sparse_optax._src.jax_internals import Aval, Eqn
+from sparse_optax._src.rows import backend, shards, xla, xla_cpu
+from sparse_optax._src.rows.arrays import Arrays
 from sparse_optax._src.rows.native import calls
-from sparse_optax._src.rows.shards import Layout, Shard
+from sparse_optax._src.rows.shards import Role, Shard
+
+_ROLES = Arrays(
+    table=Role.TABLE,
+    slots=Role.TABLE,
+    ids=Role.IDS,
+    values=Role.ENTRIES,
+    keys=Role.WHOLE,
+    scalars=Role.WHOLE,
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """Where an operation runs, and which of its results are read."""
+    """Where an operation runs.
+
+    Attributes:
+        kernels: Those of the device.
+        shard: The part of the table that the device holds.
+        wanted: True for each result that is read, and None for the others.
+    """
 
     kernels: xla.Kernels
     shard: Shard
-    wanted: tuple[bool, ...]
+    wanted: Arrays
 
 
 class RowOp(Protocol):
     """A hashable operation on one shard. It may give None for an unwanted result."""
 
-    @property
-    def inputs(self) -> tuple[Layout, ...]: ...
+    def __call__(self, site: Site, given: Arrays, /) -> Arrays: ...
 
-    @property
-    def outputs(self) -> tuple[Layout, ...]: ...
 
-    def __call__(self, site: Site, /, *operands: Any) -> Sequence[Any]: ...
+def _roles(arrays: Arrays) -> list[Role]:
+    pairs = zip(_ROLES, arrays, strict=True)
+    return [role for role, part in pairs for _ in jax.tree.leaves(part)]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Call:
+    """An operation, with True for each operand that it has and result that is read."""
+
     op: RowOp
-    wanted: tuple[bool, ...]
-    native: bool
+    given: Arrays
+    wanted: Arrays
+    backend: str
 
     def __repr__(self) -> str:
-        return type(self.op).__name__
+        return getattr(self.op, "__name__", type(self.op).__name__)
 
-    def plan(self, kernels: xla.Kernels) -> tuple[shards.PerShard, tuple, tuple]:
-        def per_shard(shard: Shard, *operands: jax.Array) -> list[jax.Array]:
-            results = self.op(Site(kernels, shard, self.wanted), *operands)
-            return list(itertools.compress(results, self.wanted))
+    def operands(self, flat: Sequence[Any]) -> Arrays:
+        return jax.tree.structure(self.given).unflatten(flat)
 
-        outputs = tuple(itertools.compress(self.op.outputs, self.wanted))
-        return per_shard, self.op.inputs, outputs
+    def plan(self, kernels: xla.Kernels) -> tuple[shards.PerShard, list, list]:
+        def per_shard(shard: Shard, *flat: jax.Array) -> list[jax.Array]:
+            results = self.op(Site(kernels, shard, self.wanted), self.operands(flat))
+            select = lambda is_wanted, result: result if is_wanted else None
+            is_none = lambda x: x is None
+            return jax.tree.leaves(
+                jax.tree.map(select, self.wanted, results, is_leaf=is_none)
+            )
+
+        return per_shard, _roles(self.given), _roles(self.wanted)
 
 
-_row_op_p = core.Primitive("sparse_optax_rows")
-_row_op_p.multiple_results = True
-
-
-def run(op: RowOp, *operands: Any, wanted: Sequence[bool] | None = None) -> list[Any]:
-    """Applies `op` to whole arrays. Results that are not `wanted` are None."""
-    wanted = (True,) * len(op.outputs) if wanted is None else tuple(wanted)
-    call = _Call(op, wanted, native=backend.backend() == "native")
+def run(op: RowOp, given: Arrays, wanted: Arrays) -> Arrays:
+    """Applies `op` to whole arrays. `wanted` has True or None for each result."""
+    operands = jax.tree.leaves(given)
+    call = _Call(op, jax.tree.map(lambda _: True, given), wanted, backend.backend())
     witness = _partitioning_witness() if has_auto_axes_only(operands) else None
-    results = iter(_row_op_p.bind(*operands, call=call, jaxpr=witness))
-    return [next(results) if is_wanted else None for is_wanted in wanted]
+    results = _row_op_p.bind(*operands, call=call, jaxpr=witness)
+    return jax.tree.structure(wanted).unflatten(results)
 
 
-def tables_and_id_count(equation: Any) -> tuple[list[Any], int]:
+def scatter_op(site: Site, given: Arrays) -> Arrays:
+    """The operation of `ops.scatter`. It is here because `vmap` needs it too."""
+    ids = site.shard.own_ids(given.ids, given.table)
+    return Arrays(table=site.kernels.scatter(given.table, ids, given.values))
+
+
+def _scatter(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+    return run(scatter_op, Arrays(table, ids=ids, values=rows), Arrays(True)).table
+
+
+def tables_and_id_count(eqn: Eqn) -> tuple[list[Aval], int]:
     """The types of the tables that a traced operation takes, and how many ids."""
-    if equation.primitive is not _row_op_p:
+    if eqn.primitive is not _row_op_p:
         return [], 0
-    operands = list(
-        zip(equation.params["call"].op.inputs, equation.invars, strict=True)
-    )
-    ids = [x.aval for layout, x in operands if layout is Layout.IDS]
-    tables = [x.aval for layout, x in operands if layout is Layout.TABLE]
-    return (tables, ids[0].size) if ids else ([], 0)
+    given = eqn.params["call"].operands([x.aval for x in eqn.invars])
+    return ([], 0) if given.ids is None else (given.stored, given.ids.size)
 
 
 def has_auto_axes_only(operands: Sequence[Any]) -> bool:
@@ -94,26 +120,31 @@ def has_auto_axes_only(operands: Sequence[Any]) -> bool:
 
 @functools.cache
 def _partitioning_witness() -> Any:
-    # JAX hands the devices to a lowering only if it finds `custom_partitioning`
-    # in the program, and ours does not appear until the lowering itself.
-    identity = custom_partitioning(lambda x: x)
+    """A jaxpr that is never run, and only shows JAX a `custom_partitioning`.
+
+    JAX hands the devices to a lowering only if it finds one in the program, and
+    ours does not appear until the lowering itself.
+    """
+    identity = jax_internals.custom_partitioning(lambda x: x)
     identity.def_partition(None, sharding_rule="->")
     return jax.make_jaxpr(identity)(0.0)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
-def _plain(call: _Call, on_cpu: bool, *operands: jax.Array) -> list[jax.Array]:
-    kernels = xla.CpuKernels() if on_cpu else xla.Kernels()
+def _plain(call: _Call, kernels: xla.Kernels, *operands: jax.Array) -> list[jax.Array]:
     return list(shards.on_typed_axes(*call.plan(kernels), operands, check_vma=True))
 
 
-def _transformable(call: _Call) -> Any:
-    return functools.partial(_plain, call, jax.default_backend() == "cpu")
+_ACCELERATOR, _CPU = xla.Kernels(), xla_cpu.CpuKernels()
 
 
-@_row_op_p.def_abstract_eval
-def _result_types(*avals: Any, call: _Call, jaxpr: Any) -> list[Any]:
-    return jax.make_jaxpr(functools.partial(_plain, call, True))(*avals).out_avals
+def _plain_kernels(call: _Call, cpu_kernels: xla.Kernels) -> xla.Kernels:
+    on_cpu = jax.default_backend() == "cpu" and call.backend != "accelerator"
+    return cpu_kernels if on_cpu else _ACCELERATOR
+
+
+def _result_types(*avals: Aval, call: _Call, jaxpr: Any) -> list[Aval]:
+    return jax.make_jaxpr(functools.partial(_plain, call, _CPU))(*avals).out_avals
 
 
 @functools.partial(jax.jit, static_argnames=("call", "jaxpr"))
@@ -121,70 +152,78 @@ def _compiled(*operands: jax.Array, call: _Call, jaxpr: Any) -> list[jax.Array]:
     return _row_op_p.bind(*operands, call=call, jaxpr=jaxpr)
 
 
-@_row_op_p.def_impl
 def _run_eagerly(*operands: jax.Array, **params: Any) -> list[jax.Array]:
     with jax.disable_jit(False):
         return _compiled(*operands, **params)
 
 
-def _lower(on_cpu: bool, ctx: Any, *values: Any, call: _Call, jaxpr: Any) -> Any:
-    module = ctx.module_context
-    exporting = module.lowering_parameters.for_export
-
-    def lowered(*operands: jax.Array) -> Sequence[jax.Array]:
-        mesh = shards.mesh_of(*operands)
-        partitioned = jaxpr is not None and not exporting
-        # Left to XLA's partitioner, a native call would gather the table.
-        left_to_xla = not partitioned and (
-            any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
-            or (mesh.empty and getattr(module.axis_context, "num_devices", 1) > 1)
-        )
-        kernels = xla.Kernels()
-        if on_cpu and not left_to_xla:
-            is_native = call.native and not exporting
-            kernels = calls.NativeKernels() if is_native else xla.CpuKernels()
-        if partitioned:
-            return shards.on_auto_axes(*call.plan(kernels), operands)
-        return shards.on_typed_axes(*call.plan(kernels), operands, check_vma=False)
-
-    return mlir.lower_fun(lowered, multiple_results=True)(ctx, *values)
-
-
-def _jvp(primals: tuple, tangents: tuple, *, call: _Call, jaxpr: Any) -> tuple:
-    moving = [i for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)]
-
-    def of_moving(*values: jax.Array) -> list[jax.Array]:
-        given = dict(zip(moving, values, strict=True))
-        return _transformable(call)(*(given.get(i, x) for i, x in enumerate(primals)))
-
-    results, result_tangents = jax.jvp(
-        of_moving, [primals[i] for i in moving], [tangents[i] for i in moving]
+def _lower(
+    *operands: jax.Array,
+    call: _Call,
+    jaxpr: Any,
+    on_cpu: bool,
+    exporting: bool,
+    num_devices: int,
+) -> Sequence[jax.Array]:
+    mesh = shards.mesh_of(*operands)
+    partitioned = jaxpr is not None and not exporting
+    # Left to XLA's partitioner, a native call would gather the table.
+    left_to_xla = not partitioned and (
+        any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+        or (mesh.empty and num_devices > 1)
     )
-    return results, [
-        ad.Zero(jax.typeof(x).to_tangent_aval()) if t.dtype == jax.float0 else t
-        for x, t in zip(results, result_tangents, strict=True)
-    ]
+    kernels: xla.Kernels
+    if not on_cpu or call.backend == "accelerator":
+        kernels = _ACCELERATOR
+    elif call.backend == "native" and not (exporting or left_to_xla):
+        kernels = calls.NativeKernels()
+    elif exporting or left_to_xla or partitioned:
+        kernels = xla_cpu.CpuKernels(xla_cpu.scatter_with_copy)
+    else:
+        kernels = xla_cpu.CpuKernels(xla_cpu.scatter_with_numpy)
+    if partitioned:
+        return shards.on_auto_axes(*call.plan(kernels), operands)
+    return shards.on_typed_axes(*call.plan(kernels), operands, check_vma=False)
 
 
-def _batch(operands: tuple, axes: tuple, *, call: _Call, jaxpr: Any) -> tuple:
-    results = jax.vmap(_transformable(call), in_axes=tuple(axes))(*operands)
-    return results, [0] * len(results)
+def _for_jvp(*operands: jax.Array, call: _Call, jaxpr: Any) -> list[jax.Array]:
+    return _plain(call, _plain_kernels(call, _CPU), *operands)
 
 
-def _drop_unread(is_read: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-    eqn = rest[-1]  # newer JAX passes the live inputs before it
-    if not any(is_read):
-        return [False] * len(eqn.invars), None
-    call, flags = eqn.params["call"], iter(is_read)
-    wanted = tuple(was_wanted and next(flags) for was_wanted in call.wanted)
-    return [True] * len(eqn.invars), eqn.replace(
-        outvars=list(itertools.compress(eqn.outvars, is_read)),
-        params={**eqn.params, "call": dataclasses.replace(call, wanted=wanted)},
-    )
+def _batch(operands: tuple, axes: tuple, *, call: _Call, jaxpr: Any) -> list[jax.Array]:
+    if call.op is not scatter_op:
+        kernels = xla_cpu.CpuKernels(scatter_bfloat16=_scatter)
+    elif jaxpr is None and not shards.mesh_of(*operands).explicit_axes:
+        stacks = jax.vmap(lambda *xs: xs, axes)(*operands)
+        return [_scatter_in_stack(call.operands(stacks))]
+    else:
+        kernels = xla_cpu.CpuKernels(xla_cpu.scatter_with_copy)
+    plain = functools.partial(_plain, call, _plain_kernels(call, kernels))
+    return jax.vmap(plain, axes)(*operands)
 
 
-mlir.register_lowering(_row_op_p, functools.partial(_lower, False))
-mlir.register_lowering(_row_op_p, functools.partial(_lower, True), platform="cpu")
-ad.primitive_jvps[_row_op_p] = _jvp
-batching.primitive_batchers[_row_op_p] = _batch
-partial_eval.dce_rules[_row_op_p] = _drop_unread
+def _scatter_in_stack(given: Arrays) -> jax.Array:
+    """Writes to a stack of tables at once. XLA would copy it around a reshape."""
+    count, *row_axes = given.table.shape[: given.table.ndim + 2 - given.values.ndim]
+    rows = math.prod(row_axes)
+    if count * rows > jnp.iinfo(jnp.int32).max:
+        return jax.vmap(_ACCELERATOR.scatter)(given.table, given.ids, given.values)
+    firsts = jnp.arange(count, dtype=jnp.int32)[:, None] * rows
+    ids = jnp.where(given.ids >= 0, given.ids + firsts, -1)
+    return _scatter(given.table, ids.ravel(), jax.lax.collapse(given.values, 0, 2))
+
+
+def _drop_results(is_read: list[bool], *, call: _Call, jaxpr: Any) -> dict[str, Any]:
+    wanted = jax.tree.structure(call.wanted).unflatten(x or None for x in is_read)
+    return dict(call=dataclasses.replace(call, wanted=wanted), jaxpr=jaxpr)
+
+
+_row_op_p: jax_internals.Primitive = jax_internals.define_primitive(
+    "sparse_optax_rows",
+    _result_types,
+    run=_run_eagerly,
+    lower=_lower,
+    for_jvp=_for_jvp,
+    batch=_batch,
+    drop_results=_drop_results,
+)

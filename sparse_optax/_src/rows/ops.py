@@ -1,7 +1,6 @@
 """Row operations on whole tables, however they are sharded.
 
-Ids are a vector of int32 in `[-1, rows)`, where -1 is padding. Where `values`
-has fewer rows than there are ids, each row serves that many consecutive ids.
+See `Arrays` for the arguments.
 """
 
 import dataclasses
@@ -11,110 +10,105 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from sparse_optax._src import dtypes, jax_internals
 from sparse_optax._src.rows import dispatch, rounding, shards
+from sparse_optax._src.rows.arrays import Arrays
 from sparse_optax._src.rows.dispatch import Site
-from sparse_optax._src.rows.shards import Layout
+
+_TABLE, _VALUES = Arrays(table=True), Arrays(values=True)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Coalesce:
-    inputs = (Layout.IDS, Layout.ENTRIES)
-    outputs = (Layout.IDS, Layout.ENTRIES)
-
-    def __call__(self, site: Site, ids: jax.Array, values: jax.Array) -> tuple:
-        return site.kernels.coalesce(ids, values)
+def _coalesce(site: Site, given: Arrays) -> Arrays:
+    ids, sums = site.kernels.coalesce(given.ids, given.values)
+    return Arrays(ids=ids, values=sums)
 
 
 def coalesce(ids: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Sums repeats, in float32 or wider, into each id's first slot.
+    """Sums repeats, in float32 or wider, into each id's first entry.
 
-    All other slots become padding, with zero values.
+    All other entries become padding, with zero values.
     """
-    ids, values = dispatch.run(_Coalesce(), ids, values)
-    return ids, values
+    given = Arrays(ids=ids, values=values)
+    result = dispatch.run(_coalesce, given, Arrays(ids=True, values=True))
+    return result.ids, result.values
 
 
-@dataclasses.dataclass(frozen=True)
-class _Gather:
-    inputs = (Layout.TABLE, Layout.IDS)
-    outputs = (Layout.ENTRIES,)
-
-    def __call__(self, site: Site, table: jax.Array, ids: jax.Array) -> tuple:
-        read = site.kernels.gather if ids.ndim == 1 else site.kernels.pool
-        return (site.shard.merge_entries(read(table, site.shard.own_ids(ids, table))),)
+def _gather(site: Site, given: Arrays) -> Arrays:
+    read = site.kernels.gather if given.ids.ndim == 1 else site.kernels.pool
+    rows = read(given.table, site.shard.own_ids(given.ids, given.table))
+    return Arrays(values=site.shard.merge_entries(rows))
 
 
 def gather(table: jax.Array, ids: jax.Array) -> jax.Array:
     """The rows at `ids`; zeros for padding."""
-    return dispatch.run(_Gather(), table, ids)[0]
+    return dispatch.run(_gather, Arrays(table, ids=ids), _VALUES).values
 
 
 def pool(table: jax.Array, bags: jax.Array) -> jax.Array:
     """The sum of the rows in each line of the matrix `bags`, in float32 or wider."""
-    return dispatch.run(_Gather(), table, bags)[0]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Scatter:
-    inputs = (Layout.TABLE, Layout.IDS, Layout.ENTRIES)
-    outputs = (Layout.TABLE,)
-
-    def __call__(
-        self, site: Site, table: jax.Array, ids: jax.Array, rows: jax.Array
-    ) -> tuple:
-        return (site.kernels.scatter(table, site.shard.own_ids(ids, table), rows),)
+    return dispatch.run(_gather, Arrays(table, ids=bags), _VALUES).values
 
 
 def scatter(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
     """`table` with `rows` written at `ids`, which must not repeat."""
-    if not ids.size:  # XLA could not order an empty write, and would copy the table
+    if ids.size == 0:  # XLA could not order an empty write, and would copy the table
         return table
-    return dispatch.run(_Scatter(), table, ids, rows.astype(table.dtype))[0]
+    given = Arrays(table, ids=ids, values=rows.astype(table.dtype))
+    return dispatch.run(dispatch.scatter_op, given, _TABLE).table
 
 
 @dataclasses.dataclass(frozen=True)
 class _Add:
     unique: bool
-    inputs = (Layout.TABLE, Layout.IDS, Layout.ENTRIES)
-    outputs = (Layout.TABLE,)
 
-    def __call__(
-        self, site: Site, table: jax.Array, ids: jax.Array, values: jax.Array
-    ) -> tuple:
-        kernels, ids = site.kernels, site.shard.own_ids(ids, table)
-        if fused := kernels.fused_step(
-            "add", ids, values, table, unique=self.unique, write_table=True, emit=False
-        ):
-            return (fused[2],)
+    def __call__(self, site: Site, given: Arrays) -> Arrays:
+        kernels, given = site.kernels, own_part(site.shard, given)
+        if fused := kernels.fused_step("add", given, _TABLE, unique=self.unique):
+            return fused
+        table, ids, values = given.table, given.ids, given.values
         if not self.unique:
             ids, values = kernels.coalesce(ids, values)
-        rows = rounding.widen(kernels.gather(table, ids)) + kernels.expand(ids, values)
-        rows = rounding.round_to(rows, table.dtype).astype(table.dtype)
-        return (kernels.scatter(table, ids, rows),)
+        rows = dtypes.widen(kernels.gather(table, ids)) + kernels.expand(ids, values)
+        rows = rounding.round_rows(rows, table.dtype, given.key(0), ids, site.shard)
+        return Arrays(table=kernels.scatter(table, ids, rows.astype(table.dtype)))
 
 
 def add(
-    table: jax.Array, ids: jax.Array, values: jax.Array, *, unique: bool = False
+    table: jax.Array,
+    ids: jax.Array,
+    values: jax.Array,
+    *,
+    unique: bool = False,
+    key: jax.Array | None = None,
 ) -> jax.Array:
-    """`table` plus `values` at `ids`, summed first and rounded once to nearest."""
-    if not ids.size:
+    """`table` plus `values` at `ids`, summed first and rounded once, as `key` says."""
+    if ids.size == 0:
         return table
-    return dispatch.run(_Add(unique), table, ids, values)[0]
+    keys = key[None] if key is not None and dtypes.is_16_bit(table.dtype) else None
+    given = Arrays(table, ids=ids, values=values, keys=keys)
+    return dispatch.run(_Add(unique), given, _TABLE).table
+
+
+def own_part(shard: shards.Shard, given: Arrays) -> Arrays:
+    """`given` with its ids and keys counted from the first row of `shard`."""
+    held, keys = given.stored[0], given.keys
+    if keys is not None:
+        keys = rounding.skip_rows(keys, shard.first_row(held))
+    return given._replace(ids=shard.own_ids(given.ids, held), keys=keys)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Fill:
     ndim: int
     dtype: np.dtype
-    inputs = (Layout.TABLE, Layout.WHOLE)
-    outputs = (Layout.TABLE,)
 
-    def __call__(self, site: Site, table: jax.Array, value: jax.Array) -> tuple:
+    def __call__(self, site: Site, given: Arrays) -> Arrays:
+        table, (value,) = given.table, given.scalars
         filled = jnp.full(table.shape[: self.ndim], value, self.dtype)
         varying = shards.varying_axes(table)
         if self.ndim < table.ndim:
             varying -= set(site.shard.all_column_axes)
-        return (shards.vary(filled, varying),)
+        return Arrays(table=shards.vary(filled, varying))
 
 
 def full_like(
@@ -124,24 +118,17 @@ def full_like(
     ndim = min(table.ndim, 1) if per_row else table.ndim
     if ndim == 0 or shards.mesh_of(table).empty:
         return jnp.full_like(table, value, dtype, shape=table.shape[:ndim])
-    return dispatch.run(_Fill(ndim, jnp.dtype(dtype)), table, jnp.asarray(value))[0]
+    given = Arrays(table, scalars=(jnp.asarray(value),))
+    return dispatch.run(_Fill(ndim, jnp.dtype(dtype)), given, _TABLE).table
 
 
-@dataclasses.dataclass(frozen=True)
-class _ShardLike:
-    inputs = (Layout.TABLE, Layout.TABLE)
-    outputs = (Layout.TABLE,)
-
-    def __call__(self, site: Site, table: jax.Array, array: jax.Array) -> tuple:
-        return (array,)
+def _shard_like(site: Site, given: Arrays) -> Arrays:
+    return Arrays(table=given.slots[0])
 
 
 def shard_like(table: jax.Array, array: jax.Array) -> jax.Array:
     """`array` with the sharding of `table`, which `jit` on Auto axes would forget."""
-    if not (
-        isinstance(table, jax.core.Tracer)
-        and table.ndim
-        and dispatch.has_auto_axes_only([table])
-    ):
+    is_traced = jax_internals.is_traced(table)
+    if not (is_traced and table.ndim and dispatch.has_auto_axes_only([table])):
         return array
-    return dispatch.run(_ShardLike(), table, array)[0]
+    return dispatch.run(_shard_like, Arrays(table, (array,)), _TABLE).table

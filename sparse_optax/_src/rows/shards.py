@@ -13,17 +13,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from sparse_optax._src.jax_internals import SdyShardingRule, custom_partitioning
 
 Axes = tuple[str, ...]
 
 
-class Layout(enum.Enum):
+class Role(enum.Enum):
     """What the axes of an operand or result mean."""
 
     TABLE = enum.auto()  # a table's rows, then none or all of its columns
-    ENTRIES = enum.auto()  # one slot per id, then the table's columns
+    ENTRIES = enum.auto()  # one entry per id, then the table's columns
     IDS = enum.auto()  # every device has all of them
     WHOLE = enum.auto()  # scalars and keys, likewise
 
@@ -78,10 +79,10 @@ class Shard:
             flat = flat * size + index
         return flat
 
-    def spec(self, layout: Layout, ndim: int) -> PartitionSpec:
-        if layout in (Layout.IDS, Layout.WHOLE):
+    def spec(self, role: Role, ndim: int) -> PartitionSpec:
+        if role in (Role.IDS, Role.WHOLE):
             return PartitionSpec()
-        leading = self.row_axes if layout is Layout.TABLE else ()
+        leading = self.row_axes if role is Role.TABLE else ()
         return PartitionSpec(*(a or None for a in (leading, *self.column_axes)[:ndim]))
 
 
@@ -141,30 +142,30 @@ def as_axes(entry: str | Axes | None) -> Axes:
     return (entry,) if isinstance(entry, str) else tuple(entry or ())
 
 
-def _shard_of(layouts: Sequence[Layout], operands: Sequence[Any]) -> Shard:
+def _shard_of(roles: Sequence[Role], operands: Sequence[Any]) -> Shard:
     """Reads the split of rows from the tables, and of columns from the widest array."""
     split = [
-        (layout, [*map(as_axes, x.sharding.spec.partitions), *[()] * x.ndim][: x.ndim])
-        for layout, x in zip(layouts, operands, strict=True)
-        if layout in (Layout.TABLE, Layout.ENTRIES)
+        (role, [*map(as_axes, x.sharding.spec.partitions), *[()] * x.ndim][: x.ndim])
+        for role, x in zip(roles, operands, strict=True)
+        if role in (Role.TABLE, Role.ENTRIES)
     ]
-    split.sort(key=lambda item: item[0] is not Layout.TABLE)
-    rows = split[0][1][0] if split[0][0] is Layout.TABLE else ()
+    split.sort(key=lambda item: item[0] is not Role.TABLE)
+    rows = split[0][1][0] if split[0][0] is Role.TABLE else ()
     columns = max((axes for _, axes in split), key=len)[1:]
     return Shard(rows, tuple(tuple(a for a in c if a not in rows) for c in columns))
 
 
-def manual_shard(layouts: Sequence[Layout], operands: Sequence[Any]) -> Shard:
+def manual_shard(roles: Sequence[Role], operands: Sequence[Any]) -> Shard:
     """Inside a caller's `shard_map`, where only the varying axes are known.
 
     An axis along which a table varies splits its rows if what is per row varies
     too: its row-wise state, or failing that the ids. Else it splits the columns.
     """
-    pairs = list(zip(layouts, operands, strict=True))
-    tables = [x for layout, x in pairs if layout is Layout.TABLE]
+    pairs = list(zip(roles, operands, strict=True))
+    tables = [x for role, x in pairs if role is Role.TABLE]
     if not tables:
         return Shard()
-    ids = [x for layout, x in pairs if layout is Layout.IDS]
+    ids = [x for role, x in pairs if role is Role.IDS]
     per_row = [x for x in tables if x.ndim == 1] or ids or tables
     axes = [a for a in mesh_of(*operands).axis_names if a in varying_axes(tables[0])]
     rows = tuple(a for a in axes if all(a in varying_axes(x) for x in per_row))
@@ -173,8 +174,8 @@ def manual_shard(layouts: Sequence[Layout], operands: Sequence[Any]) -> Shard:
 
 def on_typed_axes(
     fn: PerShard,
-    inputs: Sequence[Layout],
-    outputs: Sequence[Layout],
+    inputs: Sequence[Role],
+    outputs: Sequence[Role],
     operands: Sequence[jax.Array],
     *,
     check_vma: bool,
@@ -202,8 +203,8 @@ def on_typed_axes(
 
 def on_auto_axes(
     fn: PerShard,
-    inputs: Sequence[Layout],
-    outputs: Sequence[Layout],
+    inputs: Sequence[Role],
+    outputs: Sequence[Role],
     operands: Sequence[jax.Array],
 ) -> Sequence[jax.Array]:
     """Runs `fn` on the shards that the compiler will choose."""
@@ -218,8 +219,8 @@ def on_auto_axes(
         ]
         shard = Shard(shard.row_axes, tuple(even))
 
-        def shardings(layouts: Sequence[Layout], arrays: tuple) -> tuple:
-            specs = map(shard.spec, layouts, (x.ndim for x in arrays))
+        def shardings(roles: Sequence[Role], arrays: tuple) -> tuple:
+            specs = map(shard.spec, roles, (x.ndim for x in arrays))
             return tuple(NamedSharding(mesh, spec) for spec in specs)
 
         return (
@@ -232,10 +233,10 @@ def on_auto_axes(
     def sharding_rule(_: Any, arguments: list, results: list) -> SdyShardingRule:
         unshared: list[str] = []
 
-        def factors(layout: Layout, array: Any) -> tuple[str, ...]:
+        def factors(role: Role, array: Any) -> tuple[str, ...]:
             names = []
             for axis in range(len(array.shape)):
-                if layout is Layout.TABLE or (layout is Layout.ENTRIES and axis):
+                if role is Role.TABLE or (role is Role.ENTRIES and axis):
                     names.append(f"axis{axis}")
                 else:
                     unshared.append(f"whole{len(unshared)}")

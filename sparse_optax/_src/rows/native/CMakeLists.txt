@@ -54,6 +54,17 @@ if(SKBUILD)
     OUTPUT_VARIABLE JAXLIB_DIR
     OUTPUT_STRIP_TRAILING_WHITESPACE)
   add_library(_sparse_optax_kernels MODULE handlers.cc)
+
+  # `library.py` computes the same hash, to tell a stale library in a checkout.
+  file(GLOB sources CONFIGURE_DEPENDS *.cc *.h)
+  foreach(source IN LISTS sources)
+    file(SHA256 "${source}" hash)
+    string(APPEND hashes "${hash}")
+  endforeach()
+  string(SHA256 hash "${hashes}")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${sources})
+  target_compile_definitions(_sparse_optax_kernels PRIVATE SOURCE_HASH="${hash}")
+
   target_include_directories(_sparse_optax_kernels SYSTEM PRIVATE "${JAXLIB_DIR}/include")
   target_link_libraries(_sparse_optax_kernels PRIVATE operations)
   set_target_properties(_sparse_optax_kernels PROPERTIES PREFIX "" SUFFIX ".so")

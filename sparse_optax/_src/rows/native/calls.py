@@ -1,11 +1,10 @@
-"""The row primitives as calls into `handlers.cc`."""
-
-from collections.abc import Sequence
+"""The kernels as calls into `handlers.cc`."""
 
 import jax
 import jax.numpy as jnp
 
-from sparse_optax._src.rows import xla
+from sparse_optax._src.rows import xla_cpu
+from sparse_optax._src.rows.arrays import Arrays
 
 
 def _like(x: jax.Array) -> jax.ShapeDtypeStruct:
@@ -20,8 +19,8 @@ def _is_plain_bytes(x: jax.Array) -> bool:
     return jnp.issubdtype(x.dtype, jnp.number) and x.dtype.itemsize > 1
 
 
-class NativeKernels(xla.CpuKernels):
-    """Native row primitives. Dtypes that they lack, such as float64, use XLA."""
+class NativeKernels(xla_cpu.CpuKernels):
+    """Native kernels. Dtypes that they lack, such as float64, use XLA."""
 
     def gather(self, table: jax.Array, ids: jax.Array) -> jax.Array:
         if not _is_plain_bytes(table):
@@ -46,69 +45,44 @@ class NativeKernels(xla.CpuKernels):
     def coalesce(
         self, ids: jax.Array, values: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        fused = self.fused_step("add", ids, values, None)
-        return (fused[0], fused[1]) if fused else super().coalesce(ids, values)
+        given, wanted = Arrays(ids=ids, values=values), Arrays(ids=True, values=True)
+        fused = self.fused_step("add", given, wanted, unique=False)
+        return (fused.ids, fused.values) if fused else super().coalesce(ids, values)
 
     def fused_step(
-        self,
-        rule: str,
-        ids: jax.Array,
-        values: jax.Array,
-        table: jax.Array | None,
-        slots: Sequence[jax.Array] = (),
-        hyper: jax.Array | None = None,
-        keys: jax.Array | None = None,
-        *,
-        unique: bool = False,
-        write_table: bool = False,
-        emit: bool = True,
-        round_updates: bool = False,
-    ) -> tuple | None:
-        """Runs the kernel `rule` of `rules.h`, or returns None if a dtype has none.
+        self, kernel: str, given: Arrays, wanted: Arrays, *, unique: bool
+    ) -> Arrays | None:
+        """Runs a kernel of `rules.h`, or returns None if a dtype has none.
 
-        Args:
-            rule: The kernel's name.
-            ids: The listed rows.
-            values: Their gradients.
-            table: The parameters, if the step reads or writes them.
-            slots: The state arrays, which are updated in place.
-            hyper: The kernel's hyperparameters, in its order.
-            keys: For stochastic rounding, a key for the table and for each slot.
-            unique: Whether `ids` is known to have no repeats.
-            write_table: Whether to add the updates to `table`, in place.
-            emit: Whether to return the coalesced ids and their updates.
-            round_updates: Whether an update leads to the rounded row.
-
-        Returns:
-            `(ids, updates, table, *slots)`, with None for what was not asked.
+        It always updates the slots in place, and the table if that is wanted. The
+        ids and values that it gives are the coalesced updates.
         """
-        arrays = [*([] if table is None else [table]), *slots]
-        hyper = jnp.zeros(0, jnp.float32) if hyper is None else hyper
-        if not _has_kernel(values, hyper, *arrays):
+        if not _has_kernel(given.values, *given.scalars, *given.stored):
             return None
-        keys = jnp.zeros(0, jnp.uint32) if keys is None else keys
-        operands = [ids, values, hyper, keys, *arrays]
-        updates = jax.ShapeDtypeStruct(ids.shape + values.shape[1:], jnp.float32)
-        emitted = [_like(ids), updates] if emit else []
-        written = arrays if write_table else list(slots)
-        unwritten = len(operands) - len(written)
+        # Not `jnp.array(())`, a constant, which `custom_partitioning` refuses.
+        hyper = jnp.hstack([jnp.zeros(0, jnp.float32), *given.scalars])
+        keys = jnp.zeros(0, jnp.uint32) if given.keys is None else given.keys
+        operands = [given.ids, given.values, hyper, keys, *given.stored]
+
+        emit = bool(wanted.ids or wanted.values)
+        updates_shape = given.ids.shape + given.values.shape[1:]
+        updates = jax.ShapeDtypeStruct(updates_shape, jnp.float32)
+        emitted = dict(ids=_like(given.ids), values=updates) if emit else {}
+        written = Arrays(given.table if wanted.table else None, given.slots)
+        first_written = len(operands) - len(written.stored)
         results = jax.ffi.ffi_call(
             "sparse_optax_step",
-            emitted + [_like(x) for x in written],
+            [*emitted.values(), *map(_like, written.stored)],
             input_output_aliases={
-                unwritten + i: len(emitted) + i for i in range(len(written))
+                first_written + i: len(emitted) + i for i in range(len(written.stored))
             },
         )(
             *operands,
-            rule=rule,
+            kernel=kernel,
             unique=unique,
-            has_table=table is not None,
-            write_table=write_table,
+            has_table=given.table is not None,
+            write_table=bool(wanted.table),
             emit=emit,
-            round_updates=round_updates,
         )
-        return (
-            *(results[:2] if emit else [None, None]),
-            *([] if write_table else [None]),
-            *results[len(emitted) :],
-        )
+        written = jax.tree.structure(written).unflatten(results[len(emitted) :])
+        return written._replace(**dict(zip(emitted, results, strict=False)))

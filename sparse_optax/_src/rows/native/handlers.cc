@@ -43,14 +43,15 @@ Workers WorkersOf(ffi::ThreadPool& pool) {
           [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); }};
 }
 
-// A buffer seen as a matrix.
-struct Rows {
-  explicit Rows(const ffi::AnyBuffer& buffer)
+// A buffer seen as a matrix, whose rows are numbered over its first `row_axes` axes.
+struct Matrix {
+  explicit Matrix(const ffi::AnyBuffer& buffer, size_t row_axes = 1)
       : data(static_cast<char*>(buffer.untyped_data())), type(buffer.element_type()) {
     const auto dimensions = buffer.dimensions();
-    Require(dimensions.size() > 0, "arrays of at least one axis");
-    count = dimensions[0];
-    for (size_t axis = 1; axis < dimensions.size(); ++axis) width *= dimensions[axis];
+    Require(0 < row_axes && row_axes <= dimensions.size(), "arrays with an axis of rows");
+    for (size_t axis = 0; axis < dimensions.size(); ++axis) {
+      (axis < row_axes ? count : width) *= dimensions[axis];
+    }
     Require(ffi::ByteWidth(type) > 1, "elements of at least two bytes");
     row_bytes = width * static_cast<int64_t>(ffi::ByteWidth(type));
   }
@@ -70,20 +71,25 @@ struct Rows {
 
   char* data;
   ffi::DataType type;
-  int64_t count, width = 1, row_bytes;
+  int64_t count = 1, width = 1, row_bytes;
 };
 
-Rows InPlace(const Rows& operand, const ffi::AnyBuffer& result) {
-  const Rows rows(result);
-  Require(rows.Is(operand.type, operand.count, operand.width) &&
-              (rows.data == operand.data || result.size_bytes() == 0),
+Matrix InPlace(const Matrix& operand, const ffi::AnyBuffer& result) {
+  const int64_t bytes = operand.count * operand.row_bytes;
+  Require(static_cast<int64_t>(result.size_bytes()) == bytes &&
+              (result.untyped_data() == operand.data || bytes == 0),
           "each written array aliased to its result");
-  KeepInHugePages(rows.data, rows.count * rows.row_bytes);
-  return rows;
+  KeepInHugePages(operand.data, bytes);
+  return operand;
 }
 
-Rows Fresh(const ffi::AnyBuffer& result) {
-  const Rows rows(result);
+// How many axes of `table` number its rows, given a list of such rows.
+size_t RowAxes(const ffi::AnyBuffer& table, const ffi::AnyBuffer& rows) {
+  return table.dimensions().size() + 1 - rows.dimensions().size();
+}
+
+Matrix Fresh(const ffi::AnyBuffer& result) {
+  const Matrix rows(result);
   FillWithHugePages(rows.data, rows.count * rows.row_bytes);
   return rows;
 }
@@ -94,11 +100,11 @@ Ids IdsOf(const IdBuffer& ids, int64_t num_rows) {
   return {ids.typed_data(), count, num_rows};
 }
 
-const Rule& RuleNamed(std::string_view name) {
-  for (int i = 0; i < Kernels().num_rules; ++i) {
-    if (name == Kernels().rules[i].name) return Kernels().rules[i];
+const Kernel& KernelNamed(std::string_view name) {
+  for (int i = 0; i < Kernels().count; ++i) {
+    if (name == Kernels().all[i].name) return Kernels().all[i];
   }
-  throw std::invalid_argument("the name of a rule");
+  throw std::invalid_argument("the name of a kernel");
 }
 
 // `arrays` are the table, if there is one, and the slots. `results` are the ids
@@ -106,21 +112,21 @@ const Rule& RuleNamed(std::string_view name) {
 ffi::Error StepImpl(ffi::ThreadPool pool, IdBuffer id_buffer, ffi::AnyBuffer value_buffer,
                     ffi::Buffer<ffi::F32> hyper, ffi::Buffer<ffi::U32> keys,
                     ffi::RemainingArgs arrays, ffi::RemainingRets results,
-                    std::string_view rule_name, bool unique, bool has_table, bool write_table,
-                    bool emit, bool round_updates) {
+                    std::string_view kernel_name, bool unique, bool has_table, bool write_table,
+                    bool emit) {
   return Guarded([&] {
-    const Rule& rule = RuleNamed(rule_name);
-    const size_t num_slots = rule.num_slots;
-    Require(has_table || !(write_table || round_updates), "a table to write or round");
+    const Kernel& kernel = KernelNamed(kernel_name);
+    const size_t num_slots = kernel.num_slots;
+    Require(has_table || !write_table, "a table to write");
     Require(arrays.size() == has_table + num_slots, "one operand per slot");
     Require(results.size() == 2 * emit + write_table + num_slots, "one result per slot");
-    Require(hyper.element_count() == size_t(rule.num_hyper), "the rule's hyperparameters");
+    Require(hyper.element_count() == size_t(kernel.num_hyper), "the rule's hyperparameters");
     Require(keys.element_count() == 0 || keys.element_count() == 1 + num_slots,
             "no keys, or one for the table and each slot");
     const auto operand = [&](size_t i) {
       const auto buffer = arrays.get<ffi::AnyBuffer>(i);
       Require(buffer.has_value(), "arrays as operands");
-      return Rows(*buffer);
+      return Matrix(*buffer);
     };
     const auto result = [&](size_t i) {
       auto buffer = results.get<ffi::AnyBuffer>(i);
@@ -128,7 +134,7 @@ ffi::Error StepImpl(ffi::ThreadPool pool, IdBuffer id_buffer, ffi::AnyBuffer val
       return **buffer;
     };
 
-    const Rows values(value_buffer);
+    const Matrix values(value_buffer);
     const Ids ids = IdsOf(id_buffer, arrays.empty() ? kMaxCount : operand(0).count);
     Require(ids.count == 0 || (values.count > 0 && ids.count % values.count == 0),
             "a row of values for every id");
@@ -138,18 +144,18 @@ ffi::Error StepImpl(ffi::ThreadPool pool, IdBuffer id_buffer, ffi::AnyBuffer val
     step.values = values.AsFloats();
     step.ids_per_value = ids.count ? static_cast<uint32_t>(ids.count / values.count) : 1;
     step.write_table = write_table;
-    step.round_updates = round_updates && emit;
-    step.stochastic = keys.element_count() > 0;
-    std::copy_n(hyper.typed_data(), rule.num_hyper, step.hyper);
+    const uint32_t table_key = keys.element_count() ? keys.typed_data()[0] : kPlain;
+    step.stochastic = table_key > kNearest;
+    std::copy_n(hyper.typed_data(), kernel.num_hyper, step.hyper);
     if (has_table) {
-      const Rows table = operand(0);
+      const Matrix table = operand(0);
       Require(table.width == values.width, "values as wide as the table");
       step.table = (write_table ? InPlace(table, result(2 * emit)) : table).AsFloats();
-      if (step.stochastic) step.table.key = keys.typed_data()[0];
+      step.table.key = table_key;
     }
     for (size_t i = 0; i < num_slots; ++i) {
-      const Rows slot = InPlace(operand(has_table + i), result(2 * emit + write_table + i));
-      const bool is_per_row = rule.last_slot_is_per_row && i + 1 == num_slots;
+      const Matrix slot = InPlace(operand(has_table + i), result(2 * emit + write_table + i));
+      const bool is_per_row = kernel.last_slot_is_per_row && i + 1 == num_slots;
       Require(slot.count == ids.num_rows && slot.width == (is_per_row ? 1 : values.width),
               "state of the table's shape");
       step.slots[i] = slot.AsFloats();
@@ -157,20 +163,20 @@ ffi::Error StepImpl(ffi::ThreadPool pool, IdBuffer id_buffer, ffi::AnyBuffer val
     }
     int32_t* updated_ids = nullptr;
     if (emit) {
-      const Rows new_ids(result(0)), updates = Fresh(result(1));
+      const Matrix new_ids(result(0)), updates = Fresh(result(1));
       Require(new_ids.Is(ffi::S32, ids.count, 1) && updates.Is(ffi::F32, ids.count, values.width),
               "an int32 id and a float32 update for every id");
       updated_ids = reinterpret_cast<int32_t*>(new_ids.data);
       step.updates = reinterpret_cast<float*>(updates.data);
     }
-    RunStep(WorkersOf(pool), Kernels(), rule, step, ids, unique, updated_ids);
+    RunStep(WorkersOf(pool), Kernels(), kernel, step, ids, unique, updated_ids);
   });
 }
 
 ffi::Error GatherImpl(ffi::ThreadPool pool, ffi::AnyBuffer table_buffer, IdBuffer id_buffer,
                       ffi::Result<ffi::AnyBuffer> result) {
   return Guarded([&] {
-    const Rows table(table_buffer), rows = Fresh(*result);
+    const Matrix table(table_buffer), rows = Fresh(*result);
     const Ids ids = IdsOf(id_buffer, table.count);
     Require(rows.Is(table.type, ids.count, table.width), "a result row for every id");
     GatherRows(WorkersOf(pool), table.data, table.row_bytes, ids, rows.data);
@@ -180,7 +186,8 @@ ffi::Error GatherImpl(ffi::ThreadPool pool, ffi::AnyBuffer table_buffer, IdBuffe
 ffi::Error ScatterImpl(ffi::ThreadPool pool, ffi::AnyBuffer table_buffer, IdBuffer id_buffer,
                        ffi::AnyBuffer row_buffer, ffi::Result<ffi::AnyBuffer> result) {
   return Guarded([&] {
-    const Rows table = InPlace(Rows(table_buffer), *result), rows(row_buffer);
+    const Matrix rows(row_buffer);
+    const Matrix table = InPlace(Matrix(table_buffer, RowAxes(table_buffer, row_buffer)), *result);
     const Ids ids = IdsOf(id_buffer, table.count);
     Require(rows.Is(table.type, ids.count, table.width), "a table row for every id");
     ScatterRows(WorkersOf(pool), table.data, table.row_bytes, ids, rows.data);
@@ -190,7 +197,7 @@ ffi::Error ScatterImpl(ffi::ThreadPool pool, ffi::AnyBuffer table_buffer, IdBuff
 ffi::Error PoolImpl(ffi::ThreadPool pool, ffi::AnyBuffer table_buffer, ffi::BufferR2<ffi::S32> bags,
                     ffi::Result<ffi::AnyBuffer> result) {
   return Guarded([&] {
-    const Rows table(table_buffer), sums = Fresh(*result);
+    const Matrix table(table_buffer), sums = Fresh(*result);
     Require(sums.Is(ffi::F32, bags.dimensions()[0], table.width), "a float32 row per bag");
     const Pooling pooling = {table.AsFloats(),     table.count,
                              table.width,          bags.typed_data(),
@@ -214,12 +221,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(sparse_optax_step, StepImpl,
                                   .Arg<ffi::Buffer<ffi::U32>>()
                                   .RemainingArgs()
                                   .RemainingRets()
-                                  .Attr<std::string_view>("rule")
+                                  .Attr<std::string_view>("kernel")
                                   .Attr<bool>("unique")
                                   .Attr<bool>("has_table")
                                   .Attr<bool>("write_table")
-                                  .Attr<bool>("emit")
-                                  .Attr<bool>("round_updates"));
+                                  .Attr<bool>("emit"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sparse_optax_gather, GatherImpl,
                               BindTable().Arg<IdBuffer>().Ret<ffi::AnyBuffer>());
@@ -231,8 +237,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sparse_optax_pool, PoolImpl,
                               BindTable().Arg<ffi::BufferR2<ffi::S32>>().Ret<ffi::AnyBuffer>());
 
-// Changes with the operands of any handler; `library.py` has its twin.
-extern "C" int sparse_optax_interface_version() { return 1; }
+// `library.py` compares this with the sources beside it.
+extern "C" const char* sparse_optax_source_hash() { return SOURCE_HASH; }
+
+extern "C" void sparse_optax_use_huge_pages(bool wanted) { UseHugePages(wanted); }
 
 extern "C" const char* sparse_optax_instruction_set() { return Kernels().instruction_set; }
 

@@ -74,7 +74,6 @@ __attribute__((flatten, noinline)) void StepRows(Step step, Span<Entry> entries,
   if constexpr (kIsUsual) {
     step.write_table = true;
     if constexpr (!std::is_same_v<Policy, FixedType<Type::kFloat32>>) step.stochastic = true;
-    step.round_updates = false;
     step.updates = nullptr;
   }
   const auto hyper = Read<typename R::Hyper>(step.hyper);
@@ -119,13 +118,13 @@ void RunRule(const Step& step, Span<Entry> rows, bool are_summed, float* scratch
 }
 
 template <typename R>
-constexpr Rule Named(const char* name) {
+constexpr Kernel Named(const char* name) {
   static_assert(sizeof(typename R::Hyper) <= sizeof(Step::hyper));
   return {name, sizeof(typename R::Hyper) / sizeof(float), R::kSlots, R::kLastSlotIsPerRow,
           RunRule<R>};
 }
 
-constexpr Rule kRules[] = {
+constexpr Kernel kKernels[] = {
     Named<Add>("add"),
     Named<Sgd>("sgd"),
     Named<Momentum>("momentum"),
@@ -157,7 +156,7 @@ __attribute__((flatten)) void Pool(const Pooling& shared, int64_t first_bag, int
 
 }  // namespace
 
-const KernelSet KERNEL_SET = {INSTRUCTION_SET, kRules, sizeof(kRules) / sizeof(Rule), SumRepeats,
-                              Pool};
+const KernelSet KERNEL_SET = {INSTRUCTION_SET, kKernels, sizeof(kKernels) / sizeof(Kernel),
+                              SumRepeats, Pool};
 
 }  // namespace sparse_optax

@@ -9,12 +9,15 @@ namespace sparse_optax {
 
 enum class Type { kFloat32, kBfloat16, kFloat16 };
 
+// The keys that do not round stochastically. Only `kPlain` overflows to infinity.
+constexpr uint32_t kPlain = 0, kNearest = 1;
+
 // A row-major array. `data` is null for one that is absent.
 struct Array {
   char* data = nullptr;
   Type type = Type::kFloat32;
   int64_t row_bytes = 0;
-  uint32_t key = 0;  // for stochastic rounding
+  uint32_t key = kPlain;  // how to round, as in `../rounding.py`
 };
 
 constexpr int kMaxSlots = 2;
@@ -30,7 +33,6 @@ struct Step {
   float hyper[kMaxHyper] = {};
   float* updates = nullptr;  // one row per id, if they are wanted
   bool write_table = false;
-  bool round_updates = false;
   bool stochastic = false;
 };
 
@@ -52,7 +54,7 @@ struct Repeats {
   Span<Entry> later;  // in the order listed; `row` is an index into `firsts`
 };
 
-struct Rule {
+struct Kernel {
   const char* name;
   int num_hyper;
   int num_slots;
@@ -74,8 +76,8 @@ struct Pooling {
 
 struct KernelSet {
   const char* instruction_set;
-  const Rule* rules;
-  int num_rules;
+  const Kernel* all;
+  int count;
   // Gives a row of `sums` for each of `repeats.firsts`, added in the order listed.
   void (*sum_repeats)(const Step& step, const Repeats& repeats, float* sums);
   void (*pool)(const Pooling& pooling, int64_t first_bag, int64_t end_bag);

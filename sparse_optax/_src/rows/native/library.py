@@ -1,18 +1,45 @@
 """Finding the compiled kernels and handing them to XLA."""
 
 import ctypes
+import hashlib
 import importlib.util
+import os
+import pathlib
 
 import jax
 
-# Changes with the operands of any handler; `handlers.cc` has its twin.
-_INTERFACE_VERSION = 1
+_SOURCES = pathlib.Path(__file__).parent
 _HANDLERS = ("step", "gather", "scatter", "pool")
 _CURE = "Reinstall sparse_optax where a C++17 compiler (GCC or Clang) is on the PATH."
 
 
 class UnavailableError(RuntimeError):
     """The native kernels cannot be used; the message says why."""
+
+
+def _source_hash() -> str | None:
+    """As `CMakeLists.txt` computes it. A wheel has no sources, and cannot be stale."""
+    sha256 = lambda data: hashlib.sha256(data).hexdigest()
+    sources = sorted(
+        path for path in _SOURCES.iterdir() if path.suffix in (".cc", ".h")
+    )
+    hashes = "".join(sha256(path.read_bytes()) for path in sources)
+    return sha256(hashes.encode()) if sources else None
+
+
+def _wants_huge_pages() -> bool:
+    setting = os.environ.get("SPARSE_OPTAX_HUGE_PAGES", "")
+    if setting not in ("", "0", "1"):
+        raise ValueError(
+            f"SPARSE_OPTAX_HUGE_PAGES is {setting!r}. Set it to 0 or 1, or unset it."
+        )
+    return setting != "0"
+
+
+def _text(library: ctypes.CDLL, name: str) -> str:
+    function = library[f"sparse_optax_{name}"]
+    function.restype = ctypes.c_char_p
+    return function().decode()
 
 
 def register() -> str:
@@ -24,15 +51,15 @@ def register() -> str:
         raise UnavailableError(f"its native kernels were not built. {_CURE}")
     try:
         library = ctypes.CDLL(spec.origin)
-        if library.sparse_optax_interface_version() != _INTERFACE_VERSION:
-            raise RuntimeError("they belong to another version of sparse_optax")
+        if _source_hash() not in (None, _text(library, "source_hash")):
+            raise RuntimeError(f"they were built from other sources than {_SOURCES}")
         # Until the CPU client exists, XLA would defer a refusal and raise it there.
         jax.devices("cpu")
         for name in _HANDLERS:
             target = f"sparse_optax_{name}"
             jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library[target]))
-    except (OSError, RuntimeError) as error:
+    except (AttributeError, OSError, RuntimeError) as error:
         message = f"the kernels in {spec.origin} do not load ({error}). {_CURE}"
         raise UnavailableError(message) from error
-    library.sparse_optax_instruction_set.restype = ctypes.c_char_p
-    return library.sparse_optax_instruction_set().decode()
+    library.sparse_optax_use_huge_pages(ctypes.c_bool(_wants_huge_pages()))
+    return _text(library, "instruction_set")

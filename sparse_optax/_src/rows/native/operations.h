@@ -15,8 +15,8 @@ std::vector<const KernelSet*> SupportedKernels();
 
 // Sums repeats and applies `rule` once to each listed row. With `step.updates`,
 // each id's first position gets its update; `updated_ids` marks the rest as -1.
-void RunStep(const Workers& workers, const KernelSet& kernels, const Rule& rule, const Step& step,
-             const Ids& ids, bool unique, int32_t* updated_ids);
+void RunStep(const Workers& workers, const KernelSet& kernels, const Kernel& kernel,
+             const Step& step, const Ids& ids, bool unique, int32_t* updated_ids);
 
 void GatherRows(const Workers& workers, const char* table, int64_t row_bytes, const Ids& ids,
                 char* rows);

@@ -31,11 +31,12 @@ class Row {
 
     void Finish(Floats update) const {
       const Step& step = row_.step_;
-      if (step.write_table || step.round_updates) {
-        const Floats old = row_.table_.template Load<L>(column_);
-        const Floats rounded = row_.table_.template Round<L>(column_, old + update);
-        if (step.write_table) row_.table_.template StoreRounded<L>(column_, rounded);
-        if (step.round_updates) update = rounded - old;
+      if (step.write_table) {
+        Floats sum = row_.table_.template Load<L>(column_) + update;
+        if (!step.stochastic && step.table.key == kPlain) {
+          sum = Policy::template With<L>(step.table.type, [&](auto s) { return s.Overflow(sum); });
+        }
+        row_.table_.template Store<L>(column_, sum);
       }
       if (step.updates) Write(row_.update_ + column_, update);
     }

@@ -34,10 +34,10 @@ int PartCount(const Workers& workers, int64_t num_ids, int64_t num_ranges) {
 
 class StepTasks {
  public:
-  StepTasks(const KernelSet& kernels, const Rule& rule, const Step& step, const Ids& ids,
+  StepTasks(const KernelSet& kernels, const Kernel& kernel, const Step& step, const Ids& ids,
             int num_parts, int32_t* updated_ids)
       : kernels_(kernels),
-        rule_(rule),
+        kernel_(kernel),
         step_(step),
         ids_(ids),
         updated_ids_(updated_ids),
@@ -53,7 +53,7 @@ class StepTasks {
     const Repeats repeats = MarkRepeats(part, scratch);
     float* sums = scratch.sums.AtLeast(repeats.firsts.count * step_.width);
     kernels_.sum_repeats(step_, repeats, sums);
-    rule_.run(step_, repeats.firsts, true, sums);
+    kernel_.run(step_, repeats.firsts, true, sums);
   }
 
   void StepSingles(int64_t begin, int64_t end) {
@@ -65,7 +65,7 @@ class StepTasks {
       singles[count] = {static_cast<uint32_t>(ids_.data[i]), static_cast<uint32_t>(i)};
       count += ids_.IsListed(i) & (listing_[i] == kOnce);
     }
-    rule_.run(step_, {singles, count}, false, scratch.sums.AtLeast(step_.width));
+    kernel_.run(step_, {singles, count}, false, scratch.sums.AtLeast(step_.width));
     for (int64_t i = begin; updated_ids_ && i < end; ++i) {
       const bool has_update = ids_.IsListed(i) && listing_[i] != kLater;
       updated_ids_[i] = has_update ? ids_.data[i] : -1;
@@ -87,7 +87,7 @@ class StepTasks {
   }
 
   const KernelSet& kernels_;
-  const Rule& rule_;
+  const Kernel& kernel_;
   const Step& step_;
   const Ids ids_;
   int32_t* const updated_ids_;
@@ -98,12 +98,12 @@ class StepTasks {
 
 }  // namespace
 
-void RunStep(const Workers& workers, const KernelSet& kernels, const Rule& rule, const Step& step,
-             const Ids& ids, bool unique, int32_t* updated_ids) {
+void RunStep(const Workers& workers, const KernelSet& kernels, const Kernel& kernel,
+             const Step& step, const Ids& ids, bool unique, int32_t* updated_ids) {
   const int64_t per_range = IdsPerTask(4 * step.width);
   const int64_t num_ranges = CeilDiv(ids.count, per_range);
   const int num_parts = unique ? 0 : PartCount(workers, ids.count, CeilDiv(num_ranges, 2));
-  StepTasks tasks(kernels, rule, step, ids, num_parts, updated_ids);
+  StepTasks tasks(kernels, kernel, step, ids, num_parts, updated_ids);
   ParallelFor(workers, num_parts + num_ranges, [&](int64_t task) {
     if (task < num_parts) return tasks.StepRepeated(static_cast<int>(task));
     const int64_t begin = (task - num_parts) * per_range;

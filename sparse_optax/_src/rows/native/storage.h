@@ -24,8 +24,15 @@ typename L::Bits Noise(uint32_t row_key, int64_t column) {
   return ((x ^ (x >> 15)) * 0x846ca68bu) >> 16;
 }
 
+// `x`, but infinite where the bits of its size reach `limit`.
+template <typename L>
+typename L::Floats InfiniteFrom(int32_t limit, typename L::Floats x) {
+  return (typename L::Ints(x) & 0x7fffffff) >= limit ? x * __builtin_inff() : x;
+}
+
 // `Round` gives a float that the type holds exactly, which `Store` requires.
-// It saturates, and is stochastic if there is a `row_key`.
+// It saturates, and is stochastic if there is a `row_key`. `Overflow` makes
+// infinite what a cast to the type would.
 template <Type kType, typename L>
 struct Storage;
 
@@ -34,6 +41,7 @@ struct Storage<Type::kFloat32, L> {
   using Floats = typename L::Floats;
 
   static Floats Load(const char* row, int64_t column) { return Read<Floats>(row + 4 * column); }
+  static Floats Overflow(Floats x) { return x; }
   static Floats Round(Floats x, const uint32_t*, int64_t) { return x; }
   static void Store(char* row, int64_t column, Floats x) { Write(row + 4 * column, x); }
 };
@@ -46,10 +54,11 @@ struct Storage<Type::kBfloat16, L> {
   static Floats Load(const char* row, int64_t column) {
     return Floats(L::Widen(Read<typename L::Halves>(row + 2 * column)) << 16);
   }
+  static Floats Overflow(Floats x) { return InfiniteFrom<L>(0x7f7f8000, x); }
   static Floats Round(Floats x, const uint32_t* row_key, int64_t column) {
     const Bits size = Bits(x) & 0x7fffffff;
     const Bits noise = row_key ? Noise<L>(*row_key, column) : 0x7fff + (size >> 16 & 1);
-    // Without noise, large values saturate, and infinities and NaN stay what they are.
+    // The largest values get no noise: they saturate, or stay infinite or NaN.
     const Bits can_grow = Bits(typename L::Ints(size) < 0x7f7f0000);
     return Floats((Bits(x) + (noise & can_grow)) & 0xffff0000);
   }
@@ -67,6 +76,7 @@ struct Storage<Type::kFloat16, L> {
   static Floats Load(const char* row, int64_t column) {
     return L::FromFloat16(Read<typename L::Halves>(row + 2 * column));
   }
+  static Floats Overflow(Floats x) { return InfiniteFrom<L>(0x477ff000, x); }  // 65520
   static Floats Round(Floats x, const uint32_t* row_key, int64_t column) {
     const Ints raw_size = Ints(x) & 0x7fffffff;
     const Ints size = Min(raw_size, Ints{} + 0x477fe000);  // 65504
@@ -123,19 +133,10 @@ class StoredRow {
   }
 
   template <typename L>
-  typename L::Floats Round(int64_t column, typename L::Floats x) const {
-    return Policy::template With<L>(
-        type_, [&](auto s) { return s.Round(x, stochastic_ ? &key_ : nullptr, column); });
-  }
-
-  template <typename L>
-  void StoreRounded(int64_t column, typename L::Floats x) const {
-    Policy::template With<L>(type_, [&](auto s) { s.Store(data_, column, x); });
-  }
-
-  template <typename L>
   void Store(int64_t column, typename L::Floats x) const {
-    StoreRounded<L>(column, Round<L>(column, x));
+    Policy::template With<L>(type_, [&](auto s) {
+      s.Store(data_, column, s.Round(x, stochastic_ ? &key_ : nullptr, column));
+    });
   }
 
  private:

@@ -5,20 +5,21 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from sparse_optax._src.autodiff import jaxprs, placement, values
-from sparse_optax._src.autodiff.interpreter import Interpreter, Rule
-from sparse_optax._src.autodiff.jaxprs import Aval, Eqn
-from sparse_optax._src.autodiff.rules import arithmetic
+from sparse_optax._src import dtypes, jax_internals
+from sparse_optax._src.autodiff import placement, values
+from sparse_optax._src.autodiff.interpreter import Evaluator, Interpreter
+from sparse_optax._src.autodiff.primitives import arithmetic
 from sparse_optax._src.autodiff.values import (
     Bags,
     Computed,
+    Narrowed,
     Repeated,
-    Rows,
+    Sparse,
     Table,
     Uniform,
     WideSum,
 )
-from sparse_optax._src.rows import rounding
+from sparse_optax._src.jax_internals import Aval, Eqn
 
 
 def _broadcast(interp: Interpreter, eqn: Eqn, operand: Any, *sizes: Any) -> Any:
@@ -31,7 +32,7 @@ def _broadcast(interp: Interpreter, eqn: Eqn, operand: Any, *sizes: Any) -> Any:
         if not before.ndim:
             return Uniform(after, values.dense(operand), None, interp.blamed(eqn))
         return None
-    if not rounding.is_float(after.dtype) or isinstance(operand, Rows | values.Patched):
+    if not dtypes.is_float(after.dtype) or isinstance(operand, Sparse | values.Patched):
         return None
     repeated = operand.axes if isinstance(operand, Repeated) else ()
     changing = {
@@ -39,15 +40,15 @@ def _broadcast(interp: Interpreter, eqn: Eqn, operand: Any, *sizes: Any) -> Any:
         for i, axis in enumerate(eqn.params["broadcast_dimensions"])
         if before.shape[i] != 1 and i not in repeated
     }
-    (array,) = jaxprs.bind(eqn, values.dense(operand))
+    (array,) = jax_internals.bind(eqn, values.dense(operand))
     return Repeated(array, frozenset(range(after.ndim)) - changing)
 
 
 def _empty(interp: Interpreter, eqn: Eqn) -> Uniform | None:
     aval = eqn.outvars[0].aval
-    if aval.ndim or not rounding.is_float(aval.dtype):
+    if aval.ndim or not dtypes.is_float(aval.dtype):
         return None
-    return Uniform(aval, jaxprs.bind(eqn)[0], is_junk=True)
+    return Uniform(aval, jax_internals.bind(eqn)[0], is_junk=True)
 
 
 def _loses_nothing(before: Aval, after: Aval) -> bool:
@@ -56,28 +57,27 @@ def _loses_nothing(before: Aval, after: Aval) -> bool:
 
 def _convert_uniform(eqn: Eqn, operand: Uniform) -> Uniform | None:
     before, after = eqn.invars[0].aval, eqn.outvars[0].aval
-    if before.dtype != after.dtype and not rounding.is_float(after.dtype):
+    if before.dtype != after.dtype and not dtypes.is_float(after.dtype):
         return None
     constant = (
         None if operand.constant is None else operand.constant.astype(after.dtype)
     )
     if not after.ndim:
-        return Uniform(after, jaxprs.bind(eqn, operand.scalar)[0], constant)
+        return Uniform(after, jax_internals.bind(eqn, operand.scalar)[0], constant)
     if constant is not None:
         return values.filled(after, constant, operand.origin)
     scalar = placement.sharded(operand.scalar, after)
     return Uniform(after, jnp.asarray(scalar, after.dtype), None, operand.origin)
 
 
-def _convert_rows(eqn: Eqn, rows: Rows) -> Rows:
+def _convert_rows(eqn: Eqn, rows: Sparse) -> Sparse:
     before, after = eqn.invars[0].aval, eqn.outvars[0].aval
     if before == after:
         return rows
-    if not _loses_nothing(before, after):  # the sums are rounded, not their terms
-        rows = dataclasses.replace(rows.coalesced(), altered=rows.known.rounded)
-    rows = rows.map(
-        lambda x: placement.like_rows_of(x, after).astype(after.dtype), after
-    )
+    if not _loses_nothing(before, after):  # cast the sums, not their terms
+        rows = rows.coalesced()
+    dtype = rows.values.dtype if before.dtype == after.dtype else after.dtype
+    rows = rows.map(lambda x: placement.like_rows_of(x, after).astype(dtype), after)
     return dataclasses.replace(rows, ids=placement.sharded(rows.ids, after))
 
 
@@ -87,13 +87,13 @@ def _convert(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
         return None
     if isinstance(operand, Uniform):
         return _convert_uniform(eqn, operand)
-    if not rounding.is_float(after.dtype):
+    if not dtypes.is_float(after.dtype):
         return None
     match operand:
-        case Rows():
+        case Sparse():
             return _convert_rows(eqn, operand)
         case Table(deferred=()) if before == after:
-            return Table(jaxprs.bind(eqn, operand.source)[0], operand.name)
+            return Table(jax_internals.bind(eqn, operand.source)[0], operand.name)
         case Table():
             return dataclasses.replace(operand, deferred=(*operand.deferred, eqn))
         case WideSum(table, update) if (
@@ -102,16 +102,19 @@ def _convert(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
             and _loses_nothing(after, before)
         ):
             return arithmetic.add_to_table(table, update)
+        case Narrowed():
+            (array,) = jax_internals.bind(eqn, operand.wide)
+            return Computed(array.astype(after.dtype), operand.origin, operand.leak)
         case Bags() if not _loses_nothing(before, after):
             return None
         case Bags() | Computed() | Repeated():
             return dataclasses.replace(
-                operand, array=jaxprs.bind(eqn, operand.array)[0]
+                operand, array=jax_internals.bind(eqn, operand.array)[0]
             )
     return None
 
 
-RULES: dict[str, Rule] = {
+EVALUATORS: dict[str, Evaluator] = {
     "broadcast_in_dim": _broadcast,
     "empty2": _empty,
     **dict.fromkeys(

@@ -7,15 +7,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from sparse_optax._src.autodiff import boundaries, jaxprs, placement, values
+from sparse_optax._src import jax_internals, jaxprs
+from sparse_optax._src.autodiff import boundaries, placement, values
 from sparse_optax._src.autodiff.boundaries import Exit
+from sparse_optax._src.autodiff.forms import Parts
 from sparse_optax._src.autodiff.interpreter import Interpreter
-from sparse_optax._src.autodiff.jaxprs import Eqn
-from sparse_optax._src.autodiff.values import Rows, Table
-from sparse_optax._src.rows import shards, xla
+from sparse_optax._src.autodiff.values import Sparse, Table
+from sparse_optax._src.entries import Known
+from sparse_optax._src.jax_internals import Eqn
+from sparse_optax._src.rows import shards
+from sparse_optax._src.rows.arrays import per_entry
 
 
-def _with_common_ids(rows: Rows, axes: tuple[str, ...]) -> Rows:
+def _with_common_ids(rows: Sparse, axes: tuple[str, ...]) -> Sparse:
     """Lines up the entries of devices that hold different columns of the same rows."""
     if not axes:
         return rows
@@ -23,27 +27,36 @@ def _with_common_ids(rows: Rows, axes: tuple[str, ...]) -> Rows:
     count = jax.lax.axis_size(axes)
     is_own = jnp.repeat(jnp.arange(count), rows.ids.size) == jax.lax.axis_index(axes)
     entries = jnp.concatenate([rows.values] * count)
-    entries = jnp.where(xla.per_entry(is_own, entries), entries, 0)
-    return Rows(rows.aval, ids, entries, values.inherited(rows), rows.known.rounded)
+    entries = jnp.where(per_entry(is_own, entries), entries, 0)
+    return values.derived([rows], rows.aval, ids, entries)
+
+
+def _on_all_devices(stamp: jax.Array | None) -> jax.Array | None:
+    axes = () if stamp is None else tuple(sorted(shards.varying_axes(stamp)))
+    return jax.lax.pmax(stamp, axes) if axes else stamp
 
 
 def _psum(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
     """The sum of sparse arrays over devices is the list of all their entries."""
     axes = eqn.params["axes"]
-    if len(operands) != 1 or not isinstance(rows := operands[0], Rows):
+    if len(operands) != 1 or not isinstance(rows := operands[0], Sparse):
         return None
     if eqn.params.get("axis_index_groups") or any(isinstance(a, int) for a in axes):
         return None
 
     join = functools.partial(shards.gather_from_all, axis_name=tuple(axes))
     joined = rows.map(join, eqn.outvars[0].aval)
-    known = dataclasses.replace(joined.known, unique=False)
-    total = Rows(joined.aval, join(rows.ids), joined.values, known, known.rounded)
+    total = dataclasses.replace(
+        joined,
+        ids=join(rows.ids),
+        known=Known(pooled=joined.known.pooled),
+        stamp=_on_all_devices(rows.stamp),
+    )
     return [total] if eqn.primitive.multiple_results else total
 
 
 def _shard_map(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | None:
-    params, (body, _) = eqn.params, jaxprs.open_up(eqn.params["jaxpr"])
+    params, (body, _) = eqn.params, jax_internals.open_up(eqn.params["jaxpr"])
     if not interp.has_work_in(eqn):
         return None
     pairs = zip([*eqn.invars, *eqn.outvars], [*body.invars, *body.outvars], strict=True)
@@ -51,9 +64,9 @@ def _shard_map(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | Non
     inner = dataclasses.replace(interp, table_shapes=interp.table_shapes | local)
     exits = boundaries.exits(interp, eqn)
 
-    def send(exit: Exit, spec: jax.P, value: Any) -> tuple:
-        if not isinstance(value, Rows) or not interp.may_be_sparse(exit.aval):
-            return exit.send_array(value), None, None
+    def send(exit: Exit, spec: jax.P, value: Any) -> Parts:
+        if not isinstance(value, Sparse) or not interp.may_be_sparse(exit.aval):
+            return Parts(exit.send_array(value))
         row_axes = placement.axis_names(*spec.partitions[:1])
         column_axes = placement.axis_names(*spec.partitions[1:])
         if params["check_vma"]:
@@ -65,16 +78,16 @@ def _shard_map(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | Non
         if row_axes:
             first = jax.lax.axis_index(row_axes) * value.aval.shape[0]
             ids = jnp.where(ids >= 0, ids + first, -1)
-        return None, ids, value.values
+        return Parts(value.values, ids, stamp=_on_all_devices(value.stamp))
 
-    def receive(exit: Exit, result: tuple) -> Any:
-        array, ids, entries = result
-        if ids is None:
-            return exit.receive_array(array)
-        ids = placement.sharded(ids, exit.aval)
-        return exit.receive_rows(ids, placement.like_rows_of(entries, exit.aval))
+    def receive(exit: Exit, result: Parts) -> Any:
+        if result.ids is None:
+            return exit.receive_array(result.values)
+        ids = placement.sharded(result.ids, exit.aval)
+        rows = placement.like_rows_of(result.values, exit.aval)
+        return exit.receive_rows(result._replace(ids=ids, values=rows))
 
-    def per_shard(*arrays: Any) -> list[tuple]:
+    def per_shard(*arrays: Any) -> list[Parts]:
         inputs = [
             Table(array, x.name) if isinstance(x, Table) else array
             for x, array in zip(operands, arrays, strict=True)
@@ -85,11 +98,14 @@ def _shard_map(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | Non
         per_shard,
         mesh=params["mesh"],
         in_specs=tuple(params["in_specs"]),
-        out_specs=[(s, jax.P(*s.partitions[:1]), s) for s in params["out_specs"]],
+        out_specs=[
+            Parts(s, jax.P(*s.partitions[:1]), stamp=jax.P())
+            for s in params["out_specs"]
+        ],
         axis_names=jaxprs.manual_axes(eqn),
         check_vma=params["check_vma"],
     )(*boundaries.arrays(interp, eqn, operands))
     return list(map(receive, exits, results))
 
 
-RULES = {"psum": _psum, "psum_invariant": _psum, "shard_map": _shard_map}
+EVALUATORS = {"psum": _psum, "psum_invariant": _psum, "shard_map": _shard_map}

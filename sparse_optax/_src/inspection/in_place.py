@@ -8,11 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from sparse_optax._src import jaxprs
-from sparse_optax._src.pipeline import hlo
+from sparse_optax._src import jax_internals, jaxprs
+from sparse_optax._src.inspection import hlo
 from sparse_optax._src.rows import dispatch
 
 _COLLECTIVES = ("all-", "collective-", "reduce-scatter")
+_OLD_JAX = (
+    "it is converted whole. Cast rows rather than tables. If the step has no such "
+    "cast: before JAX 0.12, XLA cannot write bfloat16 rows in place on the CPU, so "
+    "upgrade JAX, or build the native kernels."
+)
 
 
 def assert_in_place(jitted_fn: Any, *args: Any, **kwargs: Any) -> None:
@@ -91,6 +96,8 @@ def assert_in_place(jitted_fn: Any, *args: Any, **kwargs: Any) -> None:
         subject = f"{names}, of shape {candidates[0][1].shape}"
         is_resharded = any(name in resharded for name, _ in candidates)
         cause = _cause(instruction, is_undonated, is_resharded)
+        if _is_bfloat16_on_old_jax(instruction, candidates[0][1].dtype):
+            cause = _OLD_JAX
         if subject not in faults or instruction.opcode.startswith(_COLLECTIVES):
             faults[subject] = cause
     if faults:
@@ -108,6 +115,15 @@ def _shapes_used_by_row(jaxpr: Any) -> Iterator[hlo.Shape]:
             tables, num_ids = operands[:1], 1
         if tables and jnp.issubdtype(tables[0].dtype, jnp.floating):
             yield from (x.shape for x in tables if x.shape and x.shape[0] > num_ids)
+
+
+def _is_bfloat16_on_old_jax(instruction: hlo.Instruction, dtype: Any) -> bool:
+    return (
+        instruction.opcode.endswith("convert")
+        and dtype == jnp.bfloat16
+        and jax.default_backend() == "cpu"
+        and not jax_internals.CPU_WRITES_BFLOAT16_IN_PLACE
+    )
 
 
 def _cause(instruction: hlo.Instruction, is_undonated: bool, is_resharded: bool) -> str:

@@ -6,11 +6,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from sparse_optax._src.autodiff import placement, values
+from sparse_optax._src import dtypes, jax_internals
+from sparse_optax._src.autodiff import placement
 from sparse_optax._src.autodiff.interpreter import Interpreter
-from sparse_optax._src.autodiff.jaxprs import Eqn
-from sparse_optax._src.autodiff.values import Bags, Patched, Rows
-from sparse_optax._src.rows import rounding
+from sparse_optax._src.autodiff.values import Bags, Patched, Sparse
+from sparse_optax._src.jax_internals import Eqn
+from sparse_optax._src.rows.arrays import listed_only
 
 # For each primitive: its function, how two results combine, and its identity.
 _EXTREMES: dict[str, tuple] = {
@@ -29,10 +30,10 @@ def _sum(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
         sums = operand.pool()
         if sums.dtype.itemsize >= result.dtype.itemsize:
             return placement.like(sums.astype(result.dtype), result)
-    if not isinstance(operand, Rows | Patched) or 0 not in axes:
+    if not isinstance(operand, Sparse | Patched) or 0 not in axes:
         return None
-    rows = operand if isinstance(operand, Rows) else operand.patches
-    total = rounding.widen(values.listed_only(rows.ids, rows.values)).sum(axes)
+    rows = operand if isinstance(operand, Sparse) else operand.patches
+    total = dtypes.widen(listed_only(rows.ids, rows.values)).sum(axes)
     if isinstance(operand, Patched):
         per_row = math.prod(rows.aval.shape[axis] for axis in axes if axis)
         unlisted = (rows.aval.shape[0] - (rows.ids >= 0).sum()).astype(total.dtype)
@@ -43,18 +44,20 @@ def _sum(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
 
 def _extreme(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
     axes, result = tuple(eqn.params["axes"]), eqn.outvars[0].aval
-    if not isinstance(operand, Rows | Patched) or 0 not in axes:
+    if not isinstance(operand, Sparse | Patched) or 0 not in axes:
         return None
-    if isinstance(operand, Rows):
+    if isinstance(operand, Sparse):
         operand = Patched(operand.coalesced(), np.zeros((), result.dtype), eqn)
     reduce, combine, identity = _EXTREMES[eqn.primitive.name]
     if isinstance(identity, bool) != (result.dtype == bool):
         return None
-    rows = operand.patches.padded(max(operand.patches.ids.size, 1))
-    listed = reduce(values.listed_only(rows.ids, rows.values, identity), axes)
+    rows = operand.patches.padded(
+        jax_internals.larger_size(operand.patches.ids.size, 1)
+    )
+    listed = reduce(listed_only(rows.ids, rows.values, identity), axes)
     lists_all = (rows.ids >= 0).sum() == rows.aval.shape[0]
     extreme = jnp.where(lists_all, listed, combine(listed, operand.constant))
-    return placement.like(extreme, result)
+    return placement.like(extreme.astype(result.dtype), result)
 
 
-RULES = {"reduce_sum": _sum, **dict.fromkeys(_EXTREMES, _extreme)}
+EVALUATORS = {"reduce_sum": _sum, **dict.fromkeys(_EXTREMES, _extreme)}

@@ -9,19 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparse_optax._src import sparse_grad
-from sparse_optax._src.autodiff import jaxprs, placement, values
-from sparse_optax._src.autodiff.interpreter import Interpreter, Rule
-from sparse_optax._src.autodiff.jaxprs import Aval, Eqn
+from sparse_optax._src import dtypes, jax_internals
+from sparse_optax._src.autodiff import placement, values
+from sparse_optax._src.autodiff.interpreter import Evaluator, Interpreter
 from sparse_optax._src.autodiff.values import (
     Computed,
+    Narrowed,
     Patched,
-    Rows,
+    Sparse,
     Table,
     Uniform,
     WideSum,
 )
-from sparse_optax._src.rows import ops, rounding
+from sparse_optax._src.jax_internals import Aval, Eqn
+from sparse_optax._src.rows.arrays import listed_only
 
 # What each primitive makes of the rows that are not listed.
 _ON_CONSTANTS: dict[str, Callable] = {
@@ -56,62 +57,76 @@ _ON_CONSTANTS: dict[str, Callable] = {
 
 
 def add(interp: Interpreter, eqn: Eqn, left: Any, right: Any) -> Any:
-    """`left + right`, one of which is `Rows`, with the type of `eqn`'s result."""
+    """`left + right`, one of which is `Sparse`, with the type of `eqn`'s result."""
     aval = eqn.outvars[0].aval
-    other, rows = (left, right) if isinstance(right, Rows) else (right, left)
+    other, rows = (left, right) if isinstance(right, Sparse) else (right, left)
     if values.is_zero(other):
         return rows
-    if isinstance(other, Rows):
+    if isinstance(other, Sparse):
         return concatenate(aval, left, right)
     if isinstance(other, Table):
-        if rows.altered:
-            _refuse_rounded(rows)
         if len(other.deferred) == len(other.casts) == 1:
             return WideSum(other, rows)
         return add_to_table(Table(other.dense(), other.name), rows)
 
     array = values.dense(other)
-    if array is rows.known.table:
+    if array is rows.known.table:  # a table that the step computed: no warning
         return interp.computed(array + rows.as_sparse_grad(), aval, eqn)
-    _refuse_rounded(rows)
     leak = interp.leak_of(other, eqn) or interp.new_leak(
         rows, getattr(other, "origin", None) or interp.blamed(eqn)
     )
     if jnp.shape(array) != aval.shape:
         return Computed(array + rows.dense(), leak.origin, leak)
-    total = ops.add(array, rows.ids, rows.values, unique=rows.known.unique)
+    total = jnp.asarray(array) + rows.as_sparse_grad()
     return Computed(placement.like(total, aval), leak.origin, leak)
 
 
-def add_to_table(table: Table, update: Rows) -> Table:
+def add_to_table(table: Table, update: Sparse) -> Table:
     """Adds `update` to the stored array, in place and in the stored dtype."""
     return Table(table.source + update.as_sparse_grad(), table.name)
 
 
-def concatenate(aval: Aval, *terms: Rows) -> Rows:
+def concatenate(aval: Aval, *terms: Sparse) -> Sparse:
     """The sum of `terms`."""
     ids = jnp.concatenate([rows.ids for rows in terms])
     entries = jnp.concatenate([rows.values for rows in terms])
-    known = values.inherited(*terms)
-    return Rows(aval, ids, entries, known, altered=known.rounded)
+    return values.derived(terms, aval, ids, entries)
 
 
-def _refuse_rounded(update: Rows) -> None:
-    where = "sparsify: the input of a stock stage that follows our optimizer"
-    if update.known.rounded:
-        sparse_grad.check_not_rounded(update.as_sparse_grad(), where)
+def _with_its_stamp(update: Computed, table: Table, aval: Aval) -> Any:
+    """An update that has turned dense, with all its rows listed if it had a stamp."""
+    leak = update.leak
+    if not leak or leak.rows.stamp is None or not dtypes.has_16_bits(table.source):
+        return update
+    if leak.has_left_body:
+        raise ValueError(
+            f"sparsify: the update of {table.name}, which is {table.source.dtype}, "
+            "turns dense inside a branch or a loop, after a sparse_optax stage. It "
+            "could not be stored as that stage asks. List the stages in "
+            "sparse_optax.chain."
+        )
+    ids = placement.sharded(jnp.arange(aval.shape[0], dtype=jnp.int32), aval)
+    rows = placement.like_rows_of(update.array, aval)
+    return values.derived([leak.rows], aval, ids, rows, unique=True)
 
 
 def _add_or_subtract(interp: Interpreter, eqn: Eqn, left: Any, right: Any) -> Any:
-    is_sparse = isinstance(left, Rows), isinstance(right, Rows)
+    def as_update(value: Any, other: Any) -> Any:
+        if not isinstance(other, Table):
+            return value
+        if isinstance(value, Patched):
+            value = Computed(value.dense(), value.origin, interp.leak_of(value, eqn))
+        if not (isinstance(value, Computed) and value.leak):
+            return value
+        value.leak.table_name = value.leak.table_name or other.name
+        return _with_its_stamp(value, other, eqn.outvars[0].aval)
+
+    left, right = as_update(left, right), as_update(right, left)
+    is_sparse = isinstance(left, Sparse), isinstance(right, Sparse)
     if not any(is_sparse):
-        for table, update in (left, right), (right, left):
-            if isinstance(table, Table) and (leak := getattr(update, "leak", None)):
-                _refuse_rounded(leak.rows)
-                leak.table_name = leak.table_name or table.name
         return _elementwise(interp, eqn, left, right)
 
-    # Terms that list the same rows need no longer a list.
+    # With the very same ids, the values can be added instead of concatenated.
     if all(is_sparse) and left.known.unique and left.ids is right.ids:
         return _elementwise(interp, eqn, left, right)
     other = right if is_sparse[0] else left
@@ -126,12 +141,12 @@ def _add_or_subtract(interp: Interpreter, eqn: Eqn, left: Any, right: Any) -> An
     return add(interp, eqn, left, right)
 
 
-def _scaled(rows: Rows, scale: Callable, aval: Aval) -> Rows:
+def _scaled(rows: Sparse, scale: Callable, aval: Aval) -> Sparse:
     rows = rows.coalesced_if_free().map(scale, aval)
     entries = rows.values
     if rows.known.unique:  # which promises zeros in the padding, even times NaN
-        entries = values.listed_only(rows.ids, entries)
-    return dataclasses.replace(rows, values=entries, altered=rows.known.rounded)
+        entries = listed_only(rows.ids, entries)
+    return dataclasses.replace(rows, values=entries)
 
 
 def _scale(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
@@ -140,9 +155,15 @@ def _scale(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
     scalars = [_scalar(x, v.aval) for x, v in zip(operands, eqn.invars, strict=True)]
     for i, rows in enumerate(operands[:1] if eqn.primitive.name == "div" else operands):
         others = scalars[:i] + scalars[i + 1 :]
-        if isinstance(rows, Rows) and all(x is not None for x in others):
+        if isinstance(rows, Sparse) and all(x is not None for x in others):
             if not interp.may_be_sparse(aval):
                 return None
+            if others and not rows.is_gradient:
+                break
+            if others and rows.values.dtype == jnp.float16:
+                rows = (
+                    rows.coalesced()
+                )  # each repeat could vanish where the sum does not
             return _scaled(rows, functools.partial(_bind_at, eqn, others, i), aval)
     return _elementwise(interp, eqn, *operands)
 
@@ -154,8 +175,14 @@ def _bind_at(eqn: Eqn, others: list, position: int, entries: jax.Array) -> jax.A
 
 def _bind_on_entries(eqn: Eqn, operands: Sequence[Any], shape: tuple) -> jax.Array:
     aval = eqn.outvars[0].aval
-    whole = (jnp.broadcast_to(x, shape) for x in operands)
-    return jaxprs.bind(eqn, *(placement.like_rows_of(x, aval) for x in whole))[0]
+    whole = _in_one_dtype([jnp.broadcast_to(x, shape) for x in operands])
+    return jax_internals.bind(eqn, *(placement.like_rows_of(x, aval) for x in whole))[0]
+
+
+def _in_one_dtype(arrays: list[Any]) -> list[Any]:
+    """Widens the 16-bit operands of an equation if others are kept wide."""
+    has_wide = any(x.dtype == jnp.float32 for x in arrays)
+    return list(map(dtypes.widen, arrays)) if has_wide else arrays
 
 
 def _scalar(value: Any, aval: Aval) -> Any:
@@ -167,7 +194,7 @@ def _scalar(value: Any, aval: Aval) -> Any:
 
 def _unlisted(value: Any, aval: Aval) -> Any:
     """What `value` holds in the rows that are not listed, or None if unknown."""
-    if isinstance(value, Rows):
+    if isinstance(value, Sparse):
         return np.zeros((), aval.dtype)
     return value.constant if isinstance(value, Uniform | Patched) else None
 
@@ -184,38 +211,52 @@ def _unlisted_result(eqn: Eqn, operands: Sequence[Any]) -> Any:
         return np.asarray(_ON_CONSTANTS[name](*known, *exponent)).astype(dtype)
 
 
-def _aligned(operands: Sequence[Any]) -> list[Rows] | None:
+def _aligned(operands: Sequence[Any]) -> list[Sparse] | None:
     """`operands` without repeats, over one list of ids. None if there is none."""
-    terms = [x.coalesced() if isinstance(x, Rows) else x.patches for x in operands]
+    terms = [x.coalesced() if isinstance(x, Sparse) else x.patches for x in operands]
     if all(rows.ids is terms[0].ids for rows in terms):
         return terms
     if any(isinstance(x, Patched) for x in operands):
         return None
 
-    def over_all_ids(kept: Rows) -> Rows:
+    def over_all_ids(kept: Sparse) -> Sparse:
         parts = [r if r is kept else r.map(jnp.zeros_like, r.aval) for r in terms]
-        merged = concatenate(kept.aval, *parts).coalesced()
-        return dataclasses.replace(merged, altered=kept.altered)
+        return concatenate(kept.aval, *parts).coalesced()
 
     return [over_all_ids(rows) for rows in terms]
 
 
+def _on_narrowed(interp: Interpreter, eqn: Eqn, operands: Sequence[Any]) -> Any:
+    """Computes in float32. A sum is cast down at once, as it may be a new parameter."""
+    aval = eqn.outvars[0].aval
+    if not dtypes.is_16_bit(aval.dtype):
+        return None
+    leak = next(filter(None, [interp.leak_of(x, eqn) for x in operands]), None)
+    arrays = [x.wide if isinstance(x, Narrowed) else values.dense(x) for x in operands]
+    (wide,) = jax_internals.bind(eqn, *_in_one_dtype(list(map(jnp.asarray, arrays))))
+    result = wide.astype(aval.dtype), interp.blamed(eqn), leak
+    is_sum = eqn.primitive.name in ("add", "add_any", "sub")
+    return Computed(*result) if is_sum else Narrowed(*result, wide)
+
+
 def _elementwise(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
     aval = eqn.outvars[0].aval
-    if not (rounding.is_float(aval.dtype) or aval.dtype == bool):
+    if any(isinstance(x, Narrowed) for x in operands):
+        return _on_narrowed(interp, eqn, operands)
+    if not (dtypes.is_float(aval.dtype) or aval.dtype == bool):
         return None
     if aval.ndim and not (interp.has_table_shape(aval) and placement.is_plain(aval)):
         return None
     scalars = [_scalar(x, v.aval) for x, v in zip(operands, eqn.invars, strict=True)]
     arrays = [x for x, scalar in zip(operands, scalars, strict=True) if scalar is None]
-    if not all(isinstance(x, Rows | Patched) for x in arrays):
+    if not all(isinstance(x, Sparse | Patched) for x in arrays):
         return None
     if not arrays and any(getattr(x, "constant", None) is None for x in operands):
         return None
     if (constant := _unlisted_result(eqn, operands)) is None:
         return None
     if not aval.ndim:
-        return Uniform(aval, jaxprs.bind(eqn, *scalars)[0], constant)
+        return Uniform(aval, jax_internals.bind(eqn, *scalars)[0], constant)
     if not arrays:
         return values.filled(aval, constant, interp.blamed(eqn))
     if (terms := _aligned(arrays)) is None:
@@ -224,27 +265,24 @@ def _elementwise(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
     ids, listed = terms[0].ids, (rows.values for rows in terms)
     inputs = [next(listed) if scalar is None else scalar for scalar in scalars]
     entries = _bind_on_entries(eqn, inputs, terms[0].values.shape)
-    known = values.inherited(*terms, unique=True)
-    only_selects = eqn.primitive.name == "select_n"
-    altered = any(rows.altered for rows in terms) if only_selects else known.rounded
-    rows = Rows(aval, ids, values.listed_only(ids, entries), known, altered)
+    rows = values.derived(terms, aval, ids, listed_only(ids, entries), unique=True)
     if constant == 0 and aval.dtype != bool:
         return rows
     origins = (x.origin for x in operands if getattr(x, "origin", None))
     return Patched(rows, constant, next(origins, interp.blamed(eqn)))
 
 
-def _unless_broadcasting(rule: Rule) -> Rule:
-    """Axes of length 1 stretch, which would give `Rows` more rows or columns."""
+def _unless_broadcasting(evaluator: Evaluator) -> Evaluator:
+    """Axes of length 1 stretch, which would give `Sparse` more rows or columns."""
 
-    def checked_rule(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
+    def checked_evaluator(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
         shapes = {var.aval.shape for var in eqn.invars} - {()}
-        return rule(interp, eqn, *operands) if len(shapes) <= 1 else None
+        return evaluator(interp, eqn, *operands) if len(shapes) <= 1 else None
 
-    return checked_rule
+    return checked_evaluator
 
 
-RULES = {
+EVALUATORS = {
     **dict.fromkeys(_ON_CONSTANTS, _unless_broadcasting(_elementwise)),
     **dict.fromkeys(("add", "add_any", "sub"), _unless_broadcasting(_add_or_subtract)),
     **dict.fromkeys(("mul", "div", "neg"), _unless_broadcasting(_scale)),

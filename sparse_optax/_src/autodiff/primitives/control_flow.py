@@ -8,33 +8,35 @@ from typing import Any
 
 import jax
 
+from sparse_optax._src import jax_internals, jaxprs
 from sparse_optax._src.autodiff import (
     boundaries,
-    jaxprs,
-    placement,
+    forms,
     uses,
     values,
 )
 from sparse_optax._src.autodiff.boundaries import Exit
+from sparse_optax._src.autodiff.forms import Form, Parts
 from sparse_optax._src.autodiff.interpreter import Interpreter
-from sparse_optax._src.autodiff.jaxprs import Eqn, Jaxpr
-from sparse_optax._src.autodiff.rules import arithmetic
+from sparse_optax._src.autodiff.primitives import arithmetic
 from sparse_optax._src.autodiff.values import (
     Bags,
     Computed,
+    Narrowed,
     Repeated,
-    Rows,
+    Sparse,
     Table,
     Uniform,
 )
+from sparse_optax._src.jax_internals import Eqn, Jaxpr
 from sparse_optax._src.rows import shards
 
 
 def _call(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | None:
-    if not interp.has_work_in(eqn):
+    if not (any(isinstance(x, Narrowed) for x in operands) or interp.has_work_in(eqn)):
         return None
     body = jaxprs.called_jaxpr(eqn)
-    if jaxprs.is_from_jax(body):
+    if jax_internals.is_from_jax(body):
         interp = dataclasses.replace(interp, caller=interp.blamed(eqn))
     results = interp.run(body, *_constrained(operands, eqn.params.get("in_shardings")))
     return _constrained(results, eqn.params.get("out_shardings"))
@@ -78,22 +80,28 @@ def _checkpoint(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | No
 
 
 def _is_sparse(value: Any) -> bool:
-    return isinstance(value, Rows) or values.is_zero(value)
+    return isinstance(value, Sparse) or values.is_zero(value)
+
+
+def _as_sparse(value: Any, exit: Exit) -> Sparse:
+    return value if isinstance(value, Sparse) else values.no_rows(exit.aval)
 
 
 def _common_result(
     exit: Exit, results: Sequence[Any], operands: Sequence[Any]
-) -> int | Table | Uniform | None:
+) -> Form | Table | Uniform | None:
     """What one result of a `cond` is, given what each branch makes it.
 
-    That is a value which need not pass through, a number of entries, or None.
+    That is a value which is known without running it, the form of a sparse result,
+    or None for a dense one.
     """
     if not exit.interp.may_be_sparse(exit.aval):
         return None
     if all(map(values.is_zero, results)):
         return values.filled(exit.aval, 0)
     if all(map(_is_sparse, results)):
-        return max(x.ids.size for x in results if isinstance(x, Rows))
+        found = (forms.form_of(_as_sparse(x, exit), exit.aval) for x in results)
+        return functools.reduce(forms.covering, found)
     # A table that a branch saves for the backward pass would be copied.
     first, *others = [x for x in results if not getattr(x, "is_junk", False)] or [None]
     is_table = isinstance(first, Table) and any(first is x for x in operands)
@@ -116,18 +124,15 @@ def _cond(interp: Interpreter, eqn: Eqn, index: Any, *operands: Any) -> Any:
         jax.eval_shape(survey)
 
     def send(exit: Exit, kind: Any, value: Any) -> Any:
-        if not isinstance(kind, int):
+        if not isinstance(kind, Form):
             return exit.send_array(value) if kind is None else None
-        is_rows = isinstance(value, Rows)
-        rows = value.padded(kind) if is_rows else values.no_rows(exit.aval, kind)
-        exit.send_rows(rows)
-        ids = shards.vary(rows.ids, exit.aval.manual_axis_type.varying)
-        return ids, placement.like_rows_of(rows.values, exit.aval)
+        exit.send_rows(rows := _as_sparse(value, exit))
+        return forms.take_apart(rows, exit.aval, kind)
 
     def receive(exit: Exit, kind: Any, result: Any) -> Any:
-        if not isinstance(kind, int):
+        if not isinstance(kind, Form):
             return exit.receive_array(result) if kind is None else kind
-        return exit.receive_rows(*result, keeps_unique=True)
+        return exit.receive_rows(result, unique=kind.unique)
 
     def run(branch: Jaxpr) -> list[Any]:
         return list(map(send, exits, kinds, interp.run(branch, *operands)))
@@ -168,8 +173,8 @@ def _run_scan(
 ) -> list[Any]:
     """Runs `eqn` with the carries in `sums` stacked.
 
-    Those whose terms turn out to be dense are removed from `sums`, and then the
-    results are void.
+    Those whose terms turn out to be dense are removed from `sums`. The results
+    are then wrong, and the caller must run it again.
     """
     num_consts, num_carries = jaxprs.scan_arity(eqn)
     consts, rest = operands[:num_consts], operands[num_consts:]
@@ -187,9 +192,9 @@ def _run_scan(
         results = interp.run(eqn.params["jaxpr"], *consts, *inputs, *slices)
         terms = {}
         for i in stacked:
-            if isinstance(rows := results[i], Rows):
+            if isinstance(rows := results[i], Sparse):
                 exits[i].send_rows(rows)
-                terms[i] = rows.ids, rows.values, rows.known.pooled
+                terms[i] = Parts(rows.values, rows.ids, rows.known.pooled), rows.stamp
             elif not values.is_zero(rows):
                 sums.discard(i)
         carry = {i: exits[i].send_array(results[i]) for i in carried}
@@ -208,10 +213,13 @@ def _run_scan(
             return exits[i].receive_array(carry[i])
         if i not in terms:
             return initial[i]
-        ids, entries, pooled = jax.tree.map(
-            lambda x: jax.lax.collapse(x, 0, 2), terms[i]
+        stacks, stamps = terms[i]
+        parts = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), stacks)._replace(
+            stamp=None if stamps is None else stamps.max(initial=0)
         )
-        rows = exits[i].receive_rows(ids, entries, pooled=pooled if ids.size else None)
+        rows = exits[i].receive_rows(
+            parts._replace(pooled=None) if parts.ids.size == 0 else parts
+        )
         if values.is_zero(initial[i]):
             return rows
         return arithmetic.concatenate(rows.aval, initial[i], rows)
@@ -244,7 +252,7 @@ def _while(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | None:
     return list(map(Exit.receive_array, exits, final))
 
 
-RULES = {
+EVALUATORS = {
     **dict.fromkeys(jaxprs.CALLS, _call),
     **dict.fromkeys(jaxprs.CHECKPOINTS, _checkpoint),
     "cond": _cond,

@@ -65,9 +65,6 @@ def whole_writes(
             return None
         if instruction.callee:
             body = computations[instruction.callee]
-            # On the CPU, a bfloat16 slice update has casts that are never run.
-            if any(i.opcode == "dynamic-update-slice" for i in body):
-                body = [i for i in body if i.opcode != "convert"]
             return next(filter(None, map(culprit, reversed(body))), None)
         is_aliased = "output_to_operand_aliasing" in instruction.details
         return None if instruction.opcode in _IN_PLACE or is_aliased else instruction

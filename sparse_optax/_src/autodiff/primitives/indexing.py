@@ -9,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import GatherScatterMode as Mode
 
+from sparse_optax._src import dtypes, jax_internals, jaxprs
 from sparse_optax._src import ids as ids_lib
-from sparse_optax._src.autodiff import jaxprs, placement, values
-from sparse_optax._src.autodiff.interpreter import Interpreter, Rule, Shape
-from sparse_optax._src.autodiff.jaxprs import Aval, Eqn, Jaxpr
-from sparse_optax._src.autodiff.rules import arithmetic
-from sparse_optax._src.autodiff.values import Bags, Repeated, Rows, Table
-from sparse_optax._src.jaxprs import equations
-from sparse_optax._src.rows import ops, rounding, shards, xla
-from sparse_optax._src.sparse_grad import Known
+from sparse_optax._src.autodiff import placement, values
+from sparse_optax._src.autodiff.interpreter import Evaluator, Interpreter, Shape
+from sparse_optax._src.autodiff.primitives import arithmetic
+from sparse_optax._src.autodiff.values import Bags, Repeated, Sparse, Table
+from sparse_optax._src.entries import Known
+from sparse_optax._src.jax_internals import Aval, Eqn, Jaxpr
+from sparse_optax._src.rows import ops, shards
+from sparse_optax._src.rows.arrays import listed_only, per_entry
 
 _MODES = (Mode.CLIP, Mode.FILL_OR_DROP, Mode.PROMISE_IN_BOUNDS)
 
@@ -25,19 +26,20 @@ _MODES = (Mode.CLIP, Mode.FILL_OR_DROP, Mode.PROMISE_IN_BOUNDS)
 def written_shapes(jaxpr: Jaxpr) -> set[Shape]:
     """The shapes of the arrays in `jaxpr` that may be the gradient of a lookup."""
     shapes = set()
-    for eqn in equations(jaxpr):
+    for eqn in jaxprs.equations(jaxpr):
         if _writes_rows(eqn):
             shapes.add(eqn.outvars[0].aval.shape)
         elif eqn.primitive.name == "shard_map":
             local = written_shapes(eqn.params["jaxpr"])
-            body, _ = jaxprs.open_up(eqn.params["jaxpr"])
+            body, _ = jax_internals.open_up(eqn.params["jaxpr"])
             pairs = zip(body.outvars, eqn.outvars, strict=True)
             shapes |= {out.aval.shape for v, out in pairs if v.aval.shape in local}
     return shapes
 
 
 def _is_one_row(window: Sequence[int], table: Aval) -> bool:
-    fits = table.ndim and table.size and table.shape[0] <= ids_lib.MAX_ROWS
+    has_rows = table.ndim and isinstance(table.shape[0], int) and table.size != 0
+    fits = has_rows and table.shape[0] <= ids_lib.MAX_ROWS
     return bool(fits) and tuple(window) == (1, *table.shape[1:])
 
 
@@ -110,31 +112,43 @@ def _scatter_add(
     ):
         outer -= 1
     pooled = None
-    if (bags := math.prod(entries.shape[:outer])) < ids.size:
+    if ids.size != 0 and (bags := math.prod(entries.shape[:outer])) != ids.size:
         firsts = (slice(None),) * outer + (slice(1),) * (len(id_axes) - outer)
         pooled = flat(shards.replicate_leading(entries, len(id_axes))[firsts], bags)
-    rows = Rows(aval, ids, flat(entries, ids.size), Known(pooled=pooled))
+    rows = Sparse(
+        aval,
+        ids,
+        flat(entries, ids.size),
+        Known(pooled=pooled),
+        is_gradient=interp.is_backward,
+    )
     return arithmetic.add(interp, eqn, operand, rows)
 
 
-def _one_row(aval: Aval, start: Any, row: Any) -> Rows:
+def _one_row(interp: Interpreter, aval: Aval, start: Any, row: Any) -> Sparse:
     row = placement.like_rows_of(jnp.asarray(values.dense(row)), aval)
-    return Rows(aval, _single_id(start, aval), row, Known(unique=True))
+    return Sparse(
+        aval,
+        _single_id(start, aval),
+        row,
+        Known(unique=True),
+        is_gradient=interp.is_backward,
+    )
 
 
 def _dynamic_update_slice(
     interp: Interpreter, eqn: Eqn, operand: Any, row: Any, *starts: Any
-) -> Rows | None:
+) -> Sparse | None:
     aval = eqn.outvars[0].aval
     if interp.may_be_sparse(aval) and _writes_rows(eqn) and values.is_zero(operand):
-        return _one_row(aval, starts[0], row)
+        return _one_row(interp, aval, starts[0], row)
     return None
 
 
-def _pad(interp: Interpreter, eqn: Eqn, row: Any, padding: Any) -> Rows | None:
+def _pad(interp: Interpreter, eqn: Eqn, row: Any, padding: Any) -> Sparse | None:
     aval = eqn.outvars[0].aval
     if interp.may_be_sparse(aval) and _writes_rows(eqn) and values.is_zero(padding):
-        return _one_row(aval, np.int32(eqn.params["padding_config"][0][0]), row)
+        return _one_row(interp, aval, np.int32(eqn.params["padding_config"][0][0]), row)
     return None
 
 
@@ -165,12 +179,12 @@ def _gather(interp: Interpreter, eqn: Eqn, table: Any, starts: Any) -> Any:
     with placement.on_mesh_of(stored):
         ids = _row_ids(starts, dims.start_index_map, stored, clip=not fills)
         rows = _read(table, ids)
-        rows = rows if fill == 0 else values.listed_only(ids, rows, fill)
+        rows = rows if fill == 0 else listed_only(ids, rows, fill)
         rows = rows.reshape(shape).transpose(np.argsort(order).tolist())
     rows = placement.like(rows, result)
 
     axis = result.ndim - len(dims.offset_dims) - 1
-    if axis < 0 or order != sorted(order) or table.casts or not ids.size:
+    if axis < 0 or order != sorted(order) or table.casts or ids.size == 0:
         return rows
 
     def pool() -> jax.Array:
@@ -178,8 +192,8 @@ def _gather(interp: Interpreter, eqn: Eqn, table: Any, starts: Any) -> Any:
             bags = ids.reshape(-1, shape[axis])
             sums = ops.pool(table.source, bags)
             if fill != 0:
-                missing = xla.per_entry((bags < 0).sum(1, dtype=sums.dtype), sums)
-                filling = missing * fill.astype(rounding.wide_dtype(fill.dtype))
+                missing = per_entry((bags < 0).sum(1, dtype=sums.dtype), sums)
+                filling = missing * fill.astype(dtypes.wide_dtype(fill.dtype))
                 sums = jnp.where(missing > 0, sums + filling, sums)
             return sums.reshape(shape[:axis] + shape[axis + 1 :])
 
@@ -205,7 +219,7 @@ def _slice(interp: Interpreter, eqn: Eqn, table: Any) -> Any:
     return _read_one_row(eqn, table, np.asarray(starts[0])) if starts else None
 
 
-RULES: dict[str, Rule] = {
+EVALUATORS: dict[str, Evaluator] = {
     "gather": _gather,
     "dynamic_slice": _dynamic_slice,
     "slice": _slice,

@@ -1,0 +1,101 @@
+"""Taking a sparse array apart into plain arrays, whose types must be known first."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparse_optax._src import dtypes, jax_internals
+from sparse_optax._src.autodiff import placement, values
+from sparse_optax._src.autodiff.values import Narrowed, Sparse
+from sparse_optax._src.jax_internals import Aval
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """All that is static about a value of a given shape.
+
+    Attributes:
+        dtype: That of its values.
+        count: The number of its entries, or None if it is dense.
+        pooled_count: The number of its pooled rows, if it has them.
+    """
+
+    dtype: np.dtype
+    count: Any = None
+    pooled_count: Any = None
+    unique: bool = False
+    stamped: bool = False
+
+
+class Parts(NamedTuple):
+    """The arrays of a value. A dense one has only `values`."""
+
+    values: Any
+    ids: Any = None
+    pooled: Any = None
+    stamp: Any = None
+
+
+def form_of(value: Any, aval: Aval) -> Form:
+    if not isinstance(value, Sparse):
+        return Form(value.wide.dtype if isinstance(value, Narrowed) else aval.dtype)
+    pooled = value.known.pooled
+    return Form(
+        value.values.dtype,
+        value.ids.size,
+        None if pooled is None else pooled.shape[0],
+        value.known.unique,
+        value.stamp is not None,
+    )
+
+
+def covering(a: Form, b: Form) -> Form:
+    """A form that values of either form can take."""
+    if a == b:
+        return a
+    dtype = a.dtype if a.dtype == b.dtype else dtypes.wide_dtype(a.dtype, b.dtype)
+    if a.count is None or b.count is None:
+        return Form(dtype)
+    count = jax_internals.larger_size(a.count, b.count)
+    return Form(dtype, count, None, a.unique and b.unique, a.stamped or b.stamped)
+
+
+def part_types(aval: Aval, form: Form) -> Parts:
+    if form.count is None:
+        return Parts(aval.update(dtype=form.dtype))
+
+    def part(shape: tuple, dtype: Any, *spec: Any) -> Aval:
+        sharding = aval.sharding.update(spec=jax.P(*spec))
+        dtype = np.dtype(dtype)
+        return aval.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
+
+    def rows(count: Any) -> Aval:
+        columns = placement.partitions(aval)[1:]
+        return part((count, *aval.shape[1:]), form.dtype, None, *columns)
+
+    return Parts(
+        rows(form.count),
+        part((form.count,), np.int32, None),
+        None if form.pooled_count is None else rows(form.pooled_count),
+        part((), np.uint32) if form.stamped else None,
+    )
+
+
+def take_apart(value: Any, aval: Aval, form: Form) -> Parts:
+    """The arrays of `value`, given a `form` that covers it."""
+    if form.count is None:
+        if form.dtype == aval.dtype:
+            return Parts(value)
+        array = value.wide if isinstance(value, Narrowed) else values.dense(value)
+        return Parts(jnp.asarray(array, form.dtype))
+    rows = value.padded(form.count)
+    parts = Parts(
+        rows.values.astype(form.dtype),
+        rows.ids,
+        None if form.pooled_count is None else rows.known.pooled,
+        (jnp.uint32(0) if rows.stamp is None else rows.stamp) if form.stamped else None,
+    )
+    return jax.tree.map(placement.like, parts, part_types(aval, form))

@@ -1,0 +1,179 @@
+"""Handing `SparseGrad`s to our transformations inside a sparsified step.
+
+The step is traced with dense gradients, and only the interpreter can tell which
+of them are sparse. But a transformation cannot wait for the interpreter, since
+it may close over tracers. So the step is traced again: each trace runs the
+transformations on what the last one found, until that stays the same.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from sparse_optax._src import dtypes, jax_internals, sparse_grad
+from sparse_optax._src.autodiff import forms, placement, tracing, values
+from sparse_optax._src.autodiff.forms import Form
+from sparse_optax._src.autodiff.interpreter import MARKER_PREFIX, Evaluator, Interpreter
+from sparse_optax._src.autodiff.values import Narrowed, Sparse
+from sparse_optax._src.entries import Entries, Known
+from sparse_optax._src.jax_internals import Aval, Eqn
+from sparse_optax._src.rows import shards
+
+_MISUSE = (
+    "sparsify cannot reach a sparse_optax transformation that the step calls under "
+    "vmap, differentiation or a custom derivative. Put `sparsify` on the function "
+    "inside that, or use `sparse_optax.grad` and `sparse_optax.chain`."
+)
+
+# For the n-th call of a transformation, the form of each leaf of its gradient.
+Plan = dict[int, tuple[Form, ...]]
+
+
+def _enter_types(*avals: Aval, call: int, planned: tuple[Form, ...]) -> list[Aval]:
+    parts = list(map(forms.part_types, avals, planned))
+    return [*jax.tree.leaves(parts), *avals[len(planned) :]]
+
+
+# Takes each gradient apart, in its planned form. Further operands pass through.
+_enter_p = jax_internals.marker(MARKER_PREFIX + "enter", _enter_types, _MISUSE)
+# Joins the arrays of an update into one of the type `aval`.
+_leave_p = jax_internals.marker(
+    MARKER_PREFIX + "leave", lambda *_, aval, **params: [aval], _MISUSE
+)
+
+
+class Attempt:
+    """One trace of a step, made on the assumption that `plan` holds.
+
+    Args:
+        plan: What earlier traces found.
+        rehearses: Whether a call that has no plan yet runs on dense gradients. It
+            is quicker to skip it, but the step may read what it adds to its state.
+    """
+
+    def __init__(self, plan: Plan, *, rehearses: bool = False) -> None:
+        self._plan, self._rehearses = plan, rehearses
+        self._found: Plan = {}
+        self._calls = itertools.count()
+        self.has_skipped = False
+
+    @property
+    def evaluators(self) -> dict[str, Evaluator]:
+        return {_enter_p.name: self._enter, _leave_p.name: _leave}
+
+    @property
+    def next_plan(self) -> Plan:
+        """`plan`, corrected by what the interpreter found."""
+        return self._plan | self._found
+
+    def intercept(self, update: Callable, updates: Any, state: Any, params: Any) -> Any:
+        """Stands in for `update(updates, state, params)` while the step is traced."""
+        leaves, treedef = jax.tree.flatten(updates, is_leaf=sparse_grad.is_sparse)
+        floats = {i: x for i, x in enumerate(leaves) if tracing.is_float_array(x)}
+        if not floats:
+            return update(updates, state, params)
+        call, arrays = next(self._calls), list(floats.values())
+        avals, planned = list(map(jax.typeof, arrays)), self._plan.get(call, ())
+        if len(planned) != len(arrays):
+            self.has_skipped = True
+            if self._rehearses:
+                state = _rehearsed(update, updates, state, params)
+            # The state passes through the marker too, which is then dead code only
+            # if the whole call is.
+            skeleton, stored = tracing.Skeleton.of(state, tracing.is_array)
+            planned = tuple(Form(aval.dtype) for aval in avals)
+            parts = iter(_enter_p.bind(*arrays, *stored, call=call, planned=planned))
+            leaves = [next(parts) if i in floats else x for i, x in enumerate(leaves)]
+            return treedef.unflatten(leaves), skeleton.filled(list(parts))
+
+        parts = iter(_enter_p.bind(*arrays, call=call, planned=planned))
+        for i, aval, form in zip(floats, avals, planned, strict=True):
+            leaves[i] = _assemble(parts, aval, form)
+        updates, state = update(treedef.unflatten(leaves), state, params)
+        results = treedef.flatten_up_to(updates)
+        for i, aval in zip(floats, avals, strict=True):
+            results[i] = _disguise(results[i], aval)
+        return treedef.unflatten(results), state
+
+    def _enter(self, interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any]:
+        call, planned = eqn.params["call"], eqn.params["planned"]
+        avals = [var.aval for var in eqn.invars[: len(planned)]]
+        found = tuple(map(forms.form_of, operands, avals))
+        # A jitted function may be called twice, with gradients of two forms.
+        self._found[call] = tuple(
+            map(forms.covering, found, self._found.get(call, found))
+        )
+        parts = list(map(_planned_parts, operands, avals, planned))
+        return [*jax.tree.leaves(parts), *operands[len(planned) :]]
+
+
+def _rehearsed(update: Callable, updates: Any, state: Any, params: Any) -> Any:
+    """A state with the structure that the call will give."""
+    try:
+        return update(updates, state, params)[1]
+    except ValueError:  # it needs its sparse gradients, as `accumulate` does
+        return state
+
+
+def _planned_parts(value: Any, aval: Aval, form: Form) -> forms.Parts:
+    if forms.covering(forms.form_of(value, aval), form) == form:
+        return forms.take_apart(value, aval, form)
+    # The plan is wrong, so this trace is thrown away. Only the types matter.
+    zeros = lambda t: placement.like(jnp.zeros(t.shape, t.dtype), t)
+    is_dense = form.count is None
+    return (
+        forms.Parts(value)
+        if is_dense
+        else jax.tree.map(zeros, forms.part_types(aval, form))
+    )
+
+
+def _assemble(arrays: Iterator[Any], aval: Aval, form: Form) -> Any:
+    parts = jax.tree.map(lambda _: next(arrays), forms.part_types(aval, form))
+    if form.count is None:
+        return parts.values
+    known = Known(form.unique, parts.pooled)
+    listed = Entries(parts.ids, parts.values, aval.shape[0], parts.stamp, known)
+    return sparse_grad.from_entries(listed)
+
+
+def _disguise(update: Any, given: Aval) -> Any:
+    """An array that the rest of the step can use, and the interpreter sees through.
+
+    Like the result of a stock stage, it has 16 bits if the gradient `given` had.
+    """
+    if sparse_grad.is_sparse(update):
+        listed = sparse_grad.entries(update)
+        known, like = listed.known, given
+        parts = dict(values=listed.values, ids=listed.ids, stamp=listed.stamp)
+        parts |= dict(table=known.table, applied=known.applied)
+    elif (
+        dtypes.is_16_bit(given.dtype) and getattr(update, "dtype", None) == jnp.float32
+    ):
+        known, like, parts = Known(), jax.typeof(update), dict(values=update)
+    else:
+        return update
+    is_narrowed = dtypes.is_16_bit(given.dtype) and update.dtype == jnp.float32
+    manual = like.manual_axis_type
+    varying = manual.varying | shards.varying_axes(parts["values"])
+    aval = like.update(
+        dtype=given.dtype if is_narrowed else update.dtype,
+        weak_type=False,
+        manual_axis_type=manual.update(varying=varying),
+    )
+    arrays, names = jax.tree.flatten(parts)
+    return _leave_p.bind(*arrays, aval=aval, names=names, unique=known.unique)[0]
+
+
+def _leave(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any]:
+    aval = eqn.params["aval"]
+    parts = eqn.params["names"].unflatten(map(values.dense, operands))
+    if "ids" not in parts:
+        wide, leak = parts["values"], getattr(operands[0], "leak", None)
+        return [Narrowed(wide.astype(aval.dtype), interp.blamed(eqn), leak, wide)]
+    known = Known(eqn.params["unique"], None, parts["table"], parts["applied"])
+    rows = placement.like_rows_of(parts["values"], aval)
+    return [Sparse(aval, parts["ids"], rows, known, parts["stamp"])]

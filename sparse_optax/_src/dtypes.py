@@ -1,0 +1,38 @@
+"""The dtypes that tables may have, and the ones that we compute in."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+
+def is_float(dtype: Any) -> bool:
+    """Whether a table may have this dtype."""
+    floats = jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64
+    return dtype is not None and dtype in floats  # NumPy takes None for float64
+
+
+def is_16_bit(dtype: Any) -> bool:
+    return dtype in (jnp.bfloat16, jnp.float16)
+
+
+def has_16_bits(*trees: Any) -> bool:
+    return any(is_16_bit(getattr(x, "dtype", None)) for x in jax.tree.leaves(trees))
+
+
+def wide_dtype(*dtypes: DTypeLike) -> np.dtype:
+    """The dtype to compute in: float32, or float64 if one of `dtypes` is."""
+    is_double = any(jnp.dtype(dtype) == jnp.float64 for dtype in dtypes)
+    return jax.dtypes.canonicalize_dtype(jnp.float64 if is_double else jnp.float32)
+
+
+def widened_dtype(dtype: Any) -> np.dtype:
+    """float32 for a 16-bit float, and any other dtype as it is."""
+    return np.dtype(np.float32) if is_16_bit(dtype) else dtype
+
+
+def widen(x: jax.Array) -> jax.Array:
+    """Returns 16-bit floats as float32, and anything else as it is."""
+    return x.astype(jnp.float32) if has_16_bits(x) else x

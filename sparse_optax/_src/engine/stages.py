@@ -1,0 +1,59 @@
+"""The base of all our transformations."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import optax
+
+from sparse_optax._src.engine import round_last
+from sparse_optax._src.interception import interceptor
+
+
+class Stage(optax.GradientTransformationExtraArgs):
+    """A transformation that understands `SparseGrad` leaves."""
+
+    __slots__ = ()
+
+
+class WholeOptimizer(Stage):
+    """A stage whose update has its rate and its sign, unlike a direction."""
+
+    __slots__ = ()
+
+
+def stage(init: Callable, update: Callable, kind: type[Stage] = Stage) -> Stage:
+    """Makes a transformation of `update(updates, state, params, **extra_args)`."""
+
+    def update_fn(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple:
+        run = functools.partial(round_last.around, functools.partial(update, **extra))
+        intercept = interceptor.value
+        if intercept is None:
+            return run(updates, state, params)
+        with interceptor(None):
+            return intercept(run, updates, state, params)
+
+    return kind(init, update_fn)
+
+
+_is_followed = contextvars.ContextVar("sparse_optax_is_followed", default=False)
+
+
+@contextlib.contextmanager
+def followed() -> Iterator[None]:
+    """Tells the stages inside that their updates will be changed.
+
+    This only saves work: they then do not write an updated table that nobody reads.
+    JAX would drop it anyway, except in a `while_loop` before JAX 0.12.
+    """
+    token = _is_followed.set(True)
+    try:
+        yield
+    finally:
+        _is_followed.reset(token)
+
+
+def may_be_last() -> bool:
+    return not _is_followed.get()

@@ -1,0 +1,139 @@
+"""A sparse array as plain, flat arrays: the form in which we compute with one."""
+
+import dataclasses
+import functools
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparse_optax._src import checks, dtypes, jax_internals
+from sparse_optax._src.rows import ops, shards
+from sparse_optax._src.rows.arrays import listed_only
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Known:
+    """Facts that save work. Any of them may be forgotten, and no result changes.
+
+    They are no part of a `SparseGrad`'s pytree, where they would make the branches
+    of a `cond` differ. So they end at the edge of a `jit`.
+
+    Attributes:
+        unique: No id repeats, and padding holds zeros.
+        pooled: A shorter array whose rows, each repeated equally often, are the
+            values.
+        table: The parameters that an optimizer computed this update for.
+        applied: The sum of `table` and this update, which the optimizer's kernel
+            writes on the way.
+    """
+
+    unique: bool = False
+    pooled: jax.Array | None = None
+    table: Any = None
+    applied: jax.Array | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Entries:
+    """An array of `num_rows` rows that is zero but for the listed ones.
+
+    Attributes:
+        ids: A vector of int32 in `[-1, num_rows)`, where -1 is padding.
+        values: One row per id. Those of a repeated id add up.
+        stamp: A uint32 that an optimizer puts on its update, and that stays on
+            whatever is computed from it. `added_to` takes it as the key of
+            `rows.rounding`. None means the same as 0.
+    """
+
+    ids: jax.Array
+    values: jax.Array
+    num_rows: int
+    stamp: jax.Array | None = None
+    known: Known = dataclasses.field(default_factory=Known)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.num_rows, *self.values.shape[1:])
+
+    @property
+    def shortest_values(self) -> jax.Array:
+        """The values for `rows.ops`, which also takes them pooled."""
+        return self.values if self.known.pooled is None else self.known.pooled
+
+    def replaced(self, ids: jax.Array, values: jax.Array, **facts: Any) -> Self:
+        """Other entries of an array of this size, with the same stamp."""
+        return dataclasses.replace(self, ids=ids, values=values, known=Known(**facts))
+
+    def coalesced(self) -> Self:
+        """The same array in float32 or wider, with no repeats and zero padding."""
+        if not self.known.unique:
+            sums = ops.coalesce(self.ids, self.shortest_values)
+            return self.replaced(*sums, unique=True)
+        if dtypes.is_16_bit(self.values.dtype):
+            return self.replaced(self.ids, dtypes.widen(self.values), unique=True)
+        return self
+
+    def with_values(self, values: jax.Array) -> Self:
+        """These coalesced ids with other values, whatever those hold for padding."""
+        return self.replaced(self.ids, listed_only(self.ids, values), unique=True)
+
+    def from_all(self, axis_name: Any) -> "Entries":
+        """The sum over the devices of an axis, as the list of all their entries."""
+        join = lambda x: shards.gather_from_all(x, axis_name)
+        stamp = None if self.stamp is None else join(self.stamp[None]).max()
+        return Entries(join(self.ids), join(self.values), self.num_rows, stamp)
+
+    def dense(self) -> jax.Array:
+        zeros = jnp.zeros(self.shape, self.values.dtype)
+        return dataclasses.replace(self, stamp=None).added_to(zeros)
+
+    def added_to(self, table: Any) -> Any:
+        """`table` plus this array, in the dtype of `table`; a NumPy table stays one."""
+        checks.check_float(table, "table + SparseGrad", "the parameter")
+        checks.check_fits(self, table, "table + SparseGrad")
+        if table is self.known.table and self.known.applied is not None:
+            return self.known.applied
+        on_host = isinstance(table, np.ndarray)
+        if on_host and table.dtype == np.float64:  # which JAX may narrow
+            summed = self.coalesced()
+            if not jax_internals.is_traced(summed.ids, summed.values):
+                ids, values = jax.device_get((summed.ids, summed.values))
+                total = table.copy()
+                total[ids[ids >= 0]] += values[ids >= 0]
+                return total
+        total = ops.add(
+            jnp.asarray(table),
+            self.ids,
+            self.shortest_values,
+            unique=self.known.unique,
+            key=self.stamp,
+        )
+        on_host = on_host and not jax_internals.is_traced(total)
+        return np.array(total) if on_host else total
+
+
+def common_stamp(*stamps: jax.Array | None) -> jax.Array | None:
+    """The stamp of an array that is computed from arrays with these stamps."""
+    found = [stamp for stamp in stamps if stamp is not None]
+    return functools.reduce(jnp.maximum, found) if found else None
+
+
+def concatenate(*terms: Entries) -> Entries:
+    """The sum of `terms`, as one list."""
+    first, value_dtypes = terms[0], {term.values.dtype for term in terms}
+    for term in terms:
+        if term.shape != first.shape:
+            raise ValueError(
+                f"Cannot add SparseGrads of shapes {first.shape} and {term.shape}. "
+                "They must have the same num_rows and row shape."
+            )
+    is_mixed = len(value_dtypes) > 1
+    dtype = dtypes.wide_dtype(*value_dtypes) if is_mixed else first.values.dtype
+    return Entries(
+        jnp.concatenate([term.ids for term in terms]),
+        jnp.concatenate([term.values.astype(dtype) for term in terms]),
+        first.num_rows,
+        common_stamp(*(term.stamp for term in terms)),
+    )

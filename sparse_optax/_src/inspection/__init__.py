@@ -1,0 +1,1 @@
+"""Reading a compiled step, to tell whether it costs what its batch touches."""

@@ -1,0 +1,54 @@
+"""The arrays that row operations take and give."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+class Arrays(NamedTuple):
+    """The operands or the results of a row operation, of which most are absent.
+
+    Attributes:
+        table: The parameters, or any array with a row for each id there is.
+        slots: The table's state, with a row or one number for each of its rows.
+        ids: int32 in `[-1, rows)`, where -1 is padding.
+        values: A row for each id. In operands, one row may serve several
+            consecutive ids, all rows equally many.
+        keys: For `rounding`, the table's key and then one for each slot.
+        scalars: Hyperparameters.
+    """
+
+    table: Any = None
+    slots: Any = ()
+    ids: Any = None
+    values: Any = None
+    keys: Any = None
+    scalars: Any = ()
+
+    @property
+    def stored(self) -> list[jax.Array]:
+        """The table, if there is one, and the slots."""
+        return jax.tree.leaves((self.table, self.slots))
+
+    def key(self, index: int) -> jax.Array | None:
+        return None if self.keys is None else self.keys[index]
+
+
+def per_entry(flags: jax.Array, like: jax.Array) -> jax.Array:
+    """Gives `flags` trailing axes, so that it broadcasts over each row of `like`."""
+    return flags.reshape(flags.shape + (1,) * (like.ndim - flags.ndim))
+
+
+def listed_only(ids: jax.Array, values: jax.Array, otherwise: Any = 0) -> jax.Array:
+    """`values` with `otherwise` in the entries that are padding."""
+    otherwise = jnp.asarray(otherwise, values.dtype)
+    return jnp.where(per_entry(ids >= 0, values), values, otherwise)
+
+
+def replacing(ids: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
+    """`new`, made to depend on the gathered rows `old` that it will overwrite.
+
+    XLA copies a table unless it can see that the read comes before the write.
+    """
+    return listed_only(ids, new.astype(old.dtype), old)

@@ -1,0 +1,48 @@
+"""Hiding the ids of a `SparseGrad` from code that would take them for numbers.
+
+The stamp of `Entries` is sealed with each id. So it crosses a `jit` or a `cond`
+as the ids do, and an update still has the pytree and the types of a gradient.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from sparse_optax._src import jax_internals
+
+# Key dtypes are the one kind of array that refuses arithmetic. JAX prints their
+# name in its error, which makes it the place for our advice.
+_SEALED = jax_internals.opaque_key_type(
+    "sparse_optax_ids",
+    words=2,
+    shown_as=(
+        "ids of a SparseGrad: use sparse_optax.chain for optax.chain, "
+        "sparse_optax.global_norm for a norm, sparse_optax.lazy around a stock stage, "
+        "or sparse_optax.sparsify"
+    ),
+)
+
+
+@jax.jit
+def seal(ids: jax.Array, stamp: jax.Array | None) -> jax.Array:
+    """Stores id + 1, so that `zeros_like` of the result is all padding."""
+    shifted = (ids + 1).astype(jnp.uint32)
+    stamps = jnp.full_like(shifted, 0 if stamp is None else stamp)
+    return jax.random.wrap_key_data(jnp.stack([shifted, stamps], -1), impl=_SEALED)
+
+
+@jax.jit
+def unseal(sealed: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The ids and their stamp."""
+    words = sealed if _is_unwrapped(sealed) else jax.random.key_data(sealed)
+    return words[..., 0].astype(jnp.int32) - 1, words[..., 1].max(initial=0)
+
+
+def shape_of_ids(sealed: Any) -> tuple[int, ...]:
+    return sealed.shape[:-1] if _is_unwrapped(sealed) else sealed.shape
+
+
+def _is_unwrapped(sealed: Any) -> bool:
+    """Callbacks, such as that of `jax.debug.print`, get the words of a key."""
+    return sealed.dtype == jnp.uint32

@@ -1,0 +1,65 @@
+"""Imports point one way, and JAX's unstable interfaces stay in one module."""
+
+import ast
+import pathlib
+import re
+
+import pytest
+
+import sparse_optax as so
+
+SOURCE = pathlib.Path(so.__file__).parent / "_src"
+MODULES = sorted(SOURCE.rglob("*.py"))
+# Lowest first. A part may import the lines above its own, and not its neighbours.
+LAYERS = [
+    ["dtypes", "interception", "jax_internals"],
+    ["ids", "jaxprs", "sealing"],
+    ["checks", "rows"],
+    ["entries"],
+    ["sparse_grad"],
+    ["autodiff", "engine", "inspection"],
+    ["pipeline"],
+    ["optimizers"],
+]
+LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
+each_module = pytest.mark.parametrize(
+    "path", MODULES, ids=lambda path: str(path.relative_to(SOURCE))
+)
+
+
+def names_used(path):
+    """The dotted names that a module imports or spells out."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "imports are absolute"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Attribute):
+            yield ast.unparse(node)
+
+
+def matching(pattern, path):
+    return {name for name in names_used(path) if re.match(pattern, name)}
+
+
+@each_module
+def test_imports_point_one_way(path):
+    own = path.relative_to(SOURCE).parts[0].removesuffix(".py")
+    imported = {name.split(".")[2] for name in matching(r"sparse_optax\.", path)}
+    assert not {part for part in imported - {own} if LEVELS[part] >= LEVELS[own]}
+
+
+def test_one_module_has_the_unstable_interfaces_of_jax():
+    unstable = r"jax\.(core|experimental|extend|interpreters|lib|__version)"
+    assert [p.name for p in MODULES if matching(unstable, p)] == ["jax_internals.py"]
+
+
+@each_module
+def test_nothing_private_comes_from_another_library_and_flax_is_optional(path):
+    assert not matching(r"(?!sparse_optax)\w+\._src|flax\b", path)
+
+
+def test_autodiff_knows_nothing_of_rounding():
+    paths = sorted((SOURCE / "autodiff").rglob("*.py"))
+    assert paths and not [p for p in paths if matching(r".*\.rounding\b", p)]
