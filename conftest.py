@@ -43,14 +43,29 @@ def pytest_collection_modifyitems(config, items):
         seen.add(_test_of(item))
         return is_first or zlib.crc32(item.nodeid.encode()) % config.option.sample == 0
 
-    items[:] = filter(is_kept, items)
+    # The examples take longest, so they must not be left to the end.
+    is_example = lambda item: item.path.name == "test_examples.py"
+    items[:] = sorted(filter(is_kept, items), key=is_example, reverse=True)
+
+
+# XLA's flags: their defaults, and the values that compile in a third of the time.
+_COMPILER_FLAGS = {
+    "xla_backend_optimization_level": (3, 0),
+    "xla_llvm_disable_expensive_passes": ("false", "true"),
+    "xla_cpu_parallel_codegen_split_count": (32, 1),
+}
+if jax.__version_info__ < (0, 11):
+    _COMPILER_FLAGS["xla_cpu_use_fusion_emitters"] = "true", "false"
+# XLA then reads the variable again for each program.
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_flags_reset=true"
 
 
 @pytest.fixture(autouse=True)
-def _optimization_level(request):
-    """LLVM's optimizations take much of a test's time, and few tests depend on them."""
-    is_marked = request.node.get_closest_marker("optimized") is not None
-    jax.config.update("jax_disable_most_optimizations", not is_marked)
+def _optimization_level(request, monkeypatch):
+    """Compiling takes most of a test's time, and few tests need the fastest code."""
+    is_quick = request.node.get_closest_marker("optimized") is None
+    flags = (f"--{name}={pair[is_quick]}" for name, pair in _COMPILER_FLAGS.items())
+    monkeypatch.setenv("XLA_FLAGS", " ".join([os.environ["XLA_FLAGS"], *flags]))
 
 
 @pytest.fixture(autouse=True)

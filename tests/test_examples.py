@@ -36,6 +36,7 @@ def movielens_rmse(*flags):
     return float(match[1])
 
 
+@pytest.mark.optimized
 def test_movielens_reaches_its_target_in_every_dtype():
     rmse = movielens_rmse()
     assert rmse <= 0.875

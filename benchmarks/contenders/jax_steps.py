@@ -1,7 +1,9 @@
 """sparse_optax on both back ends, and dense optax, on JAX's default device."""
 
+import ctypes
 import functools
 import os
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -50,11 +52,21 @@ def loss(tables: list, ids: jax.Array, targets: jax.Array) -> jax.Array:
     return sum((jnp.sum(error**2) for error in errors), jnp.zeros(())) / 2
 
 
+def settle_in_huge_pages(array: jax.Array) -> None:
+    """Does at once what the kernels would in the first minutes of a run."""
+    if sys.platform == "linux" and jax.default_backend() == "cpu":
+        address, page, collapse = array.unsafe_buffer_pointer(), 2 << 20, 25
+        start, end = -(-address // page) * page, (address + array.nbytes) // page * page
+        span = ctypes.c_void_p(start), ctypes.c_size_t(max(end - start, 0))
+        ctypes.CDLL(None).madvise(*span, collapse)
+
+
 class Sparse(Contender):
     """`so.apply_gradients`, from `so.grad` in a whole step."""
 
     threads = os.cpu_count() or 1
     forced_backend: str | None = None
+    uses_kernels = True
 
     def __init__(self, model: Model) -> None:
         self.model, self.tx = model, self.optimizer(model)
@@ -85,7 +97,10 @@ class Sparse(Contender):
             return self.apply(self.gradients(tables, ids, values), state, tables)
 
     def prepare(self, ids: np.ndarray, values: np.ndarray) -> list[Callable]:
-        self._carry = self._carry or self.start()
+        if self._carry is None:
+            self._carry = jax.block_until_ready(self.start())
+            if self.uses_kernels and so.backend() == "native":
+                jax.tree.map(settle_in_huge_pages, self._carry)
         on_device = jnp.array(values, self.model.dtype)
 
         def step(ids: jax.Array) -> None:
@@ -101,7 +116,7 @@ class Sparse(Contender):
 
 
 class OnXla(Sparse):
-    forced_backend = "xla"
+    forced_backend, uses_kernels = "xla", False
 
 
 class UpdateThenApply(Sparse):
@@ -131,6 +146,8 @@ class Sparsified(UpdateThenApply):
 
 
 class Dense(UpdateThenApply):
+    uses_kernels = False
+
     def optimizer(self, model: Model) -> optax.GradientTransformation:
         if model.optimizer == "adagrad":
             return optax.adagrad(LEARNING_RATE, initial_accumulator_value=0.0, eps=EPS)

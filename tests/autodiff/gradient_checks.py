@@ -24,13 +24,6 @@ def assert_close(actual, expected):
     jax.tree.map(check, so.to_dense(actual), expected)
 
 
-def quick_jit(fun, **options):
-    """`jax.jit` without LLVM's optimizations, which take most of a test's time."""
-    return jax.jit(
-        fun, compiler_options={"xla_backend_optimization_level": 0}, **options
-    )
-
-
 def checked_grad(loss, *args, sparse=None):
     """The jitted `so.grad`, once it and the value are found equal to JAX's."""
 
@@ -38,7 +31,7 @@ def checked_grad(loss, *args, sparse=None):
         value, grads = so.value_and_grad(loss, sparse=sparse)(*args)
         return grads, (value, so.to_dense(grads)), jax.value_and_grad(loss)(*args)
 
-    grads, actual, expected = quick_jit(both)(*args)
+    grads, actual, expected = jax.jit(both)(*args)
     assert_close(actual, expected)
     return grads
 

@@ -13,7 +13,6 @@ from gradient_checks import (
     assert_close,
     checked_grad,
     normal,
-    quick_jit,
     temporary_bytes,
 )
 from sparse_optax._src import sparse_grad
@@ -231,7 +230,7 @@ def test_under_vmap():
         grads = jax.vmap(grad(LOOKUPS["index"]), (None, 0))(TABLE, IDS)
         return jax.vmap(so.to_dense)(grads), so.to_dense(grads)
 
-    run = quick_jit(per_example, static_argnums=0)
+    run = jax.jit(per_example, static_argnums=0)
     assert_close(run(so.grad), run(jax.grad))
 
 
@@ -340,7 +339,7 @@ def test_donated_step_has_no_table_sized_buffer(loss, stored):
         return table - 0.1 * grad, value
 
     table = jax.ShapeDtypeStruct((100_000, 16), stored)
-    assert temporary_bytes(quick_jit(step, donate_argnums=0), table, IDS) < 50_000
+    assert temporary_bytes(jax.jit(step, donate_argnums=0), table, IDS) < 50_000
 
 
 def test_program_is_linear_in_the_number_of_tables():

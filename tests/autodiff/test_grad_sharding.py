@@ -11,7 +11,7 @@ from jax import P
 from jax.sharding import AxisType
 
 import sparse_optax as so
-from gradient_checks import assert_close, largest_collective, normal, quick_jit
+from gradient_checks import assert_close, largest_collective, normal
 
 ROWS = 4096
 TABLE = normal(ROWS, 4)
@@ -31,7 +31,7 @@ def score(rows):
 
 @functools.cache
 def expected_step(loss=lambda t: score(t[IDS].sum(1))):
-    value, grad = quick_jit(jax.value_and_grad(loss))(TABLE)
+    value, grad = jax.jit(jax.value_and_grad(loss))(TABLE)
     return TABLE - grad, value
 
 
@@ -39,7 +39,7 @@ def check_step(step, spec, expected):
     """Runs `step` on the current mesh, where nothing may grow with the table."""
     args = jax.device_put(TABLE, spec), jax.device_put(IDS, P("x"))
     sharding = args[0].sharding
-    compiled = quick_jit(step, donate_argnums=0).lower(*args).compile()
+    compiled = jax.jit(step, donate_argnums=0).lower(*args).compile()
     table, value = compiled(*args)
     assert table.sharding.is_equivalent_to(sharding, 2)
     assert_close(jax.device_get((table, value)), jax.device_get(expected))
@@ -98,7 +98,7 @@ def test_our_lookups_in_control_flow(axis_type):
     with jax.set_mesh(mesh_of(axis_type)):
         check_step(explicit_step(loss), P("x", "y"), expected)
         args = jax.device_put(TABLE, P("x", "y")), jax.device_put(IDS, P("x"))
-        dense = np.asarray(quick_jit(jax.grad(loss))(*args))
+        dense = np.asarray(jax.jit(jax.grad(loss))(*args))
     assert_close(TABLE - dense, expected[0])
 
 

@@ -9,7 +9,7 @@ from jax.experimental import checkify
 
 import recorded
 import sparse_optax as so
-from gradient_checks import assert_close, checked_grad, normal, quick_jit
+from gradient_checks import assert_close, checked_grad, normal
 
 TABLE = normal(6, 3)
 BAGS = np.array([[1, 5, 1], [-1, -7, -1], [-1, 0, 2]])
@@ -47,8 +47,8 @@ def test_bags_and_their_gradients(combiner, weighted, layout):
         return lambda *args: (jnp.sin(fn(*args)).sum(), fn(*args))
 
     options = {"argnums": (0, 1), "has_aux": True}
-    actual = quick_jit(so.grad(loss(bags), sparse=(True, False), **options))
-    expected = quick_jit(jax.grad(loss(plain), **options))
+    actual = jax.jit(so.grad(loss(bags), sparse=(True, False), **options))
+    expected = jax.jit(jax.grad(loss(plain), **options))
     assert_close(actual(TABLE, WEIGHTS), expected(TABLE, WEIGHTS))
 
 

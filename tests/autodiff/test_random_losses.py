@@ -12,7 +12,7 @@ import pytest
 from jax import lax
 
 import sparse_optax as so
-from gradient_checks import assert_close, checked_grad, normal, quick_jit
+from gradient_checks import assert_close, checked_grad, normal
 
 TABLES = {"a": normal(9, 2, seed=1), "b": normal(9, 2, seed=2), "c": normal(7, seed=3)}
 
@@ -119,7 +119,7 @@ def test_sparsified_step_equals_the_dense_one(seed):
         value, grads = jax.value_and_grad(loss)(params, ids)
         return so.apply_gradients(tx, grads, state, params), value, grads
 
-    both = quick_jit(lambda *args: (so.sparsify(step)(*args), step(*args)))
+    both = jax.jit(lambda *args: (so.sparsify(step)(*args), step(*args)))
     assert_close(*both(TABLES, tx.init(TABLES), ids))
 
 
@@ -131,7 +131,7 @@ def test_16_bit_gradient_is_the_float32_one_but_for_rounding(seed):
     tables = optax.tree.cast(TABLES, dtype)
     wide_loss = lambda p: loss(optax.tree.cast(p, jnp.float32), ids)
 
-    @quick_jit
+    @jax.jit
     def gradients(p):
         sparse = so.to_dense(so.grad(wide_loss)(p)), so.sparsify(jax.grad(wide_loss))(p)
         return sparse, jax.grad(wide_loss)(optax.tree.cast(p, jnp.float32))

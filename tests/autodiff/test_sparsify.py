@@ -11,7 +11,7 @@ import pytest
 from flax.training.train_state import TrainState
 
 import sparse_optax as so
-from gradient_checks import assert_close, normal, quick_jit, temporary_bytes
+from gradient_checks import assert_close, normal, temporary_bytes
 
 PARAMS = {"table": normal(5000, 8), "scale": normal(8, seed=1)}
 BATCHES = np.array([[[1, 4, 1], [9, 0, 7]], [[4, 2, 2], [3, 3, 8]]], np.int32)
@@ -42,7 +42,7 @@ def train(step, tx, params=PARAMS):
 
 def checked_training(step, tx, params=PARAMS):
     """Trains, once the compiled step is found to hold no copy of the table."""
-    jitted = quick_jit(step, donate_argnums=(0, 1))
+    jitted = jax.jit(step, donate_argnums=(0, 1))
     assert temporary_bytes(jitted, params, tx.init(params), BATCHES[0]) < NO_TABLE
     return train(jitted, tx, params)
 
@@ -63,14 +63,14 @@ def test_stock_flax_step_on_a_million_rows(has_our_stage):
         return TrainState.create(apply_fn=apply_fn, params=params, tx=chain(*stages))
 
     def run(step, chain):
-        state, step = create(chain, 1000), quick_jit(step)
+        state, step = create(chain, 1000), jax.jit(step)
         for ids in BATCHES:
             state, norm = step(state, ids)
         return state.params, norm
 
     large = jax.eval_shape(lambda: create(optax.chain, 1_000_000))
     sparse_step = so.sparsify(step)
-    donating = quick_jit(sparse_step, donate_argnums=0)
+    donating = jax.jit(sparse_step, donate_argnums=0)
     assert temporary_bytes(donating, large, np.arange(1024)) < 4_000_000
 
     explicit = functools.partial(step, grad=so.grad, norm=so.global_norm)
@@ -89,7 +89,7 @@ STOCK = {
 @pytest.mark.parametrize("name", STOCK)
 def test_stock_stages_compute_what_they_did(name):
     tx = STOCK[name]()
-    expected = train(quick_jit(step_with(tx)), tx)
+    expected = train(jax.jit(step_with(tx)), tx)
     assert_close(checked_training(so.sparsify(step_with(tx)), tx), expected)
 
 
@@ -110,13 +110,13 @@ OURS = {
 def test_our_stages_equal_the_explicit_step(name):
     tx, explicit_tx = OURS[name](optax.chain), OURS[name](so.chain)
     params, _, _ = checked_training(so.sparsify(step_with(tx)), tx)
-    explicit = quick_jit(step_with(explicit_tx, so.value_and_grad))
+    explicit = jax.jit(step_with(explicit_tx, so.value_and_grad))
     assert_close(params, train(explicit, explicit_tx)[0])
 
 
 def test_fused_update_is_kept():
     def custom_calls(step):
-        compiled = quick_jit(step).lower(PARAMS, tx.init(PARAMS), BATCHES[0]).compile()
+        compiled = jax.jit(step).lower(PARAMS, tx.init(PARAMS), BATCHES[0]).compile()
         return compiled.as_text().count(" custom-call(")
 
     tx = so.adagrad(0.1)
@@ -128,7 +128,7 @@ def test_fused_update_is_kept():
 def test_16_bit_table_is_rounded_as_in_the_explicit_step(dtype):
     tx, params = so.adagrad(0.01), {**PARAMS, "table": PARAMS["table"].astype(dtype)}
     actual = checked_training(so.sparsify(step_with(tx)), tx, params)
-    assert_close(actual, train(quick_jit(step_with(tx, so.value_and_grad)), tx, params))
+    assert_close(actual, train(jax.jit(step_with(tx, so.value_and_grad)), tx, params))
 
 
 def test_float16_repeats_are_summed_before_they_are_scaled():
@@ -138,7 +138,7 @@ def test_float16_repeats_are_summed_before_they_are_scaled():
         grad = jax.grad(lambda t: 2.5e-5 * t[ids].astype("float32").sum())(table)
         return so.apply_gradients(tx, grad, tx.init(table), table)[0]
 
-    table = quick_jit(so.sparsify(step))(jnp.zeros(2, "float16"))
+    table = jax.jit(so.sparsify(step))(jnp.zeros(2, "float16"))
     np.testing.assert_allclose(np.float32(table), [-2.56e-5, 0], rtol=3e-3)
 
 
@@ -150,7 +150,7 @@ def test_the_step_may_read_what_a_stage_adds_to_its_state(join):
         grads = jax.grad(loss)(params, BATCHES[0])
         return tx.update(grads, tx.init(params), params)[1][1].measurements["norm"]
 
-    assert_close(quick_jit(so.sparsify(step))(PARAMS), quick_jit(step)(PARAMS))
+    assert_close(jax.jit(so.sparsify(step))(PARAMS), jax.jit(step)(PARAMS))
 
 
 @pytest.mark.parametrize(
@@ -161,11 +161,11 @@ def test_the_step_may_read_what_a_stage_adds_to_its_state(join):
 def test_stage_that_densifies_is_right_and_warns_once(tx):
     arguments = PARAMS, tx.init(PARAMS), BATCHES[0]
     with pytest.warns(so.DenseGradientWarning) as caught:
-        actual = quick_jit(so.sparsify(step_with(tx)))(*arguments)
+        actual = jax.jit(so.sparsify(step_with(tx)))(*arguments)
     (warning,) = caught
     assert "of params['table'] turns dense" in str(warning.message)
     assert "test_sparsify.py" in str(warning.message)
-    assert_close(actual, quick_jit(step_with(tx))(*arguments))
+    assert_close(actual, jax.jit(step_with(tx))(*arguments))
 
 
 def in_loop(step):
@@ -192,17 +192,17 @@ def in_cond(step):
     "wrap",
     [
         so.sparsify,
-        lambda step: quick_jit(so.sparsify(jax.jit(step))),
-        lambda step: quick_jit(so.sparsify(lambda *args: jax.jit(step)(*args))),
-        lambda step: quick_jit(so.sparsify(in_scan(step))),
-        lambda step: quick_jit(so.sparsify(in_loop(step))),
-        lambda step: quick_jit(so.sparsify(in_cond(step))),
+        lambda step: jax.jit(so.sparsify(jax.jit(step))),
+        lambda step: jax.jit(so.sparsify(lambda *args: jax.jit(step)(*args))),
+        lambda step: jax.jit(so.sparsify(in_scan(step))),
+        lambda step: jax.jit(so.sparsify(in_loop(step))),
+        lambda step: jax.jit(so.sparsify(in_cond(step))),
     ],
     ids=["eager", "jit_twice", "inner_jit", "scan", "while", "cond"],
 )
 def test_optimizer_turns_lazy_wherever_it_is_called(wrap):
     tx = so.sgd(0.1, momentum=0.9)
-    expected = train(quick_jit(step_with(tx, so.value_and_grad)), tx)
+    expected = train(jax.jit(step_with(tx, so.value_and_grad)), tx)
     assert_close(train(wrap(step_with(tx)), tx), expected)
 
 
@@ -239,7 +239,7 @@ def test_one_jitted_update_on_batches_of_two_sizes():
             params = optax.apply_updates(params, updates)
         return params
 
-    run = lambda step, grad: quick_jit(step, static_argnums=1)(PARAMS, grad)
+    run = lambda step, grad: jax.jit(step, static_argnums=1)(PARAMS, grad)
     assert_close(run(so.sparsify(step), jax.grad), run(step, so.grad))
 
 
@@ -253,10 +253,9 @@ def test_micro_batches_summed_in_a_scan():
         return optax.apply_updates(params, optax.tree.scale(-0.5, total))
 
     assert (
-        temporary_bytes(quick_jit(so.sparsify(step), donate_argnums=0), PARAMS)
-        < NO_TABLE
+        temporary_bytes(jax.jit(so.sparsify(step), donate_argnums=0), PARAMS) < NO_TABLE
     )
-    assert_close(quick_jit(so.sparsify(step))(PARAMS), quick_jit(step)(PARAMS))
+    assert_close(jax.jit(so.sparsify(step))(PARAMS), jax.jit(step)(PARAMS))
 
 
 @pytest.mark.parametrize(
@@ -275,7 +274,7 @@ def test_arithmetic_on_gradients_with_repeats(use):
         return use(grad(table, BATCHES[0]), grad(table, BATCHES[1]))
 
     table = normal(11, 2)
-    assert_close(quick_jit(so.sparsify(step))(table), quick_jit(step)(table))
+    assert_close(jax.jit(so.sparsify(step))(table), jax.jit(step)(table))
 
 
 def test_gradient_that_is_broadcast_to_a_wider_table():
@@ -286,7 +285,7 @@ def test_gradient_that_is_broadcast_to_a_wider_table():
         return (g * jnp.full_like(wide, 2)).sum() + (g + h).sum()
 
     tables = normal(11, 1), normal(11, 2)
-    assert_close(quick_jit(so.sparsify(step))(*tables), quick_jit(step)(*tables))
+    assert_close(jax.jit(so.sparsify(step))(*tables), jax.jit(step)(*tables))
 
 
 def test_unlisted_rows_stay_zero_times_nan():

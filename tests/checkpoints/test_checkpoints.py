@@ -15,7 +15,6 @@ import pytest
 from saved_runs import LATE_ROUNDINGS, RUNS, advance, fresh, late_rounding
 from support import assert_close, assert_same_bits, jitted_step
 
-pytestmark = pytest.mark.optimized
 RELEASED = pathlib.Path(__file__).parent / "released"
 
 
@@ -38,6 +37,7 @@ def test_three_steps_then_three_more_in_a_new_process_equal_six(tmp_path):
     assert_same_bits(ends, expected)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("name", RUNS)
 def test_released_state_opens_whole_and_goes_on_with_the_same_bits(name):
     saved = (RELEASED / f"{name}.msgpack").read_bytes()
@@ -50,6 +50,7 @@ def test_released_state_opens_whole_and_goes_on_with_the_same_bits(name):
     assert_rounded_as_released(advance(name, run, [3]), f"{name}.next")
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("name", LATE_ROUNDINGS)
 def test_a_late_rounding_uses_the_released_bits(name):
     assert_rounded_as_released(late_rounding(name), f"late_rounding.{name}")

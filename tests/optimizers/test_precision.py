@@ -12,6 +12,7 @@ import sparse_optax as so
 from sparse_optax._src.rows import rounding
 from support import (
     BACKENDS,
+    CPU_BACKENDS,
     FUSED,
     OPTIMIZERS,
     assert_close,
@@ -148,7 +149,6 @@ def test_every_combination_of_dtypes(name):
                 )
 
 
-@pytest.mark.optimized
 @pytest.mark.parametrize("name", FUSED)
 @pytest.mark.parametrize("dtypes", [HALVES, HALVES[::-1], HALVES[:1] * 2], ids="-".join)
 def test_all_back_ends_use_the_same_random_bits(name, dtypes):
@@ -178,7 +178,7 @@ def test_a_bfloat16_step_under_two_vmaps_is_each_step_alone(backend):
     assert_same_bits(together, alone)
 
 
-@each_backend
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
 @pytest.mark.parametrize("nesterov", [False, True])
 @pytest.mark.parametrize("weight_decay", [0.0, 0.125])
 def test_fp16_momentum_sgd_at_every_length(backend, nesterov, weight_decay):
@@ -192,9 +192,10 @@ def test_fp16_momentum_sgd_at_every_length(backend, nesterov, weight_decay):
         accumulator_dtype="float16",
         rounding="nearest",
     )
+    # Only the kernels have code of their own for the end of a row.
+    lengths = [*range(1, 71), 70] if backend == "native" else (1, 16, 70)
     w, v, g = (
-        [rng.normal(size=(1, n)).astype(np.float16) for n in range(1, 71)]
-        for _ in "wvg"
+        [rng.normal(size=(1, n)).astype(np.float16) for n in lengths] for _ in "wvg"
     )
 
     def caffe2(w, v, g):
@@ -206,8 +207,7 @@ def test_fp16_momentum_sgd_at_every_length(backend, nesterov, weight_decay):
 
     expected = tuple(map(list, zip(*map(caffe2, w, v, g), strict=True)))
     state = so.SgdState(jnp.int32(0), jnp.uint32(0), v)
-    # XLA has one rule for both kinds of leaf, and dense ones compile faster.
-    grads = [so.SparseGrad([0], x, 1) for x in g] if backend == "native" else g
+    grads = [so.SparseGrad([0], x, 1) for x in g[:-1]] + g[-1:]
     with on_backend(backend):
         new_w, state = jitted_step(tx)(w, state, grads)
     assert_same_bits((new_w, state.velocity), expected)
@@ -219,7 +219,7 @@ def test_finite_input_gives_finite_float16(name):
     grads = row_and_dense(jnp.array(sizes)) + row_and_dense(
         jnp.zeros((5, 9), "float16")
     )
-    for backend in BACKENDS:
+    for backend in CPU_BACKENDS:
         with on_backend(backend):
             tables = [
                 jnp.full((5, 9), 65504, "float16"),
