@@ -153,7 +153,7 @@ def test_is_printed_under_jit(capsys):
     )
 
 
-def test_a_stack_keeps_its_batch_axis_and_is_no_gradient():
+def test_a_stack_keeps_its_batch_axis_and_is_summed_into_one_table():
     stack = jax.vmap(lambda scale: example() * scale)(jnp.arange(3.0))
     expected = np.arange(3.0)[:, None, None] * DENSE
     assert stack.shape == expected.shape
@@ -161,8 +161,11 @@ def test_a_stack_keeps_its_batch_axis_and_is_no_gradient():
         np.testing.assert_array_equal(same.to_dense(), expected)
     np.testing.assert_array_equal(jnp.ones(stack.shape) + stack, 1 + expected)
     tx, table = so.sgd(0.1), jnp.ones((4, 2))
-    with pytest.raises(ValueError, match=r"stack of shape \(3,\).*under `vmap`"):
-        tx.update(stack, tx.init(table), table)
+    stepped, _ = so.apply_gradients(tx, stack, tx.init(table), table)
+    np.testing.assert_allclose(stepped, 1 - 0.1 * expected.sum(0), atol=1e-6)
+    np.testing.assert_array_equal(table + stack, 1 + expected.sum(0))
+    with pytest.raises(ValueError, match=r"stack of tables.*under `vmap`"):
+        tx.update(stack, tx.init(table), jnp.ones(stack.shape))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Hiding the ids of a `SparseGrad` from code that would take them for numbers.
 
 The stamp of `Entries` is sealed with each id. So it crosses a `jit` or a `cond`
-as the ids do, and an update still has the pytree and the types of a gradient.
+as the ids do, and adds no leaf to the pytree.
 """
 
 from typing import Any
@@ -29,14 +29,22 @@ def seal(ids: jax.Array, stamp: jax.Array | None) -> jax.Array:
     """Stores id + 1, so that `zeros_like` of the result is all padding."""
     shifted = (ids + 1).astype(jnp.uint32)
     stamps = jnp.full_like(shifted, 0 if stamp is None else stamp)
-    return jax.random.wrap_key_data(jnp.stack([shifted, stamps], -1), impl=_SEALED)
+    return from_words(jnp.stack([shifted, stamps], -1))
 
 
 @jax.jit
 def unseal(sealed: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The ids and their stamp."""
-    words = sealed if _is_unwrapped(sealed) else jax.random.key_data(sealed)
+    words = words_of(sealed)
     return words[..., 0].astype(jnp.int32) - 1, words[..., 1].max(initial=0)
+
+
+def words_of(sealed: Any) -> jax.Array:
+    return sealed if _is_unwrapped(sealed) else jax.random.key_data(sealed)
+
+
+def from_words(words: Any) -> jax.Array:
+    return jax.random.wrap_key_data(words, impl=_SEALED)
 
 
 def shape_of_ids(sealed: Any) -> tuple[int, ...]:

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from sparse_optax._src import checks, jax_internals, sealing
+from sparse_optax._src import checks, dtypes, jax_internals, sealing
 from sparse_optax._src import ids as ids_lib
 from sparse_optax._src.entries import Entries, concatenate
-from sparse_optax._src.rows import ops, shards
+from sparse_optax._src.rows import ops, rounding, shards
 from sparse_optax._src.rows.arrays import per_entry
 
 
@@ -45,8 +45,16 @@ class SparseGrad:
     """
 
     # `_id_ndim` leaves out the axes that `vmap` adds. `_entries` is a copy that
-    # only saves work, and is None once the pytree has been rebuilt.
-    __slots__ = ("_entries", "_id_ndim", "_num_rows", "_sealed_ids", "_values")
+    # only saves work, and is None once the pytree has been rebuilt. `_stored` holds
+    # the listed rows of the 16-bit table that an update is for, or None.
+    __slots__ = (
+        "_entries",
+        "_id_ndim",
+        "_num_rows",
+        "_sealed_ids",
+        "_stored",
+        "_values",
+    )
     __array_ufunc__ = None  # makes NumPy leave `table + self` to us
 
     def __init__(self, indices: Any, values: Any, num_rows: int) -> None:
@@ -57,6 +65,7 @@ class SparseGrad:
         self._sealed_ids = sealing.seal(ids_lib.checked(indices, self._num_rows), None)
         self._id_ndim: int = indices.ndim
         self._entries: Entries | None = None
+        self._stored: Any = None
 
     @property
     def indices(self) -> jax.Array:
@@ -67,8 +76,16 @@ class SparseGrad:
 
     @property
     def values(self) -> jax.Array:
-        """One row per id."""
-        return self._values
+        """One row per id.
+
+        Those of an optimizer's update take a 16-bit table to its rounded rows.
+        """
+        if self._stored is None:
+            return self._values
+        if self._stack_shape:
+            return jax.vmap(lambda update: update.values)(self)
+        ids, stamp = sealing.unseal(self._sealed_ids)
+        return rounding.rounded_update(self._values, self._stored, stamp, ids)
 
     @property
     def num_rows(self) -> int:
@@ -111,7 +128,7 @@ class SparseGrad:
         """Returns the dense array. Repeats are summed in float32 or wider."""
         if self._stack_shape:
             return jax.vmap(SparseGrad.to_dense)(self)
-        return entries(self).dense()
+        return self._as_shown().dense()
 
     def coalesce(self, reduce: Literal["sum", "mean"] = "sum") -> "SparseGrad":
         """Returns this gradient with flat indices, none of them repeated.
@@ -137,7 +154,14 @@ class SparseGrad:
             )
             counts = per_entry(jnp.maximum(counts, 1), summed.values)
             summed = summed.with_values(summed.values / counts)
-        return from_entries(summed)
+        return from_entries(summed, self._stored)
+
+    def _as_shown(self) -> Entries:
+        """The entries with the public `values`, for a result that cannot round."""
+        listed = entries(self)
+        return (
+            listed if self._stored is None else listed.replaced(listed.ids, self.values)
+        )
 
     def __add__(self, other: Any) -> Any:
         if isinstance(other, int) and other == 0:  # the start of `sum`
@@ -147,8 +171,11 @@ class SparseGrad:
         if self._stack_shape and other.shape == self.shape:
             return jax.vmap(operator.add)(self, other)
         if isinstance(other, SparseGrad):
-            return from_entries(concatenate(entries(self), entries(other)))
-        return entries(self).added_to(other)
+            return from_entries(concatenate(*map(entries, (self, other))))
+        if self._stack_shape:
+            return unstacked(self) + other
+        listed = entries(self) if other.dtype.itemsize == 2 else self._as_shown()
+        return listed.added_to(other)
 
     __radd__ = __add__
 
@@ -187,11 +214,12 @@ class SparseGrad:
         summed = entries(self).coalesced()
         sums = linear(summed.values).astype(values.dtype).reshape(values.shape)
         ids = summed.ids.reshape(self._ids_shape)
-        children = sealing.seal(ids, summed.stamp), sums
+        children = sealing.seal(ids, summed.stamp), sums, self._stored
         return self.tree_unflatten((self._num_rows, ids.ndim), children)
 
     def _with_values(self, values: jax.Array) -> "SparseGrad":
-        return self.tree_unflatten(self.tree_flatten()[1], (self._sealed_ids, values))
+        children = self._sealed_ids, values, self._stored
+        return self.tree_unflatten(self.tree_flatten()[1], children)
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(
@@ -209,28 +237,29 @@ class SparseGrad:
         return f"SparseGrad({ids}, {self._values!r}, num_rows={self._num_rows})"
 
     def __reduce__(self) -> tuple:
-        ids, stamp = sealing.unseal(self._sealed_ids)
-        return _unpickled, (self.tree_flatten()[1], ids, stamp, self._values)
+        (sealed, *arrays), sizes = self.tree_flatten()
+        return _unpickled, (sizes, sealing.words_of(sealed), *arrays)
 
     def tree_flatten_with_keys(self) -> tuple[tuple, tuple[int, int]]:
         children, sizes = self.tree_flatten()
-        keys = map(jax.tree_util.GetAttrKey, ("indices", "values"))
+        keys = map(jax.tree_util.GetAttrKey, ("indices", "values", "stored"))
         return tuple(zip(keys, children, strict=True)), sizes
 
     def tree_flatten(self) -> tuple[tuple, tuple[int, int]]:
-        return (self._sealed_ids, self._values), (self._num_rows, self._id_ndim)
+        children = self._sealed_ids, self._values, self._stored
+        return children, (self._num_rows, self._id_ndim)
 
     @classmethod
     def tree_unflatten(cls, sizes: tuple[int, int], children: Any) -> Self:
         grad = object.__new__(cls)
         grad._num_rows, grad._id_ndim = sizes
-        grad._sealed_ids, grad._values = children
+        grad._sealed_ids, grad._values, grad._stored = children
         grad._entries = None
         return grad
 
 
-def _unpickled(sizes: tuple[int, int], ids: Any, stamp: Any, values: Any) -> SparseGrad:
-    return SparseGrad.tree_unflatten(sizes, (sealing.seal(ids, stamp), values))
+def _unpickled(sizes: tuple[int, int], words: Any, *arrays: Any) -> SparseGrad:
+    return SparseGrad.tree_unflatten(sizes, (sealing.from_words(words), *arrays))
 
 
 def to_dense(tree: Any) -> Any:
@@ -248,31 +277,38 @@ def is_sparse(x: Any) -> bool:
     return isinstance(x, SparseGrad)
 
 
-def from_entries(listed: Entries) -> SparseGrad:
-    children = sealing.seal(listed.ids, listed.stamp), listed.values
+def for_table(update: SparseGrad, table: Any) -> SparseGrad:
+    """`update`, which can now show how it will change a 16-bit `table`."""
+    if not dtypes.has_16_bits(table):
+        return update
+    listed = entries(update)
+    return from_entries(listed, ops.gather(jnp.asarray(table), listed.ids))
+
+
+def unstacked(grad: SparseGrad) -> SparseGrad:
+    """The sum of a stack of gradients, such as a `scan` over micro-batches gives."""
+    return from_entries(entries(grad)) if grad._stack_shape else grad
+
+
+def from_entries(listed: Entries, stored: jax.Array | None = None) -> SparseGrad:
+    children = sealing.seal(listed.ids, listed.stamp), listed.values, stored
     grad = SparseGrad.tree_unflatten((listed.num_rows, 1), children)
     grad._entries = listed
     return grad
 
 
 def entries(grad: SparseGrad) -> Entries:
-    """The contents of `grad`, with its Explicit batch axes gathered."""
+    """The exact contents of `grad`, with its Explicit batch axes gathered."""
     if grad._entries:
         return grad._entries
     check_well_formed(grad, "SparseGrad")
     ids, stamp = sealing.unseal(grad._sealed_ids)
-    values = shards.replicate_leading(grad.values, ids.ndim)
-    values = values.reshape(ids.size, *grad.shape[1:])
+    values = shards.replicate_leading(grad._values, ids.ndim)
+    values = values.reshape(ids.size, *values.shape[ids.ndim :])
     ids = shards.replicate_leading(ids, ids.ndim).reshape(ids.size)
     return Entries(ids, values, grad.num_rows, stamp)
 
 
 def check_well_formed(grad: SparseGrad, where: str) -> None:
-    """Raises unless `grad` stands for one table, which a mapped pytree may not."""
-    checks.check_values(grad._ids_shape, grad.values, where)
-    if grad._stack_shape:
-        raise ValueError(
-            f"{where}: the gradient is a stack of shape {grad._stack_shape}, as `vmap` "
-            "and `scan` give, but one gradient is needed. Put this call under `vmap` "
-            "too, or sum the stack with SparseGrad(g.indices, g.values, g.num_rows)."
-        )
+    """Raises unless there is a row for each id, which a mapped pytree may lack."""
+    checks.check_values(grad._ids_shape, grad._values, where)

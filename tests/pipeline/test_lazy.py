@@ -161,7 +161,9 @@ def test_without_lazy_it_is_right_or_raises(name):
     "makes_nan",
     [
         optax.contrib.cocob(),
-        optax.stateless(lambda g, _: g / jnp.abs(g)),
+        optax.stateless(lambda g, _: jnp.arcsinh(g / jnp.abs(g)).cumsum(1)[:, ::-1]),
+        optax.stateless(lambda g, _: (g - g.max(1, keepdims=True)).at[:, 0].set(0)),
+        optax.stateless(lambda g, _: (g / jnp.abs(g))[:, np.array([1, 0, 3, 2])]),
         optax.stateless(lambda g, _: jax.lax.cond(True, jnp.log, jnp.exp, g * g)),
     ],
 )

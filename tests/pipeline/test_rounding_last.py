@@ -1,5 +1,7 @@
 """A 16-bit table is rounded once, after the last stage, however stages are joined."""
 
+import pickle
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -105,10 +107,74 @@ def test_a_sparse_update_is_rounded_by_the_sum_that_takes_it(tx):
         then_scaled(optax.apply_if_finite(SGD, 1)),
         then_scaled(optax.MultiSteps(SGD, 1)),
         optax.MultiSteps(so.sgd(1e-4), 1),
+        then_scaled(
+            optax.GradientTransformation(jax.vmap(SGD.init), jax.vmap(SGD.update))
+        ),
     ],
 )
 def test_stock_wrappers_around_ours_on_dense_leaves(tx):
     assert_given_steps_add_up(tx, ["dense", "dense"], "bfloat16")
+
+
+def clipping_in_float32(tables, updates):
+    return [
+        jnp.clip(table.astype("float32") + update, -5, 5).astype(table.dtype)
+        for table, update in zip(tables, updates, strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    "apply",
+    [
+        lambda t, u: (t.astype("float32") + u).astype(t.dtype),
+        lambda t, u: (t + u.to_dense()).astype(t.dtype),
+        lambda t, u: t.at[u.indices].add(u.values.astype(t.dtype)),
+        lambda t, u: t + so.SparseGrad(u.indices, u.coalesce().values, u.num_rows),
+    ],
+)
+def test_an_update_applied_by_hand_gives_the_same_table(apply):
+    tx, table = so.sgd(1e-3), jnp.asarray(ONES, "bfloat16")
+    update = jax.jit(tx.update)(so.SparseGrad([0], ONES, 1), tx.init(table), table)[0]
+    assert (table + update != table).any()
+    assert_same_bits(apply(table, update), table + update)
+    assert_same_bits(table + pickle.loads(pickle.dumps(update)), table + update)
+
+
+def test_an_update_that_a_sparsified_step_returns_is_rounded():
+    def updates(tables):
+        grads = jax.grad(lambda ts: ts[0][np.array([0])].sum() + ts[1].sum())(tables)
+        return tx.update(grads, tx.init(tables), tables)[0]
+
+    tx, tables = so.sgd(1e-3), [jnp.ones((n, 4096), "bfloat16") for n in (2, 1)]
+    for table in optax.apply_updates(tables, so.sparsify(updates)(tables)):
+        assert abs(np.float32(table[0]).mean() - 0.999) < 1e-4
+
+
+def test_a_flattened_optimizer_does_not_stall_the_leaves_of_another():
+    nearest = optax.flatten(so.sgd(1.0, rounding="nearest"))
+    tx = so.partition({0: so.sgd(1e-3), 1: nearest}, [0, 1])
+    ones = [jnp.asarray(ONES, "bfloat16")] * 2
+    assert abs(np.float32(train(tx, ones, [ones])[0][0]).mean() - 0.999) < 2e-4
+
+
+def test_an_infinite_parameter_stays_infinite():
+    bias = jnp.array([-np.inf, 1], "bfloat16")
+    assert train(so.sgd(0.5), bias, [jnp.array([0.0, 1])])[0].tolist() == [-np.inf, 0.5]
+
+
+def test_a_wrapper_that_resets_our_state():
+    def resetting(update):
+        def reset(g, state, params):
+            state = jax.lax.cond(state.count > 9, SGD.init, lambda _: state, params)
+            return update(g, state, params)
+
+        return reset
+
+    tx = then_scaled(wrapped(SGD, resetting))
+    ones = jnp.asarray(ONES, "bfloat16")
+    assert (train(tx, ones, [so.SparseGrad([0], ones, 1)])[0] < 1).any()
+    with pytest.raises(TypeError, match=r"around sparse_optax.chain"):
+        train(tx, ones, [ones])
 
 
 @pytest.mark.filterwarnings("ignore::sparse_optax.DenseGradientWarning")
@@ -116,6 +182,7 @@ def test_stock_wrappers_around_ours_on_dense_leaves(tx):
     ("tx", "apply"),
     [
         (so.sgd(1e-4), eqx.apply_updates),
+        (so.sgd(1e-4), clipping_in_float32),
         (optax.chain(SGD, optax.clip(1.0), optax.scale(1e-2)), optax.apply_updates),
         (optax.chain(so.sgd(1e-4), optax.trace(0.0)), optax.apply_updates),
         (optax.apply_if_finite(so.sgd(1e-4), 1), optax.apply_updates),
@@ -125,11 +192,11 @@ def test_stock_wrappers_around_ours_on_dense_leaves(tx):
 def test_steps_add_up_under_sparsify(tx, apply):
     @so.sparsify
     def step(tables, state):
-        grads = jax.grad(lambda ts: ts[0][np.array([0, 1])].sum())(tables)
+        grads = jax.grad(lambda ts: ts[0][np.array([0, 1])].sum() + ts[1].sum())(tables)
         updates, state = tx.update(grads, state, tables)
         return apply(tables, updates), state
 
-    assert_steps_add_up(step, tx, [jnp.ones((2, 1024), "bfloat16")])
+    assert_steps_add_up(step, tx, [jnp.ones((n, 1024), "bfloat16") for n in (2, 1)])
 
 
 @each_half

@@ -19,6 +19,7 @@ from sparse_optax._src.autodiff.forms import Form
 from sparse_optax._src.autodiff.interpreter import MARKER_PREFIX, Evaluator, Interpreter
 from sparse_optax._src.autodiff.values import Narrowed, Sparse
 from sparse_optax._src.entries import Entries, Known
+from sparse_optax._src.interception import Unfinished
 from sparse_optax._src.jax_internals import Aval, Eqn
 from sparse_optax._src.rows import shards
 
@@ -94,8 +95,11 @@ class Attempt:
             leaves[i] = _assemble(parts, aval, form)
         updates, state = update(treedef.unflatten(leaves), state, params)
         results = treedef.flatten_up_to(updates)
+        tables = (
+            [None] * len(leaves) if params is None else treedef.flatten_up_to(params)
+        )
         for i, aval in zip(floats, avals, strict=True):
-            results[i] = _disguise(results[i], aval)
+            results[i] = _disguise(results[i], aval, tables[i])
         return treedef.unflatten(results), state
 
     def _enter(self, interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any]:
@@ -140,20 +144,24 @@ def _assemble(arrays: Iterator[Any], aval: Aval, form: Form) -> Any:
     return sparse_grad.from_entries(listed)
 
 
-def _disguise(update: Any, given: Aval) -> Any:
+def _disguise(update: Any, given: Aval, table: Any) -> Any:
     """An array that the rest of the step can use, and the interpreter sees through.
 
     Like the result of a stock stage, it has 16 bits if the gradient `given` had.
     """
+    finish, arguments = None, ()
+    parts: dict[str, Any]
+    if isinstance(update, Unfinished):
+        update, finish, arguments = update.update, update.finish, update.arguments
     if sparse_grad.is_sparse(update):
         listed = sparse_grad.entries(update)
         known, like = listed.known, given
         parts = dict(values=listed.values, ids=listed.ids, stamp=listed.stamp)
         parts |= dict(table=known.table, applied=known.applied)
-    elif (
-        dtypes.is_16_bit(given.dtype) and getattr(update, "dtype", None) == jnp.float32
-    ):
-        known, like, parts = Known(), jax.typeof(update), dict(values=update)
+        parts |= dict(target=table if dtypes.has_16_bits(table) else None)
+    elif finish or (dtypes.is_16_bit(given.dtype) and update.dtype == jnp.float32):
+        known, like = Known(), jax.typeof(update)
+        parts = dict(values=update, arguments=arguments)
     else:
         return update
     is_narrowed = dtypes.is_16_bit(given.dtype) and update.dtype == jnp.float32
@@ -165,15 +173,23 @@ def _disguise(update: Any, given: Aval) -> Any:
         manual_axis_type=manual.update(varying=varying),
     )
     arrays, names = jax.tree.flatten(parts)
-    return _leave_p.bind(*arrays, aval=aval, names=names, unique=known.unique)[0]
+    params = dict(aval=aval, names=names, unique=known.unique, finish=finish)
+    return _leave_p.bind(*arrays, **params)[0]
 
 
 def _leave(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any]:
     aval = eqn.params["aval"]
     parts = eqn.params["names"].unflatten(map(values.dense, operands))
     if "ids" not in parts:
-        wide, leak = parts["values"], getattr(operands[0], "leak", None)
-        return [Narrowed(wide.astype(aval.dtype), interp.blamed(eqn), leak, wide)]
+        given = eqn.params["names"].unflatten(operands)["values"]
+        wide, leak = parts["values"], getattr(given, "leak", None)
+        finish = eqn.params["finish"]
+        bound = finish and (lambda update: finish(update, *parts["arguments"]))
+        return [
+            Narrowed(wide.astype(aval.dtype), interp.blamed(eqn), leak, wide, bound)
+        ]
     known = Known(eqn.params["unique"], None, parts["table"], parts["applied"])
     rows = placement.like_rows_of(parts["values"], aval)
-    return [Sparse(aval, parts["ids"], rows, known, parts["stamp"])]
+    return [
+        Sparse(aval, parts["ids"], rows, known, parts["stamp"], target=parts["target"])
+    ]

@@ -11,7 +11,7 @@ from sparse_optax._src.autodiff import diagnostics, handover, rejit, tracing, va
 from sparse_optax._src.autodiff.interpreter import Interpreter
 from sparse_optax._src.autodiff.primitives import EVALUATORS, indexing
 from sparse_optax._src.autodiff.tracing import Traced
-from sparse_optax._src.autodiff.values import Leak
+from sparse_optax._src.autodiff.values import Leak, Sparse
 from sparse_optax._src.jax_internals import Jaxpr
 
 _MAX_TRACES = 32
@@ -100,7 +100,8 @@ def _rewrite(traced: Traced, attempt: handover.Attempt) -> tuple[Jaxpr, list[Lea
     def run(*inputs: jax.Array) -> list[Any]:
         tagged = traced.symbolic_inputs(shapes, inputs)
         results = interp.run(jaxpr, *tagged, metrics=range(len(body.outvars)))
-        return list(map(values.dense, results))
+        shown = (x.as_shown() if isinstance(x, Sparse) else x for x in results)
+        return list(map(values.dense, shown))
 
     return jax_internals.without_dead_code(
         jax.make_jaxpr(run)(*traced.inputs)

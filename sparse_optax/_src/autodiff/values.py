@@ -85,6 +85,7 @@ class Sparse(Symbolic):
             our transformations, of a wider one.
         known: The facts that go into and come out of a `SparseGrad`.
         stamp: That of `Entries`, which the interpreter hands on unread.
+        target: The parameters that an update with a stamp is for, if known.
         is_gradient: Whether the other rows stay zero even times NaN, as they must
             for an optimizer to skip them. Other arrays get JAX's arithmetic.
     """
@@ -95,6 +96,7 @@ class Sparse(Symbolic):
     known: Known = dataclasses.field(default_factory=Known)
     stamp: jax.Array | None = None
     is_gradient: bool = True
+    target: Any = None
     _summed: list = dataclasses.field(default_factory=list, init=False, repr=False)
 
     def dense(self) -> jax.Array:
@@ -105,7 +107,16 @@ class Sparse(Symbolic):
 
     def as_sparse_grad(self) -> SparseGrad:
         parts = self.ids, self.values, self.aval.shape[0], self.stamp, self.known
-        return sparse_grad.from_entries(Entries(*parts))
+        return sparse_grad.for_table(
+            sparse_grad.from_entries(Entries(*parts)), self.target
+        )
+
+    def as_shown(self) -> "Sparse":
+        """With the values that the `SparseGrad` shows, for a result of the step."""
+        if self.target is None:
+            return self
+        rows = self.coalesced()
+        return Sparse(self.aval, rows.ids, rows.as_sparse_grad().values)
 
     def coalesced(self) -> "Sparse":
         """The same array with no id repeated."""
@@ -155,7 +166,9 @@ def derived(
     """A sparse array that was computed from `sources`."""
     stamp = common_stamp(*(source.stamp for source in sources))
     is_gradient = all(source.is_gradient for source in sources)
-    return Sparse(aval, ids, values, Known(**facts), stamp, is_gradient)
+    targets = (x.target for x in sources if x.target is not None)
+    target = next((x for x in targets if x.shape == aval.shape), None)
+    return Sparse(aval, ids, values, Known(**facts), stamp, is_gradient, target)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -217,7 +230,12 @@ class WideSum(Symbolic):
     update: Sparse
 
     def dense(self) -> jax.Array:
-        return self.table.dense() + self.update.as_sparse_grad()
+        if self.update.stamp is None or not dtypes.has_16_bits(self.table.source):
+            return self.table.dense() + self.update.as_sparse_grad()
+        total = (
+            self.table.source + self.update.as_sparse_grad()
+        )  # which reads the stamp
+        return dataclasses.replace(self.table, source=total).dense()
 
 
 @dataclasses.dataclass(eq=False)
@@ -253,12 +271,23 @@ class Computed(Symbolic):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Narrowed(Computed):
-    """A dense result of one of our transformations, cast down to 16 bits.
+    """A dense result of one of our transformations, which the step may change.
 
     The step sees the dtype that stock optax would give. Arithmetic uses `wide`.
+
+    Attributes:
+        finish: Turns `wide` into the update to apply, as in `Unfinished`.
     """
 
     wide: Any = None
+    finish: Callable | None = None
+
+    @property
+    def finished(self) -> jax.Array:
+        return self.finish(self.wide) if self.finish else self.wide
+
+    def dense(self) -> Any:
+        return self.finished.astype(self.array.dtype)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

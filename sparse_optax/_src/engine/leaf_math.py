@@ -15,7 +15,8 @@ def coalesced(grad: Any) -> Any:
 
 
 def values_of(grad: Any) -> jax.Array:
-    return grad.values if is_sparse(grad) else grad
+    """The exact values of a coalesced `grad`."""
+    return sparse_grad.entries(grad).values if is_sparse(grad) else grad
 
 
 def with_values(grad: Any, values: jax.Array) -> Any:

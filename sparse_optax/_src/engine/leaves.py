@@ -48,10 +48,21 @@ def flatten(grads: Any, params: Any = None) -> tuple[list[Leaf], Any]:
             check_floats([leaf])
         if is_sparse(grad):
             sparse_grad.check_well_formed(grad, leaf.where)
+            leaf = _summed_if_stacked(leaf)
         if leaf.param is not None:
             checks.check_fits(leaf.grad, leaf.param, leaf.where)
         leaves.append(leaf)
     return leaves, tree
+
+
+def _summed_if_stacked(leaf: Leaf) -> Leaf:
+    grad = sparse_grad.unstacked(leaf.grad)
+    if grad is not leaf.grad and getattr(leaf.param, "shape", None) == leaf.grad.shape:
+        raise ValueError(
+            f"{leaf.where} is a stack of tables and gradients, of shape "
+            f"{leaf.grad.shape}, as `vmap` gives. Put this call under `vmap` too."
+        )
+    return dataclasses.replace(leaf, grad=grad)
 
 
 def different_structures(name: str, of_grads: Any, of_other: Any) -> ValueError:

@@ -14,11 +14,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from sparse_optax._src import dtypes
+from sparse_optax._src import dtypes, sparse_grad
 from sparse_optax._src.engine import leaves, states
 from sparse_optax._src.engine.leaves import Leaf
-from sparse_optax._src.rows import rounding, shards
+from sparse_optax._src.interception import Unfinished
+from sparse_optax._src.rows import rounding
 from sparse_optax._src.sparse_grad import is_sparse
+
+_MET_PENDING = (
+    "While a sparse_optax stage updates dense 16-bit parameters, the `clock` of each "
+    "optimizer inside it is a `Pending`. Put a wrapper that resets or reads that field "
+    "around sparse_optax.chain, not inside it."
+)
 
 
 @jax.tree_util.register_dataclass
@@ -45,8 +52,10 @@ def advanced(old: Any, clock: jax.Array, flat: Sequence[Leaf], key_of: Any) -> A
     if not isinstance(old, Pending):
         return clock
     paths = {leaf.path for leaf in flat if not is_sparse(leaf.grad)}
-    if not paths <= old.keys.keys():  # rearranged, as by `optax.flatten`
-        paths = set(old.keys)
+    if not paths <= old.keys.keys():
+        # Rearranged, as by `optax.flatten`. Other optimizers' leaves may be among
+        # these, which random rounding does no harm.
+        paths = {p for p in old.keys if key_of and key_of(p) is not rounding.NEAREST}
     asked = {p: key_of(p) for p in sorted(paths) if key_of and old.keys[p] is not None}
     for path, key in asked.items():
         if not old.has_params and key is not rounding.NEAREST:
@@ -58,35 +67,59 @@ def advanced(old: Any, clock: jax.Array, flat: Sequence[Leaf], key_of: Any) -> A
     return Pending(clock, old.keys | asked, old.has_params)
 
 
-def around(update: Callable, updates: Any, state: Any, params: Any) -> tuple[Any, Any]:
+def around(
+    update: Callable, updates: Any, state: Any, params: Any, hands_over: bool = False
+) -> tuple[Any, Any]:
     """`update(updates, state, params)`, and the roundings that it asks for."""
     stored = updates if params is None else params
     if not dtypes.has_16_bits(stored) or not _is_outermost(state):
         return update(updates, state, params)
     keys: dict[str, Any] = {
-        jax.tree_util.keystr(path): rounding.PLAIN if dtypes.has_16_bits(x) else None
-        for path, x in jax.tree.leaves_with_path(stored, is_leaf=is_sparse)
+        leaf.path: rounding.PLAIN if _is_dense_and_16_bit(leaf) else None
+        for leaf in leaves.flatten(updates, params)[0]
     }
-    begin = lambda clock: Pending(clock, dict(keys), params is not None)
-    updates, state = update(updates, _map_clocks(begin, state), params)
+
+    def begin(clock: Any) -> Pending:
+        # A wrapper that maps over the state needs them shaped like the clock.
+        like_clock = lambda key: jnp.full_like(clock, key) if jnp.ndim(clock) else key
+        return Pending(clock, jax.tree.map(like_clock, keys), params is not None)
 
     def end(pending: Pending) -> Any:
         for path, key in pending.keys.items():
             if key is not None and key is not rounding.PLAIN:
-                keys[path] = jnp.where(key == rounding.PLAIN, keys[path], key)
+                keys[path] = jnp.where(
+                    jnp.max(key) == rounding.PLAIN, keys[path], jnp.max(key)
+                )
         return pending.clock
 
     def finished(leaf: Leaf) -> Any:
-        key = keys[leaf.path]
-        if key is None or key is rounding.PLAIN or is_sparse(leaf.grad):
+        if is_sparse(leaf.grad):
+            return sparse_grad.for_table(leaf.grad, leaf.param)
+        if (key := keys[leaf.path]) is None or key is rounding.PLAIN:
             return leaf.grad
-        return _rounded_update(leaf.grad, leaf.param, key)
+        if hands_over:
+            return Unfinished(leaf.grad, rounding.rounded_update, (leaf.param, key))
+        return rounding.rounded_update(leaf.grad, leaf.param, key)
 
-    state = _map_clocks(end, state)
+    if all(key is None for key in keys.values()):
+        updates, state = update(updates, state, params)
+    else:
+        try:
+            updates, state = update(updates, _map_clocks(begin, state), params)
+        except (TypeError, ValueError, AttributeError) as error:
+            if Pending.__name__ in str(error):
+                error.add_note(_MET_PENDING)
+            raise
+        state = _map_clocks(end, state)
     if params is None:
         return updates, state
     flat, tree = leaves.flatten(updates, params)
     return tree.unflatten(map(finished, flat)), state
+
+
+def _is_dense_and_16_bit(leaf: Leaf) -> bool:
+    stored = leaf.grad if leaf.param is None else leaf.param
+    return not is_sparse(leaf.grad) and dtypes.has_16_bits(stored)
 
 
 def _is_outermost(state: Any) -> bool:
@@ -109,12 +142,3 @@ def _map_clocks(change: Callable, state: Any) -> Any:
         )
 
     return jax.tree.map(visit, state, is_leaf=states.is_ours)
-
-
-@jax.jit(inline=True)
-def _rounded_update(update: jax.Array, param: jax.Array, key: jax.Array) -> jax.Array:
-    old = jnp.atleast_1d(dtypes.widen(param))
-    shard = shards.manual_shard([shards.Role.TABLE], [old])
-    ids = shard.first_row(old) + jnp.arange(len(old), dtype=jnp.int32)
-    new = rounding.round_rows(old + update, param.dtype, key, ids, shard)
-    return jnp.where(key == rounding.PLAIN, update, (new - old).reshape(param.shape))

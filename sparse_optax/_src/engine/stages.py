@@ -33,7 +33,9 @@ def stage(init: Callable, update: Callable, kind: type[Stage] = Stage) -> Stage:
         if intercept is None:
             return run(updates, state, params)
         with interceptor(None):
-            return intercept(run, updates, state, params)
+            return intercept(
+                functools.partial(run, hands_over=True), updates, state, params
+            )
 
     return kind(init, update_fn)
 

@@ -31,13 +31,6 @@ _MOVES = (
     *("broadcast_in_dim", "concatenate", "reshape", "rev", "slice", "split"),
     *("squeeze", "stack", "transpose"),
 )
-# Any other primitive ends the masks, since it may put a listed row in padding's place.
-_ELEMENTWISE = """
-    abs add add_any and atan2 cbrt ceil clamp convert_element_type copy cos div eq erf
-    exp exp2 expm1 floor ge gt imag integer_pow is_finite le log log1p logistic lt max
-    min mul ne neg not or pow pvary real reduce_precision rem reshard round rsqrt
-    select_n sharding_constraint sign sin sqrt square stop_gradient sub tan tanh xor
-""".split()  # noqa: SIM905
 
 
 class _Masked(NamedTuple):
@@ -89,10 +82,23 @@ def _apply(eqn: Eqn, operands: list[_Masked]) -> list[_Masked]:
     if name in _MOVES:
         moved = jax_internals.bind(eqn, *(x.whole_mask() for x in operands))
         return list(map(_Masked, results, moved))
-    if name in _ELEMENTWISE:
-        mask = functools.reduce(jnp.logical_or, masks, jnp.zeros_like(results[0], bool))
-        return [_Masked(results[0], mask)]
-    return list(map(_Masked, results))
+    if 0 in (eqn.params.get("axis"), eqn.params.get("dimension")):  # such as a sort
+        return list(map(_Masked, results))
+    return [_Masked(x, _inherited_mask(x, operands)) for x in results]
+
+
+def _inherited_mask(result: Any, operands: list[_Masked]) -> jax.Array | None:
+    """Any other primitive is taken to leave each row in its place."""
+    if not _is_number(result):
+        return None
+    masks = []
+    for mask in (x.mask for x in operands if x.mask is not None):
+        if mask.shape == result.shape:
+            masks.append(mask)
+        elif mask.shape[:1] == result.shape[:1]:
+            masks.append(per_entry(mask.all(tuple(range(1, mask.ndim))), result))
+    none = jnp.zeros_like(result, bool)
+    return functools.reduce(jnp.logical_or, masks, none) if masks else None
 
 
 def _is_number(array: Any) -> bool:

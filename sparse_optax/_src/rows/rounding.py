@@ -14,6 +14,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from sparse_optax._src import dtypes
+from sparse_optax._src.rows import shards
 from sparse_optax._src.rows.shards import Shard
 
 PLAIN = np.uint32(0)  # to nearest, and too large becomes infinite, as in a cast
@@ -110,3 +111,17 @@ def round_rows(
         return rows
     bits = _noise(key, ids, shard.columns(rows.shape[1:]))
     return round_with_bits(jnp.dtype(dtype), rows.astype(jnp.float32), key, bits)
+
+
+@jax.jit(inline=True)
+def rounded_update(
+    update: jax.Array, stored: jax.Array, key: jax.Array, ids: jax.Array | None = None
+) -> jax.Array:
+    """What takes `stored`, the rows `ids` or all of them, to their rounded sum."""
+    old = jnp.atleast_1d(dtypes.widen(stored))
+    shard = shards.manual_shard([shards.Role.TABLE], [old])
+    if ids is None:
+        ids = shard.first_row(old) + jnp.arange(len(old), dtype=jnp.int32)
+    new = round_rows(old + update, stored.dtype, key, ids, shard)
+    change = jnp.where(jnp.isinf(old), update, new - old)
+    return jnp.where(key == PLAIN, update, change.reshape(stored.shape))

@@ -55,6 +55,8 @@ _ON_CONSTANTS: dict[str, Callable] = {
     "tanh": np.tanh,
 }
 
+_KEEP_UPDATES = ("clamp", "div", "max", "min", "mul", "neg", "select_n")
+
 
 def add(interp: Interpreter, eqn: Eqn, left: Any, right: Any) -> Any:
     """`left + right`, one of which is `Sparse`, with the type of `eqn`'s result."""
@@ -227,16 +229,27 @@ def _aligned(operands: Sequence[Any]) -> list[Sparse] | None:
 
 
 def _on_narrowed(interp: Interpreter, eqn: Eqn, operands: Sequence[Any]) -> Any:
-    """Computes in float32. A sum is cast down at once, as it may be a new parameter."""
-    aval = eqn.outvars[0].aval
-    if not dtypes.is_16_bit(aval.dtype):
+    """Computes in float32. A sum is finished at once, as it may be a new parameter."""
+    aval, name = eqn.outvars[0].aval, eqn.primitive.name
+    if not dtypes.is_float(aval.dtype):
         return None
+    is_sum = name in ("add", "add_any", "sub")
+
+    def array_of(x: Any) -> jax.Array:
+        if not isinstance(x, Narrowed):
+            return jnp.asarray(values.dense(x))
+        return x.finished if is_sum else x.wide
+
     leak = next(filter(None, [interp.leak_of(x, eqn) for x in operands]), None)
-    arrays = [x.wide if isinstance(x, Narrowed) else values.dense(x) for x in operands]
-    (wide,) = jax_internals.bind(eqn, *_in_one_dtype(list(map(jnp.asarray, arrays))))
+    (wide,) = jax_internals.bind(eqn, *_in_one_dtype(list(map(array_of, operands))))
     result = wide.astype(aval.dtype), interp.blamed(eqn), leak
-    is_sum = eqn.primitive.name in ("add", "add_any", "sub")
-    return Computed(*result) if is_sum else Narrowed(*result, wide)
+    if is_sum:
+        return Computed(*result)
+    first, *others = (x for x in operands if isinstance(x, Narrowed))
+    # A square or an absolute value is a measure of the update, not an update.
+    is_update = name in _KEEP_UPDATES and not (others and name in ("mul", "div"))
+    is_update &= first.wide.shape == wide.shape
+    return Narrowed(*result, wide, first.finish if is_update else None)
 
 
 def _elementwise(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:

@@ -103,8 +103,11 @@ def _convert(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
         ):
             return arithmetic.add_to_table(table, update)
         case Narrowed():
-            (array,) = jax_internals.bind(eqn, operand.wide)
-            return Computed(array.astype(after.dtype), operand.origin, operand.leak)
+            array = jax_internals.bind(eqn, operand.wide)[0]
+            wide = operand.wide if before.dtype != after.dtype else array
+            return dataclasses.replace(
+                operand, array=array.astype(after.dtype), wide=wide
+            )
         case Bags() if not _loses_nothing(before, after):
             return None
         case Bags() | Computed() | Repeated():
