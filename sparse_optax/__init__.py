@@ -1,6 +1,5 @@
 """Optax optimizers whose cost follows the batch, not the embedding table."""
 
-from sparse_optax._src.autodiff.diagnostics import DenseGradientWarning
 from sparse_optax._src.autodiff.gradients import grad, value_and_grad
 from sparse_optax._src.autodiff.lookups import embedding_bag, lookup
 from sparse_optax._src.autodiff.sparsify import sparsify
@@ -47,6 +46,7 @@ from sparse_optax._src.pipeline.lazy import lazy
 from sparse_optax._src.pipeline.reductions import global_norm, pmean, psum
 from sparse_optax._src.rows.backend import backend
 from sparse_optax._src.sparse_grad import SparseGrad, to_dense
+from sparse_optax._src.warning import DenseGradientWarning
 
 __version__ = "0.2.0"
 

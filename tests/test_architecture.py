@@ -12,13 +12,13 @@ SOURCE = pathlib.Path(so.__file__).parent / "_src"
 MODULES = sorted(SOURCE.rglob("*.py"))
 # Lowest first. A part may import the lines above its own, and not its neighbours.
 LAYERS = [
-    ["dtypes", "interception", "jax_internals"],
+    ["dtypes", "interception", "jax_internals", "warning"],
     ["ids", "jaxprs", "sealing"],
     ["checks", "rows"],
     ["entries"],
     ["sparse_grad"],
-    ["autodiff", "engine", "inspection"],
-    ["pipeline"],
+    ["autodiff", "engine"],
+    ["inspection", "pipeline"],
     ["optimizers"],
 ]
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}

@@ -164,7 +164,7 @@ def test_a_stack_keeps_its_batch_axis_and_is_summed_into_one_table():
     stepped, _ = so.apply_gradients(tx, stack, tx.init(table), table)
     np.testing.assert_allclose(stepped, 1 - 0.1 * expected.sum(0), atol=1e-6)
     np.testing.assert_array_equal(table + stack, 1 + expected.sum(0))
-    with pytest.raises(ValueError, match=r"stack of tables.*under `vmap`"):
+    with pytest.raises(ValueError, match=r"batch of tables.*under `vmap`"):
         tx.update(stack, tx.init(table), jnp.ones(stack.shape))
 
 

@@ -1,5 +1,6 @@
 """Checks that gradients and tables are well formed, and fit each other."""
 
+import math
 import operator
 from typing import Any
 
@@ -7,32 +8,42 @@ from sparse_optax._src import dtypes
 from sparse_optax._src.ids import MAX_ROWS
 
 
-def checked_num_rows(num_rows: Any) -> int:
+def checked_row_dims(num_rows: Any) -> tuple[int, ...]:
     try:
-        num_rows = operator.index(num_rows)
+        sizes = num_rows if isinstance(num_rows, tuple) and num_rows else (num_rows,)
+        row_dims = tuple(map(operator.index, sizes))
     except TypeError:
         raise TypeError(
             f"SparseGrad: num_rows must be a static integer, but is {num_rows!r}. "
-            "Pass `table.shape[0]`."
+            "Pass `table.shape[0]`, or for a stack the sizes of its leading axes."
         ) from None
-    if not 0 <= num_rows <= MAX_ROWS:
+    if min(row_dims) < 0 or math.prod(row_dims) > MAX_ROWS:
         raise ValueError(
             f"SparseGrad: num_rows is {num_rows}, but must be between 0 and "
             f"{MAX_ROWS}. Split a longer table into several."
         )
-    return num_rows
+    return row_dims
 
 
-def check_float(x: Any, where: str, what: str) -> None:
-    if not dtypes.is_float(x.dtype):
+def check_inexact(x: Any, where: str, what: str) -> None:
+    if not dtypes.is_inexact(x.dtype):
         raise TypeError(
             f"{where}: {what} has dtype {x.dtype}. Cast it to float32, float64, "
             "bfloat16 or float16, or leave it out of training."
         )
 
 
+def check_float(x: Any, where: str, what: str) -> None:
+    check_inexact(x, where, what)
+    if not dtypes.is_float(x.dtype):
+        raise TypeError(
+            f"{where}: {what} has dtype {x.dtype}. Cast it to a real dtype, or train it "
+            "with a stock optimizer, as in sparse_optax.lazy(optax.adam(1e-3))."
+        )
+
+
 def check_values(ids_shape: tuple[int, ...], values: Any, where: str) -> None:
-    check_float(values, where, "the array of values")
+    check_inexact(values, where, "the array of values")
     if values.shape[: len(ids_shape)] != ids_shape:
         raise ValueError(
             f"{where}: values of shape {values.shape} do not fit indices of shape "
@@ -44,7 +55,7 @@ def check_values(ids_shape: tuple[int, ...], values: Any, where: str) -> None:
 def check_fits(grad: Any, table: Any, where: str) -> None:
     """Raises unless `grad`, sparse or dense, has the shape of `table`."""
     num_rows = getattr(grad, "num_rows", None)
-    if num_rows is not None and table.ndim and num_rows != table.shape[0]:
+    if getattr(grad, "row_axes", 0) == 1 and table.ndim and num_rows != table.shape[0]:
         raise ValueError(
             f"{where}: the gradient has num_rows={num_rows}, but the table has "
             f"{table.shape[0]} rows. Build it with num_rows=table.shape[0]."

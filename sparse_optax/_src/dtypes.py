@@ -9,9 +9,14 @@ from jax.typing import DTypeLike
 
 
 def is_float(dtype: Any) -> bool:
-    """Whether a table may have this dtype."""
+    """Whether our own optimizers can train this dtype."""
     floats = jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64
     return dtype is not None and dtype in floats  # NumPy takes None for float64
+
+
+def is_inexact(dtype: Any) -> bool:
+    """Whether a table may have this dtype."""
+    return is_float(dtype) or dtype in (jnp.complex64, jnp.complex128)
 
 
 def is_16_bit(dtype: Any) -> bool:
@@ -23,9 +28,9 @@ def has_16_bits(*trees: Any) -> bool:
 
 
 def wide_dtype(*dtypes: DTypeLike) -> np.dtype:
-    """The dtype to compute in: float32, or float64 if one of `dtypes` is."""
-    is_double = any(jnp.dtype(dtype) == jnp.float64 for dtype in dtypes)
-    return jax.dtypes.canonicalize_dtype(jnp.float64 if is_double else jnp.float32)
+    """The dtype to compute in: the smallest that holds float32 and all `dtypes`."""
+    inexact = (widened_dtype(x) for x in map(jnp.dtype, dtypes) if is_inexact(x))
+    return jax.dtypes.canonicalize_dtype(np.result_type(np.float32, *inexact))
 
 
 def widened_dtype(dtype: Any) -> np.dtype:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any, Self
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparse_optax._src import checks, dtypes, jax_internals
+from sparse_optax._src import ids as ids_lib
 from sparse_optax._src.rows import ops, shards
 from sparse_optax._src.rows.arrays import listed_only
 
@@ -37,11 +39,12 @@ class Known:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Entries:
-    """An array of `num_rows` rows that is zero but for the listed ones.
+    """An array that is zero but for the listed rows.
 
     Attributes:
         ids: A vector of int32 in `[-1, num_rows)`, where -1 is padding.
         values: One row per id. Those of a repeated id add up.
+        row_dims: The sizes of the leading axes, over which the rows are numbered.
         stamp: A uint32 that an optimizer puts on its update, and that stays on
             whatever is computed from it. `added_to` takes it as the key of
             `rows.rounding`. None means the same as 0.
@@ -49,13 +52,21 @@ class Entries:
 
     ids: jax.Array
     values: jax.Array
-    num_rows: int
+    row_dims: tuple[int, ...]
     stamp: jax.Array | None = None
     known: Known = dataclasses.field(default_factory=Known)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (self.num_rows, *self.values.shape[1:])
+        return (*self.row_dims, *self.values.shape[1:])
+
+    @property
+    def num_rows(self) -> int:
+        return math.prod(self.row_dims)
+
+    @property
+    def row_axes(self) -> int:
+        return len(self.row_dims)
 
     @property
     def shortest_values(self) -> jax.Array:
@@ -79,11 +90,32 @@ class Entries:
         """These coalesced ids with other values, whatever those hold for padding."""
         return self.replaced(self.ids, listed_only(self.ids, values), unique=True)
 
+    def over(self, row_axes: int) -> "Entries":
+        """The same array, with its rows numbered over another count of axes.
+
+        With fewer, every row that is left is built, so it costs the whole table.
+        """
+        if row_axes == self.row_axes:
+            return self
+        row_dims, row_shape = self.shape[:row_axes], self.shape[row_axes:]
+        count = math.prod(row_dims)
+        if row_axes > self.row_axes:
+            ids = ids_lib.subdivided(self.ids, count // max(self.num_rows, 1))
+            values, unique = self.values, self.known.unique
+        else:
+            own = ids_lib.unravel(self.ids, (count, self.num_rows // count))[0]
+            none = jnp.full(count, -1, jnp.int32)
+            ids = none.at[own].set(own, mode="drop", wrap_negative_indices=False)
+            values, unique = self.coalesced().dense(), True
+        values = shards.replicate_leading(values, values.ndim - len(row_shape))
+        values = values.reshape(ids.size, *row_shape)
+        return Entries(ids, values, row_dims, self.stamp, Known(unique))
+
     def from_all(self, axis_name: Any) -> "Entries":
         """The sum over the devices of an axis, as the list of all their entries."""
         join = lambda x: shards.gather_from_all(x, axis_name)
         stamp = None if self.stamp is None else join(self.stamp[None]).max()
-        return Entries(join(self.ids), join(self.values), self.num_rows, stamp)
+        return Entries(join(self.ids), join(self.values), self.row_dims, stamp)
 
     def dense(self) -> jax.Array:
         zeros = jnp.zeros(self.shape, self.values.dtype)
@@ -91,17 +123,27 @@ class Entries:
 
     def added_to(self, table: Any) -> Any:
         """`table` plus this array, in the dtype of `table`; a NumPy table stays one."""
-        checks.check_float(table, "table + SparseGrad", "the parameter")
+        checks.check_inexact(table, "table + SparseGrad", "the parameter")
         checks.check_fits(self, table, "table + SparseGrad")
+        if jnp.iscomplexobj(self.values) and not jnp.iscomplexobj(table):
+            raise TypeError(
+                f"table + SparseGrad: the values are {self.values.dtype}, but the table "
+                f"is {table.dtype}. Make the table complex, or the values real."
+            )
         if table is self.known.table and self.known.applied is not None:
             return self.known.applied
         on_host = isinstance(table, np.ndarray)
-        if on_host and table.dtype == np.float64:  # which JAX may narrow
+        if on_host and table.dtype in (
+            np.float64,
+            np.complex128,
+        ):  # which JAX may narrow
             summed = self.coalesced()
             if not jax_internals.is_traced(summed.ids, summed.values):
                 ids, values = jax.device_get((summed.ids, summed.values))
                 total = table.copy()
-                total[ids[ids >= 0]] += values[ids >= 0]
+                total[np.unravel_index(ids[ids >= 0], self.row_dims)] += values[
+                    ids >= 0
+                ]
                 return total
         total = ops.add(
             jnp.asarray(table),
@@ -129,11 +171,12 @@ def concatenate(*terms: Entries) -> Entries:
                 f"Cannot add SparseGrads of shapes {first.shape} and {term.shape}. "
                 "They must have the same num_rows and row shape."
             )
+    terms = tuple(term.over(max(x.row_axes for x in terms)) for term in terms)
     is_mixed = len(value_dtypes) > 1
     dtype = dtypes.wide_dtype(*value_dtypes) if is_mixed else first.values.dtype
     return Entries(
         jnp.concatenate([term.ids for term in terms]),
         jnp.concatenate([term.values.astype(dtype) for term in terms]),
-        first.num_rows,
+        terms[0].row_dims,
         common_stamp(*(term.stamp for term in terms)),
     )

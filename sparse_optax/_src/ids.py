@@ -1,6 +1,6 @@
-"""Checking ids."""
+"""Checking ids, and numbering the rows of a stack of tables."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -52,3 +52,26 @@ def checked(ids: Any, num_rows: int) -> jax.Array:
         if largest >= num_rows:
             raise IndexError(_OUT_OF_RANGE.format(largest, num_rows))
     return pad_out_of_range(ids, num_rows)
+
+
+def unravel(ids: jax.Array, row_dims: Sequence[int]) -> tuple[jax.Array, ...]:
+    """The index of each id along each axis. The first is negative for padding."""
+    inner = []
+    for size in row_dims[:0:-1]:
+        ids, index = jnp.divmod(ids, size)
+        inner.append(index)
+    return ids, *inner[::-1]
+
+
+def ravel(indices: Sequence[Any], row_dims: Sequence[int]) -> jax.Array:
+    """The inverse of `unravel`. An index outside its axis gives padding."""
+    ids, inside = 0, True
+    for index, size in zip(indices, row_dims, strict=True):
+        ids, inside = ids * size + index, inside & (index >= 0) & (index < size)
+    return jnp.where(inside, ids, -1)
+
+
+def subdivided(ids: jax.Array, parts: int) -> jax.Array:
+    """The ids of the parts of each row, once every row is cut into `parts`."""
+    fine = ids[:, None] * parts + jnp.arange(parts, dtype=ids.dtype)[None]
+    return jnp.where(ids[:, None] >= 0, fine, -1).ravel()

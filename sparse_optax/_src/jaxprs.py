@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from sparse_optax._src import jax_internals
+from sparse_optax._src import jax_internals, warning
 from sparse_optax._src.jax_internals import Eqn, Jaxpr
 
 CALLS = ("jit", "closed_call", "core_call", "eval_jaxpr")
 CHECKPOINTS = ("checkpoint", "remat2")
+CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[Eqn]:
@@ -46,3 +47,19 @@ def scan_arity(eqn: Eqn) -> tuple[int, int]:
 def manual_axes(eqn: Eqn) -> frozenset[str]:
     """The mesh axes that a `shard_map` maps over."""
     return eqn.params.get("newly_manual_axes") or eqn.params["manual_axes"]
+
+
+def user_line(eqn: Eqn) -> str:
+    """The innermost line of the user's own code that led to `eqn`."""
+    libraries, frames = warning.library_paths(), jax_internals.stack_of(eqn)
+    own = (frame for frame in frames if frame and not frame.startswith(libraries))
+    return next(own, "an unknown line")
+
+
+def is_backward(eqn: Eqn, is_inside_backward: bool) -> bool:
+    """Whether `eqn` belongs to a backward pass, given that of the call around it."""
+    for name in jax_internals.scope_names(eqn):
+        # `checkpoint` repeats the forward pass inside the backward one.
+        if name in ("transpose", "rematted_computation"):
+            is_inside_backward = name == "transpose"
+    return is_inside_backward

@@ -1,5 +1,6 @@
 """The `SparseGrad` type."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, Literal, NoReturn, Self
@@ -26,7 +27,7 @@ class SparseGrad:
     arithmetic over its leaves, as stock optax does, raises instead of
     corrupting the ids.
 
-    One that comes out of `vmap` or `scan` stands for a stack of such arrays.
+    One that comes out of `vmap` or `scan` stands for several such arrays.
 
     Args:
         indices: Row numbers, of any integer dtype and shape. Repeats are summed.
@@ -34,7 +35,9 @@ class SparseGrad:
             hold. An id at or past `num_rows` raises `IndexError`; under `jit`
             it is dropped, and `checkify`'s user checks report it.
         values: One row per id: `values.shape == indices.shape + row_shape`.
-        num_rows: The number of rows of the dense array, below 2^31.
+        num_rows: The number of rows of the dense array, below 2^31. For a stack of
+            tables, the sizes of its leading axes, over which the ids count in
+            row-major order.
 
     Examples:
         >>> g = so.SparseGrad([2, 0, 2, -1], [1.0, 2.0, 3.0, 9.0], num_rows=4)
@@ -50,19 +53,21 @@ class SparseGrad:
     __slots__ = (
         "_entries",
         "_id_ndim",
-        "_num_rows",
+        "_row_dims",
         "_sealed_ids",
         "_stored",
         "_values",
     )
     __array_ufunc__ = None  # makes NumPy leave `table + self` to us
 
-    def __init__(self, indices: Any, values: Any, num_rows: int) -> None:
+    def __init__(
+        self, indices: Any, values: Any, num_rows: int | tuple[int, ...]
+    ) -> None:
         indices = ids_lib.as_integers(indices, "The indices of a SparseGrad")
-        self._num_rows = checks.checked_num_rows(num_rows)
+        self._row_dims = checks.checked_row_dims(num_rows)
         self._values = jnp.asarray(values)
         checks.check_values(indices.shape, self._values, "SparseGrad")
-        self._sealed_ids = sealing.seal(ids_lib.checked(indices, self._num_rows), None)
+        self._sealed_ids = sealing.seal(ids_lib.checked(indices, self.num_rows), None)
         self._id_ndim: int = indices.ndim
         self._entries: Entries | None = None
         self._stored: Any = None
@@ -82,7 +87,7 @@ class SparseGrad:
         """
         if self._stored is None:
             return self._values
-        if self._stack_shape:
+        if self._batch_shape:
             return jax.vmap(lambda update: update.values)(self)
         ids, stamp = sealing.unseal(self._sealed_ids)
         return rounding.rounded_update(self._values, self._stored, stamp, ids)
@@ -90,13 +95,18 @@ class SparseGrad:
     @property
     def num_rows(self) -> int:
         """The number of rows of the dense array."""
-        return self._num_rows
+        return math.prod(self._row_dims)
+
+    @property
+    def row_axes(self) -> int:
+        """How many leading axes number the rows: more than 1 for a stack of tables."""
+        return len(self._row_dims)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the dense array."""
         row_shape = self._values.shape[len(self._ids_shape) :]
-        return (*self._stack_shape, self._num_rows, *row_shape)
+        return (*self._batch_shape, *self._row_dims, *row_shape)
 
     @property
     def dtype(self) -> np.dtype:
@@ -108,11 +118,11 @@ class SparseGrad:
         return sealing.shape_of_ids(self._sealed_ids)
 
     @property
-    def _stack_shape(self) -> tuple[int, ...]:
+    def _batch_shape(self) -> tuple[int, ...]:
         return self._ids_shape[: max(len(self._ids_shape) - self._id_ndim, 0)]
 
     def astype(self, dtype: DTypeLike) -> "SparseGrad":
-        """Returns this gradient with values of another float dtype.
+        """Returns this gradient with values of another float or complex dtype.
 
         For float16, whose range is small, repeats are summed before the cast.
 
@@ -121,12 +131,12 @@ class SparseGrad:
             dtype(bfloat16)
         """
         result = self._mapped(lambda values: values.astype(dtype))
-        checks.check_float(result, "SparseGrad.astype", "the result")
+        checks.check_inexact(result, "SparseGrad.astype", "the result")
         return result
 
     def to_dense(self) -> jax.Array:
         """Returns the dense array. Repeats are summed in float32 or wider."""
-        if self._stack_shape:
+        if self._batch_shape:
             return jax.vmap(SparseGrad.to_dense)(self)
         return self._as_shown().dense()
 
@@ -144,7 +154,7 @@ class SparseGrad:
         """
         if reduce not in ("sum", "mean"):
             raise ValueError(f"reduce must be 'sum' or 'mean', but is {reduce!r}.")
-        if self._stack_shape:
+        if self._batch_shape:
             return jax.vmap(lambda grad: grad.coalesce(reduce))(self)
         listed = entries(self)
         summed = listed.coalesced()
@@ -168,12 +178,12 @@ class SparseGrad:
             return self
         if not isinstance(other, SparseGrad | jax.Array | np.ndarray):
             return NotImplemented
-        if self._stack_shape and other.shape == self.shape:
+        if self._batch_shape and other.shape == self.shape:
             return jax.vmap(operator.add)(self, other)
         if isinstance(other, SparseGrad):
             return from_entries(concatenate(*map(entries, (self, other))))
-        if self._stack_shape:
-            return unstacked(self) + other
+        if self._batch_shape:
+            return unbatched(self) + other
         listed = entries(self) if other.dtype.itemsize == 2 else self._as_shown()
         return listed.added_to(other)
 
@@ -208,14 +218,14 @@ class SparseGrad:
         values = linear(self._values)
         if values.dtype != jnp.float16:
             return self._with_values(values)
-        if self._stack_shape:
+        if self._batch_shape:
             return jax.vmap(lambda grad: grad._mapped(linear))(self)
         # Each repeat could vanish or overflow where their sum does not.
         summed = entries(self).coalesced()
         sums = linear(summed.values).astype(values.dtype).reshape(values.shape)
         ids = summed.ids.reshape(self._ids_shape)
         children = sealing.seal(ids, summed.stamp), sums, self._stored
-        return self.tree_unflatten((self._num_rows, ids.ndim), children)
+        return self.tree_unflatten((self._row_dims, ids.ndim), children)
 
     def _with_values(self, values: jax.Array) -> "SparseGrad":
         children = self._sealed_ids, values, self._stored
@@ -234,31 +244,32 @@ class SparseGrad:
                 ids = self.indices
         elif hasattr(ids, "shape"):
             ids = f"int32{list(ids.shape)}"
-        return f"SparseGrad({ids}, {self._values!r}, num_rows={self._num_rows})"
+        num_rows = self._row_dims if self.row_axes > 1 else self.num_rows
+        return f"SparseGrad({ids}, {self._values!r}, num_rows={num_rows})"
 
     def __reduce__(self) -> tuple:
         (sealed, *arrays), sizes = self.tree_flatten()
         return _unpickled, (sizes, sealing.words_of(sealed), *arrays)
 
-    def tree_flatten_with_keys(self) -> tuple[tuple, tuple[int, int]]:
+    def tree_flatten_with_keys(self) -> tuple[tuple, tuple]:
         children, sizes = self.tree_flatten()
         keys = map(jax.tree_util.GetAttrKey, ("indices", "values", "stored"))
         return tuple(zip(keys, children, strict=True)), sizes
 
-    def tree_flatten(self) -> tuple[tuple, tuple[int, int]]:
+    def tree_flatten(self) -> tuple[tuple, tuple]:
         children = self._sealed_ids, self._values, self._stored
-        return children, (self._num_rows, self._id_ndim)
+        return children, (self._row_dims, self._id_ndim)
 
     @classmethod
-    def tree_unflatten(cls, sizes: tuple[int, int], children: Any) -> Self:
+    def tree_unflatten(cls, sizes: tuple, children: Any) -> Self:
         grad = object.__new__(cls)
-        grad._num_rows, grad._id_ndim = sizes
+        grad._row_dims, grad._id_ndim = sizes
         grad._sealed_ids, grad._values, grad._stored = children
         grad._entries = None
         return grad
 
 
-def _unpickled(sizes: tuple[int, int], words: Any, *arrays: Any) -> SparseGrad:
+def _unpickled(sizes: tuple, words: Any, *arrays: Any) -> SparseGrad:
     return SparseGrad.tree_unflatten(sizes, (sealing.from_words(words), *arrays))
 
 
@@ -281,18 +292,22 @@ def for_table(update: SparseGrad, table: Any) -> SparseGrad:
     """`update`, which can now show how it will change a 16-bit `table`."""
     if not dtypes.has_16_bits(table):
         return update
-    listed = entries(update)
-    return from_entries(listed, ops.gather(jnp.asarray(table), listed.ids))
+    return from_entries(entries(update), listed_rows(table, update))
 
 
-def unstacked(grad: SparseGrad) -> SparseGrad:
-    """The sum of a stack of gradients, such as a `scan` over micro-batches gives."""
-    return from_entries(entries(grad)) if grad._stack_shape else grad
+def listed_rows(array: Any, grad: SparseGrad) -> jax.Array:
+    """The rows of `array` that the flat `grad` lists."""
+    return ops.gather(jnp.asarray(array), entries(grad).ids, grad.row_axes)
+
+
+def unbatched(grad: SparseGrad) -> SparseGrad:
+    """The sum of a batch of gradients, such as a `scan` over micro-batches gives."""
+    return from_entries(entries(grad)) if grad._batch_shape else grad
 
 
 def from_entries(listed: Entries, stored: jax.Array | None = None) -> SparseGrad:
     children = sealing.seal(listed.ids, listed.stamp), listed.values, stored
-    grad = SparseGrad.tree_unflatten((listed.num_rows, 1), children)
+    grad = SparseGrad.tree_unflatten((listed.row_dims, 1), children)
     grad._entries = listed
     return grad
 
@@ -306,7 +321,7 @@ def entries(grad: SparseGrad) -> Entries:
     values = shards.replicate_leading(grad._values, ids.ndim)
     values = values.reshape(ids.size, *values.shape[ids.ndim :])
     ids = shards.replicate_leading(ids, ids.ndim).reshape(ids.size)
-    return Entries(ids, values, grad.num_rows, stamp)
+    return Entries(ids, values, grad._row_dims, stamp)
 
 
 def check_well_formed(grad: SparseGrad, where: str) -> None:

@@ -18,7 +18,7 @@ def assert_close(actual, expected):
 
     def check(actual, expected):
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-        actual, expected = np.float64(actual), np.float64(expected)
+        actual, expected = (np.asarray(x, np.complex128) for x in (actual, expected))
         np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
 
     jax.tree.map(check, so.to_dense(actual), expected)
@@ -46,3 +46,12 @@ def largest_collective(compiled):
     results = re.findall(rf"= (.*?) (?:{kinds})(?:-start)?\(", compiled.as_text())
     shapes = re.findall(r"\[([\d,]+)\]", " ".join(results))
     return max((math.prod(map(int, s.split(","))) for s in shapes), default=0)
+
+
+def assert_costs_the_batch(step, tables, *args):
+    """`step` takes and returns `tables` first. The compiler must see no work on them."""
+    compiled = jax.jit(step, donate_argnums=0).lower(tables, *args).compile()
+    rows = max(max(x.shape, default=0) for x in jax.tree.leaves(tables))
+    assert compiled.memory_analysis().temp_size_in_bytes < rows
+    cost = compiled.cost_analysis()
+    assert cost.get("flops", 0) + cost.get("transcendentals", 0) < rows

@@ -140,9 +140,7 @@ def test_table_shapes(shape, name):
     [
         lambda t, i: score(t),
         lambda t, i: score(t[:, i[0] % 3]),
-        lambda t, i: score(t[i, 0]),
         lambda t, i: score(t[2:5]),
-        lambda t, i: score((t @ t[:3])[i]),
     ],
 )
 def test_other_uses_are_dense_without_a_warning(loss):
@@ -180,7 +178,7 @@ def test_tied_table_warns_once_with_its_name_and_line(wrap):
     [
         lambda t: t.sum(),
         lambda t: 2 * jnp.mean(t),
-        lambda t: score(t[IDS, 0]),
+        lambda t: score(t[:, 0]),
         lambda t: lax.scan(lambda c, _: (c * 0.5, c[1]), t, length=2)[1].sum(),
         lambda t: scanned(score, t),
     ],

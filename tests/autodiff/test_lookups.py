@@ -93,7 +93,7 @@ def test_id_past_the_end():
         ({"ids": 0}, ValueError, "ids is a scalar"),
         ({"table": BAGS}, TypeError, "the table has dtype int32"),
         ({"table": 1.0}, ValueError, "the table is a scalar"),
-        ({"combiner": "max"}, ValueError, "combiner is 'max'"),
+        ({"combiner": "min"}, ValueError, "combiner is 'min'"),
         ({"weights": [1.0]}, ValueError, "one weight per id"),
         ({"offsets": [0.0]}, TypeError, "offsets must be integers"),
         ({"offsets": [1]}, ValueError, "must rise from 0"),

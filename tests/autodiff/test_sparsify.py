@@ -79,6 +79,7 @@ def test_stock_flax_step_on_a_million_rows(has_our_stage):
 
 
 STOCK = {
+    "adagrad": lambda: optax.adagrad(0.1),
     "clip": lambda: optax.chain(optax.clip(0.3), optax.sgd(0.1)),
     "block_rms": lambda: optax.chain(optax.clip_by_block_rms(1e-3), optax.sgd(0.1)),
     "sign": lambda: optax.chain(optax.zero_nans(), optax.sign_sgd(0.1)),
@@ -155,8 +156,8 @@ def test_the_step_may_read_what_a_stage_adds_to_its_state(join):
 
 @pytest.mark.parametrize(
     "tx",
-    [optax.adam(0.1), optax.adagrad(0.1), optax.sgd(0.1, momentum=0.9)],
-    ids=["adam", "adagrad", "momentum"],
+    [optax.adam(0.1), optax.rmsprop(0.1), optax.sgd(0.1, momentum=0.9)],
+    ids=["adam", "rmsprop", "momentum"],
 )
 def test_stage_that_densifies_is_right_and_warns_once(tx):
     arguments = PARAMS, tx.init(PARAMS), BATCHES[0]

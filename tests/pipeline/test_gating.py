@@ -56,7 +56,6 @@ def test_accumulating_fewer_ids_forgets_the_last_round():
     ("max_ids", "words"),
     [
         (MAX_IDS | {"table": 9}, r"\['table'\] lists 10 ids.*at least 10"),
-        (MAX_IDS | {"table": 0}, r"\['table'\] lists 10 ids"),
         (MAX_IDS | {"dense": 4}, r"\['dense'\] has a dense gradient.*to 0"),
         ({"other": 1}, "no prefix"),
         (1.5, "Python integer"),
@@ -69,6 +68,13 @@ def test_wrong_max_ids(max_ids, words):
             mixed_params(),
             [mixed_grads(0)],
         )
+
+
+def test_a_sparse_leaf_with_no_room_for_ids_is_summed_densely_and_says_so():
+    tx, grads = so.accumulate(so.adam(0.1), 1, max_ids=0), [mixed_grads(0)]
+    with pytest.warns(so.DenseGradientWarning, match="lists 10 ids.*max_ids is 0"):
+        actual = train(tx, mixed_params(), grads)
+    assert_close(actual, train(tx, mixed_params(), so.to_dense(grads)))
 
 
 @pytest.mark.parametrize("name", INNER)

@@ -7,6 +7,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
+
 from sparse_optax._src.autodiff import values
 from sparse_optax._src.autodiff.forms import Parts
 from sparse_optax._src.autodiff.interpreter import Interpreter
@@ -26,13 +28,17 @@ class Exit:
     _origin: Eqn | None = None
     _leak: Leak | None = None
     _is_gradient: bool = True
+    _inner_shape: tuple[int, ...] = ()
+    _axes: tuple[int, ...] = (0,)
 
     def send_array(self, value: Any) -> Any:
         """Inside the body: the dense array to return for `value`."""
         self._table_names.append(value.name if isinstance(value, Table) else None)
         self._origin = self._origin or getattr(value, "origin", None)
         self._leak = self._leak or self.interp.leak_of(value, self.eqn)
-        return values.dense(value)
+        values.keep(value)
+        self._inner_shape = jnp.shape(array := values.dense(value))
+        return array
 
     def receive_array(self, array: Any) -> Any:
         """What `send_array` was given, as far as that holds for `array`."""
@@ -41,7 +47,9 @@ class Exit:
         if self._table_names and all(self._table_names):
             return Table(array, str(self._table_names[0]))
         if self._leak:
-            self._leak.shape, self._leak.has_left_body = self.aval.shape, True
+            self._leak.has_left_body = True
+            if self._leak.shape == self._inner_shape:
+                self._leak.shape = self.aval.shape
             # Sparse in one branch and dense in another: the dense one is to blame.
             if self._origin and self._leak.origin is self.interp.blamed(self.eqn):
                 self._leak.origin = self._origin
@@ -50,11 +58,18 @@ class Exit:
     def send_rows(self, rows: Sparse) -> None:
         """Inside the body: notes the kind of `rows`, whose arrays are returned."""
         self._is_gradient &= rows.is_gradient
+        self._axes = rows.axes if rows.ids.size != 0 else self._axes
 
     def receive_rows(self, parts: Parts, *, unique: bool = False) -> Sparse:
         known = Known(unique, parts.pooled)
         return Sparse(
-            self.aval, parts.ids, parts.values, known, parts.stamp, self._is_gradient
+            self.aval,
+            parts.ids,
+            parts.values,
+            known,
+            parts.stamp,
+            self._is_gradient,
+            axes=self._axes,
         )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from sparse_optax._src import dtypes, jax_internals
 from sparse_optax._src.autodiff import placement, values
+from sparse_optax._src.autodiff.selection import without
 from sparse_optax._src.autodiff.values import Narrowed, Sparse
 from sparse_optax._src.jax_internals import Aval
 
@@ -28,6 +29,7 @@ class Form:
     pooled_count: Any = None
     unique: bool = False
     stamped: bool = False
+    axes: tuple[int, ...] = (0,)
 
 
 class Parts(NamedTuple):
@@ -49,6 +51,7 @@ def form_of(value: Any, aval: Aval) -> Form:
         None if pooled is None else pooled.shape[0],
         value.known.unique,
         value.stamp is not None,
+        value.axes,
     )
 
 
@@ -59,8 +62,13 @@ def covering(a: Form, b: Form) -> Form:
     dtype = a.dtype if a.dtype == b.dtype else dtypes.wide_dtype(a.dtype, b.dtype)
     if a.count is None or b.count is None:
         return Form(dtype)
-    count = jax_internals.larger_size(a.count, b.count)
-    return Form(dtype, count, None, a.unique and b.unique, a.stamped or b.stamped)
+    if a.axes != b.axes and a.count != 0 != b.count:
+        return Form(dtype)
+    count, axes = (
+        jax_internals.larger_size(a.count, b.count),
+        (b if a.count == 0 else a).axes,
+    )
+    return Form(dtype, count, None, a.unique and b.unique, a.stamped or b.stamped, axes)
 
 
 def part_types(aval: Aval, form: Form) -> Parts:
@@ -73,8 +81,10 @@ def part_types(aval: Aval, form: Form) -> Parts:
         return aval.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
 
     def rows(count: Any) -> Aval:
-        columns = placement.partitions(aval)[1:]
-        return part((count, *aval.shape[1:]), form.dtype, None, *columns)
+        columns = without(placement.partitions(aval), form.axes)
+        return part(
+            (count, *without(aval.shape, form.axes)), form.dtype, None, *columns
+        )
 
     return Parts(
         rows(form.count),
@@ -91,7 +101,8 @@ def take_apart(value: Any, aval: Aval, form: Form) -> Parts:
             return Parts(value)
         array = value.wide if isinstance(value, Narrowed) else values.dense(value)
         return Parts(jnp.asarray(array, form.dtype))
-    rows = value.padded(form.count)
+    rows = value if value.axes == form.axes else values.no_rows(aval, form.axes)
+    rows = rows.padded(form.count)
     parts = Parts(
         rows.values.astype(form.dtype),
         rows.ids,

@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparse_optax._src import dtypes
-from sparse_optax._src.autodiff import diagnostics, placement, tracing, uses, values
+from sparse_optax._src import dtypes, jax_internals, jaxprs, warning
+from sparse_optax._src.autodiff import placement, tracing, values
+from sparse_optax._src.autodiff.graph import Graph
 from sparse_optax._src.autodiff.interpreter import Interpreter
 from sparse_optax._src.autodiff.primitives import EVALUATORS, indexing
-from sparse_optax._src.autodiff.values import Computed, Patched, Sparse
+from sparse_optax._src.autodiff.survey import Survey
+from sparse_optax._src.autodiff.values import Leak, Patched, Sparse
 from sparse_optax._src.jax_internals import Aval
 
 
@@ -25,8 +27,8 @@ def value_and_grad(
 ) -> Callable:
     """`jax.value_and_grad`, with a `SparseGrad` for each table.
 
-    A leaf that `fun` only reads by looking up whole rows gets a `SparseGrad`,
-    whose `to_dense()` is JAX's gradient with repeats summed in float32 or wider.
+    A leaf that `fun` only reads by looking up rows, also after work that treats
+    each row alone, gets a `SparseGrad`, whose `to_dense()` is JAX's gradient with repeats summed in float32 or wider.
     Any other leaf gets JAX's dense gradient, and a `DenseGradientWarning` if it
     is looked up as well.
 
@@ -60,7 +62,7 @@ def grad(
 ) -> Callable:
     """`jax.grad`, with a `SparseGrad` for each table.
 
-    A leaf that `fun` only reads by looking up whole rows gets a `SparseGrad`.
+    A leaf that `fun` only reads by looking up rows gets a `SparseGrad`.
     Any other leaf gets JAX's dense gradient. See `value_and_grad`.
 
     Args:
@@ -139,24 +141,52 @@ def call_with_sparse_grads(
             jax.tree.leaves(positions), _leaf_names(names, positions), pins, strict=True
         )
     }
-    looked_up = _looked_up(traced, {name for name, _ in leaves.values()})
+    # NNX adds `.value` to the name of an argument.
+    by_name = {name: (i, pin) for i, (name, pin) in leaves.items()}
+    leaf_at = {
+        position: by_name[own][0]
+        for position, name in enumerate(traced.input_names)
+        if (own := name if name in by_name else name.rpartition(".")[0]) in by_name
+        and by_name[own][1] is not False
+    }
+    survey = Survey(Graph(traced.jaxpr), leaf_at)
+    looked_up = {leaf_at[position] for position in survey.looked_up}
+    trained = {leaf_at[position] for position in survey.trained}
     wanted = {avals[i].shape for i, (_, pin) in leaves.items() if pin is not False}
-    tables = {avals[i].shape for i, (n, pin) in leaves.items() if pin or n in looked_up}
+    tables = {avals[i].shape for i, (_, pin) in leaves.items() if pin or i in looked_up}
     shapes = frozenset(wanted & (indexing.written_shapes(traced.jaxpr) | tables) - {()})
-    results = Interpreter(EVALUATORS, shapes).run(
-        traced.jaxpr,
-        *traced.symbolic_inputs(shapes, traced.inputs),
-        metrics=set(range(len(avals))) - leaves.keys(),
-    )
+    interp = Interpreter(EVALUATORS, shapes, survey)
 
     def finished(i: int, result: Any) -> Any:
         if i not in leaves:
             return _array(result)
         name, pin = leaves[i]
-        is_frozen = pin is None and name in looked_up and values.is_zero(result)
-        return _gradient(result, avals[i], name, is_frozen or pin)
+        is_frozen = pin is None and i in looked_up and values.is_zero(result)
+        origin = _leak_origin(result, avals[i], interp.leaks if i in trained else None)
+        if isinstance(result, Sparse):
+            result = interp.late_reads.before(result)
+        return _gradient(result, avals[i], name, is_frozen or pin, origin)
 
-    return traced.results.filled(list(itertools.starmap(finished, enumerate(results))))
+    def run(*inputs: jax.Array) -> list[Any]:
+        results = interp.run(
+            traced.jaxpr,
+            *traced.symbolic_inputs(interp.has_table_shape, inputs),
+            metrics=set(range(len(avals))) - leaves.keys(),
+        )
+        return list(itertools.starmap(finished, enumerate(results)))
+
+    if survey.lengths and not jax_internals.is_traced(traced.inputs):
+        run = _without_dead_code(run)  # no `jit` will drop the work on whole tables
+    return traced.results.filled(run(*traced.inputs))
+
+
+def _without_dead_code(fun: Callable) -> Callable:
+    def pruned(*args: Any) -> Any:
+        jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
+        results = jax_internals.evaluate(jax_internals.without_dead_code(jaxpr), *args)
+        return jax.tree.structure(shapes).unflatten(results)
+
+    return pruned
 
 
 def _trace(
@@ -171,15 +201,6 @@ def _trace(
     )
     is_input = lambda x: isinstance(x, jax.Array) and tracing.may_be_table(x)
     return tracing.trace(fun, args, kwargs, is_input)
-
-
-def _looked_up(traced: tracing.Traced, names: set[str]) -> set[str]:
-    """Those of the leaves called `names` that have rows read, trained or not."""
-    return {
-        name if name in names else name.rpartition(".")[0]  # NNX adds `.value`
-        for position, name in enumerate(traced.input_names)
-        if uses.is_looked_up(traced.jaxpr, position)
-    }
 
 
 def _array(value: Any) -> jax.Array:
@@ -219,42 +240,48 @@ def _pins(sparse: Any, grads: Any) -> list[bool | None]:
     ]
 
 
-def _gradient(value: Any, aval: Aval, name: str, pin: bool | None) -> Any:
+def _gradient(value: Any, aval: Aval, name: str, pin: bool | None, origin: Any) -> Any:
     if pin is False:
         return _array(value)
-    if isinstance(value, Sparse):
-        return value.as_sparse_grad()
-    if pin:
-        return _demanded_rows(value, aval, name).as_sparse_grad()
-    if (origin := _leak_origin(value)) and aval.shape[0] > 1:
-        diagnostics.warn_dense(
+    is_sparse = isinstance(value, Sparse) and value.has_rows_of_a_table
+    if pin and not is_sparse:
+        return _demanded_rows(value, aval, name, origin).as_sparse_grad()
+    if origin and aval.shape[0] > 1:
+        warning.warn_dense(
             f"The gradient of {name} is dense: the table is looked up, but "
-            f"{diagnostics.user_line(origin)} also uses it in another way. Each step "
-            "will cost as much as the whole table, and optimizers will update every "
-            "row. Use only the looked-up rows there, or mark the leaf False in "
-            "`sparse=` to accept this."
+            f"{jaxprs.user_line(origin)} also uses it in another way, or mixes its rows. "
+            "Each step will cost as much as the whole table, and optimizers will "
+            "update every row. Use only the looked-up rows there, or mark the leaf "
+            "False in `sparse=` to accept this."
         )
-    return _array(value)
+    return value.as_sparse_grad() if is_sparse else _array(value)
 
 
-def _leak_origin(value: Any) -> Any:
+def _leak_origin(value: Any, aval: Aval, leaks: list[Leak] | None) -> Any:
+    """Where a gradient turned dense. `leaks` are all there are, if it is a table's."""
     if isinstance(value, Patched):
         return value.origin if value.patches.is_gradient else None
-    leak = value.leak if isinstance(value, Computed) else None
+    leak = getattr(value, "leak", None)
+    if leaks is None:
+        leak = leak if leak and leak.is_gradient_of(aval.shape) else None
+    elif not (leak or isinstance(value, Sparse) or values.is_zero(value)):
+        # It went through something that is not tracked, such as a loop over its rows.
+        is_like = lambda x: x.rows.is_gradient and aval.shape[0] in x.shape
+        leak = next(filter(is_like, leaks), None)
     return leak.origin if leak and leak.rows.is_gradient else None
 
 
-def _demanded_rows(value: Any, aval: Aval, name: str) -> Sparse:
+def _demanded_rows(value: Any, aval: Aval, name: str, origin: Any) -> Sparse:
     """The gradient of a leaf that is unused, or whose only row is all of it."""
-    if aval.ndim and dtypes.is_float(aval.dtype):
+    if aval.ndim and dtypes.is_inexact(aval.dtype):
         if values.is_zero(value):
             return values.no_rows(aval)
         if aval.shape[0] == 1:
             ids = placement.sharded(jnp.zeros(1, jnp.int32), aval)
             return Sparse(aval, ids, values.dense(value))
-    reason = "it is never looked up by whole rows, as in `table[ids]`"
-    if origin := _leak_origin(value):
-        reason = f"{diagnostics.user_line(origin)} uses it other than by a lookup"
+    reason = "it is never looked up by rows, as in `table[ids]`"
+    if origin:
+        reason = f"{jaxprs.user_line(origin)} uses it other than by a lookup"
     raise ValueError(
         f"`sparse` demands a sparse gradient for {name}, of shape {aval.shape}, but "
         f"{reason}. Read the leaf only by looking up rows, or mark it False or None."

@@ -62,8 +62,8 @@ class Attempt:
         self.has_skipped = False
 
     @property
-    def evaluators(self) -> dict[str, Evaluator]:
-        return {_enter_p.name: self._enter, _leave_p.name: _leave}
+    def evaluators(self) -> dict[str, list[Evaluator]]:
+        return {_enter_p.name: [self._enter], _leave_p.name: [_leave]}
 
     @property
     def next_plan(self) -> Plan:
@@ -105,6 +105,10 @@ class Attempt:
     def _enter(self, interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any]:
         call, planned = eqn.params["call"], eqn.params["planned"]
         avals = [var.aval for var in eqn.invars[: len(planned)]]
+        operands = (
+            *(_for_a_stage(interp, x) for x in operands[: len(planned)]),
+            *operands[len(planned) :],
+        )
         found = tuple(map(forms.form_of, operands, avals))
         # A jitted function may be called twice, with gradients of two forms.
         self._found[call] = tuple(
@@ -112,6 +116,17 @@ class Attempt:
         )
         parts = list(map(_planned_parts, operands, avals, planned))
         return [*jax.tree.leaves(parts), *operands[len(planned) :]]
+
+
+def _for_a_stage(interp: Interpreter, gradient: Any) -> Any:
+    if not isinstance(gradient, Sparse):
+        return gradient
+    gradient = interp.late_reads.before(gradient)
+    return (
+        gradient.over_leading_axes()
+        if gradient.has_rows_of_a_table
+        else gradient.dense()
+    )
 
 
 def _rehearsed(update: Callable, updates: Any, state: Any, params: Any) -> Any:
@@ -140,7 +155,9 @@ def _assemble(arrays: Iterator[Any], aval: Aval, form: Form) -> Any:
     if form.count is None:
         return parts.values
     known = Known(form.unique, parts.pooled)
-    listed = Entries(parts.ids, parts.values, aval.shape[0], parts.stamp, known)
+    listed = Entries(
+        parts.ids, parts.values, aval.shape[: len(form.axes)], parts.stamp, known
+    )
     return sparse_grad.from_entries(listed)
 
 
@@ -189,7 +206,16 @@ def _leave(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any]:
             Narrowed(wide.astype(aval.dtype), interp.blamed(eqn), leak, wide, bound)
         ]
     known = Known(eqn.params["unique"], None, parts["table"], parts["applied"])
-    rows = placement.like_rows_of(parts["values"], aval)
+    axes = tuple(range(aval.ndim + 1 - parts["values"].ndim))
+    rows = placement.like_rows_of(parts["values"], aval, axes)
     return [
-        Sparse(aval, parts["ids"], rows, known, parts["stamp"], target=parts["target"])
+        Sparse(
+            aval,
+            parts["ids"],
+            rows,
+            known,
+            parts["stamp"],
+            target=parts["target"],
+            axes=axes,
+        )
     ]

@@ -9,16 +9,20 @@ import dataclasses
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from sparse_optax._src import dtypes, jax_internals, jaxprs
 from sparse_optax._src.autodiff import ordering, placement, values
+from sparse_optax._src.autodiff.history import History
+from sparse_optax._src.autodiff.rowwise import Made
+from sparse_optax._src.autodiff.selection import Shape
+from sparse_optax._src.autodiff.survey import Survey
 from sparse_optax._src.autodiff.values import Computed, Leak, Patched, Sparse, Uniform
 from sparse_optax._src.jax_internals import Aval, Eqn, Jaxpr
 
 # `evaluator(interpreter, eqn, *operands)` gives what `bind` would, or None to decline.
 Evaluator = Callable[..., Any]
-Shape = tuple[int, ...]
 
 # The prefix of our marker primitives, which only this interpreter can run.
 MARKER_PREFIX = "sparsify_"
@@ -32,17 +36,26 @@ class Interpreter:
     """The evaluators, and what they share.
 
     Attributes:
-        evaluators: The evaluator for each primitive, by name.
-        table_shapes: Only arrays of these shapes are tracked.
+        evaluators: Those for each primitive, by name.
+        table_shapes: Arrays of these shapes are tracked, and those that have as many
+            rows as something on the way to a lookup.
+        survey: The lookups of the program.
+        history: If the program is a whole step, what happens to its tables.
         leaks: Grows by one for each sparse array that is made dense.
+        late_reads: What a finished gradient has to wait for.
         caller: The call of the JAX function that is being inlined. Its own
             equations are cached, with the source lines of whoever came first.
         is_backward: Whether the equations belong to a backward pass.
     """
 
-    evaluators: Mapping[str, Evaluator]
+    evaluators: Mapping[str, Sequence[Evaluator]]
     table_shapes: frozenset[Shape]
+    survey: Survey
+    history: History | None = None
     leaks: list[Leak] = dataclasses.field(default_factory=list)
+    late_reads: ordering.LateReads = dataclasses.field(
+        default_factory=ordering.LateReads
+    )
     caller: Eqn | None = None
     is_backward: bool = False
 
@@ -67,57 +80,74 @@ class Interpreter:
         # waiting for it would mean reading all of it.
         lengths = {shape[:1] for shape in self.table_shapes}
         returned = {
-            atom: i in metrics and getattr(atom.aval, "shape", ())[:1] not in lengths
+            atom: i in metrics
+            and getattr(atom.aval, "shape", ())[:1] not in lengths
+            and not self.has_table_shape(atom.aval)
             for i, atom in enumerate(jaxpr.outvars)
             if not jaxprs.is_literal(atom)
         }
         awaited = ordering.Awaited()
-        for eqn in jaxpr.eqns:
+        eqns, late = jaxpr.eqns, set()
+        if self.history:
+            eqns, late = ordering.reads_first(jaxpr, self.has_table_shape)
+        for eqn in eqns:
             operands = list(map(read, eqn.invars))
             with jax_internals.context_of(eqn):
                 results = self._apply(eqn, *operands)
                 for var, result in zip(eqn.outvars, results, strict=True):
                     if isinstance(result, Sparse) and _begins_gradient(eqn, operands):
                         result = awaited.before(result)
+                    elif var in late:
+                        awaited.add(result, if_scalar=False)
                     elif var in returned:
                         awaited.add(result, if_scalar=not returned[var])
                     env[var] = result
         return [read(atom) for atom in jaxpr.outvars]
 
-    def _apply(self, eqn: Eqn, *operands: Any) -> Sequence[Any]:
-        evaluator = self.evaluators.get(eqn.primitive.name)
-        results = evaluator(self._at(eqn), eqn, *operands) if evaluator else None
-        if results is None:
-            return self.run_densely(eqn, *operands)
-        return results if eqn.primitive.multiple_results else [results]
+    def run_instead(
+        self, fun: Callable, eqn: Eqn, operands: Sequence[Any]
+    ) -> list[Any]:
+        """Evaluates `fun`, which computes what `eqn` does."""
+        jaxpr = jax.make_jaxpr(fun)(*(var.aval for var in eqn.invars))
+        return dataclasses.replace(self, caller=self.blamed(eqn)).run(jaxpr, *operands)
 
-    def _at(self, eqn: Eqn) -> "Interpreter":
-        is_backward = self.is_backward
-        for name in jax_internals.scope_names(eqn):
-            # `checkpoint` repeats the forward pass inside the backward one.
-            if name in ("transpose", "rematted_computation"):
-                is_backward = name == "transpose"
-        if is_backward == self.is_backward:
-            return self
-        return dataclasses.replace(self, is_backward=is_backward)
+    def _apply(self, eqn: Eqn, *operands: Any) -> Sequence[Any]:
+        interp, is_backward = self, jaxprs.is_backward(eqn, self.is_backward)
+        if is_backward != self.is_backward:
+            interp = dataclasses.replace(self, is_backward=is_backward)
+        for evaluator in self.evaluators.get(eqn.primitive.name, ()):
+            if (results := evaluator(interp, eqn, *operands)) is not None:
+                return results if eqn.primitive.multiple_results else [results]
+        return self.run_densely(eqn, *operands)
 
     def run_densely(self, eqn: Eqn, *operands: Any) -> list[Any]:
         """Runs `eqn` as it is."""
         leaks = [leak for x in operands if (leak := self.leak_of(x, eqn))]
-        if eqn.primitive.name in _CONTRACTIONS:
-            leaks = []
+        for leak in leaks if eqn.primitive.name in _CONTRACTIONS else ():
+            leak.is_contracted = True
         results = jax_internals.bind(eqn, *map(values.dense, operands))
+        if eqn.primitive.name in jaxprs.CUSTOM_DERIVATIVES:
+            operands = None  # type: ignore[assignment]
         return [
-            self.computed(result, var.aval, eqn, *leaks)
-            for result, var in zip(results, eqn.outvars, strict=True)
+            self.computed(array, var.aval, eqn, *leaks, operands=operands, result=i)
+            for i, (array, var) in enumerate(zip(results, eqn.outvars, strict=True))
         ]
 
-    def computed(self, array: Any, aval: Aval, eqn: Eqn, *leaks: Leak) -> Any:
-        """Notes that `eqn` made `array` from operands that had `leaks`."""
+    def computed(
+        self,
+        array: Any,
+        aval: Aval,
+        eqn: Eqn,
+        *leaks: Leak,
+        operands: Any = None,
+        result: int = 0,
+    ) -> Any:
+        """Notes that `eqn` made `array`, from `operands` that had `leaks`."""
         if not self.has_table_shape(aval):
             return array
-        leak = next((leak for leak in leaks if leak.shape == aval.shape), None)
-        return Computed(array, self.blamed(eqn), leak)
+        leak = min(leaks, key=lambda leak: leak.shape != aval.shape, default=None)
+        made = None if operands is None else Made(eqn, operands, result)
+        return Computed(array, self.blamed(eqn), leak, made=made)
 
     def leak_of(self, value: Any, eqn: Eqn) -> Leak | None:
         """Where `value` turned dense, given that `eqn` needs it so."""
@@ -136,13 +166,16 @@ class Interpreter:
         return self.caller or eqn
 
     def has_table_shape(self, aval: Aval) -> bool:
-        shape = getattr(aval, "shape", None)
-        return shape in self.table_shapes and values.is_numeric(aval)
+        shape = getattr(aval, "shape", ())
+        is_tracked = shape in self.table_shapes or not self.survey.lengths.isdisjoint(
+            shape
+        )
+        return is_tracked and values.is_numeric(aval)
 
     def may_be_sparse(self, aval: Aval) -> bool:
         return (
             self.has_table_shape(aval)
-            and dtypes.is_float(aval.dtype)
+            and dtypes.is_inexact(aval.dtype)
             and placement.is_plain(aval)
         )
 

@@ -2,6 +2,8 @@
 
 import functools
 import math
+import numbers
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -12,18 +14,19 @@ from sparse_optax._src import checks, dtypes, jax_internals
 from sparse_optax._src import ids as ids_lib
 from sparse_optax._src.autodiff import placement
 from sparse_optax._src.rows import ops, shards
-from sparse_optax._src.rows.arrays import per_entry
+from sparse_optax._src.rows.arrays import listed_only, per_entry
 
 
-def lookup(table: Any, ids: Any) -> jax.Array:
+def lookup(table: Any, ids: Any, *, padding_id: int | None = None) -> jax.Array:
     """The rows of `table` at `ids`, where a negative id is padding.
 
     Padding reads zeros and trains nothing; in `table[ids]`, -1 is the last row.
 
     Args:
-        table: A float array with one row per id.
+        table: A float or complex array with one row per id.
         ids: Integers of any shape. An id at or past the end raises `IndexError`;
             under `jit` it counts as padding, and `checkify` reports it.
+        padding_id: An id that counts as padding too, such as 0.
 
     Returns:
         An array of shape `ids.shape + table.shape[1:]` and the table's dtype.
@@ -32,7 +35,7 @@ def lookup(table: Any, ids: Any) -> jax.Array:
         >>> print(so.lookup(jnp.array([10.0, 20.0, 30.0]), jnp.array([2, -1, 0])))
         [30.  0. 10.]
     """
-    return _gather(*_checked(table, ids, "lookup"))
+    return _gather(*_checked(table, ids, padding_id, "lookup"))
 
 
 def embedding_bag(
@@ -41,23 +44,25 @@ def embedding_bag(
     *,
     weights: Any = None,
     offsets: Any = None,
-    combiner: Literal["sum", "mean", "sqrtn"] = "sum",
+    combiner: Literal["sum", "mean", "sqrtn", "max"] = "sum",
+    padding_id: int | None = None,
 ) -> jax.Array:
     """Looks up bags of ids, and combines the rows of each bag into one.
 
     A bag gives `sum(w * row)`, divided by `sum(w)` for `"mean"` and by
-    `sqrt(sum(w**2))` for `"sqrtn"`. A negative id is padding: it adds nothing,
-    is not counted and trains nothing. A bag whose divisor is 0, such as an empty
-    one, gives zeros. Sums are taken in float32 or wider.
+    `sqrt(sum(w**2))` for `"sqrtn"`; `"max"` gives the largest of each column. A
+    negative id is padding: it adds nothing, is not counted and trains nothing. An
+    empty bag, or one whose divisor is 0, gives zeros. Sums are taken in float32 or wider.
 
     Args:
-        table: A float array with one row per id.
+        table: A float or complex array with one row per id.
         ids: Integers. Each bag lies along the last axis, unless there are
             `offsets`. Ids past the end are treated as in `lookup`.
         weights: One weight per id, 1 by default. They can be differentiated.
         offsets: For a vector of `ids`, the position at which each bag starts.
             They begin at 0 and never decrease; the last bag runs to the end.
-        combiner: `"sum"`, `"mean"` or `"sqrtn"`.
+        combiner: `"sum"`, `"mean"`, `"sqrtn"` or `"max"`, which takes no weights.
+        padding_id: An id that counts as padding too, such as 0.
 
     Returns:
         One row per bag, in the table's dtype. The leading axes are
@@ -70,23 +75,25 @@ def embedding_bag(
         >>> print(so.embedding_bag(table, [0, 2, 1], offsets=[0, 2, 2]))
         [40.  0. 20.]
     """
-    if combiner not in ("sum", "mean", "sqrtn"):
+    if combiner not in ("sum", "mean", "sqrtn", "max"):
         raise ValueError(
-            f"embedding_bag: combiner is {combiner!r}. Use 'sum', 'mean' or 'sqrtn'."
+            f"embedding_bag: combiner is {combiner!r}. Use 'sum', 'mean', 'sqrtn' or "
+            "'max'."
         )
-    table, ids = _checked(table, ids, "embedding_bag")
+    table, ids = _checked(table, ids, padding_id, "embedding_bag")
     if not ids.ndim:
         raise ValueError(
             "embedding_bag: ids is a scalar, but bags lie along its last axis. "
             "Use `lookup` for a single row."
         )
-    if offsets is None:
-        sum_bags = functools.partial(jnp.sum, axis=ids.ndim - 1)
-    else:
+    if offsets is not None:
         ids = shards.replicate_leading(ids, 1)
-        sum_bags = functools.partial(_sum_segments, _checked_offsets(offsets, ids))
+        offsets = _checked_offsets(offsets, ids)
+    sum_bags = functools.partial(_reduce_bags, jnp.sum, ids, offsets)
+    if combiner == "max":
+        return _largest(table, ids, offsets, weights)
 
-    dtype = dtypes.wide_dtype(table.dtype)
+    dtype = jnp.finfo(dtypes.wide_dtype(table.dtype)).dtype
     if weights is None:
         factors = (ids >= 0).astype(dtype)
     else:
@@ -108,13 +115,43 @@ def embedding_bag(
     return total.astype(table.dtype)
 
 
-def _checked(table: Any, ids: Any, where: str) -> tuple[jax.Array, jax.Array]:
+def _largest(table: jax.Array, ids: jax.Array, offsets: Any, weights: Any) -> jax.Array:
+    if weights is not None or jnp.iscomplexobj(table):
+        raise ValueError(
+            "embedding_bag: combiner='max' takes no weights and no complex table. Use "
+            "`lookup`, and combine the rows yourself."
+        )
+    rows = listed_only(ids, _gather(table, ids), -jnp.inf)
+    largest = _reduce_bags(_max, ids, offsets, rows)
+    counts = _reduce_bags(jnp.sum, ids, offsets, (ids >= 0).astype(jnp.int32))
+    return jnp.where(per_entry(counts > 0, largest), largest, 0)
+
+
+def _max(x: jax.Array, axis: int) -> jax.Array:
+    return jnp.max(x, axis, initial=-jnp.inf)
+
+
+def _checked(
+    table: Any, ids: Any, padding_id: Any, where: str
+) -> tuple[jax.Array, jax.Array]:
     table = jnp.asarray(table)
-    checks.check_float(table, where, "the table")
+    checks.check_inexact(table, where, "the table")
     if not table.ndim:
         raise ValueError(f"{where}: the table is a scalar. Give it one row per id.")
     ids = ids_lib.as_integers(ids, f"{where}: ids")
-    return table, ids_lib.checked(ids, table.shape[0])
+    if padding_id is None:
+        return table, ids_lib.checked(ids, table.shape[0])
+    if not isinstance(padding_id, numbers.Integral):
+        raise TypeError(
+            f"{where}: padding_id must be a Python integer, but is {padding_id!r}."
+        )
+    # It may lie past the end, so it must not reach the check of the range.
+    info, xp = jnp.iinfo(ids.dtype), jnp if isinstance(ids, jax.Array) else np
+    if not info.min <= int(padding_id) <= info.max:
+        return table, ids_lib.checked(ids, table.shape[0])
+    is_padding = ids == ids.dtype.type(padding_id)
+    ids = ids_lib.checked(xp.where(is_padding, 0, ids), table.shape[0])
+    return table, jnp.where(is_padding, -1, ids)
 
 
 def _checked_weights(weights: Any, ids: jax.Array) -> jax.Array:
@@ -147,16 +184,25 @@ def _checked_offsets(offsets: Any, ids: jax.Array) -> jax.Array:
     return shards.replicate_leading(jnp.asarray(offsets).astype(jnp.int32), 1)
 
 
-def _sum_segments(offsets: jax.Array, entries: jax.Array) -> jax.Array:
-    def segment_sum(offsets: jax.Array, entries: jax.Array) -> jax.Array:
+def _reduce_bags(
+    reduce: Callable, ids: jax.Array, offsets: Any, entries: jax.Array
+) -> jax.Array:
+    """`jnp.sum` or `_max` over the entries of each bag."""
+    if offsets is None:
+        return reduce(entries, ids.ndim - 1)
+
+    def by_segment(offsets: jax.Array, entries: jax.Array) -> jax.Array:
         count = entries.shape[0]
         if count == 0:  # a scatter of nothing would cut the table's gradient off
-            return jnp.broadcast_to(entries.sum(0), offsets.shape + entries.shape[1:])
+            return jnp.broadcast_to(
+                reduce(entries, 0), offsets.shape + entries.shape[1:]
+            )
         starts = jnp.zeros(count, jnp.int32).at[offsets].add(1, mode="drop")
-        return jax.ops.segment_sum(entries, jnp.cumsum(starts) - 1, offsets.size)
+        segments = jax.ops.segment_max if reduce is _max else jax.ops.segment_sum
+        return segments(entries, jnp.cumsum(starts) - 1, offsets.size)
 
     spec = placement.partitions(jax.typeof(entries))
-    return _with_result_spec(segment_sum, spec, offsets, entries)
+    return _with_result_spec(by_segment, spec, offsets, entries)
 
 
 def _with_result_spec(fn: Any, spec: tuple, *operands: jax.Array) -> jax.Array:

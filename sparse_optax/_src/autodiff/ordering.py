@@ -7,16 +7,18 @@ releases drop an optimization barrier too early, so the ids get a real dependenc
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from sparse_optax._src import ids as ids_lib
-from sparse_optax._src import jax_internals
+from sparse_optax._src import jax_internals, jaxprs
 from sparse_optax._src.autodiff import placement, values
-from sparse_optax._src.autodiff.values import Bags, Sparse
-from sparse_optax._src.rows import shards
+from sparse_optax._src.autodiff.values import Bags, Computed, Sparse
+from sparse_optax._src.jax_internals import Aval, Eqn, Jaxpr
+from sparse_optax._src.rows import dispatch, shards
 
 
 class Awaited:
@@ -28,7 +30,7 @@ class Awaited:
         self._totals: dict[frozenset[str], jax.Array] = {}
 
     def add(self, result: Any, *, if_scalar: bool) -> None:
-        result = result.array if isinstance(result, Bags) else result
+        result = result.array if isinstance(result, Bags | Computed) else result
         if not (isinstance(result, jax.Array) and jax_internals.is_traced(result)):
             return
         aval = jax.typeof(result)
@@ -38,19 +40,90 @@ class Awaited:
 
     def before(self, rows: Sparse) -> Sparse:
         """`rows`, with ids that have the same values but depend on these results."""
+        ids = self.ids_after(rows.ids, rows.aval)
+        return rows if ids is rows.ids else dataclasses.replace(rows, ids=ids)
+
+    def ids_after(self, ids: jax.Array, aval: Aval) -> jax.Array:
         while self._waiting:
             result = self._waiting.pop()
             with placement.on_mesh_of(jax.typeof(result)):
-                total = jnp.sum(result, dtype=jnp.float32)
+                total = jnp.sum(jnp.real(result), dtype=jnp.float32)
             axes, total = (
                 shards.varying_axes(total),
-                placement.sharded(total, rows.aval),
+                placement.sharded(total, aval),
             )
-            earlier = placement.sharded(self._totals.get(axes, 0.0), rows.aval)
+            earlier = placement.sharded(self._totals.get(axes, 0.0), aval)
             self._totals[axes] = earlier + total
-        ids = rows.ids
         for axes, total in self._totals.items():
             if axes <= shards.varying_axes(ids):
-                is_nan = jnp.isnan(placement.sharded(total, rows.aval))
+                is_nan = jnp.isnan(placement.sharded(total, aval))
                 ids = jnp.minimum(ids, ids_lib.MAX_ROWS - is_nan.astype(ids.dtype))
-        return rows if ids is rows.ids else dataclasses.replace(rows, ids=ids)
+        return ids
+
+
+class LateReads:
+    """Products in the backward pass that read rows of a table again."""
+
+    def __init__(self) -> None:
+        self._awaited: list[tuple[Any, Awaited]] = []
+
+    def _of_this_trace(self) -> Awaited:
+        trace = jax_internals.current_trace()
+        if (
+            found := next((x for own, x in self._awaited if own == trace), None)
+        ) is None:
+            self._awaited.append((trace, found := Awaited()))
+        return found
+
+    def add(self, product: Any) -> None:
+        array = product.values if isinstance(product, Sparse) else product
+        self._of_this_trace().add(array, if_scalar=False)
+
+    def before(self, rows: Sparse) -> Sparse:
+        return self._of_this_trace().before(rows)
+
+
+def reads_first(jaxpr: Jaxpr, is_table: Callable) -> tuple[list[Eqn], set[Any]]:
+    """The equations, with late lookups moved before gradients that they do not need.
+
+    A step may log a loss at the old table after it has made the new one. Also gives
+    the variables that come of those lookups, which the gradient then has to await.
+    """
+
+    def does(eqn: Eqn, names: tuple[str, ...], variables: str) -> bool:
+        inner = (
+            e for body in jax_internals.bodies(eqn) for e in jaxprs.equations(body)
+        )
+        return any(
+            e.primitive.name in names and is_table(getattr(e, variables)[0].aval)
+            for e in (eqn, *inner)
+        )
+
+    # An equation's round is the number of gradients in the longest chain before it.
+    rounds: dict[Any, int] = {}
+    order, late, begun, last_effect = [], set(), 0, 0
+    for eqn in jaxpr.eqns:
+        operands = [x for x in eqn.invars if not jaxprs.is_literal(x)]
+        own = max((rounds.get(x, 0) for x in operands), default=0)
+        own += does(eqn, ("scatter-add",), "outvars")
+        if eqn.effects:
+            own = last_effect = max(own, last_effect)
+        if own < begun and (
+            any(x in late and rounds[x] == own for x in operands)
+            or does(eqn, ("gather", "dynamic_slice", dispatch.NAME), "invars")
+        ):
+            late.update(eqn.outvars)
+        begun = max(begun, own)
+        rounds.update(dict.fromkeys(eqn.outvars, own))
+        order.append((own, eqn))
+    if not late:
+        return jaxpr.eqns, set()
+    uses = [(x, own) for own, eqn in order for x in eqn.invars]
+    uses += [(x, begun + 1) for x in jaxpr.outvars]
+    needed = {
+        x
+        for x, own in uses
+        if not jaxprs.is_literal(x) and x in late and rounds[x] < own
+    }
+    order.sort(key=lambda pair: pair[0])
+    return [eqn for _, eqn in order], {x for x in needed if not is_table(x.aval)}

@@ -48,9 +48,10 @@ def like(x: Any, aval: Aval) -> Any:
     )
 
 
-def like_rows_of(values: Any, aval: Aval) -> Any:
+def like_rows_of(values: Any, aval: Aval, axes: tuple[int, ...] = (0,)) -> Any:
     """A list of rows, with its columns placed as those of the table `aval` are."""
-    values = sharded(values, aval, None, *partitions(aval)[1:])
+    columns = (x for axis, x in enumerate(partitions(aval)) if axis not in axes)
+    values = sharded(values, aval, None, *columns)
     return shards.vary(values, aval.manual_axis_type.varying)
 
 

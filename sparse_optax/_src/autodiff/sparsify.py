@@ -6,13 +6,18 @@ from typing import Any
 
 import jax
 
-from sparse_optax._src import interception, jax_internals
-from sparse_optax._src.autodiff import diagnostics, handover, rejit, tracing, values
+from sparse_optax._src import interception, jax_internals, jaxprs, warning
+from sparse_optax._src.autodiff import handover, rejit, tracing, values
+from sparse_optax._src.autodiff.graph import Graph
+from sparse_optax._src.autodiff.history import History
 from sparse_optax._src.autodiff.interpreter import Interpreter
 from sparse_optax._src.autodiff.primitives import EVALUATORS, indexing
+from sparse_optax._src.autodiff.selection import Shape
+from sparse_optax._src.autodiff.survey import Survey
 from sparse_optax._src.autodiff.tracing import Traced
 from sparse_optax._src.autodiff.values import Leak, Sparse
 from sparse_optax._src.jax_internals import Jaxpr
+from sparse_optax._src.rows import dispatch
 
 _MAX_TRACES = 32
 
@@ -61,9 +66,9 @@ def call_sparsely(step: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
     plan: handover.Plan = {}
     for _ in range(_MAX_TRACES):
         traced, attempt = _attempt(plan, lambda: tracing.trace(step, args, kwargs))
-        jaxpr, leaks = _rewrite(traced, attempt)
+        jaxpr, interp = _rewrite(traced, attempt)
         if attempt.next_plan == plan:
-            _warn_of(leaks, traced)
+            _warn_of(interp, traced)
             return traced.results.filled(jax_internals.evaluate(jaxpr, *traced.inputs))
         plan = attempt.next_plan
     raise ValueError(
@@ -89,41 +94,67 @@ def _attempt(plan: handover.Plan, trace: Callable) -> tuple[Any, handover.Attemp
     return run(handover.Attempt(plan, rehearses=True))
 
 
-def _rewrite(traced: Traced, attempt: handover.Attempt) -> tuple[Jaxpr, list[Leak]]:
-    """The sparse form of a traced step, and the places where it is not sparse."""
+def _rewrite(traced: Traced, attempt: handover.Attempt) -> tuple[Jaxpr, Interpreter]:
+    """The sparse form of a traced step, and the interpreter that knows its leaks."""
     jaxpr = jax_internals.without_dead_code(traced.jaxpr)
     body, _ = jax_internals.open_up(jaxpr)
-    ends = [*body.constvars, *body.invars, *body.outvars]
-    shapes = frozenset(indexing.written_shapes(jaxpr) & {v.aval.shape for v in ends})
-    interp = Interpreter(EVALUATORS | attempt.evaluators, shapes)
+    # Only an array that the step both takes and returns can be a table that it trains.
+    returned = {var.aval.shape for var in body.outvars}
+    tables = {i for i, x in enumerate(traced.inputs) if x.shape in returned}
+    survey = Survey(Graph(traced.jaxpr), tables)
+    ends = returned | {var.aval.shape for var in (*body.constvars, *body.invars)}
+    shapes = (indexing.written_shapes(jaxpr) | _stepped_shapes(jaxpr)) & ends
+    shapes |= {traced.inputs[position].shape for position in survey.looked_up}
 
-    def run(*inputs: jax.Array) -> list[Any]:
-        tagged = traced.symbolic_inputs(shapes, inputs)
+    def run(interp: Interpreter, *inputs: jax.Array) -> list[Any]:
+        tagged = traced.symbolic_inputs(interp.has_table_shape, inputs)
         results = interp.run(jaxpr, *tagged, metrics=range(len(body.outvars)))
+        for result in results:
+            values.keep(result)
         shown = (x.as_shown() if isinstance(x, Sparse) else x for x in results)
         return list(map(values.dense, shown))
 
-    return jax_internals.without_dead_code(
-        jax.make_jaxpr(run)(*traced.inputs)
-    ), interp.leaks
+    def rewritten(history: History) -> tuple[Jaxpr, Interpreter]:
+        evaluators = EVALUATORS | attempt.evaluators
+        interp = Interpreter(evaluators, frozenset(shapes), survey, history)
+        sparse = jax.make_jaxpr(functools.partial(run, interp))(*traced.inputs)
+        return jax_internals.without_dead_code(sparse), interp
+
+    first = rewritten(history := History())
+    better = None if attempt.has_skipped else history.with_hindsight()
+    return rewritten(better) if better else first
 
 
-def _warn_of(leaks: list[Leak], traced: Traced) -> None:
-    """Warns once for each table: an array that the step both takes and returns."""
+def _stepped_shapes(jaxpr: Jaxpr) -> set[Shape]:
+    """The shapes of the arrays that our optimizers write rows of."""
+    return {
+        eqn.outvars[result].aval.shape
+        for eqn in jaxprs.equations(jaxpr)
+        if (traced := dispatch.traced(eqn))
+        for result in traced.written
+    }
+
+
+def _warn_of(interp: Interpreter, traced: Traced) -> None:
+    """Warns once for each table whose gradient turned dense."""
+    leaks = interp.leaks
+    trained = {traced.input_names[position] for position in interp.survey.trained}
     pairs = zip(traced.inputs[::-1], traced.input_names[::-1], strict=True)
     returned = {aval.shape for aval in traced.jaxpr.out_avals}
     first_of_shape = {x.shape: name for x, name in pairs if x.shape in returned}
-    named = {leak.shape for leak in leaks if leak.table_name}
+    named = {leak.shape for leak in leaks if leak.tables}
     tables: dict[str, Leak] = {}
     for leak in leaks:
-        if leak.table_name:
-            tables.setdefault(leak.table_name, leak)
-        elif leak.shape in first_of_shape and leak.shape not in named:
+        for name, shape in leak.tables.items():
+            if name in trained or leak.is_gradient_of(shape):
+                tables.setdefault(name, leak)
+        is_loose = not (leak.tables or leak.is_contracted)
+        if is_loose and leak.shape in first_of_shape and leak.shape not in named:
             tables.setdefault(f"a table shaped like {first_of_shape[leak.shape]}", leak)
     for name, leak in tables.items():
-        diagnostics.warn_dense(
+        warning.warn_dense(
             f"sparsify: the gradient of {name} turns dense at "
-            f"{diagnostics.user_line(leak.origin)}, so each step will cost as much as "
+            f"{jaxprs.user_line(leak.origin)}, so each step will cost as much as "
             "the whole table. If that is a stock optax stage, use its sparse_optax "
             "twin or wrap it in `sparse_optax.lazy`. If it is the model, use only the "
             "looked-up rows there."

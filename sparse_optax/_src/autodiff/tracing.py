@@ -11,7 +11,6 @@ import numpy as np
 
 from sparse_optax._src import dtypes
 from sparse_optax._src.autodiff import values
-from sparse_optax._src.autodiff.interpreter import Shape
 from sparse_optax._src.jax_internals import Jaxpr
 
 
@@ -20,7 +19,7 @@ def is_array(x: Any) -> bool:
 
 
 def is_float_array(x: Any) -> bool:
-    return is_array(x) and dtypes.is_float(x.dtype)
+    return is_array(x) and dtypes.is_inexact(x.dtype)
 
 
 def may_be_table(x: Any) -> bool:
@@ -59,12 +58,10 @@ class Traced:
     input_names: list[str]
     results: Skeleton
 
-    def symbolic_inputs(
-        self, table_shapes: frozenset[Shape], inputs: Sequence[Any]
-    ) -> list[Any]:
+    def symbolic_inputs(self, is_table: Callable, inputs: Sequence[Any]) -> list[Any]:
         """`inputs`, which stand for this call's, with the tables marked."""
         return [
-            values.Table(x, name) if x.shape in table_shapes else x
+            values.Table(x, name) if is_table(jax.typeof(x)) else x
             for x, name in zip(inputs, self.input_names, strict=True)
         ]
 

@@ -6,15 +6,6 @@ from typing import Any
 
 from sparse_optax._src import jax_internals, jaxprs
 from sparse_optax._src.jax_internals import Eqn, Jaxpr
-from sparse_optax._src.rows import dispatch
-
-_PASS_OPERANDS_ON = (
-    *jaxprs.CALLS,
-    *jaxprs.CHECKPOINTS,
-    "cond",
-    "custom_jvp_call",
-    "scan",
-)
 
 
 def carry_only_sums(scan: Eqn, carry: int) -> bool:
@@ -25,28 +16,6 @@ def carry_only_sums(scan: Eqn, carry: int) -> bool:
     """
     num_consts, _ = jaxprs.scan_arity(scan)
     return _sum_output(scan.params["jaxpr"], num_consts + carry) == carry
-
-
-def is_looked_up(jaxpr: Jaxpr, position: int) -> bool:
-    """Whether whole rows of input `position` are gathered, at any depth."""
-    jaxpr, _ = jax_internals.open_up(jaxpr)
-
-    def reads_rows(eqn: Eqn | None, position: int) -> bool:
-        if eqn is None:
-            return False
-        if eqn.primitive.name in ("convert_element_type", "stop_gradient"):
-            return any(reads_rows(*use) for use in _readers(jaxpr)[eqn.outvars[0]])
-        if eqn.primitive.name == "gather":
-            shape = eqn.invars[0].aval.shape
-            return position == 0 and eqn.params["slice_sizes"] == (1, *shape[1:])
-        if dispatch.tables_and_id_count(eqn)[0]:
-            return position == 0
-        from_end = position - len(eqn.invars)  # a `cond` takes its index first
-        return eqn.primitive.name in _PASS_OPERANDS_ON and any(
-            is_looked_up(body, from_end) for body in jax_internals.bodies(eqn)
-        )
-
-    return any(reads_rows(*use) for use in _readers(jaxpr)[jaxpr.invars[position]])
 
 
 # Read once per table, so without this the work would be quadratic in their number.

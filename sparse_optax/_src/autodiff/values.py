@@ -15,7 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparse_optax._src import dtypes, jax_internals, sparse_grad
-from sparse_optax._src.autodiff import placement
+from sparse_optax._src.autodiff import accesses, placement, selection
+from sparse_optax._src.autodiff.rowwise import Made
+from sparse_optax._src.autodiff.selection import Selection
 from sparse_optax._src.entries import Entries, Known, common_stamp
 from sparse_optax._src.jax_internals import Aval, Eqn
 from sparse_optax._src.rows import ops
@@ -35,7 +37,7 @@ def dense(value: Any) -> Any:
 def is_numeric(aval: Aval) -> bool:
     """False for references, tokens, keys and other types that NumPy lacks."""
     return isinstance(aval, jax_internals.ShapedArray) and (
-        dtypes.is_float(aval.dtype) or getattr(aval.dtype, "kind", "V") in "biu"
+        dtypes.is_inexact(aval.dtype) or getattr(aval.dtype, "kind", "V") in "biu"
     )
 
 
@@ -85,6 +87,8 @@ class Sparse(Symbolic):
             our transformations, of a wider one.
         known: The facts that go into and come out of a `SparseGrad`.
         stamp: That of `Entries`, which the interpreter hands on unread.
+        axes: The axes that number the rows, as in `Selection`.
+        leak: Where the rows of a lookup turned dense, if they are part of these.
         target: The parameters that an update with a stamp is for, if known.
         is_gradient: Whether the other rows stay zero even times NaN, as they must
             for an optimizer to skip them. Other arrays get JAX's arithmetic.
@@ -97,16 +101,74 @@ class Sparse(Symbolic):
     stamp: jax.Array | None = None
     is_gradient: bool = True
     target: Any = None
+    axes: tuple[int, ...] = (0,)
+    leak: "Leak | None" = None
     _summed: list = dataclasses.field(default_factory=list, init=False, repr=False)
+
+    @property
+    def selection(self) -> Selection:
+        return Selection(self.aval.shape, self.axes, self.ids)
 
     def dense(self) -> jax.Array:
         zeros = filled(self.aval, 0).dense()
         with placement.on_mesh_of(self.aval):
-            total = ops.add(zeros, self.ids, self.values, unique=self.known.unique)
+            rows = self.over(tuple(range(self.axes[-1] + 1)))
+            total = ops.add(zeros, rows.ids, rows.values, unique=rows.known.unique)
             return placement.like(total, self.aval)
 
+    def over(self, axes: tuple[int, ...]) -> "Sparse":
+        """The same array, with its rows numbered over `axes`, which include ours."""
+        if axes == self.axes:
+            return self
+        entries = self.selection.refine(placement.sharded(self.values, self.aval), axes)
+        entries = placement.like_rows_of(entries, self.aval, axes)
+        ids = self.selection.refined(axes).ids
+        return derived([self], self.aval, ids, entries, axes, unique=self.known.unique)
+
+    @property
+    def has_rows_of_a_table(self) -> bool:
+        """False if it lists columns."""
+        main = selection.main_axis(self.aval.shape, self.axes)
+        return selection.may_number_rows(self.aval.shape, main)
+
+    def over_leading_axes(self) -> "Sparse":
+        """The same array as a `SparseGrad` has it. Part of a row lists the row."""
+        shape, rows = self.aval.shape, self
+        main = selection.main_axis(shape, self.axes)
+        if main != self.axes[-1]:
+            indices, axes = (
+                self.selection.indices(),
+                self.axes[: self.axes.index(main) + 1],
+            )
+            parts = [1 if a in self.axes else size for a, size in enumerate(shape)]
+            windows = self.values.reshape(
+                self.ids.size, *selection.without(parts, axes)
+            )
+            entries = accesses.pasted(windows, indices, shape, axes)
+            entries = placement.like_rows_of(entries, self.aval, axes)
+            ids = self.selection.carried(shape, {a: a for a in axes}, {}).ids
+            rows = derived([self], self.aval, ids, entries, axes)
+        return rows.over(tuple(range(main + 1)))
+
+    @property
+    def is_compact(self) -> bool:
+        return self.known.unique and self.ids.size == self.selection.num_rows
+
+    def compacted(self) -> "Sparse":
+        """The same array, with no more entries than it has rows."""
+        if self.selection.is_short or self.ids.size == self.selection.num_rows:
+            return self
+        count, dtype = self.selection.num_rows, self.values.dtype
+        none = placement.sharded(jnp.full(count, -1, jnp.int32), self.aval)
+        ids = none.at[self.ids].set(self.ids, mode="drop", wrap_negative_indices=False)
+        summed = self.coalesced()
+        zeros = jnp.zeros_like(summed.values, shape=(count, *self.values.shape[1:]))
+        entries = ops.scatter(zeros, summed.ids, summed.values).astype(dtype)
+        return derived([self], self.aval, ids, entries, unique=True)
+
     def as_sparse_grad(self) -> SparseGrad:
-        parts = self.ids, self.values, self.aval.shape[0], self.stamp, self.known
+        rows = self.over_leading_axes()
+        parts = rows.ids, rows.values, rows.selection.row_dims, rows.stamp, rows.known
         return sparse_grad.for_table(
             sparse_grad.from_entries(Entries(*parts)), self.target
         )
@@ -115,8 +177,8 @@ class Sparse(Symbolic):
         """With the values that the `SparseGrad` shows, for a result of the step."""
         if self.target is None:
             return self
-        rows = self.coalesced()
-        return Sparse(self.aval, rows.ids, rows.as_sparse_grad().values)
+        rows = self.over_leading_axes().coalesced()
+        return Sparse(self.aval, rows.ids, rows.as_sparse_grad().values, axes=rows.axes)
 
     def coalesced(self) -> "Sparse":
         """The same array with no id repeated."""
@@ -149,26 +211,64 @@ class Sparse(Symbolic):
         if extra == 0:
             return self
         ids = jnp.pad(self.ids, (0, extra), constant_values=-1)
-        values = jnp.pad(self.values, [(0, extra)] + [(0, 0)] * (self.aval.ndim - 1))
+        values = jnp.pad(self.values, [(0, extra)] + [(0, 0)] * (self.values.ndim - 1))
         return derived([self], self.aval, ids, values, unique=self.known.unique)
 
 
-def no_rows(aval: Aval) -> Sparse:
+def no_rows(aval: Aval, axes: tuple[int, ...] = (0,)) -> Sparse:
     """Zeros, as a list of no entries."""
     ids = placement.sharded(jnp.zeros(0, jnp.int32), aval)
-    values = jnp.zeros((0, *aval.shape[1:]), aval.dtype)
-    return Sparse(aval, ids, placement.like_rows_of(values, aval), Known(unique=True))
+    values = jnp.zeros((0, *selection.without(aval.shape, axes)), aval.dtype)
+    values = placement.like_rows_of(values, aval, axes)
+    return Sparse(aval, ids, values, Known(unique=True), axes=axes)
 
 
 def derived(
-    sources: Sequence[Sparse], aval: Aval, ids: Any, values: Any, **facts: Any
+    sources: Sequence[Sparse],
+    aval: Aval,
+    ids: Any,
+    values: Any,
+    axes: Any = None,
+    **facts: Any,
 ) -> Sparse:
     """A sparse array that was computed from `sources`."""
     stamp = common_stamp(*(source.stamp for source in sources))
     is_gradient = all(source.is_gradient for source in sources)
     targets = (x.target for x in sources if x.target is not None)
     target = next((x for x in targets if x.shape == aval.shape), None)
-    return Sparse(aval, ids, values, Known(**facts), stamp, is_gradient, target)
+    leak = next((x.leak for x in sources if x.leak), None)
+    known, axes = Known(**facts), axes or sources[0].axes
+    return Sparse(aval, ids, values, known, stamp, is_gradient, target, axes, leak)
+
+
+def over_common_axes(terms: Sequence[Sparse]) -> list[Sparse] | None:
+    """`terms` as lists over the same axes; None if some list rows and some columns."""
+    axes = max((rows.axes for rows in terms), key=len)
+    non_unit = lambda rows: set(rows.selection.without_unit_axes().axes)
+    if not all(non_unit(rows) <= set(axes) for rows in terms):
+        return None
+    axes = tuple(sorted({axis for rows in terms for axis in rows.axes}))
+    return [rows.over(axes) for rows in terms]
+
+
+def concatenate(aval: Aval, *terms: Sparse) -> Sparse:
+    """The sum of `terms`, which have the same axes, as one list."""
+    ids = jnp.concatenate([rows.ids for rows in terms])
+    entries = jnp.concatenate([rows.values for rows in terms])
+    return derived(terms, aval, ids, entries)
+
+
+def sum_of(aval: Aval, *terms: Sparse) -> Sparse | None:
+    """The sum of `terms`, with no more entries than one has if their ids are one."""
+    first = terms[0]
+    if len(terms) == 1:
+        return first
+    if len({(id(x.ids), x.selection.without_unit_axes().axes) for x in terms}) == 1:
+        total = sum(x.values.reshape(first.values.shape) for x in terms)
+        is_unique = all(x.known.unique for x in terms)
+        return derived(terms, aval, first.ids, total, unique=is_unique)
+    alike = over_common_axes(terms)
+    return None if alike is None else concatenate(aval, *alike)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -188,11 +288,44 @@ class Patched(Symbolic):
     def dense(self) -> jax.Array:
         aval = self.patches.aval
         carrier = (
-            aval if dtypes.is_float(aval.dtype) else aval.update(dtype=np.dtype("f4"))
+            aval if dtypes.is_inexact(aval.dtype) else aval.update(dtype=np.dtype("f4"))
         )
         rest = filled(carrier, self.constant).dense()
-        whole = ops.scatter(rest, self.patches.ids, self.patches.values)
+        rows = self.patches.over(tuple(range(self.patches.axes[-1] + 1)))
+        whole = ops.scatter(rest, rows.ids, rows.values)
         return placement.like(whole.astype(aval.dtype), aval)
+
+
+@dataclasses.dataclass(eq=False)
+class Version:
+    """The contents of a table at one point of a step. See `history.py`.
+
+    Attributes:
+        before: The table that a write turned into this one.
+        update: What that write added, if it was a plain sum.
+        overwritten: Its ids and the rows that were there, if it may be undone.
+        is_transient: Whether lookups should read `before` and `update` instead.
+    """
+
+    before: "Table | None" = None
+    update: Any = None
+    overwritten: tuple[jax.Array, jax.Array] | None = None
+    is_transient: bool = False
+    is_looked_up: bool = False
+    is_kept: bool = False
+
+
+def keep(value: Any) -> None:
+    """Notes that the step needs all of `value`, and so the writes that led to it."""
+    while isinstance(value, Table) and not value.version.is_kept:
+        value.version.is_kept, value = True, value.version.before
+
+
+def has_quicker_rows(value: Any) -> bool:
+    """Whether a lookup in `value` may be able to do without the array."""
+    if isinstance(value, Table):
+        return bool(value.casts) or value.version.update is not None
+    return isinstance(value, WideSum) or getattr(value, "made", None) is not None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -207,6 +340,7 @@ class Table(Symbolic):
     source: Any
     name: str
     deferred: tuple[Eqn, ...] = ()
+    version: Version = dataclasses.field(default_factory=Version)
 
     @property
     def casts(self) -> list[np.dtype]:
@@ -245,25 +379,38 @@ class Leak:
     Attributes:
         shape: The shape of the dense result, as seen from outside any `shard_map`
             that it has left.
-        table_name: The table that the dense result was then added to, if any.
+        tables: The names and shapes of the tables that it was added to.
         has_left_body: Whether the dense result has since left a branch or a loop,
             outside which the arrays of `rows` cannot be used.
+        is_contracted: Whether it has since gone through a matrix product.
     """
 
     rows: Sparse
     shape: tuple[int, ...]
     origin: Eqn
-    table_name: str | None = None
+    tables: dict[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     has_left_body: bool = False
+    is_contracted: bool = False
+
+    def is_gradient_of(self, shape: tuple[int, ...]) -> bool:
+        """Whether the dense result is still the gradient of an array of `shape`."""
+        return self.shape == shape and not self.is_contracted
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Computed(Symbolic):
-    """A dense array of a table's shape, and whom to blame for it."""
+    """A dense array with as many rows as a table, and whom to blame for it.
+
+    Attributes:
+        made: How it was computed, so that some of its rows can be without the rest.
+        taken: The rows that have been, by their axes and ids.
+    """
 
     array: Any
     origin: Eqn
     leak: Leak | None = None
+    made: Made | None = dataclasses.field(default=None, kw_only=True, repr=False)
+    taken: dict = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     def dense(self) -> Any:
         return self.array
@@ -296,6 +443,7 @@ class Repeated(Symbolic):
 
     array: jax.Array
     axes: frozenset[int]
+    is_zero: bool = False
 
     def dense(self) -> jax.Array:
         return self.array

@@ -1,7 +1,7 @@
 """Walking gradients and parameters side by side, and checking that they agree."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -45,21 +45,21 @@ def flatten(grads: Any, params: Any = None) -> tuple[list[Leaf], Any]:
     for (path, grad), param in zip(pairs, tables, strict=True):
         leaf = Leaf(jax.tree_util.keystr(path), as_array(grad), as_array(param))
         if is_sparse(grad) or dtypes.is_float(getattr(leaf.param, "dtype", None)):
-            check_floats([leaf])
+            check_floats([leaf], checks.check_inexact)
         if is_sparse(grad):
             sparse_grad.check_well_formed(grad, leaf.where)
-            leaf = _summed_if_stacked(leaf)
+            leaf = _summed_if_batched(leaf)
         if leaf.param is not None:
             checks.check_fits(leaf.grad, leaf.param, leaf.where)
         leaves.append(leaf)
     return leaves, tree
 
 
-def _summed_if_stacked(leaf: Leaf) -> Leaf:
-    grad = sparse_grad.unstacked(leaf.grad)
+def _summed_if_batched(leaf: Leaf) -> Leaf:
+    grad = sparse_grad.unbatched(leaf.grad)
     if grad is not leaf.grad and getattr(leaf.param, "shape", None) == leaf.grad.shape:
         raise ValueError(
-            f"{leaf.where} is a stack of tables and gradients, of shape "
+            f"{leaf.where} is a batch of tables and gradients, of shape "
             f"{leaf.grad.shape}, as `vmap` gives. Put this call under `vmap` too."
         )
     return dataclasses.replace(leaf, grad=grad)
@@ -72,12 +72,12 @@ def different_structures(name: str, of_grads: Any, of_other: Any) -> ValueError:
     )
 
 
-def check_floats(flat: Sequence[Leaf]) -> None:
+def check_floats(flat: Sequence[Leaf], check: Callable = checks.check_float) -> None:
     """Raises for a dtype that our optimizers cannot train, though stock ones may."""
     for leaf in flat:
         if leaf.param is not None:
-            checks.check_float(leaf.param, leaf.where, "the parameter")
-        checks.check_float(leaf.grad, leaf.where, "the gradient")
+            check(leaf.param, leaf.where, "the parameter")
+        check(leaf.grad, leaf.where, "the gradient")
 
 
 def check_params(params: Any, *, floats_only: bool = True) -> None:

@@ -19,6 +19,7 @@ from sparse_optax._src.engine import (
     states,
     step,
 )
+from sparse_optax._src.engine import row_axes as row_axes_lib
 from sparse_optax._src.engine.hyperparameters import Rounding, Scalar
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.engine.rule import Identity, Rule
@@ -37,18 +38,20 @@ class Slot:
     fill: Scalar = 0
     per_row: bool = False
 
-    def init(self, param: Any) -> jax.Array:
+    def init(self, param: Any, row_axes: int) -> jax.Array:
         param = jnp.asarray(param)
         dtype = self.dtype or dtypes.wide_dtype(param.dtype)
-        return ops.full_like(param, self.fill, dtype, per_row=self.per_row)
+        return ops.full_like(
+            param, self.fill, dtype, row_axes=row_axes if self.per_row else None
+        )
 
-    def check(self, name: str, array: Any, leaf: Leaf) -> None:
-        expected = leaf.grad.shape[:1] if self.per_row else leaf.grad.shape
+    def check(self, name: str, array: Any, leaf: Leaf, row_axes: int) -> None:
+        expected = leaf.grad.shape[:row_axes] if self.per_row else leaf.grad.shape
         if jnp.shape(array) != expected:
             raise ValueError(
                 f"{leaf.where}: a gradient that stands for shape {leaf.grad.shape} "
                 f"needs state `{name}` of shape {expected}, but it has shape "
-                f"{jnp.shape(array)}. Check num_rows and the width of the values "
+                f"{jnp.shape(array)}. Check num_rows, row_axes and the width of the values "
                 "against the table that `init` was given."
             )
 
@@ -119,6 +122,7 @@ def apply_rule(
     weight_decay: WeightDecay | None = None,
     reads_params: str | None = None,
     is_direction: bool = False,
+    row_axes: Any = None,
 ) -> tuple[Any, Any]:
     """One step on every leaf. See `optimizer` for the arguments."""
     slots = slots or {}
@@ -130,11 +134,17 @@ def apply_rule(
     decays = (weight_decay or WeightDecay()).applies_to(flat, tree, params)
     key_of = _key_maker(state, rounding, seed)
 
+    counts = [1] * len(flat)
+    if row_axes is not None:
+        counts = row_axes_lib.for_each_leaf(row_axes, tree.unflatten(counts))
+        counts = jax.tree.leaves(counts)
+        flat = list(map(row_axes_lib.fitted, flat, counts))
+
     updates = []
     for i, (leaf, decayed) in enumerate(zip(flat, decays, strict=True)):
         own = [arrays[name][i] for name in slots]
         for (name, slot), array in zip(slots.items(), own, strict=True):
-            slot.check(name, array, leaf)
+            slot.check(name, array, leaf, counts[i])
         if reason := "weight_decay" if decayed else reads_params:
             leaves.require_params(leaf, reason)
 
@@ -153,6 +163,7 @@ def apply_rule(
             clock=round_last.clock_of(state),
             reads_table=reason is not None,
             is_direction=is_direction,
+            row_axes=counts[i],
         )
         updates.append(update)
         for name, array in zip(slots, new, strict=True):
@@ -183,6 +194,7 @@ def optimizer(
     weight_decay: WeightDecay | None = None,
     reads_params: str | None = None,
     is_direction: bool = False,
+    row_axes: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Builds a transformation from a rule.
 
@@ -195,14 +207,18 @@ def optimizer(
         weight_decay: For a rule with a `weight_decay` field.
         reads_params: If the rule always reads `rows.params`, a name for errors.
         is_direction: Whether later stages must scale the result.
+        row_axes: For a rule that minds what a row is, `row_axes.checked(...)`.
     """
+    if row_axes is None and any(slot.per_row for slot in slots.values()):
+        row_axes = 1
     hyperparameters.check_rounding(rounding, seed)
     states.register(state_type)
 
     def init_fn(params: optax.Params) -> Any:
         leaves.check_params(params)
+        counts = row_axes_lib.for_each_leaf(1 if row_axes is None else row_axes, params)
         arrays = {
-            name: states.for_each_param(slot.init, params)
+            name: states.for_each_param(slot.init, params, counts)
             for name, slot in slots.items()
         }
         return state_type(**start_time(), **arrays)
@@ -219,6 +235,7 @@ def optimizer(
             weight_decay=weight_decay,
             reads_params=reads_params,
             is_direction=is_direction,
+            row_axes=row_axes,
         )
 
     kind = stages.Stage if is_direction else stages.WholeOptimizer

@@ -20,22 +20,24 @@ class Rows:
         gradient: One row each.
         params: The same rows of the table, if the optimizer reads them.
         shard: The part of each row that this device holds.
+        row_axes: How many leading axes of these arrays number the rows.
     """
 
     gradient: jax.Array
     params: Any
     shard: Shard
+    row_axes: int = 1
 
     def sum(self, x: jax.Array) -> jax.Array:
         """The sum of each whole row, with its axes kept."""
-        total = jnp.sum(x, axis=tuple(range(1, x.ndim)), keepdims=True)
+        total = jnp.sum(x, axis=tuple(range(self.row_axes, x.ndim)), keepdims=True)
         axes = self.shard.all_column_axes
         return jax.lax.psum(total, axes) if axes else total
 
     def mean(self, x: jax.Array) -> jax.Array:
         """The mean of each whole row, with its axes kept; 0 if it is empty."""
         parts = [jax.lax.axis_size(axis) for axis in self.shard.all_column_axes]
-        return self.sum(x) / max(math.prod((*x.shape[1:], *parts)), 1)
+        return self.sum(x) / max(math.prod((*x.shape[self.row_axes :], *parts)), 1)
 
     def decayed_gradient(self, weight_decay: ArrayLike) -> jax.Array:
         if self.params is None:

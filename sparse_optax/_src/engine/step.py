@@ -61,7 +61,7 @@ class _Step:
         kernels, ids, values = site.kernels, given.ids, given.values
         if not self.unique:
             ids, values = kernels.coalesce(ids, values)
-        gather = lambda array: kernels.gather(array, ids)
+        gather = lambda array: kernels.gather(array, ids, site.shard.row_ndim)
         old = Arrays(*jax.tree.map(gather, (given.table, given.slots)))
         rows = given._replace(table=old.table, slots=old.slots, ids=ids)
         new = self.on_rows(
@@ -81,7 +81,7 @@ class _Step:
         )
         return Arrays(table, slots, ids, listed_only(ids, new.values))
 
-    def on_rows(self, shard: Shard, rows: Arrays) -> Arrays:
+    def on_rows(self, shard: Shard, rows: Arrays, row_axes: int = 1) -> Arrays:
         """Runs the rule on gathered rows. Gives their updates and their new slots."""
 
         def load(x: jax.Array) -> jax.Array:
@@ -96,21 +96,24 @@ class _Step:
 
         params = load(rows.table) if self.reads_table else None
         update, *slots = self.rule_type(*rows.scalars)(
-            Rows(load(rows.values), params, shard), *map(load, rows.slots)
+            Rows(load(rows.values), params, shard, row_axes), *map(load, rows.slots)
         )
         new_slots = tuple(itertools.starmap(store, enumerate(slots)))
         return Arrays(slots=new_slots, values=update.astype(self.dtype))
 
 
-@functools.partial(jax.jit, static_argnums=0, inline=True)
-def _dense_step(step: _Step, given: Arrays) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+def _dense_step(
+    step: _Step, row_axes: int, given: Arrays
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     table, slots, values = jax.tree.map(
         jnp.atleast_1d, (given.table, given.slots, given.values)
     )
     rows = given._replace(table=table, slots=slots, values=values)
-    shard = shards.manual_shard([Role.TABLE] * len(rows.stored), rows.stored)
+    row_axes = min(row_axes, values.ndim)
+    shard = shards.manual_shard([Role.TABLE] * len(rows.stored), rows.stored, row_axes)
     ids = shard.first_row(values) + jnp.arange(len(values), dtype=jnp.int32)
-    new = step.on_rows(shard, rows._replace(ids=ids))
+    new = step.on_rows(shard, rows._replace(ids=ids), row_axes)
     as_given = lambda array, like: array.reshape(like.shape)
     return jax.tree.map(as_given, (new.values, new.slots), (given.values, given.slots))
 
@@ -124,6 +127,7 @@ def step_leaf(
     clock: Any,
     reads_table: bool,
     is_direction: bool,
+    row_axes: int,
 ) -> tuple[Any, tuple[jax.Array, ...]]:
     """Returns the exact update for `leaf`, and its new slots.
 
@@ -136,6 +140,7 @@ def step_leaf(
             `shard_map`, each has a whole table of its own, not a part of one.
         reads_table: Whether the rule gets the parameter's rows.
         is_direction: Whether later stages must scale the update.
+        row_axes: For a dense leaf, how many leading axes number its rows.
     """
     slots = tuple(map(jnp.asarray, slots))
     arrays = (leaf.grad, leaf.param, *slots)
@@ -145,7 +150,7 @@ def step_leaf(
     table = jnp.asarray(leaf.param) if reads_table else None
     given = Arrays(table, slots, keys=keys, scalars=tuple(fields))
     if not sparse_grad.is_sparse(leaf.grad):
-        return _dense_step(step, given._replace(values=leaf.grad))
+        return _dense_step(step, row_axes, given._replace(values=leaf.grad))
 
     grad = sparse_grad.entries(leaf.grad)
     if grad.ids.size == 0:
@@ -166,12 +171,13 @@ def step_leaf(
             values=grad.shortest_values,
         ),
         Arrays(offers_table or None, (True,) * len(slots), ids=True, values=True),
+        grad.row_axes,
     )
     known = Known(
         True, table=leaf.param if offers_table else None, applied=result.table
     )
     stamp = grad.stamp if is_direction else given.key(0)
-    update = Entries(result.ids, result.values, grad.num_rows, stamp, known)
+    update = Entries(result.ids, result.values, grad.row_dims, stamp, known)
     return sparse_grad.from_entries(update), result.slots
 
 

@@ -108,7 +108,12 @@ def assert_in_place(jitted_fn: Any, *args: Any, **kwargs: Any) -> None:
 def _shapes_used_by_row(jaxpr: Any) -> Iterator[hlo.Shape]:
     for equation in jaxprs.equations(jaxpr):
         name, operands = equation.primitive.name, [x.aval for x in equation.invars]
-        tables, num_ids = dispatch.tables_and_id_count(equation)
+        tables, num_ids = [], 0
+        if t := dispatch.traced(equation):
+            tables, num_ids = (
+                [operands[i] for i in t.operands.stored],
+                operands[t.operands.ids].size,
+            )
         if name == "gather" or name.startswith("scatter"):
             tables, num_ids = operands[:1], math.prod(operands[1].shape[:-1])
         elif name == "dynamic_slice" and equation.params["slice_sizes"][:1] == (1,):

@@ -9,6 +9,7 @@ import optax
 
 from sparse_optax._src.dtypes import widen
 from sparse_optax._src.engine import hyperparameters as hp
+from sparse_optax._src.engine import row_axes as row_axes_lib
 from sparse_optax._src.engine.optimizer import (
     Mask,
     Slot,
@@ -201,6 +202,7 @@ def rowwise_adagrad(
     accumulator_dtype: hp.DType = None,
     rounding: hp.Rounding = "stochastic",
     seed: int = 0,
+    row_axes: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adagrad with one number of state per row: Caffe2's `RowWiseSparseAdagrad`.
 
@@ -217,6 +219,8 @@ def rowwise_adagrad(
         counter_halflife: Makes rare rows decay more per update. Each row keeps a
             `counter` of its updates that halves over this many steps, and its
             weight decay is multiplied by `counter_halflife / counter`.
+        row_axes: How many leading axes of a leaf number its rows: 1 by default, and 2
+            for a stack of tables. A number, or a prefix tree of them.
 
     Examples:
         >>> table = jnp.ones((3, 2))
@@ -244,6 +248,7 @@ def rowwise_adagrad(
         make_rule,
         RowwiseAdagradState,
         slots,
+        row_axes=row_axes_lib.checked(row_axes),
         weight_decay=WeightDecay(weight_decay, weight_decay_mask),
         rounding=rounding,
         seed=seed,
@@ -257,10 +262,11 @@ def scale_by_rowwise_adagrad(
     accumulator_dtype: hp.DType = None,
     rounding: hp.Rounding = "stochastic",
     seed: int = 0,
+    row_axes: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """The direction of `rowwise_adagrad`, `g / (sqrt(accumulator) + eps)`.
 
-    The arguments are those of `adagrad`. Rounding applies to the state only.
+    The arguments are those of `rowwise_adagrad`. Rounding applies to the state only.
 
     Examples:
         >>> tx = so.scale_by_rowwise_adagrad(eps=0.0)
@@ -273,6 +279,7 @@ def scale_by_rowwise_adagrad(
         lambda _: _RowwiseAdagrad(1.0, eps),
         RowwiseAdagradState,
         _accumulator(initial_accumulator_value, accumulator_dtype, per_row=True),
+        row_axes=row_axes_lib.checked(row_axes),
         rounding=rounding,
         seed=seed,
         is_direction=True,

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from sparse_optax._src.engine import hyperparameters as hp
+from sparse_optax._src.engine import row_axes as row_axes_lib
 from sparse_optax._src.engine.optimizer import Slot, optimizer
 from sparse_optax._src.engine.rule import Rows, Rule, denominator, saturate
 
@@ -113,9 +114,10 @@ def _adam(
     seed: int,
     *,
     rectified: bool = False,
-    per_row: bool = False,
+    row_axes: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """With no learning rate, gives the direction."""
+    """With no learning rate, gives the direction. With `row_axes`, it is row-wise."""
+    per_row = row_axes is not None
     check_moments(b1, b2, eps)
     rate = None if learning_rate is None else hp.as_schedule(learning_rate)
 
@@ -135,6 +137,7 @@ def _adam(
         rounding=rounding,
         seed=seed,
         is_direction=rate is None,
+        row_axes=row_axes,
     )
 
 
@@ -220,6 +223,7 @@ def rowwise_adam(
     nu_dtype: hp.DType = None,
     rounding: hp.Rounding = "stochastic",
     seed: int = 0,
+    row_axes: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Lazy Adam with one second moment per row: Caffe2's `RowWiseSparseAdam`.
 
@@ -230,13 +234,26 @@ def rowwise_adam(
     which nearly halves the state. Every leaf is treated as rows along its first
     axis; use `partition` to give dense layers another optimizer.
 
+    Args:
+        row_axes: How many leading axes of a leaf number its rows: 1 by default, and 2
+            for a stack of tables. A number, or a prefix tree of them.
+
     Examples:
         >>> state = so.rowwise_adam(0.01).init(jnp.ones((1000, 64)))
         >>> state.mu.shape, state.nu.shape
         ((1000, 64), (1000,))
     """
     rate, moment_dtypes = hp.as_schedule(learning_rate), (mu_dtype, nu_dtype)
-    return _adam(rate, b1, b2, eps, moment_dtypes, rounding, seed, per_row=True)
+    return _adam(
+        rate,
+        b1,
+        b2,
+        eps,
+        moment_dtypes,
+        rounding,
+        seed,
+        row_axes=row_axes_lib.checked(row_axes),
+    )
 
 
 def scale_by_rowwise_adam(
@@ -248,10 +265,11 @@ def scale_by_rowwise_adam(
     nu_dtype: hp.DType = None,
     rounding: hp.Rounding = "stochastic",
     seed: int = 0,
+    row_axes: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """The direction of `rowwise_adam`: its bias-corrected `mu / (sqrt(nu) + eps)`.
 
-    The arguments are those of `adam`. Rounding applies to the state only.
+    The arguments are those of `rowwise_adam`. Rounding applies to the state only.
 
     Examples:
         >>> tx = so.scale_by_rowwise_adam()
@@ -259,4 +277,13 @@ def scale_by_rowwise_adam(
         >>> tx.update(grad, tx.init(jnp.ones((3, 4))))[0].values.round(3).tolist()
         [[2.0, 0.0, 0.0, 0.0]]
     """
-    return _adam(None, b1, b2, eps, (mu_dtype, nu_dtype), rounding, seed, per_row=True)
+    return _adam(
+        None,
+        b1,
+        b2,
+        eps,
+        (mu_dtype, nu_dtype),
+        rounding,
+        seed,
+        row_axes=row_axes_lib.checked(row_axes),
+    )

@@ -12,8 +12,8 @@ from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine import leaf_math, leaves, stages
 from sparse_optax._src.engine.rule import root
 from sparse_optax._src.pipeline.lazy import as_stage
-from sparse_optax._src.rows import ops, shards
-from sparse_optax._src.sparse_grad import is_sparse
+from sparse_optax._src.rows import shards
+from sparse_optax._src.sparse_grad import is_sparse, listed_rows
 
 
 def with_lars(
@@ -57,9 +57,7 @@ def with_lars(
     inner = as_stage(tx)
 
     def scale_of(grad: Any, param: Any, counters: list) -> jax.Array:
-        rows = (
-            ops.gather(jnp.asarray(param), grad.indices) if is_sparse(grad) else param
-        )
+        rows = listed_rows(param, grad) if is_sparse(grad) else param
         grad_norm, norm = (
             root(shards.sum_over_shards(leaf_math.sum_of_squares(x), kept_in=counters))
             for x in (grad, rows)

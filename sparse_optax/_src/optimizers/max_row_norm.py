@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from sparse_optax._src.engine import hyperparameters as hp
+from sparse_optax._src.engine import row_axes as row_axes_lib
 from sparse_optax._src.engine.optimizer import optimizer
 from sparse_optax._src.engine.rule import Rows, Rule, root
 
@@ -43,6 +44,7 @@ def max_row_norm(
     rescale_all: bool = False,
     rounding: hp.Rounding = "stochastic",
     seed: int = 0,
+    row_axes: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Keeps updated rows within an L2 norm: Caffe2's `SparseNormalize`.
 
@@ -59,6 +61,8 @@ def max_row_norm(
         rescale_all: Also stretch shorter rows to that norm (`use_max_norm=False`).
         rounding: `"stochastic"` or `"nearest"`, for 16-bit tables.
         seed: Seeds stochastic rounding.
+        row_axes: How many leading axes of a leaf number its rows: 1 by default, and 2
+            for a stack of tables. A number, or a prefix tree of them.
 
     Examples:
         >>> table, tx = jnp.zeros((2, 2)), so.chain(so.sgd(1.0), so.max_row_norm(5.0))
@@ -74,4 +78,5 @@ def max_row_norm(
         reads_params="max_row_norm",
         rounding=rounding,
         seed=seed,
+        row_axes=row_axes_lib.checked(row_axes),
     )

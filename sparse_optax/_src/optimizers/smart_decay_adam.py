@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from sparse_optax._src.engine import hyperparameters as hp
+from sparse_optax._src.engine import row_axes as row_axes_lib
 from sparse_optax._src.engine.optimizer import Slot, next_clock, optimizer
 from sparse_optax._src.engine.rule import Rows, Rule, denominator, saturate
 from sparse_optax._src.optimizers.adam import check_moments, moment_slots
@@ -61,6 +62,7 @@ def smart_decay_adam(
     nu_dtype: hp.DType = None,
     rounding: hp.Rounding = "stochastic",
     seed: int = 0,
+    row_axes: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Caffe2's `SmartDecaySparseAdam`: Adam that estimates the steps a row missed.
 
@@ -77,7 +79,7 @@ def smart_decay_adam(
     steps with a thousandth of its last gradient moves 800 times as far as under dense
     Adam. Use it to reproduce Caffe2.
 
-    There is no bias correction. The arguments are those of `adam`.
+    There is no bias correction. The arguments are those of `rowwise_adam`.
 
     Examples:
         >>> tx = so.smart_decay_adam(0.01)
@@ -94,4 +96,5 @@ def smart_decay_adam(
         | {"last_seen": Slot(jnp.uint32, per_row=True)},
         rounding=rounding,
         seed=seed,
+        row_axes=row_axes_lib.checked(row_axes),
     )

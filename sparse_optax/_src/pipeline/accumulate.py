@@ -1,5 +1,6 @@
 """Averaging the gradients of several micro-batches."""
 
+import dataclasses
 import numbers
 from typing import Any, NamedTuple
 
@@ -7,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src import dtypes, sparse_grad
+from sparse_optax._src import dtypes, sparse_grad, warning
 from sparse_optax._src.engine import leaves, prefixes, stages, states
+from sparse_optax._src.engine import row_axes as row_axes_lib
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.pipeline import gating
 from sparse_optax._src.pipeline.lazy import as_stage
@@ -46,7 +48,11 @@ class AccumulateState(NamedTuple):
 
 
 def accumulate(
-    tx: optax.GradientTransformation, every_k: int, *, max_ids: Any
+    tx: optax.GradientTransformation,
+    every_k: int,
+    *,
+    max_ids: Any,
+    row_axes: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Steps `tx` once for every `every_k` micro-batches, on their mean gradient.
 
@@ -59,6 +65,8 @@ def accumulate(
         max_ids: A prefix tree that gives, for each leaf, the most ids that one
             micro-batch lists, repeats and padding included; 0 for a dense leaf.
             More raise an error when the step is traced.
+        row_axes: How many leading axes of a leaf number its rows: 1 by default, and 2
+            for a stack of tables. A number, or a prefix tree of them.
 
     Examples:
         >>> table, tx = jnp.zeros(3), so.accumulate(so.sgd(1.0), 2, max_ids=1)
@@ -73,7 +81,7 @@ def accumulate(
     _check_count("every_k", every_k, 1)
     for limit in jax.tree.leaves(max_ids):
         _check_count("max_ids", limit, 0)
-    inner = as_stage(tx)
+    inner, row_axes = as_stage(tx), row_axes_lib.checked(row_axes)
 
     def init_fn(params: optax.Params) -> AccumulateState:
         leaves.check_params(params, floats_only=False)
@@ -81,12 +89,13 @@ def accumulate(
         def no_ids(_: Any, limit: int) -> jax.Array | None:
             return jnp.full(every_k * limit, -1, jnp.int32) if limit else None
 
-        def no_values(param: Any, limit: int) -> jax.Array:
+        def no_values(param: Any, limit: int, count: int) -> jax.Array:
             param = jnp.asarray(param)
             dtype = dtypes.widened_dtype(param.dtype)
             if not limit or not param.ndim:
                 return ops.full_like(param, 0, dtype)
-            return jnp.zeros_like(ops.gather(param, no_ids(param, limit)), dtype)  # type: ignore[arg-type]
+            ids = jnp.full(every_k * limit, -1, jnp.int32)
+            return jnp.zeros_like(ops.gather(param, ids, min(count, param.ndim)), dtype)
 
         if isinstance(params, _PLACEHOLDER):
             # Pending entries are not rows of a table, so `map_params` must skip them.
@@ -94,7 +103,9 @@ def accumulate(
         else:
             limits = prefixes.broadcast(max_ids, params, "max_ids")
             indices = states.for_each_param(no_ids, params, limits)
-            values = states.for_each_param(no_values, params, limits)
+            values = states.for_each_param(
+                no_values, params, limits, row_axes_lib.for_each_leaf(row_axes, params)
+            )
         return AccumulateState(
             mini_step=jnp.zeros((), jnp.int32),
             gradient_step=jnp.zeros((), jnp.int32),
@@ -126,6 +137,7 @@ def accumulate(
         values = states.arrays_of(state.values, flat, "values")
         means = []
         for i, leaf in enumerate(flat):
+            leaf = _in_held_form(leaf, ids[i], values[i])
             ids[i], values[i] = stored(leaf, ids[i], values[i], state.mini_step)
             if is_sparse(leaf.grad):
                 held = sparse_grad.entries(leaf.grad).replaced(ids[i], values[i])
@@ -148,6 +160,19 @@ def accumulate(
     return stages.stage(init_fn, update_fn)
 
 
+def _in_held_form(leaf: Leaf, ids: Any, values: jax.Array) -> Leaf:
+    if not is_sparse(leaf.grad):
+        return leaf
+    if ids is not None:
+        return row_axes_lib.fitted(leaf, len(leaf.grad.shape) + 1 - values.ndim)
+    warning.warn_dense(
+        f"{leaf.where} lists {leaf.grad.indices.size} ids, but its max_ids is 0, so it "
+        "is summed densely and each step costs the whole table. Raise max_ids, or mark "
+        "the leaf False in `sparse=` to accept this."
+    )
+    return dataclasses.replace(leaf, grad=leaf.grad.coalesce().to_dense())
+
+
 def _check_count(name: str, value: Any, lowest: int) -> None:
     if not isinstance(value, numbers.Integral) or int(value) < lowest:
         raise ValueError(
@@ -162,8 +187,8 @@ def _check_limit(leaf: Leaf, limit: int) -> None:
                 f"{leaf.where} has a dense gradient, but its max_ids is {limit}. Set "
                 "max_ids to 0 for this leaf."
             )
-    elif (count := leaf.grad.indices.size) > limit or not limit:
+    elif (count := leaf.grad.indices.size) > limit:
         raise ValueError(
             f"{leaf.where} lists {count} ids, but its max_ids is {limit}. Raise "
-            f"max_ids for this leaf to at least {max(count, 1)}."
+            f"max_ids for this leaf to at least {count}."
         )

@@ -1,6 +1,7 @@
 """Running stock optax transformations on the listed rows only."""
 
 import functools
+import itertools
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.pipeline import padding, probing
 from sparse_optax._src.rows import ops
 from sparse_optax._src.rows.arrays import replacing
-from sparse_optax._src.sparse_grad import is_sparse
+from sparse_optax._src.sparse_grad import is_sparse, listed_rows
 
 
 def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -63,7 +64,10 @@ def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
             tuple(map(jnp.shape, jax.tree.leaves(state))),
             tree,
             tuple(leaf.grad.shape for leaf in flat),
-            tuple(is_sparse(x.grad) and x.grad.indices.shape for x in flat),
+            tuple(
+                is_sparse(x.grad) and (x.grad.row_axes, x.grad.indices.shape)
+                for x in flat
+            ),
         )
         if shapes not in probes:
             probes[shapes] = (
@@ -91,16 +95,26 @@ def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
         grads = [leaf_math.coalesced(leaf.grad) for leaf in flat]
         ids = {i: grad.indices for i, grad in enumerate(grads) if is_sparse(grad)}
 
-        def listed(array: Any, owner: int | None) -> Any:
+        # `tx` may tell leaves apart by their number of axes, so a stack keeps it.
+        spare = {i: tuple(range(1, grads[i].row_axes)) for i in ids}
+        padded = lambda rows, i: (
+            jnp.expand_dims(rows, spare[i]) if spare.get(i) else rows
+        )
+        flat_rows = lambda rows, i: (
+            jnp.squeeze(rows, spare[i]) if spare.get(i) else rows
+        )
+
+        def listed(array: Any, owner: Any) -> Any:
             if owner not in ids:
                 return array
-            return ops.gather(jnp.asarray(array), ids[owner])
+            return padded(listed_rows(array, grads[owner]), owner)
 
         if params is not None:
             rows = (listed(leaf.param, i) for i, leaf in enumerate(flat))
             params = tree.unflatten(map(dtypes.widen, rows))
         gathered = jax.tree.map_with_path(lambda p, x: listed(x, owners.get(p)), state)
-        arguments = tree.unflatten(map(leaf_math.values_of, grads)), gathered, params
+        values = (padded(leaf_math.values_of(grad), i) for i, grad in enumerate(grads))
+        arguments = tree.unflatten(values), gathered, params
         run = functools.partial(stock.update, **extra)
         if reduces:
             is_padding = {i: own < 0 for i, own in ids.items()}
@@ -108,19 +122,23 @@ def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
             paths = dict(jax.tree.leaves_with_path(state))
             of_state = [is_padding.get(owners.get(path)) for path in paths]
             flags = of_leaves + of_state + ([] if params is None else of_leaves)
-            values, new_state = padding.call_ignoring(run, arguments, flags)
+            steps, new_state = padding.call_ignoring(run, arguments, flags)
         else:
-            values, new_state = run(*arguments)
+            steps, new_state = run(*arguments)
         whole, old = (dict(jax.tree.leaves_with_path(x)) for x in (state, gathered))
 
         def written(path: tuple, rows: Any) -> Any:
             if path not in owners:
                 return rows
             own_ids = ids[owners[path]]
-            rows = replacing(own_ids, old[path], rows)
+            rows = flat_rows(replacing(own_ids, old[path], rows), owners[path])
             return ops.scatter(jnp.asarray(whole[path]), own_ids, rows)
 
-        updates = map(leaf_math.with_values, grads, tree.flatten_up_to(values))
+        updates = map(
+            leaf_math.with_values,
+            grads,
+            map(flat_rows, tree.flatten_up_to(steps), itertools.count()),
+        )
         return tree.unflatten(updates), jax.tree.map_with_path(written, new_state)
 
     return stages.stage(lambda params: _init(stock, params), update_fn)

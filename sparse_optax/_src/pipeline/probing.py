@@ -66,12 +66,17 @@ def refuse_known_states(flat: Sequence[Leaf], state: Any) -> None:
 
 
 def _resized(flat: Sequence[Leaf], tree: Any, rows: Callable, columns: int = 0) -> Any:
-    """Stand-in parameters, in which the sparse leaf `i` has `rows(i, grad)` rows."""
+    """Stand-in parameters, in which the sparse leaf `i` has `rows(i, grad)` rows.
+
+    A stack keeps its number of axes, and None leaves it its own shape.
+    """
 
     def stand_in(i: int, leaf: Leaf) -> jax.ShapeDtypeStruct:
         shape = leaf.grad.shape
         if is_sparse(leaf.grad):
-            shape = (rows(i, leaf.grad), *(size + columns for size in shape[1:]))
+            own, count = leaf.grad.row_axes, rows(i, leaf.grad)
+            leading = shape[:own] if count is None else (count, *[1] * (own - 1))
+            shape = (*leading, *(size + columns for size in shape[own:]))
         return jax.ShapeDtypeStruct(shape, dtypes.widened_dtype(leaf.grad.dtype))
 
     return tree.unflatten(stand_in(i, leaf) for i, leaf in enumerate(flat))
@@ -103,7 +108,10 @@ def row_owners(
         i = a.shape[0] - _FIRST_PROBE
         if not 0 <= i < len(flat) or b.shape != (2 * _FIRST_PROBE + i, *a.shape[1:]):
             raise _refusal(flat, state, _FACTORED)
-        array, expected = arrays[path], (flat[i].grad.shape[0], *a.shape[1:])
+        own = flat[i].grad.row_axes
+        if a.ndim < own:
+            raise _refusal(flat, state, _FACTORED)
+        array, expected = arrays[path], (*flat[i].grad.shape[:own], *a.shape[own:])
         if array.shape != expected:
             raise ValueError(
                 f"{flat[i].where}: a gradient that stands for shape "
@@ -141,16 +149,16 @@ def check_runs_on_listed_rows(
         if base.shape == longer.shape != wider.shape:
             raise _refusal(flat, state, _FACTORED)
 
-    def program(num_rows: Callable[[Any], int]) -> list[str]:
-        params = _resized(flat, tree, lambda _, grad: _at_least_2(num_rows(grad)))
+    def program(num_rows: Callable[[Any], int | None]) -> list[str]:
+        params = _resized(flat, tree, lambda _, grad: num_rows(grad))
         update = lambda params, state: tx.update(params, state, params, **extra)
         own_state = jax.eval_shape(tx.init, params)
         return jaxprs.outline(jax.make_jaxpr(update)(params, own_state))
 
     # A mean over rows shows as a constant that changes with their number.
-    listed = program(lambda grad: grad.indices.size)
+    listed = program(lambda grad: _at_least_2(grad.indices.size))
     if listed != program(lambda grad: _at_least_2(grad.indices.size) + 3):
         raise _refusal(flat, state, _COUNTS_ROWS)
-    if listed != program(lambda grad: grad.num_rows):
+    if listed != program(lambda x: None if x.row_axes > 1 else _at_least_2(x.num_rows)):
         raise _refusal(flat, state, _CHOOSES_BY_SIZE)
     return any(line.split()[0] in padding.REDUCTIONS for line in listed)

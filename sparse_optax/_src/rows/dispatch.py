@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,7 @@ from sparse_optax._src.rows.arrays import Arrays
 from sparse_optax._src.rows.native import calls
 from sparse_optax._src.rows.shards import Role, Shard
 
+NAME = "sparse_optax_rows"
 _ROLES = Arrays(
     table=Role.TABLE,
     slots=Role.TABLE,
@@ -67,6 +68,7 @@ class _Call:
     given: Arrays
     wanted: Arrays
     backend: str
+    row_axes: int
 
     def __repr__(self) -> str:
         return getattr(self.op, "__name__", type(self.op).__name__)
@@ -74,7 +76,7 @@ class _Call:
     def operands(self, flat: Sequence[Any]) -> Arrays:
         return jax.tree.structure(self.given).unflatten(flat)
 
-    def plan(self, kernels: xla.Kernels) -> tuple[shards.PerShard, list, list]:
+    def plan(self, kernels: xla.Kernels) -> shards.Plan:
         def per_shard(shard: Shard, *flat: jax.Array) -> list[jax.Array]:
             results = self.op(Site(kernels, shard, self.wanted), self.operands(flat))
             select = lambda is_wanted, result: result if is_wanted else None
@@ -83,13 +85,18 @@ class _Call:
                 jax.tree.map(select, self.wanted, results, is_leaf=is_none)
             )
 
-        return per_shard, _roles(self.given), _roles(self.wanted)
+        roles = _roles(self.given), _roles(self.wanted)
+        return shards.Plan(per_shard, *roles, self.row_axes)
 
 
-def run(op: RowOp, given: Arrays, wanted: Arrays) -> Arrays:
-    """Applies `op` to whole arrays. `wanted` has True or None for each result."""
+def run(op: RowOp, given: Arrays, wanted: Arrays, row_axes: int = 1) -> Arrays:
+    """Applies `op` to whole arrays, whose ids count over `row_axes` leading axes.
+
+    `wanted` has True or None for each result.
+    """
     operands = jax.tree.leaves(given)
-    call = _Call(op, jax.tree.map(lambda _: True, given), wanted, backend.backend())
+    present = jax.tree.map(lambda _: True, given)
+    call = _Call(op, present, wanted, backend.backend(), row_axes)
     witness = _partitioning_witness() if has_auto_axes_only(operands) else None
     results = _row_op_p.bind(*operands, call=call, jaxpr=witness)
     return jax.tree.structure(wanted).unflatten(results)
@@ -101,16 +108,38 @@ def scatter_op(site: Site, given: Arrays) -> Arrays:
     return Arrays(table=site.kernels.scatter(given.table, ids, given.values))
 
 
-def _scatter(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
-    return run(scatter_op, Arrays(table, ids=ids, values=rows), Arrays(True)).table
+def scatter(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+    given, row_axes = Arrays(table, ids=ids, values=rows), table.ndim + 1 - rows.ndim
+    return run(scatter_op, given, Arrays(table=True), row_axes).table
 
 
-def tables_and_id_count(eqn: Eqn) -> tuple[list[Aval], int]:
-    """The types of the tables that a traced operation takes, and how many ids."""
-    if eqn.primitive is not _row_op_p:
-        return [], 0
-    given = eqn.params["call"].operands([x.aval for x in eqn.invars])
-    return ([], 0) if given.ids is None else (given.stored, given.ids.size)
+class Traced(NamedTuple):
+    """A row operation in a jaxpr, with the position of each operand and result."""
+
+    operands: Arrays
+    results: Arrays
+    row_axes: int
+
+    @property
+    def is_lookup(self) -> bool:
+        return self.operands.table is not None and self.operands.values is None
+
+    @property
+    def written(self) -> dict[int, int]:
+        """For each result that is an operand with some rows replaced, that operand."""
+        table = [] if self.results.table is None else [self.operands.table]
+        sources = [*table, *self.operands.slots]
+        slots = self.results.slots or ()
+        pairs = zip([self.results.table] * len(table) + [*slots], sources, strict=False)
+        return {result: operand for result, operand in pairs if result is not None}
+
+
+def traced(eqn: Eqn) -> Traced | None:
+    """`eqn` as an operation on listed rows, if it is one."""
+    if eqn.primitive is not _row_op_p or (call := eqn.params["call"]).given.ids is None:
+        return None
+    results = jax.tree.structure(call.wanted).unflatten(range(len(eqn.outvars)))
+    return Traced(call.operands(range(len(eqn.invars))), results, call.row_axes)
 
 
 def has_auto_axes_only(operands: Sequence[Any]) -> bool:
@@ -132,7 +161,7 @@ def _partitioning_witness() -> Any:
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _plain(call: _Call, kernels: xla.Kernels, *operands: jax.Array) -> list[jax.Array]:
-    return list(shards.on_typed_axes(*call.plan(kernels), operands, check_vma=True))
+    return list(shards.on_typed_axes(call.plan(kernels), operands, check_vma=True))
 
 
 _ACCELERATOR, _CPU = xla.Kernels(), xla_cpu.CpuKernels()
@@ -182,8 +211,8 @@ def _lower(
     else:
         kernels = xla_cpu.CpuKernels(xla_cpu.scatter_with_numpy)
     if partitioned:
-        return shards.on_auto_axes(*call.plan(kernels), operands)
-    return shards.on_typed_axes(*call.plan(kernels), operands, check_vma=False)
+        return shards.on_auto_axes(call.plan(kernels), operands)
+    return shards.on_typed_axes(call.plan(kernels), operands, check_vma=False)
 
 
 def _for_jvp(*operands: jax.Array, call: _Call, jaxpr: Any) -> list[jax.Array]:
@@ -192,7 +221,7 @@ def _for_jvp(*operands: jax.Array, call: _Call, jaxpr: Any) -> list[jax.Array]:
 
 def _batch(operands: tuple, axes: tuple, *, call: _Call, jaxpr: Any) -> list[jax.Array]:
     if call.op is not scatter_op:
-        kernels = xla_cpu.CpuKernels(scatter_bfloat16=_scatter)
+        kernels = xla_cpu.CpuKernels(scatter_bfloat16=scatter)
     elif jaxpr is None and not shards.mesh_of(*operands).explicit_axes:
         stacks = jax.vmap(lambda *xs: xs, axes)(*operands)
         return [_scatter_in_stack(call.operands(stacks))]
@@ -210,7 +239,7 @@ def _scatter_in_stack(given: Arrays) -> jax.Array:
         return jax.vmap(_ACCELERATOR.scatter)(given.table, given.ids, given.values)
     firsts = jnp.arange(count, dtype=jnp.int32)[:, None] * rows
     ids = jnp.where(given.ids >= 0, given.ids + firsts, -1)
-    return _scatter(given.table, ids.ravel(), jax.lax.collapse(given.values, 0, 2))
+    return scatter(given.table, ids.ravel(), jax.lax.collapse(given.values, 0, 2))
 
 
 def _drop_results(is_read: list[bool], *, call: _Call, jaxpr: Any) -> dict[str, Any]:
@@ -219,7 +248,7 @@ def _drop_results(is_read: list[bool], *, call: _Call, jaxpr: Any) -> dict[str, 
 
 
 _row_op_p: jax_internals.Primitive = jax_internals.define_primitive(
-    "sparse_optax_rows",
+    NAME,
     _result_types,
     run=_run_eagerly,
     lower=_lower,

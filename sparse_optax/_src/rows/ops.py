@@ -34,14 +34,17 @@ def coalesce(ids: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _gather(site: Site, given: Arrays) -> Arrays:
-    read = site.kernels.gather if given.ids.ndim == 1 else site.kernels.pool
-    rows = read(given.table, site.shard.own_ids(given.ids, given.table))
+    table, ids = given.table, site.shard.own_ids(given.ids, given.table)
+    if ids.ndim == 1:
+        rows = site.kernels.gather(table, ids, site.shard.row_ndim)
+    else:
+        rows = site.kernels.pool(table, ids)
     return Arrays(values=site.shard.merge_entries(rows))
 
 
-def gather(table: jax.Array, ids: jax.Array) -> jax.Array:
-    """The rows at `ids`; zeros for padding."""
-    return dispatch.run(_gather, Arrays(table, ids=ids), _VALUES).values
+def gather(table: jax.Array, ids: jax.Array, row_axes: int = 1) -> jax.Array:
+    """The rows at `ids`, which count over `row_axes` axes; zeros for padding."""
+    return dispatch.run(_gather, Arrays(table, ids=ids), _VALUES, row_axes).values
 
 
 def pool(table: jax.Array, bags: jax.Array) -> jax.Array:
@@ -53,8 +56,7 @@ def scatter(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
     """`table` with `rows` written at `ids`, which must not repeat."""
     if ids.size == 0:  # XLA could not order an empty write, and would copy the table
         return table
-    given = Arrays(table, ids=ids, values=rows.astype(table.dtype))
-    return dispatch.run(dispatch.scatter_op, given, _TABLE).table
+    return dispatch.scatter(table, ids, rows.astype(table.dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +70,8 @@ class _Add:
         table, ids, values = given.table, given.ids, given.values
         if not self.unique:
             ids, values = kernels.coalesce(ids, values)
-        rows = dtypes.widen(kernels.gather(table, ids)) + kernels.expand(ids, values)
+        rows = kernels.gather(table, ids, site.shard.row_ndim)
+        rows = dtypes.widen(rows) + kernels.expand(ids, values)
         rows = rounding.round_rows(rows, table.dtype, given.key(0), ids, site.shard)
         return Arrays(table=kernels.scatter(table, ids, rows.astype(table.dtype)))
 
@@ -86,7 +89,7 @@ def add(
         return table
     keys = key[None] if key is not None and dtypes.is_16_bit(table.dtype) else None
     given = Arrays(table, ids=ids, values=values, keys=keys)
-    return dispatch.run(_Add(unique), given, _TABLE).table
+    return dispatch.run(_Add(unique), given, _TABLE, table.ndim + 1 - values.ndim).table
 
 
 def own_part(shard: shards.Shard, given: Arrays) -> Arrays:
@@ -112,14 +115,16 @@ class _Fill:
 
 
 def full_like(
-    table: jax.Array, value: ArrayLike, dtype: DTypeLike, *, per_row: bool = False
+    table: jax.Array, value: ArrayLike, dtype: DTypeLike, *, row_axes: int | None = None
 ) -> jax.Array:
-    """`value` for each element or each row of `table`, sharded as `table` is."""
-    ndim = min(table.ndim, 1) if per_row else table.ndim
+    """`value` for each element of `table`, or each of its rows, sharded as it is."""
+    ndim = table.ndim if row_axes is None else min(table.ndim, row_axes)
     if ndim == 0 or shards.mesh_of(table).empty:
         return jnp.full_like(table, value, dtype, shape=table.shape[:ndim])
     given = Arrays(table, scalars=(jnp.asarray(value),))
-    return dispatch.run(_Fill(ndim, jnp.dtype(dtype)), given, _TABLE).table
+    return dispatch.run(
+        _Fill(ndim, jnp.dtype(dtype)), given, _TABLE, min(ndim, row_axes or 1)
+    ).table
 
 
 def _shard_like(site: Site, given: Arrays) -> Arrays:

@@ -8,13 +8,15 @@ import dataclasses
 import enum
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from sparse_optax._src.ids import ravel, unravel
 from sparse_optax._src.jax_internals import SdyShardingRule, custom_partitioning
 
 Axes = tuple[str, ...]
@@ -31,11 +33,27 @@ class Role(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
-    """The part of a table that this device holds. By default, all of it."""
+    """The part of a table that this device holds. By default, all of it.
 
-    row_axes: Axes = ()
-    column_axes: tuple[Axes, ...] = ()  # one entry per axis of a row
+    Attributes:
+        leading_axes: The mesh axes of each axis that numbers the rows.
+        column_axes: Those of each axis of a row.
+        ids_are_local: Whether ids count from this shard's first row already.
+        row_dims: The sizes of the whole table's leading axes, if they are split.
+    """
+
+    leading_axes: tuple[Axes, ...] = ((),)
+    column_axes: tuple[Axes, ...] = ()
     ids_are_local: bool = False
+    row_dims: tuple[int, ...] = ()
+
+    @property
+    def row_ndim(self) -> int:
+        return len(self.leading_axes)
+
+    @property
+    def row_axes(self) -> Axes:
+        return tuple(itertools.chain(*self.leading_axes))
 
     @property
     def all_column_axes(self) -> Axes:
@@ -46,27 +64,36 @@ class Shard:
         return bool(self.row_axes) and not self.ids_are_local
 
     def first_row(self, table: jax.Array) -> jax.Array:
+        """How many rows the shards before this one hold."""
         if not self.row_axes:
             return jnp.zeros((), jnp.int32)
-        return jax.lax.axis_index(self.row_axes) * table.shape[0]
+        count = math.prod(table.shape[: self.row_ndim])
+        return jax.lax.axis_index(self.row_axes) * count
+
+    def _corner(self, table: jax.Array) -> list[Any]:
+        pairs = zip(self.leading_axes, table.shape, strict=False)
+        return [jax.lax.axis_index(axes) * size if axes else 0 for axes, size in pairs]
 
     def own_ids(self, ids: jax.Array, table: jax.Array) -> jax.Array:
         """Ids counted from this shard's first row; other shards' become padding."""
         if not self._splits_ids:
             return ids
-        ids = ids - self.first_row(table)
-        return jnp.where((ids >= 0) & (ids < table.shape[0]), ids, -1)
+        own = map(operator.sub, unravel(ids, self.row_dims), self._corner(table))
+        return ravel(list(own), table.shape[: self.row_ndim])
 
     def merge_ids(self, ids: jax.Array, table: jax.Array) -> jax.Array:
         """The inverse of `own_ids`."""
         if not self._splits_ids:
             return ids
-        ids = jnp.where(ids >= 0, ids + self.first_row(table), -1)
-        return jax.lax.pmax(ids, self.row_axes)
+        own = unravel(ids, table.shape[: self.row_ndim])
+        whole = ravel(list(map(operator.add, own, self._corner(table))), self.row_dims)
+        return jax.lax.pmax(jnp.where(ids >= 0, whole, -1), self.row_axes)
 
     def merge_entries(self, entries: jax.Array) -> jax.Array:
         """Joins entries that are zero on every shard but their owner."""
-        return jax.lax.psum(entries, self.row_axes) if self._splits_ids else entries
+        if not self._splits_ids:
+            return entries
+        return jax.lax.psum(entries, self.row_axes).astype(entries.dtype)
 
     def columns(self, row_shape: tuple[int, ...]) -> jax.Array:
         """Where each element of a local row lies in the whole, flattened row."""
@@ -82,11 +109,25 @@ class Shard:
     def spec(self, role: Role, ndim: int) -> PartitionSpec:
         if role in (Role.IDS, Role.WHOLE):
             return PartitionSpec()
-        leading = self.row_axes if role is Role.TABLE else ()
-        return PartitionSpec(*(a or None for a in (leading, *self.column_axes)[:ndim]))
+        leading = self.leading_axes if role is Role.TABLE else ((),)
+        return PartitionSpec(*(a or None for a in (*leading, *self.column_axes)[:ndim]))
 
 
-PerShard = Callable[..., Sequence[jax.Array]]  # (shard, *operands) -> results
+class Plan(NamedTuple):
+    """An operation to run on each shard.
+
+    Attributes:
+        fn: `(shard, *operands) -> results`.
+        row_ndim: How many leading axes of each table number its rows.
+    """
+
+    fn: Callable[..., Sequence[jax.Array]]
+    inputs: Sequence[Role]
+    outputs: Sequence[Role]
+    row_ndim: int
+
+    def on_whole_tables(self, *operands: jax.Array) -> tuple[jax.Array, ...]:
+        return tuple(self.fn(Shard(((),) * self.row_ndim), *operands))
 
 
 def mesh_of(*arrays: Any) -> AbstractMesh:
@@ -142,20 +183,24 @@ def as_axes(entry: str | Axes | None) -> Axes:
     return (entry,) if isinstance(entry, str) else tuple(entry or ())
 
 
-def _shard_of(roles: Sequence[Role], operands: Sequence[Any]) -> Shard:
+def _shard_of(plan: Plan, operands: Sequence[Any]) -> Shard:
     """Reads the split of rows from the tables, and of columns from the widest array."""
-    split = [
-        (role, [*map(as_axes, x.sharding.spec.partitions), *[()] * x.ndim][: x.ndim])
-        for role, x in zip(roles, operands, strict=True)
-        if role in (Role.TABLE, Role.ENTRIES)
+    split = lambda x: [*map(as_axes, x.sharding.spec.partitions), *[()] * x.ndim][
+        : x.ndim
     ]
-    split.sort(key=lambda item: item[0] is not Role.TABLE)
-    rows = split[0][1][0] if split[0][0] is Role.TABLE else ()
-    columns = max((axes for _, axes in split), key=len)[1:]
-    return Shard(rows, tuple(tuple(a for a in c if a not in rows) for c in columns))
+    pairs, ndim = list(zip(plan.inputs, operands, strict=True)), plan.row_ndim
+    tables = [x for role, x in pairs if role is Role.TABLE]
+    leading = tuple(split(tables[0])[:ndim]) if tables else ((),) * ndim
+    rows = [split(x)[ndim:] for x in tables]
+    rows += [split(x)[1:] for role, x in pairs if role is Role.ENTRIES]
+    taken = set(itertools.chain(*leading))
+    columns = tuple(tuple(a for a in c if a not in taken) for c in max(rows, key=len))
+    return Shard(leading, columns, row_dims=tables[0].shape[:ndim] if tables else ())
 
 
-def manual_shard(roles: Sequence[Role], operands: Sequence[Any]) -> Shard:
+def manual_shard(
+    roles: Sequence[Role], operands: Sequence[Any], row_ndim: int = 1
+) -> Shard:
     """Inside a caller's `shard_map`, where only the varying axes are known.
 
     An axis along which a table varies splits its rows if what is per row varies
@@ -164,32 +209,31 @@ def manual_shard(roles: Sequence[Role], operands: Sequence[Any]) -> Shard:
     pairs = list(zip(roles, operands, strict=True))
     tables = [x for role, x in pairs if role is Role.TABLE]
     if not tables:
-        return Shard()
+        return Shard(((),) * row_ndim)
     ids = [x for role, x in pairs if role is Role.IDS]
-    per_row = [x for x in tables if x.ndim == 1] or ids or tables
+    per_row = [x for x in tables if x.ndim == row_ndim] or ids or tables
     axes = [a for a in mesh_of(*operands).axis_names if a in varying_axes(tables[0])]
     rows = tuple(a for a in axes if all(a in varying_axes(x) for x in per_row))
-    return Shard(rows, (tuple(a for a in axes if a not in rows),), ids_are_local=True)
+    columns = tuple(a for a in axes if a not in rows)
+    return Shard((rows, *[()] * (row_ndim - 1)), (columns,), ids_are_local=True)
 
 
 def on_typed_axes(
-    fn: PerShard,
-    inputs: Sequence[Role],
-    outputs: Sequence[Role],
+    plan: Plan,
     operands: Sequence[jax.Array],
     *,
     check_vma: bool,
 ) -> Sequence[jax.Array]:
     """Runs `fn` on the shards that the operands' types describe."""
-    mesh = mesh_of(*operands)
+    mesh, (fn, inputs, outputs, row_ndim) = mesh_of(*operands), plan
     if not mesh.explicit_axes:
-        return fn(manual_shard(inputs, operands), *operands)
-    shard = _shard_of(inputs, [jax.typeof(x) for x in operands])
+        return fn(manual_shard(inputs, operands, row_ndim), *operands)
+    shard = _shard_of(plan, [jax.typeof(x) for x in operands])
     specs = [shard.spec(k, x.ndim) for k, x in zip(inputs, operands, strict=True)]
     whole = NamedSharding(mesh, PartitionSpec())
     with jax.sharding.use_abstract_mesh(mesh):
         results = jax.eval_shape(
-            lambda *xs: fn(Shard(), *xs),
+            plan.on_whole_tables,
             *(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole) for x in operands),
         )
         return jax.shard_map(
@@ -202,22 +246,23 @@ def on_typed_axes(
 
 
 def on_auto_axes(
-    fn: PerShard,
-    inputs: Sequence[Role],
-    outputs: Sequence[Role],
+    plan: Plan,
     operands: Sequence[jax.Array],
 ) -> Sequence[jax.Array]:
     """Runs `fn` on the shards that the compiler will choose."""
+    fn, inputs, outputs, row_ndim = plan
+    leading = {Role.TABLE: row_ndim, Role.ENTRIES: 1}
 
     def partition(mesh: Any, arguments: tuple, results: tuple) -> tuple:
-        shard = _shard_of(inputs, arguments)
+        shard = _shard_of(plan, arguments)
         # The compiler pads an uneven split, which would spoil a row's mean.
-        widest = max(arguments, key=lambda x: x.ndim).shape[1:]
+        pairs = zip(inputs, arguments, strict=True)
+        widest = max((x.shape[leading[k] :] for k, x in pairs if k in leading), key=len)
         even = [
             axes if size % math.prod(mesh.shape[a] for a in axes) == 0 else ()
             for size, axes in zip(widest, shard.column_axes, strict=True)
         ]
-        shard = Shard(shard.row_axes, tuple(even))
+        shard = dataclasses.replace(shard, column_axes=tuple(even))
 
         def shardings(roles: Sequence[Role], arrays: tuple) -> tuple:
             specs = map(shard.spec, roles, (x.ndim for x in arrays))
@@ -237,7 +282,7 @@ def on_auto_axes(
             names = []
             for axis in range(len(array.shape)):
                 if role is Role.TABLE or (role is Role.ENTRIES and axis):
-                    names.append(f"axis{axis}")
+                    names.append(f"axis{axis + row_ndim - leading[role]}")
                 else:
                     unshared.append(f"whole{len(unshared)}")
                     names.append(unshared[-1])
@@ -249,6 +294,6 @@ def on_auto_axes(
             need_replication_factors=tuple(unshared),
         )
 
-    partitioned = custom_partitioning(lambda *xs: tuple(fn(Shard(), *xs)))
+    partitioned = custom_partitioning(lambda *xs: plan.on_whole_tables(*xs))
     partitioned.def_partition(partition, sharding_rule=sharding_rule)
     return partitioned(*operands)

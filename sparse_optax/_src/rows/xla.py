@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from sparse_optax._src import dtypes
+from sparse_optax._src.ids import unravel
 from sparse_optax._src.rows import repeats
 from sparse_optax._src.rows.arrays import Arrays
 
@@ -19,24 +20,20 @@ class Kernels:
     Each works on one device's part of a table. See `Arrays` for the arguments.
     """
 
-    def gather(self, table: jax.Array, ids: jax.Array) -> jax.Array:
-        """The rows at `ids`; zeros for padding."""
+    def gather(self, table: jax.Array, ids: jax.Array, row_axes: int = 1) -> jax.Array:
+        """The rows at `ids`, which count over `row_axes` axes; zeros for padding."""
         if table.size == 0:
-            return jnp.zeros_like(table, shape=ids.shape + table.shape[1:])
-        return table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+            return jnp.zeros_like(table, shape=ids.shape + table.shape[row_axes:])
+        rows = table.at[unravel(ids, table.shape[:row_axes])]
+        return rows.get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
     def scatter(self, table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
-        """`table` with `rows` written at `ids`, which do not repeat.
-
-        It may be a stack of tables, whose rows are numbered one after another.
-        """
+        """`table` with `rows` written at `ids`, which do not repeat."""
         if table.size == 0:
             return table
-        flat = table.reshape(-1, *rows.shape[1:])
-        return (
-            flat.at[_spread_padding(ids)]
-            .set(rows, mode="drop", unique_indices=True, wrap_negative_indices=False)
-            .reshape(table.shape)
+        row_dims = table.shape[: table.ndim + 1 - rows.ndim]
+        return table.at[unravel(_spread_padding(ids), row_dims)].set(
+            rows, mode="drop", unique_indices=True, wrap_negative_indices=False
         )
 
     def pool(self, table: jax.Array, bags: jax.Array) -> jax.Array:

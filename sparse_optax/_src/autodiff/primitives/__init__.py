@@ -1,4 +1,4 @@
-"""The interpreter's evaluators, by the name of their primitive."""
+"""The interpreter's evaluators for each primitive, in the order in which they try."""
 
 from sparse_optax._src.autodiff.interpreter import Evaluator
 from sparse_optax._src.autodiff.primitives import (
@@ -6,15 +6,24 @@ from sparse_optax._src.autodiff.primitives import (
     control_flow,
     conversions,
     indexing,
+    linear,
     reductions,
     spmd,
+    writes,
 )
 
-EVALUATORS: dict[str, Evaluator] = {
-    **arithmetic.EVALUATORS,
-    **control_flow.EVALUATORS,
-    **conversions.EVALUATORS,
-    **indexing.EVALUATORS,
-    **reductions.EVALUATORS,
-    **spmd.EVALUATORS,
+_MODULES = (
+    arithmetic,
+    control_flow,
+    conversions,
+    indexing,
+    reductions,
+    spmd,
+    writes,
+    linear,
+)
+EVALUATORS: dict[str, list[Evaluator]] = {
+    name: [module.EVALUATORS[name] for module in _MODULES if name in module.EVALUATORS]
+    for module in _MODULES
+    for name in module.EVALUATORS
 }

@@ -65,11 +65,16 @@ def add(interp: Interpreter, eqn: Eqn, left: Any, right: Any) -> Any:
     if values.is_zero(other):
         return rows
     if isinstance(other, Sparse):
-        return concatenate(aval, left, right)
+        if (total := values.sum_of(aval, left, right)) is not None:
+            # Or sums on the way back through many layers would grow with each.
+            is_full = any(x.is_compact for x in (left, right))
+            return total.compacted() if is_full else total
+        other = Computed(other.dense(), interp.blamed(eqn), interp.leak_of(other, eqn))
     if isinstance(other, Table):
         if len(other.deferred) == len(other.casts) == 1:
             return WideSum(other, rows)
-        return add_to_table(Table(other.dense(), other.name), rows)
+        table = Table(other.dense(), other.name) if other.deferred else other
+        return add_to_table(interp, eqn, table, rows)
 
     array = values.dense(other)
     if array is rows.known.table:  # a table that the step computed: no warning
@@ -83,16 +88,13 @@ def add(interp: Interpreter, eqn: Eqn, left: Any, right: Any) -> Any:
     return Computed(placement.like(total, aval), leak.origin, leak)
 
 
-def add_to_table(table: Table, update: Sparse) -> Table:
+def add_to_table(interp: Interpreter, eqn: Eqn, table: Table, update: Sparse) -> Table:
     """Adds `update` to the stored array, in place and in the stored dtype."""
+    if update.known.applied is None:
+        update = interp.late_reads.before(update)
+    if interp.history:
+        return interp.history.add(eqn, dataclasses.replace(table, deferred=()), update)
     return Table(table.source + update.as_sparse_grad(), table.name)
-
-
-def concatenate(aval: Aval, *terms: Sparse) -> Sparse:
-    """The sum of `terms`."""
-    ids = jnp.concatenate([rows.ids for rows in terms])
-    entries = jnp.concatenate([rows.values for rows in terms])
-    return values.derived(terms, aval, ids, entries)
 
 
 def _with_its_stamp(update: Computed, table: Table, aval: Aval) -> Any:
@@ -109,7 +111,7 @@ def _with_its_stamp(update: Computed, table: Table, aval: Aval) -> Any:
         )
     ids = placement.sharded(jnp.arange(aval.shape[0], dtype=jnp.int32), aval)
     rows = placement.like_rows_of(update.array, aval)
-    return values.derived([leak.rows], aval, ids, rows, unique=True)
+    return values.derived([leak.rows], aval, ids, rows, (0,), unique=True)
 
 
 def _add_or_subtract(interp: Interpreter, eqn: Eqn, left: Any, right: Any) -> Any:
@@ -120,7 +122,8 @@ def _add_or_subtract(interp: Interpreter, eqn: Eqn, left: Any, right: Any) -> An
             value = Computed(value.dense(), value.origin, interp.leak_of(value, eqn))
         if not (isinstance(value, Computed) and value.leak):
             return value
-        value.leak.table_name = value.leak.table_name or other.name
+        if (shape := eqn.outvars[0].aval.shape) not in value.leak.tables.values():
+            value.leak.tables[other.name] = shape
         return _with_its_stamp(value, other, eqn.outvars[0].aval)
 
     left, right = as_update(left, right), as_update(right, left)
@@ -128,9 +131,6 @@ def _add_or_subtract(interp: Interpreter, eqn: Eqn, left: Any, right: Any) -> An
     if not any(is_sparse):
         return _elementwise(interp, eqn, left, right)
 
-    # With the very same ids, the values can be added instead of concatenated.
-    if all(is_sparse) and left.known.unique and left.ids is right.ids:
-        return _elementwise(interp, eqn, left, right)
     other = right if is_sparse[0] else left
     is_constant = isinstance(other, Uniform) and other.constant is not None
     if isinstance(other, Patched) or (is_constant and not values.is_zero(other)):
@@ -166,19 +166,27 @@ def _scale(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
                 rows = (
                     rows.coalesced()
                 )  # each repeat could vanish where the sum does not
-            return _scaled(rows, functools.partial(_bind_at, eqn, others, i), aval)
+            return _scaled(
+                rows, functools.partial(_bind_at, eqn, others, i, rows.axes), aval
+            )
     return _elementwise(interp, eqn, *operands)
 
 
-def _bind_at(eqn: Eqn, others: list, position: int, entries: jax.Array) -> jax.Array:
+def _bind_at(
+    eqn: Eqn, others: list, position: int, axes: tuple, entries: jax.Array
+) -> jax.Array:
     operands = [*others[:position], entries, *others[position:]]
-    return _bind_on_entries(eqn, operands, entries.shape)
+    return _bind_on_entries(eqn, operands, entries.shape, axes)
 
 
-def _bind_on_entries(eqn: Eqn, operands: Sequence[Any], shape: tuple) -> jax.Array:
+def _bind_on_entries(
+    eqn: Eqn, operands: Sequence[Any], shape: tuple, axes: tuple
+) -> jax.Array:
     aval = eqn.outvars[0].aval
     whole = _in_one_dtype([jnp.broadcast_to(x, shape) for x in operands])
-    return jax_internals.bind(eqn, *(placement.like_rows_of(x, aval) for x in whole))[0]
+    return jax_internals.bind(
+        eqn, *(placement.like_rows_of(x, aval, axes) for x in whole)
+    )[0]
 
 
 def _in_one_dtype(arrays: list[Any]) -> list[Any]:
@@ -215,6 +223,8 @@ def _unlisted_result(eqn: Eqn, operands: Sequence[Any]) -> Any:
 
 def _aligned(operands: Sequence[Any]) -> list[Sparse] | None:
     """`operands` without repeats, over one list of ids. None if there is none."""
+    if len({getattr(x, "patches", x).axes for x in operands}) > 1:
+        return None
     terms = [x.coalesced() if isinstance(x, Sparse) else x.patches for x in operands]
     if all(rows.ids is terms[0].ids for rows in terms):
         return terms
@@ -223,7 +233,7 @@ def _aligned(operands: Sequence[Any]) -> list[Sparse] | None:
 
     def over_all_ids(kept: Sparse) -> Sparse:
         parts = [r if r is kept else r.map(jnp.zeros_like, r.aval) for r in terms]
-        return concatenate(kept.aval, *parts).coalesced()
+        return values.concatenate(kept.aval, *parts).coalesced()
 
     return [over_all_ids(rows) for rows in terms]
 
@@ -256,7 +266,7 @@ def _elementwise(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
     aval = eqn.outvars[0].aval
     if any(isinstance(x, Narrowed) for x in operands):
         return _on_narrowed(interp, eqn, operands)
-    if not (dtypes.is_float(aval.dtype) or aval.dtype == bool):
+    if not (dtypes.is_inexact(aval.dtype) or aval.dtype == bool):
         return None
     if aval.ndim and not (interp.has_table_shape(aval) and placement.is_plain(aval)):
         return None
@@ -277,7 +287,7 @@ def _elementwise(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
 
     ids, listed = terms[0].ids, (rows.values for rows in terms)
     inputs = [next(listed) if scalar is None else scalar for scalar in scalars]
-    entries = _bind_on_entries(eqn, inputs, terms[0].values.shape)
+    entries = _bind_on_entries(eqn, inputs, terms[0].values.shape, terms[0].axes)
     rows = values.derived(terms, aval, ids, listed_only(ids, entries), unique=True)
     if constant == 0 and aval.dtype != bool:
         return rows

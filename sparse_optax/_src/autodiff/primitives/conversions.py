@@ -9,6 +9,7 @@ from sparse_optax._src import dtypes, jax_internals
 from sparse_optax._src.autodiff import placement, values
 from sparse_optax._src.autodiff.interpreter import Evaluator, Interpreter
 from sparse_optax._src.autodiff.primitives import arithmetic
+from sparse_optax._src.autodiff.rowwise import Made
 from sparse_optax._src.autodiff.values import (
     Bags,
     Computed,
@@ -32,7 +33,9 @@ def _broadcast(interp: Interpreter, eqn: Eqn, operand: Any, *sizes: Any) -> Any:
         if not before.ndim:
             return Uniform(after, values.dense(operand), None, interp.blamed(eqn))
         return None
-    if not dtypes.is_float(after.dtype) or isinstance(operand, Sparse | values.Patched):
+    if not dtypes.is_inexact(after.dtype) or isinstance(
+        operand, Sparse | values.Patched
+    ):
         return None
     repeated = operand.axes if isinstance(operand, Repeated) else ()
     changing = {
@@ -41,7 +44,8 @@ def _broadcast(interp: Interpreter, eqn: Eqn, operand: Any, *sizes: Any) -> Any:
         if before.shape[i] != 1 and i not in repeated
     }
     (array,) = jax_internals.bind(eqn, values.dense(operand))
-    return Repeated(array, frozenset(range(after.ndim)) - changing)
+    is_zero = values.is_zero(operand) or getattr(operand, "is_zero", False)
+    return Repeated(array, frozenset(range(after.ndim)) - changing, is_zero)
 
 
 def _empty(interp: Interpreter, eqn: Eqn) -> Uniform | None:
@@ -77,7 +81,9 @@ def _convert_rows(eqn: Eqn, rows: Sparse) -> Sparse:
     if not _loses_nothing(before, after):  # cast the sums, not their terms
         rows = rows.coalesced()
     dtype = rows.values.dtype if before.dtype == after.dtype else after.dtype
-    rows = rows.map(lambda x: placement.like_rows_of(x, after).astype(dtype), after)
+    rows = rows.map(
+        lambda x: placement.like_rows_of(x, after, rows.axes).astype(dtype), after
+    )
     return dataclasses.replace(rows, ids=placement.sharded(rows.ids, after))
 
 
@@ -87,13 +93,17 @@ def _convert(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
         return None
     if isinstance(operand, Uniform):
         return _convert_uniform(eqn, operand)
-    if not dtypes.is_float(after.dtype):
+    if (
+        not dtypes.is_inexact(after.dtype)
+        or before.dtype.kind == "c" != after.dtype.kind
+    ):
         return None
     match operand:
         case Sparse():
             return _convert_rows(eqn, operand)
         case Table(deferred=()) if before == after:
-            return Table(jax_internals.bind(eqn, operand.source)[0], operand.name)
+            source = jax_internals.bind(eqn, operand.source)[0]
+            return dataclasses.replace(operand, source=source)
         case Table():
             return dataclasses.replace(operand, deferred=(*operand.deferred, eqn))
         case WideSum(table, update) if (
@@ -101,7 +111,7 @@ def _convert(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
             and eqn.primitive.name == "convert_element_type"
             and _loses_nothing(after, before)
         ):
-            return arithmetic.add_to_table(table, update)
+            return arithmetic.add_to_table(interp, eqn, table, update)
         case Narrowed():
             array = jax_internals.bind(eqn, operand.wide)[0]
             wide = operand.wide if before.dtype != after.dtype else array
@@ -110,7 +120,10 @@ def _convert(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
             )
         case Bags() if not _loses_nothing(before, after):
             return None
-        case Bags() | Computed() | Repeated():
+        case Computed():
+            (array,) = jax_internals.bind(eqn, operand.array)
+            return dataclasses.replace(operand, array=array, made=Made(eqn, [operand]))
+        case Bags() | Repeated():
             return dataclasses.replace(
                 operand, array=jax_internals.bind(eqn, operand.array)[0]
             )

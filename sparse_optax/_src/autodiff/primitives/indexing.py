@@ -1,7 +1,7 @@
-"""Lookups of whole rows, and their transposes, where sparse gradients begin."""
+"""Lookups, and their transposes, where sparse gradients begin."""
 
+import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,26 +9,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import GatherScatterMode as Mode
 
-from sparse_optax._src import dtypes, jax_internals, jaxprs
 from sparse_optax._src import ids as ids_lib
-from sparse_optax._src.autodiff import placement, values
-from sparse_optax._src.autodiff.interpreter import Evaluator, Interpreter, Shape
+from sparse_optax._src import jax_internals, jaxprs
+from sparse_optax._src.autodiff import accesses, moving, one_hot, placement, values
+from sparse_optax._src.autodiff.accesses import Access
+from sparse_optax._src.autodiff.interpreter import Evaluator, Interpreter
 from sparse_optax._src.autodiff.primitives import arithmetic
-from sparse_optax._src.autodiff.values import Bags, Repeated, Sparse, Table
+from sparse_optax._src.autodiff.selection import Selection, Shape, without
+from sparse_optax._src.autodiff.values import Bags, Computed, Repeated, Sparse, Table
 from sparse_optax._src.entries import Known
 from sparse_optax._src.jax_internals import Aval, Eqn, Jaxpr
 from sparse_optax._src.rows import ops, shards
 from sparse_optax._src.rows.arrays import listed_only, per_entry
 
-_MODES = (Mode.CLIP, Mode.FILL_OR_DROP, Mode.PROMISE_IN_BOUNDS)
-
 
 def written_shapes(jaxpr: Jaxpr) -> set[Shape]:
-    """The shapes of the arrays in `jaxpr` that may be the gradient of a lookup."""
+    """The shapes of the arrays in `jaxpr` that have whole rows written or added."""
     shapes = set()
     for eqn in jaxprs.equations(jaxpr):
-        if _writes_rows(eqn):
-            shapes.add(eqn.outvars[0].aval.shape)
+        access = Access.of(eqn) if eqn.primitive.name in accesses.WRITES else None
+        if access and access.is_of_whole_rows:
+            shapes.add(access.aval.shape)
         elif eqn.primitive.name == "shard_map":
             local = written_shapes(eqn.params["jaxpr"])
             body, _ = jax_internals.open_up(eqn.params["jaxpr"])
@@ -37,193 +38,224 @@ def written_shapes(jaxpr: Jaxpr) -> set[Shape]:
     return shapes
 
 
-def _is_one_row(window: Sequence[int], table: Aval) -> bool:
-    has_rows = table.ndim and isinstance(table.shape[0], int) and table.size != 0
-    fits = has_rows and table.shape[0] <= ids_lib.MAX_ROWS
-    return bool(fits) and tuple(window) == (1, *table.shape[1:])
+def _is_lookup(interp: Interpreter, access: Access) -> bool:
+    return (access.aval.shape, access.axes[-1]) in interp.survey.lookups
 
 
-def _writes_rows(eqn: Eqn) -> bool:
-    name, avals = eqn.primitive.name, [v.aval for v in eqn.invars]
-    if name == "dynamic_update_slice":
-        return _is_one_row(avals[1].shape, avals[0])
-    if name == "pad":
-        (before, after, _), *columns = eqn.params["padding_config"] or [(-1, -1, 0)]
-        only_adds_rows = min(before, after) >= 0 and not np.any(columns)
-        return only_adds_rows and _is_one_row(avals[0].shape, eqn.outvars[0].aval)
-    if name != "scatter-add":
-        return False
-    dims = eqn.params["dimension_numbers"]
-    if dims.operand_batching_dims or 0 not in dims.scatter_dims_to_operand_dims:
-        return False
-    sizes = (avals[2].shape[axis] for axis in dims.update_window_dims)
-    inserted = dims.inserted_window_dims
-    window = [1 if axis in inserted else next(sizes) for axis in range(avals[0].ndim)]
-    return eqn.params["mode"] in _MODES and _is_one_row(window, avals[0])
-
-
-def _row_ids(starts: Any, axes: Sequence[int], table: Aval, clip: bool) -> jax.Array:
-    """Flat ids from XLA's start indices, whose last axis lists the table's `axes`.
-
-    A window that sticks out of the table is moved inside if `clip`, else dropped.
-    """
-    starts = placement.sharded(jnp.asarray(values.dense(starts)), table)
-    starts = starts.reshape(math.prod(starts.shape[:-1]), len(axes))
-    starts = starts.astype(jnp.int32) if starts.dtype.itemsize < 4 else starts
-    ids = starts[:, axes.index(0)]
-    if clip:
-        return jnp.clip(ids, 0, table.shape[0] - 1).astype(jnp.int32)
-    ids = ids_lib.pad_out_of_range(ids, table.shape[0])
-    for position, axis in enumerate(axes):
-        if axis:
-            ids = jnp.where(starts[:, position] == 0, ids, -1)
-    return ids
-
-
-def _single_id(start: Any, table: Aval) -> jax.Array:
-    return _row_ids(jnp.reshape(values.dense(start), 1), (0,), table, clip=True)
-
-
-def _entries_first(ndim: int, row_axes: Sequence[int]) -> list[int]:
-    """The axes of a lookup's result that follow the ids, and then the others."""
-    return [*(axis for axis in range(ndim) if axis not in row_axes), *row_axes]
-
-
-def _scatter_add(
-    interp: Interpreter, eqn: Eqn, operand: Any, starts: Any, updates: Any
-) -> Any:
-    aval = eqn.outvars[0].aval
-    if not (interp.may_be_sparse(aval) and _writes_rows(eqn)):
+def _access_to_write(interp: Interpreter, eqn: Eqn) -> Access | None:
+    """The access, if the result of `eqn` is worth keeping as a list of rows."""
+    access = Access.of(eqn)
+    if not (access and access.axes and interp.may_be_sparse(access.aval)):
         return None
-    dims, clip = eqn.params["dimension_numbers"], eqn.params["mode"] == Mode.CLIP
-    ids = _row_ids(starts, dims.scatter_dims_to_operand_dims, aval, clip)
+    if interp.is_backward and _is_lookup(interp, access):
+        return access
+    shape = access.aval.shape
+    is_other = (shape, 0) in interp.survey.others and not _is_lookup(interp, access)
+    is_plain = access.is_of_whole_rows and shape in interp.table_shapes
+    return access if is_plain and not is_other else None
 
-    order = _entries_first(eqn.invars[2].aval.ndim, dims.update_window_dims)
-    id_axes = order[: len(order) - len(dims.update_window_dims)]
-    entries = jnp.transpose(values.dense(updates), order)
 
-    def flat(entries: jax.Array, count: int) -> jax.Array:
-        entries = shards.replicate_leading(entries, len(id_axes))
-        return placement.like_rows_of(entries.reshape(count, *aval.shape[1:]), aval)
+def _written(
+    interp: Interpreter, access: Access, operands: tuple, windows: Any
+) -> Sparse:
+    """Zeros, with `windows` added where `access` says."""
+    aval, axes = access.aval, access.axes
+    starts = access.starts(_starts_only(access, operands), aval)
+    ids, array = access.rows(starts).ids, jnp.asarray(values.dense(windows))
+    entries = accesses.pasted(access.flattened(array), starts, aval.shape, axes)
+    entries = placement.like_rows_of(entries, aval, axes)
+    is_scatter = access.eqn.primitive.name == "scatter-add"
+    known = Known(not is_scatter, _pooled(access, windows))
+    return Sparse(aval, ids, entries, known, axes=axes, is_gradient=interp.is_backward)
 
-    outer = len(id_axes)
-    while (
-        outer and isinstance(updates, Repeated) and id_axes[outer - 1] in updates.axes
-    ):
+
+def _starts_only(access: Access, operands: tuple) -> list[Any]:
+    """The operands that say where the windows are, with None for the others."""
+    is_start = lambda var: jnp.issubdtype(var.aval.dtype, jnp.integer)
+    pairs = enumerate(zip(operands, access.eqn.invars, strict=True))
+    return [values.dense(x) if i and is_start(var) else None for i, (x, var) in pairs]
+
+
+def _pooled(access: Access, windows: Any) -> jax.Array | None:
+    """One row for each run of ids that get the same one, as those of a bag do."""
+    aval, axes, ndim = access.aval, access.axes, len(access.batch_shape)
+    row_shape, outer = without(aval.shape, axes), ndim
+    if not isinstance(windows, Repeated) or without(access.window, axes) != row_shape:
+        return None
+    while outer and access.order[outer - 1] in windows.axes:
         outer -= 1
-    pooled = None
-    if ids.size != 0 and (bags := math.prod(entries.shape[:outer])) != ids.size:
-        firsts = (slice(None),) * outer + (slice(1),) * (len(id_axes) - outer)
-        pooled = flat(shards.replicate_leading(entries, len(id_axes))[firsts], bags)
-    rows = Sparse(
-        aval,
-        ids,
-        flat(entries, ids.size),
-        Known(pooled=pooled),
-        is_gradient=interp.is_backward,
-    )
-    return arithmetic.add(interp, eqn, operand, rows)
-
-
-def _one_row(interp: Interpreter, aval: Aval, start: Any, row: Any) -> Sparse:
-    row = placement.like_rows_of(jnp.asarray(values.dense(row)), aval)
-    return Sparse(
-        aval,
-        _single_id(start, aval),
-        row,
-        Known(unique=True),
-        is_gradient=interp.is_backward,
-    )
-
-
-def _dynamic_update_slice(
-    interp: Interpreter, eqn: Eqn, operand: Any, row: Any, *starts: Any
-) -> Sparse | None:
-    aval = eqn.outvars[0].aval
-    if interp.may_be_sparse(aval) and _writes_rows(eqn) and values.is_zero(operand):
-        return _one_row(interp, aval, starts[0], row)
-    return None
-
-
-def _pad(interp: Interpreter, eqn: Eqn, row: Any, padding: Any) -> Sparse | None:
-    aval = eqn.outvars[0].aval
-    if interp.may_be_sparse(aval) and _writes_rows(eqn) and values.is_zero(padding):
-        return _one_row(interp, aval, np.int32(eqn.params["padding_config"][0][0]), row)
-    return None
-
-
-def _read(table: Table, ids: jax.Array) -> jax.Array:
-    """The rows at `ids`, cast as the whole table would have been."""
-    rows = ops.gather(table.source, ids)
-    for dtype in table.casts:
-        rows = rows.astype(dtype)
-    return rows
-
-
-def _gather(interp: Interpreter, eqn: Eqn, table: Any, starts: Any) -> Any:
-    dims, mode = eqn.params["dimension_numbers"], eqn.params["mode"]
-    if not (
-        isinstance(table, Table)
-        and _is_one_row(eqn.params["slice_sizes"], eqn.invars[0].aval)
-        and mode in _MODES
-        and 0 in dims.start_index_map
-        and not dims.operand_batching_dims
-    ):
+    bags = math.prod(access.batch_shape[:outer])
+    if access.count in (0, bags):
         return None
-    stored, result = jax.typeof(table.source), eqn.outvars[0].aval
-    order = _entries_first(result.ndim, dims.offset_dims)
-    shape = [result.shape[axis] for axis in order]
-    fills = mode == Mode.FILL_OR_DROP
+    array = shards.replicate_leading(jnp.transpose(windows.array, access.order), ndim)
+    firsts = array[(slice(None),) * outer + (slice(1),) * (ndim - outer)]
+    return placement.like_rows_of(firsts.reshape(bags, *row_shape), aval, axes)
+
+
+def _scatter_add(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
+    operand, _, updates = operands
+    is_stored = isinstance(operand, Table) and interp.history is not None
+    if not (interp.is_backward or is_stored) and isinstance(operand, Computed | Table):
+        return None  # so that a lookup can move before it
+    if isinstance(updates, Sparse) or not (access := _access_to_write(interp, eqn)):
+        return None
+    return arithmetic.add(
+        interp, eqn, operand, _written(interp, access, operands, updates)
+    )
+
+
+def _dynamic_update_slice(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
+    return _one_window(interp, eqn, operands, operands[1], around=operands[0])
+
+
+def _pad(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
+    return _one_window(interp, eqn, operands, operands[0], around=operands[1])
+
+
+def _one_window(
+    interp: Interpreter, eqn: Eqn, operands: tuple, window: Any, around: Any
+) -> Any:
+    if isinstance(window, Sparse) or not values.is_zero(around):
+        return None
+    if not (access := _access_to_write(interp, eqn)):
+        return None
+    rows = _written(interp, access, operands, window)
+    # It may be one table of a stack, whose gradient has turned dense.
+    return dataclasses.replace(rows, leak=getattr(window, "leak", None))
+
+
+def _read_sparse(access: Access, array: Sparse, operands: tuple) -> jax.Array | None:
+    """The transpose of `.at[some].set(rows)`, which gives the gradient of `rows`."""
+    axes, eqn = array.selection.without_unit_axes().axes, access.eqn
+    is_few = any(access.window[axis] < access.aval.shape[axis] for axis in axes)
+    if eqn.primitive.name == "slice" or not (is_few and access.spans_rows_of(axes)):
+        return None
+    if (
+        eqn.primitive.name == "dynamic_slice"
+        and math.prod(access.window[a] for a in axes) > 1
+    ):
+        return None  # which stays sparse
+    result = eqn.outvars[0].aval
+    listed = access.covered(
+        access.starts(_starts_only(access, operands), array.aval), axes
+    )
+    rows = moving.take(array, array.aval, listed)
+    if eqn.params.get("mode") == Mode.FILL_OR_DROP:
+        rows = listed_only(listed.ids, rows, eqn.params["fill_value"])
+    rows = rows.reshape(
+        access.count, *(access.window[a] for a in axes), *rows.shape[1:]
+    )
+    rows = jnp.moveaxis(rows, range(1, 1 + len(axes)), [1 + axis for axis in axes])
+    rows = rows.reshape([result.shape[axis] for axis in access.order])
+    return placement.like(rows.transpose(np.argsort(access.order).tolist()), result)
+
+
+def _read(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
+    array, access = operands[0], Access.of(eqn)
+    if access and isinstance(array, Sparse):
+        return _read_sparse(access, array, operands)
+    if not (access and access.axes and isinstance(array, values.Symbolic)):
+        return None
+    is_plain = isinstance(array, Table) and access.is_of_whole_rows
+    if not (is_plain or _is_lookup(interp, access)):
+        return None
+    result = eqn.outvars[0].aval
+    stored = jax.typeof(array.source) if isinstance(array, Table) else access.aval
+    fills = eqn.params.get("mode") == Mode.FILL_OR_DROP
     fill = np.asarray(eqn.params["fill_value"] if fills else 0, result.dtype)
+    shape = [result.shape[axis] for axis in access.order]
 
     with placement.on_mesh_of(stored):
-        ids = _row_ids(starts, dims.start_index_map, stored, clip=not fills)
-        rows = _read(table, ids)
-        rows = rows if fill == 0 else listed_only(ids, rows, fill)
-        rows = rows.reshape(shape).transpose(np.argsort(order).tolist())
+        starts = access.starts(_starts_only(access, operands), stored)
+        listed = access.rows(starts)
+        rows = moving.take(array, stored.update(dtype=result.dtype), listed)
+        rows = access.cut(rows, starts)
+        is_zero_already = fill == 0 and isinstance(array, Table)
+        if fills and not is_zero_already:
+            rows = listed_only(listed.ids, rows, fill)
+        rows = rows.reshape(shape).transpose(np.argsort(access.order).tolist())
     rows = placement.like(rows, result)
 
-    axis = result.ndim - len(dims.offset_dims) - 1
-    if axis < 0 or order != sorted(order) or table.casts or ids.size == 0:
+    axis = len(access.batch_shape) - 1
+    if axis < 0:  # it may be one table of a stack, and be looked up in turn
+        return interp.computed(rows, result, eqn, operands=operands)
+    is_in_order = access.order == sorted(access.order) and listed.ids.size != 0
+    if not (is_plain and is_in_order) or array.casts or array.version.is_transient:
         return rows
 
     def pool() -> jax.Array:
         with placement.on_mesh_of(stored):
-            bags = ids.reshape(-1, shape[axis])
-            sums = ops.pool(table.source, bags)
+            bags = listed.ids.reshape(-1, shape[axis])
+            sums = ops.pool(array.source, bags)
             if fill != 0:
-                missing = per_entry((bags < 0).sum(1, dtype=sums.dtype), sums)
-                filling = missing * fill.astype(dtypes.wide_dtype(fill.dtype))
+                missing = per_entry((bags < 0).sum(1), sums)
+                filling = missing.astype(sums.dtype) * fill.astype(sums.dtype)
                 sums = jnp.where(missing > 0, sums + filling, sums)
             return sums.reshape(shape[:axis] + shape[axis + 1 :])
 
     return Bags(rows, axis, pool)
 
 
-def _read_one_row(eqn: Eqn, table: Any, start: Any) -> jax.Array | None:
-    result = eqn.outvars[0].aval
-    if not (isinstance(table, Table) and _is_one_row(result.shape, eqn.invars[0].aval)):
+def _hot_ids(value: Any, aval: Aval, axis: int) -> jax.Array | None:
+    """If `value` is a one-hot along `axis`, its ids, shaped like its other axes."""
+    if not (found := one_hot.find(value, aval.ndim, axis)):
         return None
-    stored = jax.typeof(table.source)
-    with placement.on_mesh_of(stored):
-        row = _read(table, _single_id(start, stored))
-    return placement.like(row, result)
+    shape = [aval.shape[found.order.index(a)] for a in range(aval.ndim)]
+    own = found.order[axis]
+    if found.aval.ndim and found.aval.shape[own] != 1:
+        first = Selection(found.aval.shape, (own,), jnp.zeros(1, jnp.int32))
+        ids = jnp.moveaxis(moving.take(found.ids, found.aval, first), 0, own)
+    else:
+        ids = jnp.asarray(values.dense(found.ids))
+    shape[own] = 1
+    ids = jnp.broadcast_to(placement.sharded(ids, aval), shape).transpose(found.order)
+    return ids_lib.pad_out_of_range(ids.squeeze(axis), aval.shape[axis])
 
 
-def _dynamic_slice(interp: Interpreter, eqn: Eqn, table: Any, *starts: Any) -> Any:
-    return _read_one_row(eqn, table, starts[0]) if starts else None
-
-
-def _slice(interp: Interpreter, eqn: Eqn, table: Any) -> Any:
-    starts = eqn.params["start_indices"]
-    return _read_one_row(eqn, table, np.asarray(starts[0])) if starts else None
+def _product_with_one_hot(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
+    """`one_hot(ids, n) @ table` is a lookup, and the transposed product a scatter."""
+    (contracted, batch), result = eqn.params["dimension_numbers"], eqn.outvars[0].aval
+    for hot, other in ((0, 1), (1, 0)) if not batch[0] else ():
+        aval, other_aval = eqn.invars[hot].aval, eqn.invars[other].aval
+        free = without(range(aval.ndim), contracted[hot])
+        is_read = len(contracted[hot]) == 1 and (
+            (other_aval.shape, contracted[other][0]) in interp.survey.lookups
+        )
+        if (
+            is_read
+            and (ids := _hot_ids(operands[hot], aval, contracted[hot][0])) is not None
+        ):
+            listed = Selection(other_aval.shape, tuple(contracted[other]), ids.ravel())
+            rows = moving.take(operands[other], other_aval, listed)
+            rows = listed_only(listed.ids, rows).reshape(ids.shape + rows.shape[1:])
+            if hot == 1:
+                rows = jnp.moveaxis(rows, range(ids.ndim), range(-ids.ndim, 0))
+            return placement.like(rows.astype(result.dtype), result)
+        is_write = (
+            interp.is_backward and len(free) == 1 and interp.may_be_sparse(result)
+        )
+        is_write &= not isinstance(operands[other], Sparse)
+        if is_write and (ids := _hot_ids(operands[hot], aval, free[0])) is not None:
+            pairs = sorted(zip(contracted[hot], contracted[other], strict=True))
+            rows = placement.sharded(values.dense(operands[other]), result)
+            rows = jnp.moveaxis(rows, [b for _, b in pairs], range(len(pairs)))
+            rows = rows.reshape(ids.size, *rows.shape[len(pairs) :]).astype(
+                result.dtype
+            )
+            axes = (0 if hot == 0 else result.ndim - 1,)
+            return Sparse(
+                result,
+                ids.ravel(),
+                placement.like_rows_of(rows, result, axes),
+                axes=axes,
+            )
+    return None
 
 
 EVALUATORS: dict[str, Evaluator] = {
-    "gather": _gather,
-    "dynamic_slice": _dynamic_slice,
-    "slice": _slice,
-    "scatter-add": _scatter_add,
+    **dict.fromkeys(accesses.READS, _read),
+    "dot_general": _product_with_one_hot,
     "dynamic_update_slice": _dynamic_update_slice,
     "pad": _pad,
+    "scatter-add": _scatter_add,
 }

@@ -30,21 +30,23 @@ def _sum(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
         sums = operand.pool()
         if sums.dtype.itemsize >= result.dtype.itemsize:
             return placement.like(sums.astype(result.dtype), result)
-    if not isinstance(operand, Sparse | Patched) or 0 not in axes:
+    if not isinstance(operand, Patched) or not set(operand.patches.axes) <= set(axes):
         return None
-    rows = operand if isinstance(operand, Sparse) else operand.patches
-    total = dtypes.widen(listed_only(rows.ids, rows.values)).sum(axes)
-    if isinstance(operand, Patched):
-        per_row = math.prod(rows.aval.shape[axis] for axis in axes if axis)
-        unlisted = (rows.aval.shape[0] - (rows.ids >= 0).sum()).astype(total.dtype)
-        rest = unlisted * (float(operand.constant) * per_row)
-        total += jnp.where(unlisted > 0, rest, 0)
+    rows = operand.patches
+    own = rows.selection.positions_of(axes)
+    total = dtypes.widen(listed_only(rows.ids, rows.values)).sum((0, *own))
+    per_row = math.prod(rows.values.shape[axis] for axis in own)
+    unlisted = (rows.selection.num_rows - (rows.ids >= 0).sum()).astype(total.dtype)
+    rest = unlisted * (operand.constant.item() * per_row)
+    total += jnp.where(unlisted > 0, rest, 0)
     return placement.like(total.astype(result.dtype), result)
 
 
 def _extreme(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
     axes, result = tuple(eqn.params["axes"]), eqn.outvars[0].aval
-    if not isinstance(operand, Sparse | Patched) or 0 not in axes:
+    if not isinstance(operand, Sparse | Patched):
+        return None
+    if not set(getattr(operand, "patches", operand).axes) <= set(axes):
         return None
     if isinstance(operand, Sparse):
         operand = Patched(operand.coalesced(), np.zeros((), result.dtype), eqn)
@@ -54,8 +56,11 @@ def _extreme(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
     rows = operand.patches.padded(
         jax_internals.larger_size(operand.patches.ids.size, 1)
     )
-    listed = reduce(listed_only(rows.ids, rows.values, identity), axes)
-    lists_all = (rows.ids >= 0).sum() == rows.aval.shape[0]
+    listed = reduce(
+        listed_only(rows.ids, rows.values, identity),
+        (0, *rows.selection.positions_of(axes)),
+    )
+    lists_all = (rows.ids >= 0).sum() == rows.selection.num_rows
     extreme = jnp.where(lists_all, listed, combine(listed, operand.constant))
     return placement.like(extreme.astype(result.dtype), result)
 

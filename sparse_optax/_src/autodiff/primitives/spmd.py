@@ -12,6 +12,7 @@ from sparse_optax._src.autodiff import boundaries, placement, values
 from sparse_optax._src.autodiff.boundaries import Exit
 from sparse_optax._src.autodiff.forms import Parts
 from sparse_optax._src.autodiff.interpreter import Interpreter
+from sparse_optax._src.autodiff.selection import without
 from sparse_optax._src.autodiff.values import Sparse, Table
 from sparse_optax._src.entries import Known
 from sparse_optax._src.jax_internals import Eqn
@@ -67,16 +68,19 @@ def _shard_map(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | Non
     def send(exit: Exit, spec: jax.P, value: Any) -> Parts:
         if not isinstance(value, Sparse) or not interp.may_be_sparse(exit.aval):
             return Parts(exit.send_array(value))
-        row_axes = placement.axis_names(*spec.partitions[:1])
-        column_axes = placement.axis_names(*spec.partitions[1:])
+        split = [placement.axis_names(x) for x in spec.partitions]
+        split += [()] * (value.aval.ndim - len(split))
+        column_axes = placement.axis_names(*without(split, value.axes))
+        if value.axes != (0,) and any(split):
+            return Parts(exit.send_array(value))
         if params["check_vma"]:
             differing = shards.varying_axes(value.ids)
             column_axes = tuple(name for name in column_axes if name in differing)
         value = _with_common_ids(value, column_axes)
         exit.send_rows(value)
         ids = value.ids
-        if row_axes:
-            first = jax.lax.axis_index(row_axes) * value.aval.shape[0]
+        if split[0]:
+            first = jax.lax.axis_index(split[0]) * value.aval.shape[0]
             ids = jnp.where(ids >= 0, ids + first, -1)
         return Parts(value.values, ids, stamp=_on_all_devices(value.stamp))
 
@@ -84,8 +88,9 @@ def _shard_map(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | Non
         if result.ids is None:
             return exit.receive_array(result.values)
         ids = placement.sharded(result.ids, exit.aval)
-        rows = placement.like_rows_of(result.values, exit.aval)
-        return exit.receive_rows(result._replace(ids=ids, values=rows))
+        rows = exit.receive_rows(result._replace(ids=ids))
+        entries = placement.like_rows_of(rows.values, exit.aval, rows.axes)
+        return dataclasses.replace(rows, values=entries)
 
     def per_shard(*arrays: Any) -> list[Parts]:
         inputs = [

@@ -22,12 +22,13 @@ def _is_plain_bytes(x: jax.Array) -> bool:
 class NativeKernels(xla_cpu.CpuKernels):
     """Native kernels. Dtypes that they lack, such as float64, use XLA."""
 
-    def gather(self, table: jax.Array, ids: jax.Array) -> jax.Array:
+    def gather(self, table: jax.Array, ids: jax.Array, row_axes: int = 1) -> jax.Array:
         if not _is_plain_bytes(table):
-            return super().gather(table, ids)
-        result = jax.ShapeDtypeStruct((ids.size, *table.shape[1:]), table.dtype)
+            return super().gather(table, ids, row_axes)
+        row_shape = table.shape[row_axes:]
+        result = jax.ShapeDtypeStruct((ids.size, *row_shape), table.dtype)
         rows = jax.ffi.ffi_call("sparse_optax_gather", result)(table, ids)
-        return rows.reshape(ids.shape + table.shape[1:])
+        return rows.reshape(ids.shape + row_shape)
 
     def scatter(self, table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
         if not _is_plain_bytes(table):

@@ -123,10 +123,14 @@ ffi::Error StepImpl(ffi::ThreadPool pool, IdBuffer id_buffer, ffi::AnyBuffer val
     Require(hyper.element_count() == size_t(kernel.num_hyper), "the rule's hyperparameters");
     Require(keys.element_count() == 0 || keys.element_count() == 1 + num_slots,
             "no keys, or one for the table and each slot");
+    const auto is_per_row = [&](size_t i) {
+      return kernel.last_slot_is_per_row && i + 1 == arrays.size();
+    };
     const auto operand = [&](size_t i) {
       const auto buffer = arrays.get<ffi::AnyBuffer>(i);
       Require(buffer.has_value(), "arrays as operands");
-      return Matrix(*buffer);
+      return Matrix(*buffer,
+                    is_per_row(i) ? buffer->dimensions().size() : RowAxes(*buffer, value_buffer));
     };
     const auto result = [&](size_t i) {
       auto buffer = results.get<ffi::AnyBuffer>(i);
@@ -155,9 +159,9 @@ ffi::Error StepImpl(ffi::ThreadPool pool, IdBuffer id_buffer, ffi::AnyBuffer val
     }
     for (size_t i = 0; i < num_slots; ++i) {
       const Matrix slot = InPlace(operand(has_table + i), result(2 * emit + write_table + i));
-      const bool is_per_row = kernel.last_slot_is_per_row && i + 1 == num_slots;
-      Require(slot.count == ids.num_rows && slot.width == (is_per_row ? 1 : values.width),
-              "state of the table's shape");
+      Require(
+          slot.count == ids.num_rows && (is_per_row(has_table + i) || slot.width == values.width),
+          "state of the table's shape");
       step.slots[i] = slot.AsFloats();
       if (step.stochastic) step.slots[i].key = keys.typed_data()[1 + i];
     }
@@ -176,7 +180,7 @@ ffi::Error StepImpl(ffi::ThreadPool pool, IdBuffer id_buffer, ffi::AnyBuffer val
 ffi::Error GatherImpl(ffi::ThreadPool pool, ffi::AnyBuffer table_buffer, IdBuffer id_buffer,
                       ffi::Result<ffi::AnyBuffer> result) {
   return Guarded([&] {
-    const Matrix table(table_buffer), rows = Fresh(*result);
+    const Matrix table(table_buffer, RowAxes(table_buffer, *result)), rows = Fresh(*result);
     const Ids ids = IdsOf(id_buffer, table.count);
     Require(rows.Is(table.type, ids.count, table.width), "a result row for every id");
     GatherRows(WorkersOf(pool), table.data, table.row_bytes, ids, rows.data);

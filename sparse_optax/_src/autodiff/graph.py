@@ -1,0 +1,123 @@
+"""A jaxpr as one graph of arrays, which goes through its calls, branches and loops."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from sparse_optax._src import jax_internals, jaxprs
+from sparse_optax._src.autodiff.rowwise import Made
+from sparse_optax._src.jax_internals import Aval, Eqn, Jaxpr
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    """An array.
+
+    Attributes:
+        made: The equation that computes it, with nodes as its operands.
+        aliases: Otherwise, the arrays that it may be, on the other side of the edge
+            of a branch, a loop or a `shard_map`.
+        scanned: For what a `scan` stacks, the arrays that it ran over.
+        position: Otherwise, which input of the program it is, if it is one.
+        caller: The outermost call of one of JAX's own functions that it lies in.
+            Their equations are cached, with the source lines of whoever came first.
+    """
+
+    aval: Aval
+    made: Made | None = None
+    aliases: list["Node"] = dataclasses.field(default_factory=list)
+    scanned: Sequence["Node"] = ()
+    position: int | None = None
+    is_backward: bool = False
+    caller: Eqn | None = None
+
+    @property
+    def shape(self) -> tuple:
+        return getattr(self.aval, "shape", ())
+
+    @property
+    def sources(self) -> Sequence["Node"]:
+        return self.made.operands if self.made else self.aliases
+
+    @property
+    def blamed(self) -> Eqn:
+        """The equation that has the user's line for this array."""
+        return self.caller or (self.made and self.made.eqn)
+
+
+class Graph:
+    """The arrays of a jaxpr.
+
+    Attributes:
+        computed: The nodes that have a `made`, in the order of the program.
+        fed_back: For the carry of a loop, what the loop's body makes of it. This
+            is kept out of `aliases`, so that the graph has no cycle.
+    """
+
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        invars = jax_internals.open_up(jaxpr)[0].invars
+        self.inputs = [Node(var.aval, position=i) for i, var in enumerate(invars)]
+        self.computed: list[Node] = []
+        self.fed_back: dict[Node, Node] = {}
+        self.outputs = self._add(jaxpr, self.inputs, Node(None))
+
+    def _add(self, jaxpr: Jaxpr, inputs: Sequence[Node], scope: Node) -> list[Node]:
+        jaxpr, _ = jax_internals.open_up(jaxpr)
+        env = dict(zip(jaxpr.invars, inputs, strict=True))
+        env |= {var: Node(var.aval) for var in jaxpr.constvars}
+        read = lambda x: Node(x.aval) if jaxprs.is_literal(x) else env[x]
+        for eqn in jaxpr.eqns:
+            is_backward = jaxprs.is_backward(eqn, scope.is_backward)
+            own = Node(None, is_backward=is_backward, caller=scope.caller)
+            results = self._results(eqn, list(map(read, eqn.invars)), own)
+            env.update(zip(eqn.outvars, results, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    def _results(self, eqn: Eqn, operands: list[Node], scope: Node) -> list[Node]:
+        name, params, scanned = eqn.primitive.name, eqn.params, []
+        if name in (*jaxprs.CALLS, *jaxprs.CHECKPOINTS, *jaxprs.CUSTOM_DERIVATIVES):
+            body = jaxprs.called_jaxpr(eqn)
+            if jax_internals.is_from_jax(body):
+                scope.caller = scope.caller or eqn
+            return self._add(body, operands, scope)
+        if name == "cond":
+            bodies = [self._add(b, operands[1:], scope) for b in params["branches"]]
+        elif name == "shard_map":
+            bodies = [
+                self._add(params["jaxpr"], _entering(params["jaxpr"], operands), scope)
+            ]
+        elif name == "scan":
+            consts, carries = jaxprs.scan_arity(eqn)
+            bodies = [self._add_loop(params["jaxpr"], operands, consts, carries, scope)]
+            scanned = operands[consts + carries :]
+        elif name == "while":
+            operands, consts = (
+                operands[params["cond_nconsts"] :],
+                params["body_nconsts"],
+            )
+            body, carries = params["body_jaxpr"], len(eqn.outvars)
+            bodies = [self._add_loop(body, operands, consts, carries, scope)]
+        else:
+            nodes = [
+                dataclasses.replace(scope, aval=var.aval, made=Made(eqn, operands, i))
+                for i, var in enumerate(eqn.outvars)
+            ]
+            self.computed += nodes
+            return nodes
+        pairs = zip(eqn.outvars, *bodies, strict=True)
+        return [
+            Node(var.aval, aliases=results, scanned=scanned) for var, *results in pairs
+        ]
+
+    def _add_loop(
+        self, body: Jaxpr, operands: list[Node], consts: int, carries: int, scope: Node
+    ) -> list[Node]:
+        inputs = [*operands[:consts], *_entering(body, operands)[consts:]]
+        results = self._add(body, inputs, scope)
+        self.fed_back.update(zip(inputs[consts:][:carries], results, strict=False))
+        return results
+
+
+def _entering(body: Jaxpr, operands: Sequence[Any]) -> list[Node]:
+    invars = jax_internals.open_up(body)[0].invars
+    return [Node(v.aval, aliases=[x]) for v, x in zip(invars, operands, strict=True)]

@@ -1,0 +1,215 @@
+"""Moving a lookup before the work that made its table: `f(t)[ids]` is `f(t[ids])`.
+
+The interpreter also computes `f(t)` whole. That is dropped as dead code unless
+something else reads it.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Generator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from sparse_optax._src import dtypes, jax_internals, jaxprs
+from sparse_optax._src.autodiff import placement, recursion, rowwise, values
+from sparse_optax._src.autodiff.accesses import Access
+from sparse_optax._src.autodiff.rowwise import Made
+from sparse_optax._src.autodiff.selection import Selection
+from sparse_optax._src.autodiff.values import Computed, Sparse, Table, Uniform, WideSum
+from sparse_optax._src.jax_internals import Aval
+from sparse_optax._src.rows import ops
+from sparse_optax._src.rows.arrays import listed_only, per_entry
+
+# Shifted copies of an array, as in `t[1:] - t[:-1]`, can double the lookups in it with
+# each layer. Beyond this many for one lookup of the model's, it is computed whole.
+_MAX_LOOKUPS_PER_ARRAY = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Given:
+    """Stands for an operand whose rows, for the list at hand, are known already."""
+
+    rows: jax.Array
+
+
+def take(value: Any, aval: Aval, rows: Selection) -> jax.Array:
+    """The listed rows of `value`. Those for padding may hold anything."""
+    with placement.on_mesh_of(aval):
+        return recursion.run(functools.partial(_take, {}), value, aval, rows)
+
+
+def compute(made: Made, rows: Selection) -> jax.Array | None:
+    """The listed rows of the result of an equation, or None if it mixes rows."""
+
+    def start(*request: Any) -> Generator:
+        return _take(visits, *request) if request else _through(None, made, rows)
+
+    visits: dict[Any, int] = {}
+    with placement.on_mesh_of(made.eqn.outvars[0].aval):
+        taken = recursion.run(start)
+    return None if taken is None else taken.reshape(rows.values_shape)
+
+
+def _take(visits: dict, value: Any, aval: Aval, rows: Selection) -> Generator:
+    shape, rows = rows.values_shape, rows.without_unit_axes()
+    taken = None
+    match value:
+        case Given():
+            taken = value.rows
+        case Uniform():
+            taken = jnp.broadcast_to(placement.sharded(value.scalar, aval), shape)
+        case Sparse() if value.selection.without_unit_axes().axes == rows.axes:
+            taken = _of_sparse(value.coalesced(), rows)
+        case Table():
+            taken = yield from _of_table(value, rows)
+        case WideSum(table, update):
+            taken = (yield table, aval, rows) + (yield update, aval, rows)
+        case Computed(made=Made() as made) if rows.is_short:
+            key, trace = (rows.axes, id(rows.ids)), jax_internals.current_trace()
+            if key not in value.taken or value.taken[key][0] != trace:
+                visits[value] = visits.get(value, 0) + 1
+                if visits[value] <= _MAX_LOOKUPS_PER_ARRAY:
+                    taken = yield from _through(value, made, rows)
+                value.taken[key] = trace, rows.ids, taken
+            taken = value.taken[key][2]
+    if taken is None:
+        taken = _read(values.dense(value), rows)
+    return taken.reshape(shape).astype(aval.dtype)
+
+
+def _read(array: Any, rows: Selection) -> jax.Array:
+    leading = tuple(range(rows.axes[-1] + 1))
+    taken = ops.gather(jnp.asarray(array), rows.refined(leading).ids, len(leading))
+    return taken if rows.axes == leading else rows.unrefine(taken, leading)
+
+
+def _of_table(table: Table, rows: Selection) -> Generator:
+    stored, version = jax.typeof(table.source), table.version
+    version.is_looked_up = True
+    with placement.on_mesh_of(stored):
+        rows = dataclasses.replace(rows, ids=placement.sharded(rows.ids, stored))
+        if not version.is_transient:
+            taken = _read(table.source, rows)
+    if version.is_transient:
+        before = dtypes.widen((yield version.before, stored, rows))
+        taken = (before + (yield version.update, stored, rows)).astype(stored.dtype)
+    return functools.reduce(lambda x, dtype: x.astype(dtype), table.casts, taken)
+
+
+def _last_matches(ids: jax.Array, among: jax.Array) -> jax.Array:
+    """Where each of `ids` is last found in `among`, or -1."""
+    if among.size == 0:
+        return jnp.full_like(ids, -1)
+    order = jnp.argsort(among, stable=True)
+    last = order[jnp.searchsorted(among[order], ids, side="right") - 1]
+    return jnp.where((among[last] == ids) & (ids >= 0), last, -1).astype(jnp.int32)
+
+
+def _of_sparse(unique: Sparse, rows: Selection) -> jax.Array:
+    return ops.gather(unique.values, _last_matches(rows.ids, unique.ids))
+
+
+@jax.custom_jvp
+def with_derivative_of(quick: jax.Array, slow: jax.Array) -> jax.Array:
+    """`quick`. The equal `slow` is dead code, unless this is differentiated again."""
+    return quick
+
+
+@with_derivative_of.defjvp
+def _take_the_slow_derivative(primals: tuple, tangents: tuple) -> tuple:
+    return with_derivative_of(*primals), tangents[1]
+
+
+def _through(value: Any, made: Made, rows: Selection) -> Generator:
+    """Rows of the result of an equation from rows of its operands, or None."""
+    eqn, name, params = made.eqn, made.name, made.eqn.params
+    aval = eqn.outvars[made.result].aval
+    if name in jaxprs.CUSTOM_DERIVATIVES:  # its one operand is what its body gives
+        taken = yield made.operands[0], aval, rows
+        if not dtypes.is_inexact(aval.dtype):
+            return taken
+        pair = rowwise.alike(eqn, [taken, _read(value.array, rows)])
+        return with_derivative_of(*pair)
+    if name == "reshape" and params["dimensions"] is None:
+        source = eqn.invars[0].aval
+        axes = rowwise.reshaped_axes(aval.shape, rows.axes, source.shape)
+        if axes is None:
+            return None
+        taken = yield made.operands[0], source, Selection(source.shape, axes, rows.ids)
+        return placement.sharded(taken, aval)
+    if name == "iota":
+        return _counters(params["dimension"], rows)
+
+    rows = rows.with_unit_axes() if name in rowwise.SHIFTING else rows
+    links = {a: rowwise.operand_axes(eqn, made.result, a) for a in rows.axes}
+    if None in links.values():
+        return (yield from _overwritten(made, rows))
+    operands, lists = [], []
+    for i, (operand, var) in enumerate(zip(made.operands, eqn.invars, strict=True)):
+        axes = {a: link[i] for a, link in links.items() if link and link[i] is not None}
+        spans = {a: rowwise.span(made, i, a, values.dense) for a in axes}
+        shifts = {a: span.to_operand for a, span in spans.items() if span}
+        own = rows.carried(var.aval.shape, axes, shifts) if axes else None
+        operands.append(
+            (yield operand, var.aval, own) if own else values.dense(operand)
+        )
+        lists.append(own)
+    return _on_lists(made._replace(operands=operands), lists, rows)
+
+
+def _on_lists(made: Made, lists: list[Any], rows: Selection) -> jax.Array:
+    """Runs an equation on operands that have been cut down to `lists` of rows."""
+    name, params, operands = made.name, made.eqn.params, made.operands
+
+    def where_listed(i: int, inside: Any, outside: Any) -> jax.Array:
+        arrays = per_entry(lists[i].ids >= 0, inside), inside, outside
+        return jnp.where(*rowwise.alike(made.eqn, arrays))
+
+    if name in rowwise.IDENTITIES or (name == "split" and params["axis"] in rows.axes):
+        return operands[0]
+    if name == "concatenate" and params["dimension"] in rows.axes:
+        choose = lambda others, i: where_listed(i, operands[i], others)
+        return functools.reduce(choose, range(1, len(operands)), operands[0])
+    listed = [own.axes if own else () for own in lists]
+    result = rowwise.bind_on_entries(made, listed, rows.axes, rows.ids.size)
+    if name == "pad":
+        return where_listed(0, result, operands[1])
+    if name == "dynamic_update_slice":
+        return where_listed(1, result, operands[0])
+    return result
+
+
+def _counters(axis: int, rows: Selection) -> jax.Array:
+    if axis not in rows.axes:
+        (position,) = rows.positions_of([axis])
+        return jax.lax.broadcasted_iota(jnp.int32, rows.values_shape, position)
+    return jax.lax.broadcast_in_dim(rows.indices()[axis], rows.values_shape, [0])
+
+
+def writes_whole_rows(made: Made, axes: tuple[int, ...]) -> Access | None:
+    """The access, if `made` is a scatter that sets or adds to rows over `axes`."""
+    access = Access.of(made.eqn) if made.name in ("scatter", "scatter-add") else None
+    return access if access and access.spans_rows_of(axes) else None
+
+
+def _overwritten(made: Made, rows: Selection) -> Generator:
+    """Rows of `array.at[some].set(...)` or of `.add(...)`."""
+    if not (access := writes_whole_rows(made, rows.axes)):
+        return None
+    aval, (indices, updates) = access.aval, map(values.dense, made.operands[1:])
+    ids = access.covered(access.starts([None, indices], aval), rows.axes).ids
+    windows = placement.sharded(jnp.transpose(updates, access.order), aval)
+    windows = windows.reshape(access.count, *access.window)
+    windows = jnp.moveaxis(
+        windows, [1 + a for a in rows.axes], range(1, 1 + len(rows.axes))
+    )
+    written = windows.reshape(ids.size, *rows.values_shape[1:])
+
+    old = yield made.operands[0], aval, rows
+    if made.name == "scatter-add":
+        ids, written = ops.coalesce(ids, written)
+    matches = _last_matches(rows.ids, ids)
+    new, old = rowwise.alike(made.eqn, [ops.gather(written, matches), old])
+    return old + new if made.name == "scatter-add" else listed_only(matches, new, old)

@@ -1,0 +1,67 @@
+"""Our own row operations inside a step, and choices between versions of a table."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from sparse_optax._src import dtypes
+from sparse_optax._src.autodiff import moving, placement, values
+from sparse_optax._src.autodiff.interpreter import Evaluator, Interpreter
+from sparse_optax._src.autodiff.selection import Selection
+from sparse_optax._src.autodiff.values import Table, Uniform
+from sparse_optax._src.jax_internals import Eqn
+from sparse_optax._src.rows import dispatch
+from sparse_optax._src.rows.arrays import listed_only
+
+
+def _row_operation(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
+    if not (traced := dispatch.traced(eqn)):
+        return None
+    if traced.is_lookup:
+        return _lookup(eqn, traced, operands)
+    tables = {i: operands[j] for i, j in traced.written.items()}
+    tables = {
+        i: x for i, x in tables.items() if isinstance(x, Table) and not x.deferred
+    }
+    if not (tables and interp.history):
+        return None
+    position, inputs = traced.operands.ids, list(operands)
+    inputs[position], versions = interp.history.before_write(
+        list(tables.values()), values.dense(operands[position]), traced.row_axes
+    )
+    results = interp.run_densely(eqn, *inputs)
+    for (i, table), version in zip(tables.items(), versions, strict=True):
+        values.keep(table)
+        results[i] = Table(values.dense(results[i]), table.name, version=version)
+    return results
+
+
+def _lookup(eqn: Eqn, traced: dispatch.Traced, operands: tuple) -> Any:
+    table, aval = (
+        operands[traced.operands.table],
+        eqn.invars[traced.operands.table].aval,
+    )
+    if not values.has_quicker_rows(table):
+        return None
+    ids, result = values.dense(operands[traced.operands.ids]), eqn.outvars[0].aval
+    listed = Selection(aval.shape, tuple(range(traced.row_axes)), ids.ravel())
+    rows = listed_only(listed.ids, moving.take(table, aval, listed))
+    if ids.ndim == 2:  # bags
+        rows = dtypes.widen(rows).reshape(ids.shape + rows.shape[1:]).sum(1)
+    return [placement.like(rows, result)]
+
+
+def _select(interp: Interpreter, eqn: Eqn, which: Any, *cases: Any) -> Any:
+    """`where(is_finite, new, old)`, which would otherwise need both tables."""
+    var = eqn.invars[0]
+    is_one_choice = isinstance(which, Uniform) or not var.aval.ndim
+    are_tables = all(isinstance(x, Table) and not x.deferred for x in cases)
+    if not (interp.history and is_one_choice and are_tables and var.aval.dtype == bool):
+        return None
+    flag = which.scalar if isinstance(which, Uniform) else values.dense(which)
+    flag, (if_false, if_true) = jnp.asarray(flag), cases
+    choose = interp.history.choose
+    return choose(flag, if_true, if_false) or choose(~flag, if_false, if_true)
+
+
+EVALUATORS: dict[str, Evaluator] = {dispatch.NAME: _row_operation, "select_n": _select}

@@ -1,0 +1,17 @@
+"""Recursion without Python's limit on its depth, which a long program would reach."""
+
+from collections.abc import Callable, Generator
+from typing import Any
+
+
+def run(function: Callable[..., Generator], *arguments: Any) -> Any:
+    """Calls a generator that yields the arguments of each call to itself."""
+    calls, result = [function(*arguments)], None
+    while calls:
+        try:
+            calls.append(function(*calls[-1].send(result)))
+            result = None
+        except StopIteration as returned:
+            calls.pop()
+            result = returned.value
+    return result
