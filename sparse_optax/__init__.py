@@ -3,7 +3,7 @@
 from sparse_optax._src.autodiff.gradients import grad, value_and_grad
 from sparse_optax._src.autodiff.lookups import embedding_bag, lookup
 from sparse_optax._src.autodiff.sparsify import sparsify
-from sparse_optax._src.inspection.in_place import assert_in_place
+from sparse_optax._src.inspection.in_place import assert_in_place, explain
 from sparse_optax._src.optimizers.adagrad import (
     AdagradState,
     RowwiseAdagradState,
@@ -76,6 +76,7 @@ __all__ = [
     "backend",
     "chain",
     "embedding_bag",
+    "explain",
     "ftrl",
     "global_norm",
     "grad",

@@ -104,10 +104,12 @@ def bind(eqn: Eqn, *operands: Any) -> list[Any]:
 
 
 @contextlib.contextmanager
-def context_of(eqn: Eqn) -> Iterator[None]:
-    """Gives new equations the mesh, the names and the source line of `eqn`."""
+def context_of(eqn: Eqn, line_of: Eqn | None = None) -> Iterator[None]:
+    """Gives new equations the mesh and the names of `eqn`, and its source line."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+    source = source_info_util.user_context(
+        (line_of or eqn).source_info.traceback, name_stack=names
+    )
     with source, eqn.ctx.manager:
         yield
 

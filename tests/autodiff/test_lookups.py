@@ -147,3 +147,32 @@ def test_recorded_caffe2_bags(case):
     recorded.assert_matches(tables, case["param"])
     if is_weighted:
         recorded.assert_matches(weights_grads, case["weights_grad"])
+
+
+@pytest.mark.parametrize("padding_id", [0, 4])
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_padding_id_reads_zeros_and_lists_no_row(wrap, padding_id):
+    table, ids = jnp.arange(1.0, 5.0), np.array([[padding_id, 2, -1]], np.int8)
+    read = lambda t, i: so.lookup(t, i, padding_id=padding_id)
+    mean = lambda t, i: so.embedding_bag(t, i, combiner="mean", padding_id=padding_id)[
+        0
+    ]
+    assert wrap(read)(table, ids).tolist() == [[0, 3, 0]]
+    value, grad = wrap(so.value_and_grad(mean))(table, ids)
+    assert (value, grad.indices.tolist()) == (3, [-1, 2, -1])
+
+
+@pytest.mark.parametrize(
+    ("ids", "offsets"),
+    [([[0, 2, -1], [-1, -1, -1], [1, 1, 0]], None), ([0, 2, -1, 1, 1, 0], [0, 3, 3])],
+)
+def test_max_combiner(ids, offsets):
+    table = jnp.array([[-1.0, -5.0], [-3.0, -4.0], [-2.0, 7.0]])
+    bags = lambda t: so.embedding_bag(t, ids, offsets=offsets, combiner="max")
+    assert bags(table).tolist() == [[-1, 7], [0, 0], [-1, -4]]
+    grad = so.grad(lambda t: bags(t).sum())(table)
+    assert grad.to_dense().tolist() == [[2, 0], [0, 1], [0, 1]]
+    with pytest.raises(ValueError, match="takes no weights"):
+        so.embedding_bag(
+            table, ids, offsets=offsets, weights=np.ones_like(ids), combiner="max"
+        )

@@ -1,5 +1,7 @@
 """A lookup in a row-by-row function of tables is that function of the lookups."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -202,17 +204,15 @@ def test_a_complex_table(form):
 
 
 def test_the_program_grows_in_step_with_the_work_before_a_lookup():
-    def size(depth):
-        def loss(t):
-            for _ in range(depth):
-                t = t + jnp.tanh(t) * t
-            for _ in range(depth // 10):
-                t = jnp.roll(t, 1, 0) + t
-            return t[IDS].sum()
-
+    def size(layer, depth):
+        loss = lambda t: functools.reduce(lambda t, _: layer(t), range(depth), t)[
+            IDS
+        ].sum()
         return len(jax.make_jaxpr(so.grad(loss))(normal(2000, 4)).eqns)
 
-    assert size(120) < 3 * size(40)
+    residual, stencil = lambda t: t + jnp.tanh(t), lambda t: t[1:] + t[:-1]
+    assert size(residual, 400) <= 4 * size(residual, 100)
+    assert size(stencil, 20) < 3 * size(stencil, 10)
 
 
 MIXING = {
@@ -238,7 +238,7 @@ def test_work_that_mixes_rows_is_dense_and_names_its_line(name):
     ) as caught:
         assert isinstance(checked_grad(loss, normal(22, 4), IDS), jax.Array)
     assert len(caught) == 1
-    with pytest.warns(so.DenseGradientWarning, match="gradient of params"):
+    with pytest.warns(so.DenseGradientWarning, match="gradient of .*params"):
         jax.eval_shape(step_of(loss, jax.value_and_grad), normal(22, 4), IDS)
 
 

@@ -1,6 +1,8 @@
 """Random losses, composed of lookups, other uses and control flow."""
 
+import functools
 import itertools
+import os
 import random
 import warnings
 
@@ -14,7 +16,11 @@ from jax import lax
 import sparse_optax as so
 from gradient_checks import assert_close, checked_grad, normal
 
-TABLES = {"a": normal(9, 2, seed=1), "b": normal(9, 2, seed=2), "c": normal(7, seed=3)}
+TABLES = {
+    "a": normal(13, 2, seed=1),
+    "b": normal(13, 2, seed=2),
+    "c": normal(11, seed=3),
+}
 
 LOOKUPS = [
     lambda t, i: t[i],
@@ -26,16 +32,42 @@ LOOKUPS = [
     lambda t, i: jnp.take(t, i, axis=0, fill_value=0.5),
     lambda t, i: jax.vmap(lambda j: t[j])(i),
     lambda t, i: so.lookup(t, i),
+    lambda t, i: t[i, ..., -1:] if t.ndim > 1 else t[i],
+    lambda t, i: jnp.tensordot(jax.nn.one_hot(i, len(t)), t, 1),
     lambda t, i: so.embedding_bag(t, i, combiner="mean"),
 ]
 OTHER_USES = [
     lambda t, i: t.mean(),
     lambda t, i: t * t,
     lambda t, i: t[1:4],
-    lambda t, i: jnp.tanh(t)[i],
-    lambda t, i: jnp.cumsum(t, axis=0)[i],
-    lambda t, i: t.at[i[0]].set(1.0)[i],
-    lambda t, i: jnp.where(i[0] > 0, t, 1 - t)[i] + t[::-1][i],
+]
+columns = lambda t: t.reshape(len(t), -1)
+ROW_BY_ROW = [
+    lambda t, i: jnp.tanh(t) * t,
+    lambda t, i: jax.nn.softplus(t),
+    lambda t, i: t * jnp.cos(i[1]),
+    lambda t, i: jnp.where(i[0] > 0, t, 1 - t),
+    lambda t, i: t / jnp.sqrt(1 + jnp.sum(t * t, range(1, t.ndim), keepdims=True)),
+    lambda t, i: columns(t) @ normal(t[0].size, 3, seed=4),
+    lambda t, i: jax.nn.softmax(columns(t)),
+    lambda t, i: jnp.stack([t, -t * t], 1),
+    lambda t, i: columns(t).T[::-1].cumsum(0).T,
+    lambda t, i: columns(t).max(1),
+    lambda t, i: jnp.concatenate([columns(t), columns(t)[:, :1] ** 2], 1),
+    lambda t, i: jnp.concatenate([jnp.zeros_like(t[:2]), t]),
+    lambda t, i: jnp.concatenate([t[1:], 2 * t[:3]]),
+    lambda t, i: t[::-1] + t,
+    lambda t, i: t.at[i[0]].set(1.0),
+    lambda t, i: t.at[i[:2]].add(0.5),
+    lambda t, i: lax.pad(t, 0.5, [(1, 0, 1)] + [(0, 0, 0)] * (t.ndim - 1)),
+    lambda t, i: lax.dynamic_slice_in_dim(t, i[2], len(t) - 1),
+    lambda t, i: t * jnp.arange(t.size).reshape(t.shape) / t.size,
+]
+MIXING = [
+    lambda t, i: jnp.cumsum(t, axis=0) / 4,
+    lambda t, i: t - t.mean(0),
+    lambda t, i: jax.nn.softmax(t, axis=0),
+    lambda t, i: jnp.tensordot(normal(len(t), len(t), seed=5), t, 1) / 4,
 ]
 
 
@@ -65,17 +97,31 @@ def random_loss(rng, depth, looked_up, otherwise_used):
             random_loss(rng, depth - 1, looked_up, otherwise_used),
         ]
         return rng.choice(COMBINERS)(*rng.sample(parts, 2))
-    name, is_lookup = rng.choice(list(TABLES)), rng.random() < 0.8
-    (looked_up if is_lookup else otherwise_used).add(name)
+    name, is_lookup = rng.choice(list(TABLES)), rng.random() < 0.85
     read = rng.choice(LOOKUPS if is_lookup else OTHER_USES)
-    return lambda p, i: jnp.sin(read(p[name], i)).mean()
+    work = rng.sample(ROW_BY_ROW, rng.randrange(3)) if is_lookup else []
+    if is_lookup and rng.random() < 0.1:
+        work.insert(rng.randint(0, len(work)), rng.choice(MIXING))
+        otherwise_used.add(name)
+    else:
+        (looked_up if is_lookup else otherwise_used).add(name)
+
+    def loss(p, i):
+        table = functools.reduce(lambda t, f: f(t, i), work, p[name])
+        return jnp.sin(read(table, i)).mean()
+
+    return loss
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize(
+    "seed", range(int(os.environ.get("SPARSE_OPTAX_PROGRAMS", 48)))
+)
 def test_gradient_equals_jax(seed):
     rng, looked_up, otherwise_used = random.Random(seed), set(), set()
-    loss = random_loss(rng, 3, looked_up, otherwise_used)
-    ids = np.array([rng.randrange(-11, 11) for _ in range(4)])
+    loss = random_loss(
+        rng, 3 if seed < 12 else rng.choice([0, 0, 1]), looked_up, otherwise_used
+    )
+    ids = np.array([rng.randrange(-15, 15) for _ in range(4)])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", so.DenseGradientWarning)
         grads = checked_grad(loss, TABLES, ids)
@@ -92,7 +138,7 @@ def test_gradient_equals_jax(seed):
 def drawn(seed):
     rng = random.Random(seed)
     loss = random_loss(rng, 2, set(), set())
-    return rng, loss, np.array([rng.randrange(-11, 11) for _ in range(4)])
+    return rng, loss, np.array([rng.randrange(-15, 15) for _ in range(4)])
 
 
 # Each leaves a row of zeros at zero, so that the sparse step is the dense one.

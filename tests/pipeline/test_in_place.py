@@ -1,4 +1,6 @@
-"""`assert_in_place` passes good steps, and names what is wrong with bad ones."""
+"""`explain` and `assert_in_place` pass good steps, and name what is wrong with bad ones."""
+
+import re
 
 import jax
 import jax.numpy as jnp
@@ -94,3 +96,95 @@ def test_state_that_is_overwritten_without_regard_to_its_old_value(backend):
     grad = so.SparseGrad([1, 5], jnp.ones((2, 8)), 1000)
     with on_backend(backend):
         so.assert_in_place(jitted_step(tx, donate=True), table, tx.init(table), grad)
+
+
+def kinds(report):
+    return {
+        m[1]: m[2] for m in re.finditer(r"^(\S+) .*?B  (\w+( only)?)", report, re.M)
+    }
+
+
+OTHER_TABLES = {
+    "tied": (lambda t, i: (t[i] @ t.T).sum(), "the loss uses all of it"),
+    "mixed": (lambda t, i: jnp.sin(t.cumsum(0)[i]).sum(), "mixes its rows"),
+    "penalised": (lambda t, i: jnp.sum(t**2), "the loss uses all of it"),
+    "unused": (lambda t, i: 0.0, "never uses it.*True in `sparse=`"),
+}
+
+
+@pytest.mark.filterwarnings("ignore::sparse_optax.DenseGradientWarning")
+@pytest.mark.parametrize("rows", [5000, 3000])
+@pytest.mark.parametrize("name", OTHER_TABLES)
+def test_one_bad_table_among_good_ones(name, rows):
+    term, words = OTHER_TABLES[name]
+
+    @jax.jit(donate_argnums=(0, 1))
+    def step(params, state, frozen, ids):
+        total = lambda p: loss(p, ids) * frozen[ids].sum() + term(p["other"], ids)
+        return so.apply_gradients(TX, so.grad(total)(params), state, params)
+
+    params = PARAMS | {"other": jnp.ones((rows, 8))}
+    arguments = params, TX.init(params), jnp.ones((5000, 8)), jnp.arange(16)
+    report = so.explain(step, *arguments)
+    assert kinds(report) == {
+        "args[0]['other']": "dense",
+        "args[0]['table']": "sparse",
+        "args[1].accumulator['other']": "dense",
+        "args[1].accumulator['table']": "sparse",
+        "args[2]": "read only",
+    }
+    assert re.search(words, first := report.splitlines()[0])
+    if name != "unused":
+        assert f"test_in_place.py:{term.__code__.co_firstlineno}:" in first
+    with pytest.raises(AssertionError, match=words) as caught:
+        so.assert_in_place(step, *arguments)
+    assert "['table']" not in str(caught.value)
+
+
+def test_names_the_line_that_reads_the_old_table():
+    def step(params, state, ids):
+        return *good(params, state, ids), loss(params, ids + 1)
+
+    report = so.explain(jax.jit(step, donate_argnums=(0, 1)), *ARGUMENTS)
+    line = loss.__code__.co_firstlineno + 1
+    assert re.search(f"copied: .*test_in_place.py:{line}:.*has_aux", report)
+    assert list(kinds(report).values()) == ["copied", "sparse"]
+
+
+def test_a_where_over_the_tables_names_its_cure():
+    def step(params, state, ids):
+        choose = lambda new, old: jnp.where(ids[0] > 0, new, old)
+        return jax.tree.map(choose, good(params, state, ids), (params, state))
+
+    with pytest.raises(AssertionError, match=r"`where` at .*apply_if_finite"):
+        so.assert_in_place(jax.jit(step, donate_argnums=(0, 1)), *ARGUMENTS)
+
+
+def test_a_vmapped_ensemble():
+    arguments = jax.tree.map(lambda x: jnp.stack([x] * 3), ARGUMENTS)
+    so.assert_in_place(jax.jit(jax.vmap(good), donate_argnums=(0, 1)), *arguments)
+    with pytest.raises(AssertionError, match=r"\(3, 5000, 8\).*not donated"):
+        so.assert_in_place(jax.jit(jax.vmap(good)), *arguments)
+    with pytest.raises(AssertionError, match=r"sparse_optax\.grad"):
+        so.assert_in_place(
+            jax.jit(jax.vmap(dense_gradient), donate_argnums=(0, 1)), *arguments
+        )
+
+
+def test_large_dense_layers_and_moved_lookups_pass():
+    def model(p, ids):
+        rows = jax.nn.softplus(p["table"])[ids] + so.lookup(jnp.exp(p["table"]), ids)
+        return jnp.tanh(rows @ p["up"]) @ p["down"]
+
+    def step(params, state, ids):
+        grads = so.grad(lambda p: model(p, ids).sum())(params)
+        return so.apply_gradients(TX, grads, state, params)
+
+    params = {
+        "table": PARAMS["table"],
+        "up": jnp.ones((8, 4096)),
+        "down": jnp.ones((4096, 8)),
+    }
+    step = jax.jit(step, donate_argnums=(0, 1))
+    report = so.explain(step, params, TX.init(params), ARGUMENTS[2])
+    assert list(kinds(report).values()) == ["sparse", "sparse"]

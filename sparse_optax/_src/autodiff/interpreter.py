@@ -92,7 +92,7 @@ class Interpreter:
             eqns, late = ordering.reads_first(jaxpr, self.has_table_shape)
         for eqn in eqns:
             operands = list(map(read, eqn.invars))
-            with jax_internals.context_of(eqn):
+            with jax_internals.context_of(eqn, self.caller):
                 results = self._apply(eqn, *operands)
                 for var, result in zip(eqn.outvars, results, strict=True):
                     if isinstance(result, Sparse) and _begins_gradient(eqn, operands):

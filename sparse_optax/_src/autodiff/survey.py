@@ -156,8 +156,12 @@ def _steps_back(node: Node, axis: int) -> tuple[list[tuple[Node, int]], _Met]:
             return [(x, 0) for x in node.scanned], _Met.MIXING
         return sources, _Met.NOTHING
     (eqn, operands, result), name = node.made, node.made.name
-    if name == "reshape" and eqn.params["dimensions"] is None:
-        return _overlapping(node.shape, axis, operands[0]), _Met.NOTHING
+    if name == "reshape":
+        order = eqn.params["dimensions"] or range(len(operands[0].shape))
+        found = _overlapping(
+            node.shape, axis, tuple(operands[0].shape[a] for a in order)
+        )
+        return [(operands[0], order[own]) for own in found], _Met.NOTHING
     if (axes := rowwise.operand_axes(eqn, result, axis)) is not None:
         pairs = zip(operands, axes, strict=True)
         sources = [(x, own) for x, own in pairs if own is not None]
@@ -188,15 +192,13 @@ def _contracted_like(eqn: Eqn, size: int, operands: list, axes: list) -> list:
     ]
 
 
-def _overlapping(shape: Shape, axis: int, source: Node) -> list[tuple[Node, int]]:
+def _overlapping(shape: Shape, axis: int, source: Shape) -> list[int]:
     """The main one of the axes of `source` that a reshape makes `axis` from."""
-    if not all(isinstance(size, int) for size in (*shape, *source.shape)):
+    if not all(isinstance(size, int) for size in (*shape, *source)):
         return []
     low, high = math.prod(shape[:axis]), math.prod(shape[: axis + 1])
-    bound = lambda own: math.prod(source.shape[:own])
+    bound = lambda own: math.prod(source[:own])
     axes = [
-        a
-        for a in range(len(source.shape))
-        if max(low, bound(a)) < min(high, bound(a + 1))
+        a for a in range(len(source)) if max(low, bound(a)) < min(high, bound(a + 1))
     ]
-    return [(source, selection.main_axis(source.shape, axes))] if axes else []
+    return [selection.main_axis(source, axes)] if axes else []

@@ -194,9 +194,15 @@ def _summed(
 
 
 def _as_simpler_primitives(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
-    """`stack` is a `concatenate`, and `unstack` a `split`."""
+    """`stack` is a `concatenate`, `unstack` a `split`, and a reshape may transpose."""
     if not any(interp.has_table_shape(var.aval) for var in eqn.invars):
         return None
+    if eqn.primitive.name == "reshape":
+        order, shape = eqn.params["dimensions"], eqn.outvars[0].aval.shape
+        if order is None:
+            return _linear(interp, eqn, *operands)
+        in_two = lambda array: [array.transpose(order).reshape(shape)]
+        return interp.run_instead(in_two, eqn, operands)[0]
     axis, count = eqn.params["axis"], len(eqn.outvars)
 
     def stack(*arrays: jax.Array) -> list[jax.Array]:
@@ -212,5 +218,5 @@ def _as_simpler_primitives(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any
 
 EVALUATORS: dict[str, Evaluator] = {
     **dict.fromkeys((*_LINEAR_IN, *_PRODUCTS), _linear),
-    **dict.fromkeys(("stack", "unstack"), _as_simpler_primitives),
+    **dict.fromkeys(("reshape", "stack", "unstack"), _as_simpler_primitives),
 }

@@ -1,0 +1,259 @@
+"""What a compiled step costs for each of its large parameters, and why."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from sparse_optax._src import jax_internals, jaxprs
+from sparse_optax._src.autodiff import rowwise
+from sparse_optax._src.autodiff.graph import Graph, Node
+from sparse_optax._src.autodiff.survey import Survey
+from sparse_optax._src.inspection import hlo
+from sparse_optax._src.inspection.uses import Step, Uses, size
+
+# An array that is never looked up is taken for a table if it has this many elements,
+# and this many times more rows than columns. One in a matrix product needs more.
+_LARGE, _LARGE_IN_PRODUCT, _TALL = 2**14, 2**20, 16
+# One that is looked up only after other work needs this many.
+_LARGE_IF_COMPUTED_ON = 2**10
+_COLLECTIVES = ("all-", "collective-", "reduce-scatter")
+_ONE_SHARDING = "Give the table and its state the same sharding, on the way in and out."
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """One parameter. Only the kinds "dense" and "copied" have a cause."""
+
+    name: str
+    aval: Any
+    kind: str
+    cause: str = ""
+
+
+@dataclasses.dataclass(eq=False)
+class _Argument:
+    name: str
+    node: Node
+    uses: Uses
+    is_donated: bool
+    is_resharded: bool
+    # As the compiled program has it, whole or on one device.
+    shapes: set[hlo.Shape]
+
+
+def findings(jitted_fn: Any, args: tuple, kwargs: dict[str, Any]) -> list[Finding]:
+    traced = jitted_fn.trace(*args, **kwargs)
+    traced = getattr(traced, "traced", traced)  # `nnx.jit` wraps it
+    lowered = traced.lower()
+    compiled, step = lowered.compile(), Step(Graph(traced.jaxpr))
+    tables = _tables(step, list(_arguments(step, lowered, compiled)))
+
+    rewrites = collections.defaultdict(list)
+    shapes = set().union(*(table.shapes for table in tables))
+    for instruction, shape in hlo.whole_writes(compiled.as_text(), shapes):
+        rewrites[hlo.canonical(shape)].append(instruction)
+    seen = {x: [i for shape in x.shapes for i in rewrites[shape]] for x in tables}
+
+    faults = {x: fault for x in tables if (fault := _own_fault(step, x, seen[x]))}
+    # The compiled program tells arrays apart only by their shapes.
+    explained = set().union(*(table.shapes for table in faults))
+    for table in tables:
+        is_suspect = table.uses.writes or not any(
+            x.uses.writes for x in tables if x.shapes & table.shapes
+        )
+        if seen[table] and is_suspect and explained.isdisjoint(table.shapes):
+            faults[table] = _fault_in_program(table, seen[table])
+    good = lambda table: ("sparse" if table.uses.writes else "read only",)
+    return [Finding(x.name, x.node.aval, *faults.get(x, good(x))) for x in tables]
+
+
+def _arguments(step: Step, lowered: Any, compiled: Any) -> Iterator[_Argument]:
+    result_shares = collections.defaultdict(set)
+    results = map(jax.tree.leaves, (lowered.out_info, compiled.output_shardings))
+    for result, sharding in zip(*results, strict=True):
+        result_shares[result.shape].add(sharding.shard_shape(result.shape))
+    infos, tree = jax.tree.flatten_with_path(lowered.args_info)
+    shardings = tree.flatten_up_to(compiled.input_shardings)
+    for (path, info), sharding, node in zip(
+        infos, shardings, step.graph.inputs, strict=True
+    ):
+        if not (info.shape and jnp.issubdtype(info.dtype, jnp.number)):
+            continue
+        share = info.shape if sharding is None else sharding.shard_shape(info.shape)
+        returned = result_shares[info.shape]
+        is_resharded = bool(returned) and sharding is not None and share not in returned
+        shapes = {info.shape, share, *(returned if is_resharded else ())}
+        yield _Argument(
+            ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:]),
+            node,
+            step.uses(node),
+            info.donated,
+            is_resharded,
+            set(map(hlo.canonical, shapes)),
+        )
+
+
+def _tables(step: Step, arguments: Sequence[_Argument]) -> list[_Argument]:
+    """The arguments that are tables, or state with their rows."""
+    floats = [x for x in arguments if jnp.issubdtype(x.node.aval.dtype, jnp.inexact)]
+    survey = Survey(step.graph, {x.node.position for x in floats})
+    returned = {node.shape for node in step.graph.outputs}
+    is_product = lambda node: node.made.name in ("dot_general", "conv_general_dilated")
+    multiplied = {
+        hlo.canonical(x.shape)
+        for node in step.graph.computed
+        if is_product(node)
+        for x in node.sources
+    }
+
+    def is_table(x: _Argument) -> bool:
+        if any(math.prod(dims) > count for dims, count in x.uses.by_row if dims):
+            return True
+        rows, elements = max(x.node.shape), size(x.node)
+        if x.node.shape not in returned or any(dims for dims, _ in x.uses.by_row):
+            return False
+        if x.node.position in survey.looked_up:
+            return (
+                elements >= _LARGE_IF_COMPUTED_ON
+                and rows > survey.looked_up[x.node.position]
+            )
+        least = (
+            _LARGE_IN_PRODUCT if hlo.canonical(x.node.shape) in multiplied else _LARGE
+        )
+        return elements >= least and rows >= _TALL * elements // rows
+
+    shapes = set()
+    for shape in (x.node.shape for x in floats if is_table(x)):
+        shapes |= {shape[: i + 1] for i in range(shape.index(max(shape)), len(shape))}
+    is_state = lambda x: x.node.shape in returned or any(x.uses.by_row)
+    return [x for x in arguments if x.node.shape in shapes and is_state(x)]
+
+
+def _at(node: Node) -> str:
+    return jaxprs.user_line(node.blamed)
+
+
+def _own_fault(
+    step: Step, table: _Argument, seen: list[hlo.Instruction]
+) -> tuple[str, str] | None:
+    """A fault that the traced step shows, if what was compiled bears it out."""
+    opcodes = {instruction.opcode for instruction in seen}
+    is_returned = any(node.shape == table.node.shape for node in step.graph.outputs)
+    whole = [
+        x
+        for x in table.uses.whole
+        if seen or (is_returned and not step.is_only_looked_up(x))
+    ]
+    if use := step.first(whole):
+        return "dense", _why_dense(step, table, use, seen)
+    if table.is_resharded and seen:
+        return _fault_in_program(table, seen)
+    if "copy" not in opcodes:
+        return None
+    if not table.is_donated and not table.uses.versions.isdisjoint(step.graph.outputs):
+        return "copied", (
+            "it is not donated, so every step copies it. Name its argument in "
+            "jax.jit(..., donate_argnums=...)."
+        )
+    if _changes_places(step, table):
+        return "copied", (
+            "it changes places with another array. Return the parameters and the state "
+            "in the order in which the step takes them, since JAX pairs donated "
+            "arguments with results by position."
+        )
+    if late := step.late_reader(table.uses):
+        return "copied", (
+            f"its old value is still needed, at {_at(late)}, when its rows are written. "
+            "Return what you read there from the loss, with `has_aux`, or read the new "
+            "table, or put sparse_optax.sparsify on a step that uses jax.grad."
+        )
+    return None
+
+
+def _changes_places(step: Step, table: _Argument) -> bool:
+    key = lambda node: (node.shape, getattr(node.aval, "dtype", None))
+    inputs, outputs = (
+        [node for node in nodes if key(node) == key(table.node)]
+        for nodes in (step.graph.inputs, step.graph.outputs)
+    )
+    is_paired = len(inputs) == len(outputs)
+    return is_paired and outputs[inputs.index(table.node)] not in table.uses.versions
+
+
+def _why_dense(
+    step: Step, table: _Argument, use: Node, seen: list[hlo.Instruction]
+) -> str:
+    assert use.made
+    near = [node for node in step.whole_work_near(table.uses) if node.made]
+    named = lambda *names: [x for x in near if x.made and x.made.name in names]
+    is_in_loss = lambda x: x.is_backward or "jvp" in jax_internals.scope_names(x.blamed)
+    if lookup := step.first(x for x in named("scatter-add") if x.is_backward):
+        return (
+            f"the gradient of the lookup at {_at(lookup)} writes an array of its size. "
+            "Use sparse_optax.grad or sparsify, and do not mark it False in `sparse=`."
+        )
+    if other := (
+        use if is_in_loss(use) else step.first(x for x in near if x.is_backward)
+    ):
+        return (
+            f"the loss uses all of it, or mixes its rows, at {_at(other)}. Use only the "
+            "looked-up rows there."
+        )
+    is_sum = lambda x: (
+        x.made.name not in rowwise.ELEMENTWISE and x.made.name != "broadcast_in_dim"
+    )
+    if not table.uses.by_row and not any(map(is_sum, near)) and near:
+        return (
+            f"the loss never uses it, so {_at(use)} steps it with a gradient of dense "
+            "zeros. Mark it True in `sparse=`, or leave it out of the parameters."
+        )
+    if use.made.name == "select_n":
+        return (
+            f"`where` at {_at(use)} goes over all of it. Skip steps with "
+            "sparse_optax.apply_if_finite, or put sparse_optax.sparsify on the step."
+        )
+    own = [x.opcode for x in seen if x.origin.endswith(use.made.name)]
+    return (
+        f"`{own[0] if own else use.made.name}` at {_at(use)} goes over all of it. Work on "
+        "the looked-up rows instead. For a stock optax stage, use sparse_optax.chain "
+        "or sparse_optax.lazy."
+    )
+
+
+def _fault_in_program(table: _Argument, seen: list[hlo.Instruction]) -> tuple[str, str]:
+    """A fault that only the compiled program shows."""
+    sent = [x for x in seen if x.opcode.startswith(_COLLECTIVES)]
+    instruction = (sent or seen)[0]
+    what = f"`{instruction.opcode}`"
+    what += f" (from {instruction.origin})" if instruction.origin else ""
+    is_old_bfloat16 = (
+        table.node.aval.dtype == jnp.bfloat16
+        and jax.default_backend() == "cpu"
+        and not jax_internals.CPU_WRITES_BFLOAT16_IN_PLACE
+    )
+    if sent:
+        return "copied", f"{what} sends all of it between devices. {_ONE_SHARDING}"
+    if table.is_resharded:
+        return (
+            "copied",
+            f"it leaves with another sharding than it came with. {_ONE_SHARDING}",
+        )
+    if is_old_bfloat16 and any(x.opcode.endswith("convert") for x in seen):
+        return "copied", (
+            "before JAX 0.12, XLA cannot write bfloat16 rows in place on the CPU, so "
+            "upgrade JAX, or build the native kernels."
+        )
+    if instruction.opcode == "copy":
+        return "copied", (
+            f"{what} copies it, or another array of its shape, whose old value is still "
+            "needed. Skip steps with sparse_optax.apply_if_finite rather than `cond`."
+        )
+    return "dense", (
+        f"{what} writes an array of its size. Do not return or build a dense gradient; "
+        "use sparse_optax.global_norm for its norm."
+    )

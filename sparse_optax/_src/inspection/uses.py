@@ -1,0 +1,145 @@
+"""What a traced step does with each of its arguments."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Iterable
+
+from sparse_optax._src.autodiff import accesses, rowwise
+from sparse_optax._src.autodiff.accesses import Access
+from sparse_optax._src.autodiff.graph import Graph, Node
+from sparse_optax._src.rows import dispatch
+
+_RESHAPES = ("broadcast_in_dim", "reshape", "squeeze", "stop_gradient")
+
+
+def reachable(starts: Iterable[Node], neighbours: Callable) -> set[Node]:
+    found = set(pending := list(starts))
+    while pending:
+        new = [x for x in neighbours(pending.pop()) if x not in found]
+        found.update(new)
+        pending += new
+    return found
+
+
+def size(node: Node) -> int:
+    return math.prod(node.shape)
+
+
+@dataclasses.dataclass
+class Uses:
+    """The uses of one argument, and of what writing rows of it gives.
+
+    Attributes:
+        versions: Those arrays.
+        by_row: For each access to some rows, the axes that number them and how
+            many it lists.
+        writes: The version that each write is made in, and its result.
+        whole: The results of the equations that work on all of it.
+    """
+
+    versions: set[Node] = dataclasses.field(default_factory=set)
+    by_row: list[tuple[tuple[int, ...], int]] = dataclasses.field(default_factory=list)
+    writes: list[tuple[Node, Node]] = dataclasses.field(default_factory=list)
+    whole: list[Node] = dataclasses.field(default_factory=list)
+
+
+class Step:
+    """The part of a graph that its results need."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.readers: dict[Node, list[Node]] = collections.defaultdict(list)
+        self._order = {node: i for i, node in enumerate(graph.computed)}
+        for node in reachable(graph.outputs, self.sources):
+            for source in dict.fromkeys(self.sources(node)):
+                self.readers[source].append(node)
+
+    def sources(self, node: Node) -> list[Node]:
+        fed_back = self.graph.fed_back.get(node)
+        return [*node.sources, *([fed_back] if fed_back else [])]
+
+    def first(self, nodes: Iterable[Node]) -> Node | None:
+        return min(
+            nodes, key=lambda node: self._order.get(node, math.inf), default=None
+        )
+
+    def uses(self, argument: Node) -> Uses:
+        uses = Uses()
+
+        def next_versions(table: Node) -> Iterable[Node]:
+            for reader in self.readers[table]:
+                if not reader.made or _only_passes_on(table, reader):
+                    yield reader
+                elif (access := _access(table, reader)) is None:
+                    uses.whole.append(reader)
+                else:
+                    uses.by_row.append(access[:2])
+                    if access[2]:
+                        uses.writes.append((table, reader))
+                        yield reader
+
+        uses.versions = reachable([argument], next_versions)
+        return uses
+
+    def is_only_looked_up(self, node: Node) -> bool:
+        """Whether XLA may fuse the element-wise work that gives `node` into lookups."""
+        is_elementwise = lambda x: not x.made or x.made.name in rowwise.ELEMENTWISE
+        onward = lambda x: self.readers[x] if is_elementwise(x) else []
+        found = reachable([node], onward)
+        ends = [x for x in found if not is_elementwise(x)]
+        is_read = lambda x: x.made.name in accesses.READS and size(x) < size(node)
+        return found.isdisjoint(self.graph.outputs) and all(map(is_read, ends))
+
+    def whole_work_near(self, uses: Uses) -> set[Node]:
+        """The arrays of a table's size that go into its new value."""
+        least = min(map(size, uses.versions))
+        large = lambda nodes: [x for x in nodes if size(x) >= least]
+        later = reachable(large(uses.whole), lambda x: large(self.readers[x]))
+        return reachable(later, lambda x: large(self.sources(x)))
+
+    def late_reader(self, uses: Uses) -> Node | None:
+        """What needs a version of the table that a write does not wait for."""
+        for table, write in uses.writes:
+            # The results of one equation share their list of operands.
+            readers = (x for x in self.readers[table] if x.made)
+            others = [x for x in readers if x.sources is not write.sources]
+            before = reachable([write], lambda x: x.sources) if others else set()
+            if late := self.first(x for x in others if x not in before):
+                return late
+            if table in self.graph.outputs:
+                return write
+        return None
+
+
+def _only_passes_on(table: Node, reader: Node) -> bool:
+    assert reader.made
+    if reader.made.name == "optimization_barrier":
+        return reader.made.operands[reader.made.result] is table
+    is_same = size(reader) == size(table) and reader.aval.dtype == table.aval.dtype
+    return is_same and reader.made.name in (*rowwise.CASTS, *_RESHAPES)
+
+
+def _access(table: Node, reader: Node) -> tuple[tuple[int, ...], int, bool] | None:
+    """The sizes of the axes that `reader` lists rows of, how many, and if it writes."""
+    assert reader.made
+    eqn, operands, result = reader.made
+    if reader.made.name in ("optimization_barrier", dispatch.NAME):
+        if not (traced := dispatch.traced(eqn)):
+            return (), 0, False  # such as making state that is sharded alike
+        if not any(operands[i] is table for i in traced.operands.stored):
+            return None
+        writes = result in traced.written and operands[traced.written[result]] is table
+        return (
+            table.shape[: traced.row_axes],
+            size(operands[traced.operands.ids]),
+            writes,
+        )
+    access = Access.of(eqn) if reader.made.name != "pad" else None
+    if not access or operands[0] is not table:
+        return None
+    is_read, count = reader.made.name in accesses.READS, access.count
+    if not access.axes and 2 * count * math.prod(access.window) > size(table):
+        return None
+    is_listed = reader.made.name != "slice" and access.axes
+    return table.shape[: access.axes[-1] + 1] if is_listed else (), count, not is_read
