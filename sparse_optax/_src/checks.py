@@ -37,8 +37,8 @@ def check_float(x: Any, where: str, what: str) -> None:
     check_inexact(x, where, what)
     if not dtypes.is_float(x.dtype):
         raise TypeError(
-            f"{where}: {what} has dtype {x.dtype}. Cast it to a real dtype, or train it "
-            "with a stock optimizer, as in sparse_optax.lazy(optax.adam(1e-3))."
+            f"{where}: {what} has dtype {x.dtype}. Cast it to a real dtype, or train "
+            "it with a stock optimizer, as in sparse_optax.lazy(optax.adam(1e-3))."
         )
 
 

@@ -29,7 +29,7 @@ def has_16_bits(*trees: Any) -> bool:
 
 def wide_dtype(*dtypes: DTypeLike) -> np.dtype:
     """The dtype to compute in: the smallest that holds float32 and all `dtypes`."""
-    inexact = (widened_dtype(x) for x in map(jnp.dtype, dtypes) if is_inexact(x))
+    inexact = (widened_dtype(jnp.dtype(x)) for x in dtypes if is_inexact(x))
     return jax.dtypes.canonicalize_dtype(np.result_type(np.float32, *inexact))
 
 

@@ -127,8 +127,8 @@ class Entries:
         checks.check_fits(self, table, "table + SparseGrad")
         if jnp.iscomplexobj(self.values) and not jnp.iscomplexobj(table):
             raise TypeError(
-                f"table + SparseGrad: the values are {self.values.dtype}, but the table "
-                f"is {table.dtype}. Make the table complex, or the values real."
+                f"table + SparseGrad: the values are {self.values.dtype}, but the "
+                f"table is {table.dtype}. Make the table complex, or the values real."
             )
         if table is self.known.table and self.known.applied is not None:
             return self.known.applied

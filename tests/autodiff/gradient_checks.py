@@ -49,7 +49,7 @@ def largest_collective(compiled):
 
 
 def assert_costs_the_batch(step, tables, *args):
-    """`step` takes and returns `tables` first. The compiler must see no work on them."""
+    """`step` takes and returns `tables` first. It must do no work on all rows."""
     compiled = jax.jit(step, donate_argnums=0).lower(tables, *args).compile()
     rows = max(max(x.shape, default=0) for x in jax.tree.leaves(tables))
     assert compiled.memory_analysis().temp_size_in_bytes < rows

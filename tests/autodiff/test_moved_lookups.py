@@ -80,6 +80,9 @@ FORMS = {
     "our_bag": lambda t, w, i: so.embedding_bag(t @ w, i),
     "outside_scan": lambda t, w, i: scanned(lambda j, u=t * w[0, 0]: u[j], i),
     "inside_scan": lambda t, w, i: scanned(lambda j: jnp.exp(t)[j], i),
+    "changing_in_scan": lambda t, w, i: scanned(
+        lambda j: scanned(lambda k: jax.nn.one_hot(j, len(t)) @ jnp.tanh(t * k), j), i
+    ),
     "inside_cond": lambda t, w, i: lax.cond(
         i[0, 0] > 0, lambda: jnp.tanh(t @ w * i[0, 1])[i].sum(), lambda: t[i].sum()
     ),
@@ -142,6 +145,7 @@ STACKS = {
         t, i, jnp.stack([w, -w])
     ),
     "scan": lambda t, w, i: scanned(lambda x: x[0][x[1]], (t, i)),
+    "scan_of_work": lambda t, w, i: scanned(lambda x: jnp.tanh(x[0])[x[1]], (t, i)),
     "part": lambda t, w, i: jnp.exp(t)[i % 2, i, 1:],
 }
 

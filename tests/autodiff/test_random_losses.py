@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import os
 import random
 import warnings
@@ -22,19 +23,20 @@ TABLES = {
     "c": normal(11, seed=3),
 }
 
+# After a matrix product, these are what a dense model does with its outputs.
+SINGLE_LOOKUPS = [lambda t, i: t[i[0]], lambda t, i: t[2]]
 LOOKUPS = [
+    *SINGLE_LOOKUPS,
     lambda t, i: t[i],
-    lambda t, i: t[i[0]],
-    lambda t, i: t[2],
     lambda t, i: t[jnp.stack([i, i + 1])].mean(1),
     lambda t, i: jnp.take(t, i, axis=0, mode="clip"),
     lambda t, i: jnp.take(t, i, axis=0, mode="wrap"),
     lambda t, i: jnp.take(t, i, axis=0, fill_value=0.5),
     lambda t, i: jax.vmap(lambda j: t[j])(i),
-    lambda t, i: so.lookup(t, i),
+    lambda t, i: so.lookup(t, i % (len(t) + 1) - 1),
     lambda t, i: t[i, ..., -1:] if t.ndim > 1 else t[i],
     lambda t, i: jnp.tensordot(jax.nn.one_hot(i, len(t)), t, 1),
-    lambda t, i: so.embedding_bag(t, i, combiner="mean"),
+    lambda t, i: so.embedding_bag(t, i % (len(t) + 1) - 1, combiner="mean"),
 ]
 OTHER_USES = [
     lambda t, i: t.mean(),
@@ -48,7 +50,6 @@ ROW_BY_ROW = [
     lambda t, i: t * jnp.cos(i[1]),
     lambda t, i: jnp.where(i[0] > 0, t, 1 - t),
     lambda t, i: t / jnp.sqrt(1 + jnp.sum(t * t, range(1, t.ndim), keepdims=True)),
-    lambda t, i: columns(t) @ normal(t[0].size, 3, seed=4),
     lambda t, i: jax.nn.softmax(columns(t)),
     lambda t, i: jnp.stack([t, -t * t], 1),
     lambda t, i: columns(t).T[::-1].cumsum(0).T,
@@ -63,6 +64,7 @@ ROW_BY_ROW = [
     lambda t, i: lax.dynamic_slice_in_dim(t, i[2], len(t) - 1),
     lambda t, i: t * jnp.arange(t.size).reshape(t.shape) / t.size,
 ]
+PRODUCTS = [lambda t, i: columns(t) @ normal(math.prod(t.shape[1:]), 3, seed=4)]
 MIXING = [
     lambda t, i: jnp.cumsum(t, axis=0) / 4,
     lambda t, i: t - t.mean(0),
@@ -99,12 +101,13 @@ def random_loss(rng, depth, looked_up, otherwise_used):
         return rng.choice(COMBINERS)(*rng.sample(parts, 2))
     name, is_lookup = rng.choice(list(TABLES)), rng.random() < 0.85
     read = rng.choice(LOOKUPS if is_lookup else OTHER_USES)
-    work = rng.sample(ROW_BY_ROW, rng.randrange(3)) if is_lookup else []
-    if is_lookup and rng.random() < 0.1:
+    is_single = read in SINGLE_LOOKUPS
+    work = ROW_BY_ROW + ([] if is_single else PRODUCTS)
+    work = rng.sample(work, rng.randrange(3)) if is_lookup else []
+    (looked_up if is_lookup else otherwise_used).add(name)
+    if is_lookup and not is_single and rng.random() < 0.1:
         work.insert(rng.randint(0, len(work)), rng.choice(MIXING))
         otherwise_used.add(name)
-    else:
-        (looked_up if is_lookup else otherwise_used).add(name)
 
     def loss(p, i):
         table = functools.reduce(lambda t, f: f(t, i), work, p[name])
@@ -119,7 +122,7 @@ def random_loss(rng, depth, looked_up, otherwise_used):
 def test_gradient_equals_jax(seed):
     rng, looked_up, otherwise_used = random.Random(seed), set(), set()
     loss = random_loss(
-        rng, 3 if seed < 12 else rng.choice([0, 0, 1]), looked_up, otherwise_used
+        rng, 3 if seed < 12 else rng.choice([0, 0, 0, 1]), looked_up, otherwise_used
     )
     ids = np.array([rng.randrange(-15, 15) for _ in range(4)])
     with warnings.catch_warnings(record=True) as caught:

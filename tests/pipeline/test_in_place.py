@@ -1,4 +1,4 @@
-"""`explain` and `assert_in_place` pass good steps, and name what is wrong with bad ones."""
+"""`explain` and `assert_in_place` pass good steps, and name the faults of bad ones."""
 
 import re
 

@@ -150,7 +150,8 @@ class Access:
 
     def rows(self, starts: Mapping[int, jax.Array]) -> Selection:
         """The row that each window lies in."""
-        axes, listed = self.axes, True
+        listed: Any = True
+        axes = self.axes
         for axis, start in starts.items():
             listed = listed if axis in axes else listed & (start >= 0)
         return Selection.at(self.aval.shape, {a: starts[a] for a in axes}, listed)

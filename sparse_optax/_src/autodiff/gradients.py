@@ -27,10 +27,10 @@ def value_and_grad(
 ) -> Callable:
     """`jax.value_and_grad`, with a `SparseGrad` for each table.
 
-    A leaf that `fun` only reads by looking up rows, also after work that treats
-    each row alone, gets a `SparseGrad`, whose `to_dense()` is JAX's gradient with repeats summed in float32 or wider.
-    Any other leaf gets JAX's dense gradient, and a `DenseGradientWarning` if it
-    is looked up as well.
+    A leaf that `fun` only reads by looking up rows, also after work that treats each
+    row alone, gets a `SparseGrad`. Its `to_dense()` is JAX's gradient, with repeats
+    summed in float32 or wider. Any other leaf gets JAX's dense gradient, and a
+    `DenseGradientWarning` if it is looked up as well.
 
     Args:
         fun: A function that returns a scalar and can be jitted.
@@ -249,8 +249,8 @@ def _gradient(value: Any, aval: Aval, name: str, pin: bool | None, origin: Any) 
     if origin and aval.shape[0] > 1:
         warning.warn_dense(
             f"The gradient of {name} is dense: the table is looked up, but "
-            f"{jaxprs.user_line(origin)} also uses it in another way, or mixes its rows. "
-            "Each step will cost as much as the whole table, and optimizers will "
+            f"{jaxprs.user_line(origin)} also uses it in another way, or mixes its "
+            "rows. Each step will cost as much as the whole table, and optimizers will "
             "update every row. Use only the looked-up rows there, or mark the leaf "
             "False in `sparse=` to accept this."
         )

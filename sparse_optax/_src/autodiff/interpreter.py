@@ -87,7 +87,7 @@ class Interpreter:
             if not jaxprs.is_literal(atom)
         }
         awaited = ordering.Awaited()
-        eqns, late = jaxpr.eqns, set()
+        eqns, late = jaxpr.eqns, set[Any]()
         if self.history:
             eqns, late = ordering.reads_first(jaxpr, self.has_table_shape)
         for eqn in eqns:

@@ -52,7 +52,8 @@ def embedding_bag(
     A bag gives `sum(w * row)`, divided by `sum(w)` for `"mean"` and by
     `sqrt(sum(w**2))` for `"sqrtn"`; `"max"` gives the largest of each column. A
     negative id is padding: it adds nothing, is not counted and trains nothing. An
-    empty bag, or one whose divisor is 0, gives zeros. Sums are taken in float32 or wider.
+    empty bag, or one whose divisor is 0, gives zeros. Sums are taken in float32 or
+    wider.
 
     Args:
         table: A float or complex array with one row per id.

@@ -6,7 +6,6 @@ something else reads it.
 
 import dataclasses
 import functools
-from collections.abc import Generator
 from typing import Any
 
 import jax
@@ -43,7 +42,7 @@ def take(value: Any, aval: Aval, rows: Selection) -> jax.Array:
 def compute(made: Made, rows: Selection) -> jax.Array | None:
     """The listed rows of the result of an equation, or None if it mixes rows."""
 
-    def start(*request: Any) -> Generator:
+    def start(*request: Any) -> recursion.Recursive:
         return _take(visits, *request) if request else _through(None, made, rows)
 
     visits: dict[Any, int] = {}
@@ -52,7 +51,7 @@ def compute(made: Made, rows: Selection) -> jax.Array | None:
     return None if taken is None else taken.reshape(rows.values_shape)
 
 
-def _take(visits: dict, value: Any, aval: Aval, rows: Selection) -> Generator:
+def _take(visits: dict, value: Any, aval: Aval, rows: Selection) -> recursion.Recursive:
     shape, rows = rows.values_shape, rows.without_unit_axes()
     taken = None
     match value:
@@ -85,7 +84,7 @@ def _read(array: Any, rows: Selection) -> jax.Array:
     return taken if rows.axes == leading else rows.unrefine(taken, leading)
 
 
-def _of_table(table: Table, rows: Selection) -> Generator:
+def _of_table(table: Table, rows: Selection) -> recursion.Recursive:
     stored, version = jax.typeof(table.source), table.version
     version.is_looked_up = True
     with placement.on_mesh_of(stored):
@@ -122,7 +121,7 @@ def _take_the_slow_derivative(primals: tuple, tangents: tuple) -> tuple:
     return with_derivative_of(*primals), tangents[1]
 
 
-def _through(value: Any, made: Made, rows: Selection) -> Generator:
+def _through(value: Any, made: Made, rows: Selection) -> recursion.Recursive:
     """Rows of the result of an equation from rows of its operands, or None."""
     eqn, name, params = made.eqn, made.name, made.eqn.params
     aval = eqn.outvars[made.result].aval
@@ -134,10 +133,10 @@ def _through(value: Any, made: Made, rows: Selection) -> Generator:
         return with_derivative_of(*pair)
     if name == "reshape" and params["dimensions"] is None:
         source = eqn.invars[0].aval
-        axes = rowwise.reshaped_axes(aval.shape, rows.axes, source.shape)
-        if axes is None:
+        kept = rowwise.reshaped_axes(aval.shape, rows.axes, source.shape)
+        if kept is None:
             return None
-        taken = yield made.operands[0], source, Selection(source.shape, axes, rows.ids)
+        taken = yield made.operands[0], source, Selection(source.shape, kept, rows.ids)
         return placement.sharded(taken, aval)
     if name == "iota":
         return _counters(params["dimension"], rows)
@@ -148,7 +147,9 @@ def _through(value: Any, made: Made, rows: Selection) -> Generator:
         return (yield from _overwritten(made, rows))
     operands, lists = [], []
     for i, (operand, var) in enumerate(zip(made.operands, eqn.invars, strict=True)):
-        axes = {a: link[i] for a, link in links.items() if link and link[i] is not None}
+        axes = {
+            a: b for a, link in links.items() if link and (b := link[i]) is not None
+        }
         spans = {a: rowwise.span(made, i, a, values.dense) for a in axes}
         shifts = {a: span.to_operand for a, span in spans.items() if span}
         own = rows.carried(var.aval.shape, axes, shifts) if axes else None
@@ -164,8 +165,9 @@ def _on_lists(made: Made, lists: list[Any], rows: Selection) -> jax.Array:
     name, params, operands = made.name, made.eqn.params, made.operands
 
     def where_listed(i: int, inside: Any, outside: Any) -> jax.Array:
-        arrays = per_entry(lists[i].ids >= 0, inside), inside, outside
-        return jnp.where(*rowwise.alike(made.eqn, arrays))
+        flags = per_entry(lists[i].ids >= 0, inside)
+        flags, inside, outside = rowwise.alike(made.eqn, [flags, inside, outside])
+        return jnp.where(flags, inside, outside)
 
     if name in rowwise.IDENTITIES or (name == "split" and params["axis"] in rows.axes):
         return operands[0]
@@ -194,7 +196,7 @@ def writes_whole_rows(made: Made, axes: tuple[int, ...]) -> Access | None:
     return access if access and access.spans_rows_of(axes) else None
 
 
-def _overwritten(made: Made, rows: Selection) -> Generator:
+def _overwritten(made: Made, rows: Selection) -> recursion.Recursive:
     """Rows of `array.at[some].set(...)` or of `.add(...)`."""
     if not (access := writes_whole_rows(made, rows.axes)):
         return None

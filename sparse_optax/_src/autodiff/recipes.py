@@ -1,12 +1,12 @@
-"""Taking a row-by-row function of tables out of a branch without computing it.
+"""Taking a row-by-row function of tables out of a body without computing it.
 
-A branch saves such arrays for the backward pass. Only its small inputs leave the
-branch, and the same equations are applied to them outside.
+A branch or a loop saves such arrays for the backward pass. Only their small inputs
+leave the body, and the same equations are applied to those where they are needed.
 """
 
 import dataclasses
-from collections.abc import Generator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +15,27 @@ from sparse_optax._src import jaxprs
 from sparse_optax._src.autodiff import placement, recursion, values
 from sparse_optax._src.autodiff.interpreter import Interpreter
 from sparse_optax._src.autodiff.rowwise import Made
-from sparse_optax._src.autodiff.values import Table, Uniform
+from sparse_optax._src.autodiff.values import Computed, Table, Uniform
 from sparse_optax._src.jax_internals import Aval
 
 
-@dataclasses.dataclass(frozen=True)
-class _Input:
+class _Input(NamedTuple):
     """The next of the arrays that leave. If `spread`, it is all one element."""
 
     aval: Aval
     spread: Aval | None = None
+
+
+class _Known(NamedTuple):
+    """The next of the values that exist outside the body."""
+
+
+class _Restack(NamedTuple):
+    """A `Stacked`, with the positions of the steps that give its parts."""
+
+    like: "Stacked"
+    inputs: list[int]
+    known: list[int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,47 +43,56 @@ class Recipe:
     """How to compute an array.
 
     Attributes:
-        steps: Each is a value from outside the branch, an `_Input`, or a `Made`
-            whose operands are the positions of earlier steps.
+        steps: Each is one of the above, or a `Made` whose operands are the positions
+            of earlier steps.
+        known: The values for the `_Known` steps.
     """
 
     steps: list[Any]
+    known: list[Any]
 
     @classmethod
     def of(cls, value: Any, outside: Sequence[Any]) -> tuple["Recipe", list[Any]]:
-        """The recipe for `value`, and the arrays that it needs from the branch."""
-        steps: list[Any] = []
-        positions: dict[int, int] = {}
-        inputs, known = [], {id(x) for x in outside}
+        """The recipe for `value`, and the arrays that it needs from the body."""
+        recipe, inputs, positions = cls([], []), list[Any](), dict[int, int]()
+        is_outside = {id(x) for x in outside}
         sources = {id(x.source) for x in outside if isinstance(x, Table)}
 
-        def add(value: Any) -> Generator:
+        def add_all(parts: Sequence[Any]) -> recursion.Recursive:
+            found = []
+            for part in parts:
+                found.append((yield (part,)))
+            return found
+
+        def add(value: Any) -> recursion.Recursive:
             if id(value) in positions:
                 return positions[id(value)]
             made = getattr(value, "made", None)
-            is_known = isinstance(value, Uniform) and value.constant is not None
-            if is_known:
-                step = values.filled(value.aval, value.constant)
-            elif id(value) in known or id(getattr(value, "source", None)) in sources:
-                step = value
+            step: Any
+            if isinstance(value, Uniform) and value.constant is not None:
+                recipe.known.append(values.filled(value.aval, value.constant))
+                step = _Known()
+            elif (
+                id(value) in is_outside or id(getattr(value, "source", None)) in sources
+            ):
+                recipe.known.append(value)
+                step = _Known()
+            elif isinstance(value, Stacked):
+                own = yield from add_all(value.inputs)
+                step = _Restack(value, own, (yield from add_all(value.recipe.known)))
             elif made and made.name in jaxprs.CUSTOM_DERIVATIVES:
                 return (yield (made.operands[0],))
             elif made and not made.eqn.effects:
-                operands = []
-                for operand in made.operands:
-                    operands.append((yield (operand,)))
-                step = made._replace(operands=operands)
+                step = made._replace(operands=(yield from add_all(made.operands)))
             else:
-                is_uniform = isinstance(value, Uniform)
-                inputs.append(value.scalar if is_uniform else values.dense(value))
-                step = _Input(
-                    jax.typeof(inputs[-1]), value.aval if is_uniform else None
-                )
-            steps.append(step)
-            return positions.setdefault(id(value), len(steps) - 1)
+                spread = value.aval if isinstance(value, Uniform) else None
+                inputs.append(value.scalar if spread else values.dense(value))
+                step = _Input(jax.typeof(inputs[-1]), spread)
+            recipe.steps.append(step)
+            return positions.setdefault(id(value), len(recipe.steps) - 1)
 
         recursion.run(add, value)
-        return cls(steps), inputs
+        return recipe, inputs
 
     def zeros(self) -> list[jax.Array]:
         """Inputs from another branch, after which the result is never read."""
@@ -80,12 +100,39 @@ class Recipe:
         return [placement.like(jnp.zeros(x.shape, x.dtype), x) for x in avals]
 
     def follow(self, interp: Interpreter, inputs: Sequence[jax.Array]) -> Any:
-        given, done = iter(inputs), []
+        given, known, done = iter(inputs), iter(self.known), list[Any]()
+        at = lambda positions: [done[position] for position in positions]
         for step in self.steps:
-            if isinstance(step, _Input):
-                step = Uniform(step.spread, next(given)) if step.spread else next(given)
-            elif isinstance(step, Made):
-                operands = (done[position] for position in step.operands)
-                step = interp.run_densely(step.eqn, *operands)[step.result]
-            done.append(step)
+            match step:
+                case _Input(spread=spread):
+                    done.append(Uniform(spread, next(given)) if spread else next(given))
+                case _Known():
+                    done.append(next(known))
+                case _Restack(like):
+                    recipe = Recipe(like.recipe.steps, at(step.known))
+                    done.append(_restacked(interp, like, recipe, at(step.inputs)))
+                case Made(eqn, operands, result):
+                    done.append(interp.run_densely(eqn, *at(operands))[result])
         return done[-1]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Stacked(Computed):
+    """What a `scan` stacks, where `recipe` gives each part from a slice of `inputs`."""
+
+    recipe: Recipe
+    inputs: list[jax.Array]
+
+
+def _restacked(
+    interp: Interpreter, like: Stacked, recipe: Recipe, inputs: list
+) -> Stacked:
+    part = lambda inputs: values.dense(recipe.follow(interp, inputs))
+    arrays = list(map(values.dense, inputs))
+    array = jax.vmap(part, axis_size=like.array.shape[0])(arrays)
+    return Stacked(array, like.origin, recipe=recipe, inputs=arrays)
+
+
+def has_recipe(value: Any) -> bool:
+    is_made = isinstance(value, Stacked) or getattr(value, "made", None) is not None
+    return is_made and value.leak is None

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Generator
 from typing import Any
 
+Recursive = Generator[tuple, Any, Any]
 
-def run(function: Callable[..., Generator], *arguments: Any) -> Any:
+
+def run(function: Callable[..., Recursive], *arguments: Any) -> Any:
     """Calls a generator that yields the arguments of each call to itself."""
     calls, result = [function(*arguments)], None
     while calls:

@@ -8,7 +8,7 @@ way of a dense layer.
 import dataclasses
 import enum
 import math
-from collections.abc import Container, Generator, Iterator
+from collections.abc import Container, Iterator, Sequence
 
 from sparse_optax._src.autodiff import accesses, one_hot, recursion, rowwise, selection
 from sparse_optax._src.autodiff.accesses import Access
@@ -58,7 +58,7 @@ class Survey:
         trained: The positions of those that get a gradient from one.
     """
 
-    def __init__(self, graph: Graph, tables: Container[int]) -> None:
+    def __init__(self, graph: Graph, tables: Container) -> None:
         self.lookups: set[tuple[Shape, int]] = set()
         self.others: set[tuple[Shape, int]] = set()
         self.lengths: set[int] = set()
@@ -81,7 +81,7 @@ class Survey:
         is_input = node.position is not None and node.position in self._tables
         return is_input and selection.may_number_rows(node.shape, axis)
 
-    def _meets(self, node: Node, axis: int) -> Generator:
+    def _meets(self, node: Node, axis: int) -> recursion.Recursive:
         if (node, axis) not in self._met:
             sources, met = _steps_back(node, axis)
             for source in sources:
@@ -181,7 +181,7 @@ def _steps_back(node: Node, axis: int) -> tuple[list[tuple[Node, int]], _Met]:
     return [(x, axis) for x in operands if is_like(x)], _Met.MIXING
 
 
-def _contracted_like(eqn: Eqn, size: int, operands: list, axes: list) -> list:
+def _contracted_like(eqn: Eqn, size: int, operands: Sequence, axes: list) -> list:
     """The rows that a product with a square matrix, as of a graph, mixes."""
     contracted = eqn.params["dimension_numbers"][0]
     return [

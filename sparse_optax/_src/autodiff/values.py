@@ -215,6 +215,10 @@ class Sparse(Symbolic):
         return derived([self], self.aval, ids, values, unique=self.known.unique)
 
 
+def is_sparse(value: Any) -> bool:
+    return isinstance(value, Sparse) or is_zero(value)
+
+
 def no_rows(aval: Aval, axes: tuple[int, ...] = (0,)) -> Sparse:
     """Zeros, as a list of no entries."""
     ids = placement.sharded(jnp.zeros(0, jnp.int32), aval)

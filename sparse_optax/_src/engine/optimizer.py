@@ -51,8 +51,8 @@ class Slot:
             raise ValueError(
                 f"{leaf.where}: a gradient that stands for shape {leaf.grad.shape} "
                 f"needs state `{name}` of shape {expected}, but it has shape "
-                f"{jnp.shape(array)}. Check num_rows, row_axes and the width of the values "
-                "against the table that `init` was given."
+                f"{jnp.shape(array)}. Check num_rows, row_axes and the width of the "
+                "values against the table that `init` was given."
             )
 
 

@@ -38,8 +38,8 @@ def fitted(leaf: Leaf, row_axes: int) -> Leaf:
         return leaf
     if row_axes < own:
         warning.warn_dense(
-            f"{leaf.where} is a stack of shape {leaf.grad.shape} that is looked up over "
-            f"{own} axes, but row_axes is {row_axes}. So each of its "
+            f"{leaf.where} is a stack of shape {leaf.grad.shape} that is looked up "
+            f"over {own} axes, but row_axes is {row_axes}. So each of its "
             f"{leaf.grad.shape[:row_axes]} tables counts as one row, and each step "
             f"costs them whole. Pass row_axes={own} for this leaf."
         )

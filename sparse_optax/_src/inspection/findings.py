@@ -101,7 +101,7 @@ def _arguments(step: Step, lowered: Any, compiled: Any) -> Iterator[_Argument]:
 def _tables(step: Step, arguments: Sequence[_Argument]) -> list[_Argument]:
     """The arguments that are tables, or state with their rows."""
     floats = [x for x in arguments if jnp.issubdtype(x.node.aval.dtype, jnp.inexact)]
-    survey = Survey(step.graph, {x.node.position for x in floats})
+    survey = Survey(step.graph, [x.node.position for x in floats])
     returned = {node.shape for node in step.graph.outputs}
     is_product = lambda node: node.made.name in ("dot_general", "conv_general_dilated")
     multiplied = {
@@ -168,9 +168,10 @@ def _own_fault(
         )
     if late := step.late_reader(table.uses):
         return "copied", (
-            f"its old value is still needed, at {_at(late)}, when its rows are written. "
-            "Return what you read there from the loss, with `has_aux`, or read the new "
-            "table, or put sparse_optax.sparsify on a step that uses jax.grad."
+            f"its old value is still needed, at {_at(late)}, when its rows are "
+            "written. Return what you read there from the loss, with `has_aux`, or "
+            "read the new table, or put sparse_optax.sparsify on a step that uses "
+            "jax.grad."
         )
     return None
 
@@ -201,8 +202,8 @@ def _why_dense(
         use if is_in_loss(use) else step.first(x for x in near if x.is_backward)
     ):
         return (
-            f"the loss uses all of it, or mixes its rows, at {_at(other)}. Use only the "
-            "looked-up rows there."
+            f"the loss uses all of it, or mixes its rows, at {_at(other)}. Use only "
+            "the looked-up rows there."
         )
     is_sum = lambda x: (
         x.made.name not in rowwise.ELEMENTWISE and x.made.name != "broadcast_in_dim"
@@ -219,9 +220,9 @@ def _why_dense(
         )
     own = [x.opcode for x in seen if x.origin.endswith(use.made.name)]
     return (
-        f"`{own[0] if own else use.made.name}` at {_at(use)} goes over all of it. Work on "
-        "the looked-up rows instead. For a stock optax stage, use sparse_optax.chain "
-        "or sparse_optax.lazy."
+        f"`{own[0] if own else use.made.name}` at {_at(use)} goes over all of it. Work "
+        "on the looked-up rows instead. For a stock optax stage, use "
+        "sparse_optax.chain or sparse_optax.lazy."
     )
 
 
@@ -250,8 +251,9 @@ def _fault_in_program(table: _Argument, seen: list[hlo.Instruction]) -> tuple[st
         )
     if instruction.opcode == "copy":
         return "copied", (
-            f"{what} copies it, or another array of its shape, whose old value is still "
-            "needed. Skip steps with sparse_optax.apply_if_finite rather than `cond`."
+            f"{what} copies it, or another array of its shape, whose old value is "
+            "still needed. Skip steps with sparse_optax.apply_if_finite rather than "
+            "`cond`."
         )
     return "dense", (
         f"{what} writes an array of its size. Do not return or build a dense gradient; "

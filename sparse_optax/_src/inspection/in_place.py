@@ -1,5 +1,6 @@
 """`explain` and `assert_in_place`: whether a step costs what its batch touches."""
 
+from collections.abc import Callable
 from typing import Any
 
 from sparse_optax._src.inspection.findings import Finding, findings
@@ -47,20 +48,15 @@ def explain(jitted_fn: Any, *args: Any, **kwargs: Any) -> str:
         >>> print(so.explain(jax.jit(step), *args))
         args[0]  float32[1000,8]  32 kB  copied: it is not donated...
     """
-    lines = [
-        (
-            x.name,
-            f"{x.aval.dtype}[{','.join(map(str, x.aval.shape))}]",
-            _size(x.aval),
-            x,
-        )
-        for x in _checked_findings("explain", jitted_fn, args, kwargs)
-    ]
-    name, shape, size = (max((len(x[i]) for x in lines), default=0) for i in range(3))  # type: ignore[arg-type]
-    report = "\n".join(
-        f"{a:{name}}  {b:{shape}}  {c:>{size}}  {x.kind}{': ' if x.cause else ''}{x.cause}"
-        for a, b, c, x in lines
+    found = _checked_findings("explain", jitted_fn, args, kwargs)
+    types = [f"{x.aval.dtype}[{','.join(map(str, x.aval.shape))}]" for x in found]
+    columns = (
+        _aligned(str.ljust, [x.name for x in found]),
+        _aligned(str.ljust, types),
+        _aligned(str.rjust, [_size(x.aval) for x in found]),
+        [f"{x.kind}: {x.cause}" if x.cause else x.kind for x in found],
     )
+    report = "\n".join(map("  ".join, zip(*columns, strict=True)))
     return _Report(report or f"explain {_NO_TABLE}")
 
 
@@ -98,8 +94,8 @@ def _checked_findings(
 ) -> list[Finding]:
     if not hasattr(jitted_fn, "trace"):
         raise TypeError(
-            f"{caller} needs the result of jax.jit, but got {jitted_fn!r}. Make jax.jit "
-            "the outermost decorator."
+            f"{caller} needs the result of jax.jit, but got {jitted_fn!r}. Make "
+            "jax.jit the outermost decorator."
         )
     return findings(jitted_fn, args, kwargs)
 
@@ -108,3 +104,7 @@ def _size(aval: Any) -> str:
     count = aval.size * aval.dtype.itemsize
     power = min((len(str(count)) - 1) // 3, 4)
     return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def _aligned(justify: Callable, cells: list[str]) -> list[str]:
+    return [justify(cell, max(map(len, cells))) for cell in cells]

@@ -127,7 +127,7 @@ def _access(table: Node, reader: Node) -> tuple[tuple[int, ...], int, bool] | No
     if reader.made.name in ("optimization_barrier", dispatch.NAME):
         if not (traced := dispatch.traced(eqn)):
             return (), 0, False  # such as making state that is sharded alike
-        if not any(operands[i] is table for i in traced.operands.stored):
+        if not any(operands[int(i)] is table for i in traced.operands.stored):
             return None
         writes = result in traced.written and operands[traced.written[result]] is table
         return (

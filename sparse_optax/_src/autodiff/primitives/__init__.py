@@ -7,6 +7,7 @@ from sparse_optax._src.autodiff.primitives import (
     conversions,
     indexing,
     linear,
+    loops,
     reductions,
     spmd,
     writes,
@@ -20,7 +21,8 @@ _MODULES = (
     reductions,
     spmd,
     writes,
-    linear,
+    loops,
+    linear,  # last, as the others know quicker ways
 )
 EVALUATORS: dict[str, list[Evaluator]] = {
     name: [module.EVALUATORS[name] for module in _MODULES if name in module.EVALUATORS]

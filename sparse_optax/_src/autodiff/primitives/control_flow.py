@@ -1,4 +1,4 @@
-"""Calls, branches and loops, whose bodies the interpreter runs in turn."""
+"""Calls and branches, whose bodies the interpreter runs in turn."""
 
 import collections
 import dataclasses
@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from sparse_optax._src import dtypes, jax_internals, jaxprs
 from sparse_optax._src.autodiff import (
@@ -16,14 +15,12 @@ from sparse_optax._src.autodiff import (
     forms,
     moving,
     recipes,
-    uses,
     values,
 )
 from sparse_optax._src.autodiff.boundaries import Exit
-from sparse_optax._src.autodiff.forms import Form, Parts
+from sparse_optax._src.autodiff.forms import Form
 from sparse_optax._src.autodiff.interpreter import Interpreter
 from sparse_optax._src.autodiff.rowwise import Made
-from sparse_optax._src.autodiff.selection import Selection
 from sparse_optax._src.autodiff.values import (
     Bags,
     Computed,
@@ -32,8 +29,7 @@ from sparse_optax._src.autodiff.values import (
     Sparse,
     Table,
 )
-from sparse_optax._src.ids import MAX_ROWS
-from sparse_optax._src.jax_internals import Aval, Eqn, Jaxpr
+from sparse_optax._src.jax_internals import Eqn, Jaxpr
 from sparse_optax._src.rows import shards
 
 
@@ -109,10 +105,6 @@ def _custom_derivative(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
     return list(map(joined, itertools.count(), wholes, results))
 
 
-def _is_sparse(value: Any) -> bool:
-    return isinstance(value, Sparse) or values.is_zero(value)
-
-
 def _as_sparse(value: Any, exit: Exit) -> Sparse:
     return value if isinstance(value, Sparse) else values.no_rows(exit.aval)
 
@@ -128,7 +120,7 @@ def _common_result(exit: Exit, results: Sequence[Any], operands: Sequence[Any]) 
     may_be_sparse = exit.interp.may_be_sparse(exit.aval)
     if may_be_sparse and all(map(values.is_zero, results)):
         return values.filled(exit.aval, 0)
-    if may_be_sparse and all(map(_is_sparse, results)):
+    if may_be_sparse and all(map(values.is_sparse, results)):
         found = (forms.form_of(_as_sparse(x, exit), exit.aval) for x in results)
         form = functools.reduce(forms.covering, found)
         return None if form.count is None else form
@@ -139,7 +131,7 @@ def _common_result(exit: Exit, results: Sequence[Any], operands: Sequence[Any]) 
     )
     if is_passed_on and all(x is first for x in others):
         return first
-    if getattr(first, "made", None) and not others:
+    if recipes.has_recipe(first) and not others:
         return recipes.Recipe.of(first, operands)[0]
     return None
 
@@ -182,178 +174,9 @@ def _cond(interp: Interpreter, eqn: Eqn, index: Any, *operands: Any) -> Any:
     return list(map(receive, exits, kinds, jax.lax.switch(values.dense(index), runs)))
 
 
-def _carry_in(initial: Any, array: Any) -> Any:
-    """What a loop's body may assume of a carry that started as `initial`."""
-    return Table(array, initial.name) if isinstance(initial, Table) else array
-
-
-def _scan(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | None:
-    """Turns each carry that only sums up rows into a stack of those rows."""
-    if not interp.has_work_in(eqn):
-        return None
-    num_consts, num_carries = jaxprs.scan_arity(eqn)
-    initial = operands[num_consts : num_consts + num_carries]
-    sums = {
-        i
-        for i, start in enumerate(initial)
-        if interp.may_be_sparse(eqn.outvars[i].aval)
-        and _is_sparse(start)
-        and uses.carry_only_sums(eqn, i)
-    }
-
-    def survey() -> None:
-        _run_scan(interp, eqn, operands, sums)
-
-    if sums:
-        jax.eval_shape(survey)
-    return _run_scan(interp, eqn, operands, sums)
-
-
-def _run_scan(
-    interp: Interpreter, eqn: Eqn, operands: Sequence[Any], sums: set[int]
-) -> list[Any]:
-    """Runs `eqn` with the carries in `sums` stacked.
-
-    Those whose terms turn out to be dense are removed from `sums`. The results
-    are then wrong, and the caller must run it again.
-    """
-    num_consts, num_carries = jaxprs.scan_arity(eqn)
-    consts, rest = operands[:num_consts], operands[num_consts:]
-    initial, exits = rest[:num_carries], boundaries.exits(interp, eqn)
-    stacked = frozenset(sums)
-    carried = [i for i in range(num_carries) if i not in stacked]
-
-    xs, length = rest[num_carries:], eqn.params["length"]
-    # A stack of tables stays whole, and the body looks up its own part.
-    stacks = {
-        i: var.aval
-        for i, var in enumerate(eqn.invars[num_consts + num_carries :])
-        if isinstance(xs[i], Table | Computed | Sparse)
-        and not getattr(xs[i], "leak", None)
-        and not interp.survey.lengths.isdisjoint(var.aval.shape[1:])
-    }
-
-    def body(carry: dict[int, Any], given: tuple[Any, dict]) -> tuple[dict, Any]:
-        step, slices = given[0], dict(given[1])
-        for i, aval in stacks.items():
-            jaxpr = jax.make_jaxpr(_part_of_stack)(aval, step)
-            (slices[i],) = interp.run(jaxpr, xs[i], step)
-        inputs = [
-            _carry_in(start, carry[i])
-            if i in carry
-            else values.filled(exits[i].aval, 0)
-            for i, start in enumerate(initial)
-        ]
-        results = interp.run(
-            eqn.params["jaxpr"], *consts, *inputs, *(slices[i] for i in range(len(xs)))
-        )
-        terms = {}
-        for i in stacked:
-            if isinstance(rows := results[i], Sparse):
-                exits[i].send_rows(rows)
-                terms[i] = Parts(rows.values, rows.ids, rows.known.pooled), rows.stamp
-            elif not values.is_zero(rows):
-                sums.discard(i)
-        carry = {i: exits[i].send_array(results[i]) for i in carried}
-        ys = list(map(send, exits[num_carries:], results[num_carries:]))
-        return carry, (terms, ys)
-
-    def send(exit: Exit, value: Any) -> Parts:
-        is_part = isinstance(value, Sparse) and value.stamp is None
-        if not (is_part and interp.may_be_sparse(exit.aval) and _fits_ids(exit.aval)):
-            return Parts(exit.send_array(value))
-        exit.send_rows(value)
-        return Parts(value.values, value.ids)
-
-    def receive(exit: Exit, parts: Parts) -> Any:
-        if parts.ids is None:
-            return exit.receive_array(parts.values)
-        rows = exit.receive_rows(
-            jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), parts)
-        )
-        axes = tuple(1 + axis for axis in rows.axes)
-        own = Selection(exit.aval.shape, axes, rows.ids).indices()
-        steps = jax.lax.broadcasted_iota(jnp.int32, parts.ids.shape, 0).ravel()
-        listed = Selection.at(exit.aval.shape, {0: steps} | own)
-        return dataclasses.replace(rows, ids=listed.ids, axes=listed.axes)
-
-    sliced = [i for i in range(len(xs)) if i not in stacks]
-    arrays = boundaries.arrays(interp, eqn, [xs[i] for i in sliced])
-
-    carry, (terms, ys) = jax.lax.scan(
-        body,
-        {i: exits[i].send_array(initial[i]) for i in carried},
-        (
-            jnp.arange(length) if stacks else None,
-            dict(zip(sliced, arrays, strict=True)),
-        ),
-        **{name: eqn.params[name] for name in ("length", "reverse", "unroll")},
-    )
-
-    def final(i: int) -> Any:
-        if i in carry:
-            return exits[i].receive_array(carry[i])
-        if i not in terms:
-            return initial[i]
-        stacked, stamps = terms[i]
-        parts = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), stacked)._replace(
-            stamp=None if stamps is None else stamps.max(initial=0)
-        )
-        rows = exits[i].receive_rows(
-            parts._replace(pooled=None) if parts.ids.size == 0 else parts
-        )
-        if values.is_zero(initial[i]):
-            return rows
-        total = values.sum_of(rows.aval, initial[i], rows)
-        if total is None:
-            leak = interp.new_leak(rows, interp.blamed(eqn))
-            return interp.computed(
-                initial[i].dense() + rows.dense(), rows.aval, eqn, leak
-            )
-        return total
-
-    return [*map(final, range(num_carries)), *map(receive, exits[num_carries:], ys)]
-
-
-def _part_of_stack(stack: jax.Array, step: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_index_in_dim(stack, step, keepdims=False)
-
-
-def _fits_ids(aval: Aval) -> bool:
-    return (
-        isinstance(aval.size, int) and aval.size // max(aval.shape[-1], 1) <= MAX_ROWS
-    )
-
-
-def _while(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | None:
-    if not interp.has_work_in(eqn):
-        return None
-    params, exits = eqn.params, boundaries.exits(interp, eqn)
-    if params["cond_jaxpr"].out_avals[0].ndim:  # batched, which `while_loop` refuses
-        return None
-    split = params["cond_nconsts"]
-    start = split + params["body_nconsts"]
-
-    def run(jaxpr: Jaxpr, consts: Sequence[Any], carry: list[Any]) -> list[Any]:
-        return interp.run(jaxpr, *consts, *map(_carry_in, operands[start:], carry))
-
-    def goes_on(carry: list[Any]) -> Any:
-        return values.dense(run(params["cond_jaxpr"], operands[:split], carry)[0])
-
-    def body(carry: list[Any]) -> list[Any]:
-        results = run(params["body_jaxpr"], operands[split:start], carry)
-        return list(map(Exit.send_array, exits, results))
-
-    initial = list(map(Exit.send_array, exits, operands[start:]))
-    final = jax.lax.while_loop(goes_on, body, initial)
-    return list(map(Exit.receive_array, exits, final))
-
-
 EVALUATORS = {
     **dict.fromkeys(jaxprs.CALLS, _call),
     **dict.fromkeys(jaxprs.CHECKPOINTS, _checkpoint),
     **dict.fromkeys(jaxprs.CUSTOM_DERIVATIVES, _custom_derivative),
     "cond": _cond,
-    "scan": _scan,
-    "while": _while,
 }

@@ -122,7 +122,8 @@ def _convert(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
             return None
         case Computed():
             (array,) = jax_internals.bind(eqn, operand.array)
-            return dataclasses.replace(operand, array=array, made=Made(eqn, [operand]))
+            made = Made(eqn, [operand])
+            return Computed(array, operand.origin, operand.leak, made=made)
         case Bags() | Repeated():
             return dataclasses.replace(
                 operand, array=jax_internals.bind(eqn, operand.array)[0]

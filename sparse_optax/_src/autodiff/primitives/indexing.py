@@ -180,7 +180,9 @@ def _read(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
     if axis < 0:  # it may be one table of a stack, and be looked up in turn
         return interp.computed(rows, result, eqn, operands=operands)
     is_in_order = access.order == sorted(access.order) and listed.ids.size != 0
-    if not (is_plain and is_in_order) or array.casts or array.version.is_transient:
+    if not (isinstance(array, Table) and is_plain and is_in_order):
+        return rows
+    if array.casts or array.version.is_transient:
         return rows
 
     def pool() -> jax.Array:

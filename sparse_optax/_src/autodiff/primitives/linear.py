@@ -32,6 +32,7 @@ _LINEAR_IN = {
 }
 # These are linear in either operand.
 _PRODUCTS = ("dot_general", "mul")
+_SUMS = ("dot_general", "reduce_sum")
 
 
 def _is_zero(value: Any) -> bool:
@@ -79,7 +80,10 @@ def _linear(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
         elif (total := values.sum_of(aval, *terms)) is None:
             return None
         else:
-            results.append(total if interp.may_be_sparse(aval) else total.dense())
+            # Such as the gradient of a few extra rows, which needs no list.
+            is_small = not total.selection.is_short or eqn.primitive.name in _SUMS
+            is_kept = interp.may_be_sparse(aval) or not is_small
+            results.append(total if is_kept else total.dense())
     if eqn.primitive.name in (*_PRODUCTS, "div", "select_n") and any(
         isinstance(x, Table | Computed | WideSum) for x in operands
     ):
@@ -116,7 +120,7 @@ def _term(made: Made, position: int, rows: Sparse) -> Any:
     own = own.with_unit_axes() if made.name in rowwise.SHIFTING else own
     entries = rows.values.reshape(own.values_shape).astype(rows.aval.dtype)
     axes = _result_axes(made, position, own)
-    if made.name in ("dot_general", "reduce_sum") and len(axes) < len(own.axes):
+    if made.name in _SUMS and len(axes) < len(own.axes):
         new, entries = _summed(made, position, own, entries, axes)
         if new is None:
             return placement.like(entries.astype(aval.dtype), aval)
@@ -125,9 +129,9 @@ def _term(made: Made, position: int, rows: Sparse) -> Any:
     else:
         operands = list(made.operands)
         operands[position] = moving.Given(entries)
-        entries = moving.compute(made._replace(operands=operands), new)
-        if entries is None:
+        if (computed := moving.compute(made._replace(operands=operands), new)) is None:
             return None
+        entries = computed
     if math.prod(aval.shape[: new.axes[-1] + 1]) > jnp.iinfo(jnp.int32).max:
         return None
     is_unique = rows.known.unique and new.ids is rows.ids

@@ -46,7 +46,8 @@ def _extreme(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
     axes, result = tuple(eqn.params["axes"]), eqn.outvars[0].aval
     if not isinstance(operand, Sparse | Patched):
         return None
-    if not set(getattr(operand, "patches", operand).axes) <= set(axes):
+    rows = operand if isinstance(operand, Sparse) else operand.patches
+    if not set(rows.axes) <= set(axes):
         return None
     if isinstance(operand, Sparse):
         operand = Patched(operand.coalesced(), np.zeros((), result.dtype), eqn)
