@@ -65,8 +65,9 @@ def unravel(ids: jax.Array, row_dims: Sequence[int]) -> tuple[jax.Array, ...]:
 
 def ravel(indices: Sequence[Any], row_dims: Sequence[int]) -> jax.Array:
     """The inverse of `unravel`. An index outside its axis gives padding."""
-    ids, inside = 0, True
-    for index, size in zip(indices, row_dims, strict=True):
+    ids = indices[0]
+    inside = (ids >= 0) & (ids < row_dims[0])
+    for index, size in zip(indices[1:], row_dims[1:], strict=True):
         ids, inside = ids * size + index, inside & (index >= 0) & (index < size)
     return jnp.where(inside, ids, -1)
 

@@ -8,6 +8,8 @@ from sparse_optax._src.jax_internals import Eqn, Jaxpr
 
 CALLS = ("jit", "closed_call", "core_call", "eval_jaxpr")
 CHECKPOINTS = ("checkpoint", "remat2")
+# The prefix of our marker primitives, which only the interpreter can run.
+MARKER_PREFIX = "sparsify_"
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 
 

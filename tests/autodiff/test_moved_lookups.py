@@ -73,6 +73,13 @@ FORMS = {
     "permuted": lambda t, w, i: jnp.tile(t[:, np.array([2, 0])], (1, 2))[i],
     "per_row": lambda t, w, i: jax.vmap(lambda row: jnp.outer(row, row) @ w)(t)[i],
     "restacked": lambda t, w, i: jnp.stack([t, t * t])[i % 2, i],
+    "stacked_across": lambda t, w, i: jnp.stack([t, t * t])[:, i],
+    "cross": lambda t, w, i: jnp.cross(t[:, :3], W[:3, 0])[i],
+    "tiled": lambda t, w, i: jnp.tile(t, (2, 1))[i - 3],
+    "per_example": lambda t, w, i: jax.vmap(lambda a, j: (t * a)[j])(w.T, i),
+    "vmapped_cond": lambda t, w, i: jax.vmap(
+        lambda j: lax.cond(j > 2, lambda: 2 * t[j], lambda: t[j])
+    )(i[0]),
     "custom_jvp": lambda t, w, i: rounded_straight_through(t)[i],
     "custom_vjp": lambda t, w, i: with_own_backward(t)[i],
     "fill": lambda t, w, i: jnp.exp(t).at[i * 10**6].get(mode="fill", fill_value=2),
@@ -86,6 +93,12 @@ FORMS = {
     "inside_cond": lambda t, w, i: lax.cond(
         i[0, 0] > 0, lambda: jnp.tanh(t @ w * i[0, 1])[i].sum(), lambda: t[i].sum()
     ),
+    "in_both_branches": lambda t, w, i: lax.cond(
+        i[0, 0] > 0,
+        lambda: jax.nn.one_hot(i, len(t)) @ jnp.exp(t),
+        lambda: jax.nn.one_hot(i + 1, len(t)) @ jnp.tanh(t),
+    ),
+    "chosen": lambda t, w, i: lax.cond(i[0, 0] > 0, jnp.exp, lambda t: t, t)[i],
     "remat": lambda t, w, i: jax.checkpoint(lambda u: jnp.tanh(u)[i])(jnp.exp(t)),
     "one_hot": lambda t, w, i: jax.nn.one_hot(i, len(t)) @ t,
     "one_hot_last": lambda t, w, i: jnp.einsum(
@@ -146,6 +159,9 @@ STACKS = {
     ),
     "scan": lambda t, w, i: scanned(lambda x: x[0][x[1]], (t, i)),
     "scan_of_work": lambda t, w, i: scanned(lambda x: jnp.tanh(x[0])[x[1]], (t, i)),
+    "vmap_one_hot": lambda t, w, i: jax.vmap(
+        lambda x, j: jax.nn.one_hot(j, len(x)) @ x
+    )(t, i),
     "part": lambda t, w, i: jnp.exp(t)[i % 2, i, 1:],
 }
 
@@ -153,6 +169,24 @@ STACKS = {
 @pytest.mark.parametrize("name", STACKS)
 def test_a_stack_of_tables(name):
     check(STACKS[name], (2, 22, 4), (2, 100_000, 4), row_axes=2)
+
+
+def test_a_few_of_many_scores():
+    check(lambda t, w, i: (w.T @ t.T)[:, i], (1024, 4), (100_000, 4))
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda t: t * jax.random.bernoulli(jax.random.key(0), 0.5, (len(t), 1)),
+        lambda t: t + jax.random.normal(jax.random.key(0), t.shape),
+    ],
+)
+def test_whole_work_before_a_sparse_lookup_says_so(work):
+    line = work.__code__.co_firstlineno
+    with pytest.warns(so.DenseGradientWarning, match=f"moved before .*py:{line}:"):
+        grad = checked_grad(lambda t: score(work(t)[IDS]), normal(1024, 4))
+    assert isinstance(grad, so.SparseGrad)
 
 
 def test_part_of_a_row_lists_the_row_and_a_stack_counts_in_row_major_order():
@@ -265,6 +299,15 @@ DENSE_MODELS = {
         x, y
     ),
     "one_example": lambda p, x, y: jax.nn.log_softmax(p["w"] @ x[0] + p["b"])[y[0]],
+    "classes_first": lambda p, x, y: jax.nn.log_softmax(p["w"] @ x.T, 0)[
+        y, np.arange(6)
+    ],
+    "one_hot_label": lambda p, x, y: (
+        jax.nn.one_hot(y[0], len(p["b"])) @ (p["w"] @ x[0] + p["b"])
+    ),
+    "ensemble": lambda p, x, y: jax.vmap(lambda w: jnp.tanh(x * w) @ w[:, None])(
+        p["w"][:3]
+    )[y[:2]],
     "first_output": lambda p, x, y: (p["w"] @ x[0] + p["b"])[0],
     "some_features": lambda p, x, y: (x @ p["w"].T + p["b"])[:, np.array([2, 0])],
     "some_examples": lambda p, x, y: jnp.tanh(x @ p["w"].T + p["b"])[y[:2]],

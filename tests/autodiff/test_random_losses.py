@@ -24,7 +24,7 @@ TABLES = {
 }
 
 # After a matrix product, these are what a dense model does with its outputs.
-SINGLE_LOOKUPS = [lambda t, i: t[i[0]], lambda t, i: t[2]]
+SINGLE_LOOKUPS = [lambda t, i: t[i[0] % len(t)], lambda t, i: t[2]]
 LOOKUPS = [
     *SINGLE_LOOKUPS,
     lambda t, i: t[i],
@@ -61,7 +61,8 @@ ROW_BY_ROW = [
     lambda t, i: t.at[i[0]].set(1.0),
     lambda t, i: t.at[i[:2]].add(0.5),
     lambda t, i: lax.pad(t, 0.5, [(1, 0, 1)] + [(0, 0, 0)] * (t.ndim - 1)),
-    lambda t, i: lax.dynamic_slice_in_dim(t, i[2], len(t) - 1),
+    # In range: under `jit`, XLA merges two dynamic slices without clamping each.
+    lambda t, i: lax.dynamic_slice_in_dim(t, i[2] % 2, len(t) - 1),
     lambda t, i: t * jnp.arange(t.size).reshape(t.shape) / t.size,
 ]
 PRODUCTS = [lambda t, i: columns(t) @ normal(math.prod(t.shape[1:]), 3, seed=4)]

@@ -164,7 +164,7 @@ def test_stage_that_densifies_is_right_and_warns_once(tx):
     with pytest.warns(so.DenseGradientWarning) as caught:
         actual = jax.jit(so.sparsify(step_with(tx)))(*arguments)
     (warning,) = caught
-    assert "of params['table'] turns dense" in str(warning.message)
+    assert "params['table'] turns dense" in str(warning.message)
     assert "test_sparsify.py" in str(warning.message)
     assert_close(actual, jax.jit(step_with(tx))(*arguments))
 

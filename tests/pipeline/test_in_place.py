@@ -160,6 +160,17 @@ def test_a_where_over_the_tables_names_its_cure():
         so.assert_in_place(jax.jit(step, donate_argnums=(0, 1)), *ARGUMENTS)
 
 
+@pytest.mark.filterwarnings("ignore::sparse_optax.DenseGradientWarning")
+def test_noise_for_every_row():
+    def step(table, ids, key):
+        kept = jax.random.bernoulli(key, 0.5, (len(table), 1))
+        return table - so.grad(lambda t: (t * kept)[ids].sum())(table)
+
+    arguments = PARAMS["table"], jnp.arange(16), jax.random.key(0)
+    with pytest.raises(AssertionError, match=r"test_in_place.py.*as many rows"):
+        so.assert_in_place(jax.jit(step, donate_argnums=0), *arguments)
+
+
 def test_a_vmapped_ensemble():
     arguments = jax.tree.map(lambda x: jnp.stack([x] * 3), ARGUMENTS)
     so.assert_in_place(jax.jit(jax.vmap(good), donate_argnums=(0, 1)), *arguments)

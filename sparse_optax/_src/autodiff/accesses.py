@@ -152,6 +152,8 @@ class Access:
         """The row that each window lies in."""
         listed: Any = True
         axes = self.axes
+        if len(starts) == 1:
+            return Selection(self.aval.shape, axes, starts[axes[0]])
         for axis, start in starts.items():
             listed = listed if axis in axes else listed & (start >= 0)
         return Selection.at(self.aval.shape, {a: starts[a] for a in axes}, listed)

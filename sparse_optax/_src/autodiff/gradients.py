@@ -14,7 +14,7 @@ from sparse_optax._src.autodiff import placement, tracing, values
 from sparse_optax._src.autodiff.graph import Graph
 from sparse_optax._src.autodiff.interpreter import Interpreter
 from sparse_optax._src.autodiff.primitives import EVALUATORS, indexing
-from sparse_optax._src.autodiff.survey import Survey
+from sparse_optax._src.autodiff.survey import Survey, warn_of_whole_work
 from sparse_optax._src.autodiff.values import Leak, Patched, Sparse
 from sparse_optax._src.jax_internals import Aval
 
@@ -151,7 +151,7 @@ def call_with_sparse_grads(
     }
     survey = Survey(Graph(traced.jaxpr), leaf_at)
     looked_up = {leaf_at[position] for position in survey.looked_up}
-    trained = {leaf_at[position] for position in survey.trained}
+    trained = {leaf_at[position]: node for position, node in survey.trained.items()}
     wanted = {avals[i].shape for i, (_, pin) in leaves.items() if pin is not False}
     tables = {avals[i].shape for i, (_, pin) in leaves.items() if pin or i in looked_up}
     shapes = frozenset(wanted & (indexing.written_shapes(traced.jaxpr) | tables) - {()})
@@ -163,6 +163,9 @@ def call_with_sparse_grads(
         name, pin = leaves[i]
         is_frozen = pin is None and i in looked_up and values.is_zero(result)
         origin = _leak_origin(result, avals[i], interp.leaks if i in trained else None)
+        is_dense = not values.is_sparse(result)
+        if is_dense and i in trained and not survey.lengths.isdisjoint(avals[i].shape):
+            origin = origin or trained[i].blamed  # a lookup that could not be moved
         if isinstance(result, Sparse):
             result = interp.late_reads.before(result)
         return _gradient(result, avals[i], name, is_frozen or pin, origin)
@@ -173,6 +176,8 @@ def call_with_sparse_grads(
             *traced.symbolic_inputs(interp.has_table_shape, inputs),
             metrics=set(range(len(avals))) - leaves.keys(),
         )
+        if any(isinstance(results[i], Sparse) for i in trained):
+            warn_of_whole_work(survey.unmovable + survey.across_edges)
         return list(itertools.starmap(finished, enumerate(results)))
 
     if survey.lengths and not jax_internals.is_traced(traced.inputs):

@@ -16,11 +16,12 @@ import jax.numpy as jnp
 from sparse_optax._src import dtypes, jax_internals, sparse_grad
 from sparse_optax._src.autodiff import forms, placement, tracing, values
 from sparse_optax._src.autodiff.forms import Form
-from sparse_optax._src.autodiff.interpreter import MARKER_PREFIX, Evaluator, Interpreter
+from sparse_optax._src.autodiff.interpreter import Evaluator, Interpreter
 from sparse_optax._src.autodiff.values import Narrowed, Sparse
 from sparse_optax._src.entries import Entries, Known
 from sparse_optax._src.interception import Unfinished
 from sparse_optax._src.jax_internals import Aval, Eqn
+from sparse_optax._src.jaxprs import MARKER_PREFIX
 from sparse_optax._src.rows import shards
 
 _MISUSE = (

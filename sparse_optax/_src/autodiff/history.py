@@ -55,16 +55,14 @@ class History:
 
     def add(self, eqn: Eqn, table: Table, update: Sparse) -> Table:
         """`table + update`, which is the result of `eqn`."""
-        update = update.over_leading_axes()
+        given, update = update, update.over_leading_axes()
         ids, (version,) = self.before_write([table], update.ids, len(update.axes))
         if ids is not update.ids:  # the optimizer's own sum would not wait for the ids
             known = dataclasses.replace(update.known, table=None, applied=None)
             update = dataclasses.replace(update, ids=ids, known=known)
         if update.stamp is None:
-            version.update, version.is_transient = (
-                update,
-                eqn.outvars[0] in self.transient,
-            )
+            version.update = given
+            version.is_transient = eqn.outvars[0] in self.transient
             self._sums.append((eqn.outvars[0], version))
         return Table(
             table.source + update.as_sparse_grad(), table.name, version=version

@@ -20,12 +20,10 @@ from sparse_optax._src.autodiff.selection import Shape
 from sparse_optax._src.autodiff.survey import Survey
 from sparse_optax._src.autodiff.values import Computed, Leak, Patched, Sparse, Uniform
 from sparse_optax._src.jax_internals import Aval, Eqn, Jaxpr
+from sparse_optax._src.jaxprs import MARKER_PREFIX
 
 # `evaluator(interpreter, eqn, *operands)` gives what `bind` would, or None to decline.
 Evaluator = Callable[..., Any]
-
-# The prefix of our marker primitives, which only this interpreter can run.
-MARKER_PREFIX = "sparsify_"
 
 # These mix rows, so their result is not the gradient of what was looked up.
 _CONTRACTIONS = ("dot_general", "conv_general_dilated")

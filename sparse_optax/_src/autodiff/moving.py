@@ -141,7 +141,10 @@ def _through(value: Any, made: Made, rows: Selection) -> recursion.Recursive:
     if name == "iota":
         return _counters(params["dimension"], rows)
 
-    rows = rows.with_unit_axes() if name in rowwise.SHIFTING else rows
+    if name in rowwise.SHIFTING and not any(
+        isinstance(x, Given) for x in made.operands
+    ):
+        rows = rows.with_unit_axes()  # so that `t[k][ids]` reads only table `k`
     links = {a: rowwise.operand_axes(eqn, made.result, a) for a in rows.axes}
     if None in links.values():
         return (yield from _overwritten(made, rows))

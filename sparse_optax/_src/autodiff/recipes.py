@@ -16,7 +16,7 @@ from sparse_optax._src.autodiff import placement, recursion, values
 from sparse_optax._src.autodiff.interpreter import Interpreter
 from sparse_optax._src.autodiff.rowwise import Made
 from sparse_optax._src.autodiff.values import Computed, Table, Uniform
-from sparse_optax._src.jax_internals import Aval
+from sparse_optax._src.jax_internals import Aval, Eqn
 
 
 class _Input(NamedTuple):
@@ -122,6 +122,38 @@ class Stacked(Computed):
 
     recipe: Recipe
     inputs: list[jax.Array]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Chosen(Computed):
+    """The result of a `cond`, which is `cases[index]`."""
+
+    index: Any
+    cases: list[Any]
+
+
+def in_branch(value: Any, index: Any, branch: int) -> Any:
+    """What `value` is inside a branch of a `cond` on `index`."""
+    is_known = isinstance(value, Chosen) and value.index is index
+    return value.cases[branch] if is_known else value
+
+
+def chosen(interp: Interpreter, eqn: Eqn, aval: Aval, index: Any, cases: list) -> Any:
+    """The result of the `cond` in `eqn`. A case is None if nothing reads it."""
+    first, *others = (case for case in cases if case is not None)
+    if not others:
+        return first
+    cases = [first if case is None else case for case in cases]
+    select = lambda index, *xs: jax.lax.select_n(
+        jnp.broadcast_to(index, aval.shape), *xs
+    )
+    jaxpr = jax.make_jaxpr(select)(eqn.invars[0].aval, *[aval] * len(cases))
+    (result,) = interp.run(jaxpr, index, *cases)
+    if not isinstance(result, Computed):
+        return result
+    return Chosen(
+        result.array, interp.blamed(eqn), made=result.made, index=index, cases=cases
+    )
 
 
 def _restacked(

@@ -168,8 +168,10 @@ class Span(NamedTuple):
         return self._moved(index, self.in_operand, self.in_result)
 
     def _moved(self, index: jax.Array, source: tuple, target: tuple) -> jax.Array:
-        nth, between = jnp.divmod(index - source[0], source[1])
-        is_inside = (between == 0) & (nth >= 0) & (nth < self.count)
+        nth, is_on_a_row = index - source[0], True
+        if source[1] != 1:
+            nth, is_on_a_row = nth // source[1], nth % source[1] == 0
+        is_inside = (nth >= 0) & (nth < self.count) & is_on_a_row
         return jnp.where(is_inside, target[0] + nth * target[1], -1)
 
 

@@ -13,7 +13,7 @@ from sparse_optax._src.autodiff.history import History
 from sparse_optax._src.autodiff.interpreter import Interpreter
 from sparse_optax._src.autodiff.primitives import EVALUATORS, indexing
 from sparse_optax._src.autodiff.selection import Shape
-from sparse_optax._src.autodiff.survey import Survey
+from sparse_optax._src.autodiff.survey import Survey, warn_of_whole_work
 from sparse_optax._src.autodiff.tracing import Traced
 from sparse_optax._src.autodiff.values import Leak, Sparse
 from sparse_optax._src.jax_internals import Jaxpr
@@ -151,6 +151,7 @@ def _warn_of(interp: Interpreter, traced: Traced) -> None:
         is_loose = not (leak.tables or leak.is_contracted)
         if is_loose and leak.shape in first_of_shape and leak.shape not in named:
             tables.setdefault(f"a table shaped like {first_of_shape[leak.shape]}", leak)
+    warn_of_whole_work([] if tables else interp.survey.unmovable)
     for name, leak in tables.items():
         warning.warn_dense(
             f"sparsify: the gradient of {name} turns dense at "

@@ -7,14 +7,17 @@ way of a dense layer.
 
 import dataclasses
 import enum
+import functools
 import math
 from collections.abc import Container, Iterator, Sequence
 
+from sparse_optax._src import jaxprs, warning
 from sparse_optax._src.autodiff import accesses, one_hot, recursion, rowwise, selection
 from sparse_optax._src.autodiff.accesses import Access
 from sparse_optax._src.autodiff.graph import Graph, Node
 from sparse_optax._src.autodiff.selection import Shape
 from sparse_optax._src.jax_internals import Eqn
+from sparse_optax._src.jaxprs import MARKER_PREFIX
 from sparse_optax._src.rows import dispatch
 
 
@@ -25,6 +28,13 @@ class _Met(enum.Flag):
     TABLE = enum.auto()
     PRODUCT = enum.auto()
     MIXING = enum.auto()
+    ENSEMBLE = enum.auto()  # a product of its own for each of a few rows
+
+
+# Fewer rows than these may be the members of an ensemble, or the features of a layer.
+_FEWEST_WITH_OWN_LAYERS, _FEWEST_AS_COLUMNS = 16, 1024
+# Work on this many rows is worth a warning even if the gradient stays sparse.
+_MANY = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +65,10 @@ class Survey:
         others: The same for arrays that are indexed in another way.
         lengths: The numbers of rows of what is computed on the way to a lookup.
         looked_up: For each input that is a table, the most ids of one lookup.
-        trained: The positions of those that get a gradient from one.
+        trained: For those that get a gradient from one, its result.
+        unmovable: Large arrays on the way to a lookup that it cannot move before,
+            such as noise of a table's shape.
+        across_edges: Likewise, those that go through the edge of a loop or a `shard_map`.
     """
 
     def __init__(self, graph: Graph, tables: Container) -> None:
@@ -63,51 +76,79 @@ class Survey:
         self.others: set[tuple[Shape, int]] = set()
         self.lengths: set[int] = set()
         self.looked_up: dict[int, int] = {}
-        self.trained: set[int] = set()
+        self.trained: dict[int, Node] = {}
+        self.unmovable: list[Node] = []
+        self.across_edges: list[Node] = []
         self._tables = tables
-        self._met: dict[tuple[Node, int], _Met] = {}
-        self._marked: set[tuple[Node, int, bool]] = set()
-        reads = [read for node in graph.computed for read in reads_of(node)]
-        for read in sorted(reads, key=_size, reverse=True):
-            met = recursion.run(self._meets, read.node, read.axis)
-            is_lookup = _Met.TABLE in met and not any(x in met for x in read.telling)
-            (self.lookups if is_lookup else self.others).add(
-                (read.node.shape, read.axis)
-            )
-            if is_lookup:
-                self._mark(read)
+        self._met: dict[tuple, _Met] = {}
+        self._marked: set[tuple] = set()
+        reads = [(read, node) for node in graph.computed for read in reads_of(node)]
+        for read, result in sorted(reads, key=lambda x: _size(x[0]), reverse=True):
+            key = read.node.shape, read.axis
+            met = functools.partial(recursion.run, self._meets, read.node, read.axis)
+            # A parameter that is repeated for each example, as a position embedding is,
+            # counts only where there is no sign of a dense layer.
+            is_plain = met(True) == _Met.TABLE
+            telling = (*read.telling, _Met.ENSEMBLE)
+            if is_plain or (
+                _Met.TABLE in met(False) and not any(x in met(False) for x in telling)
+            ):
+                self.lookups.add(key)
+                self._mark(read, result, through_repeats=is_plain)
+            else:
+                self.others.add(key)
 
     def _is_table(self, node: Node, axis: int) -> bool:
         is_input = node.position is not None and node.position in self._tables
         return is_input and selection.may_number_rows(node.shape, axis)
 
-    def _meets(self, node: Node, axis: int) -> recursion.Recursive:
-        if (node, axis) not in self._met:
-            sources, met = _steps_back(node, axis)
+    def _meets(
+        self, node: Node, axis: int, through_repeats: bool
+    ) -> recursion.Recursive:
+        if (key := (node, axis, through_repeats)) not in self._met:
+            sources, met = _steps_back(*key)
             for source in sources:
-                met |= yield source
-            self._met[node, axis] = _Met.TABLE if self._is_table(node, axis) else met
-        return self._met[node, axis]
+                met |= yield *source, through_repeats
+            self._met[key] = _Met.TABLE if self._is_table(node, axis) else met
+        return self._met[key]
 
-    def _mark(self, read: Read) -> None:
+    def _mark(self, read: Read, result: Node, through_repeats: bool) -> None:
         ways = [(read.node, read.axis, True)]
         while ways:
-            if (way := ways.pop()) in self._marked:
+            node, axis, is_trained = way = ways.pop()
+            if (*way, through_repeats) in self._marked:
                 continue
-            self._marked.add(way)
-            node, axis, is_trained = way
+            self._marked.add((*way, through_repeats))
             if self._is_table(node, axis) and node.position is not None:
                 self.looked_up.setdefault(node.position, _size(read))
-                self.trained |= {node.position} if is_trained else set()
-            name = node.made.name if node.made else None
-            sources = _steps_back(node, axis)[0]
-            is_sliced = any(x.shape != node.shape for x in node.aliases)
-            if is_sliced or name not in (None, *rowwise.CASTS, "stop_gradient"):
+                if is_trained:
+                    self.trained.setdefault(node.position, result)
+            sources, met = _steps_back(node, axis, through_repeats)
+            is_sliced = any(len(x.shape) != len(node.shape) for x in node.aliases)
+            if is_sliced or _does_work(node):
                 self.lengths |= {x.shape[a] for x, a in [(node, axis), *sources]} - {1}
-            is_trained &= name != "stop_gradient"
+            if isinstance(node.shape[axis], int) and node.shape[axis] >= _MANY:
+                self._note_cost(node, axis, through_repeats, met)
+            is_trained &= not node.made or node.made.name != "stop_gradient"
             ways += [(*source, is_trained) for source in sources]
         if read.is_product:
             self.lengths.add(read.node.shape[read.axis])
+
+    def _note_cost(
+        self, node: Node, axis: int, through_repeats: bool, own: _Met
+    ) -> None:
+        has_table = lambda x: _Met.TABLE in self._met[x, axis, through_repeats]
+        if node.made and _Met.MIXING in own and not has_table(node):
+            is_free = node.made.name.startswith((MARKER_PREFIX, dispatch.NAME, "empty"))
+            self.unmovable += [] if is_free or node.is_backward else [node]
+        elif len(node.aliases) == 1 and len(node.aliases[0].shape) == len(node.shape):
+            self.across_edges += (
+                x for x in node.aliases if _does_work(x) and has_table(x)
+            )
+
+
+def _does_work(node: Node) -> bool:
+    return bool(node.made and node.made.name not in (*rowwise.CASTS, "stop_gradient"))
 
 
 def _size(read: Read) -> int:
@@ -124,13 +165,16 @@ def reads_of(node: Node) -> Iterator[Read]:
         yield Read(operands[traced.operands.table], traced.row_axes - 1, count)
     elif node.made.name == "dot_general":
         contracted, batch = eqn.params["dimension_numbers"]
-        for i in (0, 1) if len(contracted[0]) == 1 and not batch[0] else ():
+        for i in (0, 1) if len(contracted[0]) == 1 else ():
             hot, axis = operands[i], contracted[i][0]
             if one_hot.find(hot, len(hot.shape), axis):
                 count = math.prod(selection.without(hot.shape, [axis]))
-                yield Read(
-                    operands[1 - i], contracted[1 - i][0], count, is_product=True
+                # One element for each example may be the logit of its label.
+                is_pick = (
+                    len(operands[1 - i].shape) == len(hot.shape) == len(batch[0]) + 1
                 )
+                telling = (_Met.PRODUCT, _Met.MIXING) if is_pick else ()
+                yield Read(operands[1 - i], contracted[1 - i][0], count, telling, True)
     elif (
         node.made.name in accesses.READS and (access := Access.of(eqn)) and access.axes
     ):
@@ -139,15 +183,24 @@ def reads_of(node: Node) -> Iterator[Read]:
 
 def _telling(access: Access) -> tuple[_Met, ...]:
     """Dense models also take fixed rows, columns and single elements of activations."""
-    ndim, is_single = access.aval.ndim, not access.batch_shape
-    is_column = access.axes[-1] == ndim - 1 and (ndim > 1 or is_single)
-    is_pick = len(access.axes) > 1 and math.prod(access.window) == 1
-    if access.eqn.primitive.name == "slice" or is_column or is_pick:
+    shape, main, is_single = access.aval.shape, access.axes[-1], not access.batch_shape
+    is_column = main == len(shape) - 1 and (len(shape) > 1 or is_single)
+    is_for_each = len(access.axes) > 1 or (
+        len(shape) > 1 and access.batch_shape == shape[1:]
+    )
+    is_pick = is_for_each and math.prod(access.window) == 1
+    if access.eqn.primitive.name == "slice" or is_pick:
         return _Met.PRODUCT, _Met.MIXING
+    if is_column:  # a few of very many are sampled scores, not features
+        is_few = isinstance(access.count, int) and 4 * access.count <= shape[main]
+        is_sampled = is_few and not is_single and shape[main] >= _FEWEST_AS_COLUMNS
+        return (_Met.MIXING,) if is_sampled else (_Met.PRODUCT, _Met.MIXING)
     return (_Met.PRODUCT | _Met.MIXING,) if is_single else ()  # such as attention
 
 
-def _steps_back(node: Node, axis: int) -> tuple[list[tuple[Node, int]], _Met]:
+def _steps_back(
+    node: Node, axis: int, through_repeats: bool
+) -> tuple[list[tuple[Node, int]], _Met]:
     """The axes of other arrays that this axis of `node` comes from."""
     if not node.made:
         # A loop slices its inputs along their first axis, and stacks its outputs.
@@ -167,15 +220,21 @@ def _steps_back(node: Node, axis: int) -> tuple[list[tuple[Node, int]], _Met]:
         sources = [(x, own) for x, own in pairs if own is not None]
         if name == "dot_general":
             mixed = _contracted_like(eqn, node.shape[axis], operands, axes)
-            return sources + mixed, _Met.PRODUCT | (_Met.MIXING if mixed else _Met(0))
-        if name in (*rowwise.ELEMENTWISE, "broadcast_in_dim"):
-            # A parameter that is repeated for each example is no table.
+            met = _Met.PRODUCT | _Met.MIXING if mixed else _Met.PRODUCT
+            is_few = (
+                isinstance(rows := node.shape[axis], int)
+                and rows < _FEWEST_WITH_OWN_LAYERS
+            )
+            is_layer = all(len(x.shape) > 1 for x in operands) and len(node.shape) > 1
+            is_ensemble = is_few and is_layer and len(sources) == 2
+            return sources + mixed, met | _Met.ENSEMBLE if is_ensemble else met
+        if name in (*rowwise.ELEMENTWISE, "broadcast_in_dim") and not through_repeats:
             before = math.prod(node.shape[:axis])
             sources = [x for x in sources if math.prod(x[0].shape[: x[1]]) == before]
         return sources, _Met.NOTHING
     if name == "gather" or ((traced := dispatch.traced(eqn)) and traced.is_lookup):
         return [], _Met.NOTHING
-    if name.startswith("scatter"):
+    if name.startswith("scatter") or name == "tile":
         return [(operands[0], axis)], _Met.NOTHING
     is_like = lambda x: x.shape[axis : axis + 1] == (node.shape[axis],)
     return [(x, axis) for x in operands if is_like(x)], _Met.MIXING
@@ -202,3 +261,13 @@ def _overlapping(shape: Shape, axis: int, source: Shape) -> list[int]:
         a for a in range(len(source)) if max(low, bound(a)) < min(high, bound(a + 1))
     ]
     return [selection.main_axis(source, axes)] if axes else []
+
+
+def warn_of_whole_work(nodes: Sequence[Node]) -> None:
+    if nodes:
+        warning.warn_dense(
+            f"A lookup cannot be moved before {jaxprs.user_line(nodes[0].blamed)}, "
+            f"which computes an array of shape {nodes[0].shape}. The gradient is "
+            "sparse, but each step will cost as much as the whole table. Do that work, "
+            "such as drawing noise, on the looked-up rows, and next to the lookup."
+        )

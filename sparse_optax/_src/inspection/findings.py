@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -17,8 +17,9 @@ from sparse_optax._src.inspection import hlo
 from sparse_optax._src.inspection.uses import Step, Uses, size
 
 # An array that is never looked up is taken for a table if it has this many elements,
-# and this many times more rows than columns. One in a matrix product needs more.
-_LARGE, _LARGE_IN_PRODUCT, _TALL = 2**14, 2**20, 16
+# and this many times more rows than columns. One in a matrix product needs as many
+# rows.
+_LARGE, _TALL = 2**14, 16
 # One that is looked up only after other work needs this many.
 _LARGE_IF_COMPUTED_ON = 2**10
 _COLLECTIVES = ("all-", "collective-", "reduce-scatter")
@@ -60,6 +61,7 @@ def findings(jitted_fn: Any, args: tuple, kwargs: dict[str, Any]) -> list[Findin
     seen = {x: [i for shape in x.shapes for i in rewrites[shape]] for x in tables}
 
     faults = {x: fault for x in tables if (fault := _own_fault(step, x, seen[x]))}
+    faults |= _work_on_as_many_rows(step, tables, faults)
     # The compiled program tells arrays apart only by their shapes.
     explained = set().union(*(table.shapes for table in faults))
     for table in tables:
@@ -122,10 +124,8 @@ def _tables(step: Step, arguments: Sequence[_Argument]) -> list[_Argument]:
                 elements >= _LARGE_IF_COMPUTED_ON
                 and rows > survey.looked_up[x.node.position]
             )
-        least = (
-            _LARGE_IN_PRODUCT if hlo.canonical(x.node.shape) in multiplied else _LARGE
-        )
-        return elements >= least and rows >= _TALL * elements // rows
+        is_layer = hlo.canonical(x.node.shape) in multiplied and rows < _LARGE
+        return elements >= _LARGE and rows >= _TALL * elements // rows and not is_layer
 
     shapes = set()
     for shape in (x.node.shape for x in floats if is_table(x)):
@@ -176,6 +176,41 @@ def _own_fault(
     return None
 
 
+def _work_on_as_many_rows(
+    step: Step, tables: Sequence[_Argument], faults: Container
+) -> dict:
+    """Faults for arrays that come from no table, such as noise of a table's length."""
+    length = lambda table: max(table.node.shape)
+    own = {node for table in tables for node in table.uses.versions}
+    others = {size for x in step.graph.inputs if x not in own for size in x.shape}
+    free = {
+        length(x) for x in tables if length(x) >= _LARGE_IF_COMPUTED_ON * 4
+    } - others
+    free -= {length(x) for x in tables if x in faults}
+    found = {}
+    for node in step.graph.computed if free else ():
+        is_live = step.readers.get(node) or node in step.graph.outputs
+        if (
+            is_live
+            and node not in own
+            and not free.isdisjoint(node.shape)
+            and not step.is_only_looked_up(node)
+        ):
+            for table in (
+                x for x in tables if length(x) in free.intersection(node.shape)
+            ):
+                found[table] = (
+                    "dense",
+                    (
+                        f"{_at(node)} computes an array with as many rows. Do that "
+                        "work on the looked-up rows, and do not build or return a "
+                        "dense gradient."
+                    ),
+                )
+            free -= set(node.shape)
+    return found
+
+
 def _changes_places(step: Step, table: _Argument) -> bool:
     key = lambda node: (node.shape, getattr(node.aval, "dtype", None))
     inputs, outputs = (
@@ -196,7 +231,8 @@ def _why_dense(
     if lookup := step.first(x for x in named("scatter-add") if x.is_backward):
         return (
             f"the gradient of the lookup at {_at(lookup)} writes an array of its size. "
-            "Use sparse_optax.grad or sparsify, and do not mark it False in `sparse=`."
+            "Use sparse_optax.grad or sparsify, and do not mark it False in `sparse=`. "
+            "If you do, write the lookup as `table[ids]` and work on its result."
         )
     if other := (
         use if is_in_loss(use) else step.first(x for x in near if x.is_backward)

@@ -29,7 +29,7 @@ from sparse_optax._src.autodiff.values import (
     Sparse,
     Table,
 )
-from sparse_optax._src.jax_internals import Eqn, Jaxpr
+from sparse_optax._src.jax_internals import Eqn
 from sparse_optax._src.rows import shards
 
 
@@ -113,7 +113,7 @@ def _common_result(exit: Exit, results: Sequence[Any], operands: Sequence[Any]) 
     """What one result of a `cond` is, given what each branch makes it.
 
     That is a value which is known without running it, the form of a sparse result,
-    the recipe for what one branch saves for the backward pass, or None.
+    the recipe of each branch that computes it from tables, or None.
     """
     if not exit.interp.has_table_shape(exit.aval):
         return None
@@ -131,8 +131,20 @@ def _common_result(exit: Exit, results: Sequence[Any], operands: Sequence[Any]) 
     )
     if is_passed_on and all(x is first for x in others):
         return first
-    if recipes.has_recipe(first) and not others:
-        return recipes.Recipe.of(first, operands)[0]
+    is_junk = [getattr(x, "is_junk", False) for x in results]
+    # Computed outside, every branch's work is done. That is free if only rows are read.
+    may_recompute = not exit.interp.survey.lengths.isdisjoint(exit.aval.shape)
+    is_given = lambda x: isinstance(x, Table) and any(x is y for y in operands)
+    is_movable = lambda x: recipes.has_recipe(x) or is_given(x)
+    pairs = list(zip(results, is_junk, strict=True))
+    if (
+        may_recompute
+        and not all(is_junk)
+        and all(junk or is_movable(x) for x, junk in pairs)
+    ):
+        return [
+            None if junk else recipes.Recipe.of(x, operands)[0] for x, junk in pairs
+        ]
     return None
 
 
@@ -142,35 +154,46 @@ def _cond(interp: Interpreter, eqn: Eqn, index: Any, *operands: Any) -> Any:
         return None
     branches, exits = eqn.params["branches"], boundaries.exits(interp, eqn)
     kinds: list[Any] = [None] * len(exits)
+    inputs = [
+        [recipes.in_branch(x, index, i) for x in operands] for i in range(len(branches))
+    ]
+    outside = [*operands, *itertools.chain(*inputs)]
+
+    def interpret(i: int) -> list[Any]:
+        return interp.run(branches[i], *inputs[i])
+
+    def find_kinds() -> None:
+        results = zip(*map(interpret, range(len(branches))), strict=True)
+        kinds[:] = map(_common_result, exits, results, itertools.repeat(outside))
+
     if any(interp.has_table_shape(exit.aval) for exit in exits):
+        jax.eval_shape(find_kinds)
 
-        def survey() -> None:
-            results = zip(*(interp.run(b, *operands) for b in branches), strict=True)
-            for i, result in enumerate(results):
-                kinds[i] = _common_result(exits[i], result, operands)
-
-        jax.eval_shape(survey)
-
-    def send(exit: Exit, kind: Any, value: Any) -> Any:
-        if isinstance(kind, recipes.Recipe):
-            is_junk = getattr(value, "is_junk", False)
-            return kind.zeros() if is_junk else recipes.Recipe.of(value, operands)[1]
+    def send(branch: int, exit: Exit, kind: Any, value: Any) -> Any:
+        if isinstance(kind, list):
+            own = lambda: recipes.Recipe.of(value, outside)[1]
+            return [
+                x and (own() if i == branch else x.zeros()) for i, x in enumerate(kind)
+            ]
         if not isinstance(kind, Form):
             return exit.send_array(value) if kind is None else None
         exit.send_rows(rows := _as_sparse(value, exit))
         return forms.take_apart(rows, exit.aval, kind)
 
     def receive(exit: Exit, kind: Any, result: Any) -> Any:
-        if isinstance(kind, recipes.Recipe):
-            return kind.follow(interp, result)
+        if isinstance(kind, list):
+            cases = [
+                x and x.follow(interp, own) for x, own in zip(kind, result, strict=True)
+            ]
+            return recipes.chosen(interp, eqn, exit.aval, index, cases)
         if not isinstance(kind, Form):
             return exit.receive_array(result) if kind is None else kind
         return exit.receive_rows(result, unique=kind.unique)
 
-    def run(branch: Jaxpr) -> list[Any]:
-        return list(map(send, exits, kinds, interp.run(branch, *operands)))
+    def run(i: int) -> list[Any]:
+        return list(map(functools.partial(send, i), exits, kinds, interpret(i)))
 
-    runs = [functools.partial(run, branch) for branch in branches]
+    runs = [functools.partial(run, i) for i in range(len(branches))]
     return list(map(receive, exits, kinds, jax.lax.switch(values.dense(index), runs)))
 
 

@@ -9,16 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import GatherScatterMode as Mode
 
-from sparse_optax._src import ids as ids_lib
 from sparse_optax._src import jax_internals, jaxprs
-from sparse_optax._src.autodiff import accesses, moving, one_hot, placement, values
+from sparse_optax._src.autodiff import accesses, moving, placement, values
 from sparse_optax._src.autodiff.accesses import Access
 from sparse_optax._src.autodiff.interpreter import Evaluator, Interpreter
 from sparse_optax._src.autodiff.primitives import arithmetic
-from sparse_optax._src.autodiff.selection import Selection, Shape, without
+from sparse_optax._src.autodiff.selection import Shape, without
 from sparse_optax._src.autodiff.values import Bags, Computed, Repeated, Sparse, Table
 from sparse_optax._src.entries import Known
-from sparse_optax._src.jax_internals import Aval, Eqn, Jaxpr
+from sparse_optax._src.jax_internals import Eqn, Jaxpr
 from sparse_optax._src.rows import ops, shards
 from sparse_optax._src.rows.arrays import listed_only, per_entry
 
@@ -198,65 +197,8 @@ def _read(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
     return Bags(rows, axis, pool)
 
 
-def _hot_ids(value: Any, aval: Aval, axis: int) -> jax.Array | None:
-    """If `value` is a one-hot along `axis`, its ids, shaped like its other axes."""
-    if not (found := one_hot.find(value, aval.ndim, axis)):
-        return None
-    shape = [aval.shape[found.order.index(a)] for a in range(aval.ndim)]
-    own = found.order[axis]
-    if found.aval.ndim and found.aval.shape[own] != 1:
-        first = Selection(found.aval.shape, (own,), jnp.zeros(1, jnp.int32))
-        ids = jnp.moveaxis(moving.take(found.ids, found.aval, first), 0, own)
-    else:
-        ids = jnp.asarray(values.dense(found.ids))
-    shape[own] = 1
-    ids = jnp.broadcast_to(placement.sharded(ids, aval), shape).transpose(found.order)
-    return ids_lib.pad_out_of_range(ids.squeeze(axis), aval.shape[axis])
-
-
-def _product_with_one_hot(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
-    """`one_hot(ids, n) @ table` is a lookup, and the transposed product a scatter."""
-    (contracted, batch), result = eqn.params["dimension_numbers"], eqn.outvars[0].aval
-    for hot, other in ((0, 1), (1, 0)) if not batch[0] else ():
-        aval, other_aval = eqn.invars[hot].aval, eqn.invars[other].aval
-        free = without(range(aval.ndim), contracted[hot])
-        is_read = len(contracted[hot]) == 1 and (
-            (other_aval.shape, contracted[other][0]) in interp.survey.lookups
-        )
-        if (
-            is_read
-            and (ids := _hot_ids(operands[hot], aval, contracted[hot][0])) is not None
-        ):
-            listed = Selection(other_aval.shape, tuple(contracted[other]), ids.ravel())
-            rows = moving.take(operands[other], other_aval, listed)
-            rows = listed_only(listed.ids, rows).reshape(ids.shape + rows.shape[1:])
-            if hot == 1:
-                rows = jnp.moveaxis(rows, range(ids.ndim), range(-ids.ndim, 0))
-            return placement.like(rows.astype(result.dtype), result)
-        is_write = (
-            interp.is_backward and len(free) == 1 and interp.may_be_sparse(result)
-        )
-        is_write &= not isinstance(operands[other], Sparse)
-        if is_write and (ids := _hot_ids(operands[hot], aval, free[0])) is not None:
-            pairs = sorted(zip(contracted[hot], contracted[other], strict=True))
-            rows = placement.sharded(values.dense(operands[other]), result)
-            rows = jnp.moveaxis(rows, [b for _, b in pairs], range(len(pairs)))
-            rows = rows.reshape(ids.size, *rows.shape[len(pairs) :]).astype(
-                result.dtype
-            )
-            axes = (0 if hot == 0 else result.ndim - 1,)
-            return Sparse(
-                result,
-                ids.ravel(),
-                placement.like_rows_of(rows, result, axes),
-                axes=axes,
-            )
-    return None
-
-
 EVALUATORS: dict[str, Evaluator] = {
     **dict.fromkeys(accesses.READS, _read),
-    "dot_general": _product_with_one_hot,
     "dynamic_update_slice": _dynamic_update_slice,
     "pad": _pad,
     "scatter-add": _scatter_add,

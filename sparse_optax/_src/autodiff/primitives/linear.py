@@ -32,6 +32,7 @@ _LINEAR_IN = {
 }
 # These are linear in either operand.
 _PRODUCTS = ("dot_general", "mul")
+_MAX_COPIES = 8  # of a `tile` that is taken for a `concatenate`
 _SUMS = ("dot_general", "reduce_sum")
 
 
@@ -198,29 +199,35 @@ def _summed(
 
 
 def _as_simpler_primitives(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
-    """`stack` is a `concatenate`, `unstack` a `split`, and a reshape may transpose."""
+    """Spells out a primitive that is a few others in one."""
+    name, params, shape = eqn.primitive.name, eqn.params, eqn.outvars[0].aval.shape
     if not any(interp.has_table_shape(var.aval) for var in eqn.invars):
         return None
-    if eqn.primitive.name == "reshape":
-        order, shape = eqn.params["dimensions"], eqn.outvars[0].aval.shape
-        if order is None:
-            return _linear(interp, eqn, *operands)
-        in_two = lambda array: [array.transpose(order).reshape(shape)]
-        return interp.run_instead(in_two, eqn, operands)[0]
-    axis, count = eqn.params["axis"], len(eqn.outvars)
+    if name == "reshape" and params["dimensions"] is None:
+        return _linear(interp, eqn, *operands)
+    if name == "tile" and math.prod(params["reps"]) > _MAX_COPIES:
+        return _linear(interp, eqn, *operands)
 
-    def stack(*arrays: jax.Array) -> list[jax.Array]:
-        return [jax.lax.concatenate([jnp.expand_dims(x, axis) for x in arrays], axis)]
+    def spelled_out(array: jax.Array, *others: jax.Array) -> list[jax.Array]:
+        if name == "reshape":
+            return [array.transpose(params["dimensions"]).reshape(shape)]
+        if name == "tile":
+            for axis, count in enumerate(params["reps"]):
+                array = jax.lax.concatenate([array] * count, axis)
+            return [array]
+        axis = params["axis"]
+        if name == "stack":
+            parts = [jnp.expand_dims(x, axis) for x in (array, *others)]
+            return [jax.lax.concatenate(parts, axis)]
+        return [
+            x.squeeze(axis) for x in jax.lax.split(array, [1] * len(eqn.outvars), axis)
+        ]
 
-    def unstack(array: jax.Array) -> list[jax.Array]:
-        return [x.squeeze(axis) for x in jax.lax.split(array, [1] * count, axis)]
-
-    is_stack = eqn.primitive.name == "stack"
-    results = interp.run_instead(stack if is_stack else unstack, eqn, operands)
-    return results[0] if is_stack else results
+    results = interp.run_instead(spelled_out, eqn, operands)
+    return results if eqn.primitive.multiple_results else results[0]
 
 
 EVALUATORS: dict[str, Evaluator] = {
     **dict.fromkeys((*_LINEAR_IN, *_PRODUCTS), _linear),
-    **dict.fromkeys(("reshape", "stack", "unstack"), _as_simpler_primitives),
+    **dict.fromkeys(("reshape", "stack", "tile", "unstack"), _as_simpler_primitives),
 }
