@@ -16,6 +16,8 @@ jax.config.update("jax_num_cpu_devices", 8)
 # On a GPU, test processes share its memory, and float32 has to mean float32.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_default_matmul_precision", "highest")
+# Source lines in the compiled programs take time to write, and no test reads them.
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 
 def pytest_addoption(parser):

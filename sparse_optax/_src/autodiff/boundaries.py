@@ -9,10 +9,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from sparse_optax._src.autodiff import values
+from sparse_optax._src.autodiff import dense_values, values
+from sparse_optax._src.autodiff.dense_values import Computed, Table
 from sparse_optax._src.autodiff.forms import Parts
 from sparse_optax._src.autodiff.interpreter import Interpreter
-from sparse_optax._src.autodiff.values import Computed, Leak, Sparse, Table
+from sparse_optax._src.autodiff.values import Leak, Sparse
 from sparse_optax._src.entries import Known
 from sparse_optax._src.jax_internals import Aval, Eqn
 
@@ -36,7 +37,7 @@ class Exit:
         self._table_names.append(value.name if isinstance(value, Table) else None)
         self._origin = self._origin or getattr(value, "origin", None)
         self._leak = self._leak or self.interp.leak_of(value, self.eqn)
-        values.keep(value)
+        dense_values.keep(value)
         self._inner_shape = jnp.shape(array := values.dense(value))
         return array
 

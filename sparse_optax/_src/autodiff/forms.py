@@ -9,8 +9,9 @@ import numpy as np
 
 from sparse_optax._src import dtypes, jax_internals
 from sparse_optax._src.autodiff import placement, values
+from sparse_optax._src.autodiff.dense_values import Narrowed
 from sparse_optax._src.autodiff.selection import without
-from sparse_optax._src.autodiff.values import Narrowed, Sparse
+from sparse_optax._src.autodiff.values import Sparse
 from sparse_optax._src.jax_internals import Aval
 
 

@@ -135,20 +135,9 @@ def call_with_sparse_grads(
     avals = traced.jaxpr.out_avals
     _, positions = traced.results.filled(range(len(avals)))
     pins = _pins(sparse, positions)
-    leaves = {
-        i: (name, pin)
-        for i, name, pin in zip(
-            jax.tree.leaves(positions), _leaf_names(names, positions), pins, strict=True
-        )
-    }
-    # NNX adds `.value` to the name of an argument.
-    by_name = {name: (i, pin) for i, (name, pin) in leaves.items()}
-    leaf_at = {
-        position: by_name[own][0]
-        for position, name in enumerate(traced.input_names)
-        if (own := name if name in by_name else name.rpartition(".")[0]) in by_name
-        and by_name[own][1] is not False
-    }
+    indices, leaf_names = jax.tree.leaves(positions), _leaf_names(names, positions)
+    leaves = dict(zip(indices, zip(leaf_names, pins, strict=True), strict=True))
+    leaf_at = _results_by_input(traced.input_names, leaves)
     survey = Survey(Graph(traced.jaxpr), leaf_at)
     looked_up = {leaf_at[position] for position in survey.looked_up}
     trained = {leaf_at[position]: node for position, node in survey.trained.items()}
@@ -183,6 +172,16 @@ def call_with_sparse_grads(
     if survey.lengths and not jax_internals.is_traced(traced.inputs):
         run = _without_dead_code(run)  # no `jit` will drop the work on whole tables
     return traced.results.filled(run(*traced.inputs))
+
+
+def _results_by_input(
+    input_names: list[str], leaves: dict[int, tuple]
+) -> dict[int, int]:
+    """Which result is the gradient of each input, unless that is pinned as dense."""
+    by_name = {name: i for i, (name, pin) in leaves.items() if pin is not False}
+    # NNX adds `.value` to the name of an argument.
+    names = (x if x in by_name else x.rpartition(".")[0] for x in input_names)
+    return {position: by_name[x] for position, x in enumerate(names) if x in by_name}
 
 
 def _without_dead_code(fun: Callable) -> Callable:

@@ -15,9 +15,10 @@ import jax.numpy as jnp
 
 from sparse_optax._src import dtypes, jax_internals, sparse_grad
 from sparse_optax._src.autodiff import forms, placement, tracing, values
+from sparse_optax._src.autodiff.dense_values import Narrowed
 from sparse_optax._src.autodiff.forms import Form
 from sparse_optax._src.autodiff.interpreter import Evaluator, Interpreter
-from sparse_optax._src.autodiff.values import Narrowed, Sparse
+from sparse_optax._src.autodiff.values import Sparse
 from sparse_optax._src.entries import Entries, Known
 from sparse_optax._src.interception import Unfinished
 from sparse_optax._src.jax_internals import Aval, Eqn

@@ -12,8 +12,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from sparse_optax._src.autodiff import ordering, values
-from sparse_optax._src.autodiff.values import Sparse, Table, Version
+from sparse_optax._src.autodiff import dense_values, ordering
+from sparse_optax._src.autodiff.dense_values import Table, Version
+from sparse_optax._src.autodiff.values import Sparse
 from sparse_optax._src.jax_internals import Eqn
 from sparse_optax._src.rows import ops
 
@@ -77,7 +78,7 @@ class History:
             writes.append(version)
             version = version.before.version
         self._to_undo.add(new.name)
-        values.keep(new)
+        dense_values.keep(new)
         table = new
         for write in writes:
             if write.overwritten is None:

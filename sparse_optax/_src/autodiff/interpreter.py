@@ -14,11 +14,12 @@ import numpy as np
 
 from sparse_optax._src import dtypes, jax_internals, jaxprs
 from sparse_optax._src.autodiff import ordering, placement, values
+from sparse_optax._src.autodiff.dense_values import Computed
 from sparse_optax._src.autodiff.history import History
 from sparse_optax._src.autodiff.rowwise import Made
 from sparse_optax._src.autodiff.selection import Shape
 from sparse_optax._src.autodiff.survey import Survey
-from sparse_optax._src.autodiff.values import Computed, Leak, Patched, Sparse, Uniform
+from sparse_optax._src.autodiff.values import Leak, Patched, Sparse, Uniform
 from sparse_optax._src.jax_internals import Aval, Eqn, Jaxpr
 from sparse_optax._src.jaxprs import MARKER_PREFIX
 

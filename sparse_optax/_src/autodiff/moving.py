@@ -14,9 +14,10 @@ import jax.numpy as jnp
 from sparse_optax._src import dtypes, jax_internals, jaxprs
 from sparse_optax._src.autodiff import placement, recursion, rowwise, values
 from sparse_optax._src.autodiff.accesses import Access
+from sparse_optax._src.autodiff.dense_values import Computed, Table, WideSum
 from sparse_optax._src.autodiff.rowwise import Made
 from sparse_optax._src.autodiff.selection import Selection
-from sparse_optax._src.autodiff.values import Computed, Sparse, Table, Uniform, WideSum
+from sparse_optax._src.autodiff.values import Sparse, Uniform
 from sparse_optax._src.jax_internals import Aval
 from sparse_optax._src.rows import ops
 from sparse_optax._src.rows.arrays import listed_only, per_entry

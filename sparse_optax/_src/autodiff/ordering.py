@@ -16,7 +16,8 @@ import jax.numpy as jnp
 from sparse_optax._src import ids as ids_lib
 from sparse_optax._src import jax_internals, jaxprs
 from sparse_optax._src.autodiff import placement, values
-from sparse_optax._src.autodiff.values import Bags, Computed, Sparse
+from sparse_optax._src.autodiff.dense_values import Bags, Computed
+from sparse_optax._src.autodiff.values import Sparse
 from sparse_optax._src.jax_internals import Aval, Eqn, Jaxpr
 from sparse_optax._src.rows import dispatch, shards
 

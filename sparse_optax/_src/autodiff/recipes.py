@@ -13,9 +13,10 @@ import jax.numpy as jnp
 
 from sparse_optax._src import jaxprs
 from sparse_optax._src.autodiff import placement, recursion, values
+from sparse_optax._src.autodiff.dense_values import Computed, Table
 from sparse_optax._src.autodiff.interpreter import Interpreter
 from sparse_optax._src.autodiff.rowwise import Made
-from sparse_optax._src.autodiff.values import Computed, Table, Uniform
+from sparse_optax._src.autodiff.values import Uniform
 from sparse_optax._src.jax_internals import Aval, Eqn
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from sparse_optax._src import interception, jax_internals, jaxprs, warning
-from sparse_optax._src.autodiff import handover, rejit, tracing, values
+from sparse_optax._src.autodiff import dense_values, handover, rejit, tracing, values
 from sparse_optax._src.autodiff.graph import Graph
 from sparse_optax._src.autodiff.history import History
 from sparse_optax._src.autodiff.interpreter import Interpreter
@@ -110,7 +110,7 @@ def _rewrite(traced: Traced, attempt: handover.Attempt) -> tuple[Jaxpr, Interpre
         tagged = traced.symbolic_inputs(interp.has_table_shape, inputs)
         results = interp.run(jaxpr, *tagged, metrics=range(len(body.outvars)))
         for result in results:
-            values.keep(result)
+            dense_values.keep(result)
         shown = (x.as_shown() if isinstance(x, Sparse) else x for x in results)
         return list(map(values.dense, shown))
 

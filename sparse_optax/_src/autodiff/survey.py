@@ -62,13 +62,13 @@ class Survey:
 
     Attributes:
         lookups: The shape and the main axis of each array that is looked up.
-        others: The same for arrays that are indexed in another way.
+        others: The same for the outputs of dense layers that are indexed.
         lengths: The numbers of rows of what is computed on the way to a lookup.
         looked_up: For each input that is a table, the most ids of one lookup.
         trained: For those that get a gradient from one, its result.
         unmovable: Large arrays on the way to a lookup that it cannot move before,
             such as noise of a table's shape.
-        across_edges: Likewise, those that go through the edge of a loop or a `shard_map`.
+        across_edges: Likewise, those that enter or leave a loop or a `shard_map`.
     """
 
     def __init__(self, graph: Graph, tables: Container) -> None:
@@ -95,7 +95,7 @@ class Survey:
             ):
                 self.lookups.add(key)
                 self._mark(read, result, through_repeats=is_plain)
-            else:
+            elif met(False) & (_Met.PRODUCT | _Met.MIXING):
                 self.others.add(key)
 
     def _is_table(self, node: Node, axis: int) -> bool:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparse_optax._src import dtypes
-from sparse_optax._src.autodiff import values
+from sparse_optax._src.autodiff import dense_values
 from sparse_optax._src.jax_internals import Jaxpr
 
 
@@ -61,7 +61,7 @@ class Traced:
     def symbolic_inputs(self, is_table: Callable, inputs: Sequence[Any]) -> list[Any]:
         """`inputs`, which stand for this call's, with the tables marked."""
         return [
-            values.Table(x, name) if is_table(jax.typeof(x)) else x
+            dense_values.Table(x, name) if is_table(jax.typeof(x)) else x
             for x, name in zip(inputs, self.input_names, strict=True)
         ]
 

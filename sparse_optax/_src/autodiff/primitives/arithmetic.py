@@ -11,16 +11,9 @@ import numpy as np
 
 from sparse_optax._src import dtypes, jax_internals
 from sparse_optax._src.autodiff import placement, values
+from sparse_optax._src.autodiff.dense_values import Computed, Narrowed, Table, WideSum
 from sparse_optax._src.autodiff.interpreter import Evaluator, Interpreter
-from sparse_optax._src.autodiff.values import (
-    Computed,
-    Narrowed,
-    Patched,
-    Sparse,
-    Table,
-    Uniform,
-    WideSum,
-)
+from sparse_optax._src.autodiff.values import Patched, Sparse, Uniform
 from sparse_optax._src.jax_internals import Aval, Eqn
 from sparse_optax._src.rows.arrays import listed_only
 

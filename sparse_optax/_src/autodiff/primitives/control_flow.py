@@ -12,23 +12,24 @@ import jax
 from sparse_optax._src import dtypes, jax_internals, jaxprs
 from sparse_optax._src.autodiff import (
     boundaries,
+    dense_values,
     forms,
     moving,
     recipes,
     values,
 )
 from sparse_optax._src.autodiff.boundaries import Exit
-from sparse_optax._src.autodiff.forms import Form
-from sparse_optax._src.autodiff.interpreter import Interpreter
-from sparse_optax._src.autodiff.rowwise import Made
-from sparse_optax._src.autodiff.values import (
+from sparse_optax._src.autodiff.dense_values import (
     Bags,
     Computed,
     Narrowed,
     Repeated,
-    Sparse,
     Table,
 )
+from sparse_optax._src.autodiff.forms import Form
+from sparse_optax._src.autodiff.interpreter import Interpreter
+from sparse_optax._src.autodiff.rowwise import Made
+from sparse_optax._src.autodiff.values import Sparse
 from sparse_optax._src.jax_internals import Eqn
 from sparse_optax._src.rows import shards
 
@@ -86,7 +87,7 @@ def _custom_derivative(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
     is_tracked = [interp.has_table_shape(var.aval) for var in eqn.outvars]
     is_on_the_way = any(is_tracked) and bool(interp.survey.lengths)
     if eqn.effects or not (
-        is_on_the_way or any(map(values.has_quicker_rows, operands))
+        is_on_the_way or any(map(dense_values.has_quicker_rows, operands))
     ):
         return None
     if any(isinstance(x, Sparse | Narrowed) for x in operands):

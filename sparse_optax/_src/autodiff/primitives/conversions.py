@@ -7,19 +7,18 @@ import jax.numpy as jnp
 
 from sparse_optax._src import dtypes, jax_internals
 from sparse_optax._src.autodiff import placement, values
-from sparse_optax._src.autodiff.interpreter import Evaluator, Interpreter
-from sparse_optax._src.autodiff.primitives import arithmetic
-from sparse_optax._src.autodiff.rowwise import Made
-from sparse_optax._src.autodiff.values import (
+from sparse_optax._src.autodiff.dense_values import (
     Bags,
     Computed,
     Narrowed,
     Repeated,
-    Sparse,
     Table,
-    Uniform,
     WideSum,
 )
+from sparse_optax._src.autodiff.interpreter import Evaluator, Interpreter
+from sparse_optax._src.autodiff.primitives import arithmetic
+from sparse_optax._src.autodiff.rowwise import Made
+from sparse_optax._src.autodiff.values import Sparse, Uniform
 from sparse_optax._src.jax_internals import Aval, Eqn
 
 

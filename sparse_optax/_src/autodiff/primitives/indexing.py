@@ -12,10 +12,11 @@ from jax.lax import GatherScatterMode as Mode
 from sparse_optax._src import jax_internals, jaxprs
 from sparse_optax._src.autodiff import accesses, moving, placement, values
 from sparse_optax._src.autodiff.accesses import Access
+from sparse_optax._src.autodiff.dense_values import Bags, Computed, Repeated, Table
 from sparse_optax._src.autodiff.interpreter import Evaluator, Interpreter
 from sparse_optax._src.autodiff.primitives import arithmetic
 from sparse_optax._src.autodiff.selection import Shape, without
-from sparse_optax._src.autodiff.values import Bags, Computed, Repeated, Sparse, Table
+from sparse_optax._src.autodiff.values import Sparse
 from sparse_optax._src.entries import Known
 from sparse_optax._src.jax_internals import Eqn, Jaxpr
 from sparse_optax._src.rows import ops, shards

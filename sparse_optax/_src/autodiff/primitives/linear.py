@@ -9,10 +9,11 @@ import jax.numpy as jnp
 
 from sparse_optax._src import dtypes, jax_internals
 from sparse_optax._src.autodiff import moving, placement, rowwise, values
+from sparse_optax._src.autodiff.dense_values import Computed, Repeated, Table, WideSum
 from sparse_optax._src.autodiff.interpreter import Evaluator, Interpreter
 from sparse_optax._src.autodiff.rowwise import Made
 from sparse_optax._src.autodiff.selection import Selection
-from sparse_optax._src.autodiff.values import Computed, Repeated, Sparse, Table, WideSum
+from sparse_optax._src.autodiff.values import Sparse
 from sparse_optax._src.jax_internals import Aval, Eqn
 from sparse_optax._src.rows.arrays import listed_only
 

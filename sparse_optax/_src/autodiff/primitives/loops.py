@@ -15,13 +15,11 @@ from sparse_optax._src.autodiff import (
     values,
 )
 from sparse_optax._src.autodiff.boundaries import Exit
+from sparse_optax._src.autodiff.dense_values import Table
 from sparse_optax._src.autodiff.forms import Parts
 from sparse_optax._src.autodiff.interpreter import Interpreter
 from sparse_optax._src.autodiff.selection import Selection
-from sparse_optax._src.autodiff.values import (
-    Sparse,
-    Table,
-)
+from sparse_optax._src.autodiff.values import Sparse
 from sparse_optax._src.ids import MAX_ROWS
 from sparse_optax._src.jax_internals import Aval, Eqn, Jaxpr
 

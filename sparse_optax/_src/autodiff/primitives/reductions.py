@@ -8,8 +8,9 @@ import numpy as np
 
 from sparse_optax._src import dtypes, jax_internals
 from sparse_optax._src.autodiff import placement
+from sparse_optax._src.autodiff.dense_values import Bags
 from sparse_optax._src.autodiff.interpreter import Interpreter
-from sparse_optax._src.autodiff.values import Bags, Patched, Sparse
+from sparse_optax._src.autodiff.values import Patched, Sparse
 from sparse_optax._src.jax_internals import Eqn
 from sparse_optax._src.rows.arrays import listed_only
 

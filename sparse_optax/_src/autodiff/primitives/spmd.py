@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from sparse_optax._src import jax_internals, jaxprs
 from sparse_optax._src.autodiff import boundaries, placement, values
 from sparse_optax._src.autodiff.boundaries import Exit
+from sparse_optax._src.autodiff.dense_values import Table
 from sparse_optax._src.autodiff.forms import Parts
 from sparse_optax._src.autodiff.interpreter import Interpreter
 from sparse_optax._src.autodiff.selection import without
-from sparse_optax._src.autodiff.values import Sparse, Table
+from sparse_optax._src.autodiff.values import Sparse
 from sparse_optax._src.entries import Known
 from sparse_optax._src.jax_internals import Eqn
 from sparse_optax._src.rows import shards

@@ -5,10 +5,11 @@ from typing import Any
 import jax.numpy as jnp
 
 from sparse_optax._src import dtypes
-from sparse_optax._src.autodiff import moving, placement, values
+from sparse_optax._src.autodiff import dense_values, moving, placement, values
+from sparse_optax._src.autodiff.dense_values import Table
 from sparse_optax._src.autodiff.interpreter import Evaluator, Interpreter
 from sparse_optax._src.autodiff.selection import Selection
-from sparse_optax._src.autodiff.values import Table, Uniform
+from sparse_optax._src.autodiff.values import Uniform
 from sparse_optax._src.jax_internals import Eqn
 from sparse_optax._src.rows import dispatch
 from sparse_optax._src.rows.arrays import listed_only
@@ -31,7 +32,7 @@ def _row_operation(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
     )
     results = interp.run_densely(eqn, *inputs)
     for (i, table), version in zip(tables.items(), versions, strict=True):
-        values.keep(table)
+        dense_values.keep(table)
         results[i] = Table(values.dense(results[i]), table.name, version=version)
     return results
 
@@ -41,7 +42,7 @@ def _lookup(eqn: Eqn, traced: dispatch.Traced, operands: tuple) -> Any:
         operands[traced.operands.table],
         eqn.invars[traced.operands.table].aval,
     )
-    if not values.has_quicker_rows(table):
+    if not dense_values.has_quicker_rows(table):
         return None
     ids, result = values.dense(operands[traced.operands.ids]), eqn.outvars[0].aval
     listed = Selection(aval.shape, tuple(range(traced.row_axes)), ids.ravel())
