@@ -1,5 +1,6 @@
 """Optax optimizers whose cost follows the batch, not the embedding table."""
 
+from sparse_optax import exact
 from sparse_optax._src.autodiff.gradients import grad, value_and_grad
 from sparse_optax._src.autodiff.lookups import embedding_bag, lookup
 from sparse_optax._src.autodiff.sparsify import sparsify
@@ -76,6 +77,7 @@ __all__ = [
     "backend",
     "chain",
     "embedding_bag",
+    "exact",
     "explain",
     "ftrl",
     "global_norm",

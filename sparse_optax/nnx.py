@@ -14,10 +14,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
 from sparse_optax._src.autodiff import gradients
 from sparse_optax._src.autodiff.sparsify import call_sparsely
+from sparse_optax._src.catch_up.current import current
 from sparse_optax._src.sparse_grad import is_sparse
 
 __all__ = ["grad", "sparsify", "value_and_grad"]
@@ -26,7 +28,12 @@ _Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
 
 
 def value_and_grad(
-    fun: Callable, argnums: _Argnums = 0, has_aux: bool = False, sparse: Any = None
+    fun: Callable,
+    argnums: _Argnums = 0,
+    has_aux: bool = False,
+    sparse: Any = None,
+    *,
+    optimizer: nnx.Optimizer | None = None,
 ) -> Callable:
     """`nnx.value_and_grad`, with a `SparseGrad` in the `Param` of each table.
 
@@ -40,6 +47,8 @@ def value_and_grad(
         sparse: A prefix of the gradient, in which dicts may stand for `nnx.State`.
             `True` demands a `SparseGrad`, `False` keeps the gradient dense, and
             `None` leaves it to the rule.
+        optimizer: With it, `fun` sees the first differentiated module at
+            `exact.current`, as an exact optimizer needs. Others need none.
 
     Returns:
         A function of `fun`'s arguments that returns `(value, grads)`, or with
@@ -52,12 +61,18 @@ def value_and_grad(
         >>> print(grads["embedding"].get_value().indices)
         [7 3]
     """
+    fun = _at_current(fun, argnums, optimizer)
     dense_fun = nnx.value_and_grad(fun, argnums=argnums, has_aux=has_aux)
     return _with_sparse_grads(fun, dense_fun, argnums, sparse)
 
 
 def grad(
-    fun: Callable, argnums: _Argnums = 0, has_aux: bool = False, sparse: Any = None
+    fun: Callable,
+    argnums: _Argnums = 0,
+    has_aux: bool = False,
+    sparse: Any = None,
+    *,
+    optimizer: nnx.Optimizer | None = None,
 ) -> Callable:
     """`nnx.grad`, with a `SparseGrad` in the `Param` of each table.
 
@@ -66,6 +81,8 @@ def grad(
         argnums: The argument to differentiate, an `nnx.DiffState`, or several.
         has_aux: Whether `fun` returns `(scalar, aux)`.
         sparse: Pins each leaf's kind of gradient, as in `value_and_grad`.
+        optimizer: With it, `fun` sees the first differentiated module at
+            `exact.current`, as an exact optimizer needs. Others need none.
 
     Returns:
         A function of `fun`'s arguments that returns `grads`, or with `has_aux`,
@@ -77,6 +94,7 @@ def grad(
         >>> print(grads["embedding"].get_value().values)
         [[1. 1.]]
     """
+    fun = _at_current(fun, argnums, optimizer)
     both = nnx.value_and_grad(fun, argnums=argnums, has_aux=has_aux)
     dense_fun = gradients.without_value(both, has_aux)
     sparse_fun = _with_sparse_grads(fun, dense_fun, argnums, sparse)
@@ -113,15 +131,36 @@ def sparsify(step: Callable) -> Callable:
     return sparse_step
 
 
+def _positions(argnums: _Argnums) -> Any:
+    if isinstance(argnums, Sequence):
+        return list(map(_positions, argnums))
+    return argnums.argnum if isinstance(argnums, nnx.DiffState) else argnums
+
+
+def _at_current(fun: Callable, argnums: _Argnums, optimizer: Any) -> Callable:
+    if optimizer is None:
+        return fun
+    if not isinstance(optimizer, nnx.Optimizer):
+        raise TypeError(
+            f"optimizer must be an nnx.Optimizer, but is a {type(optimizer).__name__}."
+        )
+
+    @functools.wraps(fun)
+    def fun_at_current(*args: Any, **kwargs: Any) -> Any:
+        model = args[np.ravel(_positions(argnums))[0]]
+        stored = jax.tree.map(lambda x: x, nnx.state(model, optimizer.wrt))
+        nnx.update(model, current(stored, optimizer.opt_state))
+        result = fun(*args, **kwargs)
+        nnx.update(model, stored)
+        return result
+
+    return fun_at_current
+
+
 def _with_sparse_grads(
     fun: Callable, dense_fun: Callable, argnums: _Argnums, sparse: Any
 ) -> Callable:
-    position = lambda x: x.argnum if isinstance(x, nnx.DiffState) else x
-    positions = (
-        list(map(position, argnums))
-        if isinstance(argnums, Sequence)
-        else position(argnums)
-    )
+    positions = _positions(argnums)
 
     def run(pure_fun: Callable, args: tuple, kwargs: dict) -> tuple:
         structures = []

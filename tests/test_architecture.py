@@ -12,10 +12,10 @@ SOURCE = pathlib.Path(so.__file__).parent / "_src"
 MODULES = sorted(SOURCE.rglob("*.py"))
 # Lowest first. A part may import the lines above its own, and not its neighbours.
 LAYERS = [
-    ["dtypes", "interception", "jax_internals", "warning"],
+    ["dtypes", "interception", "jax_internals", "numerics", "warning"],
     ["ids", "jaxprs", "sealing"],
     ["checks", "rows"],
-    ["entries"],
+    ["catch_up", "entries"],
     ["sparse_grad"],
     ["autodiff", "engine"],
     ["inspection", "pipeline"],

@@ -65,3 +65,12 @@ def check_fits(grad: Any, table: Any, where: str) -> None:
             f"{where}: the gradient stands for shape {grad.shape}, but the parameter "
             f"has shape {table.shape}. Give it rows of shape {table.shape[1:]}."
         )
+
+
+def changed_after_exact(what: str) -> ValueError:
+    return ValueError(
+        f"{what} is the update of a sparse_optax.exact optimizer, and is then changed. "
+        "The rows that a batch skips would not get that change. Put the stage before "
+        "the optimizer, fold a factor into its learning rate, or use a lazy optimizer, "
+        "such as sparse_optax.lazy(optax.adamw(...))."
+    )

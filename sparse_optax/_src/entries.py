@@ -48,6 +48,8 @@ class Entries:
         stamp: A uint32 that an optimizer puts on its update, and that stays on
             whatever is computed from it. `added_to` takes it as the key of
             `rows.rounding`. None means the same as 0.
+        is_final: Whether this is an exact optimizer's update. Its state has settled
+            what the other rows will get, so the update must be added as it is.
     """
 
     ids: jax.Array
@@ -55,6 +57,7 @@ class Entries:
     row_dims: tuple[int, ...]
     stamp: jax.Array | None = None
     known: Known = dataclasses.field(default_factory=Known)
+    is_final: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -73,6 +76,10 @@ class Entries:
         """The values for `rows.ops`, which also takes them pooled."""
         return self.values if self.known.pooled is None else self.known.pooled
 
+    def check_may_change(self) -> None:
+        if self.is_final:
+            raise checks.changed_after_exact(f"A SparseGrad of shape {self.shape}")
+
     def replaced(self, ids: jax.Array, values: jax.Array, **facts: Any) -> Self:
         """Other entries of an array of this size, with the same stamp."""
         return dataclasses.replace(self, ids=ids, values=values, known=Known(**facts))
@@ -88,6 +95,7 @@ class Entries:
 
     def with_values(self, values: jax.Array) -> Self:
         """These coalesced ids with other values, whatever those hold for padding."""
+        self.check_may_change()
         return self.replaced(self.ids, listed_only(self.ids, values), unique=True)
 
     def over(self, row_axes: int) -> "Entries":
@@ -109,10 +117,11 @@ class Entries:
             values, unique = self.coalesced().dense(), True
         values = shards.replicate_leading(values, values.ndim - len(row_shape))
         values = values.reshape(ids.size, *row_shape)
-        return Entries(ids, values, row_dims, self.stamp, Known(unique))
+        return Entries(ids, values, row_dims, self.stamp, Known(unique), self.is_final)
 
     def from_all(self, axis_name: Any) -> "Entries":
         """The sum over the devices of an axis, as the list of all their entries."""
+        self.check_may_change()
         join = lambda x: shards.gather_from_all(x, axis_name)
         stamp = None if self.stamp is None else join(self.stamp[None]).max()
         return Entries(join(self.ids), join(self.values), self.row_dims, stamp)
@@ -166,6 +175,7 @@ def concatenate(*terms: Entries) -> Entries:
     """The sum of `terms`, as one list."""
     first, value_dtypes = terms[0], {term.values.dtype for term in terms}
     for term in terms:
+        term.check_may_change()
         if term.shape != first.shape:
             raise ValueError(
                 f"Cannot add SparseGrads of shapes {first.shape} and {term.shape}. "

@@ -147,7 +147,7 @@ def define_primitive(
     *,
     run: Callable,
     lower: Callable,
-    for_jvp: Callable,
+    for_jvp: Callable | None,
     batch: Callable,
     drop_results: Callable | None = None,
 ) -> Primitive:
@@ -159,6 +159,7 @@ def define_primitive(
         run: `(*operands) -> results`, outside any trace.
         lower: `(*operands, on_cpu, exporting, num_devices) -> results`, traced.
         for_jvp: `(*operands) -> results`, in operations that JAX can differentiate.
+            With None, the one result has the tangent of the first operand.
         batch: `(operands, axes) -> results`, which have the batch axis first.
         drop_results: `(is_read) -> parameters` that give only the results read.
     """
@@ -178,6 +179,8 @@ def define_primitive(
         return mlir.lower_fun(fun, multiple_results=True)(ctx, *values)
 
     def jvp(primals: tuple, tangents: tuple, **params: Any) -> tuple:
+        if for_jvp is None:
+            return primitive.bind(*primals, **params), [tangents[0]]
         moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
 
         def of_moving(given: dict) -> list[jax.Array]:

@@ -53,6 +53,7 @@ class SparseGrad:
     __slots__ = (
         "_entries",
         "_id_ndim",
+        "_is_final",
         "_row_dims",
         "_sealed_ids",
         "_stored",
@@ -69,6 +70,7 @@ class SparseGrad:
         checks.check_values(indices.shape, self._values, "SparseGrad")
         self._sealed_ids = sealing.seal(ids_lib.checked(indices, self.num_rows), None)
         self._id_ndim: int = indices.ndim
+        self._is_final = False
         self._entries: Entries | None = None
         self._stored: Any = None
 
@@ -196,6 +198,7 @@ class SparseGrad:
         return other + -self
 
     def __neg__(self) -> "SparseGrad":
+        check_may_change(self)
         return self._with_values(-self._values)
 
     def __mul__(self, scalar: ArrayLike) -> "SparseGrad":
@@ -212,6 +215,7 @@ class SparseGrad:
                 "A SparseGrad can only be multiplied or divided by a scalar, not by "
                 f"shape {np.shape(scalar)}. Work on its `values`, or call `to_dense()`."
             )
+        check_may_change(self)
         return self._mapped(lambda values: op(values, scalar))
 
     def _mapped(self, linear: Callable) -> "SparseGrad":
@@ -225,7 +229,7 @@ class SparseGrad:
         sums = linear(summed.values).astype(values.dtype).reshape(values.shape)
         ids = summed.ids.reshape(self._ids_shape)
         children = sealing.seal(ids, summed.stamp), sums, self._stored
-        return self.tree_unflatten((self._row_dims, ids.ndim), children)
+        return self.tree_unflatten(self.tree_flatten()[1], children)
 
     def _with_values(self, values: jax.Array) -> "SparseGrad":
         children = self._sealed_ids, values, self._stored
@@ -258,12 +262,12 @@ class SparseGrad:
 
     def tree_flatten(self) -> tuple[tuple, tuple]:
         children = self._sealed_ids, self._values, self._stored
-        return children, (self._row_dims, self._id_ndim)
+        return children, (self._row_dims, self._id_ndim, self._is_final)
 
     @classmethod
     def tree_unflatten(cls, sizes: tuple, children: Any) -> Self:
         grad = object.__new__(cls)
-        grad._row_dims, grad._id_ndim = sizes
+        grad._row_dims, grad._id_ndim, grad._is_final = sizes
         grad._sealed_ids, grad._values, grad._stored = children
         grad._entries = None
         return grad
@@ -288,6 +292,16 @@ def is_sparse(x: Any) -> bool:
     return isinstance(x, SparseGrad)
 
 
+def is_final(x: Any) -> bool:
+    """See `Entries.is_final`."""
+    return is_sparse(x) and x._is_final
+
+
+def check_may_change(x: Any, where: str | None = None) -> None:
+    if is_final(x):
+        raise checks.changed_after_exact(where or f"A SparseGrad of shape {x.shape}")
+
+
 def for_table(update: SparseGrad, table: Any) -> SparseGrad:
     """`update`, which can now show how it will change a 16-bit `table`."""
     if not dtypes.has_16_bits(table):
@@ -307,7 +321,7 @@ def unbatched(grad: SparseGrad) -> SparseGrad:
 
 def from_entries(listed: Entries, stored: jax.Array | None = None) -> SparseGrad:
     children = sealing.seal(listed.ids, listed.stamp), listed.values, stored
-    grad = SparseGrad.tree_unflatten((listed.row_dims, 1), children)
+    grad = SparseGrad.tree_unflatten((listed.row_dims, 1, listed.is_final), children)
     grad._entries = listed
     return grad
 
@@ -321,7 +335,7 @@ def entries(grad: SparseGrad) -> Entries:
     values = shards.replicate_leading(grad._values, ids.ndim)
     values = values.reshape(ids.size, *values.shape[ids.ndim :])
     ids = shards.replicate_leading(ids, ids.ndim).reshape(ids.size)
-    return Entries(ids, values, grad._row_dims, stamp)
+    return Entries(ids, values, grad._row_dims, stamp, is_final=grad._is_final)
 
 
 def check_well_formed(grad: SparseGrad, where: str) -> None:

@@ -16,6 +16,7 @@ from sparse_optax._src.autodiff.interpreter import Interpreter
 from sparse_optax._src.autodiff.primitives import EVALUATORS, indexing
 from sparse_optax._src.autodiff.survey import Survey, warn_of_whole_work
 from sparse_optax._src.autodiff.values import Leak, Patched, Sparse
+from sparse_optax._src.catch_up.current import current_among
 from sparse_optax._src.jax_internals import Aval
 
 
@@ -24,6 +25,8 @@ def value_and_grad(
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     sparse: Any = None,
+    *,
+    opt_state: Any = None,
 ) -> Callable:
     """`jax.value_and_grad`, with a `SparseGrad` for each table.
 
@@ -39,6 +42,8 @@ def value_and_grad(
         sparse: A prefix of the gradient's tree that pins the choice. `True`
             demands a `SparseGrad` and raises `ValueError` if there is none,
             `False` keeps the gradient dense, and `None` leaves it to the rule.
+        opt_state: The optimizer's state. With it, `fun` gets the parameters of
+            `exact.current`, as an exact optimizer needs. Others need none.
 
     Returns:
         A function of `fun`'s arguments that returns `(value, grads)`, or with
@@ -50,6 +55,7 @@ def value_and_grad(
         >>> print(value, g.indices, g.shape)
         4.0 [7 3] (1000, 2)
     """
+    fun = _at_current(fun, argnums, opt_state)
     dense_fun = jax.value_and_grad(fun, argnums, has_aux)
     return _with_sparse_grads(fun, dense_fun, argnums, sparse)
 
@@ -59,6 +65,8 @@ def grad(
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     sparse: Any = None,
+    *,
+    opt_state: Any = None,
 ) -> Callable:
     """`jax.grad`, with a `SparseGrad` for each table.
 
@@ -71,6 +79,8 @@ def grad(
         has_aux: Whether `fun` returns `(scalar, aux)`.
         sparse: A prefix of the gradient's tree: `True` demands a `SparseGrad`,
             `False` keeps the gradient dense, and `None` leaves it to the rule.
+        opt_state: The optimizer's state. With it, `fun` gets the parameters of
+            `exact.current`, as an exact optimizer needs. Others need none.
 
     Returns:
         A function of `fun`'s arguments that returns `grads`, or with `has_aux`,
@@ -83,8 +93,29 @@ def grad(
         >>> print(g["table"].indices, g["table"].values, g["scale"])
         [7] [[3. 3.]] 2.0
     """
+    fun = _at_current(fun, argnums, opt_state)
     dense_fun = without_value(jax.value_and_grad(fun, argnums, has_aux), has_aux)
     return grads_first(_with_sparse_grads(fun, dense_fun, argnums, sparse), has_aux)
+
+
+def _at_current(
+    fun: Callable, argnums: int | Sequence[int], opt_state: Any
+) -> Callable:
+    if opt_state is None:
+        return fun
+
+    @functools.wraps(fun)
+    def fun_at_current(*args: Any, **kwargs: Any) -> Any:
+        positions, given = np.ravel(argnums).tolist(), list(args)
+        for i, params in zip(
+            positions,
+            current_among([args[i] for i in positions], opt_state),
+            strict=True,
+        ):
+            given[i] = params
+        return fun(*given, **kwargs)
+
+    return fun_at_current
 
 
 def _with_sparse_grads(

@@ -193,6 +193,7 @@ def _disguise(update: Any, given: Aval, table: Any) -> Any:
     )
     arrays, names = jax.tree.flatten(parts)
     params = dict(aval=aval, names=names, unique=known.unique, finish=finish)
+    params |= dict(is_final=sparse_grad.is_final(update))
     return _leave_p.bind(*arrays, **params)[0]
 
 

@@ -11,7 +11,7 @@ from sparse_optax._src import jax_internals
 from sparse_optax._src.autodiff import placement
 from sparse_optax._src.autodiff.selection import Axes, Shape, without
 from sparse_optax._src.jax_internals import Eqn
-from sparse_optax._src.rows import shards
+from sparse_optax._src.rows import row_map, shards
 
 # These change where an array is kept or what it is called, but not its values.
 IDENTITIES = ("copy", "device_put", "name", "pvary", "reshard", "sharding_constraint")
@@ -79,6 +79,8 @@ def operand_axes(eqn: Eqn, result: int, axis: int) -> list[int | None] | None:
     match name:
         case "iota":
             return []
+        case row_map.NAME:
+            return row_map.operand_axes(eqn, axis)
         case "transpose":
             return [params["permutation"][axis]]
         case "broadcast_in_dim":

@@ -7,7 +7,14 @@ from typing import Any
 import jax
 
 from sparse_optax._src import interception, jax_internals, jaxprs, warning
-from sparse_optax._src.autodiff import dense_values, handover, rejit, tracing, values
+from sparse_optax._src.autodiff import (
+    dense_values,
+    final_updates,
+    handover,
+    rejit,
+    tracing,
+    values,
+)
 from sparse_optax._src.autodiff.graph import Graph
 from sparse_optax._src.autodiff.history import History
 from sparse_optax._src.autodiff.interpreter import Interpreter
@@ -101,7 +108,9 @@ def _rewrite(traced: Traced, attempt: handover.Attempt) -> tuple[Jaxpr, Interpre
     # Only an array that the step both takes and returns can be a table that it trains.
     returned = {var.aval.shape for var in body.outvars}
     tables = {i for i, x in enumerate(traced.inputs) if x.shape in returned}
-    survey = Survey(Graph(traced.jaxpr), tables)
+    graph = Graph(traced.jaxpr)
+    final_updates.check(graph)
+    survey = Survey(graph, tables)
     ends = returned | {var.aval.shape for var in (*body.constvars, *body.invars)}
     shapes = (indexing.written_shapes(jaxpr) | _stepped_shapes(jaxpr)) & ends
     shapes |= {traced.inputs[position].shape for position in survey.looked_up}

@@ -35,7 +35,7 @@ def fitted(state: Any, params: Any) -> Any:
 
     def fit(param: Any, node: Any) -> Any:
         fields, arrays = _axis_names(param), jax.tree.leaves((param, node))
-        if not fields:
+        if not (fields and arrays):
             return node
         whole = jnp.shape(arrays[0])
         shape = jnp.shape(arrays[1]) if len(arrays) > 1 else ()

@@ -43,17 +43,31 @@ def check_non_negative(**values: Any) -> None:
         check_range(name, value)
 
 
-def as_schedule(learning_rate: optax.ScalarOrSchedule) -> optax.Schedule:
-    """A function from the number of steps taken to the checked rate."""
+def as_schedule(
+    value: optax.ScalarOrSchedule,
+    name: str = "learning_rate",
+    highest: float = math.inf,
+) -> optax.Schedule:
+    """A function from the number of steps taken to the checked value."""
 
-    def checked(rate: Any) -> Any:
-        check_range("learning_rate", rate)
-        return rate
+    def checked(number: Any) -> Any:
+        check_range(name, number, 0, highest, "[)" if highest == math.inf else "[]")
+        return number
 
-    if callable(learning_rate):
-        return lambda count: checked(learning_rate(count))
-    checked(learning_rate)
-    return lambda _: learning_rate
+    if callable(value):
+        return lambda count: checked(value(count))
+    checked(value)
+    return lambda _: value
+
+
+def as_decay(
+    rate: optax.Schedule, weight_decay: optax.ScalarOrSchedule
+) -> optax.Schedule:
+    """The fraction of a row that decoupled weight decay takes in each step."""
+    strength = as_schedule(weight_decay, "weight_decay")
+    if isinstance(weight_decay, int | float) and weight_decay == 0:
+        return strength
+    return lambda count: rate(count) * strength(count)
 
 
 def check_rounding(mode: Any, seed: Any) -> None:

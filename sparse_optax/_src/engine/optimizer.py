@@ -58,16 +58,22 @@ class Slot:
 
 @dataclasses.dataclass(frozen=True)
 class WeightDecay:
-    """Fills a rule's `weight_decay` field, leaf by leaf."""
+    """Fills a rule's `weight_decay` field, leaf by leaf.
+
+    With `even_if_zero`, the field tells the rule which leaves the mask chose.
+    """
 
     rate: Scalar = 0.0
     mask: Mask = None
+    mask_name: str = "weight_decay_mask"
+    even_if_zero: bool = False
 
     def __post_init__(self) -> None:
         hyperparameters.check_range("weight_decay", self.rate)
 
     def applies_to(self, flat: list[Leaf], tree: Any, params: Any) -> list[bool]:
-        if not jax_internals.is_traced(self.rate) and float(self.rate) == 0:  # type: ignore[arg-type]
+        is_zero = not jax_internals.is_traced(self.rate) and float(self.rate) == 0  # type: ignore[arg-type]
+        if is_zero and not self.even_if_zero:
             return [False] * len(flat)
         mask: Any = True if self.mask is None else self.mask
         if prefixes.is_function(mask):
@@ -75,7 +81,7 @@ class WeightDecay:
                 leaves.require_params(flat[0], "weight_decay")
             mask = mask(params)
         full_tree = tree.unflatten([0] * len(flat))
-        flags = prefixes.broadcast(mask, full_tree, "weight_decay_mask")
+        flags = prefixes.broadcast(mask, full_tree, self.mask_name)
         return [bool(flag) for flag in jax.tree.leaves(flags)]
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +47,7 @@ class Rows:
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """One step of an algorithm on gathered rows. Its fields are scalars.
+    """One step of an algorithm on gathered rows. It is a pytree of hyperparameters.
 
     A subclass defines `__call__(rows, *slots) -> (update, *slots)`. It knows
     nothing of ids, padding, storage dtypes or devices. A slot with one number
@@ -59,7 +59,21 @@ class Rule:
     __call__: ClassVar[Callable[..., tuple[jax.Array, ...]]]
 
 
-@dataclasses.dataclass(frozen=True)
+def static(default: Any = dataclasses.MISSING) -> Any:
+    """A field of a rule that is known while tracing."""
+    return dataclasses.field(default=default, metadata=dict(static=True))
+
+
+_RuleType = TypeVar("_RuleType", bound=Rule)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def rule(cls: type[_RuleType]) -> type[_RuleType]:
+    """Makes a subclass of `Rule` a frozen dataclass and a pytree."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+
+
+@rule
 class Identity(Rule):
     """Passes an update on, so that the engine only sums and rounds it."""
 
@@ -67,19 +81,3 @@ class Identity(Rule):
 
     def __call__(self, rows: Rows) -> tuple[jax.Array]:
         return (rows.gradient,)
-
-
-def saturate(x: jax.Array) -> jax.Array:
-    """Keeps a sum of squares finite."""
-    return jnp.minimum(x, jnp.finfo(x.dtype).max)
-
-
-def root(x: jax.Array) -> jax.Array:
-    """The square root, with a derivative of zero, not infinity, at zero."""
-    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
-
-
-def denominator(squares: jax.Array, eps: ArrayLike) -> jax.Array:
-    """`sqrt(squares) + eps`, but infinite where that is zero: 0 / 0 is no step."""
-    total = root(squares) + eps
-    return jnp.where(total == 0, jnp.inf, total)

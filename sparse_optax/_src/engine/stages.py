@@ -6,9 +6,11 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import optax
 
-from sparse_optax._src.engine import round_last
+from sparse_optax._src import sparse_grad
+from sparse_optax._src.engine import leaves, round_last
 from sparse_optax._src.interception import interceptor
 
 
@@ -24,10 +26,21 @@ class WholeOptimizer(Stage):
     __slots__ = ()
 
 
-def stage(init: Callable, update: Callable, kind: type[Stage] = Stage) -> Stage:
-    """Makes a transformation of `update(updates, state, params, **extra_args)`."""
+def stage(
+    init: Callable,
+    update: Callable,
+    kind: type[Stage] = Stage,
+    *,
+    takes_final: bool = False,
+) -> Stage:
+    """Makes a transformation of `update(updates, state, params, **extra_args)`.
+
+    With `takes_final`, `update` sees to it that a final update is not changed.
+    """
 
     def update_fn(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple:
+        if not takes_final:
+            _check_may_change(updates)
         run = functools.partial(round_last.around, functools.partial(update, **extra))
         intercept = interceptor.value
         if intercept is None:
@@ -38,6 +51,11 @@ def stage(init: Callable, update: Callable, kind: type[Stage] = Stage) -> Stage:
             )
 
     return kind(init, update_fn)
+
+
+def _check_may_change(updates: Any) -> None:
+    for path, x in jax.tree.leaves_with_path(updates, is_leaf=sparse_grad.is_sparse):
+        sparse_grad.check_may_change(x, leaves.describe(jax.tree_util.keystr(path)))
 
 
 _is_followed = contextvars.ContextVar("sparse_optax_is_followed", default=False)

@@ -14,7 +14,7 @@ from sparse_optax._src import dtypes, jax_internals, sparse_grad
 from sparse_optax._src.engine import stages
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.engine.rule import Rows, Rule
-from sparse_optax._src.entries import Entries, Known
+from sparse_optax._src.entries import Known
 from sparse_optax._src.rows import dispatch, ops, rounding, shards
 from sparse_optax._src.rows.arrays import Arrays, listed_only, per_entry, replacing
 from sparse_optax._src.rows.shards import Role, Shard
@@ -22,25 +22,27 @@ from sparse_optax._src.rows.shards import Role, Shard
 
 @dataclasses.dataclass(frozen=True)
 class _Step:
-    """A row operation that runs a rule, whose fields are the given scalars.
+    """A row operation that runs a rule, whose leaves are the given scalars.
 
     It gives the coalesced ids, their exact updates as the values, the new slots,
     and the table with the updates added.
 
     Attributes:
-        rule_type: The maths.
+        rule: The tree of the rule.
+        kernel: Its fused twin, if it has one.
         dtype: What the rule computes in.
         reads_table: Whether the rule gets the table's rows.
         unique: Whether the ids are known to have no repeats.
     """
 
-    rule_type: type[Rule]
+    rule: Any
+    kernel: str | None
     dtype: np.dtype
     reads_table: bool
     unique: bool = False
 
     def __call__(self, site: dispatch.Site, given: Arrays) -> Arrays:
-        shard, wanted, kernel = site.shard, site.wanted, self.rule_type.kernel
+        shard, wanted, kernel = site.shard, site.wanted, self.kernel
         stored = given.stored
         own = ops.own_part(shard, given) if stored else given
         if not (self.reads_table or wanted.table):
@@ -95,7 +97,7 @@ class _Step:
             return new.astype(old.dtype)
 
         params = load(rows.table) if self.reads_table else None
-        update, *slots = self.rule_type(*rows.scalars)(
+        update, *slots = self.rule.unflatten(rows.scalars)(
             Rows(load(rows.values), params, shard, row_axes), *map(load, rows.slots)
         )
         new_slots = tuple(itertools.starmap(store, enumerate(slots)))
@@ -145,8 +147,8 @@ def step_leaf(
     slots = tuple(map(jnp.asarray, slots))
     arrays = (leaf.grad, leaf.param, *slots)
     dtype = dtypes.wide_dtype(*(x.dtype for x in arrays if x is not None))
-    step = _Step(type(rule), dtype, reads_table)
-    fields = [_as_field(getattr(rule, f.name), dtype) for f in dataclasses.fields(rule)]
+    step = _Step(jax.tree.structure(rule), rule.kernel, dtype, reads_table)
+    fields = [_as_field(x, dtype) for x in jax.tree.leaves(rule)]
     table = jnp.asarray(leaf.param) if reads_table else None
     given = Arrays(table, slots, keys=keys, scalars=tuple(fields))
     if not sparse_grad.is_sparse(leaf.grad):
@@ -177,7 +179,9 @@ def step_leaf(
         True, table=leaf.param if offers_table else None, applied=result.table
     )
     stamp = grad.stamp if is_direction else given.key(0)
-    update = Entries(result.ids, result.values, grad.row_dims, stamp, known)
+    update = dataclasses.replace(
+        grad, ids=result.ids, values=result.values, stamp=stamp, known=known
+    )
     return sparse_grad.from_entries(update), result.slots
 
 

@@ -1,6 +1,5 @@
 """Adagrad, with an accumulator per element or per row."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +16,8 @@ from sparse_optax._src.engine.optimizer import (
     next_clock,
     optimizer,
 )
-from sparse_optax._src.engine.rule import Rows, Rule, denominator, saturate
+from sparse_optax._src.engine.rule import Rows, Rule, rule
+from sparse_optax._src.numerics import denominator, saturate
 
 
 class AdagradState(NamedTuple):
@@ -52,7 +52,7 @@ class RowwiseAdagradState(NamedTuple):
     last_seen: optax.Updates | None = None
 
 
-@dataclasses.dataclass(frozen=True)
+@rule
 class _Adagrad(Rule):
     kernel = "adagrad"
     scale: Any
@@ -66,8 +66,8 @@ class _Adagrad(Rule):
         return self.scale * g / denominator(accumulator, self.eps), accumulator
 
 
-@dataclasses.dataclass(frozen=True)
-class _RowwiseAdagrad(Rule):
+@rule
+class RowwiseAdagrad(Rule):
     kernel = "rowwise_adagrad"
     scale: Any
     eps: Any
@@ -79,7 +79,7 @@ class _RowwiseAdagrad(Rule):
         return self.scale / denominator(accumulator, self.eps) * g, accumulator
 
 
-@dataclasses.dataclass(frozen=True)
+@rule
 class _CountedRowwiseAdagrad(Rule):
     scale: Any
     eps: Any
@@ -91,17 +91,21 @@ class _CountedRowwiseAdagrad(Rule):
         self, rows: Rows, accumulator: jax.Array, counter: jax.Array, last_seen: Any
     ) -> tuple:
         rarity = self.halflife / jnp.where(counter > 0, counter, self.halflife)
-        plain = _RowwiseAdagrad(self.scale, self.eps, self.weight_decay * rarity)
+        plain = RowwiseAdagrad(self.scale, self.eps, self.weight_decay * rarity)
         elapsed = (self.now - last_seen).astype(counter.dtype)
         counter = 1 + jnp.exp2(-elapsed / self.halflife) * counter
         return *plain(rows, accumulator), counter, jnp.full_like(last_seen, self.now)
 
 
-def _accumulator(initial_value: hp.Scalar, dtype: hp.DType, per_row: bool) -> dict:
+def accumulator_slot(initial_value: hp.Scalar, dtype: hp.DType, per_row: bool) -> Slot:
     dtype = hp.storage_dtype("accumulator_dtype", dtype)
     largest = float(jnp.finfo(dtype or jnp.float32).max)
     hp.check_range("initial_accumulator_value", initial_value, 0, largest, "[]")
-    return {"accumulator": Slot(dtype, initial_value, per_row)}
+    return Slot(dtype, initial_value, per_row)
+
+
+def _accumulator(initial_value: hp.Scalar, dtype: hp.DType, per_row: bool) -> dict:
+    return {"accumulator": accumulator_slot(initial_value, dtype, per_row)}
 
 
 def adagrad(
@@ -241,7 +245,7 @@ def rowwise_adagrad(
     def make_rule(state: RowwiseAdagradState) -> Rule:
         scale = -rate(state.count)
         if counter_halflife is None:
-            return _RowwiseAdagrad(scale, eps)
+            return RowwiseAdagrad(scale, eps)
         return _CountedRowwiseAdagrad(scale, eps, counter_halflife, next_clock(state))
 
     return optimizer(
@@ -276,7 +280,7 @@ def scale_by_rowwise_adagrad(
     """
     hp.check_range("eps", eps)
     return optimizer(
-        lambda _: _RowwiseAdagrad(1.0, eps),
+        lambda _: RowwiseAdagrad(1.0, eps),
         RowwiseAdagradState,
         _accumulator(initial_accumulator_value, accumulator_dtype, per_row=True),
         row_axes=row_axes_lib.checked(row_axes),

@@ -1,7 +1,6 @@
 """Adam, with a second moment per element or per row."""
 
-import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,8 @@ import optax
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine import row_axes as row_axes_lib
 from sparse_optax._src.engine.optimizer import Slot, optimizer
-from sparse_optax._src.engine.rule import Rows, Rule, denominator, saturate
+from sparse_optax._src.engine.rule import Rows, Rule, rule
+from sparse_optax._src.numerics import denominator, saturate
 
 
 class AdamState(NamedTuple):
@@ -45,9 +45,9 @@ class RowwiseAdamState(NamedTuple):
     nu: optax.Updates
 
 
-@dataclasses.dataclass(frozen=True)
-class _Adam(Rule):
-    kernel = "adam"
+@rule
+class Adam(Rule):
+    kernel: ClassVar[str | None] = "adam"
     scale: Any  # includes the bias correction
     b1: Any
     one_minus_b1: Any  # taken before float32 can lose its digits
@@ -59,15 +59,18 @@ class _Adam(Rule):
     def square(self, rows: Rows) -> jax.Array:
         return rows.gradient * rows.gradient
 
-    def __call__(self, rows: Rows, mu: jax.Array, nu: jax.Array) -> tuple:
+    def moments(self, rows: Rows, mu: jax.Array, nu: jax.Array) -> tuple:
         mu = self.b1 * mu + self.one_minus_b1 * rows.gradient
-        nu = saturate(self.b2 * nu + self.one_minus_b2 * self.square(rows))
+        return mu, saturate(self.b2 * nu + self.one_minus_b2 * self.square(rows))
+
+    def __call__(self, rows: Rows, mu: jax.Array, nu: jax.Array) -> tuple:
+        mu, nu = self.moments(rows, mu, nu)
         divisor = jnp.where(self.adaptive != 0, denominator(nu, self.eps), 1)
         return self.scale * mu / divisor, mu, nu
 
 
-@dataclasses.dataclass(frozen=True)
-class _RowwiseAdam(_Adam):
+@rule
+class RowwiseAdam(Adam):
     kernel = "rowwise_adam"
 
     def square(self, rows: Rows) -> jax.Array:
@@ -89,6 +92,18 @@ def _rectifier(b2: Any, t: jax.Array) -> tuple[jax.Array, jax.Array]:
     tractable = length >= 5
     ratio = (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)
     return jnp.sqrt(jnp.where(tractable, ratio, 1)), tractable
+
+
+def bias_corrected(
+    kind: type[Adam], count: Any, rate: Any, b1: Any, b2: Any, eps: Any, rectified: bool
+) -> Adam:
+    """The rule for the step after `count`. With no `rate`, that of the direction."""
+    t = jnp.asarray(count).astype(float) + 1
+    factor, adaptive = _rectifier(b2, t) if rectified else (1.0, True)
+    factor = jnp.where(adaptive, factor * jnp.sqrt(_one_minus_power(b2, t)), 1)
+    scale = factor / _one_minus_power(b1, t)
+    scale = scale if rate is None else -rate(count) * scale
+    return kind(scale, b1, 1 - b1, b2, 1 - b2, eps, adaptive)
 
 
 def check_moments(b1: hp.Scalar, b2: hp.Scalar, eps: hp.Scalar) -> None:
@@ -121,17 +136,9 @@ def _adam(
     check_moments(b1, b2, eps)
     rate = None if learning_rate is None else hp.as_schedule(learning_rate)
 
-    def make_rule(state: Any) -> Rule:
-        t = jnp.asarray(state.count).astype(float) + 1
-        factor, adaptive = _rectifier(b2, t) if rectified else (1.0, True)
-        factor = jnp.where(adaptive, factor * jnp.sqrt(_one_minus_power(b2, t)), 1)
-        scale = factor / _one_minus_power(b1, t)
-        scale = scale if rate is None else -rate(state.count) * scale
-        rule = _RowwiseAdam if per_row else _Adam
-        return rule(scale, b1, 1 - b1, b2, 1 - b2, eps, adaptive)
-
+    kind = RowwiseAdam if per_row else Adam
     return optimizer(
-        make_rule,
+        lambda state: bias_corrected(kind, state.count, rate, b1, b2, eps, rectified),
         RowwiseAdamState if per_row else AdamState,
         moment_slots(*moment_dtypes, per_row),
         rounding=rounding,

@@ -15,7 +15,7 @@ from sparse_optax._src.engine import (
     stages,
     states,
 )
-from sparse_optax._src.engine.rule import root
+from sparse_optax._src.numerics import root
 from sparse_optax._src.pipeline.lazy import as_stage
 from sparse_optax._src.rows import shards
 

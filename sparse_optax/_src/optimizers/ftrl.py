@@ -1,6 +1,5 @@
 """Follow the regularized leader."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +8,8 @@ import optax
 
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine.optimizer import Slot, optimizer
-from sparse_optax._src.engine.rule import Rows, Rule, root, saturate
+from sparse_optax._src.engine.rule import Rows, Rule, rule
+from sparse_optax._src.numerics import root, saturate
 
 
 class FtrlState(NamedTuple):
@@ -28,7 +28,7 @@ class FtrlState(NamedTuple):
     z: optax.Updates
 
 
-@dataclasses.dataclass(frozen=True)
+@rule
 class _Ftrl(Rule):
     learning_rate: Any
     beta: Any

@@ -10,7 +10,7 @@ import optax
 from sparse_optax._src import jax_internals
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine import leaf_math, leaves, stages
-from sparse_optax._src.engine.rule import root
+from sparse_optax._src.numerics import root
 from sparse_optax._src.pipeline.lazy import as_stage
 from sparse_optax._src.rows import shards
 from sparse_optax._src.sparse_grad import is_sparse, listed_rows

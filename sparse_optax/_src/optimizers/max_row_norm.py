@@ -1,6 +1,5 @@
 """A limit on the length of updated rows."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +9,8 @@ import optax
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine import row_axes as row_axes_lib
 from sparse_optax._src.engine.optimizer import optimizer
-from sparse_optax._src.engine.rule import Rows, Rule, root
+from sparse_optax._src.engine.rule import Rows, Rule, rule
+from sparse_optax._src.numerics import root
 
 
 class MaxRowNormState(NamedTuple):
@@ -25,7 +25,7 @@ class MaxRowNormState(NamedTuple):
     clock: jax.Array
 
 
-@dataclasses.dataclass(frozen=True)
+@rule
 class _MaxRowNorm(Rule):
     max_norm: Any
     rescale_all: Any

@@ -1,6 +1,5 @@
 """Stochastic gradient descent, with or without momentum."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +8,7 @@ import optax
 
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine.optimizer import Mask, Slot, WeightDecay, optimizer
-from sparse_optax._src.engine.rule import Rows, Rule
+from sparse_optax._src.engine.rule import Rows, Rule, rule
 
 
 class SgdState(NamedTuple):
@@ -26,7 +25,7 @@ class SgdState(NamedTuple):
     velocity: optax.Updates | None = None
 
 
-@dataclasses.dataclass(frozen=True)
+@rule
 class _Sgd(Rule):
     kernel = "sgd"
     learning_rate: Any
@@ -36,7 +35,7 @@ class _Sgd(Rule):
         return (-self.learning_rate * rows.decayed_gradient(self.weight_decay),)
 
 
-@dataclasses.dataclass(frozen=True)
+@rule
 class _Momentum(Rule):
     kernel = "momentum"
     learning_rate: Any

@@ -1,6 +1,5 @@
 """Adam that catches up on the steps a row has missed."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +9,8 @@ import optax
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine import row_axes as row_axes_lib
 from sparse_optax._src.engine.optimizer import Slot, next_clock, optimizer
-from sparse_optax._src.engine.rule import Rows, Rule, denominator, saturate
+from sparse_optax._src.engine.rule import Rows, Rule, rule
+from sparse_optax._src.numerics import denominator, saturate
 from sparse_optax._src.optimizers.adam import check_moments, moment_slots
 
 
@@ -32,7 +32,7 @@ class SmartDecayAdamState(NamedTuple):
     last_seen: optax.Updates
 
 
-@dataclasses.dataclass(frozen=True)
+@rule
 class _SmartDecayAdam(Rule):
     learning_rate: Any
     one_minus_b1: Any

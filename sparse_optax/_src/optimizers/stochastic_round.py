@@ -52,4 +52,4 @@ def stochastic_round(seed: int = 0) -> optax.GradientTransformationExtraArgs:
             leaves.require_params(leaf, "stochastic_round")
         return optimizer.finish(updates, state, params, "stochastic", seed)
 
-    return stages.stage(init_fn, update_fn, stages.WholeOptimizer)
+    return stages.stage(init_fn, update_fn, stages.WholeOptimizer, takes_final=True)

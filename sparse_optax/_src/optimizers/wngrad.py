@@ -8,7 +8,7 @@ import optax
 
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine import leaf_math, leaves, optimizer, stages, states
-from sparse_optax._src.engine.rule import saturate
+from sparse_optax._src.numerics import saturate
 from sparse_optax._src.rows import shards
 
 

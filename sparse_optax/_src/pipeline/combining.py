@@ -8,6 +8,7 @@ import jax
 import optax
 
 from sparse_optax._src.engine import prefixes, stages
+from sparse_optax._src.pipeline import idle_rows
 from sparse_optax._src.pipeline.lazy import as_stage
 from sparse_optax._src.sparse_grad import is_sparse
 
@@ -29,6 +30,7 @@ def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExt
         [0.0, -1.0, 0.0]
     """
     parts = [as_stage(tx) for tx in txs]
+    checks = list(map(idle_rows.checker, parts))
 
     def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
         if len(state) != len(parts):
@@ -38,6 +40,7 @@ def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExt
             )
         new_state = []
         for position, (part, own) in enumerate(zip(parts, state, strict=True), 1):
+            checks[position - 1](updates, own, params, extra, state[position:])
             with (
                 stages.followed() if position < len(parts) else contextlib.nullcontext()
             ):
@@ -45,7 +48,8 @@ def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExt
             new_state.append(own)
         return updates, tuple(new_state)
 
-    return stages.stage(lambda params: tuple(p.init(params) for p in parts), update_fn)
+    init_fn = lambda params: tuple(part.init(params) for part in parts)
+    return stages.stage(init_fn, update_fn, takes_final=True)
 
 
 def _with_choice(
@@ -67,7 +71,7 @@ def _with_choice(
     init_fn = lambda params: build(choice if is_function else lambda _: choice).init(
         params
     )
-    return stages.stage(init_fn, update_fn)
+    return stages.stage(init_fn, update_fn, takes_final=True)
 
 
 def partition(

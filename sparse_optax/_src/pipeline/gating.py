@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import optax
 
 from sparse_optax._src import sparse_grad
+from sparse_optax._src.catch_up import history
+from sparse_optax._src.catch_up.state import with_histories
 from sparse_optax._src.engine import leaves
 from sparse_optax._src.pipeline import probing
 from sparse_optax._src.sparse_grad import is_sparse
@@ -41,8 +43,9 @@ def gated_update(
         return sparse_grad.from_entries(listed.replaced(ids, listed.values))
 
     grads = tree.unflatten(gate(leaf.grad) for leaf in flat)
+    paused = with_histories(lambda x: history.paused(x, ~is_open), state)
     updates, new_state = tx.update(
-        grads, state, params, **extra | {_OUTER_GATE: is_open}
+        grads, paused, params, **extra | {_OUTER_GATE: is_open}
     )
 
     def kept(path: tuple, new: Any, old: Any) -> Any:

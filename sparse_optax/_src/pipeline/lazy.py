@@ -1,7 +1,6 @@
 """Running stock optax transformations on the listed rows only."""
 
 import functools
-import itertools
 from typing import Any
 
 import jax
@@ -9,12 +8,13 @@ import jax.numpy as jnp
 import optax
 
 from sparse_optax._src import dtypes
+from sparse_optax._src.catch_up import state as exact_state
 from sparse_optax._src.engine import leaf_math, leaves, stages, states
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.pipeline import padding, probing
 from sparse_optax._src.rows import ops
 from sparse_optax._src.rows.arrays import replacing
-from sparse_optax._src.sparse_grad import is_sparse, listed_rows
+from sparse_optax._src.sparse_grad import is_final, is_sparse, listed_rows
 
 
 def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -65,11 +65,13 @@ def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
             tree,
             tuple(leaf.grad.shape for leaf in flat),
             tuple(
-                is_sparse(x.grad) and (x.grad.row_axes, x.grad.indices.shape)
+                is_sparse(x.grad)
+                and (x.grad.row_axes, x.grad.indices.shape, is_final(x.grad))
                 for x in flat
             ),
         )
         if shapes not in probes:
+            probing.check_keeps_final_updates(stock, flat, tree, extra)
             probes[shapes] = (
                 probing.row_owners(stock, flat, tree, state),
                 probing.check_runs_on_listed_rows(stock, flat, tree, state, extra),
@@ -86,7 +88,7 @@ def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
                 # Our updates are float32, and a wrapper may need gradients to match.
                 updates = jax.tree.map(_widen_dense, updates, is_leaf=is_sparse)
                 return stock.update(updates, state, params, **extra)
-            _check_nothing_to_round(flat)
+            _check_runs_inside_lazy(flat, state)
         if not has_sparse:
             updates, params = jax.tree.map(dtypes.widen, (updates, params))
             return stock.update(updates, state, params, **extra)
@@ -134,22 +136,31 @@ def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
             rows = flat_rows(replacing(own_ids, old[path], rows), owners[path])
             return ops.scatter(jnp.asarray(whole[path]), own_ids, rows)
 
-        updates = map(
-            leaf_math.with_values,
-            grads,
-            map(flat_rows, tree.flatten_up_to(steps), itertools.count()),
+        updates = (
+            grad if is_final(grad) else leaf_math.with_values(grad, flat_rows(step, i))
+            for i, (grad, step) in enumerate(
+                zip(grads, tree.flatten_up_to(steps), strict=True)
+            )
         )
         return tree.unflatten(updates), jax.tree.map_with_path(written, new_state)
 
-    return stages.stage(lambda params: _init(stock, params), update_fn)
+    return stages.stage(
+        lambda params: _init(stock, params), update_fn, takes_final=True
+    )
 
 
 def _widen_dense(grad: Any) -> Any:
     return grad if is_sparse(grad) else dtypes.widen(grad)
 
 
-def _check_nothing_to_round(flat: list[Leaf]) -> None:
+def _check_runs_inside_lazy(flat: list[Leaf], state: Any) -> None:
     for leaf in flat:
+        if is_sparse(leaf.grad) and exact_state.find(state):
+            raise ValueError(
+                f"{leaf.where} is sparse, and inside `lazy` a sparse_optax.exact "
+                "optimizer would see only its listed rows. List the stages in "
+                "sparse_optax.chain."
+            )
         if is_sparse(leaf.grad) and dtypes.has_16_bits(leaf.param):
             raise ValueError(
                 f"{leaf.where} is {leaf.param.dtype}, and inside `lazy` a sparse_optax "

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src import dtypes, jaxprs
+from sparse_optax._src import dtypes, jax_internals, jaxprs, sparse_grad
+from sparse_optax._src.catch_up import state as exact_state
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.pipeline import padding
 from sparse_optax._src.sparse_grad import is_sparse
@@ -86,21 +87,28 @@ def row_owners(
     tx: optax.GradientTransformation, flat: Sequence[Leaf], tree: Any, state: Any
 ) -> dict[tuple, int]:
     """The path of each per-row array of `state`, and the sparse leaf it follows."""
-    arrays = dict(jax.tree.leaves_with_path(state))
-    has_sparse = any(is_sparse(leaf.grad) for leaf in flat)
-    if not has_sparse or not any(map(jnp.ndim, arrays.values())):
-        return {}
+    sparse = {leaf.path: i for i, leaf in enumerate(flat) if is_sparse(leaf.grad)}
+    # An exact state tells which these are. Its history grows with the rows too.
+    known = exact_state.per_row_arrays(state)
+    owners = {path: sparse[leaf] for path, leaf in known.items() if leaf in sparse}
+
+    def others(state: Any) -> dict:
+        rest = exact_state.replaced(lambda _: None, state)
+        return dict(jax.tree.leaves_with_path(rest))
+
+    arrays = others(state)
+    if not sparse or not any(map(jnp.ndim, arrays.values())):
+        return owners
 
     def state_at(rows: int) -> dict:
         params = _resized(flat, tree, lambda i, _: rows + i)
-        return dict(jax.tree.leaves_with_path(jax.eval_shape(tx.init, params)))
+        return others(jax.eval_shape(tx.init, params))
 
     first, second = state_at(_FIRST_PROBE), state_at(2 * _FIRST_PROBE)
     # `state` may have more, as `optax.monitor` adds measurements, and other clocks.
     needed = {path for path, array in first.items() if array.ndim}
     if first.keys() != second.keys() or not needed <= arrays.keys():
         raise _refusal(flat, state, _CHOOSES_BY_SIZE)
-    owners = {}
     for path, a in first.items():
         b = second[path]
         if a.shape == b.shape:
@@ -121,6 +129,24 @@ def row_owners(
             )
         owners[path] = i
     return owners
+
+
+def check_keeps_final_updates(
+    tx: optax.GradientTransformationExtraArgs,
+    flat: Sequence[Leaf],
+    tree: Any,
+    extra: dict[str, Any],
+) -> None:
+    """Raises unless `tx` returns each final update as it got it."""
+    if not any(sparse_grad.is_final(leaf.grad) for leaf in flat):
+        return
+    params = _resized(flat, tree, lambda i, _: _FIRST_PROBE + i)
+    update = lambda *args: tx.update(*args, **extra)[0]
+    closed = jax.make_jaxpr(update)(params, jax.eval_shape(tx.init, params), params)
+    jaxpr, _ = jax_internals.open_up(closed)
+    for leaf, given, result in zip(flat, jaxpr.invars, jaxpr.outvars, strict=False):
+        if result is not given:
+            sparse_grad.check_may_change(leaf.grad, leaf.where)
 
 
 def _at_least_2(count: Any) -> int:

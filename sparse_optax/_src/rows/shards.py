@@ -171,6 +171,13 @@ def replicate_leading(x: jax.Array, count: int) -> jax.Array:
     return jax.reshard(x, sharding.update(spec=jax.P(*[None] * count, *spec[count:])))
 
 
+def take(whole: jax.Array, indices: jax.Array) -> jax.Array:
+    """`whole[indices]` for indices in range, split as they are."""
+    sharding = jax.typeof(indices).sharding
+    split = sharding if sharding.mesh.explicit_axes else None
+    return whole.at[indices].get(mode="clip", out_sharding=split)
+
+
 def alike(*arrays: jax.Array) -> Sequence[jax.Array]:
     """`arrays` split as the first one is, if any of them is on an Explicit mesh."""
     if not (mesh := mesh_of(*arrays)).explicit_axes:

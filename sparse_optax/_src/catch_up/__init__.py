@@ -1,0 +1,1 @@
+"""What the exact optimizers owe the rows that they skip."""

@@ -1,0 +1,172 @@
+"""`current`, `averaged` and `flush`: parameters with the steps they missed."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sparse_optax._src import dtypes
+from sparse_optax._src.catch_up import history as history_lib
+from sparse_optax._src.catch_up import pairing
+from sparse_optax._src.catch_up import state as state_lib
+from sparse_optax._src.catch_up.history import History, Stale
+from sparse_optax._src.catch_up.state import PER_ROW, ExactState
+from sparse_optax._src.rows import rounding, row_map
+from sparse_optax._src.rows.arrays import per_entry
+
+
+def current(params: optax.Params, opt_state: optax.OptState) -> optax.Params:
+    """The parameters that the dense run would hold now.
+
+    Evaluate and export these. Go on training from `params` and `opt_state` as they
+    are, or from the pair that `flush` gives, but never from this result: its rows
+    would get their missed steps twice.
+
+    A lookup in the result costs only its rows under `sparse_optax.grad` or `sparsify`.
+    The derivative with respect to `params` is the identity.
+
+    Args:
+        params: The stored parameters. Those that no exact optimizer steps pass as
+            they are.
+        opt_state: Any state, with the exact ones anywhere inside it.
+
+    Examples:
+        >>> table, tx = jnp.zeros(100), so.exact.sgd(1.0, momentum=0.5)
+        >>> state = tx.init(table)
+        >>> for row in (0, 1):
+        ...     grad = so.SparseGrad([row], [1.0], num_rows=100)
+        ...     table, state = so.apply_gradients(tx, grad, state, table)
+        >>> print(table[:2], so.exact.current(table, state)[:2])
+        [-1. -1.] [-1.5 -1. ]
+    """
+    return _read(params, opt_state, "current", lambda rows: rows._replace(average=None))
+
+
+def current_among(arguments: list[Any], opt_state: optax.OptState) -> list[Any]:
+    """`current` of the first argument, or else of the tuple of all, if that fits."""
+    try:
+        return [current(arguments[0], opt_state), *arguments[1:]]
+    except pairing.MismatchError:
+        if len(arguments) == 1:
+            raise
+    return list(current(tuple(arguments), opt_state))
+
+
+def averaged(params: optax.Params, opt_state: optax.OptState) -> optax.Params:
+    """The moving average that `average` keeps, in the dtypes of `params`.
+
+    Args:
+        params: The stored parameters. Those with no average are as in `current`.
+        opt_state: A state with that of `average` inside it.
+
+    Examples:
+        >>> table, tx = jnp.zeros(2), so.exact.average(so.sgd(1.0), 0.75)
+        >>> grad = so.SparseGrad([1], [1.0], num_rows=2)
+        >>> table, state = so.apply_gradients(tx, grad, tx.init(table), table)
+        >>> print(so.exact.averaged(table, state))
+        [ 0.   -0.25]
+    """
+    result = _read(params, opt_state, "averaged", lambda rows: rows)
+    if all(x.history.average_kept is None for x in state_lib.find(opt_state)):
+        raise ValueError(
+            "exact.averaged: opt_state holds no average. Wrap the optimizer in "
+            "sparse_optax.exact.average, and make the state with its `init`."
+        )
+    return result
+
+
+def _read(params: Any, opt_state: Any, caller: str, select: Callable) -> Any:
+    results = {}
+    for state, stored in pairing.paired(params, opt_state, caller):
+        history = jax.lax.stop_gradient(pairing.unboxed(state.history))
+        for name, rows in stored.items():
+            rest = jax.lax.stop_gradient(select(rows)._replace(params=None))
+            rows = rest._replace(params=rows.params)
+            results[name] = row_map.row_map(_catch_up, rows, history)
+    return pairing.with_params(params, results)
+
+
+def _loaded(history: History, rows: Stale) -> tuple[History, Stale]:
+    dtype = dtypes.wide_dtype(*(x.dtype for x in jax.tree.leaves(rows)))
+    cast = lambda x: x.astype(dtype) if dtypes.is_float(x.dtype) else x
+    load = lambda x: per_entry(cast(x), rows.params)
+    return jax.tree.map(cast, history), jax.tree.map(load, rows)
+
+
+def _catch_up(rows: Stale, history: History) -> jax.Array:
+    history, wide = _loaded(history, rows)
+    new = history_lib.caught_up(history, wide)
+    result = wide.params + new.params if new.average is None else new.average
+    return result.astype(rows.params.dtype)
+
+
+def flush(
+    params: optax.Params, opt_state: optax.OptState
+) -> tuple[optax.Params, optax.OptState]:
+    """Brings every stored row and its state up to date. It costs the whole table.
+
+    Training can go on from the result, whose parameters and moments are those of the
+    dense run. Flush before you change rows by hand, or hand the state to another
+    optimizer. 16-bit arrays are rounded stochastically.
+
+    Args:
+        params: The stored parameters.
+        opt_state: Any state, with the exact ones anywhere inside it.
+
+    Examples:
+        >>> table, tx = jnp.zeros(100), so.exact.sgd(1.0, momentum=0.5)
+        >>> state = tx.init(table)
+        >>> for row in (0, 1):
+        ...     grad = so.SparseGrad([row], [1.0], num_rows=100)
+        ...     table, state = so.apply_gradients(tx, grad, state, table)
+        >>> table, state = so.exact.flush(table, state)
+        >>> print(table[:2], state.trace[:2])
+        [-1.5 -1. ] [0.5 1. ]
+    """
+    new_params: dict[str, Any] = {}
+    new_states = []
+    for state, stored in pairing.paired(params, opt_state, "flush"):
+        history, (clock,) = pairing.unboxed(state.history), jax.tree.leaves(state.clock)
+        key = rounding.subkey(rounding.step_key(0, clock), "flush")
+        flushed = {
+            name: _flushed(history, rows, rounding.subkey(key, name))
+            for name, rows in stored.items()
+        }
+        new_params |= {name: rows.params for name, rows in flushed.items()}
+        new_states.append(_with_rows(state, history_lib.cleared(history), flushed))
+    states = iter(new_states)
+    return (
+        pairing.with_params(params, new_params),
+        state_lib.replaced(lambda _: next(states), opt_state),
+    )
+
+
+@jax.jit
+def _flushed(history: History, rows: Stale, key: jax.Array) -> Stale:
+    history, wide = _loaded(history, rows)
+    new = history_lib.caught_up(history, wide)
+    ring_start = wide.last_step - wide.last_step % history.length
+    new = new._replace(
+        params=wide.params + new.params, last_step=ring_start + history.now[0]
+    )
+
+    def store(path: tuple, old: jax.Array, new: jax.Array) -> jax.Array:
+        new = new.reshape(old.shape)
+        if dtypes.is_16_bit(old.dtype):
+            own_key, old_wide = rounding.subkey(key, path[0].name), dtypes.widen(old)
+            change = jnp.where(new == old_wide, 0, new - old_wide)
+            new = old_wide + rounding.rounded_update(change, old, own_key)
+        return new.astype(old.dtype)
+
+    return jax.tree.map_with_path(store, rows, new)
+
+
+def _with_rows(state: ExactState, history: History, rows: dict[str, Stale]) -> Any:
+    def field(name: str) -> Any:
+        take = lambda path, _: getattr(rows[pairing.name_of(path)], name)
+        return jax.tree.map_with_path(take, getattr(state, name))
+
+    boxed = jax.tree.structure(state.history).unflatten(jax.tree.leaves(history))
+    return state._replace(history=boxed, **{name: field(name) for name in PER_ROW})

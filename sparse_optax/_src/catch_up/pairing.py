@@ -1,0 +1,114 @@
+"""Pairing parameters with their exact state, without the optimizer that made it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from sparse_optax._src.catch_up import state as state_lib
+from sparse_optax._src.catch_up.history import History, Stale
+from sparse_optax._src.catch_up.state import PER_ROW, ExactState
+
+
+class MismatchError(ValueError):
+    """The parameters are not those that the state was made for."""
+
+
+def name_of(path: tuple) -> str:
+    """The same for an NNX module, its `State`, and that without its boxes."""
+    if path[-1:] == (jax.tree_util.GetAttrKey("value"),):
+        path = path[:-1]
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def _by_name(tree: Any) -> dict[str, Any]:
+    pairs = jax.tree.leaves_with_path(tree)
+    named = {name_of(path): x for path, x in pairs}
+    if len(named) < len(pairs):
+        raise ValueError(
+            "Two parameters have the same path once its keys are joined with '/', so "
+            "sparse_optax.exact cannot tell them apart. Rename one."
+        )
+    return named
+
+
+def unboxed(history: History) -> History:
+    return History(*(next(iter(jax.tree.leaves(x)), None) for x in history))
+
+
+def paired(
+    params: Any, opt_state: Any, caller: str
+) -> list[tuple[ExactState, dict[str, Stale]]]:
+    """Each exact state in `opt_state`, with the arrays of each of its parameters."""
+    where = f"exact.{caller}"
+    _check_arguments(params, opt_state, where)
+    states = state_lib.find(opt_state)
+    tables, seen = _by_name(params) if states else {}, set()
+
+    def rows_of(name: str, fields: list[dict]) -> Stale:
+        own = [field.get(name) for field in fields]
+        rows = jax.tree.map(jnp.asarray, Stale(None, *own))
+        shape = jnp.shape(tables[name]) if name in tables else None
+        fits = lambda x: shape is not None and x.shape == shape[: x.ndim]
+        if not all(map(fits, jax.tree.leaves(rows))):
+            found = f"no such leaf among {list(tables)[:8]}"
+            raise MismatchError(
+                f"{where}: opt_state has state for the parameter '{name}', of shapes "
+                f"{[x.shape for x in jax.tree.leaves(rows)]}, but params has "
+                f"{found if shape is None else f'shape {shape} there'}. Pass the tree "
+                "that the optimizer's `init` was given."
+            )
+        if name in seen:
+            raise ValueError(
+                f"{where}: opt_state holds two exact states for the parameter "
+                f"'{name}'. Pass only that of the optimizer which steps it."
+            )
+        seen.add(name)
+        return rows._replace(params=jnp.asarray(tables[name]))
+
+    def of_state(state: ExactState) -> dict[str, Stale]:
+        if jnp.ndim(unboxed(state.history).now) != 1:
+            raise ValueError(
+                f"{where}: opt_state is a batch of states, as `vmap` or `pmap` gives. "
+                "Put this call under `vmap` too, or take one of them."
+            )
+        fields = [_by_name(getattr(state, name)) for name in PER_ROW]
+        return {name: rows_of(name, fields) for name in fields[0]}
+
+    return [(state, of_state(state)) for state in states]
+
+
+def _check_arguments(params: Any, opt_state: Any, where: str) -> None:
+    """Each of these would otherwise give the stale rows back without a word."""
+    is_raw = lambda x: isinstance(x, Mapping) and {"history", "last_step"} <= set(x)
+    nodes = jax.tree.leaves(opt_state, is_leaf=is_raw)
+    if state_lib.find(params) or opt_state is None or any(map(callable, nodes)):
+        raise TypeError(
+            f"{where} takes the parameters, and then the optimizer's state, but got "
+            f"{type(params).__name__} and {type(opt_state).__name__}."
+        )
+    if any(map(is_raw, nodes)):
+        raise TypeError(
+            f"{where}: opt_state holds a dict in place of an ExactState. Restore a "
+            "checkpoint with `tx.init(params)` as its target. In NNX, pass "
+            "`optimizer.opt_state`."
+        )
+
+
+def with_params(params: Any, new: Mapping[str, Any]) -> Any:
+    """`params` with the named leaves replaced."""
+    is_variable = lambda x: hasattr(type(x), "get_metadata")
+    # An NNX module may hold one variable at several paths. Its state has only one.
+    shared = {
+        id(node): new[name_of(path)]
+        for path, node in jax.tree.leaves_with_path(params, is_leaf=is_variable)
+        if is_variable(node) and name_of(path) in new
+    }
+
+    def replace(path: tuple, node: Any) -> Any:
+        if is_variable(node):
+            return jax.tree.map(lambda old: shared.get(id(node), old), node)
+        return new.get(name_of(path), node)
+
+    return jax.tree.map_with_path(replace, params, is_leaf=is_variable)

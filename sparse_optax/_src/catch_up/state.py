@@ -1,0 +1,93 @@
+"""The state of the exact optimizers, and finding it among other states."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import optax
+
+from sparse_optax._src.catch_up.history import History, Stale
+
+# The fields that have an array for each parameter.
+PER_ROW = Stale._fields[1:]
+
+
+class ExactState(NamedTuple):
+    """State of the optimizers in `sparse_optax.exact`.
+
+    A row's moments are those of the step that last listed it. `flush` brings them up
+    to date. A field that an optimizer does not use is None.
+
+    Attributes:
+        count: Steps taken, as an int32 that stops at 2^31 - 1.
+        clock: Steps taken, as a uint32 that wraps.
+        history: What recent steps do to a row that missed them.
+        last_step: For each row, its entry in `history`.
+        mu: First moments.
+        nu: Second moments, or Adagrad's sums of squares.
+        trace: Momentum.
+        average: Under `average`, the moving average of the parameters.
+    """
+
+    count: jax.Array  # type: ignore[assignment]
+    clock: jax.Array
+    history: History
+    last_step: optax.Updates
+    mu: optax.Updates | None = None
+    nu: optax.Updates | None = None
+    trace: optax.Updates | None = None
+    average: optax.Params | None = None
+
+
+class AverageState(NamedTuple):
+    """State of `average`.
+
+    Attributes:
+        inner_state: That of the optimizer. Exact states in it hold their own averages.
+        others: Holds the averages of all other parameters.
+    """
+
+    inner_state: optax.OptState
+    others: ExactState
+
+
+def is_exact(node: Any) -> bool:
+    return isinstance(node, ExactState)
+
+
+def find(opt_state: Any) -> list[ExactState]:
+    return list(filter(is_exact, jax.tree.leaves(opt_state, is_leaf=is_exact)))
+
+
+def replaced(change: Callable[[ExactState], Any], opt_state: Any) -> Any:
+    """`opt_state` with `change(state)` for each exact state in it."""
+    visit = lambda node: change(node) if is_exact(node) else node
+    return jax.tree.map(visit, opt_state, is_leaf=is_exact)
+
+
+def stepped_paths(opt_state: Any) -> set[str]:
+    """The path of each parameter that an exact optimizer steps."""
+    is_ours = lambda node: isinstance(node, ExactState | AverageState)
+    paths = set()
+    for state in filter(is_ours, jax.tree.leaves(opt_state, is_leaf=is_ours)):
+        if is_exact(state):
+            pairs = jax.tree.leaves_with_path(state.last_step)
+            paths |= {jax.tree_util.keystr(path) for path, _ in pairs}
+        else:
+            paths |= stepped_paths(state.inner_state)
+    return paths
+
+
+def per_row_arrays(opt_state: Any) -> dict[tuple, str]:
+    """The path of each per-row array of an exact state, with that of its parameter."""
+    return {
+        (*outer, *path): jax.tree_util.keystr(path[1:])
+        for outer, state in jax.tree.leaves_with_path(opt_state, is_leaf=is_exact)
+        if is_exact(state)
+        for path, _ in jax.tree.leaves_with_path(state)
+        if path[0].name in PER_ROW
+    }
+
+
+def with_histories(change: Callable[[History], History], opt_state: Any) -> Any:
+    return replaced(lambda x: x._replace(history=change(x.history)), opt_state)

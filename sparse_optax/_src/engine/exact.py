@@ -1,0 +1,174 @@
+"""Making an exact optimizer of a rule: listed rows first get the steps they missed."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sparse_optax._src import dtypes, sparse_grad
+from sparse_optax._src.catch_up import history as history_lib
+from sparse_optax._src.catch_up.history import History, IdleStep, Stale
+from sparse_optax._src.catch_up.state import ExactState
+from sparse_optax._src.engine import hyperparameters as hp
+from sparse_optax._src.engine import leaves, optimizer, prefixes, stages, states
+from sparse_optax._src.engine import row_axes as row_axes_lib
+from sparse_optax._src.engine.leaves import Leaf
+from sparse_optax._src.engine.optimizer import Mask, Slot, WeightDecay
+from sparse_optax._src.engine.rule import Rows, Rule, rule, static
+from sparse_optax._src.rows import shards
+from sparse_optax._src.sparse_grad import is_sparse
+
+states.register(ExactState)
+
+
+class Step(NamedTuple):
+    """One step of an algorithm.
+
+    Attributes:
+        listed: What it does to a row with a gradient, apart from weight decay.
+        idle: What it does to a row without.
+        decay: The fraction of each row that weight decay takes.
+    """
+
+    listed: Rule
+    idle: IdleStep
+    decay: Any = 0.0
+
+
+@rule
+class _CatchUp(Rule):
+    """Its slots are `last_step` and then `moments`, with or without `average`."""
+
+    listed: Rule
+    history: History
+    moments: tuple[str, ...] = static()
+    weight_decay: Any = None
+
+    def __call__(self, rows: Rows, last_step: jax.Array, *slots: jax.Array) -> tuple:
+        named = dict(zip((*self.moments, "average"), slots, strict=False))
+        old = history_lib.caught_up(
+            self.history, Stale(rows.params, last_step, **named)
+        )
+        params = None if rows.params is None else rows.params + old.params
+        update, *moments = self.listed(
+            dataclasses.replace(rows, params=params),
+            *(getattr(old, name) for name in self.moments),
+        )
+        if self.weight_decay is not None:
+            update -= self.weight_decay * params
+        now = history_lib.following(self.history)[-(self.weight_decay is None)]
+        average = [] if old.average is None else [old.average]
+        return old.params + update, last_step * 0 + now, *moments, *average
+
+
+def _with_sweep(leaf: Leaf, row_axes: int, history: History) -> Any:
+    """The gradient, with zeros for the rows whose turn it is."""
+    if not is_sparse(leaf.grad):
+        return leaf.grad
+    listed = sparse_grad.entries(row_axes_lib.fitted(leaf, row_axes).grad)
+    swept = history_lib.swept(history, listed.num_rows)
+    padding = [(0, swept.size)] + [(0, 0)] * (listed.values.ndim - 1)
+    ids = jnp.concatenate(shards.alike(listed.ids, swept))
+    return sparse_grad.from_entries(
+        listed.replaced(ids, jnp.pad(listed.values, padding))
+    )
+
+
+def _as_final(update: Any) -> Any:
+    if not is_sparse(update):
+        return update
+    listed = dataclasses.replace(sparse_grad.entries(update), is_final=True)
+    return sparse_grad.from_entries(listed)
+
+
+def exact_optimizer(
+    make_step: Callable[[jax.Array], Step],
+    moments: Mapping[str, Slot],
+    *,
+    rounding: hp.Rounding,
+    seed: Any,
+    row_axes: Any,
+    mask: Mask = None,
+    keeps_stamps: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """Builds an exact optimizer.
+
+    Args:
+        make_step: Gives the next step, from the number of steps taken.
+        moments: The fields of `ExactState` that its rule takes, in that order.
+        rounding: How 16-bit arrays are rounded.
+        seed: Seeds that rounding.
+        row_axes: How many leading axes of each leaf number its rows.
+        mask: Which leaves have weight decay.
+        keeps_stamps: Whether an earlier stage decides how the table is rounded.
+    """
+    hp.check_rounding(rounding, seed)
+    row_axes, rings = row_axes_lib.checked(row_axes), 1 if mask is None else 2
+
+    def init_fn(params: optax.Params) -> ExactState:
+        leaves.check_params(params)
+        tables = jax.tree.leaves(params)
+        counts = row_axes_lib.for_each_leaf(row_axes, params)
+        pairs = zip(tables, jax.tree.leaves(counts), strict=True)
+        sizes = [math.prod(jnp.shape(x)[:count]) for x, count in pairs]
+        length = history_lib.length_for(max(sizes, default=0))
+        dtype = dtypes.wide_dtype(*map(jnp.result_type, tables))
+        time = optimizer.start_time()
+
+        def last_step(param: Any, count: int, decays: Any) -> jax.Array:
+            return Slot(jnp.uint32, 0 if decays else length, True).init(param, count)
+
+        flags: Any = True if mask is None or not tables else mask
+        flags = flags(params) if prefixes.is_function(flags) else flags
+        flags = prefixes.broadcast(flags, params, "mask")
+        return ExactState(
+            **time,
+            history=history_lib.start(
+                make_step(time["count"]).idle, rings, length, dtype
+            ),
+            last_step=states.for_each_param(last_step, params, counts, flags),
+            **{
+                name: states.for_each_param(slot.init, params, counts)
+                for name, slot in moments.items()
+            },
+        )
+
+    def update_fn(updates: Any, state: Any, params: Any, **_: Any) -> tuple[Any, Any]:
+        history = jax.tree.map(jnp.asarray, state.history)
+        if history.now.shape != (rings,):
+            raise ValueError(
+                f"This optimizer has {'no' if mask is None else 'a'} `mask`, unlike "
+                "the one that made its state. Flush the state, and move its count and "
+                "its moments into one from this optimizer's `init`."
+            )
+        step = make_step(state.count)
+        flat, tree = leaves.flatten(updates, params)
+        counts = row_axes_lib.for_each_leaf(row_axes, tree.unflatten([0] * len(flat)))
+        pairs = zip(flat, jax.tree.leaves(counts), strict=True)
+        grads = tree.unflatten(_with_sweep(x, count, history) for x, count in pairs)
+        slots = {"last_step": Slot(per_row=True), **moments}
+        reads_params = None if params is None else "catching up"
+        if state.average is not None:
+            slots["average"], reads_params = Slot(), "exact.average"
+        updates, state = optimizer.apply_rule(
+            _CatchUp(step.listed, history, tuple(moments)),
+            grads,
+            state,
+            params,
+            rounding=rounding,
+            seed=seed,
+            slots=slots,
+            weight_decay=WeightDecay(step.decay, mask, "mask", mask is not None),
+            reads_params=reads_params,
+            is_direction=keeps_stamps,
+            row_axes=row_axes,
+        )
+        history = history_lib.advanced(history, step.idle, step.decay)
+        updates = jax.tree.map(_as_final, updates, is_leaf=is_sparse)
+        return updates, state._replace(history=history)
+
+    return stages.stage(init_fn, update_fn, stages.WholeOptimizer)

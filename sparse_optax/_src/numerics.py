@@ -1,0 +1,21 @@
+"""Arithmetic that stays finite, as do its derivatives."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+
+def saturate(x: jax.Array) -> jax.Array:
+    """Keeps a sum of squares finite."""
+    return jnp.minimum(x, jnp.finfo(x.dtype).max)
+
+
+def root(x: jax.Array) -> jax.Array:
+    """The square root, with a derivative of zero, not infinity, at zero."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
+def denominator(squares: jax.Array, eps: ArrayLike) -> jax.Array:
+    """`sqrt(squares) + eps`, but infinite where that is zero: 0 / 0 is no step."""
+    total = root(squares) + eps
+    return jnp.where(total == 0, jnp.inf, total)

@@ -1,0 +1,1 @@
+"""Optimizers that give the dense result at the cost of the batch."""

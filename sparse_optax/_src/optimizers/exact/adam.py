@@ -1,0 +1,200 @@
+"""Adam and AdamW as optax defines them, and our row-wise Adam."""
+
+from typing import Any
+
+import jax
+import optax
+
+from sparse_optax._src import jax_internals
+from sparse_optax._src.catch_up.history import IdleStep
+from sparse_optax._src.engine import hyperparameters as hp
+from sparse_optax._src.engine.exact import Step, exact_optimizer
+from sparse_optax._src.engine.optimizer import Mask
+from sparse_optax._src.engine.rule import Rows, rule
+from sparse_optax._src.numerics import denominator
+from sparse_optax._src.optimizers import adam as lazy_adam
+
+
+@rule
+class _OptaxAdam(lazy_adam.Adam):
+    kernel = None
+    lookahead: Any  # the weight of the gradient itself, for Nesterov
+    correction: Any
+    eps_root: Any
+
+    def __call__(self, rows: Rows, mu: jax.Array, nu: jax.Array) -> tuple:
+        mu, nu = self.moments(rows, mu, nu)
+        step = self.scale * mu
+        if self.lookahead is not None:
+            step += self.lookahead * rows.gradient
+        divisor = denominator(nu * self.correction + self.eps_root, self.eps)
+        return step / divisor, mu, nu
+
+
+def _check_moments(b1: Any, b2: Any, eps: Any) -> None:
+    lazy_adam.check_moments(b1, b2, eps)
+    if not jax_internals.is_traced(b1, b2) and float(b1) > float(b2):
+        raise ValueError(
+            f"b1 is {float(b1):g}, which is above b2, {float(b2):g}. The steps of a "
+            "skipped row then have no closed form. Use "
+            "sparse_optax.lazy(optax.adamw(...))."
+        )
+
+
+def adam(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: hp.Scalar = 0.9,
+    b2: hp.Scalar = 0.999,
+    eps: hp.Scalar = 1e-8,
+    eps_root: hp.Scalar = 0.0,
+    mu_dtype: hp.DType = None,
+    *,
+    nesterov: bool = False,
+    nu_dtype: hp.DType = None,
+    rounding: hp.Rounding = "stochastic",
+    seed: int = 0,
+    row_axes: Any = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`optax.adam` at the cost of the batch. It is `adamw` with no weight decay.
+
+    Examples:
+        >>> table, tx = jnp.zeros(100), so.exact.adam(0.1)
+        >>> state = tx.init(table)
+        >>> for row in (0, 1):
+        ...     grad = so.SparseGrad([row], [1.0], num_rows=100)
+        ...     table, state = so.apply_gradients(tx, grad, state, table)
+        >>> [round(x, 3) for x in so.exact.current(table, state)[:3].tolist()]
+        [-0.167, -0.074, 0.0]
+    """
+    return adamw(
+        learning_rate,
+        b1,
+        b2,
+        eps,
+        eps_root,
+        mu_dtype,
+        weight_decay=0.0,
+        nesterov=nesterov,
+        nu_dtype=nu_dtype,
+        rounding=rounding,
+        seed=seed,
+        row_axes=row_axes,
+    )
+
+
+def adamw(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: hp.Scalar = 0.9,
+    b2: hp.Scalar = 0.999,
+    eps: hp.Scalar = 1e-8,
+    eps_root: hp.Scalar = 0.0,
+    mu_dtype: hp.DType = None,
+    weight_decay: optax.ScalarOrSchedule = 1e-4,
+    mask: Mask = None,
+    *,
+    nesterov: bool = False,
+    nu_dtype: hp.DType = None,
+    rounding: hp.Rounding = "stochastic",
+    seed: int = 0,
+    row_axes: Any = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`optax.adamw` at the cost of the batch.
+
+    A row that a batch skips still gets every step of momentum and weight decay, when
+    it is next needed. So take gradients with `opt_state=`, and evaluate `current`.
+
+    Args:
+        learning_rate: A number that is not negative, or a schedule.
+        b1: The decay of the first moment. It may not exceed `b2`.
+        b2: The decay of the second moment.
+        eps: Added to the root of the second moment.
+        eps_root: Added to the second moment under the root.
+        mu_dtype: By default float32, or float64 for a float64 table.
+        weight_decay: Each step takes this times the learning rate off each row. A
+            number, or a schedule.
+        mask: A prefix tree of booleans, or a function from the parameters to one,
+            that says which leaves decay. By default all do.
+        nesterov: Use Nesterov momentum, as `optax.nadamw` does.
+        nu_dtype: Like `mu_dtype`. For 16 bits choose bfloat16: float16 underflows.
+        rounding: `"stochastic"` or `"nearest"`, for 16-bit tables and state.
+        seed: Seeds stochastic rounding.
+        row_axes: How many leading axes of a leaf number its rows: 1 by default, and 2
+            for a stack of tables. A number, or a prefix tree of them.
+
+    Examples:
+        >>> table, tx = jnp.ones(100), so.exact.adamw(0.1, weight_decay=1.0)
+        >>> grad = so.SparseGrad([0], [4.0], num_rows=100)
+        >>> table, state = so.apply_gradients(tx, grad, tx.init(table), table)
+        >>> [round(x, 3) for x in so.exact.current(table, state)[:3].tolist()]
+        [0.8, 0.9, 0.9]
+    """
+    _check_moments(b1, b2, eps)
+    hp.check_range("eps_root", eps_root)
+    rate = hp.as_schedule(learning_rate)
+    decay = hp.as_decay(rate, weight_decay)
+
+    def make_step(count: jax.Array) -> Step:
+        # These round as optax's do, which shows in the first steps.
+        t = optax.safe_increment(count)
+        scale, correction = -rate(count) / (1 - b1**t), 1 / (1 - b2**t)
+        lookahead = (1 - b1) * scale if nesterov else None
+        if nesterov:
+            scale = -rate(count) * b1 / (1 - b1 ** optax.safe_increment(t))
+        moments = b1, 1 - b1, b2, 1 - b2
+        return Step(
+            _OptaxAdam(scale, *moments, eps, None, lookahead, correction, eps_root),
+            IdleStep(b1, b2, None, scale, correction, eps_root, eps),
+            decay(count),
+        )
+
+    return exact_optimizer(
+        make_step,
+        lazy_adam.moment_slots(mu_dtype, nu_dtype),
+        rounding=rounding,
+        seed=seed,
+        row_axes=row_axes,
+        mask=mask,
+    )
+
+
+def rowwise_adam(
+    learning_rate: optax.ScalarOrSchedule,
+    *,
+    b1: hp.Scalar = 0.9,
+    b2: hp.Scalar = 0.999,
+    eps: hp.Scalar = 1e-8,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
+    mask: Mask = None,
+    mu_dtype: hp.DType = None,
+    nu_dtype: hp.DType = None,
+    rounding: hp.Rounding = "stochastic",
+    seed: int = 0,
+    row_axes: Any = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`sparse_optax.rowwise_adam` as it steps a dense gradient, with AdamW's decay.
+
+    It has one second moment per row. The arguments are those of `adamw`.
+
+    Examples:
+        >>> state = so.exact.rowwise_adam(0.01).init(jnp.ones((1000, 64)))
+        >>> state.mu.shape, state.nu.shape
+        ((1000, 64), (1000,))
+    """
+    _check_moments(b1, b2, eps)
+    rate = hp.as_schedule(learning_rate)
+    decay = hp.as_decay(rate, weight_decay)
+
+    def make_step(count: jax.Array) -> Step:
+        kind = lazy_adam.RowwiseAdam
+        listed = lazy_adam.bias_corrected(kind, count, rate, b1, b2, eps, False)
+        idle = IdleStep(b1, b2, push=listed.scale, correction=1.0, eps=eps)
+        return Step(listed, idle, decay(count))
+
+    return exact_optimizer(
+        make_step,
+        lazy_adam.moment_slots(mu_dtype, nu_dtype, per_row=True),
+        rounding=rounding,
+        seed=seed,
+        row_axes=row_axes,
+        mask=mask,
+    )

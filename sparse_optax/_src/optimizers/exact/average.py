@@ -1,0 +1,97 @@
+"""A moving average of the parameters that costs the batch."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sparse_optax._src import dtypes
+from sparse_optax._src.catch_up import history, pairing
+from sparse_optax._src.catch_up import state as state_lib
+from sparse_optax._src.catch_up.state import AverageState, ExactState
+from sparse_optax._src.engine import hyperparameters as hp
+from sparse_optax._src.engine import stages
+from sparse_optax._src.engine.exact import Step, exact_optimizer
+from sparse_optax._src.engine.rule import Identity
+from sparse_optax._src.pipeline.combining import masked
+from sparse_optax._src.pipeline.lazy import as_stage
+
+
+def average(
+    tx: optax.GradientTransformation,
+    decay: optax.ScalarOrSchedule,
+    *,
+    row_axes: Any = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Steps `tx`, and keeps a moving average of the parameters for `averaged`.
+
+    The average starts at the parameters, and is what
+    `optax.incremental_update(params, average, 1 - decay)` after each step gives. It
+    is kept in float32 or wider. It needs `params`.
+
+    Args:
+        tx: Any optimizer, lazy or exact. A stock one is made `lazy`.
+        decay: How much of the average each step keeps. A number, or a schedule.
+        row_axes: As in `adamw`, for the leaves that no exact optimizer steps.
+
+    Examples:
+        >>> table, tx = jnp.zeros(100), so.exact.average(so.sgd(1.0), 0.5)
+        >>> state = tx.init(table)
+        >>> for row in (0, 1):
+        ...     grad = so.SparseGrad([row], [1.0], num_rows=100)
+        ...     table, state = so.apply_gradients(tx, grad, state, table)
+        >>> print(so.exact.averaged(table, state)[:3])
+        [-0.75 -0.5   0.  ]
+    """
+    inner, decay_at = as_stage(tx), hp.as_schedule(decay, "decay", highest=1)
+    # An exact optimizer that takes the steps of the others, only to keep their average.
+    follower = exact_optimizer(
+        lambda _: Step(Identity(), history.IdleStep()),
+        {},
+        rounding="nearest",
+        seed=0,
+        row_axes=row_axes,
+        keeps_stamps=True,
+    )
+
+    def on_others(inner_state: Any) -> optax.GradientTransformationExtraArgs:
+        taken = state_lib.stepped_paths(inner_state)
+        is_other = lambda path, _: jax.tree_util.keystr(path) not in taken
+        return masked(follower, lambda params: jax.tree.map_with_path(is_other, params))
+
+    def init_fn(params: optax.Params) -> AverageState:
+        inner_state = inner.init(params)
+        if any(x.average is not None for x in state_lib.find(inner_state)):
+            raise ValueError("exact.average: `tx` already keeps an average.")
+        state = AverageState(
+            inner_state, on_others(inner_state).init(params).inner_state
+        )
+        pairing.paired(params, state, "average")
+        return state_lib.replaced(lambda x: _with_average(x, params), state)
+
+    def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
+        updates, inner_state = inner.update(updates, state.inner_state, params, **extra)
+        updates, (others,) = on_others(inner_state).update(
+            updates, optax.MaskedState(state.others), params
+        )
+        kept = decay_at(state.others.count)
+        return updates, state_lib.with_histories(
+            lambda x: history.averaged(x, kept), AverageState(inner_state, others)
+        )
+
+    return stages.stage(init_fn, update_fn)
+
+
+def _with_average(state: ExactState, params: Any) -> ExactState:
+    own = state_lib.stepped_paths(state)
+
+    def start(path: tuple, param: Any) -> Any:
+        if jax.tree_util.keystr(path) not in own:
+            return optax.MaskedNode()
+        return jnp.array(param, dtypes.wide_dtype(jnp.result_type(param)), copy=True)
+
+    return state._replace(
+        history=history.with_average(state.history),
+        average=jax.tree.map_with_path(start, params),
+    )

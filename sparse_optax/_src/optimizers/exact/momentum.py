@@ -1,0 +1,187 @@
+"""SGD and RMSprop as optax defines them. Skipped rows coast on `optax.trace`."""
+
+from typing import Any
+
+import jax
+import optax
+
+from sparse_optax._src.catch_up.history import IdleStep
+from sparse_optax._src.engine import hyperparameters as hp
+from sparse_optax._src.engine.exact import Step, exact_optimizer
+from sparse_optax._src.engine.optimizer import Slot
+from sparse_optax._src.engine.rule import Rows, Rule, rule, static
+from sparse_optax._src.numerics import denominator, saturate
+
+
+@rule
+class _Trace(Rule):
+    """Has no slot if `momentum` is None."""
+
+    scale: Any
+    momentum: Any
+    nesterov: bool = static()
+
+    def __call__(self, rows: Rows, *slots: jax.Array) -> tuple:
+        return self.smoothed(rows.gradient, *slots)
+
+    def smoothed(self, step: jax.Array, trace: jax.Array | None = None) -> tuple:
+        if trace is None:
+            return (self.scale * step,)
+        trace = step + self.momentum * trace
+        ahead = step + self.momentum * trace if self.nesterov else trace
+        return self.scale * ahead, trace
+
+    def idle(self) -> IdleStep:
+        if self.momentum is None:
+            return IdleStep()
+        push = self.scale * (self.momentum if self.nesterov else 1)
+        return IdleStep(trace=self.momentum, push=push)
+
+
+@rule
+class _RmsProp(Rule):
+    """Its slots are `nu`, then `mu` if it is centred, then those of `trace`."""
+
+    scale: Any
+    decay: Any
+    one_minus_decay: Any
+    correction: Any
+    eps_root: Any
+    eps: Any
+    trace: _Trace
+    centered: bool = static()
+
+    def __call__(self, rows: Rows, nu: jax.Array, *slots: jax.Array) -> tuple:
+        g = rows.gradient
+        mix = lambda old, new: self.decay * old + self.one_minus_decay * new
+        moments = [saturate(mix(nu, g * g))]
+        variance = moments[0] * self.correction
+        if self.centered:
+            moments.append(mix(slots[0], g))
+            variance -= (moments[1] * self.correction) ** 2
+        step = self.scale * g / denominator(variance + self.eps_root, self.eps)
+        update, *trace = self.trace.smoothed(step, *slots[self.centered :])
+        return update, *moments, *trace
+
+
+def _trace_slot(momentum: Any, dtype: hp.DType) -> dict[str, Slot]:
+    slot = Slot(hp.storage_dtype("accumulator_dtype", dtype))
+    if momentum is None:
+        return {}
+    hp.check_range("momentum", momentum, 0, 1, "[]")
+    return {"trace": slot}
+
+
+def sgd(
+    learning_rate: optax.ScalarOrSchedule,
+    momentum: hp.Scalar | None = None,
+    nesterov: bool = False,
+    accumulator_dtype: hp.DType = None,
+    *,
+    rounding: hp.Rounding = "stochastic",
+    seed: int = 0,
+    row_axes: Any = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`optax.sgd` at the cost of the batch. Skipped rows coast on their momentum.
+
+    Args:
+        learning_rate: A number that is not negative, or a schedule.
+        momentum: The decay of the momentum, or None for none.
+        nesterov: Use Nesterov momentum.
+        accumulator_dtype: That of the momentum. By default float32, or float64 for
+            a float64 table.
+        rounding: `"stochastic"` or `"nearest"`, for 16-bit tables and state.
+        seed: Seeds stochastic rounding.
+        row_axes: As in `adamw`.
+
+    Examples:
+        >>> table, tx = jnp.zeros(100), so.exact.sgd(1.0, momentum=0.5)
+        >>> state = tx.init(table)
+        >>> for row in (0, 1, 2):
+        ...     grad = so.SparseGrad([row], [1.0], num_rows=100)
+        ...     table, state = so.apply_gradients(tx, grad, state, table)
+        >>> print(so.exact.current(table, state)[:3])
+        [-1.75 -1.5  -1.  ]
+    """
+    rate = hp.as_schedule(learning_rate)
+
+    def make_step(count: jax.Array) -> Step:
+        listed = _Trace(-rate(count), momentum, bool(nesterov))
+        return Step(listed, listed.idle())
+
+    slots = _trace_slot(momentum, accumulator_dtype)
+    return exact_optimizer(
+        make_step, slots, rounding=rounding, seed=seed, row_axes=row_axes
+    )
+
+
+def rmsprop(
+    learning_rate: optax.ScalarOrSchedule,
+    decay: hp.Scalar = 0.9,
+    eps: hp.Scalar = 1e-8,
+    initial_scale: hp.Scalar = 0.0,
+    eps_in_sqrt: bool = True,
+    centered: bool = False,
+    momentum: hp.Scalar | None = None,
+    nesterov: bool = False,
+    bias_correction: bool = False,
+    *,
+    accumulator_dtype: hp.DType = None,
+    rounding: hp.Rounding = "stochastic",
+    seed: int = 0,
+    row_axes: Any = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`optax.rmsprop` at the cost of the batch.
+
+    Args:
+        learning_rate: A number that is not negative, or a schedule.
+        decay: The decay of the moments.
+        eps: Keeps the divisor from zero.
+        initial_scale: Where the second moment starts.
+        eps_in_sqrt: Whether `eps` is added under the root.
+        centered: Divide by the standard deviation, not by the root mean square.
+        momentum: The decay of the momentum, or None for none.
+        nesterov: Use Nesterov momentum.
+        bias_correction: Correct the moments as Adam does.
+        accumulator_dtype: That of the moments and the momentum. By default float32,
+            or float64 for a float64 table.
+        rounding: `"stochastic"` or `"nearest"`, for 16-bit tables and state.
+        seed: Seeds stochastic rounding.
+        row_axes: As in `adamw`.
+
+    Examples:
+        >>> table, tx = jnp.zeros(100), so.exact.rmsprop(1.0, decay=0.75)
+        >>> grad = so.SparseGrad([1], [3.0], num_rows=100)
+        >>> table, state = so.apply_gradients(tx, grad, tx.init(table), table)
+        >>> print(so.exact.current(table, state)[:3].round(3))
+        [ 0. -2.  0.]
+    """
+    rate = hp.as_schedule(learning_rate)
+    hp.check_range("decay", decay, 0, 1, "[]")
+    hp.check_non_negative(eps=eps, initial_scale=initial_scale)
+    dtype = hp.storage_dtype("accumulator_dtype", accumulator_dtype)
+    slots = {"nu": Slot(dtype, initial_scale)}
+    if centered:
+        slots["mu"] = Slot(dtype)
+    trace = _Trace(1.0, momentum, bool(nesterov))
+    under_root, beside_root = (eps, 0.0) if eps_in_sqrt else (0.0, eps)
+
+    def make_step(count: jax.Array) -> Step:
+        bias = decay ** optax.safe_increment(count) if bias_correction else 0
+        listed = _RmsProp(
+            -rate(count),
+            decay,
+            1 - decay,
+            1 / (1 - bias),
+            under_root,
+            beside_root,
+            trace,
+            bool(centered),
+        )
+        idle = trace.idle()._replace(nu=decay, mu=decay if centered else None)
+        return Step(listed, idle)
+
+    slots |= _trace_slot(momentum, dtype)
+    return exact_optimizer(
+        make_step, slots, rounding=rounding, seed=seed, row_axes=row_axes
+    )

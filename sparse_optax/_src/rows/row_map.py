@@ -1,0 +1,82 @@
+"""A function that corrects each row of a table alone, as one JAX primitive.
+
+`autodiff/` can move a lookup before it whatever the function does, and has only one
+equation to interpret for each table.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from sparse_optax._src import jax_internals
+from sparse_optax._src.jax_internals import Aval, Eqn
+
+NAME = "sparse_optax_row_map"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """`batch_ndim` counts the leading axes that `vmap` has given every operand."""
+
+    fn: Callable
+    operands: Any
+    batch_ndim: int = 0
+
+    def __repr__(self) -> str:
+        return self.fn.__name__
+
+
+def row_map(fn: Callable, rows: Any, shared: Any) -> jax.Array:
+    """`fn(rows, shared)`, with the type and the derivative of the first of `rows`.
+
+    Args:
+        fn: Elementwise in `rows`.
+        rows: A tree of arrays, which have the first one's shape or its leading axes.
+        shared: A tree of small arrays.
+    """
+    operands, tree = jax.tree.flatten((rows, shared))
+    return _row_map_p.bind(*operands, call=_Call(fn, tree))[0]
+
+
+def operand_axes(eqn: Eqn, axis: int) -> list[int | None]:
+    """The axis of each operand that this axis of the result runs along."""
+    call = eqn.params["call"]
+    rows = call.operands.children()[0].num_leaves
+    return [
+        axis if axis < (var.aval.ndim if i < rows else call.batch_ndim) else None
+        for i, var in enumerate(eqn.invars)
+    ]
+
+
+@functools.partial(jax.jit, static_argnames="call", inline=True)
+def _run(*operands: jax.Array, call: _Call) -> list[jax.Array]:
+    fn = lambda *operands: call.fn(*call.operands.unflatten(operands))
+    for _ in range(call.batch_ndim):
+        fn = jax.vmap(fn)
+    return [fn(*operands)]
+
+
+def _result_types(*avals: Aval, call: _Call) -> list[Aval]:
+    return jax.make_jaxpr(functools.partial(_run, call=call))(*avals).out_avals
+
+
+def _batch(operands: tuple, axes: tuple, *, call: _Call) -> list[jax.Array]:
+    rows = call.operands.children()[0].num_leaves
+    if call.batch_ndim or any(axis is not None for axis in axes[rows:]):
+        call = dataclasses.replace(call, batch_ndim=call.batch_ndim + 1)
+        rows = len(operands)
+    in_front = jax.vmap(lambda *xs: xs, axes[:rows])(*operands[:rows])
+    return _row_map_p.bind(*in_front, *operands[rows:], call=call)
+
+
+_row_map_p: jax_internals.Primitive = jax_internals.define_primitive(
+    NAME,
+    _result_types,
+    run=_run,
+    lower=lambda *operands, call, **_: _run(*operands, call=call),
+    for_jvp=None,
+    batch=_batch,
+)

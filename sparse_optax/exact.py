@@ -1,0 +1,27 @@
+"""Optimizers that end where dense optax does, at the cost of the batch.
+
+A row that a batch skips still gets every step of momentum and decay, in closed form,
+when it is next needed. So the stored parameters lag: evaluate `current`.
+"""
+
+from sparse_optax._src.catch_up.current import averaged, current, flush
+from sparse_optax._src.catch_up.state import AverageState, ExactState
+from sparse_optax._src.optimizers.exact.adagrad import rowwise_adagrad
+from sparse_optax._src.optimizers.exact.adam import adam, adamw, rowwise_adam
+from sparse_optax._src.optimizers.exact.average import average
+from sparse_optax._src.optimizers.exact.momentum import rmsprop, sgd
+
+__all__ = [
+    "AverageState",
+    "ExactState",
+    "adam",
+    "adamw",
+    "average",
+    "averaged",
+    "current",
+    "flush",
+    "rmsprop",
+    "rowwise_adagrad",
+    "rowwise_adam",
+    "sgd",
+]
