@@ -95,6 +95,31 @@ def lazy(track: Track) -> Table:
     return table
 
 
+def exact(track: Track) -> Table:
+    table = Table("Whole steps of AdamW on 1,000,000 rows of width 64, in ms")
+    names = ["dense adamw", "exact.adamw", "lazy(adamw)"]
+    batches = [
+        (256, "uniform"),
+        *itertools.product((4096, 65_536), ("uniform", "zipf")),
+    ]
+    rows = _race(track, names, Model("adam", bag=1), batches)
+    for (num_ids, kind), row in zip(batches, rows, strict=True):
+        dense, ours, lazy = (row[name] for name in names)
+        leads = {"dense / exact": ratio(dense, ours), "exact / lazy": ratio(ours, lazy)}
+        table.rows.append({"ids": num_ids, "kind": kind} | row | leads)
+    return table
+
+
+def average(track: Track) -> Table:
+    table = Table("Whole steps of Adam with a moving average, on the same table, in ms")
+    names, sizes = [OURS, "exact.average", "incremental_update"], (256, 4096)
+    rows = _race(track, names, Model("adam", bag=1), [(size,) for size in sizes])
+    for num_ids, row in zip(sizes, rows, strict=True):
+        lead = ratio(row["incremental_update"], row["exact.average"])
+        table.rows.append({"ids": num_ids} | row | {"incremental / exact": lead})
+    return table
+
+
 def precision(track: Track) -> Table:
     table = Table(
         f"16-bit tables, state and gradients: {_NUM_IDS:,} uniform ids, in ms"
@@ -172,5 +197,16 @@ def programs(track: Track) -> Table:
 
 SUITES = {
     suite.__name__: suite
-    for suite in (grid, others, lazy, precision, steps, rows, ids, programs)
+    for suite in (
+        grid,
+        others,
+        lazy,
+        exact,
+        average,
+        precision,
+        steps,
+        rows,
+        ids,
+        programs,
+    )
 }

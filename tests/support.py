@@ -61,6 +61,24 @@ OPTIMIZERS = {
         optax.adamw(_RATE), so.stochastic_round()
     ),
 }
+# These also move the rows that a batch skips.
+EXACT_OPTIMIZERS = {
+    "exact_adamw": lambda d=None, **k: so.exact.adamw(
+        _RATE, weight_decay=0.1, mu_dtype=d, nu_dtype=d, **k
+    ),
+    "exact_average": lambda d=None, **k: so.exact.average(
+        so.exact.rmsprop(_RATE, momentum=0.9, accumulator_dtype=d, **k), 0.9
+    ),
+    "exact_rowwise_adam": lambda d=None, **k: so.exact.rowwise_adam(
+        _RATE,
+        weight_decay=0.1,
+        mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params),
+        mu_dtype=d,
+        nu_dtype=d,
+        **k,
+    ),
+}
+ALL_OPTIMIZERS = OPTIMIZERS | EXACT_OPTIMIZERS
 EACH_OPTIMIZER = [(name, make) for name, make in OPTIMIZERS.items()]
 FUSED = ("adagrad", "rowwise_adagrad", "adam", "rowwise_adam", "sgd", "nesterov_sgd")
 

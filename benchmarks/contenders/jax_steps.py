@@ -24,6 +24,8 @@ from benchmarks.workload import (
 )
 from sparse_optax._src.rows import backend
 
+AVERAGE_DECAY = 0.999
+
 
 def describe() -> str:
     device = jax.devices()[0]
@@ -154,7 +156,42 @@ class Dense(UpdateThenApply):
         return optax.adam(LEARNING_RATE, eps=EPS)
 
     def gradients(self, tables: list, ids: jax.Array, values: jax.Array) -> list:
+        if self.model.bag:
+            return jax.grad(loss)(tables, ids, values)
         return [jnp.zeros_like(tables[0]).at[ids[0]].add(values[0])]
+
+
+class DenseAdamw(Dense):
+    def optimizer(self, model: Model) -> optax.GradientTransformation:
+        return optax.adamw(LEARNING_RATE, eps=EPS)
+
+
+class Exact(Sparse):
+    """Whole steps only."""
+
+    def optimizer(self, model: Model) -> optax.GradientTransformation:
+        return so.exact.adamw(LEARNING_RATE, eps=EPS)
+
+    def step(self, carry: tuple, ids: jax.Array, values: jax.Array) -> tuple:
+        tables, state = carry
+        grads = so.grad(loss, opt_state=state)(tables, ids, values)
+        return self.apply(grads, state, tables)
+
+
+class Averaged(Sparse):
+    def optimizer(self, model: Model) -> optax.GradientTransformation:
+        return so.exact.average(sparse_optimizer(model), AVERAGE_DECAY)
+
+
+class AveragedDensely(Sparse):
+    def start(self) -> tuple:
+        tables, state = super().start()
+        return tables, state, jax.tree.map(jnp.copy, tables)
+
+    def step(self, carry: tuple, ids: jax.Array, values: jax.Array) -> tuple:
+        tables, state = super().step(carry[:2], ids, values)
+        average = optax.incremental_update(tables, carry[2], 1 - AVERAGE_DECAY)
+        return tables, state, average
 
 
 class Stream(Sparse):
@@ -178,6 +215,10 @@ CONTENDERS = {
     "sparsify": Sparsified,
     "XLA back end": OnXla,
     "dense optax": Dense,
+    "dense adamw": DenseAdamw,
+    "exact.adamw": Exact,
+    "exact.average": Averaged,
+    "incremental_update": AveragedDensely,
     "bandwidth floor": Stream,
 }
 

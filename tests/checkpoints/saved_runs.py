@@ -17,10 +17,10 @@ import optax
 import orbax.checkpoint as ocp
 
 import sparse_optax as so
-from support import OPTIMIZERS, mixed_grads, mixed_params, normal, train
+from support import ALL_OPTIMIZERS, mixed_grads, mixed_params, normal, train
 
 MAX_IDS = {"table": 10, "vector": 10, "dense": 0, "scalar": 0}
-RUNS = {name: make("bfloat16", seed=7) for name, make in OPTIMIZERS.items()} | {
+RUNS = {name: make("bfloat16", seed=7) for name, make in ALL_OPTIMIZERS.items()} | {
     "accumulate": so.apply_if_finite(so.accumulate(so.adam(0.1), 2, max_ids=MAX_IDS), 3)
 }
 

@@ -55,7 +55,9 @@ def side_by_side(exact, dense, grads, params, prepare=lambda state: state):
         (ours, state), (theirs, dense_state) = runs
         sparse = as_tree(*given)
         ours, state = so.apply_gradients(exact, sparse, state, ours)
-        theirs, dense_state = dense_step(dense, so.to_dense(sparse), dense_state, theirs)
+        theirs, dense_state = dense_step(
+            dense, so.to_dense(sparse), dense_state, theirs
+        )
         error = distance(so.exact.current(ours, state), theirs, params)
         return ((ours, state), (theirs, dense_state)), error
 

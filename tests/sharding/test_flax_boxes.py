@@ -9,7 +9,7 @@ from flax import nnx
 
 import sparse_optax as so
 import sparse_optax.nnx
-from support import OPTIMIZERS, assert_close, train
+from support import EXACT_OPTIMIZERS, OPTIMIZERS, assert_close, train
 
 IDS = np.array([1, 14, 1, 9])
 NAMES = "rows", None
@@ -19,6 +19,7 @@ PIPELINES = {
     for name in ("counted_rowwise_adagrad", "smart_decay_adam", "wngrad")
 } | {
     "adapted_rowwise_adam": OPTIMIZERS["adapt_learning_rate"](),
+    "exact_average": EXACT_OPTIMIZERS["exact_average"](),
     "accumulate": so.accumulate(so.rowwise_adagrad(0.1), 1, max_ids=5),
 }
 each_pipeline = pytest.mark.parametrize("tx", PIPELINES.values(), ids=PIPELINES)

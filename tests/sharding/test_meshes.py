@@ -17,8 +17,8 @@ import sparse_optax as so
 from sparse_optax._src.inspection import hlo
 from sparse_optax._src.jax_internals import CPU_WRITES_BFLOAT16_IN_PLACE
 from support import (
+    ALL_OPTIMIZERS,
     BACKENDS,
-    OPTIMIZERS,
     assert_close,
     assert_same_bits,
     normal,
@@ -67,7 +67,7 @@ def make_step(tx):
 def single_device(name, dtype="float32"):
     grads = [so.SparseGrad(*batch(t), ROWS) for t in range(2)]
     table = normal(9, ROWS, WIDTH, dtype=dtype)
-    return jax.device_get(train(OPTIMIZERS[name](dtype), table, grads))
+    return jax.device_get(train(ALL_OPTIMIZERS[name](dtype), table, grads))
 
 
 def assert_holds_its_share(tree, mesh, spec):
@@ -79,7 +79,7 @@ def assert_holds_its_share(tree, mesh, spec):
 
 
 def sharded_run(name, layout, kind, dtype="float32", check=so.assert_in_place):
-    (shape, spec), tx = LAYOUTS[layout], OPTIMIZERS[name](dtype)
+    (shape, spec), tx = LAYOUTS[layout], ALL_OPTIMIZERS[name](dtype)
     mesh, step = make_mesh(shape, kind), make_step(tx)
     put = lambda x, spec: jax.device_put(x, NamedSharding(mesh, spec))
     table = put(np.asarray(normal(9, ROWS, WIDTH, dtype=dtype)), spec)
@@ -96,14 +96,14 @@ def sharded_run(name, layout, kind, dtype="float32", check=so.assert_in_place):
 
 
 @each_kind
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", ALL_OPTIMIZERS)
 def test_every_optimizer_on_a_2_by_2_mesh(name, kind):
     assert_close(sharded_run(name, "both", kind), single_device(name))
 
 
 @each_kind
 @pytest.mark.parametrize("layout", ["rows", "columns", "rows_twice", "replicated"])
-@pytest.mark.parametrize("name", ["rowwise_adam", "lazy_adamw"])
+@pytest.mark.parametrize("name", ["rowwise_adam", "lazy_adamw", "exact_adamw"])
 def test_every_layout(name, layout, kind):
     assert_close(sharded_run(name, layout, kind), single_device(name))
 
@@ -131,7 +131,7 @@ def test_stochastic_rounding_uses_the_same_bits(layout, backend, kind):
 def test_gates_on_a_mesh(kind, monkeypatch):
     inner = so.chain(optax.clip_by_global_norm(1.0), so.rowwise_adagrad(0.1))
     tx = so.apply_if_finite(so.accumulate(inner, 2, max_ids=IDS), 1)
-    monkeypatch.setitem(OPTIMIZERS, "gated", lambda _: tx)
+    monkeypatch.setitem(ALL_OPTIMIZERS, "gated", lambda _: tx)
     assert_close(sharded_run("gated", "both", kind), single_device("gated"))
     monkeypatch.setattr(jax, "set_mesh", contextlib.nullcontext)
     assert_close(sharded_run("gated", "both", kind), single_device("gated"))
@@ -139,7 +139,7 @@ def test_gates_on_a_mesh(kind, monkeypatch):
 
 def shard_map_run(name, layout, dtype, reduce=so.psum):
     """Each device sums the replicas' gradients, and keeps the part that it holds."""
-    (shape, spec), tx = LAYOUTS[layout], OPTIMIZERS[name](dtype)
+    (shape, spec), tx = LAYOUTS[layout], ALL_OPTIMIZERS[name](dtype)
     mesh, rows_axis, columns_axis = make_mesh(shape), *(*spec, None, None)[:2]
 
     def step(table, state, ids, values):
@@ -154,7 +154,7 @@ def shard_map_run(name, layout, dtype, reduce=so.psum):
 
     table = normal(9, ROWS, WIDTH, dtype=dtype)
     run = table, tx.init(table)
-    specs = jax.tree.map(lambda x: P(*spec[: x.ndim]), run)
+    specs = jax.tree.map(lambda x: P(*spec[: x.ndim * (ROWS in x.shape)]), run)
     in_specs = (*specs, P("a"), P("a", columns_axis))
     step = jax.jit(jax.shard_map(step, mesh=mesh, in_specs=in_specs, out_specs=specs))
     for t in range(2):
@@ -162,7 +162,7 @@ def shard_map_run(name, layout, dtype, reduce=so.psum):
     return jax.device_get(run)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", ALL_OPTIMIZERS)
 @pytest.mark.parametrize("layout", ["replicated", "rows", "both"])
 def test_inside_shard_map(name, layout):
     assert_close(shard_map_run(name, layout, "float32"), single_device(name))
@@ -178,7 +178,7 @@ def test_same_bits_inside_shard_map(layout, backend):
 
 @pytest.mark.parametrize("name", ["with_lars", "max_row_norm", "wngrad"])
 def test_devices_with_models_of_their_own_share_no_norms(name):
-    tx, tables = OPTIMIZERS[name](), 3 * normal(0, 2, 5, 3)
+    tx, tables = ALL_OPTIMIZERS[name](), 3 * normal(0, 2, 5, 3)
     grad = so.SparseGrad([1, 3], normal(1, 2, 3), 5)
     step = lambda table, state: so.apply_gradients(tx, grad, state, table)
 
@@ -299,7 +299,7 @@ def test_assert_in_place_reports_a_gathered_table():
 
 
 def test_rows_and_columns_that_do_not_divide():
-    tx, mesh = OPTIMIZERS["rowwise_adam"](), make_mesh((2, 2))
+    tx, mesh = ALL_OPTIMIZERS["rowwise_adam"](), make_mesh((2, 2))
     table, grad = normal(0, 7, 5), so.SparseGrad([6, 0, 3, 6], normal(1, 4, 5), 7)
 
     @jax.jit
@@ -314,7 +314,7 @@ def test_rows_and_columns_that_do_not_divide():
 
 
 def test_a_checkpoint_from_4_devices_restores_on_2(tmp_path):
-    tx = OPTIMIZERS["nesterov_sgd"]("bfloat16")
+    tx = ALL_OPTIMIZERS["nesterov_sgd"]("bfloat16")
 
     def fresh(devices):
         mesh = make_mesh((devices, 1))

@@ -142,11 +142,20 @@ def following(history: History) -> jax.Array:
     return history.now - position + (position + 1) % history.length
 
 
-def swept(history: History, num_rows: int) -> jax.Array:
-    """The rows that the next step must list, so that none outlives its entry."""
-    count = -(-num_rows // history.length)
+def swept(history: History, last_step: jax.Array) -> jax.Array:
+    """The rows that the next step must list, so that none outlives its entry.
+
+    In a `shard_map` a row keeps its turn in the whole table, so that a run may go on
+    with another number of shards.
+    """
+    split = shards.varying_axes(last_step) - shards.varying_axes(history.now)
+    axes = tuple(a for a in shards.mesh_of(last_step).axis_names if a in split)
+    rows, parts = last_step.size, math.prod(map(jax.lax.axis_size, axes))
+    count = -(-rows * parts // history.length)
     ids = following(history)[0] * count + jnp.arange(count, dtype=jnp.uint32)
-    is_listed = (ids < num_rows) & (history.now[0] < history.length)
+    if axes:
+        ids -= jax.lax.axis_index(axes).astype(jnp.uint32) * rows
+    is_listed = (ids < rows) & (history.now[0] < history.length)
     return jnp.where(is_listed, ids.astype(jnp.int32), -1)
 
 

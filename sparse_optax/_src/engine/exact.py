@@ -65,12 +65,12 @@ class _CatchUp(Rule):
         return old.params + update, last_step * 0 + now, *moments, *average
 
 
-def _with_sweep(leaf: Leaf, row_axes: int, history: History) -> Any:
+def _with_sweep(leaf: Leaf, last_step: jax.Array, history: History) -> Any:
     """The gradient, with zeros for the rows whose turn it is."""
     if not is_sparse(leaf.grad):
         return leaf.grad
-    listed = sparse_grad.entries(row_axes_lib.fitted(leaf, row_axes).grad)
-    swept = history_lib.swept(history, listed.num_rows)
+    listed = sparse_grad.entries(row_axes_lib.fitted(leaf, last_step.ndim).grad)
+    swept = history_lib.swept(history, last_step)
     padding = [(0, swept.size)] + [(0, 0)] * (listed.values.ndim - 1)
     ids = jnp.concatenate(shards.alike(listed.ids, swept))
     return sparse_grad.from_entries(
@@ -147,9 +147,10 @@ def exact_optimizer(
             )
         step = make_step(state.count)
         flat, tree = leaves.flatten(updates, params)
-        counts = row_axes_lib.for_each_leaf(row_axes, tree.unflatten([0] * len(flat)))
-        pairs = zip(flat, jax.tree.leaves(counts), strict=True)
-        grads = tree.unflatten(_with_sweep(x, count, history) for x, count in pairs)
+        pairs = zip(
+            flat, states.arrays_of(state.last_step, flat, "last_step"), strict=True
+        )
+        grads = tree.unflatten(_with_sweep(*pair, history) for pair in pairs)
         slots = {"last_step": Slot(per_row=True), **moments}
         reads_params = None if params is None else "catching up"
         if state.average is not None:

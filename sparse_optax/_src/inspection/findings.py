@@ -52,7 +52,9 @@ def findings(jitted_fn: Any, args: tuple, kwargs: dict[str, Any]) -> list[Findin
     traced = getattr(traced, "traced", traced)  # `nnx.jit` wraps it
     lowered = traced.lower()
     compiled, step = lowered.compile(), Step(Graph(traced.jaxpr))
-    tables = _tables(step, list(_arguments(step, lowered, compiled)))
+    arguments = list(_arguments(step, lowered, compiled))
+    shared = [x for x in arguments if x.uses.is_shared]
+    tables = _tables(step, [x for x in arguments if x not in shared])
 
     rewrites = collections.defaultdict(list)
     shapes = set().union(*(table.shapes for table in tables))
@@ -63,7 +65,7 @@ def findings(jitted_fn: Any, args: tuple, kwargs: dict[str, Any]) -> list[Findin
     faults = {x: fault for x in tables if (fault := _own_fault(step, x, seen[x]))}
     faults |= _work_on_as_many_rows(step, tables, faults)
     # The compiled program tells arrays apart only by their shapes.
-    explained = set().union(*(table.shapes for table in faults))
+    explained = set().union(*(x.shapes for x in (*faults, *shared)))
     for table in tables:
         is_suspect = table.uses.writes or not any(
             x.uses.writes for x in tables if x.shapes & table.shapes

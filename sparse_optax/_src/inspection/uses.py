@@ -43,6 +43,11 @@ class Uses:
     writes: list[tuple[Node, Node]] = dataclasses.field(default_factory=list)
     whole: list[Node] = dataclasses.field(default_factory=list)
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether an update reads it for all rows alike, as it does a `History`."""
+        return any(x.made and x.made.name == dispatch.NAME for x in self.whole)
+
 
 class Step:
     """The part of a graph that its results need."""

@@ -1,0 +1,191 @@
+"""Exact optimizers among other stages, and the pipelines that they refuse."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import sparse_optax as so
+from exact.dense_runs import (
+    IDS,
+    ROWS,
+    as_tree,
+    dense_step,
+    distance,
+    given_grads,
+    side_by_side,
+    start_params,
+    worst_error,
+)
+from support import assert_close, normal
+
+RATE = optax.linear_schedule(0.02, 0.005, 100)
+ADAMW, DENSE = (x.adamw(RATE, weight_decay=0.3) for x in (so.exact, optax))
+LABELS = {"table": "a", "biases": "b", "dense": "a"}
+MASK = {"table": True, "biases": False, "dense": False}
+MAX_IDS = {"table": IDS, "biases": IDS, "dense": 0}
+CLIP = optax.clip_by_global_norm(2.0)
+
+# Each takes the module of the wrappers, and that of the optimizers.
+PIPELINES = {
+    "clipped": lambda w, o: w.chain(CLIP, optax.clip(0.5), o.adamw(RATE)),
+    "stock_chain": lambda w, o: optax.chain(w.chain(CLIP), o.adamw(RATE)),
+    "partition": lambda w, o: w.chain(
+        CLIP, w.partition({"a": o.adamw(RATE), "b": o.sgd(RATE, 0.9)}, LABELS)
+    ),
+    "masked": lambda w, o: w.chain(
+        w.masked(o.adamw(RATE), MASK),
+        w.masked(optax.sgd(0.1), jax.tree.map(lambda x: not x, MASK)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_wrappers(name):
+    make = PIPELINES[name]
+    assert worst_error(make(so, so.exact), make(optax, optax)) < 1e-4
+
+
+def test_accumulate():
+    exact = so.accumulate(ADAMW, 3, max_ids=MAX_IDS)
+    assert worst_error(exact, optax.MultiSteps(DENSE, 3)) < 1e-4
+
+
+def test_steps_that_are_not_finite_are_skipped_whole():
+    ids, values, dense = given_grads(200)
+    values[5::7, 1] = np.inf
+    twins = so.apply_if_finite(ADAMW, 3), optax.apply_if_finite(DENSE, 3)
+    assert side_by_side(*twins, (ids, values, dense), start_params())[0] < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("inner", "dense"),
+    [
+        (ADAMW, DENSE),
+        (so.adagrad(0.1), so.adagrad(0.1)),
+        (optax.sgd(0.1), optax.sgd(0.1)),
+        tuple(
+            w.partition({"a": adamw, "b": optax.sgd(0.1)}, LABELS)
+            for w, adamw in ((so, ADAMW), (optax, DENSE))
+        ),
+        (so.accumulate(ADAMW, 2, max_ids=MAX_IDS), optax.MultiSteps(DENSE, 2)),
+    ],
+    ids=["exact", "lazy", "stock", "partition", "accumulate"],
+)
+def test_the_average_is_that_of_incremental_update(inner, dense):
+    decay = lambda t: jnp.minimum(0.98, (1 + t) / (10 + t))
+    tx, start = so.exact.average(inner, decay), start_params()
+
+    def step(runs, given):
+        t, (ours, state), (theirs, dense_state), average = runs
+        grads = as_tree(*given)
+        ours = so.apply_gradients(tx, grads, state, ours)
+        theirs = dense_step(dense, so.to_dense(grads), dense_state, theirs)
+        average = optax.incremental_update(theirs[0], average, 1 - decay(t))
+        error = distance(so.exact.averaged(*ours), average, start)
+        return (t + 1, ours, theirs, average), error
+
+    runs = 0, (start, tx.init(start)), (start, dense.init(start)), start
+    (_, ours, theirs, average), errors = jax.lax.scan(step, runs, given_grads(200))
+    assert errors[1:].max() < 1e-4  # `accumulate` has not moved at first
+    flushed = jax.jit(so.exact.flush)(*ours)
+    assert_close(flushed[0], theirs[0])
+    assert_close(jax.jit(so.exact.averaged)(*flushed), average)
+
+
+def run(tx, params, state, grads):
+    step = lambda run, x: (so.apply_gradients(tx, as_tree(*x), *run[::-1]), None)
+    return jax.lax.scan(step, (params, state), grads)[0]
+
+
+def test_training_goes_on_from_flush():
+    start, grads = start_params(), given_grads(100)
+    halfway = run(ADAMW, start, ADAMW.init(start), grads)
+    ends = [run(ADAMW, *x, grads) for x in (halfway, jax.jit(so.exact.flush)(*halfway))]
+    assert distance(*(so.exact.current(*x) for x in ends), start).max() < 1e-5
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_tables_get_decay_that_is_too_small_to_store(dtype):
+    """Each step takes 1e-5 off, which rounding to nearest would lose."""
+    options = dict(weight_decay=0.01, mu_dtype="bfloat16", nu_dtype="bfloat16")
+    tx, table = so.exact.adamw(1e-3, **options), jnp.ones((256, 64), dtype)
+    grad = so.SparseGrad([0], jnp.ones((1, 64), dtype), 256)
+    step = lambda _, run: so.apply_gradients(tx, grad, *run[::-1])
+    end = jax.lax.fori_loop(0, 500, step, (table, tx.init(table)))
+    for rows in jax.jit(so.exact.current)(*end), jax.jit(so.exact.flush)(*end)[0]:
+        assert rows.dtype == dtype
+        moved = 1 - np.float64(rows)
+        np.testing.assert_allclose(moved[1:].mean(), 0.00499, rtol=0.05)
+        np.testing.assert_allclose(moved[0].mean(), 0.5037, rtol=0.02)
+
+
+def test_a_stack_of_tables():
+    tx, start = so.exact.adamw(RATE, weight_decay=0.3, row_axes=2), normal(0, 4, 250, 3)
+
+    def step(runs, given):
+        grad = so.SparseGrad(*given, (4, 250))
+        ours = so.apply_gradients(tx, grad, *runs[0][::-1])
+        return (ours, dense_step(DENSE, grad.to_dense(), *runs[1][::-1])), None
+
+    runs = (start, tx.init(start)), (start, DENSE.init(start))
+    ours, (dense, _) = jax.lax.scan(step, runs, given_grads(100)[:2])[0]
+    assert ours[1].last_step.shape == (4, 250)
+    assert distance(so.exact.current(*ours), dense, start) < 1e-4
+
+
+def test_map_params_finds_the_state_of_each_row():
+    state = ADAMW.init(jnp.zeros((ROWS, 3)))
+    cut = optax.tree.map_params(ADAMW, lambda x: x[:5], state)
+    assert [len(x) for x in (cut.last_step, cut.mu, cut.nu)] == [5, 5, 5]
+    assert_close(cut.history, state.history, 0)
+
+
+TABLE, GRAD = jnp.ones((ROWS, 3)), so.SparseGrad([1], jnp.ones((1, 3)), ROWS)
+REFUSED = {
+    "scaled_after": (so.chain(ADAMW, optax.scale(0.5)), "is then changed"),
+    "ours_after": (optax.chain(ADAMW, so.max_row_norm(1.0)), "is then changed"),
+    "twice": (so.chain(ADAMW, ADAMW), "keeps state for each row|is then changed"),
+    "decay_before": (so.chain(optax.add_decayed_weights(0.1), ADAMW), "may move a row"),
+    "noise_before": (so.chain(optax.add_noise(1.0, 0.5, 0), ADAMW), "may move a row"),
+    "trace_before": (so.chain(optax.trace(0.9), ADAMW), "keeps state for each row"),
+    "reads_params": (so.chain(optax.adaptive_grad_clip(0.1), ADAMW), "lazy"),
+    "under_lazy": (so.lazy(optax.chain(CLIP, ADAMW)), "exact"),
+}
+
+
+@pytest.mark.parametrize(("tx", "words"), REFUSED.values(), ids=REFUSED)
+def test_a_pipeline_that_skipped_rows_cannot_follow_is_refused(tx, words):
+    with pytest.raises(ValueError, match=words):
+        jax.eval_shape(lambda: so.apply_gradients(tx, GRAD, tx.init(TABLE), TABLE))
+
+
+def test_a_sparsified_step_that_changes_the_update_is_refused():
+    @so.sparsify
+    def step(table, state):
+        grad = jax.grad(lambda t: t[jnp.array([1])].sum())(table)
+        update, state = ADAMW.update(grad, state, table)
+        return table + 0.5 * update, state
+
+    with pytest.raises(ValueError, match="is then changed"):
+        jax.eval_shape(step, TABLE, ADAMW.init(TABLE))
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda state: so.exact.current(state, TABLE), "parameters, and then"),
+        (lambda state: so.exact.current(TABLE, ADAMW), "parameters, and then"),
+        (lambda state: so.exact.current(TABLE, state._asdict()), "as its target"),
+        (lambda state: so.exact.current({"t": TABLE}, state), "no such leaf"),
+        (lambda state: so.exact.flush(TABLE[:5], state), r"shape \(5, 3\)"),
+        (lambda state: so.exact.current(TABLE, [state, state]), "two exact states"),
+        (lambda state: so.exact.averaged(TABLE, state), "holds no average"),
+        (lambda state: ADAMW.update(GRAD, state), "params"),
+        (lambda _: so.exact.adam(0.1, b1=0.99, b2=0.9), "no closed form.*lazy"),
+    ],
+)
+def test_mistakes_name_their_cure(call, words):
+    with pytest.raises((TypeError, ValueError), match=words):
+        call(ADAMW.init(TABLE))
