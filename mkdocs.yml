@@ -11,6 +11,7 @@ nav:
   - recipes.md
   - gradients.md
   - optimizers.md
+  - exact.md
   - pipelines.md
   - lazy.md
   - precision.md

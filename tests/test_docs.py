@@ -24,7 +24,11 @@ PUBLIC = {
     f"sparse_optax.{name}": value
     for name, value in vars(so).items()
     if not name.startswith("_") and not inspect.ismodule(value)
-} | {f"sparse_optax.nnx.{name}": getattr(so.nnx, name) for name in so.nnx.__all__}
+} | {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in (so.exact, so.nnx)
+    for name in module.__all__
+}
 
 
 def run_page(page):
@@ -86,12 +90,13 @@ def test_the_table_of_states_is_right():
     for call, state_type, fields, row_bytes in rows:
         state = eval(call, {**vars(so), "lr": 0.1}).init(jnp.zeros((3, 64)))
         held = [name for name, x in state._asdict().items() if x is not None]
+        state = state._replace(history=None) if "history" in held else state
         assert type(state).__name__ == state_type
         assert held == ["count", "clock", *re.findall(r"`(\w+)`", fields)], call
         size = sum(x.nbytes for x in jax.tree.leaves(state) if x.ndim)
         assert size == 3 * int(row_bytes), call
     states = {name.split(".")[-1] for name in PUBLIC if name.endswith("State")}
-    assert {row[1] for row in rows} == states - {"AccumulateState"}
+    assert {row[1] for row in rows} == states - {"AccumulateState", "AverageState"}
 
 
 @pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda notebook: notebook.name)

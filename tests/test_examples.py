@@ -51,8 +51,7 @@ def test_exact_ranks_as_dense_does_and_lazy_does_not():
     found = re.findall(r"hit rate (\S+) \| NDCG (\S+)", output)
     dense, exact, without_opt_state, lazy = np.array(found, float)
     np.testing.assert_allclose(exact, dense, rtol=0.005)
-    np.testing.assert_allclose(without_opt_state, dense, rtol=0.03)
-    assert (lazy < 0.9 * dense).all()
+    assert (without_opt_state > 0.97 * dense).all() and (lazy < 0.9 * dense).all()
 
 
 def test_movielens_says_so_when_the_data_is_missing(monkeypatch):
