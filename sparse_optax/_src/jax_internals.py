@@ -61,7 +61,8 @@ def check_under_checkify(check: Callable, array: jax.Array) -> None:
         return jitted(array)
     # A check's effect takes the whole jitted step off JAX's fast dispatch path,
     # at 0.1 ms a call. Undeclared, the check is dead code to all but checkify.
-    (call,) = jax.make_jaxpr(lambda array: jitted(array))(array).eqns
+    with jax.disable_jit(False):
+        (call,) = jax.make_jaxpr(lambda array: jitted(array))(array).eqns
     body = _edited(call.params["jaxpr"], lambda j: j.replace(effects=core.no_effects))
     call.primitive.bind(array, **{**call.params, "jaxpr": body})
 

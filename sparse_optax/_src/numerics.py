@@ -10,9 +10,17 @@ def saturate(x: jax.Array) -> jax.Array:
     return jnp.minimum(x, jnp.finfo(x.dtype).max)
 
 
+@jax.custom_jvp
 def root(x: jax.Array) -> jax.Array:
     """The square root, with a derivative of zero, not infinity, at zero."""
-    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+    return jnp.sqrt(x)
+
+
+@root.defjvp
+def _root_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    (x,), (tangent,) = primals, tangents
+    slope = jnp.where(x == 0, 0, 0.5 / jnp.sqrt(jnp.where(x == 0, 1, x)))
+    return root(x), slope * tangent
 
 
 def denominator(squares: jax.Array, eps: ArrayLike) -> jax.Array:

@@ -176,3 +176,9 @@ def test_max_combiner(ids, offsets):
         so.embedding_bag(
             table, ids, offsets=offsets, weights=np.ones_like(ids), combiner="max"
         )
+
+
+def test_traced_ids_are_looked_up_under_disable_jit():
+    with jax.disable_jit():
+        rows = jax.vmap(so.lookup, (None, 0))(jnp.arange(5.0), jnp.array([[3], [-1]]))
+    assert rows.tolist() == [[3], [0]]

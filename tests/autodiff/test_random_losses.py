@@ -117,8 +117,9 @@ def random_loss(rng, depth, looked_up, otherwise_used):
     return loss
 
 
+# Seed 416 reads one element of as many rows as a product has columns.
 @pytest.mark.parametrize(
-    "seed", range(int(os.environ.get("SPARSE_OPTAX_PROGRAMS", 48)))
+    "seed", sorted({*range(int(os.environ.get("SPARSE_OPTAX_PROGRAMS", 48))), 416})
 )
 def test_gradient_equals_jax(seed):
     rng, looked_up, otherwise_used = random.Random(seed), set(), set()

@@ -22,7 +22,6 @@ import numpy as np
 
 from sparse_optax._src.numerics import root
 from sparse_optax._src.rows import shards
-from sparse_optax._src.rows.arrays import per_entry
 
 # Fitted to make the largest error small for all b1 <= b2. They are part of the
 # state's format.
@@ -36,7 +35,7 @@ def _below(z: Any) -> Any:
 
 
 # From the values at the nodes to the coefficients of the numerator.
-_FIT = (np.linalg.inv(np.vander(_NODES, increasing=True)) * _below(_NODES)).T
+_FIT = np.linalg.inv(np.vander(_NODES, increasing=True)) * _below(_NODES)
 
 
 class History(NamedTuple):
@@ -101,7 +100,7 @@ def length_for(num_rows: int) -> int:
 
 def start(step: IdleStep, rings: int, length: int, dtype: Any) -> History:
     """A history with the fields that `step` needs, in which nothing has happened."""
-    full = lambda value, *shape: jnp.full((rings * length, *shape), value, dtype)
+    full = lambda value, *shape: jnp.full((*shape, rings * length), value, dtype)
     kept = lambda decay: None if decay is None else full(1)
     is_adaptive = step.correction is not None
     return History(
@@ -131,7 +130,7 @@ def cleared(history: History, where: Any = True) -> History:
         if array is None or name == "now":
             return array
         is_one = name.endswith("_kept") or name == "beside_root"
-        return jnp.where(per_entry(jnp.asarray(where), array), int(is_one), array)
+        return jnp.where(where, int(is_one), array)
 
     return History(*map(clear, History._fields, history))
 
@@ -188,29 +187,29 @@ def advanced(history: History, step: IdleStep, decay: Any) -> History:
         )
     if step.push is not None:
         is_linear = step.correction is None
-        term = new.trace_kept[:, None] if is_linear else _adaptive_term(new, step)
-        drift = history.drift * (1 - decay[:, None]) + step.push * term
+        term = new.trace_kept if is_linear else _adaptive_term(new, step)
+        drift = history.drift * (1 - decay) + step.push * term
         new = new._replace(drift=drift)
     return cleared(new, is_at(new.now))
 
 
 def _adaptive_term(history: History, step: IdleStep) -> jax.Array:
     """The coefficients of `mu_kept * d(nu) / divisor(nu)`."""
-    z = jnp.asarray(_NODES, history.shrink.dtype)
-    at_zero = (root(history.under_root) + history.beside_root)[:, None]
+    z = jnp.asarray(_NODES[:, None], history.shrink.dtype)
+    at_zero = root(history.under_root) + history.beside_root
     # Each of these is over `d(nu)` or its square, so that none overflows.
-    nu = (1 - z) * (1 + z - 2 * z * history.beside_root[:, None] / at_zero)
+    nu = (1 - z) * (1 + z - 2 * z * history.beside_root / at_zero)
     eps_root = jnp.square(z * root(step.eps_root) / at_zero)
     eps = z * step.eps / at_zero
-    divisor = root(step.correction * history.nu_kept[:, None] * nu + eps_root) + eps
-    values = history.mu_kept[:, None] / jnp.where(divisor == 0, jnp.inf, divisor)
-    term = jnp.matmul(values, _FIT.astype(z.dtype), precision="highest")
+    divisor = root(step.correction * history.nu_kept * nu + eps_root) + eps
+    values = history.mu_kept / jnp.where(divisor == 0, jnp.inf, divisor)
+    term = jnp.matmul(_FIT.astype(z.dtype), values, precision="highest")
     # Only b1 > b2 lets a step still count once its divisor has fallen below what the
     # nodes can follow. The row then becomes infinite, and not quietly wrong.
     is_lost = (history.mu_kept > history.nu_kept) & (
-        (divisor[:, 0] < 0.01) & (history.mu_kept > 0.05 * divisor[:, 0])
+        (divisor[0] < 0.01) & (history.mu_kept > 0.05 * divisor[0])
     )
-    return jnp.where(is_lost[:, None], jnp.inf, term)
+    return jnp.where(is_lost, jnp.inf, term)
 
 
 def averaged(history: History, decay: Any) -> History:
@@ -238,8 +237,10 @@ class Stale(NamedTuple):
 
 def caught_up(history: History, rows: Stale) -> Stale:
     """The rows after the steps that they missed. For `params` it gives the change."""
+    take = lambda x: shards.take(x, rows.last_step)
     own = jax.tree.map(
-        lambda x: shards.take(x, rows.last_step), history._replace(now=None)
+        lambda x: take(x) if x.ndim == 1 else list(map(take, x)),
+        history._replace(now=None),
     )
 
     def change(shrink: Any, drift: Any) -> Any:
@@ -264,8 +265,8 @@ def caught_up(history: History, rows: Stale) -> Stale:
     )
 
 
-def _drifted(own: History, drift: jax.Array, rows: Stale) -> jax.Array:
-    *rest, above = jnp.unstack(drift, axis=-1)
+def _drifted(own: History, drift: list[jax.Array], rows: Stale) -> jax.Array:
+    *rest, above = drift
     if not rest:
         return above * rows.trace
     inverse = 1 / (root(rows.nu + own.under_root) + own.beside_root)
