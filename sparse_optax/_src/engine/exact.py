@@ -18,6 +18,7 @@ from sparse_optax._src.engine import leaves, optimizer, prefixes, stages, states
 from sparse_optax._src.engine import row_axes as row_axes_lib
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.engine.optimizer import Mask, Slot, WeightDecay
+from sparse_optax._src.engine.queue import Queue
 from sparse_optax._src.engine.rule import Rows, Rule, rule, static
 from sparse_optax._src.rows import shards
 from sparse_optax._src.sparse_grad import is_sparse
@@ -69,7 +70,7 @@ def _with_sweep(leaf: Leaf, last_step: jax.Array, history: History) -> Any:
     """The gradient, with zeros for the rows whose turn it is."""
     if not is_sparse(leaf.grad):
         return leaf.grad
-    listed = sparse_grad.entries(row_axes_lib.fitted(leaf, last_step.ndim).grad)
+    listed = sparse_grad.entries(leaf.grad)
     swept = history_lib.swept(history, last_step)
     padding = [(0, swept.size)] + [(0, 0)] * (listed.values.ndim - 1)
     ids = jnp.concatenate(shards.alike(listed.ids, swept))
@@ -137,7 +138,9 @@ def exact_optimizer(
             },
         )
 
-    def update_fn(updates: Any, state: Any, params: Any, **_: Any) -> tuple[Any, Any]:
+    def update_fn(
+        queue: Queue, updates: Any, state: Any, params: Any, /, **_: Any
+    ) -> tuple:
         history = jax.tree.map(jnp.asarray, state.history)
         if history.now.shape != (rings,):
             raise ValueError(
@@ -150,13 +153,16 @@ def exact_optimizer(
         pairs = zip(
             flat, states.arrays_of(state.last_step, flat, "last_step"), strict=True
         )
-        grads = tree.unflatten(_with_sweep(*pair, history) for pair in pairs)
+        grads = tree.unflatten(
+            _with_sweep(queue.fitted(x, own.ndim), own, history) for x, own in pairs
+        )
         slots = {"last_step": Slot(per_row=True), **moments}
         reads_params = None if params is None else "catching up"
         if state.average is not None:
             slots["average"], reads_params = Slot(), "exact.average"
         updates, state = optimizer.apply_rule(
             _CatchUp(step.listed, history, tuple(moments)),
+            queue,
             grads,
             state,
             params,
@@ -172,4 +178,4 @@ def exact_optimizer(
         updates = jax.tree.map(_as_final, updates, is_leaf=is_sparse)
         return updates, state._replace(history=history)
 
-    return stages.stage(init_fn, update_fn, stages.WholeOptimizer)
+    return stages.queueing_stage(init_fn, update_fn, stages.WholeOptimizer)

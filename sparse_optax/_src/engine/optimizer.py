@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src import dtypes, jax_internals
+from sparse_optax._src import dtypes, jax_internals, sparse_grad
 from sparse_optax._src.engine import (
     hyperparameters,
     leaves,
@@ -22,6 +22,7 @@ from sparse_optax._src.engine import (
 from sparse_optax._src.engine import row_axes as row_axes_lib
 from sparse_optax._src.engine.hyperparameters import Rounding, Scalar
 from sparse_optax._src.engine.leaves import Leaf
+from sparse_optax._src.engine.queue import Queue
 from sparse_optax._src.engine.rule import Identity, Rule
 from sparse_optax._src.rows import ops
 from sparse_optax._src.rows import rounding as rounding_lib
@@ -118,6 +119,7 @@ def _key_maker(state: Any, mode: Rounding, seed: Any) -> Callable[[str, str], An
 
 def apply_rule(
     rule: Rule,
+    queue: Queue,
     grads: Any,
     state: Any,
     params: Any,
@@ -130,7 +132,10 @@ def apply_rule(
     is_direction: bool = False,
     row_axes: Any = None,
 ) -> tuple[Any, Any]:
-    """One step on every leaf. See `optimizer` for the arguments."""
+    """Steps the dense leaves, and adds the others to `queue`.
+
+    See `optimizer` for the arguments.
+    """
     slots = slots or {}
     flat, tree = leaves.flatten(grads, params)
     leaves.check_floats(flat)
@@ -144,7 +149,7 @@ def apply_rule(
     if row_axes is not None:
         counts = row_axes_lib.for_each_leaf(row_axes, tree.unflatten(counts))
         counts = jax.tree.leaves(counts)
-        flat = list(map(row_axes_lib.fitted, flat, counts))
+        flat = list(map(queue.fitted, flat, counts))
 
     updates = []
     for i, (leaf, decayed) in enumerate(zip(flat, decays, strict=True)):
@@ -161,16 +166,14 @@ def apply_rule(
         own_rule = rule
         if weight_decay and decayed:
             own_rule = dataclasses.replace(rule, weight_decay=weight_decay.rate)  # type: ignore[call-arg]
-        update, new = step.step_leaf(
-            own_rule,
-            leaf,
-            own,
-            keys=keys,
-            clock=round_last.clock_of(state),
-            reads_table=reason is not None,
-            is_direction=is_direction,
-            row_axes=counts[i],
-        )
+        clock = round_last.clock_of(state)
+        part = step.Part(own_rule, own, keys, clock, reason is not None, is_direction)
+        if is_sparse(leaf.grad):
+            stamp = None if keys is None else keys[0]
+            stamp = sparse_grad.entries(leaf.grad).stamp if is_direction else stamp
+            update, new = queue.add(part, leaf, stamp)
+        else:
+            update, new = step.step_dense(part, leaf, counts[i])  # type: ignore[assignment]
         updates.append(update)
         for name, array in zip(slots, new, strict=True):
             arrays[name][i] = array
@@ -187,7 +190,16 @@ def finish(
     updates: Any, state: Any, params: Any, rounding: Rounding, seed: Any
 ) -> tuple[Any, Any]:
     """Gives updates that no rule made their rounding, and advances the time."""
-    return apply_rule(Identity(), updates, state, params, rounding=rounding, seed=seed)
+    updates, state = apply_rule(
+        Identity(),
+        queue := Queue(),
+        updates,
+        state,
+        params,
+        rounding=rounding,
+        seed=seed,
+    )
+    return queue.finish(updates, state, params, stages.may_be_last())
 
 
 def optimizer(
@@ -229,9 +241,12 @@ def optimizer(
         }
         return state_type(**start_time(), **arrays)
 
-    def update_fn(updates: Any, state: Any, params: Any, **_: Any) -> tuple[Any, Any]:
+    def update_fn(
+        queue: Queue, updates: Any, state: Any, params: Any, /, **_: Any
+    ) -> tuple:
         return apply_rule(
             make_rule(state._replace(clock=round_last.clock_of(state))),
+            queue,
             updates,
             state,
             params,
@@ -245,4 +260,4 @@ def optimizer(
         )
 
     kind = stages.Stage if is_direction else stages.WholeOptimizer
-    return stages.stage(init_fn, update_fn, kind)
+    return stages.queueing_stage(init_fn, update_fn, kind)

@@ -1,9 +1,10 @@
 """What an optimizer's maths is written against."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -58,6 +59,12 @@ class Rule:
     kernel: ClassVar[str | None] = None
     __call__: ClassVar[Callable[..., tuple[jax.Array, ...]]]
 
+    def with_arrays(self, dtype: Any) -> Self:
+        """This rule with its numbers as arrays of `dtype`, but for clocks."""
+        is_clock = lambda x: getattr(x, "dtype", None) == jnp.uint32
+        convert = lambda x: jnp.asarray(x, jnp.uint32 if is_clock(x) else dtype)
+        return jax.tree.map(convert, self)
+
 
 def static(default: Any = dataclasses.MISSING) -> Any:
     """A field of a rule that is known while tracing."""
@@ -81,3 +88,23 @@ class Identity(Rule):
 
     def __call__(self, rows: Rows) -> tuple[jax.Array]:
         return (rows.gradient,)
+
+
+@rule
+class InSequence(Rule):
+    """Each rule takes the update of the one before as its gradient."""
+
+    rules: tuple[Rule, ...]
+    slot_counts: tuple[int, ...] = static()
+    reads_table: tuple[bool, ...] = static()
+
+    def __call__(self, rows: Rows, *slots: jax.Array) -> tuple:
+        update, old, new = rows.gradient, iter(slots), []
+        for own, count, reads in zip(
+            self.rules, self.slot_counts, self.reads_table, strict=True
+        ):
+            params = rows.params if reads else None
+            given = dataclasses.replace(rows, gradient=update, params=params)
+            update, *own_slots = own(given, *itertools.islice(old, count))
+            new += own_slots
+        return update, *new

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ import optax
 
 from sparse_optax._src import sparse_grad
 from sparse_optax._src.engine import leaves, round_last
+from sparse_optax._src.engine.queue import Queue
 from sparse_optax._src.interception import interceptor
 
 
@@ -51,6 +53,35 @@ def stage(
             )
 
     return kind(init, update_fn)
+
+
+_QUEUE = "sparse_optax_queue"
+_QUEUEING: weakref.WeakSet[Callable] = weakref.WeakSet()
+
+
+def queueing_stage(
+    init: Callable, update: Callable, *args: Any, **kwargs: Any
+) -> Stage:
+    """A `stage` of `update(queue, updates, state, params, **extra_args)`."""
+
+    def with_queue(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
+        if (queue := extra.pop(_QUEUE, None)) is not None:
+            return update(queue, updates, state, params, **extra)
+        updates, state = update(queue := Queue(), updates, state, params, **extra)
+        return queue.finish(updates, state, params, may_be_last())
+
+    result = stage(init, with_queue, *args, **kwargs)
+    _QUEUEING.add(result.update)
+    return result
+
+
+def update_in_turn(
+    tx: Stage, queue: Queue, updates: Any, state: Any, params: Any, extra: dict
+) -> tuple[Any, Any]:
+    """`tx.update`, after what waits in `queue`. If it can, `tx` only joins that."""
+    if tx.update in _QUEUEING:
+        return tx.update(updates, state, params, **extra | {_QUEUE: queue})
+    return tx.update(queue.run(updates, params), state, params, **extra)
 
 
 def _check_may_change(updates: Any) -> None:

@@ -1,4 +1,4 @@
-"""One step of a rule on one leaf."""
+"""One step of a rule, or of several in a row, on one leaf."""
 
 import dataclasses
 import functools
@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparse_optax._src import dtypes, jax_internals, sparse_grad
-from sparse_optax._src.engine import stages
 from sparse_optax._src.engine.leaves import Leaf
-from sparse_optax._src.engine.rule import Rows, Rule
+from sparse_optax._src.engine.rule import InSequence, Rows, Rule
 from sparse_optax._src.entries import Known
 from sparse_optax._src.rows import dispatch, ops, rounding, shards
 from sparse_optax._src.rows.arrays import Arrays, listed_only, per_entry, replacing
 from sparse_optax._src.rows.shards import Role, Shard
+
+_WHOLE = Shard()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +50,13 @@ class _Step:
             own = own._replace(table=None)
 
         result = None
-        if kernel and self.dtype == jnp.float32 and not shard.all_column_axes:
-            result = site.kernels.fused_step(kernel, own, wanted, unique=self.unique)
+        if self.dtype == jnp.float32 and not shard.all_column_axes:
+            kernels, unique = site.kernels, self.unique
+            if kernel:
+                result = kernels.fused_step(kernel, own, wanted, unique=unique)
+            result = result or kernels.run_in_one_pass(
+                self._exactly, own, wanted, unique=unique, row_axes=shard.row_ndim
+            )
         result = result or self._unfused(site, own)
         if not (stored and (wanted.ids or wanted.values)):
             return result
@@ -72,8 +78,8 @@ class _Step:
 
         table = None
         if site.wanted.table:
-            dtype, sums = given.table.dtype, dtypes.widen(old.table) + new.values
-            sums = rounding.round_rows(sums, dtype, given.key(0), ids, site.shard)
+            dtype = given.table.dtype
+            sums = rounding.round_rows(new.table, dtype, given.key(0), ids, site.shard)
             table = kernels.scatter(given.table, ids, sums.astype(dtype))
         slots = tuple(
             kernels.scatter(slot, ids, replacing(ids, before, after))
@@ -83,12 +89,25 @@ class _Step:
         )
         return Arrays(table, slots, ids, listed_only(ids, new.values))
 
-    def on_rows(self, shard: Shard, rows: Arrays, row_axes: int = 1) -> Arrays:
-        """Runs the rule on gathered rows. Gives their updates and their new slots."""
+    def _exactly(
+        self, rows: Arrays, shard: Shard = _WHOLE, row_axes: int = 1
+    ) -> Arrays:
+        """Runs the rule on gathered rows, and rounds nothing."""
 
         def load(x: jax.Array) -> jax.Array:
             x = x.astype(self.dtype) if dtypes.is_float(x.dtype) else x
             return per_entry(x, rows.values)
+
+        table = None if rows.table is None else load(rows.table)
+        params = table if self.reads_table else None
+        update, *slots = self.rule.unflatten(rows.scalars)(
+            Rows(load(rows.values), params, shard, row_axes), *map(load, rows.slots)
+        )
+        update = update.astype(self.dtype)
+        return Arrays(None if table is None else table + update, slots, values=update)
+
+    def on_rows(self, shard: Shard, rows: Arrays, row_axes: int = 1) -> Arrays:
+        """Gives the updates of gathered rows, and their slots as they are stored."""
 
         def store(index: int, new: jax.Array) -> jax.Array:
             old, key = rows.slots[index], rows.key(1 + index)
@@ -96,12 +115,8 @@ class _Step:
             new = rounding.round_rows(new, old.dtype, key, rows.ids, shard)
             return new.astype(old.dtype)
 
-        params = load(rows.table) if self.reads_table else None
-        update, *slots = self.rule.unflatten(rows.scalars)(
-            Rows(load(rows.values), params, shard, row_axes), *map(load, rows.slots)
-        )
-        new_slots = tuple(itertools.starmap(store, enumerate(slots)))
-        return Arrays(slots=new_slots, values=update.astype(self.dtype))
+        new = self._exactly(rows, shard, row_axes)
+        return new._replace(slots=tuple(itertools.starmap(store, enumerate(new.slots))))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
@@ -120,71 +135,86 @@ def _dense_step(
     return jax.tree.map(as_given, (new.values, new.slots), (given.values, given.slots))
 
 
-def step_leaf(
-    rule: Rule,
-    leaf: Leaf,
-    slots: Sequence[jax.Array],
-    *,
-    keys: jax.Array | None,
-    clock: Any,
-    reads_table: bool,
-    is_direction: bool,
-    row_axes: int,
-) -> tuple[Any, tuple[jax.Array, ...]]:
-    """Returns the exact update for `leaf`, and its new slots.
+@dataclasses.dataclass(frozen=True, eq=False)
+class Part:
+    """What one stage does to one leaf.
 
-    Args:
+    Attributes:
         rule: The maths.
-        leaf: The gradient, and the parameter if there is one.
         slots: The leaf's state arrays.
         keys: For rounding the table and each slot, if any may have 16 bits.
         clock: The state's clock. If it differs between the devices of a
             `shard_map`, each has a whole table of its own, not a part of one.
         reads_table: Whether the rule gets the parameter's rows.
         is_direction: Whether later stages must scale the update.
-        row_axes: For a dense leaf, how many leading axes number its rows.
     """
-    slots = tuple(map(jnp.asarray, slots))
+
+    rule: Rule
+    slots: Sequence[Any] = ()
+    keys: jax.Array | None = None
+    clock: Any = 0
+    reads_table: bool = False
+    is_direction: bool = False
+
+
+def _prepared(parts: Sequence[Part], leaf: Leaf) -> tuple[_Step, Arrays]:
+    """The step that runs `parts` in turn, and its operands but for the gradient."""
+    slots = tuple(jnp.asarray(x) for part in parts for x in part.slots)
     arrays = (leaf.grad, leaf.param, *slots)
     dtype = dtypes.wide_dtype(*(x.dtype for x in arrays if x is not None))
-    step = _Step(jax.tree.structure(rule), rule.kernel, dtype, reads_table)
-    fields = [_as_field(x, dtype) for x in jax.tree.leaves(rule)]
-    table = jnp.asarray(leaf.param) if reads_table else None
-    given = Arrays(table, slots, keys=keys, scalars=tuple(fields))
-    if not sparse_grad.is_sparse(leaf.grad):
-        return _dense_step(step, row_axes, given._replace(values=leaf.grad))
+    rules = tuple(part.rule.with_arrays(dtype) for part in parts)
+    reads = tuple(part.reads_table for part in parts)
+    counts = tuple(len(part.slots) for part in parts)
+    rule = rules[0] if len(parts) == 1 else InSequence(rules, counts, reads)
+    fields, tree = jax.tree.flatten(rule)
+    table = jnp.asarray(leaf.param) if any(reads) else None
+    given = Arrays(table, slots, keys=parts[0].keys, scalars=tuple(fields))
+    return _Step(tree, rule.kernel, dtype, any(reads)), given
 
+
+def step_dense(part: Part, leaf: Leaf, row_axes: int) -> tuple[jax.Array, tuple]:
+    """The exact update for a dense leaf, and its new slots."""
+    step, given = _prepared([part], leaf)
+    return _dense_step(step, row_axes, given._replace(values=leaf.grad))
+
+
+def step_sparse(parts: Sequence[Part], leaf: Leaf, is_last: bool) -> tuple[Any, tuple]:
+    """The exact update, with the gradient's stamp, and the new slots of all parts."""
+    step, given = _prepared(parts, leaf)
     grad = sparse_grad.entries(leaf.grad)
     if grad.ids.size == 0:
-        empty = grad.replaced(grad.ids, grad.values.astype(dtype), unique=True)
-        return sparse_grad.from_entries(empty), slots
+        empty = grad.replaced(grad.ids, grad.values.astype(step.dtype), unique=True)
+        return sparse_grad.from_entries(empty), given.slots
+    if len(parts) > 1 or given.keys is None:
+        given = given._replace(keys=_joined_keys(parts, grad.stamp))
     # The step can also write the updated table. That saves a pass over the rows if
     # `table + update` asks for it, and inside a trace it is dropped if not.
     offers_table = (
-        not is_direction
-        and stages.may_be_last()
-        and jax_internals.is_traced(leaf.param)
+        is_last and not parts[-1].is_direction and jax_internals.is_traced(leaf.param)
     )
+    varying = (axis for part in parts for axis in shards.varying_axes(part.clock))
     result = dispatch.run(
         dataclasses.replace(step, unique=grad.known.unique),
         given._replace(
-            table=leaf.param if offers_table else table,
-            ids=shards.vary(grad.ids, shards.varying_axes(clock)),
+            table=leaf.param if offers_table else given.table,
+            ids=shards.vary(grad.ids, varying),
             values=grad.shortest_values,
         ),
-        Arrays(offers_table or None, (True,) * len(slots), ids=True, values=True),
+        Arrays(offers_table or None, (True,) * len(given.slots), ids=True, values=True),
         grad.row_axes,
     )
     known = Known(
         True, table=leaf.param if offers_table else None, applied=result.table
     )
-    stamp = grad.stamp if is_direction else given.key(0)
     update = dataclasses.replace(
-        grad, ids=result.ids, values=result.values, stamp=stamp, known=known
+        grad, ids=result.ids, values=result.values, known=known
     )
     return sparse_grad.from_entries(update), result.slots
 
 
-def _as_field(value: Any, dtype: Any) -> jax.Array:
-    is_clock = getattr(value, "dtype", None) == jnp.uint32
-    return jnp.asarray(value, jnp.uint32 if is_clock else dtype)
+def _joined_keys(parts: Sequence[Part], stamp: jax.Array | None) -> jax.Array | None:
+    if stamp is None and all(part.keys is None for part in parts):
+        return None
+    plain = lambda part: jnp.full(len(part.slots), rounding.PLAIN)
+    of_slots = (plain(part) if part.keys is None else part.keys[1:] for part in parts)
+    return jnp.hstack([rounding.PLAIN if stamp is None else stamp, *of_slots])

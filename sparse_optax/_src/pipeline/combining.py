@@ -8,6 +8,7 @@ import jax
 import optax
 
 from sparse_optax._src.engine import prefixes, stages
+from sparse_optax._src.engine.queue import Queue
 from sparse_optax._src.pipeline import idle_rows
 from sparse_optax._src.pipeline.lazy import as_stage
 from sparse_optax._src.sparse_grad import is_sparse
@@ -38,15 +39,17 @@ def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExt
                 f"This chain has {len(parts)} stages, but its state has {len(state)} "
                 "parts. Make the state with this chain's `init`."
             )
-        new_state = []
+        queue, new_state = Queue(), []
         for position, (part, own) in enumerate(zip(parts, state, strict=True), 1):
             checks[position - 1](updates, own, params, extra, state[position:])
             with (
                 stages.followed() if position < len(parts) else contextlib.nullcontext()
             ):
-                updates, own = part.update(updates, own, params, **extra)
+                updates, own = stages.update_in_turn(
+                    part, queue, updates, own, params, extra
+                )
             new_state.append(own)
-        return updates, tuple(new_state)
+        return queue.finish(updates, tuple(new_state), params, stages.may_be_last())
 
     init_fn = lambda params: tuple(part.init(params) for part in parts)
     return stages.stage(init_fn, update_fn, takes_final=True)

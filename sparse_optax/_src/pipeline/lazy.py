@@ -7,13 +7,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src import dtypes
+from sparse_optax._src import dtypes, jax_internals, sparse_grad
 from sparse_optax._src.catch_up import state as exact_state
 from sparse_optax._src.engine import leaf_math, leaves, stages, states
 from sparse_optax._src.engine.leaves import Leaf
+from sparse_optax._src.engine.queue import Queue
 from sparse_optax._src.pipeline import padding, probing
-from sparse_optax._src.rows import ops
+from sparse_optax._src.pipeline.stock_rules import StockRules
+from sparse_optax._src.rows import ops, shards
 from sparse_optax._src.rows.arrays import replacing
+from sparse_optax._src.rows.programs.program import NotLocalError
 from sparse_optax._src.sparse_grad import is_final, is_sparse, listed_rows
 
 
@@ -78,11 +81,39 @@ def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
             )
         return probes[shapes]
 
-    def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
+    def as_rules(flat: list[Leaf], tree: Any, state: Any, extra: dict) -> Any:
+        """`tx` as rules, which save work under `jit` on one device, or else None."""
+        grads = [sparse_grad.entries(x.grad) for x in flat if is_sparse(x.grad)]
+        arrays = [
+            *(x.values for x in grads),
+            *jax.tree.leaves((state, [x.param for x in flat])),
+        ]
+        if (
+            not grads
+            or states.holds_ours(state)
+            or any(x.is_final for x in grads)
+            or not jax_internals.is_traced(arrays)
+            or not shards.mesh_of(*arrays).empty
+        ):
+            return None
+        owners, _ = probed(flat, tree, state, extra)
+        try:
+            update = functools.partial(stock.update, **extra)
+            return StockRules(update, flat, tree, state, owners)
+        except NotLocalError:
+            return None
+
+    def update_fn(
+        queue: Queue, updates: Any, state: Any, params: Any, /, **extra: Any
+    ) -> tuple:
         flat, tree = leaves.flatten(updates, params)
         has_sparse = any(is_sparse(leaf.grad) for leaf in flat)
         if has_sparse:
             probing.refuse_known_states(flat, state)
+        if rules := as_rules(flat, tree, state, extra):
+            return rules.add_to(queue)
+        updates = queue.run(updates, params)
+        flat, tree = leaves.flatten(updates, params)
         if states.holds_ours(state):
             if unless_ours:
                 # Our updates are float32, and a wrapper may need gradients to match.
@@ -144,7 +175,7 @@ def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
         )
         return tree.unflatten(updates), jax.tree.map_with_path(written, new_state)
 
-    return stages.stage(
+    return stages.queueing_stage(
         lambda params: _init(stock, params), update_fn, takes_final=True
     )
 

@@ -1,5 +1,7 @@
 """The kernels in plain JAX: they run anywhere, and the others are tested on them."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 
@@ -61,6 +63,22 @@ class Kernels:
         self, kernel: str, given: Arrays, wanted: Arrays, *, unique: bool
     ) -> Arrays | None:
         """A whole optimizer step in one pass, or None if there is no such kernel."""
+        return None
+
+    def run_in_one_pass(
+        self,
+        fn: Callable,
+        given: Arrays,
+        wanted: Arrays,
+        *,
+        unique: bool,
+        row_axes: int,
+    ) -> Arrays | None:
+        """Like `fused_step`, for any function that treats each row alone.
+
+        `fn` takes the `Arrays` of the listed rows, and gives their new values, table
+        and slots, before rounding.
+        """
         return None
 
     def _sum_runs(self, runs: repeats.Runs, values: jax.Array) -> jax.Array:

@@ -1,10 +1,18 @@
 """The kernels as calls into `handlers.cc`."""
 
+import math
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from sparse_optax._src.rows import xla_cpu
+from sparse_optax._src import jaxprs
+from sparse_optax._src.rows import rounding, xla_cpu
 from sparse_optax._src.rows.arrays import Arrays
+from sparse_optax._src.rows.native.encoding import Encoder
+from sparse_optax._src.rows.programs import splitting
+from sparse_optax._src.rows.programs.program import Node, NotLocalError, Program
 
 
 def _like(x: jax.Array) -> jax.ShapeDtypeStruct:
@@ -17,6 +25,69 @@ def _has_kernel(*arrays: jax.Array) -> bool:
 
 def _is_plain_bytes(x: jax.Array) -> bool:
     return jnp.issubdtype(x.dtype, jnp.number) and x.dtype.itemsize > 1
+
+
+def _encoded(
+    fn: Callable, given: Arrays, wanted: Arrays, row_axes: int
+) -> tuple[Encoder, tuple[int, ...]]:
+    """The program of `fn`, and the shape of each row that it emits."""
+    arrays = [(given.values, 1), *((x, row_axes) for x in given.stored)]
+    length = splitting.unused_length(given)
+    rows = [jax.ShapeDtypeStruct((length, *x.shape[n:]), x.dtype) for x, n in arrays]
+
+    def on_rows(values: jax.Array, *stored: jax.Array) -> list[jax.Array]:
+        arrays = jax.tree.structure(Arrays(given.table, given.slots)).unflatten(stored)
+        new = fn(arrays._replace(values=values, scalars=given.scalars))
+        written = Arrays(new.table if wanted.table else None, new.slots).stored
+        return [new.values] * _emits(wanted) + written
+
+    jaxpr = jax.make_jaxpr(on_rows)(*rows)
+    inputs = list(map(splitting.input_node, range(len(rows)), rows))
+    inlines = (*jaxprs.CALLS, "custom_jvp_call")
+    split = splitting.Split(jaxpr, inputs, length, inlines)
+    if split.totals or not all(isinstance(x, Node) for x in split.outputs):
+        raise NotLocalError(fn)
+    split.run()
+    program, shared = Program.of(split.outputs)
+    first = jaxpr.out_avals[0]
+    targets: list = [(None, splitting.input_node(0, first).level)] * _emits(wanted)
+    targets += [(i, inputs[1 + i].level) for i in _written(given, wanted)]
+    return Encoder(program, [x.value for x in shared], targets), first.shape[1:]
+
+
+def _emits(wanted: Arrays) -> bool:
+    return bool(wanted.ids or wanted.values)
+
+
+def _written(given: Arrays, wanted: Arrays) -> range:
+    """Their positions among the stored arrays. Slots are written all or none."""
+    first_slot = len(given.stored) - len(given.slots)
+    end = first_slot + len(wanted.slots)
+    return range(0 if wanted.table else first_slot, end)
+
+
+def _call_in_place(
+    name: str,
+    first: list,
+    given: Arrays,
+    wanted: Arrays,
+    row_shape: tuple,
+    *last: jax.Array,
+    **attributes: object,
+) -> Arrays:
+    """Calls a kernel whose operands are `first`, the stored arrays, and `last`."""
+    updates = jax.ShapeDtypeStruct(given.ids.shape + row_shape, jnp.float32)
+    emitted = dict(ids=_like(given.ids), values=updates) if _emits(wanted) else {}
+    written = _written(given, wanted)
+    aliases = {len(first) + x: len(emitted) + i for i, x in enumerate(written)}
+    results = jax.ffi.ffi_call(
+        f"sparse_optax_{name}",
+        [*emitted.values(), *(_like(given.stored[i]) for i in written)],
+        input_output_aliases=aliases,
+    )(*first, *given.stored, *last, **attributes)
+    arrays = list(results[len(emitted) :])
+    table = arrays.pop(0) if wanted.table else None
+    return Arrays(table, tuple(arrays), **dict(zip(emitted, results, strict=False)))
 
 
 class NativeKernels(xla_cpu.CpuKernels):
@@ -63,27 +134,47 @@ class NativeKernels(xla_cpu.CpuKernels):
         # Not `jnp.array(())`, a constant, which `custom_partitioning` refuses.
         hyper = jnp.hstack([jnp.zeros(0, jnp.float32), *given.scalars])
         keys = jnp.zeros(0, jnp.uint32) if given.keys is None else given.keys
-        operands = [given.ids, given.values, hyper, keys, *given.stored]
-
-        emit = bool(wanted.ids or wanted.values)
-        updates_shape = given.ids.shape + given.values.shape[1:]
-        updates = jax.ShapeDtypeStruct(updates_shape, jnp.float32)
-        emitted = dict(ids=_like(given.ids), values=updates) if emit else {}
-        written = Arrays(given.table if wanted.table else None, given.slots)
-        first_written = len(operands) - len(written.stored)
-        results = jax.ffi.ffi_call(
-            "sparse_optax_step",
-            [*emitted.values(), *map(_like, written.stored)],
-            input_output_aliases={
-                first_written + i: len(emitted) + i for i in range(len(written.stored))
-            },
-        )(
-            *operands,
+        return _call_in_place(
+            "step",
+            [given.ids, given.values, hyper, keys],
+            given,
+            wanted,
+            given.values.shape[1:],
             kernel=kernel,
             unique=unique,
             has_table=given.table is not None,
             write_table=bool(wanted.table),
-            emit=emit,
+            emit=_emits(wanted),
         )
-        written = jax.tree.structure(written).unflatten(results[len(emitted) :])
-        return written._replace(**dict(zip(emitted, results, strict=False)))
+
+    def run_in_one_pass(
+        self,
+        fn: Callable,
+        given: Arrays,
+        wanted: Arrays,
+        *,
+        unique: bool,
+        row_axes: int,
+    ) -> Arrays | None:
+        floats = [x for x in given.stored if x.dtype not in (jnp.int32, jnp.uint32)]
+        sizes = {math.prod(x.shape[row_axes:]) for x in given.stored}
+        width = math.prod(given.values.shape[1:])
+        if not (_has_kernel(given.values, *floats) and width and sizes <= {1, width}):
+            return None
+        try:
+            encoder, row_shape = _encoded(fn, given, wanted, row_axes)
+        except NotLocalError:
+            return None
+        count = len(given.stored)
+        keys = jnp.full(count, rounding.PLAIN) if given.keys is None else given.keys
+        return _call_in_place(
+            "program",
+            [given.ids, given.values, encoder.scalars(), keys[len(keys) - count :]],
+            given,
+            wanted,
+            row_shape,
+            *encoder.vectors,
+            code=encoder.code,
+            unique=unique,
+            row_axes=np.int64(row_axes),
+        )

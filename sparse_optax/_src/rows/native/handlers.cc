@@ -1,110 +1,37 @@
 // The entry points for XLA. They check every operand before anything is written.
-#include <cstring>
-#include <limits>
-#include <stdexcept>
-#include <string>
 #include <string_view>
+#include <vector>
 
-#include "huge_pages.h"
-#include "operations.h"
-#include "xla/ffi/api/ffi.h"
+#include "buffers.h"
 
 namespace sparse_optax {
 namespace {
-
-namespace ffi = xla::ffi;
-using IdBuffer = ffi::Buffer<ffi::S32>;
-
-constexpr int64_t kMaxCount = std::numeric_limits<int32_t>::max();
-
-const KernelSet& Kernels() {
-  static const KernelSet& fastest = *SupportedKernels().back();
-  return fastest;
-}
-
-void Require(bool holds, const char* what) {
-  if (!holds) throw std::invalid_argument(what);
-}
-
-template <typename Body>
-ffi::Error Guarded(Body body) {
-  try {
-    body();
-    return ffi::Error::Success();
-  } catch (const std::invalid_argument& error) {
-    return ffi::Error::InvalidArgument(std::string("sparse_optax kernel needs ") + error.what());
-  } catch (const std::bad_alloc&) {
-    return ffi::Error(ffi::ErrorCode::kResourceExhausted, "sparse_optax is out of memory");
-  }
-}
-
-Workers WorkersOf(ffi::ThreadPool& pool) {
-  return {pool.num_threads(),
-          [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); }};
-}
-
-// A buffer seen as a matrix, whose rows are numbered over its first `row_axes` axes.
-struct Matrix {
-  explicit Matrix(const ffi::AnyBuffer& buffer, size_t row_axes = 1)
-      : data(static_cast<char*>(buffer.untyped_data())), type(buffer.element_type()) {
-    const auto dimensions = buffer.dimensions();
-    Require(0 < row_axes && row_axes <= dimensions.size(), "arrays with an axis of rows");
-    for (size_t axis = 0; axis < dimensions.size(); ++axis) {
-      (axis < row_axes ? count : width) *= dimensions[axis];
-    }
-    Require(ffi::ByteWidth(type) > 1, "elements of at least two bytes");
-    row_bytes = width * static_cast<int64_t>(ffi::ByteWidth(type));
-  }
-
-  Array AsFloats() const {
-    Require(type == ffi::F32 || type == ffi::BF16 || type == ffi::F16,
-            "float32, bfloat16 or float16 arrays");
-    const Type storage = type == ffi::F32    ? Type::kFloat32
-                         : type == ffi::BF16 ? Type::kBfloat16
-                                             : Type::kFloat16;
-    return {data, storage, row_bytes};
-  }
-
-  bool Is(ffi::DataType of_type, int64_t with_count, int64_t with_width) const {
-    return type == of_type && count == with_count && width == with_width;
-  }
-
-  char* data;
-  ffi::DataType type;
-  int64_t count = 1, width = 1, row_bytes;
-};
-
-Matrix InPlace(const Matrix& operand, const ffi::AnyBuffer& result) {
-  const int64_t bytes = operand.count * operand.row_bytes;
-  Require(static_cast<int64_t>(result.size_bytes()) == bytes &&
-              (result.untyped_data() == operand.data || bytes == 0),
-          "each written array aliased to its result");
-  KeepInHugePages(operand.data, bytes);
-  return operand;
-}
-
-// How many axes of `table` number its rows, given a list of such rows.
-size_t RowAxes(const ffi::AnyBuffer& table, const ffi::AnyBuffer& rows) {
-  return table.dimensions().size() + 1 - rows.dimensions().size();
-}
-
-Matrix Fresh(const ffi::AnyBuffer& result) {
-  const Matrix rows(result);
-  FillWithHugePages(rows.data, rows.count * rows.row_bytes);
-  return rows;
-}
-
-Ids IdsOf(const IdBuffer& ids, int64_t num_rows) {
-  const int64_t count = static_cast<int64_t>(ids.element_count());
-  Require(count <= kMaxCount, "fewer than 2^31 ids");
-  return {ids.typed_data(), count, num_rows};
-}
 
 const Kernel& KernelNamed(std::string_view name) {
   for (int i = 0; i < Kernels().count; ++i) {
     if (name == Kernels().all[i].name) return Kernels().all[i];
   }
   throw std::invalid_argument("the name of a kernel");
+}
+
+Step StepOn(const Matrix& values, const Ids& ids) {
+  Require(ids.count == 0 || (values.count > 0 && ids.count % values.count == 0),
+          "a row of values for every id");
+  Step step;
+  step.width = values.width;
+  step.values = values.AsFloats();
+  step.ids_per_value = ids.count ? static_cast<uint32_t>(ids.count / values.count) : 1;
+  return step;
+}
+
+// Has `step` write rows of `width` to the second result. Returns the first, for their ids.
+int32_t* Emit(Step& step, const Ids& ids, int64_t width, const ffi::RemainingRets& results) {
+  const Matrix new_ids(Nth(results, 0)), updates = Fresh(Nth(results, 1));
+  Require(new_ids.Is(ffi::S32, ids.count, 1) && updates.Is(ffi::F32, ids.count, width),
+          "an int32 id and a float32 update for every id");
+  step.updates = reinterpret_cast<float*>(updates.data);
+  step.update_width = width;
+  return reinterpret_cast<int32_t*>(new_ids.data);
 }
 
 // `arrays` are the table, if there is one, and the slots. `results` are the ids
@@ -127,26 +54,15 @@ ffi::Error StepImpl(ffi::ThreadPool pool, IdBuffer id_buffer, ffi::AnyBuffer val
       return kernel.last_slot_is_per_row && i + 1 == arrays.size();
     };
     const auto operand = [&](size_t i) {
-      const auto buffer = arrays.get<ffi::AnyBuffer>(i);
-      Require(buffer.has_value(), "arrays as operands");
-      return Matrix(*buffer,
-                    is_per_row(i) ? buffer->dimensions().size() : RowAxes(*buffer, value_buffer));
+      const ffi::AnyBuffer buffer = Nth(arrays, i);
+      return Matrix(buffer,
+                    is_per_row(i) ? buffer.dimensions().size() : RowAxes(buffer, value_buffer));
     };
-    const auto result = [&](size_t i) {
-      auto buffer = results.get<ffi::AnyBuffer>(i);
-      Require(buffer.has_value(), "arrays as results");
-      return **buffer;
-    };
+    const auto result = [&](size_t i) { return Nth(results, i); };
 
     const Matrix values(value_buffer);
     const Ids ids = IdsOf(id_buffer, arrays.empty() ? kMaxCount : operand(0).count);
-    Require(ids.count == 0 || (values.count > 0 && ids.count % values.count == 0),
-            "a row of values for every id");
-
-    Step step;
-    step.width = values.width;
-    step.values = values.AsFloats();
-    step.ids_per_value = ids.count ? static_cast<uint32_t>(ids.count / values.count) : 1;
+    Step step = StepOn(values, ids);
     step.write_table = write_table;
     const uint32_t table_key = keys.element_count() ? keys.typed_data()[0] : kPlain;
     step.stochastic = table_key > kNearest;
@@ -165,15 +81,81 @@ ffi::Error StepImpl(ffi::ThreadPool pool, IdBuffer id_buffer, ffi::AnyBuffer val
       step.slots[i] = slot.AsFloats();
       if (step.stochastic) step.slots[i].key = keys.typed_data()[1 + i];
     }
-    int32_t* updated_ids = nullptr;
-    if (emit) {
-      const Matrix new_ids(result(0)), updates = Fresh(result(1));
-      Require(new_ids.Is(ffi::S32, ids.count, 1) && updates.Is(ffi::F32, ids.count, values.width),
-              "an int32 id and a float32 update for every id");
-      updated_ids = reinterpret_cast<int32_t*>(new_ids.data);
-      step.updates = reinterpret_cast<float*>(updates.data);
+    int32_t* updated_ids = emit ? Emit(step, ids, step.width, results) : nullptr;
+    RunStep(WorkersOf(pool), Kernels(), kernel.run, step, ids, unique, updated_ids);
+  });
+}
+
+// Returns how many registers `program` uses.
+int64_t CheckRegisters(const Program& program) {
+  const int64_t scalars = program.scalars.count;
+  int64_t count = scalars;
+  for (const Instruction& x : program.instructions) {
+    const bool reads_memory = x.op == Op::kLoad || x.op == Op::kStore || x.op == Op::kTake;
+    const bool needs_rows =
+        x.op == Op::kStore || x.op == Op::kEmit || x.op == Op::kTake || x.op == Op::kSum;
+    const auto [low, high] = std::minmax({x.result, x.a, reads_memory ? 0 : x.b, x.c});
+    Require(static_cast<uint32_t>(x.op) < static_cast<uint32_t>(Op::kCount), "known operations");
+    Require(low >= 0 && x.result >= scalars && (!needs_rows || x.a >= scalars), "valid registers");
+    count = std::max(count, int64_t{high} + 1);
+  }
+  return count;
+}
+
+// `operands` are the arrays that have a row for each id, one key each, and then the shared
+// vectors. `results` are the ids and rows that the program emits, if any, and then what it
+// stores, in that order.
+ffi::Error ProgramImpl(ffi::ThreadPool pool, IdBuffer id_buffer, ffi::AnyBuffer value_buffer,
+                       ffi::Buffer<ffi::U32> scalars, ffi::Buffer<ffi::U32> keys,
+                       ffi::RemainingArgs operands, ffi::RemainingRets results,
+                       ffi::Span<const int32_t> code, bool unique, int64_t row_axes) {
+  return Guarded([&] {
+    const Matrix values(value_buffer);
+    std::vector<Matrix> stored;
+    std::vector<Array> arrays;
+    std::vector<Span<float>> shared;
+    for (size_t i = 0; i < keys.element_count(); ++i) {
+      const Matrix& array = stored.emplace_back(Nth(operands, i), row_axes);
+      Require(array.count == stored[0].count, "state of the table's shape");
+      arrays.push_back(array.AsNumbers());
+      arrays.back().key = keys.typed_data()[i];
     }
-    RunStep(WorkersOf(pool), Kernels(), kernel, step, ids, unique, updated_ids);
+    for (size_t i = stored.size(); i < operands.size(); ++i) {
+      const Matrix vector(Nth(operands, i));
+      Require(vector.row_bytes == 4 && 0 < vector.count && vector.count <= kMaxCount,
+              "shared vectors of 32-bit numbers");
+      shared.push_back(SpanOf(reinterpret_cast<const float*>(vector.data), vector.count));
+    }
+    constexpr size_t kWords = sizeof(Instruction) / sizeof(int32_t);
+    Require(code.size() && code.size() % kWords == 0, "whole instructions");
+    Program program = {
+        SpanOf(reinterpret_cast<const Instruction*>(code.begin()), code.size() / kWords),
+        SpanOf(arrays.data(), arrays.size()), SpanOf(shared.data(), shared.size()),
+        SpanOf(reinterpret_cast<const float*>(scalars.typed_data()), scalars.element_count())};
+    LayOutRegisters(program, CheckRegisters(program), values.width);
+
+    const Ids ids = IdsOf(id_buffer, stored.empty() ? kMaxCount : stored[0].count);
+    Step step = StepOn(values, ids);
+    step.program = &program;
+    int32_t* updated_ids = nullptr;
+    size_t next_result = 0;
+    for (const Instruction& x : program.instructions) {
+      const int64_t width = x.is_wide ? step.width : 1;
+      if (x.op == Op::kLoadValues) Require(width == step.width, "values of their own width");
+      if (x.op == Op::kTake) Require(size_t(x.b) < shared.size(), "a vector to take from");
+      if (x.op == Op::kLoad || x.op == Op::kStore) {
+        Require(size_t(x.b) < stored.size() && stored[x.b].width == width,
+                "state of the table's shape");
+      }
+      if (x.op == Op::kStore) InPlace(stored[x.b], Nth(results, next_result++));
+      if (x.op == Op::kEmit) {
+        Require(next_result == 0, "to emit once, before it stores");
+        updated_ids = Emit(step, ids, width, results);
+        next_result = 2;
+      }
+    }
+    Require(next_result == results.size(), "one result for each array that it writes");
+    RunStep(WorkersOf(pool), Kernels(), Kernels().run_program, step, ids, unique, updated_ids);
   });
 }
 
@@ -230,6 +212,19 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(sparse_optax_step, StepImpl,
                                   .Attr<bool>("has_table")
                                   .Attr<bool>("write_table")
                                   .Attr<bool>("emit"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sparse_optax_program, ProgramImpl,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .Arg<IdBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::Buffer<ffi::U32>>()
+                                  .Arg<ffi::Buffer<ffi::U32>>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attr<ffi::Span<const int32_t>>("code")
+                                  .Attr<bool>("unique")
+                                  .Attr<int64_t>("row_axes"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sparse_optax_gather, GatherImpl,
                               BindTable().Arg<IdBuffer>().Ret<ffi::AnyBuffer>());

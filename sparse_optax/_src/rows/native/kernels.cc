@@ -3,31 +3,13 @@
 
 #include <type_traits>
 
+#include "interpreter.h"
 #include "prefetch.h"
 #include "row.h"
 #include "rules.h"
 
 namespace sparse_optax {
 namespace {
-
-// Calls `use` with the `FixedType` of `type`.
-template <typename Use>
-void WithFixedType(Type type, Use use) {
-  if (type == Type::kFloat32) return use(FixedType<Type::kFloat32>());
-  if (type == Type::kBfloat16) return use(FixedType<Type::kBfloat16>());
-  return use(FixedType<Type::kFloat16>());
-}
-
-// Sets `sum` to a row of `array`, or adds the row to it.
-template <bool kAdd, typename Policy>
-void Accumulate(Policy, const Array& array, int64_t row, int64_t width, float* sum) {
-  const StoredRow<Policy> stored(array, row);
-  ForColumns(width, [&](auto lanes, int64_t column) {
-    auto x = stored.template Load<decltype(lanes)>(column);
-    if constexpr (kAdd) x = Read<decltype(x)>(sum + column) + x;
-    Write(sum + column, x);
-  });
-}
 
 // Calls `visit(i)` for each entry, and `prefetch(entry)` well before that.
 template <typename Prefetch, typename Visit>
@@ -38,10 +20,6 @@ void ForEntries(Span<Entry> entries, int64_t bytes, Prefetch prefetch, Visit vis
     if (i + distance < entries.count) prefetch(entries.data[i + distance]);
     visit(i);
   }
-}
-
-int64_t ValueRow(const Step& step, Entry entry) {
-  return step.ids_per_value == 1 ? entry.position : entry.position / step.ids_per_value;
 }
 
 // Each kernel copies its arguments, so that the compiler knows no store changes them.
@@ -69,7 +47,7 @@ __attribute__((flatten)) void SumRepeats(const Step& shared, const Repeats& shar
 // The usual step writes the table, rounds stochastically and emits nothing. It is
 // compiled apart, without the branches for the others.
 template <typename R, typename Policy, bool kIsUsual>
-__attribute__((flatten, noinline)) void StepRows(Step step, Span<Entry> entries, bool are_summed,
+__attribute__((flatten, noinline)) void StepRows(Step step, Span<Entry> entries, const float* sums,
                                                  float* scratch) {
   if constexpr (kIsUsual) {
     step.write_table = true;
@@ -79,14 +57,14 @@ __attribute__((flatten, noinline)) void StepRows(Step step, Span<Entry> entries,
   const auto hyper = Read<typename R::Hyper>(step.hyper);
   const Array& values = step.values;
   const auto prefetch = [&](Entry entry) {
-    if (!are_summed) PrefetchRow(values.data, ValueRow(step, entry), values.row_bytes);
+    if (!sums) PrefetchRow(values.data, ValueRow(step, entry), values.row_bytes);
     PrefetchRow(step.table.data, entry.row, step.table.row_bytes);
     for (int i = 0; i < R::kSlots; ++i) {
       PrefetchRow(step.slots[i].data, entry.row, step.slots[i].row_bytes);
     }
   };
   const auto gradient = [&](uint32_t i) -> const float* {
-    if (are_summed) return scratch + i * step.width;
+    if (sums) return sums + i * step.width;
     const int64_t from = ValueRow(step, entries.data[i]);
     if (values.type == Type::kFloat32) {
       return reinterpret_cast<const float*>(values.data + from * values.row_bytes);
@@ -102,18 +80,17 @@ __attribute__((flatten, noinline)) void StepRows(Step step, Span<Entry> entries,
 }
 
 template <typename R>
-void RunRule(const Step& step, Span<Entry> rows, bool are_summed, float* scratch) {
+void RunRule(const Step& step, Span<Entry> rows, const float* sums, float* scratch) {
   const Type type = step.table.data ? step.table.type : step.slots[0].type;
   for (int i = 0; i < R::kSlots - R::kLastSlotIsPerRow; ++i) {
     if (step.slots[i].type == type) continue;
-    return StepRows<R, AnyType, false>(step, rows, are_summed, scratch);
+    return StepRows<R, AnyType, false>(step, rows, sums, scratch);
   }
   const bool is_usual =
       step.write_table && !step.updates && (step.stochastic || type == Type::kFloat32);
   WithFixedType(type, [&](auto policy) {
     using Policy = decltype(policy);
-    (is_usual ? StepRows<R, Policy, true> : StepRows<R, Policy, false>)(step, rows, are_summed,
-                                                                        scratch);
+    (is_usual ? StepRows<R, Policy, true> : StepRows<R, Policy, false>)(step, rows, sums, scratch);
   });
 }
 
@@ -133,6 +110,10 @@ constexpr Kernel kKernels[] = {
     Named<Adam>("adam"),
     Named<RowwiseAdam>("rowwise_adam"),
 };
+
+void RunProgram(const Step& step, Span<Entry> rows, const float* sums, float* scratch) {
+  Interpreter(step, rows, sums, scratch).Run();
+}
 
 __attribute__((flatten)) void Pool(const Pooling& shared, int64_t first_bag, int64_t end_bag) {
   const Pooling p = shared;
@@ -156,7 +137,7 @@ __attribute__((flatten)) void Pool(const Pooling& shared, int64_t first_bag, int
 
 }  // namespace
 
-const KernelSet KERNEL_SET = {INSTRUCTION_SET, kKernels, sizeof(kKernels) / sizeof(Kernel),
-                              SumRepeats, Pool};
+const KernelSet KERNEL_SET = {INSTRUCTION_SET, kKernels,   sizeof(kKernels) / sizeof(Kernel),
+                              RunProgram,      SumRepeats, Pool};
 
 }  // namespace sparse_optax

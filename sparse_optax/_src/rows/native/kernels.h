@@ -23,15 +23,20 @@ struct Array {
 constexpr int kMaxSlots = 2;
 constexpr int kMaxHyper = 8;
 
-// One optimizer step on one table.
+struct Program;
+
+// One optimizer step on one table. A `program` takes the place of a kernel of `rules.h`,
+// and has the arrays and numbers that the fields after it would.
 struct Step {
   int64_t width = 0;
   Array values;
   uint32_t ids_per_value = 1;  // above 1 for the gradient of a pooled lookup
+  float* updates = nullptr;    // one row per id, if they are wanted
+  int64_t update_width = 0;
+  const Program* program = nullptr;
   Array table;
   Array slots[kMaxSlots];
   float hyper[kMaxHyper] = {};
-  float* updates = nullptr;  // one row per id, if they are wanted
   bool write_table = false;
   bool stochastic = false;
 };
@@ -54,14 +59,17 @@ struct Repeats {
   Span<Entry> later;  // in the order listed; `row` is an index into `firsts`
 };
 
+// Steps distinct rows, each in range. `sums` has a gradient for each, or is null if
+// they are to be read from `step.values`. `scratch` has room for a row, or for the
+// registers of the program.
+using RowLoop = void (*)(const Step& step, Span<Entry> rows, const float* sums, float* scratch);
+
 struct Kernel {
   const char* name;
   int num_hyper;
   int num_slots;
   bool last_slot_is_per_row;
-  // Steps distinct rows, each in range. If `are_summed`, `scratch` has a gradient
-  // for each; else they are read from `step.values`, and it has room for one.
-  void (*run)(const Step& step, Span<Entry> rows, bool are_summed, float* scratch);
+  RowLoop run;
 };
 
 // Sums of table rows, `bag_size` ids to a bag.
@@ -78,6 +86,7 @@ struct KernelSet {
   const char* instruction_set;
   const Kernel* all;
   int count;
+  RowLoop run_program;
   // Gives a row of `sums` for each of `repeats.firsts`, added in the order listed.
   void (*sum_repeats)(const Step& step, const Repeats& repeats, float* sums);
   void (*pool)(const Pooling& pooling, int64_t first_bag, int64_t end_bag);

@@ -170,5 +170,21 @@ void ForColumns(int64_t width, Visit visit) {
   for (; column < width; ++column) visit(Lanes<1>(), column);
 }
 
+// The sum of `of(Lanes<n>(), column)` across a row.
+template <typename Of>
+float SumOfColumns(int64_t width, Of of) {
+  typename Lanes<kLanes>::Floats wide = {};
+  float rest = 0;
+  ForColumns(width, [&](auto lanes, int64_t column) {
+    const auto x = of(lanes, column);
+    if constexpr (sizeof(x) == sizeof(wide)) {
+      wide += x;
+    } else {
+      rest += lanes.Sum(x);
+    }
+  });
+  return Lanes<kLanes>::Sum(wide) + rest;
+}
+
 }  // namespace
 }  // namespace sparse_optax

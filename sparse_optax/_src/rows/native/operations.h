@@ -7,16 +7,20 @@
 #include "grouping.h"
 #include "kernels.h"
 #include "parallel.h"
+#include "program.h"
 
 namespace sparse_optax {
 
 // The kernel sets that this CPU can run, the fastest last.
 std::vector<const KernelSet*> SupportedKernels();
 
+// Chooses the size of the blocks of `program`, which uses this many registers in all.
+void LayOutRegisters(Program& program, int64_t num_registers, int64_t width);
+
 // Sums repeats and applies `rule` once to each listed row. With `step.updates`,
 // each id's first position gets its update; `updated_ids` marks the rest as -1.
-void RunStep(const Workers& workers, const KernelSet& kernels, const Kernel& kernel,
-             const Step& step, const Ids& ids, bool unique, int32_t* updated_ids);
+void RunStep(const Workers& workers, const KernelSet& kernels, RowLoop rule, const Step& step,
+             const Ids& ids, bool unique, int32_t* updated_ids);
 
 void GatherRows(const Workers& workers, const char* table, int64_t row_bytes, const Ids& ids,
                 char* rows);

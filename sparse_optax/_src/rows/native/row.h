@@ -34,7 +34,7 @@ class Row {
       if (step.write_table) {
         Floats sum = row_.table_.template Load<L>(column_) + update;
         if (!step.stochastic && step.table.key == kPlain) {
-          sum = Policy::template With<L>(step.table.type, [&](auto s) { return s.Overflow(sum); });
+          sum = row_.table_.template Overflow<L>(sum);
         }
         row_.table_.template Store<L>(column_, sum);
       }
@@ -62,18 +62,11 @@ class Row {
 
   template <typename Of>
   float MeanSquare(Of of) const {
-    typename Lanes<kLanes>::Floats wide = {};
-    float rest = 0;
-    Each([&](auto at) {
-      const auto x = of(at);
-      if constexpr (sizeof(x) == sizeof(wide)) {
-        wide += x * x;
-      } else {
-        rest += decltype(at)::Lanes::Sum(x * x);
-      }
+    const float sum = SumOfColumns(step_.width, [&](auto lanes, int64_t column) {
+      const auto x = of(Columns<decltype(lanes)>(*this, column));
+      return x * x;
     });
-    const float count = static_cast<float>(Max<int64_t>(step_.width, 1));
-    return (Lanes<kLanes>::Sum(wide) + rest) / count;
+    return sum / static_cast<float>(Max<int64_t>(step_.width, 1));
   }
 
   // For a slot that holds one number per row.

@@ -18,7 +18,7 @@ struct Scratch {
   Reused<Listing> listing;
   Reused<Entry> entries;
   RepeatFinder finder;
-  Reused<float> sums;
+  Reused<float> sums, registers;
 };
 
 Scratch& OwnScratch() {
@@ -34,10 +34,10 @@ int PartCount(const Workers& workers, int64_t num_ids, int64_t num_ranges) {
 
 class StepTasks {
  public:
-  StepTasks(const KernelSet& kernels, const Kernel& kernel, const Step& step, const Ids& ids,
-            int num_parts, int32_t* updated_ids)
+  StepTasks(const KernelSet& kernels, RowLoop rule, const Step& step, const Ids& ids, int num_parts,
+            int32_t* updated_ids)
       : kernels_(kernels),
-        kernel_(kernel),
+        rule_(rule),
         step_(step),
         ids_(ids),
         updated_ids_(updated_ids),
@@ -53,7 +53,7 @@ class StepTasks {
     const Repeats repeats = MarkRepeats(part, scratch);
     float* sums = scratch.sums.AtLeast(repeats.firsts.count * step_.width);
     kernels_.sum_repeats(step_, repeats, sums);
-    kernel_.run(step_, repeats.firsts, true, sums);
+    rule_(step_, repeats.firsts, sums, Registers(scratch));
   }
 
   void StepSingles(int64_t begin, int64_t end) {
@@ -65,15 +65,22 @@ class StepTasks {
       singles[count] = {static_cast<uint32_t>(ids_.data[i]), static_cast<uint32_t>(i)};
       count += ids_.IsListed(i) & (listing_[i] == kOnce);
     }
-    kernel_.run(step_, {singles, count}, false, scratch.sums.AtLeast(step_.width));
+    rule_(step_, {singles, count}, nullptr, Registers(scratch));
     for (int64_t i = begin; updated_ids_ && i < end; ++i) {
       const bool has_update = ids_.IsListed(i) && listing_[i] != kLater;
       updated_ids_[i] = has_update ? ids_.data[i] : -1;
-      if (!has_update) std::fill_n(step_.updates + i * step_.width, step_.width, 0.0f);
+      if (!has_update)
+        std::fill_n(step_.updates + i * step_.update_width, step_.update_width, 0.0f);
     }
   }
 
  private:
+  float* Registers(Scratch& scratch) const {
+    const int64_t count = step_.program ? step_.program->scratch_floats : step_.width;
+    float* start = scratch.registers.AtLeast(count + kChunk);
+    return start + -(reinterpret_cast<uintptr_t>(start) / 4) % kChunk;
+  }
+
   Repeats MarkRepeats(int part, Scratch& scratch) {
     // Also if memory runs out, or the other tasks would wait for ever.
     struct Done {
@@ -87,7 +94,7 @@ class StepTasks {
   }
 
   const KernelSet& kernels_;
-  const Kernel& kernel_;
+  const RowLoop rule_;
   const Step& step_;
   const Ids ids_;
   int32_t* const updated_ids_;
@@ -98,12 +105,23 @@ class StepTasks {
 
 }  // namespace
 
-void RunStep(const Workers& workers, const KernelSet& kernels, const Kernel& kernel,
-             const Step& step, const Ids& ids, bool unique, int32_t* updated_ids) {
+void LayOutRegisters(Program& program, int64_t num_registers, int64_t width) {
+  // Long enough to hide the start of an instruction, and short enough for the cache.
+  static const int64_t kBlockFloats = getenv("BLOCK") ? atoi(getenv("BLOCK")) : 512;
+  program.block_rows = std::clamp<int64_t>(kBlockFloats / std::max<int64_t>(width, 1), 1, 64);
+  // One chunk more, for what an instruction spills.
+  const int64_t floats = program.block_rows * std::max<int64_t>(width, 1);
+  program.register_floats = (CeilDiv(floats, kChunk) + 1) * kChunk;
+  const int64_t scalars = program.scalars.count;
+  program.scratch_floats = scalars * kChunk + (num_registers - scalars) * program.register_floats;
+}
+
+void RunStep(const Workers& workers, const KernelSet& kernels, RowLoop rule, const Step& step,
+             const Ids& ids, bool unique, int32_t* updated_ids) {
   const int64_t per_range = IdsPerTask(4 * step.width);
   const int64_t num_ranges = CeilDiv(ids.count, per_range);
   const int num_parts = unique ? 0 : PartCount(workers, ids.count, CeilDiv(num_ranges, 2));
-  StepTasks tasks(kernels, kernel, step, ids, num_parts, updated_ids);
+  StepTasks tasks(kernels, rule, step, ids, num_parts, updated_ids);
   ParallelFor(workers, num_parts + num_ranges, [&](int64_t task) {
     if (task < num_parts) return tasks.StepRepeated(static_cast<int>(task));
     const int64_t begin = (task - num_parts) * per_range;

@@ -133,6 +133,11 @@ class StoredRow {
   }
 
   template <typename L>
+  typename L::Floats Overflow(typename L::Floats x) const {
+    return Policy::template With<L>(type_, [&](auto s) { return s.Overflow(x); });
+  }
+
+  template <typename L>
   void Store(int64_t column, typename L::Floats x) const {
     Policy::template With<L>(type_, [&](auto s) {
       s.Store(data_, column, s.Round(x, stochastic_ ? &key_ : nullptr, column));
@@ -145,6 +150,29 @@ class StoredRow {
   bool stochastic_;
   uint32_t key_;
 };
+
+// Calls `use` with the `FixedType` of `type`.
+template <typename Use>
+void WithFixedType(Type type, Use use) {
+  if (type == Type::kFloat32) return use(FixedType<Type::kFloat32>());
+  if (type == Type::kBfloat16) return use(FixedType<Type::kBfloat16>());
+  return use(FixedType<Type::kFloat16>());
+}
+
+// Sets `sum` to a row of `array`, or adds the row to it.
+template <bool kAdd, typename Policy>
+void Accumulate(Policy, const Array& array, int64_t row, int64_t width, float* sum) {
+  const StoredRow<Policy> stored(array, row);
+  ForColumns(width, [&](auto lanes, int64_t column) {
+    auto x = stored.template Load<decltype(lanes)>(column);
+    if constexpr (kAdd) x = Read<decltype(x)>(sum + column) + x;
+    Write(sum + column, x);
+  });
+}
+
+inline int64_t ValueRow(const Step& step, Entry entry) {
+  return step.ids_per_value == 1 ? entry.position : entry.position / step.ids_per_value;
+}
 
 }  // namespace
 }  // namespace sparse_optax

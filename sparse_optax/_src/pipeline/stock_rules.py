@@ -1,0 +1,162 @@
+"""Making rules of a stock transformation, so that `lazy` needs no gathered copies."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from sparse_optax._src import dtypes, jaxprs, sparse_grad
+from sparse_optax._src.engine import step
+from sparse_optax._src.engine.leaves import Leaf
+from sparse_optax._src.engine.queue import Queue
+from sparse_optax._src.engine.rule import Rows, Rule, rule, static
+from sparse_optax._src.rows.programs import splitting
+from sparse_optax._src.rows.programs.program import Node, NotLocalError, Program
+from sparse_optax._src.rows.programs.splitting import Shared
+from sparse_optax._src.sparse_grad import is_sparse
+
+# The numbers of a program's inputs.
+_GRADIENT, _TABLE, _FIRST_SLOT = range(3)
+
+
+@rule
+class _Traced(Rule):
+    """With `is_total`, its update has one number for each row."""
+
+    shared: tuple
+    program: Program = static()
+    is_total: bool = static(False)
+
+    @classmethod
+    def of(cls, outputs: Sequence[Node], is_total: bool = False) -> Self:
+        program, shared = Program.of(outputs)
+        return cls(tuple(x.value for x in shared), program, is_total)
+
+    def with_arrays(self, dtype: Any) -> Self:
+        return jax.tree.map(jnp.asarray, self)
+
+    def __call__(self, rows: Rows, *slots: jax.Array) -> tuple:
+        inputs = rows.gradient, rows.params, *slots
+        results = self.program.evaluate(inputs, self.shared, rows.sum)
+        first = rows.sum(rows.gradient) if self.is_total else rows.gradient
+        like = lambda x, old: jnp.broadcast_to(x.astype(old.dtype), old.shape)
+        return tuple(map(like, results, (first, *slots)))
+
+
+class StockRules:
+    """A stock `update`, split into a rule for each sparse leaf, and all else.
+
+    Args:
+        update: `(grads, state, params) -> (updates, state)`.
+        flat: The leaves, in the order of `tree`.
+        tree: Their structure.
+        state: The transformation's state.
+        owners: The leaf that each per-row array of `state` follows, by its path.
+
+    Raises:
+        NotLocalError: Unless `update` treats each row alone, but for sums over
+            whole gradients.
+    """
+
+    def __init__(
+        self, update: Callable, flat: list[Leaf], tree: Any, state: Any, owners: dict
+    ) -> None:
+        self._flat, self._tree = flat, tree
+        arrays, state_tree = jax.tree.flatten_with_path(state)
+        params = [x.param for x in flat if x.param is not None]
+        length = splitting.unused_length([x.grad for x in flat], state)
+        self._slots: dict[int, dict] = {
+            i: {} for i, x in enumerate(flat) if is_sparse(x.grad)
+        }
+        nodes, stand_ins = [], []
+
+        def stand_in(array: Any, i: Any, number: int) -> Any:
+            """Rows become arguments of the trace. It closes over all other arrays."""
+            is_state = number >= _FIRST_SLOT
+            if i not in self._slots:
+                return array if is_state else dtypes.widen(array)
+            own, shape = flat[i].grad.row_axes, flat[i].grad.shape
+            dtype = array.dtype if is_state else dtypes.widened_dtype(array.dtype)
+            if array.shape not in (shape, shape[:own]) or dtype.kind == "c":
+                raise NotLocalError(array.shape)
+            # The transformation may tell leaves apart by their number of axes.
+            rows = (length, *[1] * (own - 1), *array.shape[own:])
+            stand_ins.append(jax.ShapeDtypeStruct(rows, dtype))
+            nodes.append(splitting.input_node(number, stand_ins[-1], i))
+            return stand_ins[-1]
+
+        given = [stand_in(x.grad, i, _GRADIENT) for i, x in enumerate(flat)]
+        for path, array in arrays:
+            slots = self._slots.get(owners.get(path, -1), {})
+            given.append(stand_in(array, owners.get(path), _FIRST_SLOT + len(slots)))
+            slots[path] = array
+        given += [stand_in(x, i, _TABLE) for i, x in enumerate(params)]
+
+        def on_rows(*rows: jax.Array) -> tuple:
+            own = iter(rows)
+            values = [
+                next(own) if isinstance(x, jax.ShapeDtypeStruct) else x for x in given
+            ]
+            grads, rest = values[: len(flat)], values[len(flat) :]
+            return update(
+                tree.unflatten(grads),
+                state_tree.unflatten(rest[: len(arrays)]),
+                tree.unflatten(rest[len(arrays) :]) if params else None,
+            )
+
+        jaxpr, shapes = jax.make_jaxpr(on_rows, return_shape=True)(*stand_ins)
+        # A custom derivative would be lost in a program, so it is not inlined.
+        self._split = splitting.Split(jaxpr, nodes, length, jaxprs.CALLS)
+        steps, self._state = jax.tree.structure(shapes).unflatten(self._split.outputs)
+        self._steps = tree.flatten_up_to(steps)
+        before = (
+            tree.unflatten(given[: len(flat)]),
+            state_tree.unflatten(given[len(flat) :][: len(arrays)]),
+        )
+        self._check(owners, before, shapes)
+
+    def _check(self, owners: dict, before: tuple, after: tuple) -> None:
+        """Raises unless the rows of each result are those of its own leaf."""
+        if jax.tree.structure(before) != jax.tree.structure(after):
+            raise NotLocalError("another structure")
+        tables = [i if i in self._slots else None for i in range(len(self._flat))]
+        tables += [owners.get(path) for path, _ in jax.tree.leaves_with_path(before[1])]
+        shapes = map(jax.tree.leaves, (before, after))
+        for i, x, old, new in zip(tables, self._split.outputs, *shapes, strict=True):
+            is_own = (
+                isinstance(x, Node) and x.table in (i, None) and old.shape == new.shape
+            )
+            if not (isinstance(x, Shared) if i is None else is_own):
+                raise NotLocalError("a result with other rows")
+        # XLA would copy an array that both a sum and the step read.
+        for total in self._split.totals:
+            program, _ = Program.of([total])
+            if program.inputs != {_GRADIENT}:
+                raise NotLocalError("a sum of stored rows")
+
+    def add_to(self, queue: Queue) -> tuple[Any, Any]:
+        """Does the shared work. Returns updates and state as `Queue.add` gives them."""
+        flat = list(self._flat)
+
+        def total(node: Node) -> jax.Array:
+            leaf = flat[node.table] = queue.run_on(flat[node.table])
+            part = step.Part(_Traced.of([node], is_total=True))
+            return sparse_grad.entries(
+                step.step_sparse([part], leaf, False)[0]
+            ).values.sum()
+
+        self._split.run(total)
+        value = lambda x: jnp.asarray(x.value) if isinstance(x, Shared) else x
+        updates, state = jax.tree.map(value, (self._steps, self._state))
+        new = dict(jax.tree.leaves_with_path(state))
+        for i, slots in self._slots.items():
+            own = _Traced.of([updates[i], *(new[path] for path in slots)])
+            part = step.Part(
+                own, [*slots.values()], reads_table=_TABLE in own.program.inputs
+            )
+            stamp = sparse_grad.entries(flat[i].grad).stamp
+            updates[i], later = queue.add(part, flat[i], stamp)
+            new.update(zip(slots, later, strict=True))
+        state = jax.tree.structure(state).unflatten(new.values())
+        return self._tree.unflatten(updates), state

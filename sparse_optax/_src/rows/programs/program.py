@@ -1,0 +1,125 @@
+"""Expressions on the rows of one table, and running them in JAX."""
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from sparse_optax._src.rows import shards
+
+# By the name of their primitives.
+ELEMENTWISE: dict[str, Callable] = {
+    name: getattr(lax, name)
+    for name in (
+        *("abs", "add", "cbrt", "ceil", "clamp", "div", "eq", "exp", "exp2", "expm1"),
+        *("floor", "ge", "gt", "is_finite", "le", "log", "log1p", "logistic", "lt"),
+        *("max", "min", "mul", "ne", "neg", "pow", "rsqrt", "select_n", "sign", "sqrt"),
+        *("square", "stop_gradient", "sub", "tanh"),
+    )
+} | {name: getattr(lax, f"bitwise_{name}") for name in ("and", "not", "or", "xor")}
+
+
+class NotLocalError(Exception):
+    """Some work cannot be a program. The caller then does it on gathered rows."""
+
+
+class Level(enum.IntEnum):
+    """What a value has one number for."""
+
+    TABLE = enum.auto()
+    ROW = enum.auto()
+    ELEMENT = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Node:
+    """An expression.
+
+    Attributes:
+        op: One of `ELEMENTWISE`, or "convert", "integer_pow", "spread" (from a row to
+            its elements), "sum" (back), "take" (from a shared vector), or a leaf:
+            "input", "shared" or "constant".
+        param: The exponent, the number of the input, the shared array, or the
+            constant's bytes.
+        table: Which table's rows it depends on, if any.
+    """
+
+    op: str
+    dtype: np.dtype
+    level: Level
+    args: tuple["Node", ...] = ()
+    param: Any = None
+    table: Any = None
+
+
+class Instruction(NamedTuple):
+    """A `Node` whose `args` and shared array are given by their positions."""
+
+    op: str
+    dtype: np.dtype
+    level: Level
+    args: tuple[int, ...]
+    param: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """Expressions in order, each once. Equal work gives equal programs."""
+
+    instructions: tuple[Instruction, ...]
+    outputs: tuple[int, ...]
+
+    @classmethod
+    def of(cls, outputs: Sequence[Node]) -> tuple[Self, list[Any]]:
+        """The program, and the shared arrays that it reads."""
+        instructions: dict[Instruction, int] = {}
+        shared: dict[Any, int] = {}
+
+        @functools.cache
+        def position(node: Node) -> int:
+            param = node.param
+            if node.op in ("shared", "take"):
+                param = shared.setdefault(param, len(shared))
+            args = tuple(map(position, node.args))
+            own = Instruction(node.op, node.dtype, node.level, args, param)
+            return instructions.setdefault(own, len(instructions))
+
+        results = tuple(map(position, outputs))
+        return cls(tuple(instructions), results), list(shared)
+
+    @property
+    def inputs(self) -> set[int]:
+        return {x.param for x in self.instructions if x.op == "input"}
+
+    def evaluate(self, inputs: Sequence, shared: Sequence, row_sum: Callable) -> list:
+        """The first of `inputs` has whole rows, with which the others broadcast."""
+        values: list[jax.Array] = []
+        for op, dtype, _, positions, param in self.instructions:
+            args = [values[i] for i in positions]
+            match op:
+                case "input":
+                    value = inputs[param]
+                case "shared":
+                    value = shared[param].reshape(())
+                case "constant":
+                    value = jnp.asarray(np.frombuffer(param, dtype)[0])
+                case "take":
+                    value = shards.take(shared[param], *args)
+                case "spread":
+                    value = jnp.broadcast_to(args[0], inputs[0].shape)
+                case "sum":
+                    value = row_sum(*args)
+                case "convert":
+                    value = args[0]
+                case "integer_pow":
+                    value = lax.integer_pow(args[0], param)
+                case _:
+                    value = ELEMENTWISE[op](*jnp.broadcast_arrays(*args))
+            values.append(value.astype(dtype))
+        return [values[i] for i in self.outputs]
