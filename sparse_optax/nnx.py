@@ -19,7 +19,7 @@ from flax import nnx
 
 from sparse_optax._src.autodiff import gradients
 from sparse_optax._src.autodiff.sparsify import call_sparsely
-from sparse_optax._src.catch_up.current import current
+from sparse_optax._src.catch_up.current import chosen_by, current
 from sparse_optax._src.sparse_grad import is_sparse
 
 __all__ = ["grad", "sparsify", "value_and_grad"]
@@ -47,7 +47,7 @@ def value_and_grad(
         sparse: A prefix of the gradient, in which dicts may stand for `nnx.State`.
             `True` demands a `SparseGrad`, `False` keeps the gradient dense, and
             `None` leaves it to the rule.
-        optimizer: With it, `fun` sees the first differentiated module at
+        optimizer: With it, `fun` sees the module that it steps at
             `exact.current`, as an exact optimizer needs. Others need none.
 
     Returns:
@@ -81,7 +81,7 @@ def grad(
         argnums: The argument to differentiate, an `nnx.DiffState`, or several.
         has_aux: Whether `fun` returns `(scalar, aux)`.
         sparse: Pins each leaf's kind of gradient, as in `value_and_grad`.
-        optimizer: With it, `fun` sees the first differentiated module at
+        optimizer: With it, `fun` sees the module that it steps at
             `exact.current`, as an exact optimizer needs. Others need none.
 
     Returns:
@@ -147,7 +147,9 @@ def _at_current(fun: Callable, argnums: _Argnums, optimizer: Any) -> Callable:
 
     @functools.wraps(fun)
     def fun_at_current(*args: Any, **kwargs: Any) -> Any:
-        model = args[np.ravel(_positions(argnums))[0]]
+        models = tuple(args[i] for i in np.ravel(_positions(argnums)))
+        states = [nnx.state(model, optimizer.wrt) for model in models]
+        model = models[chosen_by(states, optimizer.opt_state)]
         stored = jax.tree.map(lambda x: x, nnx.state(model, optimizer.wrt))
         nnx.update(model, current(stored, optimizer.opt_state))
         result = fun(*args, **kwargs)

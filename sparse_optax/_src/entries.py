@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import jax
@@ -50,6 +51,9 @@ class Entries:
             `rows.rounding`. None means the same as 0.
         is_final: Whether this is an exact optimizer's update. Its state has settled
             what the other rows will get, so the update must be added as it is.
+        cautions: For each stock stage that made this update, a function that raises
+            if an exact optimizer may not follow that stage, and the leaf's path. Like
+            `known`, they end at the edge of a `jit`, and no result depends on them.
     """
 
     ids: jax.Array
@@ -58,6 +62,7 @@ class Entries:
     stamp: jax.Array | None = None
     known: Known = dataclasses.field(default_factory=Known)
     is_final: bool = False
+    cautions: tuple[tuple[Callable, str], ...] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -163,6 +168,15 @@ class Entries:
         )
         on_host = on_host and not jax_internals.is_traced(total)
         return np.array(total) if on_host else total
+
+
+def heed(cautions: Iterable[tuple[Callable, str]]) -> None:
+    """Calls each function of `Entries.cautions` once, with all its paths."""
+    paths: dict[Callable, set[str]] = {}
+    for check, path in cautions:
+        paths.setdefault(check, set()).add(path)
+    for check, own in paths.items():
+        check(own)
 
 
 def common_stamp(*stamps: jax.Array | None) -> jax.Array | None:

@@ -92,6 +92,12 @@ def test_betas_and_decay_that_change():
     assert worst_error(make(so.exact), make(optax)) < 1e-4
 
 
+def test_an_eps_that_drops_at_once():
+    eps = lambda t: jnp.where(t < 150, 1e-5, 1e-8)
+    make = lambda library: optax.inject_hyperparams(library.adam)(0.01, eps=eps)
+    assert worst_error(make(so.exact), make(optax), scale=1e-2) < 1e-2
+
+
 def test_a_decay_schedule():
     decay = optax.linear_schedule(0.5, 0.0, 200)
     dense = optax.inject_hyperparams(optax.adamw)(0.01, weight_decay=decay)

@@ -143,6 +143,7 @@ def test_map_params_finds_the_state_of_each_row():
 
 
 TABLE, GRAD = jnp.ones((ROWS, 3)), so.SparseGrad([1], jnp.ones((1, 3)), ROWS)
+LAZY_DECAY = so.lazy(optax.add_decayed_weights(0.1))
 REFUSED = {
     "scaled_after": (so.chain(ADAMW, optax.scale(0.5)), "is then changed"),
     "ours_after": (optax.chain(ADAMW, so.max_row_norm(1.0)), "is then changed"),
@@ -151,6 +152,10 @@ REFUSED = {
     "noise_before": (so.chain(optax.add_noise(1.0, 0.5, 0), ADAMW), "may move a row"),
     "trace_before": (so.chain(optax.trace(0.9), ADAMW), "keeps state for each row"),
     "reads_params": (so.chain(optax.adaptive_grad_clip(0.1), ADAMW), "lazy"),
+    "in_a_stock_chain": (
+        optax.chain(LAZY_DECAY, so.lazy(CLIP), ADAMW),
+        "may move a row",
+    ),
     "under_lazy": (so.lazy(optax.chain(CLIP, ADAMW)), "exact"),
 }
 
@@ -161,15 +166,75 @@ def test_a_pipeline_that_skipped_rows_cannot_follow_is_refused(tx, words):
         jax.eval_shape(lambda: so.apply_gradients(tx, GRAD, tx.init(TABLE), TABLE))
 
 
-def test_a_sparsified_step_that_changes_the_update_is_refused():
+def loss(table):
+    return table[jnp.array([1])].sum()
+
+
+def either(new, old):
+    return jax.tree.map(lambda a, b: jnp.where(normal(0) > 0, a, b), new, old)
+
+
+@pytest.mark.parametrize(
+    ("tx", "finish", "words"),
+    [
+        (ADAMW, lambda table, update: table + 0.5 * update, "is then changed"),
+        (ADAMW, lambda table, update: table, "may drop its update"),
+        (ADAMW, lambda table, update: either(table + update, table), "may drop"),
+        (optax.chain(ADAMW, optax.freeze(True)), jnp.add, "may drop"),
+        (optax.chain(ADAMW, optax.keep_params_nonnegative()), jnp.add, "may drop"),
+        (optax.chain(LAZY_DECAY, CLIP, ADAMW), jnp.add, "may move a row"),
+    ],
+)
+def test_a_sparsified_step_is_held_to_the_same_rules(tx, finish, words):
     @so.sparsify
     def step(table, state):
-        grad = jax.grad(lambda t: t[jnp.array([1])].sum())(table)
-        update, state = ADAMW.update(grad, state, table)
-        return table + 0.5 * update, state
+        update, state = tx.update(jax.grad(loss)(table), state, table)
+        return finish(table, update), state
 
-    with pytest.raises(ValueError, match="is then changed"):
+    with pytest.raises(ValueError, match=words):
+        jax.eval_shape(step, TABLE, tx.init(TABLE))
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("tx", [ADAMW, so.smart_decay_adam(0.1)], ids=["exact", "lazy"])
+def test_a_sparsified_step_may_put_the_table_and_the_state_back(tx):
+    @jax.jit(donate_argnums=(0, 1))
+    @so.sparsify
+    def step(table, state, is_taken):
+        new = so.apply_gradients(tx, jax.grad(loss)(table), state, table)
+        return jax.tree.map(lambda *x: jnp.where(is_taken, *x), new, (table, state))
+
+    start = lambda: (jnp.copy(TABLE), tx.init(TABLE))
+    so.assert_in_place(step, *start(), True)
+    assert_close(step(*start(), False), start(), 0)
+    assert_close(step(*start(), True), so.apply_gradients(tx, GRAD, *start()[::-1]))
+
+
+def test_the_gradient_of_several_arguments_is_taken_where_the_state_fits():
+    state = so.apply_gradients(ADAMW, GRAD, ADAMW.init(TABLE), TABLE)[1]
+    both = so.value_and_grad(
+        lambda a, b: a[-1].sum() + b[-1].sum(), (0, 1), opt_state=state
+    )
+    np.testing.assert_allclose(
+        both(TABLE[:1], TABLE)[0], 3 + 3 * (1 - 0.02 * 0.3), 1e-6
+    )
+    with pytest.raises(ValueError, match="more than one"):
+        both(TABLE, TABLE)
+
+
+def test_a_gradient_of_the_result_of_current_warns_of_its_cost():
+    step = lambda table, state: so.grad(loss)(so.exact.current(table, state))
+    with pytest.warns(so.DenseGradientWarning, match="opt_state="):
         jax.eval_shape(step, TABLE, ADAMW.init(TABLE))
+
+
+def test_a_new_run_may_start_from_the_result_of_current():
+    table = so.exact.current(TABLE, ADAMW.init(TABLE))
+    assert_close(so.exact.current(table, ADAMW.init(table)), TABLE)
+
+
+def at_current(state):
+    return so.exact.current(TABLE, state)
 
 
 @pytest.mark.parametrize(
@@ -183,6 +248,17 @@ def test_a_sparsified_step_that_changes_the_update_is_refused():
         (lambda state: so.exact.current(TABLE, [state, state]), "two exact states"),
         (lambda state: so.exact.averaged(TABLE, state), "holds no average"),
         (lambda state: ADAMW.update(GRAD, state), "params"),
+        (lambda state: ADAMW.update(GRAD, state, at_current(state)), "steps twice"),
+        (lambda state: so.exact.flush(at_current(state), state), "steps twice"),
+        (lambda state: so.grad(loss, opt_state=state)(at_current(state)), "twice"),
+        (
+            lambda state: so.exact.rmsprop(0.1).update(GRAD, state, TABLE),
+            "another kind",
+        ),
+        (
+            lambda _: at_current(optax.contrib.schedule_free(ADAMW, 0.1).init(TABLE)),
+            "own copy",
+        ),
         (lambda _: so.exact.adam(0.1, b1=0.99, b2=0.9), "no closed form.*lazy"),
     ],
 )

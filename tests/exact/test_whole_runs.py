@@ -116,6 +116,29 @@ def test_an_average_and_a_lookup_in_it_cost_the_batch(inner):
     assert_costs_the_batch(step, params, tx.init(params), IDS[0])
 
 
+@pytest.mark.optimized
+def test_evaluating_alone_costs_the_batch():
+    params = start(10**6)
+    evaluate = so.sparsify(lambda *run: loss(so.exact.current(*run), IDS[0]))
+    compiled = jax.jit(evaluate).lower(params, EXACT.init(params)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 10**6
+
+
+def test_a_lookup_with_an_out_sharding_on_explicit_axes():
+    tx, table = so.exact.adamw(0.1, weight_decay=1.0), start()["table"]
+    ids = IDS[0, :, 0]
+    grad = so.SparseGrad(ids, table[ids], ROWS)
+    table, state = so.apply_gradients(tx, grad, tx.init(table), table)
+    expected = so.exact.current(table, state)[ids + 1]
+    mesh = jax.make_mesh((2,), ("x",), devices=jax.devices("cpu")[:2])
+    spec = lambda x: jax.NamedSharding(mesh, jax.P("x") if ROWS in x.shape else jax.P())
+    run = jax.device_put((table, state), jax.tree.map(spec, (table, state)))
+    half_square = lambda t: (t.at[ids + 1].get(out_sharding=jax.P()) ** 2).sum() / 2
+    with jax.set_mesh(mesh):
+        found = jax.jit(lambda t, s: so.grad(half_square, opt_state=s)(t))(*run)
+    assert_close(found.values, expected)
+
+
 def test_opt_state_changes_nothing_for_other_optimizers():
     grad = lambda **options: so.value_and_grad(loss, **options)(start(), IDS[0])
     assert_same_bits(*so.to_dense((grad(opt_state=DENSE.init(start())), grad())))

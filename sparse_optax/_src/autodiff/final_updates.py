@@ -4,12 +4,14 @@ Such a step sees the update as a plain array, which it may measure, cast or drop
 follow that array, and look at what reaches the parameters.
 """
 
+import collections
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from sparse_optax._src import checks, jaxprs
-from sparse_optax._src.autodiff.graph import Graph, Node
+from sparse_optax._src import checks, entries, jaxprs
+from sparse_optax._src.autodiff.graph import Graph, Node, reachable
 from sparse_optax._src.jaxprs import MARKER_PREFIX
+from sparse_optax._src.rows import dispatch
 
 _KEEP_VALUES = (
     *("convert_element_type", "copy", "device_put", "optimization_barrier", "pvary"),
@@ -27,9 +29,14 @@ class _Kind(enum.IntEnum):
 
 
 def check(graph: Graph) -> None:
-    """Raises if a final update is changed and then applied, or given to a stage."""
-    if not any(map(_is_final_update, graph.computed)):
-        return
+    """Raises if a final update is changed or dropped, or follows the wrong stage."""
+    if finals := list(filter(_is_final_update, graph.computed)):
+        _check_unchanged(graph)
+        _check_kept_with_state(graph, finals)
+        entries.heed(_cautions(graph, finals))
+
+
+def _check_unchanged(graph: Graph) -> None:
     kinds: dict[Node, _Kind] = {}
 
     def kind_of(node: Node) -> _Kind:
@@ -43,6 +50,71 @@ def check(graph: Graph) -> None:
         is_entering = _name(node) == MARKER_PREFIX + "enter"
         if is_entering and any(kind_of(x) >= _Kind.UPDATE for x in node.sources):
             raise _refusal(node)
+
+
+class _Fate(enum.IntEnum):
+    """Whether an array goes into the results of the step."""
+
+    DROPPED = enum.auto()
+    SOMETIMES = enum.auto()
+    KEPT = enum.auto()
+
+
+def _check_kept_with_state(graph: Graph, finals: Sequence[Node]) -> None:
+    """Skipped rows follow the state, so it may not go on without the update."""
+    readers, outputs = collections.defaultdict(list), set(graph.outputs)
+    for node in reachable(outputs, lambda x: x.sources):
+        for source in node.sources:
+            readers[source].append(node)
+
+    def fate(start: Node) -> _Fate:
+        onward = lambda x: [y for y in readers[x] if y.shape == start.shape]
+        reached = reachable([start], onward)
+        cases = lambda x: x.sources[1:] if _name(x) == "select_n" else x.aliases
+        is_sure = lambda x: reached.issuperset(cases(x))
+        sure = reachable([start], lambda x: filter(is_sure, onward(x)))
+        return _Fate(1 + bool(reached & outputs) + bool(sure & outputs))
+
+    first_slots = {
+        id(x.sources): x
+        for x in reversed(graph.computed)
+        if x.made
+        and (traced := dispatch.traced(x.made.eqn))
+        and x.made.result in traced.results.slots
+    }
+    for update in finals:
+        ancestors = collections.deque(update.sources)
+        while ancestors and id(ancestors[0].sources) not in first_slots:
+            ancestors += ancestors.popleft().sources[:1]
+        if ancestors and fate(update) < fate(first_slots[id(ancestors[0].sources)]):
+            raise ValueError(
+                "sparsify: the step keeps the new state of a sparse_optax.exact "
+                f"optimizer, but may drop its update of shape {update.shape}. Skipped "
+                "rows would move all the same. To skip a step, put the state back too. "
+                "To freeze a table, keep the optimizer off it with "
+                "sparse_optax.partition."
+            )
+
+
+def _cautions(graph: Graph, finals: Sequence[Node]) -> Iterator[tuple]:
+    """Those of the updates that exact optimizers took as their gradients."""
+    params = lambda node: node.made.eqn.params
+    calls = {
+        params(x)["call"]: x
+        for x in graph.computed
+        if _name(x) == MARKER_PREFIX + "enter"
+    }
+
+    def earlier(node: Node) -> Sequence[Node]:
+        if _name(node) == MARKER_PREFIX + "leave":
+            call, position = params(node)["entered"]
+            return [calls[call].sources[position]]
+        is_plain = _name(node) != "gather" and not _name(node).startswith("scatter")
+        return [x for x in node.sources if x.shape == node.shape and is_plain]
+
+    for node in reachable(finals, earlier):
+        if _name(node) == MARKER_PREFIX + "leave":
+            yield from params(node)["cautions"]
 
 
 def _name(node: Node) -> str:

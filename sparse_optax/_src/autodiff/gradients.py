@@ -9,14 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparse_optax._src import dtypes, jax_internals, jaxprs, warning
+from sparse_optax._src import dtypes, interception, jax_internals, jaxprs, warning
 from sparse_optax._src.autodiff import placement, tracing, values
 from sparse_optax._src.autodiff.graph import Graph
 from sparse_optax._src.autodiff.interpreter import Interpreter
 from sparse_optax._src.autodiff.primitives import EVALUATORS, indexing
 from sparse_optax._src.autodiff.survey import Survey, warn_of_whole_work
 from sparse_optax._src.autodiff.values import Leak, Patched, Sparse
-from sparse_optax._src.catch_up.current import current_among
+from sparse_optax._src.catch_up.current import (
+    chosen_by,
+    current,
+    is_caught_up,
+    refuse_caught_up,
+)
 from sparse_optax._src.jax_internals import Aval
 
 
@@ -57,7 +62,7 @@ def value_and_grad(
     """
     fun = _at_current(fun, argnums, opt_state)
     dense_fun = jax.value_and_grad(fun, argnums, has_aux)
-    return _with_sparse_grads(fun, dense_fun, argnums, sparse)
+    return _with_sparse_grads(fun, dense_fun, argnums, sparse, opt_state)
 
 
 def grad(
@@ -95,7 +100,9 @@ def grad(
     """
     fun = _at_current(fun, argnums, opt_state)
     dense_fun = without_value(jax.value_and_grad(fun, argnums, has_aux), has_aux)
-    return grads_first(_with_sparse_grads(fun, dense_fun, argnums, sparse), has_aux)
+    return grads_first(
+        _with_sparse_grads(fun, dense_fun, argnums, sparse, opt_state), has_aux
+    )
 
 
 def _at_current(
@@ -107,9 +114,12 @@ def _at_current(
     @functools.wraps(fun)
     def fun_at_current(*args: Any, **kwargs: Any) -> Any:
         positions, given = np.ravel(argnums).tolist(), list(args)
+        arguments = tuple(args[i] for i in positions)
+        chosen = chosen_by(arguments, opt_state)
+        new = current(arguments[chosen], opt_state)
         for i, params in zip(
-            positions,
-            current_among([args[i] for i in positions], opt_state),
+            np.ravel(positions[chosen]),
+            new if isinstance(chosen, slice) else [new],
             strict=True,
         ):
             given[i] = params
@@ -119,10 +129,23 @@ def _at_current(
 
 
 def _with_sparse_grads(
-    fun: Callable, dense_fun: Callable, argnums: int | Sequence[int], sparse: Any
+    fun: Callable,
+    dense_fun: Callable,
+    argnums: int | Sequence[int],
+    sparse: Any,
+    opt_state: Any,
 ) -> Callable:
     @functools.wraps(fun)
     def sparse_fun(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if opt_state is not None:
+            refuse_caught_up(args, opt_state, "A gradient with `opt_state=`")
+        elif interception.interceptor.value is None and any(
+            jax_internals.is_traced(x) and is_caught_up(x) for x in args
+        ):
+            warning.warn_dense(
+                "sparse_optax.grad got the result of exact.current, which is computed "
+                "for whole tables. Give it the stored parameters, and `opt_state=`."
+            )
         return call_with_sparse_grads(dense_fun, args, kwargs, sparse, argnums)
 
     return sparse_fun

@@ -1,7 +1,7 @@
 """A jaxpr as one graph of arrays, which goes through its calls, branches and loops."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from sparse_optax._src import jax_internals, jaxprs
@@ -116,6 +116,15 @@ class Graph:
         results = self._add(body, inputs, scope)
         self.fed_back.update(zip(inputs[consts:][:carries], results, strict=False))
         return results
+
+
+def reachable(starts: Iterable[Node], neighbours: Callable) -> set[Node]:
+    found = set(pending := list(starts))
+    while pending:
+        new = [x for x in neighbours(pending.pop()) if x not in found]
+        found.update(new)
+        pending += new
+    return found
 
 
 def _entering(body: Jaxpr, operands: Sequence[Any]) -> list[Node]:

@@ -100,8 +100,8 @@ class Attempt:
         tables = (
             [None] * len(leaves) if params is None else treedef.flatten_up_to(params)
         )
-        for i, aval in zip(floats, avals, strict=True):
-            results[i] = _disguise(results[i], aval, tables[i])
+        for position, (i, aval) in enumerate(zip(floats, avals, strict=True)):
+            results[i] = _disguise(results[i], aval, tables[i], (call, position))
         return treedef.unflatten(results), state
 
     def _enter(self, interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any]:
@@ -163,10 +163,11 @@ def _assemble(arrays: Iterator[Any], aval: Aval, form: Form) -> Any:
     return sparse_grad.from_entries(listed)
 
 
-def _disguise(update: Any, given: Aval, table: Any) -> Any:
+def _disguise(update: Any, given: Aval, table: Any, entered: tuple[int, int]) -> Any:
     """An array that the rest of the step can use, and the interpreter sees through.
 
     Like the result of a stock stage, it has 16 bits if the gradient `given` had.
+    `entered` is the number of the call, and that of this leaf among its operands.
     """
     finish, arguments = None, ()
     parts: dict[str, Any]
@@ -193,7 +194,9 @@ def _disguise(update: Any, given: Aval, table: Any) -> Any:
     )
     arrays, names = jax.tree.flatten(parts)
     params = dict(aval=aval, names=names, unique=known.unique, finish=finish)
-    params |= dict(is_final=sparse_grad.is_final(update))
+    cautions = listed.cautions if sparse_grad.is_sparse(update) else ()
+    params |= dict(is_final=sparse_grad.is_final(update), cautions=cautions)
+    params |= dict(entered=entered)
     return _leave_p.bind(*arrays, **params)[0]
 
 

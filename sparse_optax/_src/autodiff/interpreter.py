@@ -58,14 +58,17 @@ class Interpreter:
     caller: Eqn | None = None
     is_backward: bool = False
 
-    def run(self, jaxpr: Jaxpr, *args: Any, metrics: Container[int] = ()) -> list[Any]:
+    def run(
+        self, jaxpr: Jaxpr, *args: Any, metrics: Container[int] = (), consts: Any = None
+    ) -> list[Any]:
         """Evaluates `jaxpr`. Arguments and results may be `Symbolic`.
 
         Gradients wait for earlier results that are scalars, or listed in `metrics`.
+        `consts` stand in for those of `jaxpr`.
         """
-        jaxpr, consts = jax_internals.open_up(jaxpr)
+        jaxpr, own_consts = jax_internals.open_up(jaxpr)
         inputs = [*jaxpr.constvars, *jaxpr.invars]
-        env = dict(zip(inputs, [*consts, *args], strict=True))
+        env = dict(zip(inputs, [*(consts or own_consts), *args], strict=True))
 
         def read(atom: Any) -> Any:
             if not jaxprs.is_literal(atom):

@@ -18,7 +18,7 @@ from sparse_optax._src.autodiff.dense_values import Computed, Table, WideSum
 from sparse_optax._src.autodiff.rowwise import Made
 from sparse_optax._src.autodiff.selection import Selection
 from sparse_optax._src.autodiff.values import Sparse, Uniform
-from sparse_optax._src.jax_internals import Aval
+from sparse_optax._src.jax_internals import Aval, Eqn
 from sparse_optax._src.rows import ops
 from sparse_optax._src.rows.arrays import listed_only, per_entry
 
@@ -139,6 +139,10 @@ def _through(value: Any, made: Made, rows: Selection) -> recursion.Recursive:
             return None
         taken = yield made.operands[0], source, Selection(source.shape, kept, rows.ids)
         return placement.sharded(taken, aval)
+    if name in rowwise.IDENTITIES and _changes_mesh(eqn):
+        source = eqn.invars[0].aval
+        rows = dataclasses.replace(rows, ids=placement.sharded(rows.ids, source))
+        return placement.sharded(take(made.operands[0], source, rows), aval)
     if name == "iota":
         return _counters(params["dimension"], rows)
 
@@ -162,6 +166,11 @@ def _through(value: Any, made: Made, rows: Selection) -> recursion.Recursive:
         )
         lists.append(own)
     return _on_lists(made._replace(operands=operands), lists, rows)
+
+
+def _changes_mesh(eqn: Eqn) -> bool:
+    """As `out_sharding=` does, which looks rows up on Auto axes."""
+    return eqn.invars[0].aval.sharding.mesh != eqn.outvars[0].aval.sharding.mesh
 
 
 def _on_lists(made: Made, lists: list[Any], rows: Selection) -> jax.Array:

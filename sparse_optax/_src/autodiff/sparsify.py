@@ -24,7 +24,7 @@ from sparse_optax._src.autodiff.survey import Survey, warn_of_whole_work
 from sparse_optax._src.autodiff.tracing import Traced
 from sparse_optax._src.autodiff.values import Leak, Sparse
 from sparse_optax._src.jax_internals import Jaxpr
-from sparse_optax._src.rows import dispatch
+from sparse_optax._src.rows import dispatch, row_map
 
 _MAX_TRACES = 32
 
@@ -104,20 +104,32 @@ def _attempt(plan: handover.Plan, trace: Callable) -> tuple[Any, handover.Attemp
 def _rewrite(traced: Traced, attempt: handover.Attempt) -> tuple[Jaxpr, Interpreter]:
     """The sparse form of a traced step, and the interpreter that knows its leaks."""
     jaxpr = jax_internals.without_dead_code(traced.jaxpr)
-    body, _ = jax_internals.open_up(jaxpr)
-    # Only an array that the step both takes and returns can be a table that it trains.
-    returned = {var.aval.shape for var in body.outvars}
-    tables = {i for i, x in enumerate(traced.inputs) if x.shape in returned}
+    body, consts = jax_internals.open_up(jaxpr)
     graph = Graph(traced.jaxpr)
+    # A table is an array that the step both takes and returns, or that it catches up.
+    returned = {var.aval.shape for var in body.outvars}
+    caught_up = {
+        x.shape for x in graph.computed if x.made and x.made.name == row_map.NAME
+    }
+    tables = {i for i, x in enumerate(traced.inputs) if x.shape in returned | caught_up}
     final_updates.check(graph)
     survey = Survey(graph, tables)
     ends = returned | {var.aval.shape for var in (*body.constvars, *body.invars)}
-    shapes = (indexing.written_shapes(jaxpr) | _stepped_shapes(jaxpr)) & ends
+    stepped = _stepped_shapes(jaxpr)
+    shapes = (indexing.written_shapes(jaxpr) | stepped) & ends
     shapes |= {traced.inputs[position].shape for position in survey.looked_up}
 
     def run(interp: Interpreter, *inputs: jax.Array) -> list[Any]:
         tagged = traced.symbolic_inputs(interp.has_table_shape, inputs)
-        results = interp.run(jaxpr, *tagged, metrics=range(len(body.outvars)))
+        # State that counts steps is closed over, as all integers are.
+        closed_over = [
+            dense_values.Table(x, f"closed over {i}")
+            if var.aval.shape in stepped and var.aval.dtype == "uint32"
+            else x
+            for i, (x, var) in enumerate(zip(consts, body.constvars, strict=True))
+        ]
+        metrics = range(len(body.outvars))
+        results = interp.run(jaxpr, *tagged, metrics=metrics, consts=closed_over)
         for result in results:
             dense_values.keep(result)
         shown = (x.as_shown() if isinstance(x, Sparse) else x for x in results)

@@ -1,6 +1,7 @@
 """`current`, `averaged` and `flush`: parameters with the steps they missed."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +16,9 @@ from sparse_optax._src.catch_up.history import History, Stale
 from sparse_optax._src.catch_up.state import PER_ROW, ExactState
 from sparse_optax._src.rows import rounding, row_map
 from sparse_optax._src.rows.arrays import per_entry
+
+# By the identity of each live result of `current`, an array of the state that it used.
+_CAUGHT_UP: dict[int, weakref.ref] = {}
 
 
 def current(params: optax.Params, opt_state: optax.OptState) -> optax.Params:
@@ -44,14 +48,46 @@ def current(params: optax.Params, opt_state: optax.OptState) -> optax.Params:
     return _read(params, opt_state, "current", lambda rows: rows._replace(average=None))
 
 
-def current_among(arguments: list[Any], opt_state: optax.OptState) -> list[Any]:
-    """`current` of the first argument, or else of the tuple of all, if that fits."""
-    try:
-        return [current(arguments[0], opt_state), *arguments[1:]]
-    except pairing.MismatchError:
-        if len(arguments) == 1:
-            raise
-    return list(current(tuple(arguments), opt_state))
+def chosen_by(arguments: Sequence[Any], opt_state: optax.OptState) -> int | slice:
+    """Which of several differentiated arguments `opt_state` is for: one, or all."""
+
+    def fits(params: Any) -> bool:
+        try:
+            pairing.paired(params, opt_state, "current")
+        except pairing.MismatchError:
+            return False
+        return True
+
+    if len(arguments) == 1 or not state_lib.find(opt_state):
+        return 0
+    fitting = [i for i, params in enumerate(arguments) if fits(params)]
+    if len(fitting) > 1:
+        raise ValueError(
+            "The optimizer's state fits more than one of the differentiated arguments. "
+            "Leave it out, and call sparse_optax.exact.current inside the loss, on "
+            "each argument with its own state."
+        )
+    return fitting[0] if fitting else slice(None)
+
+
+def is_caught_up(params: Any, opt_state: Any = None) -> bool:
+    """Whether `params` is seen to come from `current`, with `opt_state` if given.
+
+    The edge of a `jit` hides that, so it serves only to point out mistakes.
+    """
+    used = [_CAUGHT_UP[id(x)]() for x in jax.tree.leaves(params) if id(x) in _CAUGHT_UP]
+    if opt_state is None or not used:
+        return bool(used)
+    return not set(map(id, used)).isdisjoint(map(id, jax.tree.leaves(opt_state)))
+
+
+def refuse_caught_up(params: Any, opt_state: Any, where: str) -> None:
+    if is_caught_up(params, opt_state):
+        raise ValueError(
+            f"{where} got the result of sparse_optax.exact.current, whose rows would "
+            "get their missed steps twice. Pass the stored parameters, or go on from "
+            "the pair that sparse_optax.exact.flush gives."
+        )
 
 
 def averaged(params: optax.Params, opt_state: optax.OptState) -> optax.Params:
@@ -79,12 +115,15 @@ def averaged(params: optax.Params, opt_state: optax.OptState) -> optax.Params:
 
 def _read(params: Any, opt_state: Any, caller: str, select: Callable) -> Any:
     results = {}
+    refuse_caught_up(params, opt_state, f"exact.{caller}")
     for state, stored in pairing.paired(params, opt_state, caller):
         history = jax.lax.stop_gradient(pairing.unboxed(state.history))
         for name, rows in stored.items():
             rest = jax.lax.stop_gradient(select(rows)._replace(params=None))
             rows = rest._replace(params=rows.params)
             results[name] = row_map.row_map(_catch_up, rows, history)
+            _CAUGHT_UP[id(results[name])] = weakref.ref(stored[name].last_step)
+            weakref.finalize(results[name], _CAUGHT_UP.pop, id(results[name]))
     return pairing.with_params(params, results)
 
 
@@ -127,6 +166,7 @@ def flush(
     """
     new_params: dict[str, Any] = {}
     new_states = []
+    refuse_caught_up(params, opt_state, "exact.flush")
     for state, stored in pairing.paired(params, opt_state, "flush"):
         history, (clock,) = pairing.unboxed(state.history), jax.tree.leaves(state.clock)
         key = rounding.subkey(rounding.step_key(0, clock), "flush")

@@ -200,7 +200,9 @@ def _adaptive_term(history: History, step: IdleStep) -> jax.Array:
     # Each of these is over `d(nu)` or its square, so that none overflows.
     nu = (1 - z) * (1 + z - 2 * z * history.beside_root / at_zero)
     eps_root = jnp.square(z * root(step.eps_root) / at_zero)
-    eps = z * step.eps / at_zero
+    # An `eps` far below the one that a row began with would put a pole among the nodes.
+    least = 0.4 * root(step.nu) * at_zero - root(step.eps_root)
+    eps = z * jnp.maximum(step.eps, least) / at_zero
     divisor = root(step.correction * history.nu_kept * nu + eps_root) + eps
     values = history.mu_kept / jnp.where(divisor == 0, jnp.inf, divisor)
     term = jnp.matmul(_FIT.astype(z.dtype), values, precision="highest")

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from sparse_optax._src.catch_up import state as state_lib
 from sparse_optax._src.catch_up.history import History, Stale
@@ -62,7 +63,8 @@ def paired(
         if name in seen:
             raise ValueError(
                 f"{where}: opt_state holds two exact states for the parameter "
-                f"'{name}'. Pass only that of the optimizer which steps it."
+                f"'{name}'. Call it once for each optimizer, with the parameters "
+                "that it steps. For a gradient, do that inside the loss."
             )
         seen.add(name)
         return rows._replace(params=jnp.asarray(tables[name]))
@@ -87,6 +89,14 @@ def _check_arguments(params: Any, opt_state: Any, where: str) -> None:
         raise TypeError(
             f"{where} takes the parameters, and then the optimizer's state, but got "
             f"{type(params).__name__} and {type(opt_state).__name__}."
+        )
+    is_free = lambda x: isinstance(x, optax.contrib.ScheduleFreeState)
+    if state_lib.find(
+        list(filter(is_free, jax.tree.leaves(opt_state, is_leaf=is_free)))
+    ):
+        raise ValueError(
+            f"{where}: optax.contrib.schedule_free adds updates to its own copy of the "
+            "parameters, which an exact optimizer cannot follow. Use a dense optimizer."
         )
     if any(map(is_raw, nodes)):
         raise TypeError(

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src import dtypes, sparse_grad
+from sparse_optax._src import dtypes, entries, sparse_grad
+from sparse_optax._src.catch_up import current
 from sparse_optax._src.catch_up import history as history_lib
 from sparse_optax._src.catch_up.history import History, IdleStep, Stale
 from sparse_optax._src.catch_up.state import ExactState
@@ -81,8 +82,25 @@ def _with_sweep(leaf: Leaf, last_step: jax.Array, history: History) -> Any:
 def _as_final(update: Any) -> Any:
     if not is_sparse(update):
         return update
-    listed = dataclasses.replace(sparse_grad.entries(update), is_final=True)
+    listed = dataclasses.replace(
+        sparse_grad.entries(update), is_final=True, cautions=()
+    )
     return sparse_grad.from_entries(listed)
+
+
+def _check_state(state: ExactState, step: Step, rings: int, moments: Mapping) -> None:
+    held = [x for x in ("mu", "nu", "trace") if getattr(state, x) is not None]
+    fault = f"has the state of another kind of exact optimizer, with {held}"
+    if len(state.history.now) != rings:
+        fault = f"has {'no' if rings == 1 else 'a'} `mask`, unlike its state"
+    elif held == sorted(moments) and (state.history.under_root is None) == (
+        step.idle.correction is None
+    ):
+        return
+    raise ValueError(
+        f"This optimizer {fault}. Flush the state, and move its count and its moments "
+        "into one from this optimizer's `init`."
+    )
 
 
 def exact_optimizer(
@@ -93,7 +111,7 @@ def exact_optimizer(
     seed: Any,
     row_axes: Any,
     mask: Mask = None,
-    keeps_stamps: bool = False,
+    follows_another: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Builds an exact optimizer.
 
@@ -104,7 +122,7 @@ def exact_optimizer(
         seed: Seeds that rounding.
         row_axes: How many leading axes of each leaf number its rows.
         mask: Which leaves have weight decay.
-        keeps_stamps: Whether an earlier stage decides how the table is rounded.
+        follows_another: Whether it only passes on another optimizer's updates.
     """
     hp.check_rounding(rounding, seed)
     row_axes, rings = row_axes_lib.checked(row_axes), 1 if mask is None else 2
@@ -139,14 +157,13 @@ def exact_optimizer(
 
     def update_fn(updates: Any, state: Any, params: Any, **_: Any) -> tuple[Any, Any]:
         history = jax.tree.map(jnp.asarray, state.history)
-        if history.now.shape != (rings,):
-            raise ValueError(
-                f"This optimizer has {'no' if mask is None else 'a'} `mask`, unlike "
-                "the one that made its state. Flush the state, and move its count and "
-                "its moments into one from this optimizer's `init`."
-            )
         step = make_step(state.count)
+        _check_state(state, step, rings, moments)
+        current.refuse_caught_up(params, state, "The optimizer's `update`")
         flat, tree = leaves.flatten(updates, params)
+        if not follows_another:
+            listed = (sparse_grad.entries(x.grad) for x in flat if is_sparse(x.grad))
+            entries.heed(caution for x in listed for caution in x.cautions)
         pairs = zip(
             flat, states.arrays_of(state.last_step, flat, "last_step"), strict=True
         )
@@ -165,7 +182,7 @@ def exact_optimizer(
             slots=slots,
             weight_decay=WeightDecay(step.decay, mask, "mask", mask is not None),
             reads_params=reads_params,
-            is_direction=keeps_stamps,
+            is_direction=follows_another,
             row_axes=row_axes,
         )
         history = history_lib.advanced(history, step.idle, step.decay)

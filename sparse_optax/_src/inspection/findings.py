@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import math
+import re
 from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from sparse_optax._src import jax_internals, jaxprs
 from sparse_optax._src.autodiff import rowwise
 from sparse_optax._src.autodiff.graph import Graph, Node
 from sparse_optax._src.autodiff.survey import Survey
+from sparse_optax._src.catch_up.history import History
 from sparse_optax._src.inspection import hlo
 from sparse_optax._src.inspection.uses import Step, Uses, size
 
@@ -22,6 +24,7 @@ from sparse_optax._src.inspection.uses import Step, Uses, size
 _LARGE, _TALL = 2**14, 16
 # One that is looked up only after other work needs this many.
 _LARGE_IF_COMPUTED_ON = 2**10
+_IN_HISTORY = re.compile(rf"\bhistory\W+({'|'.join(History._fields)})\b")
 _COLLECTIVES = ("all-", "collective-", "reduce-scatter")
 _ONE_SHARDING = "Give the table and its state the same sharding, on the way in and out."
 
@@ -53,7 +56,7 @@ def findings(jitted_fn: Any, args: tuple, kwargs: dict[str, Any]) -> list[Findin
     lowered = traced.lower()
     compiled, step = lowered.compile(), Step(Graph(traced.jaxpr))
     arguments = list(_arguments(step, lowered, compiled))
-    shared = [x for x in arguments if x.uses.is_shared]
+    shared = [x for x in arguments if x.uses.is_shared or _IN_HISTORY.search(x.name)]
     tables = _tables(step, [x for x in arguments if x not in shared])
 
     rewrites = collections.defaultdict(list)

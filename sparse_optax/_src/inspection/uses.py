@@ -3,23 +3,14 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from sparse_optax._src.autodiff import accesses, rowwise
 from sparse_optax._src.autodiff.accesses import Access
-from sparse_optax._src.autodiff.graph import Graph, Node
+from sparse_optax._src.autodiff.graph import Graph, Node, reachable
 from sparse_optax._src.rows import dispatch
 
 _RESHAPES = ("broadcast_in_dim", "reshape", "squeeze", "stop_gradient")
-
-
-def reachable(starts: Iterable[Node], neighbours: Callable) -> set[Node]:
-    found = set(pending := list(starts))
-    while pending:
-        new = [x for x in neighbours(pending.pop()) if x not in found]
-        found.update(new)
-        pending += new
-    return found
 
 
 def size(node: Node) -> int:

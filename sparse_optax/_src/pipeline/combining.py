@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import optax
 
+from sparse_optax._src.catch_up.state import stepped_paths
 from sparse_optax._src.engine import prefixes, stages
 from sparse_optax._src.pipeline import idle_rows
 from sparse_optax._src.pipeline.lazy import as_stage
@@ -40,7 +41,8 @@ def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExt
             )
         new_state = []
         for position, (part, own) in enumerate(zip(parts, state, strict=True), 1):
-            checks[position - 1](updates, own, params, extra, state[position:])
+            later = stepped_paths(state[position:])
+            checks[position - 1](updates, own, params, extra, later)
             with (
                 stages.followed() if position < len(parts) else contextlib.nullcontext()
             ):

@@ -4,6 +4,7 @@ Its closed form is for rows whose gradient is zero. So an earlier stage must lea
 rows at zero, and must not depend on anything else that they would have done.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -11,13 +12,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src import dtypes, jax_internals
-from sparse_optax._src.autodiff import values
+from sparse_optax._src import dtypes, interception, jax_internals, sparse_grad
+from sparse_optax._src.autodiff import tracing, values
 from sparse_optax._src.autodiff.graph import Graph
 from sparse_optax._src.autodiff.interpreter import Interpreter
 from sparse_optax._src.autodiff.primitives import EVALUATORS
 from sparse_optax._src.autodiff.survey import Survey
-from sparse_optax._src.catch_up.state import stepped_paths
 from sparse_optax._src.engine import leaves
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.jax_internals import Jaxpr
@@ -26,11 +26,14 @@ from sparse_optax._src.sparse_grad import is_sparse
 
 
 def checker(tx: optax.GradientTransformationExtraArgs) -> Callable[..., None]:
-    """Gives `check(updates, state, params, extra, later_states)` for the stage `tx`."""
+    """Gives `check(updates, state, params, extra, paths)` for the stage `tx`.
+
+    `paths` are those of the leaves that an exact optimizer steps afterwards.
+    """
     passed = set()
 
-    def check(updates: Any, state: Any, params: Any, extra: dict, later: Any) -> None:
-        if not (paths := stepped_paths(later)):
+    def check(updates: Any, state: Any, params: Any, extra: dict, paths: set) -> None:
+        if not paths:
             return
         flat, tree = leaves.flatten(updates, params)
         chosen = [
@@ -47,6 +50,29 @@ def checker(tx: optax.GradientTransformationExtraArgs) -> Callable[..., None]:
         passed.add(case)
 
     return check
+
+
+def with_caution(updates: Any, check: Callable, *arguments: Any) -> Any:
+    """`updates`, which will have `check` run if they reach an exact optimizer.
+
+    That is for `optax.chain`, where no stage knows of the next.
+    """
+    skeleton, arrays = tracing.Skeleton.of(arguments, tracing.is_array)
+    avals = list(map(jax.typeof, arrays))
+
+    def caution(paths: set[str]) -> None:
+        with interception.interceptor(None):
+            jax.make_jaxpr(lambda *xs: check(*skeleton.filled(xs), paths))(*avals)
+
+    def marked(path: tuple, update: Any, given: Any) -> Any:
+        if not is_sparse(update) or sparse_grad.is_final(update):
+            return update
+        earlier = sparse_grad.entries(given).cautions
+        cautions = *earlier, (caution, jax.tree_util.keystr(path))
+        listed = dataclasses.replace(sparse_grad.entries(update), cautions=cautions)
+        return sparse_grad.from_entries(listed)
+
+    return jax.tree.map_with_path(marked, updates, arguments[0], is_leaf=is_sparse)
 
 
 def _refusal(leaf: Leaf, fault: str) -> ValueError:

@@ -11,7 +11,7 @@ from sparse_optax._src import dtypes
 from sparse_optax._src.catch_up import state as exact_state
 from sparse_optax._src.engine import leaf_math, leaves, stages, states
 from sparse_optax._src.engine.leaves import Leaf
-from sparse_optax._src.pipeline import padding, probing
+from sparse_optax._src.pipeline import idle_rows, padding, probing
 from sparse_optax._src.rows import ops
 from sparse_optax._src.rows.arrays import replacing
 from sparse_optax._src.sparse_grad import is_final, is_sparse, listed_rows
@@ -144,9 +144,16 @@ def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
         )
         return tree.unflatten(updates), jax.tree.map_with_path(written, new_state)
 
-    return stages.stage(
-        lambda params: _init(stock, params), update_fn, takes_final=True
-    )
+    init_fn = lambda params: _init(stock, params)
+    check = idle_rows.checker(stages.stage(init_fn, update_fn, takes_final=True))
+
+    def cautious(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
+        steps, new_state = update_fn(updates, state, params, **extra)
+        if not states.holds_ours(state):
+            steps = idle_rows.with_caution(steps, check, updates, state, params, extra)
+        return steps, new_state
+
+    return stages.stage(init_fn, cautious, takes_final=True)
 
 
 def _widen_dense(grad: Any) -> Any:

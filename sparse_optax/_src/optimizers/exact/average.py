@@ -52,7 +52,7 @@ def average(
         rounding="nearest",
         seed=0,
         row_axes=row_axes,
-        keeps_stamps=True,
+        follows_another=True,
     )
 
     def on_others(inner_state: Any) -> optax.GradientTransformationExtraArgs:
