@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import optax
 
+from sparse_optax._src.catch_up.state import stepped_paths
 from sparse_optax._src.engine import prefixes, stages
 from sparse_optax._src.engine.queue import Queue
 from sparse_optax._src.pipeline import idle_rows
@@ -41,7 +42,8 @@ def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExt
             )
         queue, new_state = Queue(), []
         for position, (part, own) in enumerate(zip(parts, state, strict=True), 1):
-            checks[position - 1](updates, own, params, extra, state[position:])
+            later = stepped_paths(state[position:])
+            checks[position - 1](updates, own, params, extra, later)
             with (
                 stages.followed() if position < len(parts) else contextlib.nullcontext()
             ):
