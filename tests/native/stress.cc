@@ -104,7 +104,11 @@ struct Outcome {
 
 void ExpectSame(const Outcome& a, const Outcome& b, const char* what) {
   for (size_t i = 0; i < a.arrays.size(); ++i) Expect(a.arrays[i].bytes == b.arrays[i].bytes, what);
-  Expect(a.updated_ids == b.updated_ids && a.updates == b.updates, what);
+  const auto bytes = [](const std::vector<float>& x) {
+    const char* start = reinterpret_cast<const char*>(x.data());
+    return Bytes(start, start + 4 * x.size());
+  };
+  Expect(a.updated_ids == b.updated_ids && bytes(a.updates) == bytes(b.updates), what);
 }
 
 void ExpectOnlyListedRows(const Batch& batch, const Outcome& before, const Outcome& after) {
@@ -135,13 +139,12 @@ void StressStep(const Batch& batch) {
                               Below(4) ? type : AnyType());
   }
   if (Below(2)) {
-    // NaN equals nothing, so an update that is never written shows.
     start.updated_ids.assign(batch.list.size(), -2);
     start.updates.assign(batch.list.size() * batch.width, NAN);
   }
 
   Step step;
-  step.width = batch.width;
+  step.width = step.update_width = batch.width;
   step.values = values.AsArray();
   step.ids_per_value = batch.bag_size;
   step.write_table = Below(4);
@@ -154,13 +157,14 @@ void StressStep(const Batch& batch) {
     step.table.key = table_key;
     for (int i = 0; i < kernel.num_slots; ++i) step.slots[i] = end.arrays[1 + i].AsArray();
     step.updates = end.updates.data();
-    RunStep(Threads().Some(num_threads), kernels, kernels.all[kernel_index], step, batch.ids(),
+    RunStep(Threads().Some(num_threads), kernels, kernels.all[kernel_index].run, step, batch.ids(),
             batch.unique, end.updated_ids.data());
     return end;
   };
 
   const Outcome baseline = run(*sets[0], 1);
   ExpectOnlyListedRows(batch, start, baseline);
+  for (float update : baseline.updates) Expect(!std::isnan(update), "every update written");
   for (const KernelSet* kernels : sets) {
     const Outcome alone = run(*kernels, 1);
     ExpectSame(run(*kernels, OneOf({2, 3, 8})), alone, "the same step on any number of threads");
@@ -169,6 +173,70 @@ void StressStep(const Batch& batch) {
     if (!kernel.last_slot_is_per_row || sums_exactly) {
       ExpectSame(alone, baseline, "the same step with every instruction set");
     }
+  }
+}
+
+// Registers 0 and 1 are scalars, 2 is short, 3 to 5 hold elements, and 6 and 7 rows.
+std::vector<Instruction> RandomCode(bool emits, bool emits_elements) {
+  std::vector<Instruction> code = {{Op::kLoadValues, 1, 3, 0, 0, 0, 0},
+                                   {Op::kLoad, 1, 4, 0, 0, 0, 0},
+                                   {Op::kLoad, 0, 6, 0, 1, 0, 0},
+                                   {Op::kTake, 0, 7, 6, 0, 0, 0},
+                                   {Op::kSpread, 1, 5, 7, 0, 0, 0}};
+  for (int64_t left = Below(12); left; --left) {
+    const int32_t is_wide = Below(3) > 0;
+    const auto own = [&] { return is_wide ? OneOf({3, 4, 5}) : OneOf({6, 7}); };
+    const auto any = [&] { return Below(4) ? own() : OneOf({0, 1}); };
+    const auto between = [](Op first, Op last) {
+      return static_cast<Op>(int(first) + Below(int(last) - int(first) + 1));
+    };
+    if (Below(4) == 0)
+      code.push_back({between(Op::kPow, Op::kCeil), is_wide, own(), any(), any(), 0, 0});
+    code.push_back(
+        {between(Op::kAdd, Op::kRoundToFloat16), is_wide, 2, any(), any(), any(), any()});
+    code.push_back(
+        {between(Op::kAdd, Op::kRoundToFloat16), is_wide, own(), kLastResult, 2, any(), any()});
+  }
+  code.push_back({Op::kSum, 0, 7, 3, 0, 0, 0});
+  if (emits) code.push_back({Op::kEmit, emits_elements, 3, emits_elements ? 5 : 7, 0, 0, 0});
+  code.push_back({Op::kStore, 1, 3, 4, 0, 0, 0});
+  code.push_back({Op::kStore, 0, 3, 6, 1, 0, 0});
+  return code;
+}
+
+void StressProgram(const Batch& batch) {
+  const bool emits = Below(2), emits_elements = Below(2);
+  const std::vector<Instruction> code = RandomCode(emits, emits_elements);
+  const std::vector<float> scalars = {0.5f, 3}, vector(1 + Below(5), 0.25f);
+  const Span<float> shared = {vector.data(), uint32_t(vector.size())};
+  Matrix values(batch.num_bags, batch.width, AnyType());
+  Step step;
+  step.width = batch.width;
+  step.update_width = emits_elements ? batch.width : 1;
+  step.values = values.AsArray();
+  step.ids_per_value = batch.bag_size;
+  Outcome start;
+  start.arrays = {Matrix(batch.num_rows, batch.width, AnyType()),
+                  Matrix(batch.num_rows, 1, AnyType())};
+  start.updated_ids.assign(emits * batch.list.size(), -2);
+  start.updates.resize(start.updated_ids.size() * step.update_width);
+
+  const auto run = [&](const KernelSet& kernels, int64_t num_threads) {
+    Outcome end = start;
+    const Array arrays[] = {end.arrays[0].AsArray(), end.arrays[1].AsArray()};
+    Program program = {
+        {code.data(), uint32_t(code.size())}, {arrays, 2}, {&shared, 1}, {scalars.data(), 2}, 3};
+    const std::vector<int32_t> layout = LayOut(program, 8, batch.width);
+    step.program = &program;
+    step.updates = end.updates.data();
+    RunStep(Threads().Some(num_threads), kernels, kernels.run_program, step, batch.ids(),
+            batch.unique, end.updated_ids.data());
+    return end;
+  };
+  for (const KernelSet* kernels : SupportedKernels()) {
+    const Outcome alone = run(*kernels, 1);
+    ExpectOnlyListedRows(batch, start, alone);
+    ExpectSame(run(*kernels, OneOf({2, 3, 8})), alone, "the same program on any number of threads");
   }
 }
 
@@ -216,6 +284,7 @@ int main() {
   for (; trial < 600; ++trial) {
     const Batch batch;
     StressStep(batch);
+    StressProgram(batch);
     StressMoves(batch);
   }
   StressHugePages();

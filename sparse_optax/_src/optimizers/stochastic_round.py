@@ -7,6 +7,8 @@ import optax
 
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine import leaves, optimizer, stages, states
+from sparse_optax._src.engine.queue import Queue
+from sparse_optax._src.engine.rule import Identity
 
 
 @states.register
@@ -47,9 +49,15 @@ def stochastic_round(seed: int = 0) -> optax.GradientTransformationExtraArgs:
         leaves.check_params(params)
         return StochasticRoundState(**optimizer.start_time())
 
-    def update_fn(updates: Any, state: Any, params: Any, **_: Any) -> tuple[Any, Any]:
+    def update_fn(
+        queue: Queue, updates: Any, state: Any, params: Any, /, **_: Any
+    ) -> tuple:
         for leaf in leaves.flatten(updates, params)[0]:
             leaves.require_params(leaf, "stochastic_round")
-        return optimizer.finish(updates, state, params, "stochastic", seed)
+        return optimizer.apply_rule(
+            Identity(), queue, updates, state, params, rounding="stochastic", seed=seed
+        )
 
-    return stages.stage(init_fn, update_fn, stages.WholeOptimizer, takes_final=True)
+    return stages.queueing_stage(
+        init_fn, update_fn, stages.WholeOptimizer, takes_final=True
+    )

@@ -34,13 +34,15 @@ def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExt
     parts = [as_stage(tx) for tx in txs]
     checks = list(map(idle_rows.checker, parts))
 
-    def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
+    def update_fn(
+        queue: Queue, updates: Any, state: Any, params: Any, /, **extra: Any
+    ) -> tuple:
         if len(state) != len(parts):
             raise ValueError(
                 f"This chain has {len(parts)} stages, but its state has {len(state)} "
                 "parts. Make the state with this chain's `init`."
             )
-        queue, new_state = Queue(), []
+        new_state = []
         for position, (part, own) in enumerate(zip(parts, state, strict=True), 1):
             later = stepped_paths(state[position:])
             checks[position - 1](updates, own, params, extra, later)
@@ -51,10 +53,10 @@ def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExt
                     part, queue, updates, own, params, extra
                 )
             new_state.append(own)
-        return queue.finish(updates, tuple(new_state), params, stages.may_be_last())
+        return updates, tuple(new_state)
 
     init_fn = lambda params: tuple(part.init(params) for part in parts)
-    return stages.stage(init_fn, update_fn, takes_final=True)
+    return stages.queueing_stage(init_fn, update_fn, takes_final=True)
 
 
 def _with_choice(

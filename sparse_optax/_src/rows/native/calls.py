@@ -175,6 +175,7 @@ class NativeKernels(xla_cpu.CpuKernels):
             row_shape,
             *encoder.vectors,
             code=encoder.code,
+            num_short=np.int64(encoder.num_short),
             unique=unique,
             row_axes=np.int64(row_axes),
         )

@@ -1,7 +1,5 @@
 """Writing a `Program` as the instructions of `program.h`."""
 
-import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparse_optax._src import dtypes
+from sparse_optax._src.rows.native.registers import Value, assembled
 from sparse_optax._src.rows.programs.program import (
     Instruction,
     Level,
@@ -17,25 +16,8 @@ from sparse_optax._src.rows.programs.program import (
     Program,
 )
 
-OPS = (
-    *("load_values", "load", "store", "emit", "take", "spread", "sum", "add", "sub"),
-    *("mul", "div", "max", "min", "sqrt", "eq", "lt", "le", "select_n", "and", "or"),
-    *("xor", "int_add", "int_sub", "int_mul", "int_eq", "int_lt", "from_int32"),
-    *("from_uint32", "round_to_bfloat16", "round_to_float16", "pow", "exp", "exp2"),
-    *("expm1", "log", "log1p", "tanh", "cbrt", "floor", "ceil"),
-)
 _FLOATS, _INTEGERS = ("float32", "bfloat16", "float16"), ("int32", "uint32")
 _SIGN, _TRUE = 2**31, 2**32 - 1
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Value:
-    """What one instruction gives, or at `Level.TABLE` a scalar."""
-
-    op: str
-    level: Level
-    args: tuple["_Value", ...] = ()
-    array: Any = None
 
 
 class Encoder:
@@ -49,6 +31,7 @@ class Encoder:
 
     Attributes:
         code: The instructions.
+        num_short: How many of their registers hold one chunk.
         vectors: What they take from.
 
     Raises:
@@ -58,14 +41,14 @@ class Encoder:
     def __init__(self, program: Program, shared: Sequence, targets: Sequence) -> None:
         self.vectors: list[jax.Array] = []
         self._shared, self._values = shared, {}  # type: ignore[var-annotated]
-        values: list[_Value] = []
+        values: list[Value] = []
         for x in program.instructions:
             if x.dtype.name not in (*_FLOATS, *_INTEGERS, "bool"):
                 raise NotLocalError(x.dtype)
             types = [program.instructions[i].dtype for i in x.args]
             values.append(self._lower(x, [values[i] for i in x.args], types))
         ends = [
-            _Value(
+            Value(
                 "emit" if i is None else "store",
                 level,
                 (self._at(values[x], level),),
@@ -73,45 +56,55 @@ class Encoder:
             )
             for x, (i, level) in zip(program.outputs, targets, strict=True)
         ]
-        order = _in_order([end.args[0] for end in ends]) + ends
-        self._scalars = [x for x in order if x.level == Level.TABLE]
-        self.code = _with_registers(self._scalars, order)
+        self.code, self._scalars, self.num_short = assembled(ends)
 
     def scalars(self) -> jax.Array:
         """The bits of the first registers."""
 
-        def bits(x: _Value) -> jax.Array:
+        def bits(x: Value) -> jax.Array:
             if x.op == "constant":
-                return jnp.uint32(x.array)
-            value = dtypes.widen(jnp.asarray(self._shared[x.array]).reshape(()))
+                return jnp.uint32(x.source)
+            if x.op == "reciprocal":
+                value = 1 / jax.lax.bitcast_convert_type(bits(x.source), jnp.float32)
+            else:
+                value = dtypes.widen(jnp.asarray(self._shared[x.source]).reshape(()))
             if value.dtype == bool:
                 return value * np.uint32(_TRUE)
             return jax.lax.bitcast_convert_type(value, jnp.uint32)
 
         return jnp.hstack([jnp.zeros(0, jnp.uint32), *map(bits, self._scalars)])
 
-    def _once(self, *fields: Any) -> _Value:
-        return self._values.setdefault(fields, _Value(*fields))
+    def _once(self, *fields: Any) -> Value:
+        return self._values.setdefault(fields, Value(*fields))
 
-    def _constant(self, value: float | int) -> _Value:
+    def _constant(self, value: float | int) -> Value:
         """A Python integer stands for its bits."""
         bits = value if isinstance(value, int) else np.float32(value).view(np.uint32)
         return self._once("constant", Level.TABLE, (), int(bits))
 
-    def _at(self, value: _Value, level: Level) -> _Value:
+    def _at(self, value: Value, level: Level) -> Value:
         if value.level == level:
             return value
-        if level == Level.ELEMENT:
-            return self._once("spread", level, (value,))
-        return self._op("or", value, value)
+        if value.level == Level.TABLE:
+            return self._once("or", level, (value, value))
+        return self._once("spread", level, (value,))
 
-    def _op(self, op: str, *operands: Any) -> _Value:
-        args = [x if isinstance(x, _Value) else self._constant(x) for x in operands]
+    def _op(self, op: str, *operands: Any) -> Value:
+        args = [x if isinstance(x, Value) else self._constant(x) for x in operands]
         level = max(Level.ROW, *(x.level for x in args))
+        # Dividing is several times slower, and this differs by one rounding.
+        if op == "div" and args[1].level < level == Level.ELEMENT:
+            return self._op("mul", args[0], self._reciprocal(args[1]))
+        op, args = _combined(op, args, level)
         args = [x if x.level == Level.TABLE else self._at(x, level) for x in args]
         return self._once(op, level, tuple(args))
 
-    def _lower(self, x: Instruction, args: list[_Value], types: list) -> _Value:
+    def _reciprocal(self, x: Value) -> Value:
+        if x.level == Level.TABLE:
+            return self._once("reciprocal", x.level, (), x)
+        return self._op("div", 1.0, x)
+
+    def _lower(self, x: Instruction, args: list[Value], types: list) -> Value:
         match x.op:
             case "input":
                 op = "load" if x.param else "load_values"
@@ -159,7 +152,7 @@ class Encoder:
             return self._op(f"round_to_{x.dtype.name}", result)
         return result
 
-    def _take(self, x: Instruction, index: _Value, dtype: np.dtype) -> _Value:
+    def _take(self, x: Instruction, index: Value, dtype: np.dtype) -> Value:
         if x.dtype == bool:
             raise NotLocalError(x)
         if dtype.name == "uint32":
@@ -168,7 +161,7 @@ class Encoder:
         index = self._at(index, Level.ROW)
         return self._once("take", Level.ROW, (index,), len(self.vectors) - 1)
 
-    def _convert(self, value: _Value, source: str, target: str) -> _Value:
+    def _convert(self, value: Value, source: str, target: str) -> Value:
         op, is_float = self._op, source in _FLOATS
         if source == "bool" != target:
             return op("and", value, 1.0 if target in _FLOATS else 1)
@@ -180,7 +173,7 @@ class Encoder:
             raise NotLocalError(target)
         return op(f"from_{source}", value)
 
-    def _on_floats(self, x: Instruction, a: _Value, *rest: _Value) -> _Value:
+    def _on_floats(self, x: Instruction, a: Value, *rest: Value) -> Value:
         op = self._op
         match x.op:
             case "neg":
@@ -205,13 +198,13 @@ class Encoder:
                 return op("div", 1.0, power) if x.param < 0 else power
         return op(x.op, a, *rest)
 
-    def _power(self, base: _Value, exponent: int) -> _Value:
+    def _power(self, base: Value, exponent: int) -> Value:
         if exponent < 2:
             return base if exponent else self._constant(1.0)
         half = self._power(self._op("mul", base, base), exponent // 2)
         return self._op("mul", base, half) if exponent % 2 else half
 
-    def _on_integers(self, name: str, dtype: str, *args: _Value) -> _Value:
+    def _on_integers(self, name: str, dtype: str, *args: Value) -> Value:
         op = self._op
         if dtype in _INTEGERS:
             signed = lambda x: op("xor", x, _SIGN) if dtype == "uint32" else x
@@ -230,39 +223,16 @@ class Encoder:
         raise NotLocalError(name)
 
 
-def _in_order(results: Sequence[_Value]) -> list[_Value]:
-    """What `results` need, each as late as may be, so that few registers are in use."""
-    order: list[_Value] = []
-
-    @functools.cache
-    def visit(value: _Value) -> None:
-        for arg in value.args:
-            visit(arg)
-        order.append(value)
-
-    for result in results:
-        visit(result)
-    return order
-
-
-def _with_registers(scalars: list[_Value], order: list[_Value]) -> np.ndarray:
-    registers = {x: i for i, x in enumerate(scalars)}
-    steps = [x for x in order if x not in registers]
-    last_reader = {arg: x for x in steps for arg in x.args}
-    code, free, count = [], [], len(scalars)  # type: ignore[var-annotated]
-    for x in steps:
-        ended = (a for a in dict.fromkeys(x.args) if last_reader[a] is x)
-        freed = [registers[a] for a in ended if a.level != Level.TABLE]
-        # The others can write over what they read.
-        if x.op != "spread":
-            free, freed = free + freed, []
-        if not free:
-            free, count = [count], count + 1
-        registers[x] = free.pop()
-        free += freed
-        operands = [*(registers[a] for a in x.args), 0, 0, 0][:3]
-        if x.array is not None:
-            operands[1] = x.array
-        is_wide = x.level == Level.ELEMENT
-        code += [OPS.index(x.op), is_wide, registers[x], *operands]
-    return np.array(code, np.int32)
+def _combined(op: str, args: list[Value], level: Level) -> tuple[str, list[Value]]:
+    """One instruction for two or three, with the same roundings."""
+    made_by = [x.op if x.level == level else None for x in args]
+    match op, *made_by:
+        case "add", "mul", "mul":
+            return "mul_add_mul", [*args[0].args, *args[1].args]
+        case "add", "mul", _:
+            return "mul_add", [*args[0].args, args[1]]
+        case "add", _, "mul":
+            return "mul_add", [*args[1].args, args[0]]
+        case "select_n", "eq", _, _:
+            return "select_eq", [*args[0].args, *args[1:]]
+    return op, args

@@ -88,16 +88,19 @@ ffi::Error StepImpl(ffi::ThreadPool pool, IdBuffer id_buffer, ffi::AnyBuffer val
 
 // Returns how many registers `program` uses.
 int64_t CheckRegisters(const Program& program) {
-  const int64_t scalars = program.scalars.count;
-  int64_t count = scalars;
+  int64_t count = program.num_short;
+  Require(program.scalars.count <= count && count <= kMaxRegisters, "room for the scalars");
+  const auto use = [&](int32_t index, int64_t lowest) {
+    Require(lowest <= index && index < kMaxRegisters, "valid registers");
+    count = std::max(count, int64_t{index} + 1);
+  };
   for (const Instruction& x : program.instructions) {
-    const bool reads_memory = x.op == Op::kLoad || x.op == Op::kStore || x.op == Op::kTake;
-    const bool needs_rows =
-        x.op == Op::kStore || x.op == Op::kEmit || x.op == Op::kTake || x.op == Op::kSum;
-    const auto [low, high] = std::minmax({x.result, x.a, reads_memory ? 0 : x.b, x.c});
     Require(static_cast<uint32_t>(x.op) < static_cast<uint32_t>(Op::kCount), "known operations");
-    Require(low >= 0 && x.result >= scalars && (!needs_rows || x.a >= scalars), "valid registers");
-    count = std::max(count, int64_t{high} + 1);
+    const bool is_in_run = x.op >= Op::kSpread, is_load = x.op <= Op::kLoad;
+    const bool reads_rows = (!is_load && x.op <= Op::kSum) || x.op == Op::kSpread;
+    use(x.result, is_in_run ? kLastResult : program.num_short);
+    use(x.a, reads_rows ? program.num_short : is_in_run ? kLastResult : 0);
+    for (int32_t index : {x.op <= Op::kTake ? 0 : x.b, x.c, x.d}) use(index, 0);
   }
   return count;
 }
@@ -108,7 +111,8 @@ int64_t CheckRegisters(const Program& program) {
 ffi::Error ProgramImpl(ffi::ThreadPool pool, IdBuffer id_buffer, ffi::AnyBuffer value_buffer,
                        ffi::Buffer<ffi::U32> scalars, ffi::Buffer<ffi::U32> keys,
                        ffi::RemainingArgs operands, ffi::RemainingRets results,
-                       ffi::Span<const int32_t> code, bool unique, int64_t row_axes) {
+                       ffi::Span<const int32_t> code, int64_t num_short, bool unique,
+                       int64_t row_axes) {
   return Guarded([&] {
     const Matrix values(value_buffer);
     std::vector<Matrix> stored;
@@ -131,8 +135,9 @@ ffi::Error ProgramImpl(ffi::ThreadPool pool, IdBuffer id_buffer, ffi::AnyBuffer 
     Program program = {
         SpanOf(reinterpret_cast<const Instruction*>(code.begin()), code.size() / kWords),
         SpanOf(arrays.data(), arrays.size()), SpanOf(shared.data(), shared.size()),
-        SpanOf(reinterpret_cast<const float*>(scalars.typed_data()), scalars.element_count())};
-    LayOutRegisters(program, CheckRegisters(program), values.width);
+        SpanOf(reinterpret_cast<const float*>(scalars.typed_data()), scalars.element_count()),
+        num_short};
+    const std::vector<int32_t> layout = LayOut(program, CheckRegisters(program), values.width);
 
     const Ids ids = IdsOf(id_buffer, stored.empty() ? kMaxCount : stored[0].count);
     Step step = StepOn(values, ids);
@@ -223,6 +228,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(sparse_optax_program, ProgramImpl,
                                   .RemainingArgs()
                                   .RemainingRets()
                                   .Attr<ffi::Span<const int32_t>>("code")
+                                  .Attr<int64_t>("num_short")
                                   .Attr<bool>("unique")
                                   .Attr<int64_t>("row_axes"));
 

@@ -1,12 +1,11 @@
 // Runs a `Program` on blocks of rows that stay in the first cache. The rows of the
-// next block are asked for between instructions, so that they arrive meanwhile.
+// next block are asked for between chunks, so that they arrive meanwhile.
 #pragma once
 
 #include <math.h>
 
 #include "prefetch.h"
-#include "program.h"
-#include "storage.h"
+#include "runs.h"
 
 namespace sparse_optax {
 namespace {
@@ -14,34 +13,52 @@ namespace {
 class Interpreter {
  public:
   Interpreter(const Step& step, Span<Entry> entries, const float* sums, float* scratch)
-      : step_(step), program_(*step.program), entries_(entries), sums_(sums), scratch_(scratch) {
+      : step_(step), program_(*step.program), entries_(entries), sums_(sums) {
+    for (int64_t i = 0, used = 0; used < program_.scratch_floats; ++i) {
+      registers_[i] = {scratch + used, i >= program_.num_short};
+      used += i < program_.num_short ? kMaxChunk : program_.long_floats;
+    }
     for (uint32_t i = 0; i < program_.scalars.count; ++i) {
-      const Bits value = Bits{} + Read<uint32_t>(program_.scalars.data + i);
-      for (int at = 0; at < kChunk; at += kLanes) Write(scratch + i * kChunk + at, value);
+      const auto value = Lanes<kLanes>::Bits{} + Read<uint32_t>(program_.scalars.data + i);
+      for (int at = 0; at < kChunk; at += kLanes) Write(registers_[i].data + at, value);
     }
   }
 
   void Run() {
-    const Span<Instruction> code = program_.instructions;
-    // In 65,536ths of a row, so that the requests are spread evenly.
-    const int64_t pace = (program_.block_rows << 16) / code.count + 1;
+    const Instruction *begin = program_.instructions.data,
+                      *end = begin + program_.instructions.count;
+    int64_t num_wide = 1;
+    for (const Instruction* x = begin; x < end; ++x) num_wide += x->is_wide && IsInRun(*x);
+    // The rows to ask for after each instruction on a chunk, in 65,536ths.
+    const int64_t pace = (kChunk << 16) / (num_wide * Max<int64_t>(step_.width, 1)) + 1;
     for (first_ = 0; first_ < entries_.count; first_ += rows_) {
       rows_ = Min(program_.block_rows, entries_.count - first_);
-      const int64_t next = first_ + rows_ + kLead;
-      for (uint32_t i = 0; i < code.count; ++i) {
-        PrefetchUpTo(next + ((i + 1) * pace >> 16));
-        Execute(code.data[i]);
+      int64_t due = (first_ + rows_ + kLead) << 16;
+      PrefetchUpTo(due >> 16);
+      for (const Instruction* x = begin; x < end;) {
+        Span<Instruction> run = {x, 0};
+        for (; x < end && IsInRun(*x) && x->is_wide == run.data->is_wide; ++x) ++run.count;
+        if (!run.count) {
+          Execute(*x++);
+        } else if (run.data->is_wide) {
+          for (int64_t at = 0; at < rows_ * step_.width; at += kChunk) {
+            PrefetchUpTo((due += pace * run.count) >> 16);
+            RunChunk<kChunk / kLanes>(run, registers_, program_.row_of_element, at);
+          }
+        } else {
+          for (int64_t at = 0; at < rows_; at += 2 * kLanes) {
+            RunChunk<2>(run, registers_, program_.row_of_element, at);
+          }
+        }
       }
     }
   }
 
  private:
-  using L = Lanes<kLanes>;
-  using Floats = L::Floats;
-  using Ints = L::Ints;
-  using Bits = L::Bits;
+  static constexpr int64_t kChunk = 8 * kLanes, kLead = 4;
+  static_assert(kChunk <= kMaxChunk);
 
-  static constexpr int64_t kLead = 4;
+  static bool IsInRun(const Instruction& x) { return x.op >= Op::kSpread; }
 
   void PrefetchUpTo(int64_t end) {
     for (; prefetched_ < Min<int64_t>(end, entries_.count); ++prefetched_) {
@@ -54,52 +71,12 @@ class Interpreter {
     }
   }
 
-  // A scalar is one chunk, which is read again and again.
-  struct Register {
-    float* data;
-    int64_t stride;
-  };
-
-  Register At(int64_t index) const {
-    const int64_t scalars = program_.scalars.count;
-    if (index < scalars) return {scratch_ + index * kChunk, 0};
-    return {scratch_ + scalars * kChunk + (index - scalars) * program_.register_floats, 1};
-  }
-
   int64_t Width(const Instruction& x) const { return x.is_wide ? step_.width : 1; }
-
-  template <typename V, int kStep, typename F, typename... Registers>
-  static void Loop(float* result, int64_t count, F f, Registers... operands) {
-    for (const float* end = result + count; result < end; result += kStep) {
-#pragma GCC unroll 16
-      for (int at = 0; at < kStep; at += kLanes) {
-        Write(result + at, f(Read<V>(operands.data + at)...));
-      }
-      ((operands.data += operands.stride * kStep), ...);
-    }
-  }
-
-  // Applies `f` to vectors of type `V`. What it gives beyond the block is never used.
-  template <typename V, typename F, typename... Indices>
-  void Map(const Instruction& x, F f, Indices... operands) const {
-    float* result = At(x.result).data;
-    if (x.is_wide) return Loop<V, kChunk>(result, rows_ * step_.width, f, At(operands)...);
-    Loop<V, kLanes>(result, rows_, f, At(operands)...);
-  }
-
-  template <typename V = Floats, typename F>
-  void Unary(const Instruction& x, F f) const {
-    Map<V>(x, f, x.a);
-  }
-  template <typename V = Floats, typename F>
-  void Binary(const Instruction& x, F f) const {
-    Map<V>(x, f, x.a, x.b);
-  }
 
   // For the functions of the C library, which take one number at a time.
   template <typename F>
   void PairByPair(const Instruction& x, F f) const {
-    const Register result = At(x.result), a = At(x.a), b = At(x.b);
+    const Register result = registers_[x.result], a = registers_[x.a], b = registers_[x.b];
     for (int64_t i = 0, count = rows_ * Width(x); i < count; ++i) {
       result.data[i] = f(a.data[i * a.stride], b.data[i * b.stride]);
     }
@@ -108,16 +85,10 @@ class Interpreter {
     PairByPair(x, [f](float a, float) { return f(a); });
   }
 
-  template <Type kType>
-  void Round(const Instruction& x) const {
-    using S = Storage<kType, L>;
-    Unary(x, [](Floats a) { return S::Round(S::Overflow(a), nullptr, 0); });
-  }
-
   template <typename RowOf>
   __attribute__((flatten)) void Load(const Instruction& x, const Array array, RowOf row_of) const {
     const int64_t width = Width(x);
-    float* to = At(x.result).data;
+    float* to = registers_[x.result].data;
     WithFixedType(array.type, [&](auto type) {
       for (int64_t i = first_, end = first_ + rows_; i < end; ++i, to += width) {
         Accumulate<false>(type, array, row_of(i), width, to);
@@ -128,7 +99,7 @@ class Interpreter {
   template <typename RowOf>
   __attribute__((flatten)) void Store(const Instruction& x, const Array array, RowOf row_of) const {
     const int64_t width = Width(x);
-    const float* from = At(x.a).data;
+    const float* from = registers_[x.a].data;
     WithFixedType(array.type, [&](auto type) {
       for (int64_t i = first_, end = first_ + rows_; i < end; ++i, from += width) {
         const StoredRow<decltype(type)> row(array, row_of(i), array.key > kNearest);
@@ -148,28 +119,17 @@ class Interpreter {
 
   void Take(const Instruction& x) const {
     const Span<float> from = program_.shared.data[x.b];
-    const float* indices = At(x.a).data;
-    float* to = At(x.result).data;
+    const float* indices = registers_[x.a].data;
+    float* to = registers_[x.result].data;
     for (int64_t i = 0, count = rows_; i < count; ++i) {
       to[i] = from.data[Min<int64_t>(Max(Read<int32_t>(indices + i), 0), from.count - 1)];
     }
   }
 
-  // Each row overwrites what the one before it spilled.
-  void Spread(const Instruction& x) const {
-    const Register from = At(x.a);
-    const int64_t width = step_.width;
-    float* to = At(x.result).data;
-    for (int64_t i = 0, count = rows_; i < count; ++i, to += width) {
-      const Bits value = Bits{} + Read<uint32_t>(from.data + i * from.stride);
-      for (int64_t at = 0; at < width; at += kLanes) Write(to + at, value);
-    }
-  }
-
   __attribute__((flatten)) void Sum(const Instruction& x) const {
     const int64_t width = step_.width;
-    const float* from = At(x.a).data;
-    float* to = At(x.result).data;
+    const float* from = registers_[x.a].data;
+    float* to = registers_[x.result].data;
     for (int64_t i = 0, count = rows_; i < count; ++i, from += width) {
       to[i] = SumOfColumns(width, [&](auto lanes, int64_t column) {
         return Read<typename decltype(lanes)::Floats>(from + column);
@@ -193,57 +153,8 @@ class Interpreter {
                      [entries](int64_t i) { return entries[i].position; });
       case Op::kTake:
         return Take(x);
-      case Op::kSpread:
-        return Spread(x);
       case Op::kSum:
         return Sum(x);
-      case Op::kAdd:
-        return Binary(x, [](auto a, auto b) { return a + b; });
-      case Op::kSub:
-        return Binary(x, [](auto a, auto b) { return a - b; });
-      case Op::kMul:
-        return Binary(x, [](auto a, auto b) { return a * b; });
-      case Op::kDiv:
-        return Binary(x, [](auto a, auto b) { return a / b; });
-      case Op::kMax:
-        return Binary(x, [](auto a, auto b) { return b == b ? Max(a, b) : b; });
-      case Op::kMin:
-        return Binary(x, [](auto a, auto b) { return b == b ? Min(a, b) : b; });
-      case Op::kSqrt:
-        return Unary(x, [](auto a) { return L::Sqrt(a); });
-      case Op::kEq:
-        return Binary(x, [](auto a, auto b) { return a == b; });
-      case Op::kLt:
-        return Binary(x, [](auto a, auto b) { return a < b; });
-      case Op::kLe:
-        return Binary(x, [](auto a, auto b) { return a <= b; });
-      case Op::kSelect:
-        return Map<Bits>(
-            x, [](auto a, auto b, auto c) { return (a & c) | (~a & b); }, x.a, x.b, x.c);
-      case Op::kAnd:
-        return Binary<Bits>(x, [](auto a, auto b) { return a & b; });
-      case Op::kOr:
-        return Binary<Bits>(x, [](auto a, auto b) { return a | b; });
-      case Op::kXor:
-        return Binary<Bits>(x, [](auto a, auto b) { return a ^ b; });
-      case Op::kIntAdd:
-        return Binary<Bits>(x, [](auto a, auto b) { return a + b; });
-      case Op::kIntSub:
-        return Binary<Bits>(x, [](auto a, auto b) { return a - b; });
-      case Op::kIntMul:
-        return Binary<Bits>(x, [](auto a, auto b) { return a * b; });
-      case Op::kIntEq:
-        return Binary<Ints>(x, [](auto a, auto b) { return a == b; });
-      case Op::kIntLt:
-        return Binary<Ints>(x, [](auto a, auto b) { return a < b; });
-      case Op::kFromInt:
-        return Unary<Ints>(x, [](auto a) { return __builtin_convertvector(a, Floats); });
-      case Op::kFromUnsigned:
-        return Unary<Bits>(x, [](auto a) { return __builtin_convertvector(a, Floats); });
-      case Op::kRoundToBfloat16:
-        return Round<Type::kBfloat16>(x);
-      case Op::kRoundToFloat16:
-        return Round<Type::kFloat16>(x);
       case Op::kPow:
         return PairByPair(x, powf);
       case Op::kExp:
@@ -264,7 +175,7 @@ class Interpreter {
         return OneByOne(x, floorf);
       case Op::kCeil:
         return OneByOne(x, ceilf);
-      case Op::kCount:
+      default:
         return;
     }
   }
@@ -273,7 +184,7 @@ class Interpreter {
   const Program program_;
   const Span<Entry> entries_;
   const float* const sums_;
-  float* const scratch_;
+  Register registers_[kMaxRegisters];
   int64_t first_ = 0, rows_ = 0, prefetched_ = 0;
 };
 

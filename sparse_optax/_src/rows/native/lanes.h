@@ -89,6 +89,21 @@ struct Lanes {
     return x;
   }
 
+  // `from[at[i]]` for each lane, where `at` ascends by at most 1 from lane to lane.
+  static Floats Pick(const float* from, const int32_t* at) {
+    const Floats near = Read<Floats>(from + at[0]);
+    const Ints lanes = Read<Ints>(at) - at[0];
+#if defined(__AVX512F__)
+    if constexpr (N == 16) return _mm512_permutexvar_ps(__m512i(lanes), near);
+#endif
+#if defined(__AVX2__)
+    if constexpr (N == 8) return _mm256_permutevar8x32_ps(near, __m256i(lanes));
+#endif
+    Floats picked = near;
+    for (int i = 0; i < N; ++i) picked[i] = near[lanes[i]];
+    return picked;
+  }
+
   static Bits Widen(Halves x) {
 #if defined(__AVX512F__)
     if constexpr (N == 16) return Bits(_mm512_cvtepu16_epi32(__m256i(x)));

@@ -15,7 +15,8 @@ namespace sparse_optax {
 std::vector<const KernelSet*> SupportedKernels();
 
 // Chooses the size of the blocks of `program`, which uses this many registers in all.
-void LayOutRegisters(Program& program, int64_t num_registers, int64_t width);
+// It then refers to the result.
+std::vector<int32_t> LayOut(Program& program, int64_t num_registers, int64_t width);
 
 // Sums repeats and applies `rule` once to each listed row. With `step.updates`,
 // each id's first position gets its update; `updated_ids` marks the rest as -1.

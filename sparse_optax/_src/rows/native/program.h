@@ -6,30 +6,42 @@
 
 namespace sparse_optax {
 
-// In the order of `OPS` in `encoding.py`. A register holds 32 bits for each element of
+// In the order of `OPS` in `registers.py`. A register holds 32 bits for each element of
 // a block of rows, or for each row. True is all ones.
 enum class Op : int32_t {
-  // These go between registers and memory. `b` names the array.
+  // Each of these goes over a whole block. `b` names the array, if there is one.
   kLoadValues,
   kLoad,
   kStore,
   kEmit,
   kTake,  // looks `a` up in a shared vector
-  // These go between rows and their elements.
-  kSpread,
-  kSum,
-  // The rest treat each number alone.
+  kSum,   // of each row
+  kPow,
+  kExp,
+  kExp2,
+  kExpm1,
+  kLog,
+  kLog1p,
+  kTanh,
+  kCbrt,
+  kFloor,
+  kCeil,
+  // Neighbours among the rest make a run, which goes over a block chunk by chunk.
+  kSpread,  // from each row to its elements
   kAdd,
   kSub,
   kMul,
   kDiv,
+  kMulAdd,     // `a * b + c`, rounded twice
+  kMulAddMul,  // `a * b + c * d`, likewise
   kMax,
   kMin,
   kSqrt,
   kEq,
   kLt,
   kLe,
-  kSelect,  // `a ? c : b`
+  kSelect,    // `a ? c : b`
+  kSelectEq,  // `a == b ? d : c`
   kAnd,
   kOr,
   kXor,
@@ -42,36 +54,33 @@ enum class Op : int32_t {
   kFromUnsigned,
   kRoundToBfloat16,
   kRoundToFloat16,
-  kPow,
-  kExp,
-  kExp2,
-  kExpm1,
-  kLog,
-  kLog1p,
-  kTanh,
-  kCbrt,
-  kFloor,
-  kCeil,
   kCount,
 };
+
+// In a run, the last result stays in the processor. It can be `a`, and need not be stored.
+constexpr int32_t kLastResult = -1;
 
 struct Instruction {
   Op op;
   int32_t is_wide;  // whether it is for each element, and not for each row
-  int32_t result, a, b, c;
+  int32_t result, a, b, c, d;
 };
 
-// Registers are as long as a multiple of this many floats, and aligned to cache lines.
-constexpr int64_t kChunk = 64;
+// The floats of the longest chunk. A register holds whole chunks, and starts a cache line.
+constexpr int64_t kMaxChunk = 128;
+constexpr int64_t kMaxRegisters = 256;
 
+// The first `num_short` registers hold one chunk: scalars, and then what only one run needs.
 struct Program {
   Span<Instruction> instructions;
   Span<Array> arrays;        // the table and its state; integers count as float32
   Span<Span<float>> shared;  // what `kTake` reads
-  Span<float> scalars;       // the first registers
+  Span<float> scalars;
+  int64_t num_short = 0;
   int64_t block_rows = 0;
-  int64_t register_floats = 0;  // for each of the others
-  int64_t scratch_floats = 0;   // for all of them
+  int64_t long_floats = 0;                  // of each other register
+  int64_t scratch_floats = 0;               // of all of them
+  const int32_t* row_of_element = nullptr;  // for each of `long_floats`
 };
 
 }  // namespace sparse_optax

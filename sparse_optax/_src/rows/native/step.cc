@@ -77,8 +77,8 @@ class StepTasks {
  private:
   float* Registers(Scratch& scratch) const {
     const int64_t count = step_.program ? step_.program->scratch_floats : step_.width;
-    float* start = scratch.registers.AtLeast(count + kChunk);
-    return start + -(reinterpret_cast<uintptr_t>(start) / 4) % kChunk;
+    float* start = scratch.registers.AtLeast(count + kMaxChunk);
+    return start + -(reinterpret_cast<uintptr_t>(start) / 4) % kMaxChunk;
   }
 
   Repeats MarkRepeats(int part, Scratch& scratch) {
@@ -105,20 +105,26 @@ class StepTasks {
 
 }  // namespace
 
-void LayOutRegisters(Program& program, int64_t num_registers, int64_t width) {
+std::vector<int32_t> LayOut(Program& program, int64_t num_registers, int64_t width) {
   // Long enough to hide the start of an instruction, and short enough for the cache.
-  static const int64_t kBlockFloats = getenv("BLOCK") ? atoi(getenv("BLOCK")) : 512;
-  program.block_rows = std::clamp<int64_t>(kBlockFloats / std::max<int64_t>(width, 1), 1, 64);
-  // One chunk more, for what an instruction spills.
-  const int64_t floats = program.block_rows * std::max<int64_t>(width, 1);
-  program.register_floats = (CeilDiv(floats, kChunk) + 1) * kChunk;
-  const int64_t scalars = program.scalars.count;
-  program.scratch_floats = scalars * kChunk + (num_registers - scalars) * program.register_floats;
+  constexpr int64_t kBlockFloats = 1024;
+  width = std::max<int64_t>(width, 1);
+  program.block_rows = std::clamp<int64_t>(kBlockFloats / width, 1, 64);
+  // One chunk more, for what `kSpread` reads beyond the last row.
+  program.long_floats = (CeilDiv(program.block_rows * width, kMaxChunk) + 1) * kMaxChunk;
+  program.scratch_floats =
+      program.num_short * kMaxChunk + (num_registers - program.num_short) * program.long_floats;
+  std::vector<int32_t> rows(program.long_floats, static_cast<int32_t>(program.block_rows));
+  for (int32_t i = 0; i < program.block_rows; ++i) std::fill_n(&rows[i * width], width, i);
+  program.row_of_element = rows.data();
+  return rows;
 }
 
 void RunStep(const Workers& workers, const KernelSet& kernels, RowLoop rule, const Step& step,
              const Ids& ids, bool unique, int32_t* updated_ids) {
-  const int64_t per_range = IdsPerTask(4 * step.width);
+  // Sixteen instructions take about as long as a fused kernel.
+  const int64_t work = step.program ? CeilDiv(step.program->instructions.count, 16) : 1;
+  const int64_t per_range = IdsPerTask(4 * step.width * work);
   const int64_t num_ranges = CeilDiv(ids.count, per_range);
   const int num_parts = unique ? 0 : PartCount(workers, ids.count, CeilDiv(num_ranges, 2));
   StepTasks tasks(kernels, rule, step, ids, num_parts, updated_ids);
