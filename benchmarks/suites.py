@@ -83,6 +83,28 @@ def others(track: Track) -> Table:
     return table
 
 
+def pipelines(track: Track) -> Table:
+    table = Table(
+        "One update of 800,000 rows of width 48, over that of a fused optimizer"
+    )
+    like_adam = "lazy(adamw)", "lazy(yogi)", "ftrl", "smart_decay_adam"
+    bases = dict.fromkeys((*like_adam, "adamw as a chain", "exact.adamw"), "adam")
+    bases |= dict.fromkeys(("adagrad, max_row_norm", "clip, adagrad"), "adagrad")
+    bases["counter_halflife"] = "rowwise_adagrad"
+    batches = list(itertools.product((4096, 40_000), ("uniform", "zipf")))
+    for name, base in bases.items():
+        pairs = [
+            [Entry(OURS, Model(own, 48, 800_000), *batch) for own in (name, base)]
+            for batch in batches
+        ]
+        timings = track.race(list(itertools.chain(*pairs)))
+        row: dict = {"pipeline": name, "over": base}
+        for (num_ids, kind), pair in zip(batches, pairs, strict=True):
+            row[f"{num_ids:,} {kind}"] = ratio(*map(timings.get, pair))
+        table.rows.append(row)
+    return table
+
+
 def lazy(track: Track) -> Table:
     table = Table(
         "`lazy(optax.adamw)` against `torch.optim.SparseAdam`: width 64, in ms"
@@ -198,15 +220,7 @@ def programs(track: Track) -> Table:
 SUITES = {
     suite.__name__: suite
     for suite in (
-        grid,
-        others,
-        lazy,
-        exact,
-        average,
-        precision,
-        steps,
-        rows,
-        ids,
+        *(grid, others, pipelines, lazy, exact, average, precision, steps, rows, ids),
         programs,
     )
 }

@@ -137,7 +137,7 @@ def _call_step(
     flags = dict(unique=False, has_table=True, write_table=True)
     return call(
         *(jnp.array([3, 2**31 - 1]), jnp.ones(values), jnp.ones(hyper)),
-        *(jnp.zeros(0, jnp.uint32), jnp.ones(table), jnp.ones(slot)),
+        *(jnp.zeros(2, jnp.uint32), jnp.ones(table), jnp.ones(slot)),
         **flags | dict(kernel="adagrad", emit=False) | attrs,
     )
 

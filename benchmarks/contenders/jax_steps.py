@@ -45,6 +45,25 @@ def sparse_optimizer(model: Model) -> optax.GradientTransformation:
         "adam": lambda: so.adam(LEARNING_RATE, eps=EPS, **moments),
         "rowwise_adam": lambda: so.rowwise_adam(LEARNING_RATE, eps=EPS, **moments),
         "momentum": lambda: so.sgd(LEARNING_RATE, momentum=MOMENTUM, **state),
+        "lazy(adamw)": lambda: so.lazy(optax.adamw(LEARNING_RATE)),
+        "lazy(yogi)": lambda: so.lazy(optax.yogi(LEARNING_RATE)),
+        "ftrl": lambda: so.ftrl(LEARNING_RATE),
+        "smart_decay_adam": lambda: so.smart_decay_adam(LEARNING_RATE),
+        "counter_halflife": lambda: so.rowwise_adagrad(
+            LEARNING_RATE, weight_decay=0.1, counter_halflife=100
+        ),
+        "adamw as a chain": lambda: so.chain(
+            so.scale_by_adam(),
+            optax.add_decayed_weights(1e-4),
+            optax.scale_by_learning_rate(LEARNING_RATE),
+        ),
+        "exact.adamw": lambda: so.exact.adamw(LEARNING_RATE),
+        "adagrad, max_row_norm": lambda: so.chain(
+            so.adagrad(LEARNING_RATE), so.max_row_norm()
+        ),
+        "clip, adagrad": lambda: so.chain(
+            optax.clip_by_global_norm(1.0), so.adagrad(LEARNING_RATE)
+        ),
     }[model.optimizer]()
 
 

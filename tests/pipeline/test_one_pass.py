@@ -50,7 +50,8 @@ ONE_PASS = {
 @pytest.mark.parametrize("tx", ONE_PASS.values(), ids=ONE_PASS)
 def test_what_is_local_to_a_row_is_one_call_and_a_norm_one_more(tx):
     assert native_calls(tx) == ["program"]
-    assert native_calls(so.chain(CLIP, tx)) == ["program"] * 2
+    is_exact = "ExactState" in str(jax.eval_shape(tx.init, TABLE))
+    assert native_calls(so.chain(CLIP, tx)) == ["program"] * (2 + is_exact)
 
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.3, -2.5, 7.0, 1e-3, 7e4, np.inf, -np.inf, np.nan]
@@ -146,6 +147,8 @@ def test_a_chain_on_many_blocks_equals_its_stages_one_by_one(row_shape):
         lambda g, p: (g[:, :, None] * p[:, None, :]).sum(1),
         lambda g, p: g.astype(int) * 1.0,
         lambda g, p: jnp.sin(g),
+        lambda g, p: 2 * g if g.size > 1000 else g,
+        lambda g, p: functools.reduce(lambda x, _: 0.99 * x + g, range(400), p),
         lambda g, p: jax.nn.relu(g),
         lambda g, p: g * jnp.ones_like(g).sum(1, keepdims=True),
         lambda g, p: (
@@ -170,6 +173,25 @@ def test_rows_of_two_tables_are_not_taken_for_one():
     )
 
 
+@pytest.mark.parametrize(
+    "stages",
+    [
+        (optax.scale(0.5), CLIP, so.adam(0.1)),
+        (
+            stateless(lambda g, _: g / jnp.linalg.norm(g, axis=1, keepdims=True)),
+            so.exact.adam(0.1),
+        ),
+    ],
+    ids=["norm_of_a_waiting_update", "swept_rows"],
+)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_jitted_chain_equals_the_eager_one(stages, dtype):
+    tx, params = so.chain(*stages), optax.tree.cast([TABLE, TABLE, TABLE[:2]], dtype)
+    step = lambda grads, params: so.apply_gradients(tx, grads, tx.init(params), params)
+    grads = [GRAD, GRAD * 2, TABLE[2:4]]
+    assert_close(jax.jit(step)(grads, params), step(grads, params))
+
+
 def test_a_stock_stage_keeps_its_derivatives():
     def total(rate):
         tx = stateless(lambda g, p: rate * g + lax.stop_gradient(rate * p))
@@ -181,18 +203,18 @@ def test_a_stock_stage_keeps_its_derivatives():
 LOAD, STORE = map(registers.OPS.index, ("load", "store"))
 
 
-def call_program(load=(LOAD, 1, 0, 0, 0), store=(STORE, 1, 0, 0, 0), aliased=True):
+def call_program(load=(LOAD, 1, 1, 0, 0), store=(STORE, 1, 1, 1, 0), aliased=True):
     call = jax.ffi.ffi_call(
         "sparse_optax_program",
         jax.ShapeDtypeStruct(TABLE.shape, TABLE.dtype),
         input_output_aliases={4: 0} if aliased else {},
     )
-    code, words = np.int32([*load, 0, 0, *store, 0, 0]), jnp.zeros(1, jnp.uint32)
-    sizes = dict(num_short=np.int64(0), row_axes=np.int64(1))
+    code, words = np.int32([*load, 0, 0, *store, 0, 0]), jnp.zeros(2, jnp.uint32)
+    sizes = dict(num_short=np.int64(1), row_axes=np.int64(1))
     return call(
         GRAD.indices,
         GRAD.values,
-        words[:0],
+        words[:1],
         words,
         TABLE,
         code=code,
@@ -205,13 +227,13 @@ def call_program(load=(LOAD, 1, 0, 0, 0), store=(STORE, 1, 0, 0, 0), aliased=Tru
 @pytest.mark.parametrize(
     "wrong",
     [
-        dict(load=(99, 1, 0, 0, 0)),
+        dict(load=(99, 1, 1, 0, 0)),
         dict(load=(LOAD, 1, 256, 0, 0)),
-        dict(load=(LOAD, 1, -1, 0, 0)),
-        dict(load=(LOAD, 0, 0, 0, 0)),
-        dict(load=(LOAD, 1, 0, 0, 1)),
-        dict(load=(registers.OPS.index("take"), 0, 0, 0, 0)),
-        dict(store=(LOAD, 1, 0, 0, 0)),
+        dict(load=(LOAD, 1, 0, 0, 0)),
+        dict(load=(LOAD, 0, 1, 0, 0)),
+        dict(load=(LOAD, 1, 1, 0, 1)),
+        dict(load=(registers.OPS.index("take"), 0, 1, 1, 0)),
+        dict(store=(LOAD, 1, 1, 0, 0)),
         dict(store=(STORE,)),
         dict(aliased=False),
     ],

@@ -71,7 +71,7 @@ def _with_sweep(leaf: Leaf, last_step: jax.Array, history: History) -> Any:
     """The gradient, with zeros for the rows whose turn it is."""
     if not is_sparse(leaf.grad):
         return leaf.grad
-    listed = sparse_grad.entries(leaf.grad)
+    listed = sparse_grad.entries(row_axes_lib.fitted(leaf, last_step.ndim).grad)
     swept = history_lib.swept(history, last_step)
     padding = [(0, swept.size)] + [(0, 0)] * (listed.values.ndim - 1)
     ids = jnp.concatenate(shards.alike(listed.ids, swept))
@@ -170,8 +170,9 @@ def exact_optimizer(
         pairs = zip(
             flat, states.arrays_of(state.last_step, flat, "last_step"), strict=True
         )
+        # Earlier stages run first, since they must not see the rows that are swept.
         grads = tree.unflatten(
-            _with_sweep(queue.fitted(x, own.ndim), own, history) for x, own in pairs
+            _with_sweep(queue.run_on(x), own, history) for x, own in pairs
         )
         slots = {"last_step": Slot(per_row=True), **moments}
         reads_params = None if params is None else "catching up"

@@ -58,10 +58,10 @@ def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
             "one, call it, as in optax.adam(1e-3)."
         )
     stock = optax.with_extra_args_support(tx)
-    probes: dict[Any, tuple[dict[tuple, int], bool]] = {}
+    probes: dict[Any, tuple] = {}
 
     def probed(flat: list[Leaf], tree: Any, state: Any, extra: dict) -> tuple:
-        """The leaf that each per-row state array follows, and whether `tx` reduces."""
+        """The leaf that each per-row state array follows, and what `tx` does."""
         shapes = (
             jax.tree.structure(state),
             tuple(map(jnp.shape, jax.tree.leaves(state))),
@@ -77,7 +77,7 @@ def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
             probing.check_keeps_final_updates(stock, flat, tree, extra)
             probes[shapes] = (
                 probing.row_owners(stock, flat, tree, state),
-                probing.check_runs_on_listed_rows(stock, flat, tree, state, extra),
+                *probing.check_runs_on_listed_rows(stock, flat, tree, state, extra),
             )
         return probes[shapes]
 
@@ -96,10 +96,10 @@ def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
             or not shards.mesh_of(*arrays).empty
         ):
             return None
-        owners, _ = probed(flat, tree, state, extra)
+        owners, _, length = probed(flat, tree, state, extra)
         try:
             update = functools.partial(stock.update, **extra)
-            return StockRules(update, flat, tree, state, owners)
+            return length and StockRules(update, flat, tree, state, owners, length)
         except NotLocalError:
             return None
 
@@ -124,7 +124,7 @@ def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
             updates, params = jax.tree.map(dtypes.widen, (updates, params))
             return stock.update(updates, state, params, **extra)
 
-        owners, reduces = probed(flat, tree, state, extra)
+        owners, reduces, _ = probed(flat, tree, state, extra)
         grads = [leaf_math.coalesced(leaf.grad) for leaf in flat]
         ids = {i: grad.indices for i, grad in enumerate(grads) if is_sparse(grad)}
 

@@ -11,6 +11,7 @@ from sparse_optax._src import dtypes, jax_internals, jaxprs, sparse_grad
 from sparse_optax._src.catch_up import state as exact_state
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.pipeline import padding
+from sparse_optax._src.rows.programs import splitting
 from sparse_optax._src.sparse_grad import is_sparse
 
 _FIRST_PROBE = 1009
@@ -160,10 +161,11 @@ def check_runs_on_listed_rows(
     tree: Any,
     state: Any,
     extra: dict[str, Any],
-) -> bool:
+) -> tuple[bool, int | None]:
     """Raises if `tx` has state per column, or minds how many rows it is given.
 
-    Returns whether it has a sum or the like, which padding must be kept out of.
+    Returns whether it has a sum or the like, which padding must be kept out of. Also
+    a number of rows that no array has, if `tx` does the same with that many.
     """
     probes = [
         _resized(flat, tree, lambda i, _: _FIRST_PROBE + i),
@@ -187,4 +189,6 @@ def check_runs_on_listed_rows(
         raise _refusal(flat, state, _COUNTS_ROWS)
     if listed != program(lambda x: None if x.row_axes > 1 else _at_least_2(x.num_rows)):
         raise _refusal(flat, state, _CHOOSES_BY_SIZE)
-    return any(line.split()[0] in padding.REDUCTIONS for line in listed)
+    length = splitting.unused_length([x.grad for x in flat], state)
+    reduces = any(line.split()[0] in padding.REDUCTIONS for line in listed)
+    return reduces, length if listed == program(lambda _: length) else None

@@ -53,6 +53,7 @@ class StockRules:
         tree: Their structure.
         state: The transformation's state.
         owners: The leaf that each per-row array of `state` follows, by its path.
+        length: A number of rows to trace with, which no array has.
 
     Raises:
         NotLocalError: Unless `update` treats each row alone, but for sums over
@@ -60,12 +61,17 @@ class StockRules:
     """
 
     def __init__(
-        self, update: Callable, flat: list[Leaf], tree: Any, state: Any, owners: dict
+        self,
+        update: Callable,
+        flat: list[Leaf],
+        tree: Any,
+        state: Any,
+        owners: dict,
+        length: int,
     ) -> None:
         self._flat, self._tree = flat, tree
         arrays, state_tree = jax.tree.flatten_with_path(state)
         params = [x.param for x in flat if x.param is not None]
-        length = splitting.unused_length([x.grad for x in flat], state)
         self._slots: dict[int, dict] = {
             i: {} for i, x in enumerate(flat) if is_sparse(x.grad)
         }

@@ -55,6 +55,13 @@ def _encoded(
     return Encoder(program, [x.value for x in shared], targets), first.shape[1:]
 
 
+def _keys(given: Arrays, count: int) -> jax.Array:
+    """The keys, with `PLAIN` in front up to `count`."""
+    if given.keys is None:
+        return jnp.full(count, rounding.PLAIN)
+    return jnp.pad(given.keys, (count - len(given.keys), 0))
+
+
 def _emits(wanted: Arrays) -> bool:
     return bool(wanted.ids or wanted.values)
 
@@ -75,7 +82,10 @@ def _call_in_place(
     *last: jax.Array,
     **attributes: object,
 ) -> Arrays:
-    """Calls a kernel whose operands are `first`, the stored arrays, and `last`."""
+    """Calls a kernel whose operands are `first`, the stored arrays, and `last`.
+
+    No list of numbers may be empty: XLA can lose the attributes of such a call.
+    """
     updates = jax.ShapeDtypeStruct(given.ids.shape + row_shape, jnp.float32)
     emitted = dict(ids=_like(given.ids), values=updates) if _emits(wanted) else {}
     written = _written(given, wanted)
@@ -131,9 +141,8 @@ class NativeKernels(xla_cpu.CpuKernels):
         """
         if not _has_kernel(given.values, *given.scalars, *given.stored):
             return None
-        # Not `jnp.array(())`, a constant, which `custom_partitioning` refuses.
-        hyper = jnp.hstack([jnp.zeros(0, jnp.float32), *given.scalars])
-        keys = jnp.zeros(0, jnp.uint32) if given.keys is None else given.keys
+        hyper = jnp.hstack(given.scalars or [jnp.float32(0)])
+        keys = _keys(given, 1 + len(given.slots))
         return _call_in_place(
             "step",
             [given.ids, given.values, hyper, keys],
@@ -165,11 +174,10 @@ class NativeKernels(xla_cpu.CpuKernels):
             encoder, row_shape = _encoded(fn, given, wanted, row_axes)
         except NotLocalError:
             return None
-        count = len(given.stored)
-        keys = jnp.full(count, rounding.PLAIN) if given.keys is None else given.keys
+        keys = _keys(given, 1 + len(given.stored))
         return _call_in_place(
             "program",
-            [given.ids, given.values, encoder.scalars(), keys[len(keys) - count :]],
+            [given.ids, given.values, encoder.scalars(), keys],
             given,
             wanted,
             row_shape,

@@ -72,7 +72,7 @@ class Encoder:
                 return value * np.uint32(_TRUE)
             return jax.lax.bitcast_convert_type(value, jnp.uint32)
 
-        return jnp.hstack([jnp.zeros(0, jnp.uint32), *map(bits, self._scalars)])
+        return jnp.hstack(list(map(bits, self._scalars)))
 
     def _once(self, *fields: Any) -> Value:
         return self._values.setdefault(fields, Value(*fields))
@@ -93,16 +93,13 @@ class Encoder:
         args = [x if isinstance(x, Value) else self._constant(x) for x in operands]
         level = max(Level.ROW, *(x.level for x in args))
         # Dividing is several times slower, and this differs by one rounding.
-        if op == "div" and args[1].level < level == Level.ELEMENT:
-            return self._op("mul", args[0], self._reciprocal(args[1]))
+        if op == "div" and (args[1].level, level) == (Level.TABLE, Level.ELEMENT):
+            return self._op(
+                "mul", args[0], self._once("reciprocal", Level.TABLE, (), args[1])
+            )
         op, args = _combined(op, args, level)
         args = [x if x.level == Level.TABLE else self._at(x, level) for x in args]
         return self._once(op, level, tuple(args))
-
-    def _reciprocal(self, x: Value) -> Value:
-        if x.level == Level.TABLE:
-            return self._once("reciprocal", x.level, (), x)
-        return self._op("div", 1.0, x)
 
     def _lower(self, x: Instruction, args: list[Value], types: list) -> Value:
         match x.op:

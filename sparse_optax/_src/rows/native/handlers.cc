@@ -47,9 +47,9 @@ ffi::Error StepImpl(ffi::ThreadPool pool, IdBuffer id_buffer, ffi::AnyBuffer val
     Require(has_table || !write_table, "a table to write");
     Require(arrays.size() == has_table + num_slots, "one operand per slot");
     Require(results.size() == 2 * emit + write_table + num_slots, "one result per slot");
-    Require(hyper.element_count() == size_t(kernel.num_hyper), "the rule's hyperparameters");
-    Require(keys.element_count() == 0 || keys.element_count() == 1 + num_slots,
-            "no keys, or one for the table and each slot");
+    Require(hyper.element_count() == size_t(std::max(kernel.num_hyper, 1)),
+            "the rule's hyperparameters");
+    Require(keys.element_count() == 1 + num_slots, "a key for the table and each slot");
     const auto is_per_row = [&](size_t i) {
       return kernel.last_slot_is_per_row && i + 1 == arrays.size();
     };
@@ -64,7 +64,7 @@ ffi::Error StepImpl(ffi::ThreadPool pool, IdBuffer id_buffer, ffi::AnyBuffer val
     const Ids ids = IdsOf(id_buffer, arrays.empty() ? kMaxCount : operand(0).count);
     Step step = StepOn(values, ids);
     step.write_table = write_table;
-    const uint32_t table_key = keys.element_count() ? keys.typed_data()[0] : kPlain;
+    const uint32_t table_key = keys.typed_data()[0];
     step.stochastic = table_key > kNearest;
     std::copy_n(hyper.typed_data(), kernel.num_hyper, step.hyper);
     if (has_table) {
@@ -105,9 +105,9 @@ int64_t CheckRegisters(const Program& program) {
   return count;
 }
 
-// `operands` are the arrays that have a row for each id, one key each, and then the shared
-// vectors. `results` are the ids and rows that the program emits, if any, and then what it
-// stores, in that order.
+// `operands` are the arrays that have a row for each id, and then the shared vectors.
+// `keys` has one that is not used, and one for each of those arrays. `results` are the ids and rows
+// that the program emits, if any, and then what it stores, in that order.
 ffi::Error ProgramImpl(ffi::ThreadPool pool, IdBuffer id_buffer, ffi::AnyBuffer value_buffer,
                        ffi::Buffer<ffi::U32> scalars, ffi::Buffer<ffi::U32> keys,
                        ffi::RemainingArgs operands, ffi::RemainingRets results,
@@ -118,11 +118,11 @@ ffi::Error ProgramImpl(ffi::ThreadPool pool, IdBuffer id_buffer, ffi::AnyBuffer 
     std::vector<Matrix> stored;
     std::vector<Array> arrays;
     std::vector<Span<float>> shared;
-    for (size_t i = 0; i < keys.element_count(); ++i) {
+    for (size_t i = 0; i + 1 < keys.element_count(); ++i) {
       const Matrix& array = stored.emplace_back(Nth(operands, i), row_axes);
       Require(array.count == stored[0].count, "state of the table's shape");
       arrays.push_back(array.AsNumbers());
-      arrays.back().key = keys.typed_data()[i];
+      arrays.back().key = keys.typed_data()[i + 1];
     }
     for (size_t i = stored.size(); i < operands.size(); ++i) {
       const Matrix vector(Nth(operands, i));

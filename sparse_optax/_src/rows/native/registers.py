@@ -45,6 +45,7 @@ def assembled(ends: Sequence[Value]) -> tuple[np.ndarray, list[Value], int]:
     """The code that does `ends`, its scalars, and how many registers are short."""
     needed = _in_order([end.args[0] for end in ends])
     scalars = [x for x in needed if x.level == Level.TABLE]
+    scalars = scalars or [Value("constant", Level.TABLE, (), 0)]
     steps = [x for x in needed if x.level != Level.TABLE] + list(ends)
     runs: dict[Value, int] = {}
     operands: dict[Value, list] = {}

@@ -21,6 +21,8 @@ from sparse_optax._src.rows.programs.program import (
 )
 
 _KEEP_VALUES = ("copy", "copy_p", "pvary")
+# Expressions are walked by recursion.
+_MAX_DEPTH = 100
 
 
 @dataclasses.dataclass(eq=False)
@@ -65,6 +67,7 @@ class Split:
             raise NotLocalError("effects")
         self._length, self._inlines = length, inlines
         self._steps: list[tuple[Eqn | Node, list, list[Shared]]] = []
+        self._depths: dict[Node, int] = {}
         self._widths = {
             node.table: math.prod(aval.shape[1:])
             for node, aval in zip(inputs, jaxpr.in_avals, strict=True)
@@ -147,7 +150,12 @@ class Split:
             op, result.dtype, level, tuple(args), param, next(iter(tables), None)
         )
         self._check_size(node, result)
+        self._deepen(node, args)
         return node
+
+    def _deepen(self, node: Node, args: Sequence[Node]) -> None:
+        self._depths[node] = 1 + max(self._depths.get(x, 0) for x in args)
+        _require(self._depths[node] <= _MAX_DEPTH, "too long")
 
     def _sum(
         self, node: Node, source: Aval, result: Aval, axes: tuple
@@ -160,9 +168,11 @@ class Split:
         _require(jnp.issubdtype(node.dtype, jnp.floating), "a count")
         like = functools.partial(Node, dtype=node.dtype, table=node.table)
         if size != 1:
+            summed = node
             if node.level < Level.ELEMENT:
                 node = like("spread", level=Level.ELEMENT, args=(node,))
             node = like("sum", level=Level.ROW, args=(node,))
+            self._deepen(node, [summed])
         if 0 not in axes:
             _require(self._row_size(result) == 1, "a sum over part of a row")
             return node
