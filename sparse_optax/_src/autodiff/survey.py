@@ -178,23 +178,38 @@ def reads_of(node: Node) -> Iterator[Read]:
     elif (
         node.made.name in accesses.READS and (access := Access.of(eqn)) and access.axes
     ):
-        yield Read(operands[0], access.axes[-1], access.count, _telling(access))
+        yield Read(
+            operands[0], access.axes[-1], access.count, _telling(access, operands[-1])
+        )
 
 
-def _telling(access: Access) -> tuple[_Met, ...]:
+def _has_fixed_column(indices: Node) -> bool:
+    """Whether these are the indices of `t[ids, j]`, with one `j` for all ids."""
+    if not indices.made or indices.made.name != "concatenate":
+        return False
+    column = indices.sources[-1]
+    while math.prod(column.shape) != 1 and column.made and len(column.sources) == 1:
+        (column,) = column.sources
+    return math.prod(column.shape) == 1 != math.prod(indices.shape[:-1])
+
+
+def _telling(access: Access, indices: Node) -> tuple[_Met, ...]:
     """Dense models also take fixed rows, columns and single elements of activations."""
     shape, main, is_single = access.aval.shape, access.axes[-1], not access.batch_shape
     is_column = main == len(shape) - 1 and (len(shape) > 1 or is_single)
-    is_element = math.prod(access.window) == 1
-    if access.eqn.primitive.name == "slice" or (is_element and len(access.axes) > 1):
+    is_for_each = len(access.axes) > 1 or (
+        len(shape) > 1
+        and access.batch_shape == shape[1:]
+        and not _has_fixed_column(indices)
+    )
+    is_pick = is_for_each and math.prod(access.window) == 1
+    if access.eqn.primitive.name == "slice" or is_pick:
         return _Met.PRODUCT, _Met.MIXING
     if is_column:  # a few of very many are sampled scores, not features
         is_few = isinstance(access.count, int) and 4 * access.count <= shape[main]
         is_sampled = is_few and not is_single and shape[main] >= _FEWEST_AS_COLUMNS
         return (_Met.MIXING,) if is_sampled else (_Met.PRODUCT, _Met.MIXING)
-    # Such as attention, or the logit of each label where the examples are columns.
-    is_for_each = is_element and len(shape) > 1 and access.batch_shape == shape[1:]
-    return (_Met.PRODUCT | _Met.MIXING,) if is_single or is_for_each else ()
+    return (_Met.PRODUCT | _Met.MIXING,) if is_single else ()  # such as attention
 
 
 def _steps_back(
