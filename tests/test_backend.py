@@ -8,6 +8,7 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
@@ -127,16 +128,24 @@ def _floats(*shape):
 
 
 def _call_step(
-    table=(4, 3), slot=(4, 3), values=(2, 3), hyper=4, aliased=True, **attrs
+    table=(4, 3),
+    slot=(4, 3),
+    values=(2, 3),
+    bags=(),
+    weights=(),
+    hyper=4,
+    aliased=True,
+    **attrs,
 ):
     call = jax.ffi.ffi_call(
         "sparse_optax_step",
         [_floats(*table), _floats(*slot)],
-        input_output_aliases={4: 0, 5: 1} if aliased else {},
+        input_output_aliases={6: 0, 7: 1} if aliased else {},
     )
     flags = dict(unique=False, has_table=True, write_table=True)
     return call(
-        *(jnp.array([3, 2**31 - 1]), jnp.ones(values), jnp.ones(hyper)),
+        *(jnp.array([3, 2**31 - 1]), jnp.ones(values)),
+        *(jnp.full(bags, -1), jnp.ones(weights), jnp.ones(hyper)),
         *(jnp.zeros(2, jnp.uint32), jnp.ones(table), jnp.ones(slot)),
         **flags | dict(kernel="adagrad", emit=False) | attrs,
     )
@@ -155,6 +164,10 @@ def _call_step(
             dict(values=(2, 4)),
             dict(table=()),
             dict(hyper=3),
+            dict(hyper=6),
+            dict(bags=(3,)),
+            dict(weights=(1,)),
+            dict(bags=(2,), values=(0, 3)),
             dict(aliased=False),
             dict(kernel="adam"),
             dict(kernel="unknown"),
@@ -163,10 +176,15 @@ def _call_step(
         )
     ]
     + [
-        lambda name=name: jax.ffi.ffi_call(f"sparse_optax_{name}", _floats(1, 3))(
-            jnp.ones((4, 3)), jnp.zeros((2, 1), jnp.int32)
+        lambda name=name, rest=rest: jax.ffi.ffi_call(
+            f"sparse_optax_{name}", _floats(1, 3)
+        )(jnp.ones((4, 3)), jnp.zeros((2, 1), jnp.int32), *rest)
+        for name, rest in (
+            ("gather", ()),
+            ("pool", (np.int32(0), np.float32(0))),
+            ("pool", (np.int32([0, 1]), np.float32(0))),
+            ("pool", (np.int32([0]), np.float32([1]))),
         )
-        for name in ("gather", "pool")
     ],
 )
 def test_kernels_refuse_operands_that_do_not_fit(call):

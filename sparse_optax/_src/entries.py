@@ -13,7 +13,7 @@ import numpy as np
 from sparse_optax._src import checks, dtypes, jax_internals
 from sparse_optax._src import ids as ids_lib
 from sparse_optax._src.rows import ops, shards
-from sparse_optax._src.rows.arrays import listed_only
+from sparse_optax._src.rows.arrays import Pooled, listed_only
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,15 +25,14 @@ class Known:
 
     Attributes:
         unique: No id repeats, and padding holds zeros.
-        pooled: A shorter array whose rows, each repeated equally often, are the
-            values.
+        pooled: The values in a shorter form.
         table: The parameters that an optimizer computed this update for.
         applied: The sum of `table` and this update, which the optimizer's kernel
             writes on the way.
     """
 
     unique: bool = False
-    pooled: jax.Array | None = None
+    pooled: Pooled | None = None
     table: Any = None
     applied: jax.Array | None = None
 
@@ -77,7 +76,7 @@ class Entries:
         return len(self.row_dims)
 
     @property
-    def shortest_values(self) -> jax.Array:
+    def shortest_values(self) -> jax.Array | Pooled:
         """The values for `rows.ops`, which also takes them pooled."""
         return self.values if self.known.pooled is None else self.known.pooled
 

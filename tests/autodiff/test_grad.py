@@ -15,7 +15,6 @@ from gradient_checks import (
     normal,
     temporary_bytes,
 )
-from sparse_optax._src import sparse_grad
 
 TABLE = normal(11, 3)
 IDS = np.array([[1, 4, 1], [-1, 0, 7]], np.int32)
@@ -301,21 +300,6 @@ def test_repeats_are_summed_in_float32(stored, computed):
     grad = jax.jit(so.grad(loss))(TABLE.astype(stored))
     assert grad.dtype == stored
     np.testing.assert_array_equal(np.float32(grad.to_dense()[2]), 1000)
-
-
-@pytest.mark.parametrize(
-    "read",
-    [
-        lambda t: t[IDS].sum(1),
-        lambda t: t[IDS].mean(1),
-        lambda t: jnp.take(t.astype(jnp.bfloat16), IDS, 0).mean(1).astype(jnp.float32),
-        lambda t: so.embedding_bag(t, IDS, combiner="sqrtn"),
-    ],
-)
-def test_gradient_of_a_bag_stays_pooled(read):
-    grad = so.grad(lambda t: score(read(t)))(TABLE)
-    pooled = sparse_grad.entries(grad).known.pooled
-    np.testing.assert_array_equal(np.repeat(pooled, 3, axis=0), grad.values)
 
 
 @pytest.mark.parametrize("stored", [jnp.float32, jnp.bfloat16])

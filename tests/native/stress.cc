@@ -12,6 +12,7 @@
 
 #include "huge_pages.h"
 #include "operations.h"
+#include "prefetch.h"
 
 namespace sparse_optax {
 namespace {
@@ -79,11 +80,14 @@ Type AnyType() { return OneOf({Type::kFloat32, Type::kBfloat16, Type::kFloat16})
 
 struct Batch {
   int64_t num_rows = OneOf({0, 1, 7, 300, 5000});
-  int64_t width = OneOf({0, 1, 3, 8, 13, 16, 29, 64});
+  int64_t width = OneOf({0, 1, 3, 8, 13, 16, 16, 29, 64});
   int64_t bag_size = OneOf({1, 1, 3});
   int64_t num_bags = OneOf({0, 1, 65, 700, 2500});
   bool unique = Below(4) == 0;
   std::vector<int32_t> list = std::vector<int32_t>(num_bags * bag_size);
+  // Either may be empty. The bags may lie outside the values.
+  std::vector<uint32_t> bags = std::vector<uint32_t>(Below(3) ? 0 : list.size());
+  std::vector<float> weights = std::vector<float>(Below(3) ? 0 : list.size());
 
   Batch() {
     const int64_t stride = OneOf({0, 1, 1, 64});
@@ -91,9 +95,22 @@ struct Batch {
       const int64_t id = unique ? list.size() - i - 1 : Below(num_rows + 2) * stride;
       list[i] = Below(9) ? id : OneOf({-1, INT32_MIN, INT32_MAX, int32_t(num_rows)});
     }
+    for (uint32_t& bag : bags) bag = Below(num_bags + 2) - 1;
+    for (float& weight : weights) weight = OneOf({0.5f, 1.0f, 2.0f});
   }
 
   Ids ids() const { return {list.data(), static_cast<int64_t>(list.size()), num_rows}; }
+
+  Step StepOn(Matrix& values) const {
+    Step step;
+    step.width = width;
+    step.values = values.AsArray();
+    step.inverse_length = InverseOf(bag_size);
+    step.bags = bags.data();
+    step.last_value_row = num_bags - 1;
+    step.weights = weights.data();
+    return step;
+  }
 };
 
 struct Outcome {
@@ -114,7 +131,7 @@ void ExpectSame(const Outcome& a, const Outcome& b, const char* what) {
 void ExpectOnlyListedRows(const Batch& batch, const Outcome& before, const Outcome& after) {
   std::vector<bool> is_seen(batch.num_rows);
   for (size_t i = 0; i < batch.list.size(); ++i) {
-    const bool is_first = batch.ids().IsListed(i) && !is_seen[batch.list[i]];
+    const bool is_first = IsListed(batch.ids(), i) && !is_seen[batch.list[i]];
     if (is_first) is_seen[batch.list[i]] = true;
     Expect(after.updated_ids.empty() || after.updated_ids[i] == (is_first ? batch.list[i] : -1),
            "an update at the first position of each id");
@@ -131,7 +148,7 @@ void StressStep(const Batch& batch) {
   const int kernel_index = Below(sets[0]->count);
   const Kernel& kernel = sets[0]->all[kernel_index];
   const Type type = AnyType();
-  Matrix values(batch.num_bags, batch.width, AnyType());
+  Matrix values(batch.num_bags, batch.width, Below(2) ? type : AnyType());
   Outcome start;
   for (int i = 0; i <= kernel.num_slots; ++i) {
     const bool is_per_row = kernel.last_slot_is_per_row && i == kernel.num_slots;
@@ -143,10 +160,9 @@ void StressStep(const Batch& batch) {
     start.updates.assign(batch.list.size() * batch.width, NAN);
   }
 
-  Step step;
-  step.width = step.update_width = batch.width;
-  step.values = values.AsArray();
-  step.ids_per_value = batch.bag_size;
+  Step step = batch.StepOn(values);
+  step.update_width = batch.width;
+  step.scale = OneOf({0.5f, 1.0f});
   step.write_table = Below(4);
   step.stochastic = Below(4);
   const uint32_t table_key = step.stochastic ? 7 : OneOf({kPlain, kNearest});
@@ -210,11 +226,8 @@ void StressProgram(const Batch& batch) {
   const std::vector<float> scalars = {0.5f, 3}, vector(1 + Below(5), 0.25f);
   const Span<float> shared = {vector.data(), uint32_t(vector.size())};
   Matrix values(batch.num_bags, batch.width, AnyType());
-  Step step;
-  step.width = batch.width;
+  Step step = batch.StepOn(values);
   step.update_width = emits_elements ? batch.width : 1;
-  step.values = values.AsArray();
-  step.ids_per_value = batch.bag_size;
   Outcome start;
   start.arrays = {Matrix(batch.num_rows, batch.width, AnyType()),
                   Matrix(batch.num_rows, 1, AnyType())};
@@ -250,13 +263,22 @@ void StressMoves(const Batch& batch) {
     GatherRows(threads.Some(3), table.bytes.data(), table.row_bytes, ids, rows.bytes.data());
   }
   for (int64_t i = 0; i < ids.count; ++i) {
-    Expect(!ids.IsListed(i) || rows.HasRowOf(table, i, ids.data[i]), "each row in its place");
+    Expect(!IsListed(ids, i) || rows.HasRowOf(table, i, ids.data[i]), "each row in its place");
   }
 
+  std::vector<int32_t> offsets(Below(2) ? batch.num_bags : 0);
+  for (int32_t& offset : offsets) offset = Below(ids.count + 9) - 4;
+  if (batch.num_bags > 65) std::sort(offsets.begin(), offsets.end());
   const auto pool = [&](const KernelSet& kernels, int64_t num_threads) {
     std::vector<float> sums(batch.num_bags * batch.width, NAN);
     PoolRows(threads.Some(num_threads), kernels,
-             {table.AsArray(), batch.num_rows, batch.width, ids.data, batch.bag_size, sums.data()},
+             {table.AsArray(),
+              batch.width,
+              ids,
+              batch.bag_size,
+              sums.data(),
+              {offsets.data(), uint32_t(offsets.size())},
+              batch.weights.data()},
              batch.num_bags);
     return sums;
   };

@@ -54,6 +54,43 @@ def test_what_is_local_to_a_row_is_one_call_and_a_norm_one_more(tx):
     assert native_calls(so.chain(CLIP, tx)) == ["program"] * (2 + is_exact)
 
 
+SCALINGS = {
+    "clipped": CLIP,
+    "within the norm": optax.clip_by_global_norm(1e3),
+    "several": so.chain(
+        optax.scale(-3.0), optax.scale_by_schedule(lambda _: 0.5), CLIP
+    ),
+}
+
+
+@needs_native
+@pytest.mark.parametrize("first", SCALINGS.values(), ids=SCALINGS)
+@pytest.mark.parametrize("name", ["adam", "rowwise_adagrad"])
+def test_a_fused_kernel_also_scales_its_gradient(first, name):
+    tx = so.chain(first, getattr(so, name)(0.1, eps=1.0))
+    assert native_calls(tx)[-1] == "step" and native_calls(tx).count("program") <= 2
+    step = functools.partial(so.apply_gradients, tx, GRAD, tx.init(TABLE))
+    assert_close(jax.jit(step)(TABLE), step(jnp.asarray(TABLE)))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda g, p: g * p,
+        lambda g, p: g * g,
+        lambda g, p: 2 / g,
+        lambda g, p: 2 * g + 1,
+        lambda g, p: jnp.where(g > 0, g, 3 * g),
+        lambda g, p: jnp.where(jnp.sum(g * g) > 1, 0.5, g),
+        lambda g, p: g / (1 + jnp.abs(g).sum(1, keepdims=True)),
+    ],
+)
+def test_other_stages_are_not_taken_for_a_scale(f):
+    tx = so.chain(stateless(f), so.sgd(0.1))
+    step = functools.partial(so.apply_gradients, tx, GRAD, tx.init(TABLE))
+    assert_close(jax.jit(step)(TABLE), step(jnp.asarray(TABLE)))
+
+
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.3, -2.5, 7.0, 1e-3, 7e4, np.inf, -np.inf, np.nan]
 as_integers = lambda x, dtype: (x > 0).astype(dtype) * 3 - (x < 1).astype(dtype)
 UNARY = "abs cbrt ceil exp exp2 expm1 floor is_finite log log1p logistic neg rsqrt"
@@ -207,13 +244,14 @@ def call_program(load=(LOAD, 1, 1, 0, 0), store=(STORE, 1, 1, 1, 0), aliased=Tru
     call = jax.ffi.ffi_call(
         "sparse_optax_program",
         jax.ShapeDtypeStruct(TABLE.shape, TABLE.dtype),
-        input_output_aliases={4: 0} if aliased else {},
+        input_output_aliases={6: 0} if aliased else {},
     )
     code, words = np.int32([*load, 0, 0, *store, 0, 0]), jnp.zeros(2, jnp.uint32)
     sizes = dict(num_short=np.int64(1), row_axes=np.int64(1))
     return call(
         GRAD.indices,
         GRAD.values,
+        *(np.int32(0), np.float32(0)),
         words[:1],
         words,
         TABLE,

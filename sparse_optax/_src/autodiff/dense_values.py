@@ -131,24 +131,48 @@ class Narrowed(Computed):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Repeated(Symbolic):
-    """An array that does not change along `axes`, like the gradient of a sum."""
+class Annotated(Symbolic):
+    """An array of a batch's size, with a way to do without building it."""
 
     array: jax.Array
-    axes: frozenset[int]
-    is_zero: bool = False
 
     def dense(self) -> jax.Array:
         return self.array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Bags(Symbolic):
-    """Looked-up rows whose sum over `axis` can be read straight from the table."""
+class Repeated(Annotated):
+    """An array that does not change along `axes`, like the gradient of a sum."""
 
-    array: jax.Array
+    axes: frozenset[int]
+    is_zero: bool = False
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Taken(Annotated):
+    """`rows[bags]`, like the gradient of a sum by segments."""
+
+    rows: jax.Array
+    bags: jax.Array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Weighted(Annotated):
+    """A product, whose `weights` have length 1 wherever they can."""
+
+    shared: Repeated | Taken
+    weights: jax.Array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Bags(Annotated):
+    """Looked-up rows whose sum over `axis` can be read straight from the table.
+
+    Attributes:
+        pool: Gives that sum, from `weights`.
+        weights: What each row has been multiplied by.
+    """
+
     axis: int
-    pool: Callable[[], jax.Array]
-
-    def dense(self) -> jax.Array:
-        return self.array
+    pool: Callable[[jax.Array | None], jax.Array]
+    weights: jax.Array | None = None

@@ -13,6 +13,7 @@ from sparse_optax._src.autodiff.dense_values import Narrowed
 from sparse_optax._src.autodiff.selection import without
 from sparse_optax._src.autodiff.values import Sparse
 from sparse_optax._src.jax_internals import Aval
+from sparse_optax._src.rows.arrays import Pooled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,12 +23,12 @@ class Form:
     Attributes:
         dtype: That of its values.
         count: The number of its entries, or None if it is dense.
-        pooled_count: The number of its pooled rows, if it has them.
+        pooled: If it has that form, the length of each of its arrays.
     """
 
     dtype: np.dtype
     count: Any = None
-    pooled_count: Any = None
+    pooled: Pooled | None = None
     unique: bool = False
     stamped: bool = False
     axes: tuple[int, ...] = (0,)
@@ -45,11 +46,10 @@ class Parts(NamedTuple):
 def form_of(value: Any, aval: Aval) -> Form:
     if not isinstance(value, Sparse):
         return Form(value.wide.dtype if isinstance(value, Narrowed) else aval.dtype)
-    pooled = value.known.pooled
     return Form(
         value.values.dtype,
         value.ids.size,
-        None if pooled is None else pooled.shape[0],
+        jax.tree.map(lambda x: x.shape[0], value.known.pooled),
         value.known.unique,
         value.stamp is not None,
         value.axes,
@@ -87,10 +87,18 @@ def part_types(aval: Aval, form: Form) -> Parts:
             (count, *without(aval.shape, form.axes)), form.dtype, None, *columns
         )
 
+    def for_each_id(count: Any, dtype: Any) -> Aval | None:
+        return None if count is None else part((count,), dtype, None)
+
+    pooled = form.pooled and Pooled(
+        rows(form.pooled.values),
+        for_each_id(form.pooled.bags, np.int32),
+        for_each_id(form.pooled.weights, form.dtype),
+    )
     return Parts(
         rows(form.count),
-        part((form.count,), np.int32, None),
-        None if form.pooled_count is None else rows(form.pooled_count),
+        for_each_id(form.count, np.int32),
+        pooled,
         part((), np.uint32) if form.stamped else None,
     )
 
@@ -107,7 +115,7 @@ def take_apart(value: Any, aval: Aval, form: Form) -> Parts:
     parts = Parts(
         rows.values.astype(form.dtype),
         rows.ids,
-        None if form.pooled_count is None else rows.known.pooled,
+        form.pooled and rows.known.pooled,
         (jnp.uint32(0) if rows.stamp is None else rows.stamp) if form.stamped else None,
     )
     return jax.tree.map(placement.like, parts, part_types(aval, form))

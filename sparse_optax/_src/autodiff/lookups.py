@@ -9,11 +9,12 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 
 from sparse_optax._src import checks, dtypes, jax_internals
 from sparse_optax._src import ids as ids_lib
 from sparse_optax._src.autodiff import placement
-from sparse_optax._src.rows import ops, shards
+from sparse_optax._src.rows import ops, repeats, shards
 from sparse_optax._src.rows.arrays import listed_only, per_entry
 
 
@@ -90,30 +91,31 @@ def embedding_bag(
     if offsets is not None:
         ids = shards.replicate_leading(ids, 1)
         offsets = _checked_offsets(offsets, ids)
-    sum_bags = functools.partial(_reduce_bags, jnp.sum, ids, offsets)
     if combiner == "max":
         return _largest(table, ids, offsets, weights)
 
     dtype = jnp.finfo(dtypes.wide_dtype(table.dtype)).dtype
-    if weights is None:
-        factors = (ids >= 0).astype(dtype)
-    else:
-        factors = jnp.where(ids >= 0, _checked_weights(weights, ids), 0).astype(dtype)
-
-    if weights is None and offsets is None:
-        total = _pool(table, ids)
-    else:
-        rows = dtypes.widen(_gather(table, ids))
-        total = sum_bags(rows if weights is None else rows * per_entry(factors, rows))
-
+    if weights is not None:
+        weights = jnp.where(ids >= 0, _checked_weights(weights, ids), 0).astype(dtype)
+    total = _pool(table, ids, weights, offsets)
     if combiner != "sum":
-        size = sum_bags(factors if combiner == "mean" else factors**2)
+        factors = (ids >= 0).astype(dtype) if weights is None else weights
+        size = _totals(factors if combiner == "mean" else factors**2, offsets)
         is_empty = per_entry(size == 0, total)
         size = jnp.where(is_empty, 1, per_entry(size, total))
         total = jnp.where(
             is_empty, 0, total / (size if combiner == "mean" else size**0.5)
         )
     return total.astype(table.dtype)
+
+
+def _totals(factors: jax.Array, offsets: Any) -> jax.Array:
+    """The sum in each bag, in an order that is fixed on every device."""
+    if offsets is None:
+        return factors.sum(-1)
+    factors = shards.replicate_leading(factors, 1)
+    only_row = jnp.zeros_like(factors, jnp.int32)
+    return _pool(jnp.ones(1, factors.dtype), only_row, factors, offsets)
 
 
 def _largest(table: jax.Array, ids: jax.Array, offsets: Any, weights: Any) -> jax.Array:
@@ -124,7 +126,7 @@ def _largest(table: jax.Array, ids: jax.Array, offsets: Any, weights: Any) -> ja
         )
     rows = listed_only(ids, _gather(table, ids), -jnp.inf)
     largest = _reduce_bags(_max, ids, offsets, rows)
-    counts = _reduce_bags(jnp.sum, ids, offsets, (ids >= 0).astype(jnp.int32))
+    counts = _totals((ids >= 0).astype(jnp.float32), offsets)
     return jnp.where(per_entry(counts > 0, largest), largest, 0)
 
 
@@ -182,7 +184,9 @@ def _checked_offsets(offsets: Any, ids: jax.Array) -> jax.Array:
                 f"ids, but are {starts}. Give the position at which each bag starts: "
                 "`cumsum(lengths) - lengths`."
             )
-    return shards.replicate_leading(jnp.asarray(offsets).astype(jnp.int32), 1)
+    offsets = shards.replicate_leading(jnp.asarray(offsets).astype(jnp.int32), 1)
+    # Under `jit` they cannot be checked, and the sums must still fit their gradient.
+    return jax.lax.cummax(jnp.maximum(offsets, 0))
 
 
 def _reduce_bags(
@@ -198,9 +202,8 @@ def _reduce_bags(
             return jnp.broadcast_to(
                 reduce(entries, 0), offsets.shape + entries.shape[1:]
             )
-        starts = jnp.zeros(count, jnp.int32).at[offsets].add(1, mode="drop")
         segments = jax.ops.segment_max if reduce is _max else jax.ops.segment_sum
-        return segments(entries, jnp.cumsum(starts) - 1, offsets.size)
+        return segments(entries, repeats.bags_of(offsets, count), offsets.size)
 
     spec = placement.partitions(jax.typeof(entries))
     return _with_result_spec(by_segment, spec, offsets, entries)
@@ -228,12 +231,18 @@ def _rows_spec(table: jax.Array, ids_spec: tuple) -> tuple:
     return (*ids_spec, *columns)
 
 
-def _read(read: Any, table: jax.Array, ids: jax.Array, bag_axes: int) -> jax.Array:
-    """Applies `ops.gather` or `ops.pool` to ids with any leading axes."""
-    outer, bag = ids.shape[: ids.ndim - bag_axes], ids.shape[ids.ndim - bag_axes :]
-    spec = _rows_spec(table, placement.partitions(jax.typeof(ids))[: len(outer)])
-    flat = shards.replicate_leading(ids, ids.ndim).reshape(math.prod(outer), *bag)
-    rows = read(table, flat).reshape(outer + table.shape[1:])
+def _flat(x: jax.Array, kept: int) -> jax.Array:
+    """`x` on every device, with one axis for all but its last `kept` ones."""
+    outer, inner = x.shape[: x.ndim - kept], x.shape[x.ndim - kept :]
+    return shards.replicate_leading(x, x.ndim).reshape(math.prod(outer), *inner)
+
+
+def _laid_out(
+    rows: jax.Array, table: jax.Array, like: jax.Array, ndim: int
+) -> jax.Array:
+    """`rows`, with the first `ndim` axes of `like` and their sharding."""
+    spec = _rows_spec(table, placement.partitions(jax.typeof(like))[:ndim])
+    rows = rows.reshape(like.shape[:ndim] + table.shape[1:])
     return placement.sharded(rows, jax.typeof(rows), *spec)
 
 
@@ -256,7 +265,7 @@ def _index(table: jax.Array, ids: jax.Array) -> jax.Array:
 
 @jax.custom_jvp
 def _gather(table: jax.Array, ids: jax.Array) -> jax.Array:
-    return _read(ops.gather, table, ids, bag_axes=0)
+    return _laid_out(ops.gather(table, _flat(ids, 0)), table, ids, ids.ndim)
 
 
 @_gather.defjvp
@@ -265,12 +274,29 @@ def _gather_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
 
 
 @jax.custom_jvp
-def _pool(table: jax.Array, ids: jax.Array) -> jax.Array:
-    return _read(ops.pool, table, ids, bag_axes=1)
+def _pool(table: jax.Array, ids: jax.Array, weights: Any, offsets: Any) -> jax.Array:
+    kept = int(offsets is None)
+    weights = None if weights is None else _flat(weights, kept)
+    sums = ops.pool(table, _flat(ids, kept), weights, offsets)
+    if offsets is None:
+        return _laid_out(sums, table, ids, ids.ndim - 1)
+    return _laid_out(sums, table, offsets, 1)
 
 
-@_pool.defjvp
 def _pool_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    pooled, ids = _pool(*primals), primals[1]
-    tangent = dtypes.widen(_index(tangents[0], ids)).sum(ids.ndim - 1)
+    table, ids, weights, offsets = primals
+    is_given = lambda x: not (x is None or isinstance(x, SymbolicZero))
+    weighted = lambda rows, by: rows if by is None else rows * per_entry(by, rows)
+    terms = []
+    if is_given(tangents[0]):
+        terms.append(weighted(dtypes.widen(_index(tangents[0], ids)), weights))
+    if is_given(tangents[2]):
+        terms.append(weighted(dtypes.widen(_gather(table, ids)), tangents[2]))
+    pooled = _pool(*primals)
+    if not terms:
+        return pooled, jnp.zeros_like(pooled)
+    tangent = _reduce_bags(jnp.sum, ids, offsets, functools.reduce(jnp.add, terms))
     return pooled, placement.like(tangent, jax.typeof(pooled))
+
+
+_pool.defjvp(_pool_jvp, symbolic_zeros=True)

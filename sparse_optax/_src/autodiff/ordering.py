@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from sparse_optax._src import ids as ids_lib
 from sparse_optax._src import jax_internals, jaxprs
 from sparse_optax._src.autodiff import placement, values
-from sparse_optax._src.autodiff.dense_values import Bags, Computed
+from sparse_optax._src.autodiff.dense_values import Annotated, Computed
 from sparse_optax._src.autodiff.values import Sparse
 from sparse_optax._src.jax_internals import Aval, Eqn, Jaxpr
 from sparse_optax._src.rows import dispatch, shards
@@ -31,7 +31,7 @@ class Awaited:
         self._totals: dict[frozenset[str], jax.Array] = {}
 
     def add(self, result: Any, *, if_scalar: bool) -> None:
-        result = result.array if isinstance(result, Bags | Computed) else result
+        result = result.array if isinstance(result, Annotated | Computed) else result
         if not (isinstance(result, jax.Array) and jax_internals.is_traced(result)):
             return
         aval = jax.typeof(result)

@@ -59,6 +59,10 @@ class Rule:
     kernel: ClassVar[str | None] = None
     __call__: ClassVar[Callable[..., tuple[jax.Array, ...]]]
 
+    def factor(self) -> jax.Array | None:
+        """If all that this rule does is to multiply by a scalar, that scalar."""
+        return None
+
     def with_arrays(self, dtype: Any) -> Self:
         """This rule with its numbers as arrays of `dtype`, but for clocks."""
         is_clock = lambda x: getattr(x, "dtype", None) == jnp.uint32
@@ -108,3 +112,15 @@ class InSequence(Rule):
             update, *own_slots = own(given, *itertools.islice(old, count))
             new += own_slots
         return update, *new
+
+
+@rule
+class Scaled(Rule):
+    """A rule on a multiple of the gradient. A fused kernel can do that on the way."""
+
+    inner: Rule
+    scale: Any
+
+    def __call__(self, rows: Rows, *slots: jax.Array) -> tuple:
+        gradient = self.scale * rows.gradient
+        return self.inner(dataclasses.replace(rows, gradient=gradient), *slots)

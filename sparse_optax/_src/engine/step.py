@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from sparse_optax._src import dtypes, jax_internals, sparse_grad
 from sparse_optax._src.engine.leaves import Leaf
-from sparse_optax._src.engine.rule import InSequence, Rows, Rule
+from sparse_optax._src.engine.rule import InSequence, Rows, Rule, Scaled
 from sparse_optax._src.entries import Known
 from sparse_optax._src.rows import dispatch, ops, rounding, shards
 from sparse_optax._src.rows.arrays import Arrays, listed_only, per_entry, replacing
@@ -66,15 +67,12 @@ class _Step:
         )
 
     def _unfused(self, site: dispatch.Site, given: Arrays) -> Arrays:
-        kernels, ids, values = site.kernels, given.ids, given.values
-        if not self.unique:
-            ids, values = kernels.coalesce(ids, values)
+        kernels = site.kernels
+        ids, values = kernels.distinct(given, unique=self.unique)
         gather = lambda array: kernels.gather(array, ids, site.shard.row_ndim)
         old = Arrays(*jax.tree.map(gather, (given.table, given.slots)))
         rows = given._replace(table=old.table, slots=old.slots, ids=ids)
-        new = self.on_rows(
-            site.shard, rows._replace(values=kernels.expand(ids, values))
-        )
+        new = self.on_rows(site.shard, rows.with_values(values))
 
         table = None
         if site.wanted.table:
@@ -162,13 +160,18 @@ def _prepared(parts: Sequence[Part], leaf: Leaf) -> tuple[_Step, Arrays]:
     slots = tuple(jnp.asarray(x) for part in parts for x in part.slots)
     arrays = (leaf.grad, leaf.param, *slots)
     dtype = dtypes.wide_dtype(*(x.dtype for x in arrays if x is not None))
+    keys, factors = parts[0].keys, list[jax.Array]()
+    while len(parts) > 1 and (factor := parts[0].rule.factor()) is not None:
+        parts, factors = parts[1:], [*factors, factor.astype(dtype)]
     rules = tuple(part.rule.with_arrays(dtype) for part in parts)
     reads = tuple(part.reads_table for part in parts)
     counts = tuple(len(part.slots) for part in parts)
     rule = rules[0] if len(parts) == 1 else InSequence(rules, counts, reads)
-    fields, tree = jax.tree.flatten(rule)
+    fields, tree = jax.tree.flatten(
+        Scaled(rule, math.prod(factors)) if factors else rule
+    )
     table = jnp.asarray(leaf.param) if any(reads) else None
-    given = Arrays(table, slots, keys=parts[0].keys, scalars=tuple(fields))
+    given = Arrays(table, slots, keys=keys, scalars=tuple(fields))
     return _Step(tree, rule.kernel, dtype, any(reads)), given
 
 
@@ -198,8 +201,7 @@ def step_sparse(parts: Sequence[Part], leaf: Leaf, is_last: bool) -> tuple[Any, 
         given._replace(
             table=leaf.param if offers_table else given.table,
             ids=shards.vary(grad.ids, varying),
-            values=grad.shortest_values,
-        ),
+        ).with_values(grad.shortest_values),
         Arrays(offers_table or None, (True,) * len(given.slots), ids=True, values=True),
         grad.row_axes,
     )

@@ -33,6 +33,14 @@ class _Traced(Rule):
         program, shared = Program.of(outputs)
         return cls(tuple(x.value for x in shared), program, is_total)
 
+    def factor(self) -> jax.Array | None:
+        if not self.program.is_scaling or self.is_total:
+            return None
+        one = jnp.ones((), self.program.instructions[self.program.outputs[0]].dtype)
+        return self.program.evaluate(
+            [one], jax.tree.map(jnp.asarray, self.shared), jnp.sum
+        )[0]
+
     def with_arrays(self, dtype: Any) -> Self:
         return jax.tree.map(jnp.asarray, self)
 

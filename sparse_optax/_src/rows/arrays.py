@@ -6,6 +6,21 @@ import jax
 import jax.numpy as jnp
 
 
+class Pooled(NamedTuple):
+    """A row for each id, in the short form that the gradient of a sum of rows has.
+
+    Attributes:
+        values: The rows that the ids share.
+        bags: For each id, which of them it has. Without, each serves equally many
+            consecutive ids.
+        weights: For each id, what its row is multiplied by, in the same dtype.
+    """
+
+    values: Any
+    bags: Any = None
+    weights: Any = None
+
+
 class Arrays(NamedTuple):
     """The operands or the results of a row operation, of which most are absent.
 
@@ -13,10 +28,12 @@ class Arrays(NamedTuple):
         table: The parameters, or any array with a row for each id there is.
         slots: The table's state, with a row or one number for each of its rows.
         ids: int32 in `[-1, rows)`, where -1 is padding.
-        values: A row for each id. In operands, one row may serve several
-            consecutive ids, all rows equally many.
+        values: A row for each id. In operands, they may be `Pooled`.
         keys: For `rounding`, the table's key and then one for each slot.
         scalars: Hyperparameters.
+        bags: See `Pooled`.
+        weights: Likewise. In a sum of table rows, what each is multiplied by.
+        offsets: In such a sum, where in the vector of ids each bag starts.
     """
 
     table: Any = None
@@ -25,11 +42,18 @@ class Arrays(NamedTuple):
     values: Any = None
     keys: Any = None
     scalars: Any = ()
+    bags: Any = None
+    weights: Any = None
+    offsets: Any = None
 
     @property
     def stored(self) -> list[jax.Array]:
         """The table, if there is one, and the slots."""
         return jax.tree.leaves((self.table, self.slots))
+
+    def with_values(self, values: "jax.Array | Pooled") -> "Arrays":
+        pooled = values if isinstance(values, Pooled) else Pooled(values)
+        return self._replace(**pooled._asdict())
 
     def key(self, index: int) -> jax.Array | None:
         return None if self.keys is None else self.keys[index]

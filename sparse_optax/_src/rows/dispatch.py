@@ -31,6 +31,9 @@ _ROLES = Arrays(
     values=Role.ENTRIES,
     keys=Role.WHOLE,
     scalars=Role.WHOLE,
+    bags=Role.WHOLE,
+    weights=Role.WHOLE,
+    offsets=Role.WHOLE,
 )
 
 

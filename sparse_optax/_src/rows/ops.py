@@ -12,33 +12,30 @@ from jax.typing import ArrayLike, DTypeLike
 
 from sparse_optax._src import dtypes, jax_internals
 from sparse_optax._src.rows import dispatch, rounding, shards
-from sparse_optax._src.rows.arrays import Arrays
+from sparse_optax._src.rows.arrays import Arrays, Pooled
 from sparse_optax._src.rows.dispatch import Site
 
 _TABLE, _VALUES = Arrays(table=True), Arrays(values=True)
 
 
 def _coalesce(site: Site, given: Arrays) -> Arrays:
-    ids, sums = site.kernels.coalesce(given.ids, given.values)
+    ids, sums = site.kernels.coalesce(given)
     return Arrays(ids=ids, values=sums)
 
 
-def coalesce(ids: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
+def coalesce(ids: jax.Array, values: jax.Array | Pooled) -> tuple[jax.Array, jax.Array]:
     """Sums repeats, in float32 or wider, into each id's first entry.
 
     All other entries become padding, with zero values.
     """
-    given = Arrays(ids=ids, values=values)
+    given = Arrays(ids=ids).with_values(values)
     result = dispatch.run(_coalesce, given, Arrays(ids=True, values=True))
     return result.ids, result.values
 
 
 def _gather(site: Site, given: Arrays) -> Arrays:
     table, ids = given.table, site.shard.own_ids(given.ids, given.table)
-    if ids.ndim == 1:
-        rows = site.kernels.gather(table, ids, site.shard.row_ndim)
-    else:
-        rows = site.kernels.pool(table, ids)
+    rows = site.kernels.gather(table, ids, site.shard.row_ndim)
     return Arrays(values=site.shard.merge_entries(rows))
 
 
@@ -47,9 +44,24 @@ def gather(table: jax.Array, ids: jax.Array, row_axes: int = 1) -> jax.Array:
     return dispatch.run(_gather, Arrays(table, ids=ids), _VALUES, row_axes).values
 
 
-def pool(table: jax.Array, bags: jax.Array) -> jax.Array:
-    """The sum of the rows in each line of the matrix `bags`, in float32 or wider."""
-    return dispatch.run(_gather, Arrays(table, ids=bags), _VALUES).values
+def _pool(site: Site, given: Arrays) -> Arrays:
+    sums = site.kernels.pool(own_part(site.shard, given))
+    return Arrays(values=site.shard.merge_entries(sums))
+
+
+def pool(
+    table: jax.Array,
+    ids: jax.Array,
+    weights: jax.Array | None = None,
+    offsets: jax.Array | None = None,
+) -> jax.Array:
+    """The sum of each bag's rows, in float32 or wider. Padding adds nothing.
+
+    Each line of `ids` is a bag, unless they are a vector with `offsets`, which must not
+    decrease or be negative. `weights` have the shape of `ids`.
+    """
+    given = Arrays(table, ids=ids, weights=weights, offsets=offsets)
+    return dispatch.run(_pool, given, _VALUES).values
 
 
 def scatter(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
@@ -67,11 +79,9 @@ class _Add:
         kernels, given = site.kernels, own_part(site.shard, given)
         if fused := kernels.fused_step("add", given, _TABLE, unique=self.unique):
             return fused
-        table, ids, values = given.table, given.ids, given.values
-        if not self.unique:
-            ids, values = kernels.coalesce(ids, values)
-        rows = kernels.gather(table, ids, site.shard.row_ndim)
-        rows = dtypes.widen(rows) + kernels.expand(ids, values)
+        table = given.table
+        ids, values = kernels.distinct(given, unique=self.unique)
+        rows = dtypes.widen(kernels.gather(table, ids, site.shard.row_ndim)) + values
         rows = rounding.round_rows(rows, table.dtype, given.key(0), ids, site.shard)
         return Arrays(table=kernels.scatter(table, ids, rows.astype(table.dtype)))
 
@@ -79,7 +89,7 @@ class _Add:
 def add(
     table: jax.Array,
     ids: jax.Array,
-    values: jax.Array,
+    values: jax.Array | Pooled,
     *,
     unique: bool = False,
     key: jax.Array | None = None,
@@ -88,8 +98,9 @@ def add(
     if ids.size == 0:
         return table
     keys = key[None] if key is not None and dtypes.is_16_bit(table.dtype) else None
-    given = Arrays(table, ids=ids, values=values, keys=keys)
-    return dispatch.run(_Add(unique), given, _TABLE, table.ndim + 1 - values.ndim).table
+    given = Arrays(table, ids=ids, keys=keys).with_values(values)
+    row_axes = table.ndim + 1 - given.values.ndim
+    return dispatch.run(_Add(unique), given, _TABLE, row_axes).table
 
 
 def own_part(shard: shards.Shard, given: Arrays) -> Arrays:

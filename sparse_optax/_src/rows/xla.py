@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from sparse_optax._src import dtypes
 from sparse_optax._src.ids import unravel
 from sparse_optax._src.rows import repeats
-from sparse_optax._src.rows.arrays import Arrays
+from sparse_optax._src.rows.arrays import Arrays, listed_only, per_entry
 
 
 def _spread_padding(ids: jax.Array) -> jax.Array:
@@ -38,25 +38,43 @@ class Kernels:
             rows, mode="drop", unique_indices=True, wrap_negative_indices=False
         )
 
-    def pool(self, table: jax.Array, bags: jax.Array) -> jax.Array:
-        """The sum of the rows in each line of `bags`, in float32 or wider."""
-        return dtypes.widen(self.gather(table, bags)).sum(axis=1)
+    def pool(self, given: Arrays) -> jax.Array:
+        """The sum of each bag's rows, in float32 or wider. See `ops.pool`."""
+        rows = dtypes.widen(self.gather(given.table, given.ids))
+        if given.weights is not None:
+            weights = listed_only(given.ids, given.weights).astype(rows.dtype)
+            rows *= per_entry(weights, rows)
+        if given.offsets is None:
+            return rows.sum(axis=1)
+        sums = jnp.zeros_like(rows, shape=given.offsets.shape + rows.shape[1:])
+        if given.ids.size == 0:
+            return sums
+        return self._sum_into(
+            sums, repeats.bags_of(given.offsets, given.ids.size), rows
+        )
 
-    def coalesce(
-        self, ids: jax.Array, values: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
+    def coalesce(self, given: Arrays) -> tuple[jax.Array, jax.Array]:
         """Sums repeats into each id's first entry; the others become zero padding."""
-        values = self.expand(ids, values)
+        ids, values = given.ids, self._expand(given)
         if ids.size == 0:
             return ids, values
         runs = repeats.find_runs(ids)
         is_first = runs.firsts == jnp.arange(ids.size, dtype=jnp.int32)
         return jnp.where(is_first, ids, -1), self._sum_runs(runs, values)
 
-    def expand(self, ids: jax.Array, values: jax.Array) -> jax.Array:
+    def distinct(self, given: Arrays, *, unique: bool) -> tuple[jax.Array, jax.Array]:
+        """`coalesce`, with less work if it is known that no id repeats."""
+        return (given.ids, self._expand(given)) if unique else self.coalesce(given)
+
+    def _expand(self, given: Arrays) -> jax.Array:
         """One row per id, in float32 or wider."""
-        if ids.size != values.shape[0]:
-            values = jnp.repeat(values, ids.size // values.shape[0], axis=0)
+        count, values = given.ids.size, given.values
+        if given.bags is not None:
+            values = values.at[given.bags].get(mode="clip")
+        elif count != values.shape[0]:
+            values = jnp.repeat(values, count // values.shape[0], axis=0)
+        if given.weights is not None:
+            values *= per_entry(given.weights, values)
         return dtypes.widen(values)
 
     def fused_step(
@@ -82,4 +100,11 @@ class Kernels:
         return None
 
     def _sum_runs(self, runs: repeats.Runs, values: jax.Array) -> jax.Array:
-        return self.scatter(jnp.zeros_like(values), *repeats.sums_by_scan(runs, values))
+        zeros = jnp.zeros_like(values)
+        return self._sum_into(zeros, runs.sorted_firsts, values[runs.order])
+
+    def _sum_into(
+        self, zeros: jax.Array, targets: jax.Array, values: jax.Array
+    ) -> jax.Array:
+        """Adds `values` at `targets`, where equal ones are neighbours."""
+        return self.scatter(zeros, *repeats.sums_by_scan(targets, values))

@@ -37,9 +37,13 @@ class CpuKernels(xla.Kernels):
         return super().scatter(table, ids, rows)
 
     def _sum_runs(self, runs: repeats.Runs, values: jax.Array) -> jax.Array:
+        return self._sum_into(jnp.zeros_like(values), runs.firsts, values)
+
+    def _sum_into(
+        self, zeros: jax.Array, targets: jax.Array, values: jax.Array
+    ) -> jax.Array:
         # On the CPU a scatter-add is a plain loop, so its order is fixed.
-        sums = jnp.zeros_like(values).at[runs.firsts]
-        return sums.add(values, mode="drop", wrap_negative_indices=False)
+        return zeros.at[targets].add(values, mode="drop", wrap_negative_indices=False)
 
 
 def _as_bits(x: jax.Array) -> jax.Array:

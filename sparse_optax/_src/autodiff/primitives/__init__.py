@@ -3,6 +3,7 @@
 from sparse_optax._src.autodiff.interpreter import Evaluator
 from sparse_optax._src.autodiff.primitives import (
     arithmetic,
+    bags,
     control_flow,
     conversions,
     indexing,
@@ -19,6 +20,7 @@ _MODULES = (
     control_flow,
     conversions,
     indexing,
+    bags,
     one_hot_products,
     reductions,
     spmd,

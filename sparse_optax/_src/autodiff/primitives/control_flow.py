@@ -20,10 +20,9 @@ from sparse_optax._src.autodiff import (
 )
 from sparse_optax._src.autodiff.boundaries import Exit
 from sparse_optax._src.autodiff.dense_values import (
-    Bags,
+    Annotated,
     Computed,
     Narrowed,
-    Repeated,
     Table,
 )
 from sparse_optax._src.autodiff.forms import Form
@@ -52,7 +51,7 @@ def _constrained(arrays: Sequence[Any], shardings: Sequence[Any] | None) -> list
             return x
         if isinstance(x, Table) and not x.deferred:
             return dataclasses.replace(x, source=constrain(x.source, sharding))
-        if isinstance(x, Computed | Bags | Repeated):
+        if isinstance(x, Computed | Annotated):
             return dataclasses.replace(x, array=constrain(x.array, sharding))
         if not isinstance(x, jax.Array):
             return x
@@ -73,7 +72,7 @@ def _checkpoint(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | No
         groups: dict[frozenset[str], dict[int, Any]] = collections.defaultdict(dict)
         for i, x in enumerate(operands):
             is_plain = isinstance(x, Computed) and not (x.made or x.leak)
-            x = x.array if is_plain or isinstance(x, Bags | Repeated) else x
+            x = x.array if is_plain or isinstance(x, Annotated) else x
             if isinstance(x, jax.Array) and x.dtype != jax.float0:
                 groups[shards.varying_axes(x)][i] = x
         for group in groups.values():

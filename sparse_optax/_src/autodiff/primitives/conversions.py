@@ -13,6 +13,7 @@ from sparse_optax._src.autodiff.dense_values import (
     Narrowed,
     Repeated,
     Table,
+    Taken,
     WideSum,
 )
 from sparse_optax._src.autodiff.interpreter import Evaluator, Interpreter
@@ -123,6 +124,9 @@ def _convert(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
             (array,) = jax_internals.bind(eqn, operand.array)
             made = Made(eqn, [operand])
             return Computed(array, operand.origin, operand.leak, made=made)
+        case Taken() if eqn.primitive.name == "convert_element_type":
+            (array,) = jax_internals.bind(eqn, operand.array)
+            return Taken(array, operand.rows.astype(after.dtype), operand.bags)
         case Bags() | Repeated():
             return dataclasses.replace(
                 operand, array=jax_internals.bind(eqn, operand.array)[0]

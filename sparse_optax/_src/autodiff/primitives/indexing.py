@@ -12,15 +12,14 @@ from jax.lax import GatherScatterMode as Mode
 from sparse_optax._src import jax_internals, jaxprs
 from sparse_optax._src.autodiff import accesses, moving, placement, values
 from sparse_optax._src.autodiff.accesses import Access
-from sparse_optax._src.autodiff.dense_values import Bags, Computed, Repeated, Table
+from sparse_optax._src.autodiff.dense_values import Computed, Table
 from sparse_optax._src.autodiff.interpreter import Evaluator, Interpreter
-from sparse_optax._src.autodiff.primitives import arithmetic
-from sparse_optax._src.autodiff.selection import Shape, without
+from sparse_optax._src.autodiff.primitives import arithmetic, bags
+from sparse_optax._src.autodiff.selection import Shape
 from sparse_optax._src.autodiff.values import Sparse
 from sparse_optax._src.entries import Known
 from sparse_optax._src.jax_internals import Eqn, Jaxpr
-from sparse_optax._src.rows import ops, shards
-from sparse_optax._src.rows.arrays import listed_only, per_entry
+from sparse_optax._src.rows.arrays import listed_only
 
 
 def written_shapes(jaxpr: Jaxpr) -> set[Shape]:
@@ -65,7 +64,7 @@ def _written(
     entries = accesses.pasted(access.flattened(array), starts, aval.shape, axes)
     entries = placement.like_rows_of(entries, aval, axes)
     is_scatter = access.eqn.primitive.name == "scatter-add"
-    known = Known(not is_scatter, _pooled(access, windows))
+    known = Known(not is_scatter, bags.pooled(access, windows))
     return Sparse(aval, ids, entries, known, axes=axes, is_gradient=interp.is_backward)
 
 
@@ -74,22 +73,6 @@ def _starts_only(access: Access, operands: tuple) -> list[Any]:
     is_start = lambda var: jnp.issubdtype(var.aval.dtype, jnp.integer)
     pairs = enumerate(zip(operands, access.eqn.invars, strict=True))
     return [values.dense(x) if i and is_start(var) else None for i, (x, var) in pairs]
-
-
-def _pooled(access: Access, windows: Any) -> jax.Array | None:
-    """One row for each run of ids that get the same one, as those of a bag do."""
-    aval, axes, ndim = access.aval, access.axes, len(access.batch_shape)
-    row_shape, outer = without(aval.shape, axes), ndim
-    if not isinstance(windows, Repeated) or without(access.window, axes) != row_shape:
-        return None
-    while outer and access.order[outer - 1] in windows.axes:
-        outer -= 1
-    bags = math.prod(access.batch_shape[:outer])
-    if access.count in (0, bags):
-        return None
-    array = shards.replicate_leading(jnp.transpose(windows.array, access.order), ndim)
-    firsts = array[(slice(None),) * outer + (slice(1),) * (ndim - outer)]
-    return placement.like_rows_of(firsts.reshape(bags, *row_shape), aval, axes)
 
 
 def _scatter_add(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
@@ -185,17 +168,7 @@ def _read(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
     if array.casts or array.version.is_transient:
         return rows
 
-    def pool() -> jax.Array:
-        with placement.on_mesh_of(stored):
-            bags = listed.ids.reshape(-1, shape[axis])
-            sums = ops.pool(array.source, bags)
-            if fill != 0:
-                missing = per_entry((bags < 0).sum(1), sums)
-                filling = missing.astype(sums.dtype) * fill.astype(sums.dtype)
-                sums = jnp.where(missing > 0, sums + filling, sums)
-            return sums.reshape(shape[:axis] + shape[axis + 1 :])
-
-    return Bags(rows, axis, pool)
+    return bags.looked_up(rows, array.source, listed.ids, axis, fill)
 
 
 EVALUATORS: dict[str, Evaluator] = {

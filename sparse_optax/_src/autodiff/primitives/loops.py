@@ -99,6 +99,10 @@ def _run_scan(
         if i not in terms:
             return initial[i]
         stacked, stamps = terms[i]
+        if (pooled := stacked.pooled) and pooled.bags is not None:
+            steps, count = pooled.values.shape[:2]
+            bags = pooled.bags + jnp.arange(steps, dtype=jnp.int32)[:, None] * count
+            stacked = stacked._replace(pooled=pooled._replace(bags=bags))
         parts = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), stacked)._replace(
             stamp=None if stamps is None else stamps.max(initial=0)
         )

@@ -1,4 +1,4 @@
-"""Reductions over the rows of a sparse array, and sums over bags of rows."""
+"""Reductions over the rows of a sparse array."""
 
 import math
 from typing import Any
@@ -8,7 +8,6 @@ import numpy as np
 
 from sparse_optax._src import dtypes, jax_internals
 from sparse_optax._src.autodiff import placement
-from sparse_optax._src.autodiff.dense_values import Bags
 from sparse_optax._src.autodiff.interpreter import Interpreter
 from sparse_optax._src.autodiff.values import Patched, Sparse
 from sparse_optax._src.jax_internals import Eqn
@@ -27,10 +26,6 @@ def _sum(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
     axes, result = tuple(eqn.params["axes"]), eqn.outvars[0].aval
     if not placement.is_plain(result):
         return None
-    if isinstance(operand, Bags) and axes == (operand.axis,):
-        sums = operand.pool()
-        if sums.dtype.itemsize >= result.dtype.itemsize:
-            return placement.like(sums.astype(result.dtype), result)
     if not isinstance(operand, Patched) or not set(operand.patches.axes) <= set(axes):
         return None
     rows = operand.patches

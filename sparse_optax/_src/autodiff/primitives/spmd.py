@@ -48,10 +48,11 @@ def _psum(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
 
     join = functools.partial(shards.gather_from_all, axis_name=tuple(axes))
     joined = rows.map(join, eqn.outvars[0].aval)
+    pooled = joined.known.pooled  # whose bags and weights would be one device's
     total = dataclasses.replace(
         joined,
         ids=join(rows.ids),
-        known=Known(pooled=joined.known.pooled),
+        known=Known(pooled=pooled if len(jax.tree.leaves(pooled)) == 1 else None),
         stamp=_on_all_devices(rows.stamp),
     )
     return [total] if eqn.primitive.multiple_results else total

@@ -4,14 +4,13 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from sparse_optax._src import dtypes
 from sparse_optax._src.autodiff import dense_values, moving, placement, values
 from sparse_optax._src.autodiff.dense_values import Table
 from sparse_optax._src.autodiff.interpreter import Evaluator, Interpreter
 from sparse_optax._src.autodiff.selection import Selection
 from sparse_optax._src.autodiff.values import Uniform
 from sparse_optax._src.jax_internals import Eqn
-from sparse_optax._src.rows import dispatch
+from sparse_optax._src.rows import dispatch, ops
 from sparse_optax._src.rows.arrays import listed_only
 
 
@@ -47,8 +46,13 @@ def _lookup(eqn: Eqn, traced: dispatch.Traced, operands: tuple) -> Any:
     ids, result = values.dense(operands[traced.operands.ids]), eqn.outvars[0].aval
     listed = Selection(aval.shape, tuple(range(traced.row_axes)), ids.ravel())
     rows = listed_only(listed.ids, moving.take(table, aval, listed))
-    if ids.ndim == 2:  # bags
-        rows = dtypes.widen(rows).reshape(ids.shape + rows.shape[1:]).sum(1)
+    weights, offsets = (
+        None if i is None else values.dense(operands[i])
+        for i in (traced.operands.weights, traced.operands.offsets)
+    )
+    if ids.ndim == 2 or offsets is not None:
+        positions = jnp.arange(ids.size, dtype=ids.dtype).reshape(ids.shape)
+        rows = ops.pool(rows, listed_only(ids, positions, -1), weights, offsets)
     return [placement.like(rows, result)]
 
 

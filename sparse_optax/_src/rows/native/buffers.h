@@ -14,6 +14,7 @@ namespace {
 
 namespace ffi = xla::ffi;
 using IdBuffer = ffi::Buffer<ffi::S32>;
+using FloatBuffer = ffi::Buffer<ffi::F32>;
 
 constexpr int64_t kMaxCount = std::numeric_limits<int32_t>::max();
 

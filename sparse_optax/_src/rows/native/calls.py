@@ -62,6 +62,14 @@ def _keys(given: Arrays, count: int) -> jax.Array:
     return jnp.pad(given.keys, (count - len(given.keys), 0))
 
 
+def _optional(integers: jax.Array | None, weights: jax.Array | None) -> tuple:
+    """The kernels take a scalar for an array that is absent."""
+    return (
+        np.int32(0) if integers is None else integers,
+        np.float32(0) if weights is None else weights.astype(jnp.float32),
+    )
+
+
 def _emits(wanted: Arrays) -> bool:
     return bool(wanted.ids or wanted.values)
 
@@ -82,10 +90,11 @@ def _call_in_place(
     *last: jax.Array,
     **attributes: object,
 ) -> Arrays:
-    """Calls a kernel whose operands are `first`, the stored arrays, and `last`.
+    """Calls a kernel with the gradient, `first`, the stored arrays, and `last`.
 
     No list of numbers may be empty: XLA can lose the attributes of such a call.
     """
+    first = [given.ids, given.values, *_optional(given.bags, given.weights), *first]
     updates = jax.ShapeDtypeStruct(given.ids.shape + row_shape, jnp.float32)
     emitted = dict(ids=_like(given.ids), values=updates) if _emits(wanted) else {}
     written = _written(given, wanted)
@@ -118,18 +127,20 @@ class NativeKernels(xla_cpu.CpuKernels):
             "sparse_optax_scatter", _like(table), input_output_aliases={0: 0}
         )(table, ids, rows)
 
-    def pool(self, table: jax.Array, bags: jax.Array) -> jax.Array:
-        if not _has_kernel(table):
-            return super().pool(table, bags)
-        sums = jax.ShapeDtypeStruct(bags.shape[:1] + table.shape[1:], jnp.float32)
-        return jax.ffi.ffi_call("sparse_optax_pool", sums)(table, bags)
+    def pool(self, given: Arrays) -> jax.Array:
+        table, ids, offsets = given.table, given.ids, given.offsets
+        count = len(ids if offsets is None else offsets)
+        if not (_has_kernel(table) and ids.size and count):
+            return super().pool(given)
+        sums = jax.ShapeDtypeStruct((count, *table.shape[1:]), jnp.float32)
+        optional = _optional(offsets, given.weights)
+        return jax.ffi.ffi_call("sparse_optax_pool", sums)(table, ids, *optional)
 
-    def coalesce(
-        self, ids: jax.Array, values: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        given, wanted = Arrays(ids=ids, values=values), Arrays(ids=True, values=True)
-        fused = self.fused_step("add", given, wanted, unique=False)
-        return (fused.ids, fused.values) if fused else super().coalesce(ids, values)
+    def coalesce(self, given: Arrays) -> tuple[jax.Array, jax.Array]:
+        gradient = given._replace(table=None, slots=(), keys=None, scalars=())
+        wanted = Arrays(ids=True, values=True)
+        fused = self.fused_step("add", gradient, wanted, unique=False)
+        return (fused.ids, fused.values) if fused else super().coalesce(given)
 
     def fused_step(
         self, kernel: str, given: Arrays, wanted: Arrays, *, unique: bool
@@ -137,15 +148,16 @@ class NativeKernels(xla_cpu.CpuKernels):
         """Runs a kernel of `rules.h`, or returns None if a dtype has none.
 
         It always updates the slots in place, and the table if that is wanted. The
-        ids and values that it gives are the coalesced updates.
+        ids and values that it gives are the coalesced updates. One scalar more than the
+        kernel has multiplies the gradient.
         """
         if not _has_kernel(given.values, *given.scalars, *given.stored):
             return None
-        hyper = jnp.hstack(given.scalars or [jnp.float32(0)])
+        hyper = jnp.hstack(given.scalars or [jnp.float32(1)])
         keys = _keys(given, 1 + len(given.slots))
         return _call_in_place(
             "step",
-            [given.ids, given.values, hyper, keys],
+            [hyper, keys],
             given,
             wanted,
             given.values.shape[1:],
@@ -177,7 +189,7 @@ class NativeKernels(xla_cpu.CpuKernels):
         keys = _keys(given, 1 + len(given.stored))
         return _call_in_place(
             "program",
-            [given.ids, given.values, encoder.scalars(), keys],
+            [encoder.scalars(), keys],
             given,
             wanted,
             row_shape,

@@ -14,13 +14,26 @@ const Kernel& KernelNamed(std::string_view name) {
   throw std::invalid_argument("the name of a kernel");
 }
 
-Step StepOn(const Matrix& values, const Ids& ids) {
-  Require(ids.count == 0 || (values.count > 0 && ids.count % values.count == 0),
-          "a row of values for every id");
+// An operand with a number for each id, or null if it is a scalar, which stands for none.
+template <ffi::DataType kType>
+auto* PerId(const ffi::Buffer<kType>& buffer, const Ids& ids) {
+  const bool is_given = buffer.dimensions().size() > 0;
+  Require(!is_given || buffer.element_count() == size_t(ids.count), "a number for every id");
+  return is_given ? buffer.typed_data() : nullptr;
+}
+
+Step StepOn(const Matrix& values, const Ids& ids, const IdBuffer& bags,
+            const FloatBuffer& weights) {
   Step step;
   step.width = values.width;
   step.values = values.AsFloats();
-  step.ids_per_value = ids.count ? static_cast<uint32_t>(ids.count / values.count) : 1;
+  step.bags = reinterpret_cast<const uint32_t*>(PerId(bags, ids));
+  step.weights = PerId(weights, ids);
+  if (ids.count == 0) return step;
+  Require(values.count > 0 && (step.bags || ids.count % values.count == 0),
+          "a row of values for every id");
+  if (!step.bags) step.inverse_length = InverseOf(ids.count / values.count);
+  step.last_value_row = static_cast<uint32_t>(std::min(values.count, kMaxCount) - 1);
   return step;
 }
 
@@ -34,20 +47,21 @@ int32_t* Emit(Step& step, const Ids& ids, int64_t width, const ffi::RemainingRet
   return reinterpret_cast<int32_t*>(new_ids.data);
 }
 
-// `arrays` are the table, if there is one, and the slots. `results` are the ids
-// and updates if `emit`, the table if `write_table`, and the slots.
+// `hyper` may end with a scale for the gradient. `arrays` are the table, if there is one, and the
+// slots. `results` are the ids and updates if `emit`, the table if `write_table`, and the slots.
 ffi::Error StepImpl(ffi::ThreadPool pool, IdBuffer id_buffer, ffi::AnyBuffer value_buffer,
-                    ffi::Buffer<ffi::F32> hyper, ffi::Buffer<ffi::U32> keys,
-                    ffi::RemainingArgs arrays, ffi::RemainingRets results,
-                    std::string_view kernel_name, bool unique, bool has_table, bool write_table,
-                    bool emit) {
+                    IdBuffer bags, FloatBuffer weights, FloatBuffer hyper,
+                    ffi::Buffer<ffi::U32> keys, ffi::RemainingArgs arrays,
+                    ffi::RemainingRets results, std::string_view kernel_name, bool unique,
+                    bool has_table, bool write_table, bool emit) {
   return Guarded([&] {
     const Kernel& kernel = KernelNamed(kernel_name);
     const size_t num_slots = kernel.num_slots;
     Require(has_table || !write_table, "a table to write");
     Require(arrays.size() == has_table + num_slots, "one operand per slot");
     Require(results.size() == 2 * emit + write_table + num_slots, "one result per slot");
-    Require(hyper.element_count() == size_t(std::max(kernel.num_hyper, 1)),
+    const bool has_scale = hyper.element_count() == size_t(kernel.num_hyper + 1);
+    Require(has_scale || hyper.element_count() == size_t(kernel.num_hyper),
             "the rule's hyperparameters");
     Require(keys.element_count() == 1 + num_slots, "a key for the table and each slot");
     const auto is_per_row = [&](size_t i) {
@@ -62,11 +76,12 @@ ffi::Error StepImpl(ffi::ThreadPool pool, IdBuffer id_buffer, ffi::AnyBuffer val
 
     const Matrix values(value_buffer);
     const Ids ids = IdsOf(id_buffer, arrays.empty() ? kMaxCount : operand(0).count);
-    Step step = StepOn(values, ids);
+    Step step = StepOn(values, ids, bags, weights);
     step.write_table = write_table;
     const uint32_t table_key = keys.typed_data()[0];
     step.stochastic = table_key > kNearest;
     std::copy_n(hyper.typed_data(), kernel.num_hyper, step.hyper);
+    if (has_scale) step.scale = hyper.typed_data()[kernel.num_hyper];
     if (has_table) {
       const Matrix table = operand(0);
       Require(table.width == values.width, "values as wide as the table");
@@ -109,10 +124,10 @@ int64_t CheckRegisters(const Program& program) {
 // `keys` has one that is not used, and one for each of those arrays. `results` are the ids and rows
 // that the program emits, if any, and then what it stores, in that order.
 ffi::Error ProgramImpl(ffi::ThreadPool pool, IdBuffer id_buffer, ffi::AnyBuffer value_buffer,
-                       ffi::Buffer<ffi::U32> scalars, ffi::Buffer<ffi::U32> keys,
-                       ffi::RemainingArgs operands, ffi::RemainingRets results,
-                       ffi::Span<const int32_t> code, int64_t num_short, bool unique,
-                       int64_t row_axes) {
+                       IdBuffer bags, FloatBuffer weights, ffi::Buffer<ffi::U32> scalars,
+                       ffi::Buffer<ffi::U32> keys, ffi::RemainingArgs operands,
+                       ffi::RemainingRets results, ffi::Span<const int32_t> code, int64_t num_short,
+                       bool unique, int64_t row_axes) {
   return Guarded([&] {
     const Matrix values(value_buffer);
     std::vector<Matrix> stored;
@@ -140,7 +155,7 @@ ffi::Error ProgramImpl(ffi::ThreadPool pool, IdBuffer id_buffer, ffi::AnyBuffer 
     const std::vector<int32_t> layout = LayOut(program, CheckRegisters(program), values.width);
 
     const Ids ids = IdsOf(id_buffer, stored.empty() ? kMaxCount : stored[0].count);
-    Step step = StepOn(values, ids);
+    Step step = StepOn(values, ids, bags, weights);
     step.program = &program;
     int32_t* updated_ids = nullptr;
     size_t next_result = 0;
@@ -185,16 +200,32 @@ ffi::Error ScatterImpl(ffi::ThreadPool pool, ffi::AnyBuffer table_buffer, IdBuff
   });
 }
 
-ffi::Error PoolImpl(ffi::ThreadPool pool, ffi::AnyBuffer table_buffer, ffi::BufferR2<ffi::S32> bags,
-                    ffi::Result<ffi::AnyBuffer> result) {
+// Each bag is a line of the ids, unless `offsets` is a vector.
+ffi::Error PoolImpl(ffi::ThreadPool pool, ffi::AnyBuffer table_buffer, IdBuffer id_buffer,
+                    IdBuffer offsets, FloatBuffer weights, ffi::Result<ffi::AnyBuffer> result) {
   return Guarded([&] {
     const Matrix table(table_buffer), sums = Fresh(*result);
-    Require(sums.Is(ffi::F32, bags.dimensions()[0], table.width), "a float32 row per bag");
-    const Pooling pooling = {table.AsFloats(),     table.count,
-                             table.width,          bags.typed_data(),
-                             bags.dimensions()[1], reinterpret_cast<float*>(sums.data)};
+    const bool is_ragged = offsets.dimensions().size() > 0;
+    const auto shape = id_buffer.dimensions();
+    Require(is_ragged || shape.size() == 2, "offsets or a matrix of ids");
+    Require(sums.Is(ffi::F32, is_ragged ? offsets.element_count() : shape[0], table.width) &&
+                sums.count <= kMaxCount,
+            "a float32 row per bag");
+    Pooling pooling = {table.AsFloats(), table.width, IdsOf(id_buffer, table.count),
+                       is_ragged ? 0 : shape[1], reinterpret_cast<float*>(sums.data)};
+    if (is_ragged) pooling.offsets = SpanOf(offsets.typed_data(), offsets.element_count());
+    pooling.weights = PerId(weights, pooling.ids);
     PoolRows(WorkersOf(pool), Kernels(), pooling, sums.count);
   });
+}
+
+auto BindGradient() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::ThreadPool>()
+      .Arg<IdBuffer>()
+      .Arg<ffi::AnyBuffer>()
+      .Arg<IdBuffer>()
+      .Arg<FloatBuffer>();
 }
 
 auto BindTable() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<ffi::AnyBuffer>(); }
@@ -204,11 +235,8 @@ auto BindTable() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<ffi::AnyBu
 #pragma GCC visibility push(default)
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sparse_optax_step, StepImpl,
-                              ffi::Ffi::Bind()
-                                  .Ctx<ffi::ThreadPool>()
-                                  .Arg<IdBuffer>()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Arg<ffi::Buffer<ffi::F32>>()
+                              BindGradient()
+                                  .Arg<FloatBuffer>()
                                   .Arg<ffi::Buffer<ffi::U32>>()
                                   .RemainingArgs()
                                   .RemainingRets()
@@ -219,10 +247,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(sparse_optax_step, StepImpl,
                                   .Attr<bool>("emit"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sparse_optax_program, ProgramImpl,
-                              ffi::Ffi::Bind()
-                                  .Ctx<ffi::ThreadPool>()
-                                  .Arg<IdBuffer>()
-                                  .Arg<ffi::AnyBuffer>()
+                              BindGradient()
                                   .Arg<ffi::Buffer<ffi::U32>>()
                                   .Arg<ffi::Buffer<ffi::U32>>()
                                   .RemainingArgs()
@@ -239,8 +264,9 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     sparse_optax_scatter, ScatterImpl,
     BindTable().Arg<IdBuffer>().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(sparse_optax_pool, PoolImpl,
-                              BindTable().Arg<ffi::BufferR2<ffi::S32>>().Ret<ffi::AnyBuffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    sparse_optax_pool, PoolImpl,
+    BindTable().Arg<IdBuffer>().Arg<IdBuffer>().Arg<FloatBuffer>().Ret<ffi::AnyBuffer>());
 
 // `library.py` compares this with the sources beside it.
 extern "C" const char* sparse_optax_source_hash() { return SOURCE_HASH; }

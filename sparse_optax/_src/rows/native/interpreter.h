@@ -12,7 +12,7 @@ namespace {
 
 class Interpreter {
  public:
-  Interpreter(const Step& step, Span<Entry> entries, const float* sums, float* scratch)
+  Interpreter(const Step& step, Entries entries, const float* sums, float* scratch)
       : step_(step), program_(*step.program), entries_(entries), sums_(sums) {
     for (int64_t i = 0, used = 0; used < program_.scratch_floats; ++i) {
       registers_[i] = {scratch + used, i >= program_.num_short};
@@ -43,11 +43,11 @@ class Interpreter {
         } else if (run.data->is_wide) {
           for (int64_t at = 0; at < rows_ * step_.width; at += kChunk) {
             PrefetchUpTo((due += pace * run.count) >> 16);
-            RunChunk<kChunk / kLanes>(run, registers_, program_.row_of_element, at);
+            RunChunk<kChunk / kLanes>(run, registers_, program_.row_of_element, step_.width, at);
           }
         } else {
           for (int64_t at = 0; at < rows_; at += 2 * kLanes) {
-            RunChunk<2>(run, registers_, program_.row_of_element, at);
+            RunChunk<2>(run, registers_, program_.row_of_element, step_.width, at);
           }
         }
       }
@@ -62,11 +62,11 @@ class Interpreter {
 
   void PrefetchUpTo(int64_t end) {
     for (; prefetched_ < Min<int64_t>(end, entries_.count); ++prefetched_) {
-      const Entry entry = entries_.data[prefetched_];
-      if (!sums_) PrefetchRow(step_.values.data, ValueRow(step_, entry), step_.values.row_bytes);
+      const uint32_t row = entries_.rows[prefetched_], position = entries_.positions[prefetched_];
+      if (!sums_) PrefetchRow(step_.values.data, ValueRow(step_, position), step_.values.row_bytes);
       for (uint32_t i = 0; i < program_.arrays.count; ++i) {
         const Array& array = program_.arrays.data[i];
-        PrefetchRow(array.data, entry.row, array.row_bytes);
+        PrefetchRow(array.data, row, array.row_bytes);
       }
     }
   }
@@ -92,6 +92,17 @@ class Interpreter {
     WithFixedType(array.type, [&](auto type) {
       for (int64_t i = first_, end = first_ + rows_; i < end; ++i, to += width) {
         Accumulate<false>(type, array, row_of(i), width, to);
+      }
+    });
+  }
+
+  __attribute__((flatten)) void LoadValues(const Instruction& x) const {
+    Step step = step_;
+    const uint32_t* positions = entries_.positions + first_;
+    float* to = registers_[x.result].data;
+    WithRowsOf(step.values, step.width, [&](auto type) {
+      for (int64_t i = 0, count = rows_; i < count; ++i) {
+        AccumulateValues<false>(type, step, positions[i], to + i * step.width);
       }
     });
   }
@@ -138,19 +149,19 @@ class Interpreter {
   }
 
   void Execute(const Instruction& x) const {
-    const Entry* entries = entries_.data;
-    const auto listed = [entries](int64_t i) { return entries[i].row; };
+    const Entries entries = entries_;
+    const auto listed = [entries](int64_t i) { return entries.rows[i]; };
     switch (x.op) {
       case Op::kLoadValues:
         if (sums_) return Load(x, Float32(sums_, step_.width), [](int64_t i) { return i; });
-        return Load(x, step_.values, [&](int64_t i) { return ValueRow(step_, entries[i]); });
+        return LoadValues(x);
       case Op::kLoad:
         return Load(x, program_.arrays.data[x.b], listed);
       case Op::kStore:
         return Store(x, program_.arrays.data[x.b], listed);
       case Op::kEmit:
         return Store(x, Float32(step_.updates, step_.update_width),
-                     [entries](int64_t i) { return entries[i].position; });
+                     [entries](int64_t i) { return entries.positions[i]; });
       case Op::kTake:
         return Take(x);
       case Op::kSum:
@@ -182,7 +193,7 @@ class Interpreter {
 
   const Step step_;
   const Program program_;
-  const Span<Entry> entries_;
+  const Entries entries_;
   const float* const sums_;
   Register registers_[kMaxRegisters];
   int64_t first_ = 0, rows_ = 0, prefetched_ = 0;

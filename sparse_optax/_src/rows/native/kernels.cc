@@ -1,8 +1,10 @@
 // The loops over rows. Compiled once per instruction set, as KERNEL_SET.
 #include "kernels.h"
 
+#include <initializer_list>
 #include <type_traits>
 
+#include "grouping.h"
 #include "interpreter.h"
 #include "prefetch.h"
 #include "row.h"
@@ -11,13 +13,13 @@
 namespace sparse_optax {
 namespace {
 
-// Calls `visit(i)` for each entry, and `prefetch(entry)` well before that.
+// Calls `visit(i)` for each `i` below `count`, and `prefetch(i)` well before that.
 template <typename Prefetch, typename Visit>
-void ForEntries(Span<Entry> entries, int64_t bytes, Prefetch prefetch, Visit visit) {
-  const uint32_t distance = Min(PrefetchDistance(bytes), entries.count);
-  for (uint32_t i = 0; i < distance; ++i) prefetch(entries.data[i]);
-  for (uint32_t i = 0; i < entries.count; ++i) {
-    if (i + distance < entries.count) prefetch(entries.data[i + distance]);
+void ForEntries(uint32_t count, int64_t bytes, Prefetch prefetch, Visit visit) {
+  const uint32_t distance = Min(PrefetchDistance(bytes), count);
+  for (uint32_t i = 0; i < distance; ++i) prefetch(i);
+  for (uint32_t i = 0; i < count; ++i) {
+    if (i + distance < count) prefetch(i + distance);
     visit(i);
   }
 }
@@ -25,72 +27,95 @@ void ForEntries(Span<Entry> entries, int64_t bytes, Prefetch prefetch, Visit vis
 // Each kernel copies its arguments, so that the compiler knows no store changes them.
 __attribute__((flatten)) void SumRepeats(const Step& shared, const Repeats& shared_repeats,
                                          float* sums) {
-  const Step step = shared;
+  Step step = shared;
   const Repeats repeats = shared_repeats;
   const Array& values = step.values;
-  const auto prefetch = [&](Entry entry) {
-    PrefetchRow(values.data, ValueRow(step, entry), values.row_bytes);
+  const auto for_each = [&](Entries own, auto visit) {
+    const auto prefetch = [&](uint32_t i) {
+      PrefetchRow(values.data, ValueRow(step, own.positions[i]), values.row_bytes);
+    };
+    ForEntries(own.count, values.row_bytes, prefetch, visit);
   };
-  WithFixedType(values.type, [&](auto type) {
-    ForEntries(repeats.firsts, values.row_bytes, prefetch, [&](uint32_t i) {
-      const int64_t from = ValueRow(step, repeats.firsts.data[i]);
-      Accumulate<false>(type, values, from, step.width, sums + i * step.width);
+  const Entries firsts = repeats.firsts, later = repeats.later;
+  WithRowsOf(step.values, step.width, [&](auto type) {
+    for_each(firsts, [&](uint32_t i) {
+      AccumulateValues<false>(type, step, firsts.positions[i], sums + i * step.width);
     });
-    ForEntries(repeats.later, values.row_bytes, prefetch, [&](uint32_t i) {
-      const Entry entry = repeats.later.data[i];
-      const int64_t from = ValueRow(step, entry);
-      Accumulate<true>(type, values, from, step.width, sums + entry.row * step.width);
+    for_each(later, [&](uint32_t i) {
+      AccumulateValues<true>(type, step, later.positions[i], sums + later.rows[i] * step.width);
     });
   });
 }
 
-// The usual step writes the table, rounds stochastically and emits nothing. It is
-// compiled apart, without the branches for the others.
-template <typename R, typename Policy, bool kIsUsual>
-__attribute__((flatten, noinline)) void StepRows(Step step, Span<Entry> entries, const float* sums,
+// What is known of a step when compiling, which spares it branches. A usual one writes the
+// table, rounds stochastically and emits nothing. A plain one is also all float32, in rows of
+// whole cache lines.
+enum class Kind { kAny, kUsual, kPlain };
+
+template <typename R, typename Policy, Kind kKind>
+__attribute__((flatten, noinline)) void StepRows(Step step, Entries entries, const float* sums,
                                                  float* scratch) {
-  if constexpr (kIsUsual) {
+  if constexpr (kKind != Kind::kAny) {
     step.write_table = true;
     if constexpr (!std::is_same_v<Policy, FixedType<Type::kFloat32>>) step.stochastic = true;
     step.updates = nullptr;
   }
+  if constexpr (kKind == Kind::kPlain) {
+    step.width = AsWholeLines(step.width);
+    const auto show = [](Array& array, int64_t width) {
+      array.type = Type::kFloat32;
+      array.row_bytes = 4 * width;
+    };
+    show(step.values, step.width);
+    show(step.table, step.width);
+    for (int i = 0; i < R::kSlots; ++i) {
+      show(step.slots[i], R::kLastSlotIsPerRow && i + 1 == R::kSlots ? 1 : step.width);
+    }
+  }
   const auto hyper = Read<typename R::Hyper>(step.hyper);
   const Array& values = step.values;
-  const auto prefetch = [&](Entry entry) {
-    if (!sums) PrefetchRow(values.data, ValueRow(step, entry), values.row_bytes);
-    PrefetchRow(step.table.data, entry.row, step.table.row_bytes);
-    for (int i = 0; i < R::kSlots; ++i) {
-      PrefetchRow(step.slots[i].data, entry.row, step.slots[i].row_bytes);
+  const auto prefetch = [&](uint32_t i) {
+    if (!sums) PrefetchRow(values.data, ValueRow(step, entries.positions[i]), values.row_bytes);
+    PrefetchRow(step.table.data, entries.rows[i], step.table.row_bytes);
+    for (int slot = 0; slot < R::kSlots; ++slot) {
+      PrefetchRow(step.slots[slot].data, entries.rows[i], step.slots[slot].row_bytes);
     }
   };
   const auto gradient = [&](uint32_t i) -> const float* {
     if (sums) return sums + i * step.width;
-    const int64_t from = ValueRow(step, entries.data[i]);
-    if (values.type == Type::kFloat32) {
-      return reinterpret_cast<const float*>(values.data + from * values.row_bytes);
+    const uint32_t position = entries.positions[i];
+    if (values.type == Type::kFloat32 && !step.weights) {
+      return reinterpret_cast<const float*>(values.data) + ValueRow(step, position) * step.width;
     }
     WithFixedType(values.type,
-                  [&](auto type) { Accumulate<false>(type, values, from, step.width, scratch); });
+                  [&](auto type) { AccumulateValues<false>(type, step, position, scratch); });
     return scratch;
   };
   const int64_t bytes =
       values.row_bytes + step.table.row_bytes + step.slots[0].row_bytes + step.slots[1].row_bytes;
-  ForEntries(entries, bytes, prefetch,
-             [&](uint32_t i) { R::Apply(hyper, Row<Policy>(step, entries.data[i], gradient(i))); });
+  ForEntries(entries.count, bytes, prefetch, [&](uint32_t i) {
+    R::Apply(hyper, Row<Policy>(step, entries.rows[i], entries.positions[i], gradient(i)));
+  });
 }
 
 template <typename R>
-void RunRule(const Step& step, Span<Entry> rows, const float* sums, float* scratch) {
+void RunRule(const Step& step, Entries rows, const float* sums, float* scratch) {
   const Type type = step.table.data ? step.table.type : step.slots[0].type;
   for (int i = 0; i < R::kSlots - R::kLastSlotIsPerRow; ++i) {
     if (step.slots[i].type == type) continue;
-    return StepRows<R, AnyType, false>(step, rows, sums, scratch);
+    return StepRows<R, AnyType, Kind::kAny>(step, rows, sums, scratch);
   }
   const bool is_usual =
       step.write_table && !step.updates && (step.stochastic || type == Type::kFloat32);
+  bool is_plain = is_usual && IsWholeLines(step.width);
+  for (Type own : {type, step.values.type, step.slots[0].type, step.slots[1].type})
+    is_plain &= own == Type::kFloat32;
+  if (is_plain)
+    return StepRows<R, FixedType<Type::kFloat32>, Kind::kPlain>(step, rows, sums, scratch);
   WithFixedType(type, [&](auto policy) {
     using Policy = decltype(policy);
-    (is_usual ? StepRows<R, Policy, true> : StepRows<R, Policy, false>)(step, rows, sums, scratch);
+    (is_usual ? StepRows<R, Policy, Kind::kUsual> : StepRows<R, Policy, Kind::kAny>)(step, rows,
+                                                                                     sums, scratch);
   });
 }
 
@@ -111,25 +136,34 @@ constexpr Kernel kKernels[] = {
     Named<RowwiseAdam>("rowwise_adam"),
 };
 
-void RunProgram(const Step& step, Span<Entry> rows, const float* sums, float* scratch) {
+void RunProgram(const Step& step, Entries rows, const float* sums, float* scratch) {
   Interpreter(step, rows, sums, scratch).Run();
 }
 
+int64_t StartOf(const Pooling& p, int64_t bag) {
+  if (!p.offsets.data) return bag * p.bag_size;
+  if (bag == p.offsets.count) return p.ids.count;
+  return Min<int64_t>(Max(p.offsets.data[bag], 0), p.ids.count);
+}
+
 __attribute__((flatten)) void Pool(const Pooling& shared, int64_t first_bag, int64_t end_bag) {
-  const Pooling p = shared;
-  const int64_t distance = PrefetchDistance(p.table.row_bytes), end = end_bag * p.bag_size;
-  const auto is_listed = [&](int64_t i) { return p.ids[i] >= 0 && p.ids[i] < p.num_rows; };
-  WithFixedType(p.table.type, [&](auto type) {
+  Pooling p = shared;
+  const int64_t distance = PrefetchDistance(p.table.row_bytes), end = StartOf(p, end_bag);
+  const auto prefetch = [&](int64_t at) {
+    if (at < end && IsListed(p.ids, at))
+      PrefetchRow(p.table.data, p.ids.data[at], p.table.row_bytes);
+  };
+  for (int64_t ahead = 0; ahead < distance; ++ahead) prefetch(StartOf(p, first_bag) + ahead);
+  WithRowsOf(p.table, p.width, [&](auto type) {
     for (int64_t bag = first_bag; bag < end_bag; ++bag) {
       float* sum = p.sums + bag * p.width;
       ForColumns(p.width, [&](auto lanes, int64_t column) {
         Write(sum + column, typename decltype(lanes)::Floats{});
       });
-      for (int64_t i = bag * p.bag_size; i < (bag + 1) * p.bag_size; ++i) {
-        if (i + distance < end && is_listed(i + distance)) {
-          PrefetchRow(p.table.data, p.ids[i + distance], p.table.row_bytes);
-        }
-        if (is_listed(i)) Accumulate<true>(type, p.table, p.ids[i], p.width, sum);
+      for (int64_t i = StartOf(p, bag), next = StartOf(p, bag + 1); i < next; ++i) {
+        prefetch(i + distance);
+        if (!IsListed(p.ids, i)) continue;
+        Accumulate<true>(type, p.table, p.ids.data[i], p.width, sum, p.weights, i);
       }
     }
   });
@@ -137,7 +171,8 @@ __attribute__((flatten)) void Pool(const Pooling& shared, int64_t first_bag, int
 
 }  // namespace
 
-const KernelSet KERNEL_SET = {INSTRUCTION_SET, kKernels,   sizeof(kKernels) / sizeof(Kernel),
-                              RunProgram,      SumRepeats, Pool};
+const KernelSet KERNEL_SET = {INSTRUCTION_SET, kKernels,      sizeof(kKernels) / sizeof(Kernel),
+                              RunProgram,      SumRepeats,    Pool,
+                              SelectPart,      SelectSingles, FindRepeats};
 
 }  // namespace sparse_optax

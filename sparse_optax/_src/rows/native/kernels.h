@@ -30,13 +30,18 @@ struct Program;
 struct Step {
   int64_t width = 0;
   Array values;
-  uint32_t ids_per_value = 1;  // above 1 for the gradient of a pooled lookup
-  float* updates = nullptr;    // one row per id, if they are wanted
+  // The ids of a bag share a row of `values`: as `bags` says, or in runs of one length.
+  uint64_t inverse_length = 0;  // 2^64 over that, rounded up, which wraps to 0 for 1
+  const uint32_t* bags = nullptr;
+  uint32_t last_value_row = 0;
+  const float* weights = nullptr;  // for each id, what its row is multiplied by
+  float* updates = nullptr;        // one row per id, if they are wanted
   int64_t update_width = 0;
   const Program* program = nullptr;
   Array table;
   Array slots[kMaxSlots];
   float hyper[kMaxHyper] = {};
+  float scale = 1;  // of the gradient, once repeats are summed
   bool write_table = false;
   bool stochastic = false;
 };
@@ -47,22 +52,36 @@ struct Span {
   uint32_t count = 0;
 };
 
-// A row, and a position in the list of ids.
-struct Entry {
-  uint32_t row;
-  uint32_t position;
+// Any number that is not a row of the table is padding.
+struct Ids {
+  const int32_t* data;
+  int64_t count;
+  int64_t num_rows;
+};
+
+// Rows, each with its position in the list of ids.
+struct Entries {
+  const uint32_t* rows;
+  const uint32_t* positions;
+  uint32_t count;
 };
 
 // The rows that are listed more than once.
 struct Repeats {
-  Span<Entry> firsts;
-  Span<Entry> later;  // in the order listed; `row` is an index into `firsts`
+  Entries firsts;
+  Entries later;  // each row's in the order listed; `rows` are indices into `firsts`
 };
+
+// How the id at a position is listed.
+enum Listing : uint16_t { kOnce, kFirst, kLater };
+
+// Six lists, and a table of up to four places.
+constexpr int64_t kFinderWordsPerEntry = 10;
 
 // Steps distinct rows, each in range. `sums` has a gradient for each, or is null if
 // they are to be read from `step.values`. `scratch` has room for a row, or for the
 // registers of the program.
-using RowLoop = void (*)(const Step& step, Span<Entry> rows, const float* sums, float* scratch);
+using RowLoop = void (*)(const Step& step, Entries rows, const float* sums, float* scratch);
 
 struct Kernel {
   const char* name;
@@ -72,14 +91,15 @@ struct Kernel {
   RowLoop run;
 };
 
-// Sums of table rows, `bag_size` ids to a bag.
+// Sums of table rows. A bag has `bag_size` ids, unless there are `offsets`.
 struct Pooling {
   Array table;
-  int64_t num_rows = 0;
   int64_t width = 0;
-  const int32_t* ids = nullptr;
+  Ids ids = {};
   int64_t bag_size = 0;
   float* sums = nullptr;
+  Span<int32_t> offsets = {};  // where each bag starts; the last runs to the end
+  const float* weights = nullptr;
 };
 
 struct KernelSet {
@@ -90,6 +110,14 @@ struct KernelSet {
   // Gives a row of `sums` for each of `repeats.firsts`, added in the order listed.
   void (*sum_repeats)(const Step& step, const Repeats& repeats, float* sums);
   void (*pool)(const Pooling& pooling, int64_t first_bag, int64_t end_bag);
+  // These two pick ids out of a range of positions, in order, and return how many.
+  // The results need room for the whole range. Equal ids belong to the same part.
+  uint32_t (*select_part)(const Ids& ids, int64_t begin, int64_t end, int part, int num_parts,
+                          uint32_t* rows, uint32_t* positions);
+  uint32_t (*select_singles)(const Ids& ids, int64_t begin, int64_t end, const Listing* listing,
+                             uint32_t* rows, uint32_t* positions);
+  // The result lies in `scratch`.
+  Repeats (*find_repeats)(Entries entries, uint32_t* scratch);
 };
 
 extern const KernelSet kBaselineKernels;  // NEON on Arm, SSE2 on x86

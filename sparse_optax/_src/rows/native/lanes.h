@@ -49,6 +49,22 @@ struct VectorOf {
   typedef T type __attribute__((vector_size(N * sizeof(T))));
 };
 
+constexpr uint32_t kIota[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
+// For each mask of eight lanes, those that it marks, in four bits each.
+struct MarkedLanes {
+  uint32_t of[256] = {};
+
+  constexpr MarkedLanes() {
+    for (int mask = 0; mask < 256; ++mask) {
+      for (int lane = 7; lane >= 0; --lane) {
+        if (mask >> lane & 1) of[mask] = of[mask] << 4 | lane;
+      }
+    }
+  }
+};
+constexpr MarkedLanes kMarkedLanes;
+
 template <int N>
 struct Lanes {
   using Floats = typename VectorOf<float, N>::type;
@@ -56,10 +72,7 @@ struct Lanes {
   using Bits = typename VectorOf<uint32_t, N>::type;
   using Halves = typename VectorOf<uint16_t, N>::type;
 
-  static Bits Iota() {
-    constexpr uint32_t kIota[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return Read<Bits>(kIota);
-  }
+  static Bits Iota() { return Read<Bits>(kIota); }
 
   static float Sum(Floats x) {
     if constexpr (N == 1) {
@@ -89,19 +102,52 @@ struct Lanes {
     return x;
   }
 
-  // `from[at[i]]` for each lane, where `at` ascends by at most 1 from lane to lane.
-  static Floats Pick(const float* from, const int32_t* at) {
-    const Floats near = Read<Floats>(from + at[0]);
-    const Ints lanes = Read<Ints>(at) - at[0];
+  // `x[lanes[i]]` in each lane.
+  static Bits Permute(Bits x, Bits lanes) {
 #if defined(__AVX512F__)
-    if constexpr (N == 16) return _mm512_permutexvar_ps(__m512i(lanes), near);
+    if constexpr (N == 16) return Bits(_mm512_permutexvar_epi32(__m512i(lanes), __m512i(x)));
 #endif
 #if defined(__AVX2__)
-    if constexpr (N == 8) return _mm256_permutevar8x32_ps(near, __m256i(lanes));
+    if constexpr (N == 8) return Bits(_mm256_permutevar8x32_epi32(__m256i(x), __m256i(lanes)));
+#elif defined(__aarch64__)
+    if constexpr (N == 4) {
+      return Bits(vqtbl1q_u8(uint8x16_t(x), uint8x16_t(lanes * 0x04040404 + 0x03020100)));
+    }
 #endif
-    Floats picked = near;
-    for (int i = 0; i < N; ++i) picked[i] = near[lanes[i]];
+    Bits picked = x;
+    for (int i = 0; i < N; ++i) picked[i] = x[lanes[i]];
     return picked;
+  }
+
+  // `from[at[i]]` for each lane, where `at` ascends by at most 1 from lane to lane.
+  static Floats Pick(const float* from, const int32_t* at) {
+    return Floats(Permute(Read<Bits>(from + at[0]), Bits(Read<Ints>(at) - at[0])));
+  }
+
+  // A bit for each lane of a comparison.
+  static uint32_t Mask(Ints flags) {
+#if defined(__AVX512F__)
+    if constexpr (N == 16) return _mm512_movepi32_mask(__m512i(flags));
+#endif
+#if defined(__AVX2__)
+    if constexpr (N == 8) return _mm256_movemask_ps(__m256(flags));
+#endif
+#if defined(__x86_64__)
+    if constexpr (N == 4) return _mm_movemask_ps(__m128(flags));
+#elif defined(__aarch64__)
+    if constexpr (N == 4) return vaddvq_u32(uint32x4_t(Bits(flags) & 1 << Iota()));
+#endif
+    uint32_t mask = 0;
+    for (int i = 0; i < N; ++i) mask |= flags[i] & 1 << i;
+    return mask;
+  }
+
+  // The lanes that `mask` marks, moved to the front.
+  static Bits Compress(uint32_t mask, Bits x) {
+#if defined(__AVX512F__)
+    if constexpr (N == 16) return Bits(_mm512_mask_compress_epi32(__m512i(x), mask, __m512i(x)));
+#endif
+    return Permute(x, (Bits{} + kMarkedLanes.of[mask]) >> 4 * Iota() & 7);
   }
 
   static Bits Widen(Halves x) {

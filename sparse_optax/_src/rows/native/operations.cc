@@ -24,7 +24,7 @@ void ForRows(const Workers& workers, const char* table, int64_t row_bytes, const
   ForRanges(workers, ids.count, IdsPerTask(row_bytes), [&](int64_t begin, int64_t end) {
     for (int64_t i = begin - distance; i < end; ++i) {
       const int64_t ahead = i + distance;
-      if (ahead < end && ids.IsListed(ahead)) PrefetchRow(table, ids.data[ahead], row_bytes);
+      if (ahead < end && IsListed(ids, ahead)) PrefetchRow(table, ids.data[ahead], row_bytes);
       if (i >= begin) visit(i);
     }
   });
@@ -48,7 +48,7 @@ std::vector<const KernelSet*> SupportedKernels() {
 void GatherRows(const Workers& workers, const char* table, int64_t row_bytes, const Ids& ids,
                 char* rows) {
   ForRows(workers, table, row_bytes, ids, [&](int64_t i) {
-    if (ids.IsListed(i)) {
+    if (IsListed(ids, i)) {
       std::memcpy(rows + i * row_bytes, table + ids.data[i] * row_bytes, row_bytes);
     } else {
       std::memset(rows + i * row_bytes, 0, row_bytes);
@@ -59,15 +59,16 @@ void GatherRows(const Workers& workers, const char* table, int64_t row_bytes, co
 void ScatterRows(const Workers& workers, char* table, int64_t row_bytes, const Ids& ids,
                  const char* rows) {
   ForRows(workers, table, row_bytes, ids, [&](int64_t i) {
-    if (!ids.IsListed(i)) return;
+    if (!IsListed(ids, i)) return;
     std::memcpy(table + ids.data[i] * row_bytes, rows + i * row_bytes, row_bytes);
   });
 }
 
 void PoolRows(const Workers& workers, const KernelSet& kernels, const Pooling& pooling,
               int64_t num_bags) {
+  const int64_t mean_size = pooling.ids.count / std::max<int64_t>(num_bags, 1);
   const int64_t per_task =
-      CeilDiv(IdsPerTask(pooling.table.row_bytes), std::max<int64_t>(pooling.bag_size, 1));
+      CeilDiv(IdsPerTask(pooling.table.row_bytes), std::max<int64_t>(mean_size, 1));
   ForRanges(workers, num_bags, per_task,
             [&](int64_t begin, int64_t end) { kernels.pool(pooling, begin, end); });
 }

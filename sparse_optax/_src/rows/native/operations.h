@@ -4,15 +4,26 @@
 
 #include <vector>
 
-#include "grouping.h"
 #include "kernels.h"
 #include "parallel.h"
 #include "program.h"
 
 namespace sparse_optax {
 
+template <typename T>
+const T* begin(Span<T> span) {
+  return span.data;
+}
+template <typename T>
+const T* end(Span<T> span) {
+  return span.data + span.count;
+}
+
 // The kernel sets that this CPU can run, the fastest last.
 std::vector<const KernelSet*> SupportedKernels();
+
+// For `Step::inverse_length`. A product with it is much quicker than a division.
+inline uint64_t InverseOf(uint64_t length) { return ~uint64_t{0} / length + 1; }
 
 // Chooses the size of the blocks of `program`, which uses this many registers in all.
 // It then refers to the result.

@@ -1,7 +1,7 @@
 // Asking for rows before they are needed: the kernels wait on memory, not maths.
 #pragma once
 
-#include <cstdint>
+#include "kernels.h"
 
 namespace sparse_optax {
 namespace {
@@ -10,13 +10,17 @@ constexpr int64_t kLineBytes = 64;
 // Beyond this much of a row, the hardware has caught on.
 constexpr int64_t kMaxPrefetchBytes = 1024;
 
+inline bool IsListed(const Ids& ids, int64_t position) {
+  return static_cast<uint64_t>(ids.data[position]) < static_cast<uint64_t>(ids.num_rows);
+}
+
 inline void PrefetchRow(const char* rows, int64_t row, int64_t row_bytes) {
   // GCC deletes calls of a function that does nothing but prefetch.
   asm volatile("");
   const char* start = rows + row * row_bytes;
   __builtin_prefetch(start);
   // XLA aligns arrays to lines, so most short rows lie within one.
-  if (row_bytes <= kLineBytes && (row_bytes & (row_bytes - 1)) == 0) return;
+  if (row_bytes < kLineBytes && (row_bytes & (row_bytes - 1)) == 0) return;
   const int64_t bytes = row_bytes < kMaxPrefetchBytes ? row_bytes : kMaxPrefetchBytes;
   for (int64_t at = kLineBytes; at < bytes; at += kLineBytes) __builtin_prefetch(start + at);
   if (bytes % kLineBytes) __builtin_prefetch(start + bytes - 1);

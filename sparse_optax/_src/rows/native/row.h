@@ -19,7 +19,7 @@ class Row {
 
     Columns(const Row& row, int64_t column) : row_(row), column_(column) {}
 
-    Floats Gradient() const { return Read<Floats>(row_.gradient_ + column_); }
+    Floats Gradient() const { return row_.step_.scale * Read<Floats>(row_.gradient_ + column_); }
 
     Floats DecayedGradient(float weight_decay) const {
       if (weight_decay == 0 || !row_.step_.table.data) return Gradient();
@@ -46,11 +46,11 @@ class Row {
     int64_t column_;
   };
 
-  Row(const Step& step, Entry entry, const float* gradient)
+  Row(const Step& step, uint32_t id, uint32_t position, const float* gradient)
       : step_(step),
-        id_(entry.row),
+        id_(id),
         gradient_(gradient),
-        update_(step.updates ? step.updates + entry.position * step.width : nullptr),
+        update_(step.updates ? step.updates + position * step.width : nullptr),
         table_(step.table, id_, step.stochastic),
         slots_{{step.slots[0], id_, step.stochastic}, {step.slots[1], id_, step.stochastic}} {}
 

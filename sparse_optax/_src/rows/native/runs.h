@@ -18,7 +18,8 @@ struct Register {
 // Runs `code` on `kVectors` vectors from `position` on. `registers[kLastResult]` is valid.
 template <int kVectors>
 __attribute__((flatten)) void RunChunk(Span<Instruction> code, const Register* registers,
-                                       const int32_t* row_of_element, int64_t position) {
+                                       const int32_t* row_of_element, int64_t width,
+                                       int64_t position) {
   using L = Lanes<kLanes>;
   using Floats = L::Floats;
   using Ints = L::Ints;
@@ -106,7 +107,12 @@ __attribute__((flatten)) void RunChunk(Span<Instruction> code, const Register* r
   for (const Instruction* x = code.data; x < code.data + code.count; ++x) {
     if (x->op == Op::kSpread) {
       const float* rows = registers[x->a].data;
-      each([&](int i) { last[i] = L::Pick(rows, row_of_element + position + i * kLanes); });
+      const int32_t* at = row_of_element + position;
+      if (width % kLanes) {
+        each([&](int i) { last[i] = L::Pick(rows, at + i * kLanes); });
+      } else {
+        each([&](int i) { last[i] = Floats(Bits{} + Read<uint32_t>(rows + at[i * kLanes])); });
+      }
     } else {
       if (x->a != kLastResult) map(Floats{}, [](auto, auto a) { return a; }, x->a);
       execute(*x);

@@ -5,19 +5,28 @@
 #include <thread>
 
 #include "operations.h"
+#include "prefetch.h"
 
 namespace sparse_optax {
 namespace {
 
-// How the id at a position is listed.
-enum Listing : uint8_t { kOnce, kFirst, kLater };
+// Scratch space that keeps its largest size, and its contents as it grows.
+template <typename T>
+class Reused {
+ public:
+  T* AtLeast(int64_t size) {
+    if (static_cast<int64_t>(items_.size()) < size) items_.resize(size);
+    return items_.data();
+  }
+
+ private:
+  std::vector<T> items_;
+};
 
 // Each thread keeps its scratch, which grows with the ids and never with a table.
 struct Scratch {
-  Parts parts;
   Reused<Listing> listing;
-  Reused<Entry> entries;
-  RepeatFinder finder;
+  Reused<uint32_t> rows, positions, finder;
   Reused<float> sums, registers;
 };
 
@@ -28,8 +37,8 @@ Scratch& OwnScratch() {
 
 // Every part scans all ids, so there are no more than threads and caches need.
 int PartCount(const Workers& workers, int64_t num_ids, int64_t num_ranges) {
-  const int64_t enough = std::max(2 * workers.count, std::min<int64_t>(num_ids / 8192, 32));
-  return static_cast<int>(std::min<int64_t>({num_ranges, enough, Parts::kMaxCount}));
+  const int64_t enough = std::max(workers.count, std::min<int64_t>(num_ids / 8192, 32));
+  return static_cast<int>(std::min(num_ranges, enough));
 }
 
 class StepTasks {
@@ -41,17 +50,17 @@ class StepTasks {
         step_(step),
         ids_(ids),
         updated_ids_(updated_ids),
-        parts_(OwnScratch().parts),
+        num_parts_(num_parts),
         listing_(OwnScratch().listing.AtLeast(ids.count)),
         unmarked_parts_(num_parts) {
     std::fill_n(listing_, ids.count, kOnce);
-    if (num_parts) parts_.Assign(ids, num_parts);
   }
 
   void StepRepeated(int part) {
     Scratch& scratch = OwnScratch();
     const Repeats repeats = MarkRepeats(part, scratch);
-    float* sums = scratch.sums.AtLeast(repeats.firsts.count * step_.width);
+    if (!repeats.firsts.count) return;
+    float* sums = Aligned(scratch.sums, repeats.firsts.count * step_.width);
     kernels_.sum_repeats(step_, repeats, sums);
     rule_(step_, repeats.firsts, sums, Registers(scratch));
   }
@@ -59,15 +68,12 @@ class StepTasks {
   void StepSingles(int64_t begin, int64_t end) {
     while (unmarked_parts_.load(std::memory_order_acquire)) std::this_thread::yield();
     Scratch& scratch = OwnScratch();
-    Entry* singles = scratch.entries.AtLeast(end - begin);
-    uint32_t count = 0;
-    for (int64_t i = begin; i < end; ++i) {
-      singles[count] = {static_cast<uint32_t>(ids_.data[i]), static_cast<uint32_t>(i)};
-      count += ids_.IsListed(i) & (listing_[i] == kOnce);
-    }
-    rule_(step_, {singles, count}, nullptr, Registers(scratch));
+    uint32_t *rows = scratch.rows.AtLeast(end - begin),
+             *positions = scratch.positions.AtLeast(end - begin);
+    const uint32_t count = kernels_.select_singles(ids_, begin, end, listing_, rows, positions);
+    rule_(step_, {rows, positions, count}, nullptr, Registers(scratch));
     for (int64_t i = begin; updated_ids_ && i < end; ++i) {
-      const bool has_update = ids_.IsListed(i) && listing_[i] != kLater;
+      const bool has_update = IsListed(ids_, i) && listing_[i] != kLater;
       updated_ids_[i] = has_update ? ids_.data[i] : -1;
       if (!has_update)
         std::fill_n(step_.updates + i * step_.update_width, step_.update_width, 0.0f);
@@ -75,10 +81,26 @@ class StepTasks {
   }
 
  private:
-  float* Registers(Scratch& scratch) const {
-    const int64_t count = step_.program ? step_.program->scratch_floats : step_.width;
-    float* start = scratch.registers.AtLeast(count + kMaxChunk);
+  static float* Aligned(Reused<float>& space, int64_t count) {
+    float* start = space.AtLeast(count + kMaxChunk);
     return start + -(reinterpret_cast<uintptr_t>(start) / 4) % kMaxChunk;
+  }
+
+  float* Registers(Scratch& scratch) const {
+    return Aligned(scratch.registers, step_.program ? step_.program->scratch_floats : step_.width);
+  }
+
+  // Piece by piece, since a part may have any number of the ids.
+  Entries SelectPart(int part, Scratch& scratch) const {
+    constexpr int64_t kPiece = 4096;
+    uint32_t *rows = nullptr, *positions = nullptr, count = 0;
+    for (int64_t begin = 0; begin < ids_.count; begin += kPiece) {
+      rows = scratch.rows.AtLeast(count + kPiece);
+      positions = scratch.positions.AtLeast(count + kPiece);
+      count += kernels_.select_part(ids_, begin, std::min(begin + kPiece, ids_.count), part,
+                                    num_parts_, rows + count, positions + count);
+    }
+    return {rows, positions, count};
   }
 
   Repeats MarkRepeats(int part, Scratch& scratch) {
@@ -87,9 +109,15 @@ class StepTasks {
       std::atomic<int>& left;
       ~Done() { left.fetch_sub(1, std::memory_order_release); }
     } done{unmarked_parts_};
-    const Repeats repeats = scratch.finder.Find(parts_.Select(part, scratch.entries));
-    for (Entry entry : repeats.firsts) listing_[entry.position] = kFirst;
-    for (Entry entry : repeats.later) listing_[entry.position] = kLater;
+    const Entries entries = SelectPart(part, scratch);
+    if (!entries.count) return {};
+    const Repeats repeats = kernels_.find_repeats(
+        entries, scratch.finder.AtLeast(kFinderWordsPerEntry * entries.count));
+    const auto mark = [listing = listing_](Entries own, Listing as) {
+      for (uint32_t i = 0; i < own.count; ++i) listing[own.positions[i]] = as;
+    };
+    mark(repeats.firsts, kFirst);
+    mark(repeats.later, kLater);
     return repeats;
   }
 
@@ -98,7 +126,7 @@ class StepTasks {
   const Step& step_;
   const Ids ids_;
   int32_t* const updated_ids_;
-  Parts& parts_;
+  const int num_parts_;
   Listing* const listing_;
   std::atomic<int> unmarked_parts_;
 };

@@ -159,19 +159,49 @@ void WithFixedType(Type type, Use use) {
   return use(FixedType<Type::kFloat16>());
 }
 
-// Sets `sum` to a row of `array`, or adds the row to it.
+// Sets `sum` to a row of `array`, or adds the row to it. Any `weights` scale it first.
 template <bool kAdd, typename Policy>
-void Accumulate(Policy, const Array& array, int64_t row, int64_t width, float* sum) {
+void Accumulate(Policy, const Array& array, int64_t row, int64_t width, float* sum,
+                const float* weights = nullptr, int64_t position = 0) {
   const StoredRow<Policy> stored(array, row);
-  ForColumns(width, [&](auto lanes, int64_t column) {
-    auto x = stored.template Load<decltype(lanes)>(column);
-    if constexpr (kAdd) x = Read<decltype(x)>(sum + column) + x;
-    Write(sum + column, x);
-  });
+  const auto scaled_by = [&](auto scale) {
+    ForColumns(width, [&](auto lanes, int64_t column) {
+      auto x = scale(stored.template Load<decltype(lanes)>(column));
+      if constexpr (kAdd) x = Read<decltype(x)>(sum + column) + x;
+      Write(sum + column, x);
+    });
+  };
+  if (!weights) return scaled_by([](auto x) { return x; });
+  scaled_by([weight = weights[position]](auto x) { return x * weight; });
 }
 
-inline int64_t ValueRow(const Step& step, Entry entry) {
-  return step.ids_per_value == 1 ? entry.position : entry.position / step.ids_per_value;
+// Most rows are whole cache lines of float32. Loops over those need no remainders, and are
+// a quarter faster on narrow rows, so they are compiled apart.
+inline bool IsWholeLines(int64_t width) { return width % 16 == 0 && 0 < width && width <= 1 << 20; }
+
+// `width` in a form that shows the compiler as much.
+inline int64_t AsWholeLines(int64_t width) { return (uint16_t(width / 16 - 1) + int64_t{1}) * 16; }
+
+// `WithFixedType` for a loop that reads `array` and `width`, both local variables.
+template <typename Use>
+void WithRowsOf(Array& array, int64_t& width, Use use) {
+  if (array.type != Type::kFloat32 || !IsWholeLines(width)) return WithFixedType(array.type, use);
+  width = AsWholeLines(width);
+  array.row_bytes = 4 * width;
+  use(FixedType<Type::kFloat32>());
+}
+
+inline int64_t ValueRow(const Step& step, uint32_t position) {
+  if (step.bags) return Min(step.bags[position], step.last_value_row);
+  if (!step.inverse_length) return position;
+  return static_cast<int64_t>(static_cast<__uint128_t>(step.inverse_length) * position >> 64);
+}
+
+// `Accumulate` for the gradient of the id at `position`.
+template <bool kAdd, typename Policy>
+void AccumulateValues(Policy type, const Step& step, uint32_t position, float* sum) {
+  Accumulate<kAdd>(type, step.values, ValueRow(step, position), step.width, sum, step.weights,
+                   position);
 }
 
 }  // namespace

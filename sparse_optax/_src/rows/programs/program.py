@@ -24,6 +24,15 @@ ELEMENTWISE: dict[str, Callable] = {
     )
 } | {name: getattr(lax, f"bitwise_{name}") for name in ("and", "not", "or", "xor")}
 
+# These give a multiple of an array, from such multiples (x) and shared numbers (c).
+_SCALINGS = (
+    ("mul", "xc"),
+    ("mul", "cx"),
+    ("div", "xc"),
+    ("neg", "x"),
+    ("select_n", "cxx"),
+)
+
 
 class NotLocalError(Exception):
     """Some work cannot be a program. The caller then does it on gathered rows."""
@@ -96,6 +105,20 @@ class Program:
     @property
     def inputs(self) -> set[int]:
         return {x.param for x in self.instructions if x.op == "input"}
+
+    @property
+    def is_scaling(self) -> bool:
+        """Whether its one output is its first input times a shared number."""
+        shared, scaled = set(), set()
+        for i, (op, _, _, args, param) in enumerate(self.instructions):
+            kinds = "".join(
+                "x" if x in scaled else "c" if x in shared else "?" for x in args
+            )
+            if (op, param) == ("input", 0) or (op, kinds) in _SCALINGS:
+                scaled.add(i)
+            elif op not in ("input", "take", "spread", "sum") and set(kinds) <= {"c"}:
+                shared.add(i)
+        return len(self.outputs) == 1 and self.outputs[0] in scaled
 
     def evaluate(self, inputs: Sequence, shared: Sequence, row_sum: Callable) -> list:
         """The first of `inputs` has whole rows, with which the others broadcast."""
