@@ -13,6 +13,7 @@ from benchmarks.workload import Model
 
 MODULES = {
     "Caffe2": "caffe2_steps",
+    "Caffe2 in a program": "caffe2_steps",
     "FBGEMM": "fbgemm_steps",
     "torch.optim": "torch_steps",
     "floor": "floor",

@@ -20,11 +20,12 @@ class Table:
     def column(self, name: str) -> list:
         return [row[name] for row in self.rows if row.get(name) is not None]
 
-    def summarize(self, name: str, ratios: Sequence[float] | None = None) -> None:
-        if ratios := self.column(name) if ratios is None else ratios:
+    def summarize(self, name: str, rows: Sequence[dict], prefix: str = "") -> None:
+        """Notes the range of a column of ratios in some of the rows."""
+        if ratios := Table("", list(rows)).column(name):
             self.notes.append(
-                f"{name}: {min(ratios):.2f} to {max(ratios):.2f}, geometric mean "
-                f"{np.exp(np.mean(np.log(ratios))):.2f}"
+                f"{prefix}{name} {min(ratios):.2f} to {max(ratios):.2f}, geometric "
+                f"mean {np.exp(np.mean(np.log(ratios))):.2f}"
             )
 
     def __str__(self) -> str:

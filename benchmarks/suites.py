@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Sequence
 
-from benchmarks.race import Entry, Track
+from benchmarks.race import Entry, Timing, Track
 from benchmarks.report import Table, ratio
-from benchmarks.workload import Model
+from benchmarks.workload import STEPS_IN_A_PROGRAM, Model
 
 OURS = "sparse_optax"
 _PEERS = {
@@ -34,37 +34,52 @@ def _lead(row: dict, optimizer: str) -> dict[str, float | None]:
     return {"fastest peer / ours": min(ratios, default=None)}
 
 
+def _one_more(alone: Timing | None, in_a_program: Timing | None) -> Timing | None:
+    """What each update after the first adds to a program."""
+    if not (alone and in_a_program):
+        return None
+    whole = STEPS_IN_A_PROGRAM * in_a_program.rounds
+    return Timing((whole - alone.median) / (STEPS_IN_A_PROGRAM - 1))
+
+
 def grid(track: Track) -> Table:
     table = Table("One update of 1,000,000 rows, in ms")
-    batches = list(itertools.product((4096, 65_536), ("uniform", "zipf")))
+    sizes, kinds = (4096, 65_536), ("uniform", "zipf")
     for optimizer, width in itertools.product(_MAIN_OPTIMIZERS, (16, 64, 128)):
-        names = [
-            OURS,
-            "update + apply",
-            track.floor,
-            *_PEERS[optimizer],
-            "XLA back end",
-        ]
+        model, peers = Model(optimizer, width), _PEERS[optimizer]
+        names = [OURS, "update + apply", track.floor, *peers, "XLA back end"]
         names += [] if optimizer == "rowwise_adagrad" else ["dense optax"]
-        rows = _race(track, names, Model(optimizer, width), batches)
-        for (num_ids, kind), row in zip(batches, rows, strict=True):
-            cell = {
-                "optimizer": optimizer,
-                "width": width,
-                "ids": num_ids,
-                "kind": kind,
+        blanks = dict.fromkeys([*names[:3], *_PEERS["adagrad"], "dense optax"])
+        cells = list(itertools.product(sizes, kinds))
+        entries = [Entry(name, model, *cell) for name in names for cell in cells]
+        entries += [
+            Entry(f"{name} in a program", model, sizes[0], kind)
+            for name, kind in itertools.product((OURS, "Caffe2"), kinds)
+        ]
+        timings = track.race(entries)
+        for cell in cells:
+            timing = lambda name: timings.get(Entry(name, model, *cell))  # noqa: B023
+            row: dict = {name: timing(name) for name in names}
+            ours, theirs = (
+                _one_more(timing(name), timing(f"{name} in a program"))
+                for name in (OURS, "Caffe2")
+            )
+            row |= {"one more, ours": ours, "one more, Caffe2": theirs}
+            row |= _lead(row, optimizer) | {
+                "one more, Caffe2 / ours": ratio(theirs, ours),
+                "ours / floor": ratio(row[OURS], row[track.floor]),
+                "update + apply / ours": ratio(row["update + apply"], row[OURS]),
             }
-            blanks = dict.fromkeys([*names[:3], *_PEERS["adagrad"], "dense optax"])
-            table.rows.append(cell | blanks | row | _lead(row, optimizer))
+            labels = dict(optimizer=optimizer, width=width, ids=cell[0], kind=cell[1])
+            table.rows.append(labels | blanks | row)
 
-    def ratios(name: str, base: str, *kinds: str) -> list[float]:
-        rows = (row for row in table.rows if row["kind"] in kinds)
-        return list(filter(None, (ratio(row[name], row[base]) for row in rows)))
-
-    table.summarize("fastest peer / ours")
-    table.summarize("ours / floor, uniform ids", ratios(OURS, track.floor, "uniform"))
-    both = ratios("update + apply", OURS, "uniform", "zipf")
-    table.summarize("update + apply / ours", both)
+    for optimizer, size in itertools.product(_MAIN_OPTIMIZERS, sizes):
+        rows = [
+            x for x in table.rows if (x["optimizer"], x["ids"]) == (optimizer, size)
+        ]
+        for name in "fastest peer / ours", "one more, Caffe2 / ours", "ours / floor":
+            table.summarize(name, rows, f"{optimizer}, {size:,} ids: ")
+    table.summarize("update + apply / ours", table.rows)
     return table
 
 
@@ -84,24 +99,28 @@ def others(track: Track) -> Table:
 
 
 def pipelines(track: Track) -> Table:
-    table = Table(
-        "One update of 800,000 rows of width 48, over that of a fused optimizer"
-    )
+    table = Table("One update of 800,000 rows, over that of a fused optimizer")
     like_adam = "lazy(adamw)", "lazy(yogi)", "ftrl", "smart_decay_adam"
     bases = dict.fromkeys((*like_adam, "adamw as a chain", "exact.adamw"), "adam")
     bases |= dict.fromkeys(("adagrad, max_row_norm", "clip, adagrad"), "adagrad")
     bases["counter_halflife"] = "rowwise_adagrad"
-    batches = list(itertools.product((4096, 40_000), ("uniform", "zipf")))
-    for name, base in bases.items():
-        pairs = [
-            [Entry(OURS, Model(own, 48, 800_000), *batch) for own in (name, base)]
-            for batch in batches
-        ]
-        timings = track.race(list(itertools.chain(*pairs)))
-        row: dict = {"pipeline": name, "over": base}
-        for (num_ids, kind), pair in zip(batches, pairs, strict=True):
-            row[f"{num_ids:,} {kind}"] = ratio(*map(timings.get, pair))
-        table.rows.append(row)
+    batches = list(itertools.product((4096, 40_000, 65_536), ("uniform", "zipf")))
+    shapes = [(48, "float32"), (16, "float32"), (100, "float32"), (48, "bfloat16")]
+    for (width, dtype), base in itertools.product(
+        shapes, dict.fromkeys(bases.values())
+    ):
+        model = lambda name: Model(name, width, 800_000, dtype)  # noqa: B023
+        names = [name for name in bases if bases[name] == base]
+        own = batches if (width, dtype) == shapes[0] else batches[2:4]
+        timings = track.race(
+            [Entry(OURS, model(name), *x) for name in (base, *names) for x in own]
+        )
+        for name in names:
+            row: dict = {"pipeline": name, "over": base, "width": width, "table": dtype}
+            for num_ids, kind in own:
+                pair = (Entry(OURS, model(x), num_ids, kind) for x in (name, base))
+                row[f"{num_ids:,} {kind}"] = ratio(*map(timings.get, pair))
+            table.rows.append(row)
     return table
 
 
@@ -119,15 +138,18 @@ def lazy(track: Track) -> Table:
 
 def exact(track: Track) -> Table:
     table = Table("Whole steps of AdamW on 1,000,000 rows of width 64, in ms")
-    names = ["dense adamw", "exact.adamw", "lazy(adamw)"]
+    names = ["dense adamw", "exact.adamw", OURS]
     batches = [
         (256, "uniform"),
         *itertools.product((4096, 65_536), ("uniform", "zipf")),
     ]
     rows = _race(track, names, Model("adam", bag=1), batches)
     for (num_ids, kind), row in zip(batches, rows, strict=True):
-        dense, ours, lazy = (row[name] for name in names)
-        leads = {"dense / exact": ratio(dense, ours), "exact / lazy": ratio(ours, lazy)}
+        dense, ours, fused = (row[name] for name in names)
+        leads = {
+            "dense / exact": ratio(dense, ours),
+            "exact / adam": ratio(ours, fused),
+        }
         table.rows.append({"ids": num_ids, "kind": kind} | row | leads)
     return table
 
@@ -168,6 +190,18 @@ def steps(track: Track) -> Table:
             cell = {"tables": tables, "rows": rows, "bag": bag, "kind": kind}
             lead = {"FBGEMM / ours": ratio(row["FBGEMM"], row[OURS])}
             table.rows.append(cell | row | lead)
+    return table
+
+
+def bags(track: Track) -> Table:
+    table = Table("Whole steps: row-wise Adagrad, width 64, 2,048 bags of 20, in ms")
+    kinds = "plain", "weighted", "ragged"
+    for ids_kind in "uniform", "zipf":
+        models = (Model("rowwise_adagrad", bag=20, bag_kind=kind) for kind in kinds)
+        timings = track.race([Entry(OURS, x, 2048 * 20, ids_kind) for x in models])
+        row: dict = dict(zip(kinds, timings.values(), strict=True))
+        row |= {f"{kind} / plain": ratio(row[kind], row["plain"]) for kind in kinds[1:]}
+        table.rows.append({"ids": ids_kind} | row)
     return table
 
 
@@ -220,7 +254,7 @@ def programs(track: Track) -> Table:
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *(grid, others, pipelines, lazy, exact, average, precision, steps, rows, ids),
-        programs,
+        *(grid, others, pipelines, lazy, exact, average, precision, steps, bags),
+        *(rows, ids, programs),
     )
 }

@@ -51,9 +51,11 @@ class Server:
         return changes[1:] if contender.sums_repeats else changes[1:2]
 
     def time(self, handle: int, ids_file: str, steps: int) -> float:
-        """Seconds per step. The first step is not timed."""
+        """Seconds per step. The first call is not timed."""
         contender, model = self._built[handle]
-        ids = np.array(np.load(ids_file, mmap_mode="r")[: steps + 1])
+        ids, size = np.load(ids_file, mmap_mode="r"), contender.steps_per_call
+        calls = min(max(steps // size, 1) + 1, len(ids) // size)
+        ids = np.array(ids[: calls * size])
         first, *rest = contender.prepare(ids, workload.values_for(model, ids.shape[2]))
         first()
         contender.wait()
@@ -61,7 +63,7 @@ class Server:
         for step in rest:
             step()
         contender.wait()
-        return (time.perf_counter() - start) / len(rest)
+        return (time.perf_counter() - start) / (len(rest) * size)
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ LEARNING_RATE = 0.01
 EPS = 1e-8
 MOMENTUM = 0.9
 INITIAL_VALUE = 0.25
+STEPS_IN_A_PROGRAM = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +22,8 @@ class Model:
 
     With `bag` 0 a step is an update from given gradients. Otherwise it looks up
     and sums bags of that many ids, takes half their squared distance from targets
-    as its loss, and updates.
+    as its loss, and updates. `bag_kind` is "plain", "weighted" or "ragged"; ragged bags
+    have that many ids on average.
     """
 
     optimizer: str
@@ -30,6 +32,7 @@ class Model:
     dtype: str = "float32"
     tables: int = 1
     bag: int = 0
+    bag_kind: str = "plain"
 
 
 class Contender(abc.ABC):
@@ -38,15 +41,21 @@ class Contender(abc.ABC):
     threads: int
     sums_repeats = True
     is_optimizer = True
+    steps_per_call = 1
 
     @abc.abstractmethod
     def prepare(self, ids: np.ndarray, values: np.ndarray) -> list[Callable]:
-        """Returns a call for each step. Only those calls and `wait` are timed.
+        """Returns a call for each `steps_per_call`. Only those and `wait` are timed.
 
         Args:
             ids: int32, of shape (steps, tables, ids).
             values: The gradients or targets, (tables, ids or bags, width).
         """
+
+    def by_call(self, ids: np.ndarray) -> list[np.ndarray]:
+        """The steps' ids, in groups of `steps_per_call`."""
+        size = self.steps_per_call
+        return [ids[start : start + size] for start in range(0, len(ids), size)]
 
     def wait(self) -> None:  # noqa: B027
         """Returns when all steps have finished."""

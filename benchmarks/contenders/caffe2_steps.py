@@ -15,6 +15,7 @@ from benchmarks.workload import (
     INITIAL_VALUE,
     LEARNING_RATE,
     MOMENTUM,
+    STEPS_IN_A_PROGRAM,
     Contender,
     Model,
 )
@@ -68,14 +69,15 @@ class Caffe2(Contender):
         workspace.SwitchWorkspace(self._name)
         workspace.FeedBlob("values", values[0])
         steps: list[Callable] = []
-        for i, batch in enumerate(ids):
-            workspace.FeedBlob(f"ids{i}", batch[0])
-            workspace.FeedBlob(f"count{i}", np.array([self._steps + i], np.int64))
+        for call, batches in enumerate(self.by_call(ids)):
             net = core.Net("step")
-            net.Proto().name = f"step{i}"
-            self._add_step(net, f"ids{i}", f"count{i}")
+            name = net.Proto().name = f"step{call}"
+            for i, batch in enumerate(batches, call * self.steps_per_call):
+                workspace.FeedBlob(f"ids{i}", batch[0])
+                workspace.FeedBlob(f"count{i}", np.array([self._steps + i], np.int64))
+                self._add_step(net, f"ids{i}", f"count{i}")
             workspace.CreateNet(net, overwrite=True)
-            steps.append(functools.partial(workspace.C.run_net, f"step{i}", 1, False))
+            steps.append(functools.partial(workspace.C.run_net, name, 1, False))
         self._steps += len(ids)
         return steps
 
@@ -87,4 +89,8 @@ class Caffe2(Contender):
         return workspace.FetchBlob("rows")
 
 
-CONTENDERS = {"Caffe2": Caffe2}
+class InANet(Caffe2):
+    steps_per_call = STEPS_IN_A_PROGRAM
+
+
+CONTENDERS = {"Caffe2": Caffe2, "Caffe2 in a program": InANet}

@@ -19,6 +19,7 @@ from benchmarks.workload import (
     INITIAL_VALUE,
     LEARNING_RATE,
     MOMENTUM,
+    STEPS_IN_A_PROGRAM,
     Contender,
     Model,
 )
@@ -67,9 +68,23 @@ def sparse_optimizer(model: Model) -> optax.GradientTransformation:
     }[model.optimizer]()
 
 
-def loss(tables: list, ids: jax.Array, targets: jax.Array) -> jax.Array:
-    bags = ids.reshape(*targets.shape[:2], -1)
-    errors = (t[b].sum(1) - y for t, b, y in zip(tables, bags, targets, strict=True))
+def pooled(table: jax.Array, ids: jax.Array, count: int, kind: str) -> jax.Array:
+    """`count` bags. The weights and offsets depend on the ids, as data would."""
+    bags = ids.reshape(count, -1)
+    if kind == "weighted":
+        return so.embedding_bag(table, bags, weights=1 + bags % 4 / 8)
+    if kind == "ragged":
+        size = bags.shape[1]
+        offsets = size * jnp.arange(count) - bags[:, 0] % size
+        return so.embedding_bag(table, ids, offsets=offsets.at[0].set(0))
+    return table[bags].sum(1)
+
+
+def loss(
+    tables: list, ids: jax.Array, targets: jax.Array, kind: str = "plain"
+) -> jax.Array:
+    parts = zip(tables, ids, targets, strict=True)
+    errors = (pooled(t, own, len(y), kind) - y for t, own, y in parts)
     return sum((jnp.sum(error**2) for error in errors), jnp.zeros(())) / 2
 
 
@@ -106,7 +121,7 @@ class Sparse(Contender):
 
     def gradients(self, tables: list, ids: jax.Array, values: jax.Array) -> list:
         if self.model.bag:
-            return so.grad(loss)(tables, ids, values)
+            return so.grad(loss)(tables, ids, values, self.model.bag_kind)
         return [so.SparseGrad(ids[0], values[0], self.model.rows)]
 
     def apply(self, grads: list, state: Any, tables: list) -> tuple:
@@ -127,13 +142,22 @@ class Sparse(Contender):
         def step(ids: jax.Array) -> None:
             self._carry = self.jitted(self._carry, ids, on_device)
 
-        return [functools.partial(step, batch) for batch in jax.device_put(list(ids))]
+        batches = self.by_call(ids) if self.steps_per_call > 1 else list(ids)
+        return [functools.partial(step, batch) for batch in jax.device_put(batches)]
 
     def wait(self) -> None:
         jax.block_until_ready(self._carry)
 
     def read(self, ids: np.ndarray) -> np.ndarray:
         return np.asarray(self._carry[0][-1][ids], np.float32)
+
+
+class InAProgram(Sparse):
+    steps_per_call = STEPS_IN_A_PROGRAM
+
+    def step(self, carry: tuple, ids: jax.Array, values: jax.Array) -> tuple:
+        one = functools.partial(super().step, values=values)
+        return jax.lax.scan(lambda *xs: (one(*xs), None), carry, ids)[0]
 
 
 class OnXla(Sparse):
@@ -229,6 +253,7 @@ class Stream(Sparse):
 
 CONTENDERS = {
     "sparse_optax": Sparse,
+    "sparse_optax in a program": InAProgram,
     "update + apply": UpdateThenApply,
     "lazy(adamw)": Lazy,
     "sparsify": Sparsified,
