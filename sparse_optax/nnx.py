@@ -149,7 +149,8 @@ def _at_current(fun: Callable, argnums: _Argnums, optimizer: Any) -> Callable:
     def fun_at_current(*args: Any, **kwargs: Any) -> Any:
         models = tuple(args[i] for i in np.ravel(_positions(argnums)))
         states = [nnx.state(model, optimizer.wrt) for model in models]
-        model = models[chosen_by(states, optimizer.opt_state)]
+        chosen = chosen_by(states, optimizer.opt_state)
+        model = models if chosen is None else models[chosen]
         stored = jax.tree.map(lambda x: x, nnx.state(model, optimizer.wrt))
         nnx.update(model, current(stored, optimizer.opt_state))
         result = fun(*args, **kwargs)

@@ -102,6 +102,24 @@ class Entries:
         self.check_may_change()
         return self.replaced(self.ids, listed_only(self.ids, values), unique=True)
 
+    def also_listing(self, ids: jax.Array) -> Self:
+        """The same array, with zeros listed for `ids`."""
+        longer = lambda x, count: jnp.pad(x, [(0, count)] + [(0, 0)] * (x.ndim - 1))
+        pooled = self.known.pooled if shards.mesh_of(self.values, ids).empty else None
+        if pooled:
+            count, bags = pooled.values.shape[0], pooled.bags
+            if bags is None:
+                bags = jnp.arange(self.ids.size, dtype=jnp.int32) // (
+                    self.ids.size // count
+                )
+            pooled = Pooled(
+                longer(pooled.values, 1),
+                jnp.concatenate([bags, jnp.full_like(ids, count)]),
+                None if pooled.weights is None else longer(pooled.weights, ids.size),
+            )
+        all_ids = jnp.concatenate(shards.alike(self.ids, ids))
+        return self.replaced(all_ids, longer(self.values, ids.size), pooled=pooled)
+
     def over(self, row_axes: int) -> "Entries":
         """The same array, with its rows numbered over another count of axes.
 

@@ -88,10 +88,13 @@ def test_ragged_bags_equal_their_definition(backend):
 
 
 @pytest.mark.skipif(so.backend() != "native", reason="no native kernels")
-@pytest.mark.parametrize("way", ["grad", "sparsify", "program"])
+@pytest.mark.parametrize("way", ["grad", "sparsify", "program", "exact"])
 @pytest.mark.parametrize("name", READS)
 def test_a_step_needs_no_row_for_each_id(name, way):
-    tx = so.lazy(optax.adam(0.1)) if way == "program" else so.rowwise_adagrad(0.1)
+    tx = {
+        "program": so.lazy(optax.adam(0.1)),
+        "exact": so.chain(optax.clip_by_global_norm(1.0), so.exact.adam(0.1)),
+    }.get(way, so.rowwise_adagrad(0.1))
     step = step_for(READS[name], tx, jax.grad if way == "sparsify" else so.grad)
     step = so.sparsify(step) if way == "sparsify" else step
     jitted, arguments = (
@@ -99,7 +102,9 @@ def test_a_step_needs_no_row_for_each_id(name, way):
         (TABLE, tx.init(TABLE), WEIGHTS),
     )
     assert temporary_bytes(jitted, *arguments) < 4 * IDS.size * WIDTH / 2
-    expected = jax.jit(step_for(READS[name], tx, jax.grad))(*arguments)
+    # Rebuilding the pytree leaves a plain row for each id.
+    plain = lambda loss: lambda t: jax.tree.map(lambda x: x, so.grad(loss)(t))
+    expected = jax.jit(step_for(READS[name], tx, plain))(*arguments)
     assert_close(jitted(*arguments)[1], expected[1])
 
 

@@ -50,8 +50,7 @@ ONE_PASS = {
 @pytest.mark.parametrize("tx", ONE_PASS.values(), ids=ONE_PASS)
 def test_what_is_local_to_a_row_is_one_call_and_a_norm_one_more(tx):
     assert native_calls(tx) == ["program"]
-    is_exact = "ExactState" in str(jax.eval_shape(tx.init, TABLE))
-    assert native_calls(so.chain(CLIP, tx)) == ["program"] * (2 + is_exact)
+    assert native_calls(so.chain(CLIP, tx)) == ["program"] * 2
 
 
 SCALINGS = {

@@ -9,14 +9,12 @@ import enum
 from collections.abc import Iterator, Sequence
 
 from sparse_optax._src import checks, entries, jaxprs
+from sparse_optax._src.autodiff import rowwise
 from sparse_optax._src.autodiff.graph import Graph, Node, reachable
 from sparse_optax._src.jaxprs import MARKER_PREFIX
 from sparse_optax._src.rows import dispatch
 
-_KEEP_VALUES = (
-    *("convert_element_type", "copy", "device_put", "optimization_barrier", "pvary"),
-    *("reshard", "select_n", "sharding_constraint", "stop_gradient"),
-)
+_KEEP_VALUES = (*rowwise.CASTS, "optimization_barrier", "select_n", "stop_gradient")
 
 
 class _Kind(enum.IntEnum):
@@ -62,10 +60,7 @@ class _Fate(enum.IntEnum):
 
 def _check_kept_with_state(graph: Graph, finals: Sequence[Node]) -> None:
     """Skipped rows follow the state, so it may not go on without the update."""
-    readers, outputs = collections.defaultdict(list), set(graph.outputs)
-    for node in reachable(outputs, lambda x: x.sources):
-        for source in node.sources:
-            readers[source].append(node)
+    readers, outputs = graph.readers, set(graph.outputs)
 
     def fate(start: Node) -> _Fate:
         onward = lambda x: [y for y in readers[x] if y.shape == start.shape]

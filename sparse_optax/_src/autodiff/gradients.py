@@ -115,14 +115,11 @@ def _at_current(
     def fun_at_current(*args: Any, **kwargs: Any) -> Any:
         positions, given = np.ravel(argnums).tolist(), list(args)
         arguments = tuple(args[i] for i in positions)
-        chosen = chosen_by(arguments, opt_state)
-        new = current(arguments[chosen], opt_state)
-        for i, params in zip(
-            np.ravel(positions[chosen]),
-            new if isinstance(chosen, slice) else [new],
-            strict=True,
-        ):
-            given[i] = params
+        if (chosen := chosen_by(arguments, opt_state)) is None:
+            for i, params in zip(positions, current(arguments, opt_state), strict=True):
+                given[i] = params
+        else:
+            given[positions[chosen]] = current(arguments[chosen], opt_state)
         return fun(*given, **kwargs)
 
     return fun_at_current

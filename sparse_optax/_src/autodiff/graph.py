@@ -1,6 +1,8 @@
 """A jaxpr as one graph of arrays, which goes through its calls, branches and loops."""
 
+import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -60,6 +62,19 @@ class Graph:
         self.computed: list[Node] = []
         self.fed_back: dict[Node, Node] = {}
         self.outputs = self._add(jaxpr, self.inputs, Node(None))
+
+    @functools.cached_property
+    def readers(self) -> dict[Node, list[Node]]:
+        """The nodes that read each one, in loops too, if the outputs need them."""
+        readers = collections.defaultdict(list)
+        for node in reachable(self.outputs, self.sources):
+            for source in dict.fromkeys(self.sources(node)):
+                readers[source].append(node)
+        return readers
+
+    def sources(self, node: Node) -> list[Node]:
+        fed_back = self.fed_back.get(node)
+        return [*node.sources, *([fed_back] if fed_back else [])]
 
     def _add(self, jaxpr: Jaxpr, inputs: Sequence[Node], scope: Node) -> list[Node]:
         jaxpr, _ = jax_internals.open_up(jaxpr)

@@ -48,8 +48,8 @@ def current(params: optax.Params, opt_state: optax.OptState) -> optax.Params:
     return _read(params, opt_state, "current", lambda rows: rows._replace(average=None))
 
 
-def chosen_by(arguments: Sequence[Any], opt_state: optax.OptState) -> int | slice:
-    """Which of several differentiated arguments `opt_state` is for: one, or all."""
+def chosen_by(arguments: Sequence[Any], opt_state: optax.OptState) -> int | None:
+    """Which of several differentiated arguments `opt_state` is for; None for all."""
 
     def fits(params: Any) -> bool:
         try:
@@ -67,7 +67,7 @@ def chosen_by(arguments: Sequence[Any], opt_state: optax.OptState) -> int | slic
             "Leave it out, and call sparse_optax.exact.current inside the loss, on "
             "each argument with its own state."
         )
-    return fitting[0] if fitting else slice(None)
+    return fitting[0] if fitting else None
 
 
 def is_caught_up(params: Any, opt_state: Any = None) -> bool:

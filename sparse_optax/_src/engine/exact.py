@@ -15,13 +15,12 @@ from sparse_optax._src.catch_up import history as history_lib
 from sparse_optax._src.catch_up.history import History, IdleStep, Stale
 from sparse_optax._src.catch_up.state import ExactState
 from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine import leaves, optimizer, prefixes, stages, states
+from sparse_optax._src.engine import leaves, optimizer, stages, states
 from sparse_optax._src.engine import row_axes as row_axes_lib
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.engine.optimizer import Mask, Slot, WeightDecay
 from sparse_optax._src.engine.queue import Queue
 from sparse_optax._src.engine.rule import Rows, Rule, rule, static
-from sparse_optax._src.rows import shards
 from sparse_optax._src.sparse_grad import is_sparse
 
 states.register(ExactState)
@@ -73,11 +72,7 @@ def _with_sweep(leaf: Leaf, last_step: jax.Array, history: History) -> Any:
         return leaf.grad
     listed = sparse_grad.entries(row_axes_lib.fitted(leaf, last_step.ndim).grad)
     swept = history_lib.swept(history, last_step)
-    padding = [(0, swept.size)] + [(0, 0)] * (listed.values.ndim - 1)
-    ids = jnp.concatenate(shards.alike(listed.ids, swept))
-    return sparse_grad.from_entries(
-        listed.replaced(ids, jnp.pad(listed.values, padding))
-    )
+    return sparse_grad.from_entries(listed.also_listing(swept))
 
 
 def _as_final(update: Any) -> Any:
@@ -91,12 +86,14 @@ def _as_final(update: Any) -> Any:
 
 def _check_state(state: ExactState, step: Step, rings: int, moments: Mapping) -> None:
     held = [x for x in ("mu", "nu", "trace") if getattr(state, x) is not None]
-    fault = f"has the state of another kind of exact optimizer, with {held}"
+    is_adaptive = step.idle.correction is not None
     if len(state.history.now) != rings:
         fault = f"has {'no' if rings == 1 else 'a'} `mask`, unlike its state"
-    elif held == sorted(moments) and (state.history.under_root is None) == (
-        step.idle.correction is None
+    elif (
+        held != sorted(moments) or (state.history.under_root is not None) != is_adaptive
     ):
+        fault = f"has the state of another kind of exact optimizer, with {held}"
+    else:
         return
     raise ValueError(
         f"This optimizer {fault}. Flush the state, and move its count and its moments "
@@ -141,9 +138,7 @@ def exact_optimizer(
         def last_step(param: Any, count: int, decays: Any) -> jax.Array:
             return Slot(jnp.uint32, 0 if decays else length, True).init(param, count)
 
-        flags: Any = True if mask is None or not tables else mask
-        flags = flags(params) if prefixes.is_function(flags) else flags
-        flags = prefixes.broadcast(flags, params, "mask")
+        flags = optimizer.mask_flags(mask if tables else None, params, params, "mask")
         return ExactState(
             **time,
             history=history_lib.start(
@@ -170,9 +165,10 @@ def exact_optimizer(
         pairs = zip(
             flat, states.arrays_of(state.last_step, flat, "last_step"), strict=True
         )
-        # Earlier stages run first, since they must not see the rows that are swept.
+        # Earlier stages must not see the rows that are swept, but a scale may.
         grads = tree.unflatten(
-            _with_sweep(queue.run_on(x), own, history) for x, own in pairs
+            _with_sweep(x if queue.only_scales(x) else queue.run_on(x), own, history)
+            for x, own in pairs
         )
         slots = {"last_step": Slot(per_row=True), **moments}
         reads_params = None if params is None else "catching up"

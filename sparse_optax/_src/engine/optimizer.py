@@ -76,14 +76,18 @@ class WeightDecay:
         is_zero = not jax_internals.is_traced(self.rate) and float(self.rate) == 0  # type: ignore[arg-type]
         if is_zero and not self.even_if_zero:
             return [False] * len(flat)
-        mask: Any = True if self.mask is None else self.mask
-        if prefixes.is_function(mask):
-            if flat:
-                leaves.require_params(flat[0], "weight_decay")
-            mask = mask(params)
-        full_tree = tree.unflatten([0] * len(flat))
-        flags = prefixes.broadcast(mask, full_tree, self.mask_name)
+        if flat and prefixes.is_function(self.mask):
+            leaves.require_params(flat[0], "weight_decay")
+        flags = mask_flags(
+            self.mask, params, tree.unflatten([0] * len(flat)), self.mask_name
+        )
         return [bool(flag) for flag in jax.tree.leaves(flags)]
+
+
+def mask_flags(mask: Any, params: Any, like: Any, name: str) -> Any:
+    """What `mask` says of each leaf of the tree `like`."""
+    flags = mask(params) if prefixes.is_function(mask) else mask
+    return prefixes.broadcast(True if mask is None else flags, like, name)
 
 
 def start_time() -> dict[str, jax.Array]:

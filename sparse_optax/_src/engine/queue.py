@@ -45,6 +45,11 @@ class Queue:
             slot.value = array
         return dataclasses.replace(leaf, grad=update)
 
+    def only_scales(self, leaf: Leaf) -> bool:
+        """Whether all that waits for `leaf` is to multiply it by scalars."""
+        parts, _ = self._waiting.get(leaf.path, ([], []))
+        return all(part.rule.factor() is not None for part in parts)
+
     def run(self, updates: Any, params: Any, is_last: bool = False) -> Any:
         if not self._waiting:
             return updates

@@ -1,6 +1,5 @@
 """What a traced step does with each of its arguments."""
 
-import collections
 import dataclasses
 import math
 from collections.abc import Iterable
@@ -45,15 +44,8 @@ class Step:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.readers: dict[Node, list[Node]] = collections.defaultdict(list)
+        self.readers = graph.readers
         self._order = {node: i for i, node in enumerate(graph.computed)}
-        for node in reachable(graph.outputs, self.sources):
-            for source in dict.fromkeys(self.sources(node)):
-                self.readers[source].append(node)
-
-    def sources(self, node: Node) -> list[Node]:
-        fed_back = self.graph.fed_back.get(node)
-        return [*node.sources, *([fed_back] if fed_back else [])]
 
     def first(self, nodes: Iterable[Node]) -> Node | None:
         return min(
@@ -92,7 +84,7 @@ class Step:
         least = min(map(size, uses.versions))
         large = lambda nodes: [x for x in nodes if size(x) >= least]
         later = reachable(large(uses.whole), lambda x: large(self.readers[x]))
-        return reachable(later, lambda x: large(self.sources(x)))
+        return reachable(later, lambda x: large(self.graph.sources(x)))
 
     def late_reader(self, uses: Uses) -> Node | None:
         """What needs a version of the table that a write does not wait for."""

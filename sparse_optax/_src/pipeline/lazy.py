@@ -1,7 +1,7 @@
 """Running stock optax transformations on the listed rows only."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,20 @@ from sparse_optax._src.rows import ops, shards
 from sparse_optax._src.rows.arrays import replacing
 from sparse_optax._src.rows.programs.program import NotLocalError
 from sparse_optax._src.sparse_grad import is_final, is_sparse, listed_rows
+
+
+class _Probed(NamedTuple):
+    """What tracing a transformation has shown.
+
+    Attributes:
+        owners: The leaf that each per-row array of the state follows, by its path.
+        reduces: Whether it has a sum or the like, which padding could enter.
+        length: A number of rows that it can be traced with and no array has, if any.
+    """
+
+    owners: dict
+    reduces: bool
+    length: int | None
 
 
 def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -58,10 +72,9 @@ def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
             "one, call it, as in optax.adam(1e-3)."
         )
     stock = optax.with_extra_args_support(tx)
-    probes: dict[Any, tuple] = {}
+    probes: dict[Any, _Probed] = {}
 
-    def probed(flat: list[Leaf], tree: Any, state: Any, extra: dict) -> tuple:
-        """The leaf that each per-row state array follows, and what `tx` does."""
+    def probed(flat: list[Leaf], tree: Any, state: Any, extra: dict) -> _Probed:
         shapes = (
             jax.tree.structure(state),
             tuple(map(jnp.shape, jax.tree.leaves(state))),
@@ -75,7 +88,7 @@ def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
         )
         if shapes not in probes:
             probing.check_keeps_final_updates(stock, flat, tree, extra)
-            probes[shapes] = (
+            probes[shapes] = _Probed(
                 probing.row_owners(stock, flat, tree, state),
                 *probing.check_runs_on_listed_rows(stock, flat, tree, state, extra),
             )
@@ -112,8 +125,8 @@ def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
             probing.refuse_known_states(flat, state)
         if rules := as_rules(flat, tree, state, extra):
             return rules.add_to(queue)
-        updates = queue.run(updates, params)
-        flat, tree = leaves.flatten(updates, params)
+        flat = list(map(queue.run_on, flat))
+        updates = tree.unflatten(leaf.grad for leaf in flat)
         if states.holds_ours(state):
             if unless_ours:
                 # Our updates are float32, and a wrapper may need gradients to match.
@@ -153,7 +166,7 @@ def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
             is_padding = {i: own < 0 for i, own in ids.items()}
             of_leaves = [is_padding.get(i) for i in range(len(flat))]
             paths = dict(jax.tree.leaves_with_path(state))
-            of_state = [is_padding.get(owners.get(path)) for path in paths]
+            of_state = [is_padding.get(owners.get(path, -1)) for path in paths]
             flags = of_leaves + of_state + ([] if params is None else of_leaves)
             steps, new_state = padding.call_ignoring(run, arguments, flags)
         else:

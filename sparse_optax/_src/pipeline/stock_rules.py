@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from sparse_optax._src import dtypes, jaxprs, sparse_grad
+from sparse_optax._src.autodiff import tracing
 from sparse_optax._src.engine import step
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.engine.queue import Queue
@@ -107,28 +108,20 @@ class StockRules:
             slots[path] = array
         given += [stand_in(x, i, _TABLE) for i, x in enumerate(params)]
 
-        def on_rows(*rows: jax.Array) -> tuple:
-            own = iter(rows)
-            values = [
-                next(own) if isinstance(x, jax.ShapeDtypeStruct) else x for x in given
-            ]
-            grads, rest = values[: len(flat)], values[len(flat) :]
-            return update(
-                tree.unflatten(grads),
-                state_tree.unflatten(rest[: len(arrays)]),
-                tree.unflatten(rest[len(arrays) :]) if params else None,
-            )
-
+        trees = (
+            tree.unflatten(given[: len(flat)]),
+            state_tree.unflatten(given[len(flat) :][: len(arrays)]),
+        )
+        tables = tree.unflatten(given[len(flat) + len(arrays) :]) if params else None
+        is_rows = lambda x: isinstance(x, jax.ShapeDtypeStruct)
+        skeleton, _ = tracing.Skeleton.of((*trees, tables), is_rows)
+        on_rows = lambda *rows: update(*skeleton.filled(rows))
         jaxpr, shapes = jax.make_jaxpr(on_rows, return_shape=True)(*stand_ins)
         # A custom derivative would be lost in a program, so it is not inlined.
         self._split = splitting.Split(jaxpr, nodes, length, jaxprs.CALLS)
         steps, self._state = jax.tree.structure(shapes).unflatten(self._split.outputs)
         self._steps = tree.flatten_up_to(steps)
-        before = (
-            tree.unflatten(given[: len(flat)]),
-            state_tree.unflatten(given[len(flat) :][: len(arrays)]),
-        )
-        self._check(owners, before, shapes)
+        self._check(owners, trees, shapes)
 
     def _check(self, owners: dict, before: tuple, after: tuple) -> None:
         """Raises unless the rows of each result are those of its own leaf."""

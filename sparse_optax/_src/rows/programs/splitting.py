@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from sparse_optax._src.rows.programs.program import (
     NotLocalError,
 )
 
-_KEEP_VALUES = ("copy", "copy_p", "pvary")
+_KEEP_VALUES = ("copy", "pvary")
 # Expressions are walked by recursion.
 _MAX_DEPTH = 100
 
@@ -30,6 +30,13 @@ class Shared:
     """An array without rows. It has a value from the start, or after `Split.run`."""
 
     value: Any = None
+
+
+class _Total(NamedTuple):
+    """The sum of an expression over all rows, as an array of one element."""
+
+    rows: Node
+    shape: tuple[int, ...]
 
 
 def unused_length(*trees: Any) -> int:
@@ -66,7 +73,7 @@ class Split:
         if jaxpr.effects:
             raise NotLocalError("effects")
         self._length, self._inlines = length, inlines
-        self._steps: list[tuple[Eqn | Node, list, list[Shared]]] = []
+        self._steps: list[tuple[Eqn | _Total, list, list[Shared]]] = []
         self._depths: dict[Node, int] = {}
         self._widths = {
             node.table: math.prod(aval.shape[1:])
@@ -74,14 +81,14 @@ class Split:
             if isinstance(node, Node) and node.level == Level.ELEMENT
         }
         self.outputs = self._walk(jaxpr, inputs)
-        self.totals = [work for work, *_ in self._steps if isinstance(work, Node)]
+        self.totals = [x.rows for x, *_ in self._steps if isinstance(x, _Total)]
 
     def run(self, total: Callable[[Node], jax.Array] | None = None) -> None:
         """Computes every `Shared`, with `total` for those that are sums over rows."""
         for work, operands, results in self._steps:
-            if isinstance(work, Node):
+            if isinstance(work, _Total):
                 assert total
-                values = [total(work).astype(work.dtype).reshape(operands[0])]
+                values = [total(work.rows).astype(work.rows.dtype).reshape(work.shape)]
             else:
                 with jax_internals.context_of(work):
                     values = jax_internals.bind(work, *(x.value for x in operands))
@@ -177,7 +184,7 @@ class Split:
             _require(self._row_size(result) == 1, "a sum over part of a row")
             return node
         _require(math.prod(result.shape) == 1, "a sum for each column")
-        self._steps.append((node, [result.shape], [total := Shared()]))
+        self._steps.append((_Total(node, result.shape), [], [total := Shared()]))
         return total
 
 
