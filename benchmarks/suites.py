@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Sequence
 
-from benchmarks.race import Entry, Timing, Track
+from benchmarks.race import Entry, Track
 from benchmarks.report import Table, ratio
-from benchmarks.workload import STEPS_IN_A_PROGRAM, Model
+from benchmarks.workload import Model
 
 OURS = "sparse_optax"
 _PEERS = {
@@ -34,14 +34,6 @@ def _lead(row: dict, optimizer: str) -> dict[str, float | None]:
     return {"fastest peer / ours": min(ratios, default=None)}
 
 
-def _one_more(alone: Timing | None, in_a_program: Timing | None) -> Timing | None:
-    """What each update after the first adds to a program."""
-    if not (alone and in_a_program):
-        return None
-    whole = STEPS_IN_A_PROGRAM * in_a_program.rounds
-    return Timing((whole - alone.median) / (STEPS_IN_A_PROGRAM - 1))
-
-
 def grid(track: Track) -> Table:
     table = Table("One update of 1,000,000 rows, in ms")
     sizes, kinds = (4096, 65_536), ("uniform", "zipf")
@@ -60,10 +52,7 @@ def grid(track: Track) -> Table:
         for cell in cells:
             timing = lambda name: timings.get(Entry(name, model, *cell))  # noqa: B023
             row: dict = {name: timing(name) for name in names}
-            ours, theirs = (
-                _one_more(timing(name), timing(f"{name} in a program"))
-                for name in (OURS, "Caffe2")
-            )
+            ours, theirs = (timing(f"{x} in a program") for x in (OURS, "Caffe2"))
             row |= {"one more, ours": ours, "one more, Caffe2": theirs}
             row |= _lead(row, optimizer) | {
                 "one more, Caffe2 / ours": ratio(theirs, ours),

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import jax
@@ -102,23 +102,21 @@ class Entries:
         self.check_may_change()
         return self.replaced(self.ids, listed_only(self.ids, values), unique=True)
 
+    def times(self, factor: jax.Array) -> Self:
+        """In float32 or wider."""
+        scaled = lambda x: dtypes.widen(x) * factor
+        pooled = self.known.pooled
+        pooled = pooled and pooled._replace(values=scaled(pooled.values))
+        return self.replaced(self.ids, scaled(self.values), pooled=pooled)
+
     def also_listing(self, ids: jax.Array) -> Self:
         """The same array, with zeros listed for `ids`."""
-        longer = lambda x, count: jnp.pad(x, [(0, count)] + [(0, 0)] * (x.ndim - 1))
-        pooled = self.known.pooled if shards.mesh_of(self.values, ids).empty else None
-        if pooled:
-            count, bags = pooled.values.shape[0], pooled.bags
-            if bags is None:
-                bags = jnp.arange(self.ids.size, dtype=jnp.int32) // (
-                    self.ids.size // count
-                )
-            pooled = Pooled(
-                longer(pooled.values, 1),
-                jnp.concatenate([bags, jnp.full_like(ids, count)]),
-                None if pooled.weights is None else longer(pooled.weights, ids.size),
-            )
-        all_ids = jnp.concatenate(shards.alike(self.ids, ids))
-        return self.replaced(all_ids, longer(self.values, ids.size), pooled=pooled)
+        padding = [(0, ids.size)] + [(0, 0)] * (self.values.ndim - 1)
+        all_ids, pooled = jnp.concatenate(shards.alike(self.ids, ids)), None
+        if self.known.pooled:
+            zeros = Pooled(jnp.zeros((1, *self.values.shape[1:]), self.values.dtype))
+            pooled = _joined([(self.ids, self.known.pooled), (ids, zeros)])
+        return self.replaced(all_ids, jnp.pad(self.values, padding), pooled=pooled)
 
     def over(self, row_axes: int) -> "Entries":
         """The same array, with its rows numbered over another count of axes.
@@ -202,6 +200,39 @@ def common_stamp(*stamps: jax.Array | None) -> jax.Array | None:
     return functools.reduce(jnp.maximum, found) if found else None
 
 
+def _joined(parts: Sequence[tuple[jax.Array, Pooled]]) -> Pooled | None:
+    """The values of several lists of ids, end to end. None on a mesh."""
+    if not shards.mesh_of(*jax.tree.leaves(parts)).empty:
+        return None
+    if len({x.values.dtype for _, x in parts}) != 1:
+        return None
+    if not (parts := [(ids, x) for ids, x in parts if ids.size != 0]):
+        return None
+    bags, weights, first = [], [], 0
+    for ids, x in parts:
+        count = x.values.shape[0]
+        own = x.bags
+        if own is None:
+            own = jnp.arange(ids.size, dtype=jnp.int32) // (ids.size // count)
+        bags.append(first + own)
+        ones = jnp.ones(ids.size, x.values.dtype)
+        weights.append(ones if x.weights is None else x.weights)
+        first += count
+    is_weighted = any(x.weights is not None for _, x in parts)
+    return Pooled(
+        jnp.concatenate([x.values for _, x in parts]),
+        jnp.concatenate(bags),
+        jnp.concatenate(weights) if is_weighted else None,
+    )
+
+
+def pooled_together(terms: Sequence[Any]) -> Pooled | None:
+    """The values of all `terms` in short form, if any of them has one."""
+    if not any(x.known.pooled for x in terms):
+        return None
+    return _joined([(x.ids, x.known.pooled or Pooled(x.values)) for x in terms])
+
+
 def concatenate(*terms: Entries) -> Entries:
     """The sum of `terms`, as one list."""
     first, value_dtypes = terms[0], {term.values.dtype for term in terms}
@@ -220,4 +251,5 @@ def concatenate(*terms: Entries) -> Entries:
         jnp.concatenate([term.values.astype(dtype) for term in terms]),
         terms[0].row_dims,
         common_stamp(*(term.stamp for term in terms)),
+        Known(pooled=None if is_mixed else pooled_together(terms)),
     )

@@ -37,6 +37,9 @@ READS = {
     ),
     "ragged": lambda t, w: ragged(t, combiner="mean"),
     "weighted and ragged": lambda t, w: ragged(t, weights=w.ravel()),
+    "shared table": lambda t, w: (
+        t[IDS].sum(1) * ragged(t, weights=w.ravel()) + t[IDS[:, 0]]
+    ),
     "scanned": lambda t, w: jax.lax.map(
         lambda ids: ragged(t, ids=ids, weights=w.ravel()),
         jnp.stack([IDS.ravel(), PADDED.ravel()[::-1]]),
@@ -106,6 +109,25 @@ def test_a_step_needs_no_row_for_each_id(name, way):
     plain = lambda loss: lambda t: jax.tree.map(lambda x: x, so.grad(loss)(t))
     expected = jax.jit(step_for(READS[name], tx, plain))(*arguments)
     assert_close(jitted(*arguments)[1], expected[1])
+
+
+@pytest.mark.skipif(so.backend() != "native", reason="no native kernels")
+def test_as_many_ragged_bags_as_rows():
+    table, tx = TABLE[:BAGS], so.sgd(0.1)
+    read = lambda t, w: ragged(t, ids=IDS.ravel() % BAGS)
+    jitted, arguments = jax.jit(step_for(read, tx)), (table, tx.init(table), WEIGHTS)
+    assert temporary_bytes(jitted, *arguments) < 4 * IDS.size * WIDTH / 2
+    assert_close(jitted(*arguments), step_for(read, tx, jax.grad)(*arguments))
+
+
+def test_an_eager_ragged_bag_compiles_once(caplog):
+    gradient = jax.grad(lambda t: ragged(t).sum())
+    gradient(TABLE)
+    with jax.log_compiles():
+        gradient(TABLE)
+        assert "Compiling" not in caplog.text
+        gradient(TABLE[:999])
+        assert "Compiling" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["weighted bag", "ragged", "weighted and ragged"])

@@ -90,6 +90,15 @@ def test_other_stages_are_not_taken_for_a_scale(f):
     assert_close(jax.jit(step)(TABLE), step(jnp.asarray(TABLE)))
 
 
+def test_a_scale_that_is_nan_stays_in_the_listed_rows():
+    tx = so.chain(CLIP, so.exact.adam(0.1))
+    grad = so.SparseGrad([3, 5], np.full((2, 5), np.nan, np.float32), 40)
+    table, _ = jax.jit(functools.partial(so.apply_gradients, tx))(
+        grad, tx.init(TABLE), TABLE
+    )
+    assert np.flatnonzero(np.isnan(table).any(1)).tolist() == [3, 5]
+
+
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.3, -2.5, 7.0, 1e-3, 7e4, np.inf, -np.inf, np.nan]
 as_integers = lambda x, dtype: (x > 0).astype(dtype) * 3 - (x < 1).astype(dtype)
 UNARY = "abs cbrt ceil exp exp2 expm1 floor is_finite log log1p logistic neg rsqrt"

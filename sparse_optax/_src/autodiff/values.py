@@ -17,7 +17,7 @@ import numpy as np
 from sparse_optax._src import dtypes, jax_internals, sparse_grad
 from sparse_optax._src.autodiff import accesses, placement, selection
 from sparse_optax._src.autodiff.selection import Selection
-from sparse_optax._src.entries import Entries, Known, common_stamp
+from sparse_optax._src.entries import Entries, Known, common_stamp, pooled_together
 from sparse_optax._src.jax_internals import Aval, Eqn
 from sparse_optax._src.rows import ops
 from sparse_optax._src.sparse_grad import SparseGrad
@@ -262,7 +262,7 @@ def concatenate(aval: Aval, *terms: Sparse) -> Sparse:
     """The sum of `terms`, which have the same axes, as one list."""
     ids = jnp.concatenate([rows.ids for rows in terms])
     entries = jnp.concatenate([rows.values for rows in terms])
-    return derived(terms, aval, ids, entries)
+    return derived(terms, aval, ids, entries, pooled=pooled_together(terms))
 
 
 def sum_of(aval: Aval, *terms: Sparse) -> Sparse | None:

@@ -165,10 +165,9 @@ def exact_optimizer(
         pairs = zip(
             flat, states.arrays_of(state.last_step, flat, "last_step"), strict=True
         )
-        # Earlier stages must not see the rows that are swept, but a scale may.
+        # Earlier stages run first, since they must not see the rows that are swept.
         grads = tree.unflatten(
-            _with_sweep(x if queue.only_scales(x) else queue.run_on(x), own, history)
-            for x, own in pairs
+            _with_sweep(queue.scale_or_run_on(x), own, history) for x, own in pairs
         )
         slots = {"last_step": Slot(per_row=True), **moments}
         reads_params = None if params is None else "catching up"

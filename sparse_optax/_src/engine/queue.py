@@ -6,6 +6,7 @@ new slots. So only stages that take the queue may see those, until it has run.
 """
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -45,10 +46,15 @@ class Queue:
             slot.value = array
         return dataclasses.replace(leaf, grad=update)
 
-    def only_scales(self, leaf: Leaf) -> bool:
-        """Whether all that waits for `leaf` is to multiply it by scalars."""
+    def scale_or_run_on(self, leaf: Leaf) -> Leaf:
+        """`run_on`, but with no pass over the rows if all that waits is a scale."""
         parts, _ = self._waiting.get(leaf.path, ([], []))
-        return all(part.rule.factor() is not None for part in parts)
+        factors = [part.rule.factor() for part in parts]
+        if not parts or any(factor is None for factor in factors):
+            return self.run_on(leaf)
+        del self._waiting[leaf.path]
+        listed = sparse_grad.entries(leaf.grad).times(math.prod(factors))  # type: ignore[arg-type]
+        return dataclasses.replace(leaf, grad=sparse_grad.from_entries(listed))
 
     def run(self, updates: Any, params: Any, is_last: bool = False) -> Any:
         if not self._waiting:

@@ -37,6 +37,7 @@ def find_runs(ids: jax.Array) -> Runs:
     return Runs(order, sorted_firsts, firsts)
 
 
+@jax.jit(static_argnums=1)
 def bags_of(offsets: jax.Array, count: int) -> jax.Array:
     """The bag of each of `count` ids, from where each starts; -1 before the first."""
     starts = jnp.zeros(count, jnp.int32).at[offsets].add(1, mode="drop")

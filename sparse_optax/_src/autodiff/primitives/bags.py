@@ -15,6 +15,7 @@ from sparse_optax._src.autodiff.accesses import Access
 from sparse_optax._src.autodiff.dense_values import (
     Annotated,
     Bags,
+    Computed,
     Repeated,
     Taken,
     Weighted,
@@ -112,6 +113,8 @@ def _take(interp: Interpreter, eqn: Eqn, rows: Any, indices: Any) -> Taken | Non
     access, result = Access.of(eqn), eqn.outvars[0].aval
     if not (interp.is_backward and access and access.is_of_whole_rows):
         return None
+    if isinstance(rows, Computed) and not rows.leak:  # as many bags as a table has rows
+        rows = rows.array
     if (rows := _as_array(rows)) is None or interp.has_table_shape(result):
         return None
     is_plain = access.indexed == (0,) and access.order == sorted(access.order)
