@@ -80,7 +80,7 @@ class _Add:
         if fused := kernels.fused_step("add", given, _TABLE, unique=self.unique):
             return fused
         table = given.table
-        ids, values = kernels.distinct(given, unique=self.unique)
+        ids, values = kernels.distinct(given, unique=self.unique, in_any_order=True)
         rows = dtypes.widen(kernels.gather(table, ids, site.shard.row_ndim)) + values
         rows = rounding.round_rows(rows, table.dtype, given.key(0), ids, site.shard)
         return Arrays(table=kernels.scatter(table, ids, rows.astype(table.dtype)))

@@ -1,6 +1,5 @@
 """Finding and summing repeated ids in plain JAX, in an order that never varies."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -28,9 +27,15 @@ def _starts(ids: jax.Array) -> jax.Array:
     return (jnp.arange(ids.size) == 0) | (ids != jnp.roll(ids, 1))
 
 
+def in_order(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The sorted ids, and their positions in the list."""
+    positions = jnp.arange(ids.size, dtype=jnp.int32)
+    return jax.lax.sort((ids, positions), num_keys=1, is_stable=True)
+
+
 def find_runs(ids: jax.Array) -> Runs:
     positions = jnp.arange(ids.size, dtype=jnp.int32)
-    sorted_ids, order = jax.lax.sort((ids, positions), num_keys=1, is_stable=True)
+    sorted_ids, order = in_order(ids)
     sorted_firsts = order[jax.lax.cummax(jnp.where(_starts(sorted_ids), positions, 0))]
     sorted_firsts = jnp.where(sorted_ids >= 0, sorted_firsts, -1)
     firsts = jnp.zeros_like(order).at[order].set(sorted_firsts, unique_indices=True)
@@ -49,25 +54,48 @@ def _running_sum(x: jax.Array) -> jax.Array:
     return jax.lax.scan(add, jnp.zeros_like(x, shape=()), x)[1]
 
 
-def sums_by_scan(targets: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
+def sums_of_runs(targets: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Sums each run of equal `targets` into its last entry. The others get -1."""
-
-    def join(left: tuple, right: tuple) -> tuple:
-        restart = per_entry(right[0], right[1])
-        return left[0] | right[0], jnp.where(restart, right[1], left[1] + right[1])
-
     is_symbolic = jax.export.is_symbolic_dim(targets.size)
-    scan = _scan_by_doubling if is_symbolic else jax.lax.associative_scan
-    starts = _starts(targets)
-    _, totals = scan(join, (starts, values))
-    return jnp.where(jnp.roll(starts, -1), targets, -1), totals
+    totals = (_by_doubling if is_symbolic else _by_blocks)(targets, values)
+    return jnp.where(jnp.roll(_starts(targets), -1), targets, -1), totals
 
 
-def _scan_by_doubling(join: Callable, elements: tuple) -> tuple:
-    """`associative_scan` needs a fixed length. This ends once all runs are summed."""
+def _by_blocks(targets: jax.Array, values: jax.Array, size: int = 16) -> jax.Array:
+    """For each entry, the sum of its run up to there.
+
+    It adds those before it in its block, and the sum that the blocks before carry. That
+    takes a few kernels, where a scan takes one or two for each doubling. A product with
+    a mask would be quicker, but would spread one row's NaN to its whole block.
+    """
+    count, size = len(targets), min(size, len(targets))
+
+    def blocks(x: jax.Array) -> jax.Array:
+        padding = [(0, -count % size)] + [(0, 0)] * (x.ndim - 1)
+        return jnp.pad(x, padding).reshape(-(-count // size), size, *x.shape[1:])
+
+    only = lambda flags, x: jnp.where(per_entry(flags, x), x, 0)
+    own, rows = blocks(targets), blocks(values)
+    is_earlier = (own[:, :, None] == own[:, None]) & jnp.tri(size, dtype=bool)
+    totals = only(is_earlier, rows[:, None]).sum(2)
+    if count > size:
+        lasts = own[:, -1]
+        tails = only(own == lasts[:, None], rows).sum(1)
+        carried = _by_blocks(lasts, tails, 64)
+        before = lambda x: jnp.roll(x, 1, 0)[:, None]
+        goes_on = (own == before(lasts)) & (jnp.arange(len(own)) > 0)[:, None]
+        totals += only(goes_on, before(carried))
+    return jax.lax.collapse(totals, 0, 2)[:count]
+
+
+def _by_doubling(targets: jax.Array, values: jax.Array) -> jax.Array:
+    """The same for a length that is not known. It ends once all runs are summed."""
 
     def double(carry: tuple) -> tuple:
-        shift, spans = carry
-        return 2 * shift, join(tuple(jnp.roll(x, shift, 0) for x in spans), spans)
+        shift, is_whole, sums = carry
+        longer = jnp.roll(sums, shift, 0) + sums
+        sums = jnp.where(per_entry(is_whole, sums), sums, longer)
+        return 2 * shift, is_whole | jnp.roll(is_whole, shift), sums
 
-    return jax.lax.while_loop(lambda c: ~c[1][0].all(), double, (1, elements))[1]
+    start = 1, _starts(targets), values
+    return jax.lax.while_loop(lambda carry: ~carry[1].all(), double, start)[2]

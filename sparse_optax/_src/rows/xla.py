@@ -62,9 +62,20 @@ class Kernels:
         is_first = runs.firsts == jnp.arange(ids.size, dtype=jnp.int32)
         return jnp.where(is_first, ids, -1), self._sum_runs(runs, values)
 
-    def distinct(self, given: Arrays, *, unique: bool) -> tuple[jax.Array, jax.Array]:
-        """`coalesce`, with less work if it is known that no id repeats."""
-        return (given.ids, self._expand(given)) if unique else self.coalesce(given)
+    def distinct(
+        self, given: Arrays, *, unique: bool, in_any_order: bool
+    ) -> tuple[jax.Array, jax.Array]:
+        """Like `coalesce`, with less work where that is allowed.
+
+        With `unique`, no id repeats. With `in_any_order`, each may end up in any entry,
+        and padding may hold any values.
+        """
+        if unique or given.ids.size == 0:
+            return given.ids, self._expand(given)
+        if not in_any_order:
+            return self.coalesce(given)
+        ids, order = repeats.in_order(given.ids)
+        return repeats.sums_of_runs(ids, self._expand(given)[order])
 
     def _expand(self, given: Arrays) -> jax.Array:
         """One row per id, in float32 or wider."""
@@ -107,4 +118,4 @@ class Kernels:
         self, zeros: jax.Array, targets: jax.Array, values: jax.Array
     ) -> jax.Array:
         """Adds `values` at `targets`, where equal ones are neighbours."""
-        return self.scatter(zeros, *repeats.sums_by_scan(targets, values))
+        return self.scatter(zeros, *repeats.sums_of_runs(targets, values))

@@ -15,6 +15,7 @@ import numpy as np
 
 from sparse_optax._src import jax_internals
 from sparse_optax._src.rows import repeats, xla
+from sparse_optax._src.rows.arrays import Arrays
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +36,11 @@ class CpuKernels(xla.Kernels):
         if is_slow and self.scatter_bfloat16 and 0 not in (table.size, ids.size):
             return self.scatter_bfloat16(table, ids, rows)
         return super().scatter(table, ids, rows)
+
+    def distinct(
+        self, given: Arrays, *, unique: bool, in_any_order: bool
+    ) -> tuple[jax.Array, jax.Array]:
+        return super().distinct(given, unique=unique, in_any_order=False)
 
     def _sum_runs(self, runs: repeats.Runs, values: jax.Array) -> jax.Array:
         return self._sum_into(jnp.zeros_like(values), runs.firsts, values)
