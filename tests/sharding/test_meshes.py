@@ -108,6 +108,18 @@ def test_every_layout(name, layout, kind):
     assert_close(sharded_run(name, layout, kind), single_device(name))
 
 
+@pytest.mark.parametrize("layout", ["rows", "columns", "both"])
+@pytest.mark.parametrize("name", ["rowwise_adam", "lazy_adamw", "exact_adamw"])
+def test_accelerators_leave_auto_axes_to_the_compiler(name, layout):
+    def check(step, *arguments):
+        assert "CustomSPMDPartitioning" not in step.lower(*arguments).as_text()
+        so.assert_in_place(step, *arguments)
+
+    with on_backend("accelerator"):
+        result = sharded_run(name, layout, AxisType.Auto, check=check)
+    assert_close(result, single_device(name))
+
+
 @pytest.mark.optimized
 @each_kind
 @pytest.mark.parametrize("backend", BACKENDS)

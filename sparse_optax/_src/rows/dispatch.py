@@ -100,7 +100,7 @@ def run(op: RowOp, given: Arrays, wanted: Arrays, row_axes: int = 1) -> Arrays:
     operands = jax.tree.leaves(given)
     present = jax.tree.map(lambda _: True, given)
     call = _Call(op, present, wanted, backend.backend(), row_axes)
-    witness = _partitioning_witness() if has_auto_axes_only(operands) else None
+    witness = _partitioning_witness() if shards.has_auto_axes_only(operands) else None
     results = _row_op_p.bind(*operands, call=call, jaxpr=witness)
     return jax.tree.structure(wanted).unflatten(results)
 
@@ -143,11 +143,6 @@ def traced(eqn: Eqn) -> Traced | None:
         return None
     results = jax.tree.structure(call.wanted).unflatten(range(len(eqn.outvars)))
     return Traced(call.operands(range(len(eqn.invars))), results, call.row_axes)
-
-
-def has_auto_axes_only(operands: Sequence[Any]) -> bool:
-    mesh = shards.mesh_of(*operands)
-    return not mesh.empty and mesh.size > 1 and mesh.are_all_axes_auto
 
 
 @functools.cache
@@ -198,14 +193,16 @@ def _lower(
     num_devices: int,
 ) -> Sequence[jax.Array]:
     mesh = shards.mesh_of(*operands)
-    partitioned = jaxpr is not None and not exporting
+    on_cpu = on_cpu and call.backend != "accelerator"
+    # Plain JAX needs no partitioning of ours, and a TPU's compiler may not call it.
+    partitioned = jaxpr is not None and on_cpu and not exporting
     # Left to XLA's partitioner, a native call would gather the table.
     left_to_xla = not partitioned and (
         any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
         or (mesh.empty and num_devices > 1)
     )
     kernels: xla.Kernels
-    if not on_cpu or call.backend == "accelerator":
+    if not on_cpu:
         kernels = _ACCELERATOR
     elif call.backend == "native" and not (exporting or left_to_xla):
         kernels = calls.NativeKernels()

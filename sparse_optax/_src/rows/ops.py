@@ -119,6 +119,7 @@ class _Fill:
     def __call__(self, site: Site, given: Arrays) -> Arrays:
         table, (value,) = given.table, given.scalars
         filled = jnp.full(table.shape[: self.ndim], value, self.dtype)
+        filled = site.kernels.sharded_like(filled, table)
         varying = shards.varying_axes(table)
         if self.ndim < table.ndim:
             varying -= set(site.shard.all_column_axes)
@@ -139,12 +140,12 @@ def full_like(
 
 
 def _shard_like(site: Site, given: Arrays) -> Arrays:
-    return Arrays(table=given.slots[0])
+    return Arrays(table=site.kernels.sharded_like(given.slots[0], given.table))
 
 
 def shard_like(table: jax.Array, array: jax.Array) -> jax.Array:
     """`array` with the sharding of `table`, which `jit` on Auto axes would forget."""
     is_traced = jax_internals.is_traced(table)
-    if not (is_traced and table.ndim and dispatch.has_auto_axes_only([table])):
+    if not (is_traced and table.ndim and shards.has_auto_axes_only([table])):
         return array
     return dispatch.run(_shard_like, Arrays(table, (array,)), _TABLE).table

@@ -136,6 +136,11 @@ def mesh_of(*arrays: Any) -> AbstractMesh:
     return next((m for m in meshes if not m.empty), jax.sharding.get_abstract_mesh())
 
 
+def has_auto_axes_only(operands: Sequence[Any]) -> bool:
+    mesh = mesh_of(*operands)
+    return not mesh.empty and mesh.size > 1 and mesh.are_all_axes_auto
+
+
 def varying_axes(x: Any) -> frozenset[str]:
     """The `shard_map` axes along which `x` differs between devices."""
     return jax.typeof(x).manual_axis_type.varying

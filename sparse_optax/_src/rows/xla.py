@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from sparse_optax._src import dtypes
 from sparse_optax._src.ids import unravel
-from sparse_optax._src.rows import repeats
+from sparse_optax._src.rows import repeats, shards
 from sparse_optax._src.rows.arrays import Arrays, listed_only, per_entry
 
 
@@ -87,6 +87,14 @@ class Kernels:
         if given.weights is not None:
             values *= per_entry(given.weights, values)
         return dtypes.widen(values)
+
+    def sharded_like(self, array: jax.Array, table: jax.Array) -> jax.Array:
+        """`array`, which has leading axes of `table`, split as those are."""
+        if table.size == 0 or not shards.has_auto_axes_only([table]):
+            return array
+        column = table[(..., *[0] * (table.ndim - array.ndim))]
+        # A sharding only spreads to what depends on it, so we add zeros that do.
+        return array + (jnp.isnan(column) & (column == 0)).astype(array.dtype)
 
     def fused_step(
         self, kernel: str, given: Arrays, wanted: Arrays, *, unique: bool

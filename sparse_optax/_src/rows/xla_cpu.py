@@ -42,6 +42,9 @@ class CpuKernels(xla.Kernels):
     ) -> tuple[jax.Array, jax.Array]:
         return super().distinct(given, unique=unique, in_any_order=False)
 
+    def sharded_like(self, array: jax.Array, table: jax.Array) -> jax.Array:
+        return array  # these kernels run on one shard
+
     def _sum_runs(self, runs: repeats.Runs, values: jax.Array) -> jax.Array:
         return self._sum_into(jnp.zeros_like(values), runs.firsts, values)
 

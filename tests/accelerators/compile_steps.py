@@ -1,0 +1,139 @@
+"""Compiles training steps for GPUs without one, and checks the programs.
+
+`.ci/check_accelerators` installs the compiler and runs this. Nothing is executed.
+"""
+
+import argparse
+import functools
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.experimental import topologies
+from jax.sharding import AxisType
+
+import sparse_optax as so
+from sparse_optax._src.inspection import hlo
+
+ROWS, WIDTH, IDS = 1_000_000, 64, 65_536
+# The compute capability, and the number of multiprocessors.
+CARDS = {"H100": (9, 0, 132), "T4": (7, 5, 40)}
+# What the compiler also needs. Every card of the last ten years allows this much.
+LIMITS = dict(
+    threads_per_warp=32,
+    threads_per_block_limit=1024,
+    threads_per_core_limit=1024,
+    block_dim_limit_x=2**31 - 1,
+    block_dim_limit_y=2**16 - 1,
+    block_dim_limit_z=2**16 - 1,
+    registers_per_block_limit=2**16,
+    registers_per_core_limit=2**16,
+    shared_memory_per_block=48 << 10,
+    shared_memory_per_block_optin=48 << 10,
+    shared_memory_per_core=64 << 10,
+)
+# These only guide its estimates.
+TYPICAL = dict(
+    fpus_per_core=64,
+    clock_rate_ghz=1.5,
+    memory_bandwidth=10**12,
+    l2_cache_size=4 << 20,
+    device_memory_size=16 << 30,
+)
+NO_LAUNCH = ("bitcast", "constant", "get-tuple-element", "parameter", "tuple")
+
+
+def ragged(table, ids):
+    offsets = jnp.arange(0, IDS, 16) + jnp.minimum(ids[::16] % 16, jnp.arange(IDS // 16))
+    return so.embedding_bag(table, ids, weights=1.0 + ids % 3, offsets=offsets)
+
+
+class Case(NamedTuple):
+    tx: optax.GradientTransformation = so.rowwise_adagrad(0.1)
+    read: Callable = lambda table, ids: table[ids]
+    dtype: str = "float32"
+    tables: int = 1
+    axes: AxisType | None = None
+    most_launches: int | None = None
+
+
+CASES = {
+    "rowwise_adagrad": Case(most_launches=20),
+    "clipping and exact.adamw": Case(
+        so.chain(optax.clip_by_global_norm(1.0), so.exact.adamw(1e-3))
+    ),
+    "exact.adamw": Case(so.exact.adamw(1e-3)),
+    "bfloat16": Case(dtype="bfloat16"),
+    "lazy(adamw)": Case(so.lazy(optax.adamw(1e-3))),
+    "weighted, ragged bags": Case(read=ragged),
+    "12 tables": Case(tables=12),
+    "Auto mesh": Case(axes=AxisType.Auto),
+    "Explicit mesh": Case(read=so.lookup, axes=AxisType.Explicit),
+}
+
+
+def four_of(card):
+    major, minor, cores = CARDS[card]
+    numbers = LIMITS | TYPICAL | dict(core_count=cores)
+    fields = " ".join(f"{name}: {value}" for name, value in numbers.items())
+    capability = f"cuda_compute_capability {{ major: {major} minor: {minor} }}"
+    config = f'platform_name: "CUDA" gpu_device_info {{ {capability} {fields} }}'
+    options = dict(platform="cuda", target_config=config, topology="1x1x4")
+    return topologies.get_topology_desc(**options).devices
+
+
+def step(case, carry, ids, target):
+    def loss(tables):
+        rows = map(case.read, tables, ids)
+        return sum(jnp.sum((x - target) ** 2) for x in rows)
+
+    tables, state = carry
+    grads = so.grad(loss, opt_state=state)(tables)
+    return so.apply_gradients(case.tx, grads, state, tables)
+
+
+def arguments(case, card):
+    devices = np.array(four_of(card)[: 4 if case.axes else 1])
+    mesh = jax.sharding.Mesh(devices, "rows", axis_types=(case.axes or AxisType.Auto,))
+
+    def placed(x):
+        spec = jax.P("rows") if x.shape[:1] in ((ROWS,), (IDS,)) else jax.P()
+        return x.update(sharding=jax.NamedSharding(mesh, spec))
+
+    tables = [jax.ShapeDtypeStruct((ROWS, WIDTH), case.dtype)] * case.tables
+    ids = [jax.ShapeDtypeStruct((IDS,), "int32")] * case.tables
+    carry = tables, jax.eval_shape(case.tx.init, tables)
+    return jax.tree.map(placed, (carry, ids, jax.ShapeDtypeStruct((WIDTH,), "float32")))
+
+
+def checked(case, card):
+    """The launches of a step, and its scratch in arrays of a row for each id."""
+    jitted = jax.jit(functools.partial(step, case), donate_argnums=0)
+    given = arguments(case, card)
+    so.assert_in_place(jitted, *given)
+    compiled = jitted.lower(*given).compile()
+    text = compiled.as_text()
+    entry = hlo.parse(text)[re.search(r"^ENTRY %?([\w.\-]+)", text, re.M)[1]]
+    launches = sum(x.opcode not in NO_LAUNCH for x in entry)
+    assert 0 < launches <= (case.most_launches or launches), f"{launches} launches"
+    return launches, compiled.memory_analysis().temp_size_in_bytes / (4 * IDS * WIDTH)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="two steps, for one card")
+    is_quick = parser.parse_args().quick
+    cards = ["H100"] if is_quick else list(CARDS)
+    print("| Step |", " | ".join(f"{x}: launches | scratch" for x in cards), "|")
+    print("|---" * (1 + 2 * len(cards)) + "|")
+    for name in ("rowwise_adagrad", "Auto mesh") if is_quick else CASES:
+        cells = ("{} | {:.1f}".format(*checked(CASES[name], card)) for card in cards)
+        print(f"| {name} |", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
