@@ -48,7 +48,9 @@ NO_LAUNCH = ("bitcast", "constant", "get-tuple-element", "parameter", "tuple")
 
 
 def ragged(table, ids):
-    offsets = jnp.arange(0, IDS, 16) + jnp.minimum(ids[::16] % 16, jnp.arange(IDS // 16))
+    offsets = jnp.arange(0, IDS, 16) + jnp.minimum(
+        ids[::16] % 16, jnp.arange(IDS // 16)
+    )
     return so.embedding_bag(table, ids, weights=1.0 + ids % 3, offsets=offsets)
 
 

@@ -66,6 +66,7 @@ def test_coalesce_and_to_dense(backend, ids, width):
 @quick(max_examples=6)
 @given(id_arrays(), widths)
 @example(np.arange(3000) % 97 - 5, 31)
+@example(np.arange(3000) % 97 - 5, 32)
 @example(np.arange(9), 0)
 def test_a_sparse_step_is_the_dense_step_on_listed_rows(name, ids, width):
     tx, (values, dense) = OPTIMIZERS[name](), problem(ids, width)
@@ -82,3 +83,24 @@ def test_a_sparse_step_is_the_dense_step_on_listed_rows(name, ids, width):
         with on_backend(backend):
             actual = train(tx, jnp.array(table), [so.SparseGrad(ids, values, ROWS)] * 2)
         assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("stride", [1, 16, 30_011])
+def test_many_ids_are_summed_and_a_nan_stays_in_its_row(backend, stride):
+    rng = np.random.default_rng(0)
+    ids = np.where(rng.random(70_001) < 0.3, 17, rng.integers(0, 70_000, 70_001))
+    values = rng.integers(-8, 9, (len(ids), 2)).astype(np.float32)
+    values[np.flatnonzero(ids != 17)[:9], 0] = np.nan
+    sums, expected = np.zeros((70_000, 2), np.float32), np.zeros_like(values)
+    np.add.at(sums, ids, values)
+    unique, firsts = np.unique(ids, return_index=True)
+    expected[firsts] = sums[unique]
+    with on_backend(backend):
+        merged = jax.jit(so.SparseGrad.coalesce)(
+            so.SparseGrad(ids * stride, values, 2**31 - 1)
+        )
+        added = jax.jit(so.SparseGrad.to_dense)(so.SparseGrad(ids, values, 70_000))
+    np.testing.assert_array_equal(np.flatnonzero(merged.indices >= 0), np.sort(firsts))
+    np.testing.assert_array_equal(merged.values, expected)
+    np.testing.assert_array_equal(added, sums)

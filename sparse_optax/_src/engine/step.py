@@ -69,7 +69,9 @@ class _Step:
     def _unfused(self, site: dispatch.Site, given: Arrays) -> Arrays:
         kernels = site.kernels
         emits = site.wanted.ids or site.wanted.values
-        ids, values = kernels.distinct(given, unique=self.unique, in_any_order=not emits)
+        ids, values = kernels.distinct(
+            given, unique=self.unique, in_any_order=not emits
+        )
         gather = lambda array: kernels.gather(array, ids, site.shard.row_ndim)
         old = Arrays(*jax.tree.map(gather, (given.table, given.slots)))
         rows = given._replace(table=old.table, slots=old.slots, ids=ids)

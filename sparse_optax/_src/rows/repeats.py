@@ -30,7 +30,8 @@ def _starts(ids: jax.Array) -> jax.Array:
 def in_order(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The sorted ids, and their positions in the list."""
     positions = jnp.arange(ids.size, dtype=jnp.int32)
-    return jax.lax.sort((ids, positions), num_keys=1, is_stable=True)
+    ids, positions = jax.lax.sort((ids, positions), num_keys=1, is_stable=True)
+    return ids, positions
 
 
 def find_runs(ids: jax.Array) -> Runs:
