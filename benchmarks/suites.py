@@ -127,14 +127,14 @@ def lazy(track: Track) -> Table:
 
 def exact(track: Track) -> Table:
     table = Table("Whole steps of AdamW on 1,000,000 rows of width 64, in ms")
-    names = ["dense adamw", "exact.adamw", OURS]
+    names = ["dense adamw", "exact.adamw", OURS, "lazy(adamw)"]
     batches = [
         (256, "uniform"),
         *itertools.product((4096, 65_536), ("uniform", "zipf")),
     ]
     rows = _race(track, names, Model("adam", bag=1), batches)
     for (num_ids, kind), row in zip(batches, rows, strict=True):
-        dense, ours, fused = (row[name] for name in names)
+        dense, ours, fused = (row[name] for name in names[:3])
         leads = {
             "dense / exact": ratio(dense, ours),
             "exact / adam": ratio(ours, fused),

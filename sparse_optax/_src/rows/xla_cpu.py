@@ -52,7 +52,9 @@ class CpuKernels(xla.Kernels):
         self, zeros: jax.Array, targets: jax.Array, values: jax.Array
     ) -> jax.Array:
         # On the CPU a scatter-add is a plain loop, so its order is fixed.
-        return zeros.at[targets].add(values, mode="drop", wrap_negative_indices=False)
+        sums = zeros.at[targets].add(values, mode="drop", wrap_negative_indices=False)
+        # XLA would start them from what is added next, which loses its small digits.
+        return jax.lax.optimization_barrier(sums)
 
 
 def _as_bits(x: jax.Array) -> jax.Array:
