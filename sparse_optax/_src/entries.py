@@ -208,6 +208,7 @@ def _joined(parts: Sequence[tuple[jax.Array, Pooled]]) -> Pooled | None:
         return None
     if not (parts := [(ids, x) for ids, x in parts if ids.size != 0]):
         return None
+    is_weighted = any(x.weights is not None for _, x in parts)
     bags, weights, first = [], [], 0
     for ids, x in parts:
         count = x.values.shape[0]
@@ -215,10 +216,11 @@ def _joined(parts: Sequence[tuple[jax.Array, Pooled]]) -> Pooled | None:
         if own is None:
             own = jnp.arange(ids.size, dtype=jnp.int32) // (ids.size // count)
         bags.append(first + own)
-        ones = jnp.ones(ids.size, x.values.dtype)
-        weights.append(ones if x.weights is None else x.weights)
+        if x.weights is not None:
+            weights.append(x.weights)
+        elif is_weighted:
+            weights.append(jnp.ones(ids.size, x.values.dtype))
         first += count
-    is_weighted = any(x.weights is not None for _, x in parts)
     return Pooled(
         jnp.concatenate([x.values for _, x in parts]),
         jnp.concatenate(bags),
@@ -251,5 +253,5 @@ def concatenate(*terms: Entries) -> Entries:
         jnp.concatenate([term.values.astype(dtype) for term in terms]),
         terms[0].row_dims,
         common_stamp(*(term.stamp for term in terms)),
-        Known(pooled=None if is_mixed else pooled_together(terms)),
+        Known(pooled=pooled_together(terms)),
     )

@@ -15,7 +15,7 @@ from sparse_optax._src import checks, dtypes, jax_internals
 from sparse_optax._src import ids as ids_lib
 from sparse_optax._src.autodiff import placement
 from sparse_optax._src.rows import ops, repeats, shards
-from sparse_optax._src.rows.arrays import listed_only, per_entry
+from sparse_optax._src.rows.arrays import listed_only, per_entry, weighted
 
 
 def lookup(table: Any, ids: Any, *, padding_id: int | None = None) -> jax.Array:
@@ -286,7 +286,6 @@ def _pool(table: jax.Array, ids: jax.Array, weights: Any, offsets: Any) -> jax.A
 def _pool_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     table, ids, weights, offsets = primals
     is_given = lambda x: not (x is None or isinstance(x, SymbolicZero))
-    weighted = lambda rows, by: rows if by is None else rows * per_entry(by, rows)
     terms = []
     if is_given(tangents[0]):
         terms.append(weighted(dtypes.widen(_index(tangents[0], ids)), weights))

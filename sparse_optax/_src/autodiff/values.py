@@ -200,10 +200,11 @@ class Sparse(Symbolic):
         """Applies `fn`, which must be linear and treat all rows alike, to each row."""
         pooled = self.known.pooled
         if pooled is not None:
-            is_plain = pooled.bags is None and pooled.weights is None
             stays = aval.dtype == self.aval.dtype and aval.sharding.mesh.empty
             pooled = (
-                pooled._replace(values=fn(pooled.values)) if is_plain or stays else None
+                pooled._replace(values=fn(pooled.values))
+                if pooled.is_plain or stays
+                else None
             )
         facts = dict(unique=self.known.unique, pooled=pooled)
         return derived([self], aval, self.ids, fn(self.values), **facts)

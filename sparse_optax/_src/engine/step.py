@@ -163,7 +163,7 @@ def _prepared(parts: Sequence[Part], leaf: Leaf) -> tuple[_Step, Arrays]:
     slots = tuple(jnp.asarray(x) for part in parts for x in part.slots)
     arrays = (leaf.grad, leaf.param, *slots)
     dtype = dtypes.wide_dtype(*(x.dtype for x in arrays if x is not None))
-    keys, factors = parts[0].keys, list[jax.Array]()
+    factors: list[jax.Array] = []
     while len(parts) > 1 and (factor := parts[0].rule.factor()) is not None:
         parts, factors = parts[1:], [*factors, factor.astype(dtype)]
     rules = tuple(part.rule.with_arrays(dtype) for part in parts)
@@ -174,7 +174,7 @@ def _prepared(parts: Sequence[Part], leaf: Leaf) -> tuple[_Step, Arrays]:
         Scaled(rule, math.prod(factors)) if factors else rule
     )
     table = jnp.asarray(leaf.param) if any(reads) else None
-    given = Arrays(table, slots, keys=keys, scalars=tuple(fields))
+    given = Arrays(table, slots, keys=parts[0].keys, scalars=tuple(fields))
     return _Step(tree, rule.kernel, dtype, any(reads)), given
 
 

@@ -20,6 +20,11 @@ class Pooled(NamedTuple):
     bags: Any = None
     weights: Any = None
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has no array with a number for each id."""
+        return self.bags is None and self.weights is None
+
 
 class Arrays(NamedTuple):
     """The operands or the results of a row operation, of which most are absent.
@@ -62,6 +67,11 @@ class Arrays(NamedTuple):
 def per_entry(flags: jax.Array, like: jax.Array) -> jax.Array:
     """Gives `flags` trailing axes, so that it broadcasts over each row of `like`."""
     return flags.reshape(flags.shape + (1,) * (like.ndim - flags.ndim))
+
+
+def weighted(rows: jax.Array, weights: jax.Array | None) -> jax.Array:
+    """Each of `rows` times its weight, if there are any."""
+    return rows if weights is None else rows * per_entry(weights, rows)
 
 
 def listed_only(ids: jax.Array, values: jax.Array, otherwise: Any = 0) -> jax.Array:

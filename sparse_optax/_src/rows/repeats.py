@@ -68,7 +68,7 @@ def _by_blocks(targets: jax.Array, values: jax.Array, size: int = 16) -> jax.Arr
 
     It adds those before it in its block, and the sum that the blocks before carry. That
     takes a few kernels, where a scan takes one or two for each doubling. A product with
-    a mask would be quicker, but would spread one row's NaN to its whole block.
+    a mask would spread one row's NaN to its whole block.
     """
     count, size = len(targets), min(size, len(targets))
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from sparse_optax._src import dtypes
 from sparse_optax._src.ids import unravel
 from sparse_optax._src.rows import repeats, shards
-from sparse_optax._src.rows.arrays import Arrays, listed_only, per_entry
+from sparse_optax._src.rows.arrays import Arrays, listed_only, weighted
 
 
 def _spread_padding(ids: jax.Array) -> jax.Array:
@@ -43,7 +43,7 @@ class Kernels:
         rows = dtypes.widen(self.gather(given.table, given.ids))
         if given.weights is not None:
             weights = listed_only(given.ids, given.weights).astype(rows.dtype)
-            rows *= per_entry(weights, rows)
+            rows = weighted(rows, weights)
         if given.offsets is None:
             return rows.sum(axis=1)
         sums = jnp.zeros_like(rows, shape=given.offsets.shape + rows.shape[1:])
@@ -84,9 +84,7 @@ class Kernels:
             values = values.at[given.bags].get(mode="clip")
         elif count != values.shape[0]:
             values = jnp.repeat(values, count // values.shape[0], axis=0)
-        if given.weights is not None:
-            values *= per_entry(given.weights, values)
-        return dtypes.widen(values)
+        return dtypes.widen(weighted(values, given.weights))
 
     def sharded_like(self, array: jax.Array, table: jax.Array) -> jax.Array:
         """`array`, which has leading axes of `table`, split as those are."""

@@ -52,7 +52,7 @@ def _psum(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
     total = dataclasses.replace(
         joined,
         ids=join(rows.ids),
-        known=Known(pooled=pooled if len(jax.tree.leaves(pooled)) == 1 else None),
+        known=Known(pooled=pooled if pooled and pooled.is_plain else None),
         stamp=_on_all_devices(rows.stamp),
     )
     return [total] if eqn.primitive.multiple_results else total
