@@ -29,11 +29,26 @@ def as_integers(ids: Any, what: str) -> jax.Array | np.ndarray:
     return ids
 
 
+def as_operand(size: Any, ids: Any) -> Any:
+    """The `size` of a table, for arithmetic with its `ids`, hidden from XLA.
+
+    On the CPU, it would build each constant into a kernel of its own. That is most of
+    the time it takes to compile a model with many tables of different lengths.
+    """
+    is_plain = isinstance(size, int) and size <= MAX_ROWS and ids.dtype == jnp.int32
+    if not (is_plain and jax_internals.is_traced(ids)):
+        return size
+    if jax.default_backend() != "cpu" or not jax.typeof(ids).sharding.mesh.empty:
+        return size
+    # A scalar, or equal elements, would still be folded in.
+    return jax.lax.optimization_barrier(np.array([size, -1], np.int32))[0]
+
+
 def pad_out_of_range(ids: Any, num_rows: int) -> jax.Array:
     """`ids` as int32, with -1 for any that is outside `[0, num_rows)`."""
     xp = jnp if isinstance(ids, jax.Array) else np
     ids = ids.astype(np.int32) if ids.dtype.itemsize < 4 else ids
-    inside = (ids >= 0) & (ids < num_rows)
+    inside = (ids >= 0) & (ids < as_operand(num_rows, ids))
     return jnp.asarray(xp.where(inside, ids.astype(np.int32), np.int32(-1)))
 
 
@@ -66,7 +81,7 @@ def unravel(ids: jax.Array, row_dims: Sequence[int]) -> tuple[jax.Array, ...]:
 def ravel(indices: Sequence[Any], row_dims: Sequence[int]) -> jax.Array:
     """The inverse of `unravel`. An index outside its axis gives padding."""
     ids = indices[0]
-    inside = (ids >= 0) & (ids < row_dims[0])
+    inside = (ids >= 0) & (ids < as_operand(row_dims[0], ids))
     for index, size in zip(indices[1:], row_dims[1:], strict=True):
         ids, inside = ids * size + index, inside & (index >= 0) & (index < size)
     return jnp.where(inside, ids, -1)

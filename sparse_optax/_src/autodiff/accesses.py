@@ -123,6 +123,7 @@ class Access:
             start = start.astype(jnp.int32) if start.dtype.itemsize < 4 else start
             last = self.aval.shape[axis] - self.window[axis]
             if clips:
+                last = ids_lib.as_operand(last, start)
                 return jnp.clip(start, 0, last).astype(jnp.int32)
             return ids_lib.pad_out_of_range(start, last + 1)
 

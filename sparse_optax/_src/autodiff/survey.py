@@ -98,6 +98,10 @@ class Survey:
             elif met(False) & (_Met.PRODUCT | _Met.MIXING):
                 self.others.add(key)
 
+    @functools.cached_property
+    def table_lengths(self) -> set[int]:
+        return {shape[axis] for shape, axis in self.lookups}
+
     def _is_table(self, node: Node, axis: int) -> bool:
         is_input = node.position is not None and node.position in self._tables
         return is_input and selection.may_number_rows(node.shape, axis)

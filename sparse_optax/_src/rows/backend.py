@@ -49,3 +49,8 @@ def backend() -> str:
     """
     default = _default_backend()
     return forced.value or default
+
+
+def expects_accelerator(chosen: str) -> bool:
+    """A guess for what must be settled while tracing. Both choices run anywhere."""
+    return chosen == "accelerator" or jax.default_backend() != "cpu"

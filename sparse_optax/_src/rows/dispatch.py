@@ -166,12 +166,23 @@ _ACCELERATOR, _CPU = xla.Kernels(), xla_cpu.CpuKernels()
 
 
 def _plain_kernels(call: _Call, cpu_kernels: xla.Kernels) -> xla.Kernels:
-    on_cpu = jax.default_backend() == "cpu" and call.backend != "accelerator"
-    return cpu_kernels if on_cpu else _ACCELERATOR
+    return _ACCELERATOR if backend.expects_accelerator(call.backend) else cpu_kernels
 
 
 def _result_types(*avals: Aval, call: _Call, jaxpr: Any) -> list[Aval]:
-    return jax.make_jaxpr(functools.partial(_plain, call, _CPU))(*avals).out_avals
+    def with_rows(dims: tuple, types: Sequence[Aval], roles: Arrays) -> list[Aval]:
+        resized = lambda x: x.update(shape=(*dims, *x.shape[len(dims) :]))
+        pairs = zip(_roles(roles), types, strict=True)
+        return [resized(x) if role is Role.TABLE else x for role, x in pairs]
+
+    trace = lambda *types: _plain.trace(call, _CPU, *types).jaxpr
+    sizes = {x.shape[: call.row_axes] for x in call.operands(avals).stored}
+    if len(sizes) != 1 or any(not x.sharding.mesh.empty for x in avals):
+        return trace(*avals).out_avals
+    # One trace then serves tables of every length, of which a model may have hundreds.
+    (dims,) = sizes
+    results = trace(*with_rows((2,) * len(dims), avals, call.given)).out_avals
+    return with_rows(dims, results, call.wanted)
 
 
 @functools.partial(jax.jit, static_argnames=("call", "jaxpr"))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import GatherScatterMode as Mode
 
+from sparse_optax._src import ids as ids_lib
 from sparse_optax._src import jax_internals, jaxprs
 from sparse_optax._src.autodiff import accesses, moving, placement, values
 from sparse_optax._src.autodiff.accesses import Access
@@ -171,7 +172,18 @@ def _read(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
     return bags.looked_up(rows, array.source, listed.ids, axis, fill)
 
 
+def _wrap_around(interp: Interpreter, eqn: Eqn, ids: Any, size: Any) -> Any:
+    """`ids + len(table)`, with which indexing begins, in case they are negative."""
+    is_ids = isinstance(ids, jax.Array) and ids.ndim and ids.dtype == jnp.int32
+    if not (is_ids and isinstance(size, values.Uniform) and size.constant is not None):
+        return None
+    if int(size.constant) not in interp.survey.table_lengths:
+        return None
+    return interp.run_densely(eqn, ids, ids_lib.as_operand(int(size.constant), ids))[0]
+
+
 EVALUATORS: dict[str, Evaluator] = {
+    "add": _wrap_around,
     **dict.fromkeys(accesses.READS, _read),
     "dynamic_update_slice": _dynamic_update_slice,
     "pad": _pad,
