@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from jax.experimental.layout import Format, Layout
 
 import sparse_optax as so
+from sparse_optax._src.inspection import hlo
 from support import CPU_BACKENDS, jitted_step, on_backend
 
 pytestmark = pytest.mark.optimized
@@ -199,3 +201,39 @@ def test_large_dense_layers_and_moved_lookups_pass():
     step = jax.jit(step, donate_argnums=(0, 1))
     report = so.explain(step, params, TX.init(params), ARGUMENTS[2])
     assert list(kinds(report).values()) == ["sparse", "sparse"]
+
+
+def test_a_table_stored_by_column_is_named_and_cured():
+    def placed(order):
+        layout = lambda x: Layout(tuple(range(x.ndim))[::order])
+        stored = jax.tree.map(lambda x: Format(layout(x), x.sharding), ARGUMENTS[:2])
+        step = jax.jit(good, donate_argnums=(0, 1), out_shardings=stored)
+        copies = jax.tree.map(jnp.copy, ARGUMENTS[:2])
+        return step, *jax.device_put(copies, stored), ARGUMENTS[2]
+
+    with pytest.raises(AssertionError, match=r"'table'.*by column.*row-major"):
+        so.assert_in_place(*placed(-1))
+    so.assert_in_place(*placed(1))
+
+
+OFF_CHIP, ON_CHIP = "f32[5000]{0:T(1024)}", "f32[5000]{0:T(1024)S(1)}"
+HALF, FLAG = "f32[2500]{0:T(1024)S(1)}", "u32[]{:S(2)}"
+
+
+@pytest.mark.parametrize(
+    ("line", "is_a_write"),
+    [
+        (f"({ON_CHIP}, {OFF_CHIP}, {FLAG}) copy-start(%a)", False),
+        (f"({OFF_CHIP}, {ON_CHIP}, {FLAG}) copy-start(%a)", False),
+        (f"{OFF_CHIP} copy-done(%a)", False),
+        (f"(({OFF_CHIP}), {HALF}, {FLAG}) slice-start(%a), slice={{[0:2500]}}", False),
+        (f'{ON_CHIP} custom-call(%a, %b), custom_call_target="ConcatBitcast"', False),
+        (f"({OFF_CHIP}, {OFF_CHIP}, {FLAG}) copy-start(%a)", True),
+        (f"{OFF_CHIP} copy(%a)", True),
+        (f"{ON_CHIP} add(%a, %b)", True),
+    ],
+)
+def test_moves_to_the_memory_on_a_tpu_chip_are_not_copies(line, is_a_write):
+    text = f"ENTRY %main () -> () {{\n  %result = {line}\n}}"
+    assert len(hlo.parse(text)["main"]) == 1
+    assert bool(list(hlo.whole_writes(text, {(5000,)}))) == is_a_write

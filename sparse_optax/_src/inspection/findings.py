@@ -46,6 +46,7 @@ class _Argument:
     uses: Uses
     is_donated: bool
     is_resharded: bool
+    is_by_column: bool
     # As the compiled program has it, whole or on one device.
     shapes: set[hlo.Shape]
 
@@ -85,12 +86,14 @@ def _arguments(step: Step, lowered: Any, compiled: Any) -> Iterator[_Argument]:
     for result, sharding in zip(*results, strict=True):
         result_shares[result.shape].add(sharding.shard_shape(result.shape))
     infos, tree = jax.tree.flatten_with_path(lowered.args_info)
-    shardings = tree.flatten_up_to(compiled.input_shardings)
-    for (path, info), sharding, node in zip(
-        infos, shardings, step.graph.inputs, strict=True
+    formats = tree.flatten_up_to(compiled.input_formats)
+    for (path, info), stored, node in zip(
+        infos, formats, step.graph.inputs, strict=True
     ):
         if not (info.shape and jnp.issubdtype(info.dtype, jnp.number)):
             continue
+        sharding, layout = stored.sharding, stored.layout
+        order = list(layout.major_to_minor) if layout else []
         share = info.shape if sharding is None else sharding.shard_shape(info.shape)
         returned = result_shares[info.shape]
         is_resharded = bool(returned) and sharding is not None and share not in returned
@@ -101,6 +104,7 @@ def _arguments(step: Step, lowered: Any, compiled: Any) -> Iterator[_Argument]:
             step.uses(node),
             info.donated,
             is_resharded,
+            order != sorted(order),
             set(map(hlo.canonical, shapes)),
         )
 
@@ -171,6 +175,8 @@ def _own_fault(
             "in the order in which the step takes them, since JAX pairs donated "
             "arguments with results by position."
         )
+    if table.is_by_column:
+        return _fault_in_program(table, seen)
     if late := step.late_reader(table.uses):
         return "copied", (
             f"its old value is still needed, at {_at(late)}, when its rows are "
@@ -284,6 +290,13 @@ def _fault_in_program(table: _Argument, seen: list[hlo.Instruction]) -> tuple[st
         return (
             "copied",
             f"it leaves with another sharding than it came with. {_ONE_SHARDING}",
+        )
+    if table.is_by_column:
+        return "copied", (
+            "it is stored by column, as a TPU does for some widths, and is turned "
+            "around to be read by row. Give it and its state a row-major "
+            "jax.experimental.layout.Format, with jax.device_put and in the step's "
+            "out_shardings, or pad its width to a multiple of 128."
         )
     if is_old_bfloat16 and any(x.opcode.endswith("convert") for x in seen):
         return "copied", (

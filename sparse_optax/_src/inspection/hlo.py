@@ -7,20 +7,36 @@ from collections.abc import Collection, Iterator
 Shape = tuple[int, ...]
 
 _HEADER = re.compile(r"(?:ENTRY )?%?([\w.\-]+) .*\{$")
-_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?[\w.\-]+ = (.*?) ([a-z][\w\-]*)\((.*)")
+_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.*)")
 _ARRAY = re.compile(r"\w+\[([\d,]*)\]")
 # These pass a buffer along, or change some of its rows where it lies.
 _IN_PLACE = {
     *("parameter", "tuple", "get-tuple-element", "bitcast", "opt-barrier"),
     *("while", "conditional", "call", "scatter", "dynamic-update-slice"),
+    *("copy-done", "slice-done"),  # the work is that of their starts
 }
+# A TPU moves small arrays to on-chip memory and back, whole or in slices that it joins.
+_MOVES = ("copy", "copy-start", "slice-start")
+_ON_CHIP = re.compile(r"\d\]\{[^}]*S\([13]\)")
+_JOINS_SLICES = 'custom_call_target="ConcatBitcast"'
 
 
 @dataclasses.dataclass(frozen=True)
 class Instruction:
+    name: str
     opcode: str
     shapes: tuple[Shape, ...]
     details: str
+    is_on_chip: bool
+
+    @property
+    def is_in_place(self) -> bool:
+        return (
+            self.opcode in _IN_PLACE
+            or (self.opcode in _MOVES and self.is_on_chip)
+            or "output_to_operand_aliasing" in self.details
+            or _JOINS_SLICES in self.details
+        )
 
     @property
     def origin(self) -> str:
@@ -47,9 +63,11 @@ def parse(text: str) -> dict[str, list[Instruction]]:
         if header := _HEADER.match(line):
             body = computations.setdefault(header[1], [])
         elif match := _INSTRUCTION.match(line):
-            sizes = (filter(None, dims.split(",")) for dims in _ARRAY.findall(match[1]))
+            name, types, opcode, details = match.groups()
+            sizes = (filter(None, dims.split(",")) for dims in _ARRAY.findall(types))
             shapes = tuple(tuple(map(int, dims)) for dims in sizes)
-            body.append(Instruction(match[2], shapes, match[3]))
+            is_on_chip = bool(_ON_CHIP.search(types))
+            body.append(Instruction(name, opcode, shapes, details, is_on_chip))
     return computations
 
 
@@ -66,8 +84,7 @@ def whole_writes(
         if instruction.callee:
             body = computations[instruction.callee]
             return next(filter(None, map(culprit, reversed(body))), None)
-        is_aliased = "output_to_operand_aliasing" in instruction.details
-        return None if instruction.opcode in _IN_PLACE or is_aliased else instruction
+        return None if instruction.is_in_place else instruction
 
     for name, body in computations.items():
         for instruction in () if name in fused else body:
