@@ -48,7 +48,7 @@ def test_unknown_back_end_is_refused():
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_lowers_for_accelerators_with_no_cpu_call_or_scatter_add(name):
+def test_lowers_for_accelerators_with_no_cpu_call_or_atomics(name):
     tx, params = OPTIMIZERS[name]("bfloat16"), mixed_params(jnp.bfloat16)
 
     def step(ids, values, state, params):
@@ -61,12 +61,11 @@ def test_lowers_for_accelerators_with_no_cpu_call_or_scatter_add(name):
     exported = jax.export.export(jax.jit(step), platforms=["cuda", "tpu"])(*arguments)
     text = exported.mlir_module()
     assert "custom_call" not in text
-    # A scatter that only overwrites, at distinct places, needs no atomics.
+    # A scatter to distinct places needs no atomics.
     scatters = text.split('"stablehlo.scatter"')[1:]
     assert scatters
     for scatter in scatters:
-        scatter = scatter[: scatter.index("stablehlo.return")]
-        assert "unique_indices = true" in scatter and "stablehlo.add" not in scatter
+        assert "unique_indices = true" in scatter[: scatter.index("stablehlo.return")]
 
 
 SYMBOLIC = {

@@ -29,12 +29,14 @@ class Known:
         table: The parameters that an optimizer computed this update for.
         applied: The sum of `table` and this update, which the optimizer's kernel
             writes on the way.
+        summed: The same array with its repeats summed, if that has been done.
     """
 
     unique: bool = False
     pooled: Pooled | None = None
     table: Any = None
     applied: jax.Array | None = None
+    summed: ops.Summed | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -90,6 +92,8 @@ class Entries:
 
     def coalesced(self) -> Self:
         """The same array in float32 or wider, with no repeats and zero padding."""
+        if self.known.summed and not self.known.unique:
+            return self.replaced(*self.known.summed.in_listed_order(), unique=True)
         if not self.known.unique:
             sums = ops.coalesce(self.ids, self.shortest_values)
             return self.replaced(*sums, unique=True)

@@ -1,11 +1,13 @@
-"""Compiles training steps for GPUs without one, and checks the programs.
+"""Compiles training steps for GPUs and TPUs without one, and checks the programs.
 
-`.ci/check_accelerators` installs the compiler and runs this. Nothing is executed.
+`.ci/check_accelerators` installs the compilers and runs this. Nothing is executed.
 """
 
 import argparse
 import functools
+import math
 import re
+import socket
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,10 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.experimental import topologies
+from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType
 
 import sparse_optax as so
 from sparse_optax._src.inspection import hlo
+from sparse_optax._src.rows import backend
 
 ROWS, WIDTH, IDS = 1_000_000, 64, 65_536
 # The compute capability, and the number of multiprocessors.
@@ -60,11 +64,12 @@ class Case(NamedTuple):
     dtype: str = "float32"
     tables: int = 1
     axes: AxisType | None = None
-    most_launches: int | None = None
+    most_launches: float = math.inf
+    most_passes: float = math.inf
 
 
 CASES = {
-    "rowwise_adagrad": Case(most_launches=20),
+    "rowwise_adagrad": Case(most_launches=20, most_passes=9.5),
     "clipping and exact.adamw": Case(
         so.chain(optax.clip_by_global_norm(1.0), so.exact.adamw(1e-3))
     ),
@@ -72,13 +77,25 @@ CASES = {
     "bfloat16": Case(dtype="bfloat16"),
     "lazy(adamw)": Case(so.lazy(optax.adamw(1e-3))),
     "weighted, ragged bags": Case(read=ragged),
-    "12 tables": Case(tables=12),
+    "2 tables": Case(tables=2, most_launches=20 + 4),
+    "12 tables": Case(tables=12, most_launches=20 + 11 * 4),
+    "12 tables and clipping": Case(
+        so.chain(optax.clip_by_global_norm(1.0), so.rowwise_adagrad(0.1)), tables=12
+    ),
     "Auto mesh": Case(axes=AxisType.Auto),
     "Explicit mesh": Case(read=so.lookup, axes=AxisType.Explicit),
+    "12 tables, Auto mesh": Case(tables=12, axes=AxisType.Auto),
+    "12 tables, Explicit mesh": Case(read=so.lookup, tables=12, axes=AxisType.Explicit),
 }
+QUICK = "rowwise_adagrad", "2 tables", "Auto mesh"
 
 
 def four_of(card):
+    if card == "TPU":
+        # libtpu asks a cloud's metadata server where it is, unless it is kept from it.
+        networks = [name for _, name in socket.if_nameindex()]
+        assert not any(x.startswith(("en", "eth", "wl")) for x in networks), networks
+        return topologies.get_topology_desc("v5e:2x2", "tpu").devices
     major, minor, cores = CARDS[card]
     numbers = LIMITS | TYPICAL | dict(core_count=cores)
     fields = " ".join(f"{name}: {value}" for name, value in numbers.items())
@@ -112,30 +129,52 @@ def arguments(case, card):
     return jax.tree.map(placed, (carry, ids, jax.ShapeDtypeStruct((WIDTH,), "float32")))
 
 
+def passes(launches, entry):
+    """What they read and write, in arrays of a row for each id.
+
+    A table counts for its listed rows alone, since it is known to be written in place.
+    """
+    size = lambda shape: math.prod(IDS if x == ROWS else x for x in shape)
+    sizes = {x.name: sum(map(size, x.shapes)) for x in entry}
+    operands = lambda x: re.findall(r"%([\w.\-]+)", x.details.split(")")[0])
+    total = sum(sizes[name] for x in launches for name in (x.name, *operands(x)))
+    return total / (IDS * WIDTH)
+
+
 def checked(case, card):
     """The launches of a step, and its scratch in arrays of a row for each id."""
-    jitted = jax.jit(functools.partial(step, case), donate_argnums=0)
-    given = arguments(case, card)
-    so.assert_in_place(jitted, *given)
-    compiled = jitted.lower(*given).compile()
+    carry, *batch = arguments(case, card)
+    options = dict(donate_argnums=0)
+    if card == "TPU":  # which would store rows of this width by column
+        by_row = lambda x: Format(Layout(tuple(range(x.ndim))), x.sharding)
+        options |= dict(out_shardings=jax.tree.map(by_row, carry))
+        options |= dict(in_shardings=(options["out_shardings"], None, None))
+    jitted = jax.jit(functools.partial(step, case), **options)
+    so.assert_in_place(jitted, carry, *batch)
+    compiled = jitted.lower(carry, *batch).compile()
     text = compiled.as_text()
     entry = hlo.parse(text)[re.search(r"^ENTRY %?([\w.\-]+)", text, re.M)[1]]
-    launches = sum(x.opcode not in NO_LAUNCH for x in entry)
-    assert 0 < launches <= (case.most_launches or launches), f"{launches} launches"
-    return launches, compiled.memory_analysis().temp_size_in_bytes / (4 * IDS * WIDTH)
+    launches = [x for x in entry if x.opcode not in NO_LAUNCH]
+    if card != "TPU":  # where a program is one launch
+        assert 0 < len(launches) <= case.most_launches, f"{len(launches)} launches"
+        assert 2 < (count := passes(launches, entry)) <= case.most_passes, count
+    scratch = compiled.memory_analysis().temp_size_in_bytes
+    return len(launches), scratch / (4 * IDS * WIDTH)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="two steps, for one card")
-    is_quick = parser.parse_args().quick
-    cards = ["H100"] if is_quick else list(CARDS)
+    parser.add_argument("cards", nargs="+", choices=[*CARDS, "TPU"])
+    parser.add_argument("--quick", action="store_true", help="only three steps")
+    options = parser.parse_args()
+    cards = options.cards
     print("| Step |", " | ".join(f"{x}: launches | scratch" for x in cards), "|")
     print("|---" * (1 + 2 * len(cards)) + "|")
-    for name in ("rowwise_adagrad", "Auto mesh") if is_quick else CASES:
+    for name in QUICK if options.quick else CASES:
         cells = ("{} | {:.1f}".format(*checked(CASES[name], card)) for card in cards)
         print(f"| {name} |", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    with backend.forced("accelerator"):  # as if the default device were a GPU
+        main()

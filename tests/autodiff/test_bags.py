@@ -138,4 +138,5 @@ def test_accelerators_add_no_floats_in_an_order_that_varies(name):
     bodies = [
         x[: x.index("stablehlo.return")] for x in text.split('"stablehlo.scatter"')[1:]
     ]
-    assert bodies and not any("stablehlo.add" in x and "f32" in x for x in bodies)
+    sums = [x for x in bodies if "stablehlo.add" in x and "f32" in x]
+    assert bodies and all("unique_indices = true" in x for x in sums)

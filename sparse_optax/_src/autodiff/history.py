@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from sparse_optax._src.autodiff import dense_values, ordering
 from sparse_optax._src.autodiff.dense_values import Table, Version
 from sparse_optax._src.autodiff.values import Sparse
+from sparse_optax._src.entries import Known
 from sparse_optax._src.jax_internals import Eqn
 from sparse_optax._src.rows import ops
 
@@ -59,7 +60,7 @@ class History:
         given, update = update, update.over_leading_axes()
         ids, (version,) = self.before_write([table], update.ids, len(update.axes))
         if ids is not update.ids:  # the optimizer's own sum would not wait for the ids
-            known = dataclasses.replace(update.known, table=None, applied=None)
+            known = Known(update.known.unique, update.known.pooled)
             update = dataclasses.replace(update, ids=ids, known=known)
         if update.stamp is None:
             version.update = given

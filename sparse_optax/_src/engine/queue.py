@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from sparse_optax._src import sparse_grad
-from sparse_optax._src.engine import leaves, step
+from sparse_optax._src.engine import leaves, step, together
 from sparse_optax._src.engine import row_axes as row_axes_lib
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.engine.step import Part
@@ -60,7 +60,12 @@ class Queue:
         if not self._waiting:
             return updates
         flat, tree = leaves.flatten(updates, params)
-        return tree.unflatten(self.run_on(leaf, is_last).grad for leaf in flat)
+        return tree.unflatten(leaf.grad for leaf in self.run_on_all(flat, is_last))
+
+    def run_on_all(self, flat: list[Leaf], is_last: bool = False) -> list[Leaf]:
+        waiting = together.with_sums([x for x in flat if x.path in self._waiting])
+        done = {leaf.path: self.run_on(leaf, is_last) for leaf in waiting}
+        return [done.get(leaf.path, leaf) for leaf in flat]
 
     def fitted(self, leaf: Leaf, row_axes: int) -> Leaf:
         """`row_axes.fitted`. What waits is for the rows as they were numbered."""

@@ -79,9 +79,7 @@ class _Step:
 
         table = None
         if site.wanted.table:
-            dtype = given.table.dtype
-            sums = rounding.round_rows(new.table, dtype, given.key(0), ids, site.shard)
-            table = kernels.scatter(given.table, ids, sums.astype(dtype))
+            table = ops.add_distinct(site, given, ids, new.values, old.table)
         slots = tuple(
             kernels.scatter(slot, ids, replacing(ids, before, after))
             for slot, before, after in zip(
@@ -199,21 +197,23 @@ def step_sparse(parts: Sequence[Part], leaf: Leaf, is_last: bool) -> tuple[Any, 
         is_last and not parts[-1].is_direction and jax_internals.is_traced(leaf.param)
     )
     varying = (axis for part in parts for axis in shards.varying_axes(part.clock))
+    summed = grad.known.summed
     result = dispatch.run(
-        dataclasses.replace(step, unique=grad.known.unique),
+        dataclasses.replace(step, unique=grad.known.unique or summed is not None),
         given._replace(
             table=leaf.param if offers_table else given.table,
-            ids=shards.vary(grad.ids, varying),
-        ).with_values(grad.shortest_values),
+            ids=shards.vary((summed or grad).ids, varying),
+        ).with_values(summed.values if summed else grad.shortest_values),
         Arrays(offers_table or None, (True,) * len(given.slots), ids=True, values=True),
         grad.row_axes,
     )
-    known = Known(
-        True, table=leaf.param if offers_table else None, applied=result.table
-    )
-    update = dataclasses.replace(
-        grad, ids=result.ids, values=result.values, known=known
-    )
+    ids, values = result.ids, result.values
+    if summed:
+        summed = summed._replace(ids=ids, values=values)
+        ids, values = summed.in_listed_order()
+    table = leaf.param if offers_table else None
+    known = Known(True, summed=summed, table=table, applied=result.table)
+    update = dataclasses.replace(grad, ids=ids, values=values, known=known)
     return sparse_grad.from_entries(update), result.slots
 
 

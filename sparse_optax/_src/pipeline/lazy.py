@@ -9,7 +9,7 @@ import optax
 
 from sparse_optax._src import dtypes, jax_internals, sparse_grad
 from sparse_optax._src.catch_up import state as exact_state
-from sparse_optax._src.engine import leaf_math, leaves, stages, states
+from sparse_optax._src.engine import leaf_math, leaves, stages, states, together
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.engine.queue import Queue
 from sparse_optax._src.pipeline import idle_rows, padding, probing
@@ -125,7 +125,7 @@ def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
             probing.refuse_known_states(flat, state)
         if rules := as_rules(flat, tree, state, extra):
             return rules.add_to(queue)
-        flat = list(map(queue.run_on, flat))
+        flat = queue.run_on_all(flat)
         updates = tree.unflatten(leaf.grad for leaf in flat)
         if states.holds_ours(state):
             if unless_ours:
@@ -138,7 +138,7 @@ def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
             return stock.update(updates, state, params, **extra)
 
         owners, reduces, _ = probed(flat, tree, state, extra)
-        grads = [leaf_math.coalesced(leaf.grad) for leaf in flat]
+        grads = [leaf_math.coalesced(leaf.grad) for leaf in together.with_sums(flat)]
         ids = {i: grad.indices for i, grad in enumerate(grads) if is_sparse(grad)}
 
         # `tx` may tell leaves apart by their number of axes, so a stack keeps it.

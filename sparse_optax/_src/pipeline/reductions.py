@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from sparse_optax._src import dtypes, sparse_grad
-from sparse_optax._src.engine import leaf_math
+from sparse_optax._src.engine import leaf_math, together
+from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.sparse_grad import is_sparse
 
 
@@ -19,7 +20,8 @@ def global_norm(updates: Any) -> jax.Array:
         >>> float(so.global_norm({"table": grad, "bias": jnp.array(4.0)}))
         5.0
     """
-    squares = map(leaf_math.sum_of_squares, jax.tree.leaves(updates, is_leaf=is_sparse))
+    flat = [Leaf("", x, None) for x in jax.tree.leaves(updates, is_leaf=is_sparse)]
+    squares = (leaf_math.sum_of_squares(x.grad) for x in together.with_sums(flat))
     return jnp.sqrt(sum(squares, 0.0))
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from sparse_optax._src import dtypes, jaxprs, sparse_grad
 from sparse_optax._src.autodiff import tracing
-from sparse_optax._src.engine import step
+from sparse_optax._src.engine import step, together
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.engine.queue import Queue
 from sparse_optax._src.engine.rule import Rows, Rule, rule, static
@@ -145,13 +145,14 @@ class StockRules:
     def add_to(self, queue: Queue) -> tuple[Any, Any]:
         """Does the shared work. Returns updates and state as `Queue.add` gives them."""
         flat = list(self._flat)
+        if self._split.totals:
+            flat = together.with_sums(queue.run_on_all(flat))
 
         def total(node: Node) -> jax.Array:
-            leaf = flat[node.table] = queue.run_on(flat[node.table])
             part = step.Part(_Traced.of([node], is_total=True))
-            return sparse_grad.entries(
-                step.step_sparse([part], leaf, False)[0]
-            ).values.sum()
+            update, _ = step.step_sparse([part], flat[node.table], False)
+            sums = sparse_grad.entries(update)
+            return (sums.known.summed or sums).values.sum()
 
         self._split.run(total)
         value = lambda x: jnp.asarray(x.value) if isinstance(x, Shared) else x

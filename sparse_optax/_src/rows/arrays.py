@@ -38,7 +38,8 @@ class Arrays(NamedTuple):
         scalars: Hyperparameters.
         bags: See `Pooled`.
         weights: Likewise. In a sum of table rows, what each is multiplied by.
-        offsets: In such a sum, where in the vector of ids each bag starts.
+        offsets: In such a sum, where in the vector of ids each bag starts. As a
+            result, where in it each id is first listed.
     """
 
     table: Any = None

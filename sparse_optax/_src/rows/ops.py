@@ -4,6 +4,7 @@ See `Arrays` for the arguments.
 """
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +32,38 @@ def coalesce(ids: jax.Array, values: jax.Array | Pooled) -> tuple[jax.Array, jax
     given = Arrays(ids=ids).with_values(values)
     result = dispatch.run(_coalesce, given, Arrays(ids=True, values=True))
     return result.ids, result.values
+
+
+class Summed(NamedTuple):
+    """A list's sums of repeats, in the order that is quickest to find them in.
+
+    Attributes:
+        ids: No id repeats.
+        values: Their sums. Padding may hold anything.
+        firsts: Where the list first has each id; negative for no place.
+    """
+
+    ids: jax.Array
+    values: jax.Array
+    firsts: jax.Array
+
+    def in_listed_order(self) -> tuple[jax.Array, jax.Array]:
+        """What `coalesce` gives."""
+        firsts = jnp.where(self.ids >= 0, self.firsts, -1)
+        ids = scatter(jnp.full_like(self.ids, -1), firsts, self.ids)
+        return ids, scatter(jnp.zeros_like(self.values), firsts, self.values)
+
+
+def _sum_repeats(site: Site, given: Arrays) -> Arrays:
+    ids, sums, firsts = site.kernels.sum_repeats(given)
+    return Arrays(ids=ids, values=sums, offsets=firsts)
+
+
+def sum_repeats(ids: jax.Array, values: jax.Array | Pooled) -> Summed:
+    """Like `coalesce`, but entries may move as far as sorting the ids moves them."""
+    wanted = Arrays(ids=True, values=True, offsets=True)
+    result = dispatch.run(_sum_repeats, Arrays(ids=ids).with_values(values), wanted)
+    return Summed(result.ids, result.values, result.offsets)
 
 
 def _gather(site: Site, given: Arrays) -> Arrays:
@@ -79,11 +112,21 @@ class _Add:
         kernels, given = site.kernels, own_part(site.shard, given)
         if fused := kernels.fused_step("add", given, _TABLE, unique=self.unique):
             return fused
-        table = given.table
         ids, values = kernels.distinct(given, unique=self.unique, in_any_order=True)
-        rows = dtypes.widen(kernels.gather(table, ids, site.shard.row_ndim)) + values
-        rows = rounding.round_rows(rows, table.dtype, given.key(0), ids, site.shard)
-        return Arrays(table=kernels.scatter(table, ids, rows.astype(table.dtype)))
+        old = kernels.gather(given.table, ids, site.shard.row_ndim)
+        return Arrays(table=add_distinct(site, given, ids, values, old))
+
+
+def add_distinct(
+    site: Site, given: Arrays, ids: jax.Array, values: jax.Array, old: jax.Array
+) -> jax.Array:
+    """The table plus `values`. Its `old` rows are only read in order to round."""
+    table = given.table
+    if table.dtype == values.dtype:
+        return site.kernels.add(table, ids, values)
+    rows = dtypes.widen(old) + values
+    rows = rounding.round_rows(rows, table.dtype, given.key(0), ids, site.shard)
+    return site.kernels.scatter(table, ids, rows.astype(table.dtype))
 
 
 def add(

@@ -12,11 +12,13 @@ class Runs(NamedTuple):
     """A list of ids, sorted into runs of equal ones.
 
     Attributes:
-        order: The positions in the list, sorted by id.
+        sorted_ids: The ids, in ascending order.
+        order: Their positions in the list.
         sorted_firsts: In that order, where each id is first listed; -1 for padding.
         firsts: The same in the order of the list.
     """
 
+    sorted_ids: jax.Array
     order: jax.Array
     sorted_firsts: jax.Array
     firsts: jax.Array
@@ -27,20 +29,13 @@ def _starts(ids: jax.Array) -> jax.Array:
     return (jnp.arange(ids.size) == 0) | (ids != jnp.roll(ids, 1))
 
 
-def in_order(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The sorted ids, and their positions in the list."""
-    positions = jnp.arange(ids.size, dtype=jnp.int32)
-    ids, positions = jax.lax.sort((ids, positions), num_keys=1, is_stable=True)
-    return ids, positions
-
-
 def find_runs(ids: jax.Array) -> Runs:
     positions = jnp.arange(ids.size, dtype=jnp.int32)
-    sorted_ids, order = in_order(ids)
+    sorted_ids, order = jax.lax.sort((ids, positions), num_keys=1, is_stable=True)
     sorted_firsts = order[jax.lax.cummax(jnp.where(_starts(sorted_ids), positions, 0))]
     sorted_firsts = jnp.where(sorted_ids >= 0, sorted_firsts, -1)
     firsts = jnp.zeros_like(order).at[order].set(sorted_firsts, unique_indices=True)
-    return Runs(order, sorted_firsts, firsts)
+    return Runs(sorted_ids, order, sorted_firsts, firsts)
 
 
 @jax.jit(static_argnums=1)

@@ -11,13 +11,21 @@ from sparse_optax._src.rows import repeats, shards
 from sparse_optax._src.rows.arrays import Arrays, listed_only, weighted
 
 
-def _spread_padding(ids: jax.Array) -> jax.Array:
+def _at_distinct(
+    method: str, table: jax.Array, ids: jax.Array, rows: jax.Array
+) -> jax.Array:
+    if table.size == 0:
+        return table
     # Distinct padding lets a scatter promise unique indices: no atomics.
-    return jnp.where(ids >= 0, ids, -1 - jnp.arange(ids.size, dtype=ids.dtype))
+    ids = jnp.where(ids >= 0, ids, -1 - jnp.arange(ids.size, dtype=ids.dtype))
+    listed = table.at[unravel(ids, table.shape[: table.ndim + 1 - rows.ndim])]
+    return getattr(listed, method)(
+        rows, mode="drop", unique_indices=True, wrap_negative_indices=False
+    )
 
 
 class Kernels:
-    """Kernels for accelerators, with no scatter-add and a fixed order of sums.
+    """Kernels for accelerators, with no atomics and a fixed order of sums.
 
     Each works on one device's part of a table. See `Arrays` for the arguments.
     """
@@ -31,12 +39,11 @@ class Kernels:
 
     def scatter(self, table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
         """`table` with `rows` written at `ids`, which do not repeat."""
-        if table.size == 0:
-            return table
-        row_dims = table.shape[: table.ndim + 1 - rows.ndim]
-        return table.at[unravel(_spread_padding(ids), row_dims)].set(
-            rows, mode="drop", unique_indices=True, wrap_negative_indices=False
-        )
+        return _at_distinct("set", table, ids, rows)
+
+    def add(self, table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+        """Like `scatter`, but it adds, which saves gathering the old rows first."""
+        return _at_distinct("add", table, ids, rows)
 
     def pool(self, given: Arrays) -> jax.Array:
         """The sum of each bag's rows, in float32 or wider. See `ops.pool`."""
@@ -72,10 +79,13 @@ class Kernels:
         """
         if unique or given.ids.size == 0:
             return given.ids, self._expand(given)
-        if not in_any_order:
-            return self.coalesce(given)
-        ids, order = repeats.in_order(given.ids)
-        return repeats.sums_of_runs(ids, self._expand(given)[order])
+        return self.sum_repeats(given)[:2] if in_any_order else self.coalesce(given)
+
+    def sum_repeats(self, given: Arrays) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The fields of `ops.Summed`."""
+        runs = repeats.find_runs(given.ids)
+        in_order = self._expand(given)[runs.order]
+        return *repeats.sums_of_runs(runs.sorted_ids, in_order), runs.sorted_firsts
 
     def _expand(self, given: Arrays) -> jax.Array:
         """One row per id, in float32 or wider."""

@@ -37,10 +37,8 @@ class CpuKernels(xla.Kernels):
             return self.scatter_bfloat16(table, ids, rows)
         return super().scatter(table, ids, rows)
 
-    def distinct(
-        self, given: Arrays, *, unique: bool, in_any_order: bool
-    ) -> tuple[jax.Array, jax.Array]:
-        return super().distinct(given, unique=unique, in_any_order=False)
+    def sum_repeats(self, given: Arrays) -> tuple[jax.Array, jax.Array, jax.Array]:
+        return *self.coalesce(given), jnp.arange(given.ids.size, dtype=jnp.int32)
 
     def sharded_like(self, array: jax.Array, table: jax.Array) -> jax.Array:
         return array  # these kernels run on one shard
