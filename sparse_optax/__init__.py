@@ -46,7 +46,14 @@ from sparse_optax._src.pipeline.combining import chain, masked, partition
 from sparse_optax._src.pipeline.lazy import lazy
 from sparse_optax._src.pipeline.reductions import global_norm, pmean, psum
 from sparse_optax._src.rows.backend import backend
+from sparse_optax._src.rows.flags import FreezeRowsState, TrackChangesState
 from sparse_optax._src.sparse_grad import SparseGrad, to_dense
+from sparse_optax._src.tables.editing import read_rows, reset_rows, write_rows
+from sparse_optax._src.tables.freezing import freeze_rows
+from sparse_optax._src.tables.keys import as_keys, from_keys
+from sparse_optax._src.tables.resizing import resize
+from sparse_optax._src.tables.tracking import take_changes, track_changes
+from sparse_optax._src.tables.vocabulary import Vocabulary
 from sparse_optax._src.warning import DenseGradientWarning
 
 __version__ = "0.2.0"
@@ -57,6 +64,7 @@ __all__ = [
     "AdamState",
     "AdaptLearningRateState",
     "DenseGradientWarning",
+    "FreezeRowsState",
     "FtrlState",
     "MaxRowNormState",
     "RowwiseAdagradState",
@@ -65,6 +73,8 @@ __all__ = [
     "SmartDecayAdamState",
     "SparseGrad",
     "StochasticRoundState",
+    "TrackChangesState",
+    "Vocabulary",
     "WngradState",
     "accumulate",
     "adagrad",
@@ -73,12 +83,15 @@ __all__ = [
     "adapt_learning_rate",
     "apply_gradients",
     "apply_if_finite",
+    "as_keys",
     "assert_in_place",
     "backend",
     "chain",
     "embedding_bag",
     "exact",
     "explain",
+    "freeze_rows",
+    "from_keys",
     "ftrl",
     "global_norm",
     "grad",
@@ -89,6 +102,9 @@ __all__ = [
     "partition",
     "pmean",
     "psum",
+    "read_rows",
+    "reset_rows",
+    "resize",
     "rowwise_adagrad",
     "rowwise_adam",
     "scale_by_adagrad",
@@ -99,8 +115,11 @@ __all__ = [
     "smart_decay_adam",
     "sparsify",
     "stochastic_round",
+    "take_changes",
     "to_dense",
+    "track_changes",
     "value_and_grad",
     "with_lars",
     "wngrad",
+    "write_rows",
 ]

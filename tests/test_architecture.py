@@ -19,7 +19,7 @@ LAYERS = [
     ["sparse_grad"],
     ["autodiff", "engine"],
     ["inspection", "pipeline"],
-    ["optimizers"],
+    ["optimizers", "tables"],
 ]
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 each_module = pytest.mark.parametrize(

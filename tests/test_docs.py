@@ -96,7 +96,8 @@ def test_the_table_of_states_is_right():
         size = sum(x.nbytes for x in jax.tree.leaves(state) if x.ndim)
         assert size == 3 * int(row_bytes), call
     states = {name.split(".")[-1] for name in PUBLIC if name.endswith("State")}
-    assert {row[1] for row in rows} == states - {"AccumulateState", "AverageState"}
+    wrappers = "Accumulate", "Average", "FreezeRows", "TrackChanges"
+    assert {row[1] for row in rows} == states - {f"{name}State" for name in wrappers}
 
 
 @pytest.mark.parametrize("notebook", NOTEBOOKS, ids=lambda notebook: notebook.name)

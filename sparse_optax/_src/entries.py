@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparse_optax._src import checks, dtypes, jax_internals
+from sparse_optax._src import checks, dtypes, jax_internals, warning
 from sparse_optax._src import ids as ids_lib
 from sparse_optax._src.rows import ops, shards
 from sparse_optax._src.rows.arrays import Pooled, listed_only
@@ -162,6 +162,12 @@ class Entries:
             raise TypeError(
                 f"table + SparseGrad: the values are {self.values.dtype}, but the "
                 f"table is {table.dtype}. Make the table complex, or the values real."
+            )
+        if isinstance(table, np.memmap):
+            warning.warn_dense(
+                "table + SparseGrad: the table is a numpy.memmap. It is loaded whole, "
+                "the result is in memory, and the file does not change. To train in a "
+                "file, cache its rows with sparse_optax.Vocabulary and read_rows."
             )
         if table is self.known.table and self.known.applied is not None:
             return self.known.applied

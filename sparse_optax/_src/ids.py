@@ -12,7 +12,8 @@ from sparse_optax._src import jax_internals
 MAX_ROWS = 2**31 - 1
 _OUT_OF_RANGE = (
     "sparse_optax: id {} is out of range for a table of {} rows. Ids must be below "
-    "num_rows; use a negative id for padding."
+    "num_rows; use a negative id for padding. For hashes and other raw ids, see "
+    "sparse_optax.as_keys and Vocabulary."
 )
 
 

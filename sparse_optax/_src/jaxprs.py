@@ -10,6 +10,8 @@ CALLS = ("jit", "closed_call", "core_call", "eval_jaxpr")
 CHECKPOINTS = ("checkpoint", "remat2")
 # The prefix of our marker primitives, which only the interpreter can run.
 MARKER_PREFIX = "sparsify_"
+# A `Vocabulary` finds or inserts keys: its arrays come first, and the keys last.
+KEY_OPERATION = "sparse_optax_keys"
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 
 

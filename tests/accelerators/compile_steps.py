@@ -64,6 +64,7 @@ class Case(NamedTuple):
     dtype: str = "float32"
     tables: int = 1
     axes: AxisType | None = None
+    has_keys: bool = False
     most_launches: float = math.inf
     most_passes: float = math.inf
 
@@ -77,6 +78,7 @@ CASES = {
     "bfloat16": Case(dtype="bfloat16"),
     "lazy(adamw)": Case(so.lazy(optax.adamw(1e-3))),
     "weighted, ragged bags": Case(read=ragged),
+    "raw keys": Case(read=so.lookup, has_keys=True),
     "2 tables": Case(tables=2, most_launches=20 + 4),
     "12 tables": Case(tables=12, most_launches=20 + 11 * 4),
     "12 tables and clipping": Case(
@@ -110,9 +112,13 @@ def step(case, carry, ids, target):
         rows = map(case.read, tables, ids)
         return sum(jnp.sum((x - target) ** 2) for x in rows)
 
-    tables, state = carry
+    tables, state, vocabulary = carry
+    if case.has_keys:
+        vocabulary, rows, fresh = vocabulary.insert(ids[0])
+        tables, state = so.reset_rows(case.tx, tables, state, [fresh], [0.5])
+        ids = [rows]
     grads = so.grad(loss, opt_state=state)(tables)
-    return so.apply_gradients(case.tx, grads, state, tables)
+    return *so.apply_gradients(case.tx, grads, state, tables), vocabulary
 
 
 def arguments(case, card):
@@ -125,7 +131,11 @@ def arguments(case, card):
 
     tables = [jax.ShapeDtypeStruct((ROWS, WIDTH), case.dtype)] * case.tables
     ids = [jax.ShapeDtypeStruct((IDS,), "int32")] * case.tables
-    carry = tables, jax.eval_shape(case.tx.init, tables)
+    vocabulary = None
+    if case.has_keys:
+        ids = [jax.ShapeDtypeStruct((IDS, 3), "uint32")]
+        vocabulary = jax.eval_shape(lambda: so.Vocabulary.create(ROWS, min_count=2))
+    carry = tables, jax.eval_shape(case.tx.init, tables), vocabulary
     return jax.tree.map(placed, (carry, ids, jax.ShapeDtypeStruct((WIDTH,), "float32")))
 
 

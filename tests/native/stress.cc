@@ -7,10 +7,12 @@
 #include <cstdlib>
 #include <cstring>
 #include <random>
+#include <stdexcept>
 #include <thread>
 #include <vector>
 
 #include "huge_pages.h"
+#include "key_index.h"
 #include "operations.h"
 #include "prefetch.h"
 
@@ -288,6 +290,46 @@ void StressMoves(const Batch& batch) {
   }
 }
 
+void StressKeys() {
+  struct Vocabulary {
+    std::vector<Slot> slots;
+    std::vector<uint32_t> heads;
+    Counters counters = {};
+    KeyIndex Index() { return {slots.data(), heads.data(), uint32_t(slots.size())}; }
+  };
+  const size_t capacity = OneOf({1, 15, 17, 300, 4000});
+  const bool evicts = Below(4);
+  const uint32_t time_mask = OneOf({0xFFFFu, 0xFFFFFFFFu});
+  Vocabulary alone = {std::vector<Slot>(capacity), std::vector<uint32_t>(capacity)}, shared = alone;
+  Threads threads;
+  for (int step = 0; step < 4; ++step) {
+    std::vector<Key> keys(OneOf({0, 1, 129, 2500})), evicted(keys.size());
+    for (Key& key : keys) key = {uint32_t(Below(capacity)), uint32_t(Below(3)), Below(8) > 0};
+    const auto insert = [&](Vocabulary& vocabulary, int64_t num_threads) {
+      std::vector<int32_t> rows(keys.size()), fresh = rows, found = rows;
+      const int64_t count = keys.size();
+      InsertKeys(
+          threads.Some(num_threads), vocabulary.Index(), vocabulary.counters,
+          {keys.data(), count, evicts, time_mask, rows.data(), fresh.data(), evicted.data()});
+      FindKeys(threads.Some(num_threads), vocabulary.Index(), keys.data(), count, found.data());
+      Expect(found == rows, "to find the keys where they were put");
+      return std::pair(rows, fresh);
+    };
+    if (step == 3) {  // it may refuse a damaged vocabulary, but must stay inside it
+      alone.heads[Below(capacity)] = alone.slots[Below(capacity)].next = Below(2 * capacity + 1);
+      try {
+        std::vector<int32_t> rows(keys.size()), fresh = rows;
+        InsertKeys(threads.Some(3), alone.Index(), alone.counters,
+                   {keys.data(), int64_t(keys.size()), evicts, time_mask, rows.data(), fresh.data(),
+                    evicted.data()});
+      } catch (const std::invalid_argument&) {
+      }
+      return;
+    }
+    Expect(insert(alone, 1) == insert(shared, 3), "the same rows for keys");
+  }
+}
+
 void StressHugePages() {
   UseHugePages(true);
   Bytes table(9 << 20, 1);
@@ -308,6 +350,7 @@ int main() {
     StressStep(batch);
     StressProgram(batch);
     StressMoves(batch);
+    StressKeys();
   }
   StressHugePages();
   for (const KernelSet* kernels : SupportedKernels()) {

@@ -14,7 +14,7 @@ from sparse_optax._src.catch_up import pairing
 from sparse_optax._src.catch_up import state as state_lib
 from sparse_optax._src.catch_up.history import History, Stale
 from sparse_optax._src.catch_up.state import PER_ROW, ExactState
-from sparse_optax._src.rows import rounding, row_map
+from sparse_optax._src.rows import flags, rounding, row_map
 from sparse_optax._src.rows.arrays import per_entry
 
 # By the identity of each live result of `current`, an array of the state that it used.
@@ -122,7 +122,7 @@ def _read(params: Any, opt_state: Any, caller: str, select: Callable) -> Any:
             rest = jax.lax.stop_gradient(select(rows)._replace(params=None))
             rows = rest._replace(params=rows.params)
             results[name] = row_map.row_map(_catch_up, rows, history)
-            _CAUGHT_UP[id(results[name])] = weakref.ref(stored[name].last_step)
+            _CAUGHT_UP[id(results[name])] = weakref.ref(jax.tree.leaves(state)[-1])
             weakref.finalize(results[name], _CAUGHT_UP.pop, id(results[name]))
     return pairing.with_params(params, results)
 
@@ -177,9 +177,10 @@ def flush(
         new_params |= {name: rows.params for name, rows in flushed.items()}
         new_states.append(_with_rows(state, history_lib.cleared(history), flushed))
     states = iter(new_states)
+    opt_state = state_lib.replaced(lambda _: next(states), opt_state)
     return (
         pairing.with_params(params, new_params),
-        state_lib.replaced(lambda _: next(states), opt_state),
+        flags.all_changed(opt_state) if new_states else opt_state,
     )
 
 
@@ -187,9 +188,9 @@ def flush(
 def _flushed(history: History, rows: Stale, key: jax.Array) -> Stale:
     history, wide = _loaded(history, rows)
     new = history_lib.caught_up(history, wide)
-    ring_start = wide.last_step - wide.last_step % history.length
     new = new._replace(
-        params=wide.params + new.params, last_step=ring_start + history.now[0]
+        params=wide.params + new.params,
+        last_step=history_lib.up_to_date(history, wide.last_step),
     )
 
     def store(path: tuple, old: jax.Array, new: jax.Array) -> jax.Array:

@@ -141,6 +141,11 @@ def following(history: History) -> jax.Array:
     return history.now - position + (position + 1) % history.length
 
 
+def up_to_date(history: History, last_step: jax.Array) -> jax.Array:
+    """The entries that these rows would have if they had missed nothing."""
+    return last_step - last_step % history.length + history.now[0]
+
+
 def swept(history: History, last_step: jax.Array) -> jax.Array:
     """The rows that the next step must list, so that none outlives its entry.
 
@@ -224,6 +229,13 @@ def averaged(history: History, decay: Any) -> History:
         average_shrink=mix(history.average_shrink, history.shrink),
         average_drift=mix(history.average_drift, history.drift),
     )
+
+
+def as_stored(history: History, average: jax.Array, params: jax.Array) -> jax.Array:
+    """What an up-to-date row stores for `average`: it lags by the latest step."""
+    kept = history.average_kept[history.now[0]].astype(average.dtype)
+    lagging = params + (average - params) / jnp.where(kept == 0, 1, kept)
+    return jnp.where(kept == 1, average, lagging)
 
 
 class Stale(NamedTuple):

@@ -1,15 +1,18 @@
 """Pairing parameters with their exact state, without the optimizer that made it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from sparse_optax._src.catch_up import history as history_lib
 from sparse_optax._src.catch_up import state as state_lib
 from sparse_optax._src.catch_up.history import History, Stale
 from sparse_optax._src.catch_up.state import PER_ROW, ExactState
+from sparse_optax._src.rows.arrays import per_entry
+from sparse_optax._src.rows.flags import FreezeRowsState
 
 
 class MismatchError(ValueError):
@@ -23,13 +26,13 @@ def name_of(path: tuple) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
-def _by_name(tree: Any) -> dict[str, Any]:
+def by_name(tree: Any) -> dict[str, Any]:
     pairs = jax.tree.leaves_with_path(tree)
     named = {name_of(path): x for path, x in pairs}
     if len(named) < len(pairs):
         raise ValueError(
             "Two parameters have the same path once its keys are joined with '/', so "
-            "sparse_optax.exact cannot tell them apart. Rename one."
+            "sparse_optax cannot tell them apart. Rename one."
         )
     return named
 
@@ -44,8 +47,8 @@ def paired(
     """Each exact state in `opt_state`, with the arrays of each of its parameters."""
     where = f"exact.{caller}"
     _check_arguments(params, opt_state, where)
-    states = state_lib.find(opt_state)
-    tables, seen = _by_name(params) if states else {}, set()
+    states = list(_with_masks(opt_state))
+    tables, seen = by_name(params) if states else {}, set()
 
     def rows_of(name: str, fields: list[dict]) -> Stale:
         own = [field.get(name) for field in fields]
@@ -69,16 +72,38 @@ def paired(
         seen.add(name)
         return rows._replace(params=jnp.asarray(tables[name]))
 
-    def of_state(state: ExactState) -> dict[str, Stale]:
+    def of_state(state: ExactState, masks: tuple) -> dict[str, Stale]:
         if jnp.ndim(unboxed(state.history).now) != 1:
             raise ValueError(
                 f"{where}: opt_state is a batch of states, as `vmap` or `pmap` gives. "
                 "Put this call under `vmap` too, or take one of them."
             )
-        fields = [_by_name(getattr(state, name)) for name in PER_ROW]
-        return {name: rows_of(name, fields) for name in fields[0]}
+        fields = [by_name(getattr(state, name)) for name in PER_ROW]
+        found = {name: rows_of(name, fields) for name in fields[0]}
+        for name, frozen in (pair for mask in masks for pair in by_name(mask).items()):
+            if name in found:
+                found[name] = _held_still(found[name], frozen, unboxed(state.history))
+        return found
 
-    return [(state, of_state(state)) for state in states]
+    return [(state, of_state(state, masks)) for state, masks in states]
+
+
+def _with_masks(opt_state: Any, *masks: Any) -> Iterator[tuple[ExactState, tuple]]:
+    """Each exact state, with the masks of the `freeze_rows` around it."""
+    is_wanted = lambda node: isinstance(node, ExactState | FreezeRowsState)
+    for node in filter(is_wanted, jax.tree.leaves(opt_state, is_leaf=is_wanted)):
+        if isinstance(node, ExactState):
+            yield node, masks
+        else:
+            yield from _with_masks(node.inner_state, *masks, node.frozen)
+
+
+def _held_still(rows: Stale, frozen: jax.Array, history: History) -> Stale:
+    """A frozen row has missed nothing."""
+    now = history_lib.up_to_date(history, rows.last_step)
+    return rows._replace(
+        last_step=jnp.where(per_entry(frozen, now), now, rows.last_step)
+    )
 
 
 def _check_arguments(params: Any, opt_state: Any, where: str) -> None:

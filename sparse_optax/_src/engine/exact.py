@@ -21,6 +21,7 @@ from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.engine.optimizer import Mask, Slot, WeightDecay
 from sparse_optax._src.engine.queue import Queue
 from sparse_optax._src.engine.rule import Rows, Rule, rule, static
+from sparse_optax._src.rows import flags
 from sparse_optax._src.sparse_grad import is_sparse
 
 states.register(ExactState)
@@ -66,12 +67,20 @@ class _CatchUp(Rule):
         return old.params + update, last_step * 0 + now, *moments, *average
 
 
-def _with_sweep(leaf: Leaf, last_step: jax.Array, history: History) -> Any:
+def _with_sweep(leaf: Leaf, last_step: jax.Array, history: History, extra: dict) -> Any:
     """The gradient, with zeros for the rows whose turn it is."""
+    masks = extra.get(flags.FROZEN, {}).get(leaf.path, ())
+    if any(x.ndim > last_step.ndim for x in masks):
+        raise ValueError(
+            f"{leaf.where}: freeze_rows numbers its rows over more axes than the exact "
+            "optimizer does. Give the optimizer `row_axes`."
+        )
     if not is_sparse(leaf.grad):
         return leaf.grad
     listed = sparse_grad.entries(row_axes_lib.fitted(leaf, last_step.ndim).grad)
     swept = history_lib.swept(history, last_step)
+    for frozen in masks:
+        swept = flags.unfrozen(swept, last_step.shape, frozen)
     return sparse_grad.from_entries(listed.also_listing(swept))
 
 
@@ -138,13 +147,13 @@ def exact_optimizer(
         def last_step(param: Any, count: int, decays: Any) -> jax.Array:
             return Slot(jnp.uint32, 0 if decays else length, True).init(param, count)
 
-        flags = optimizer.mask_flags(mask if tables else None, params, params, "mask")
+        decays = optimizer.mask_flags(mask if tables else None, params, params, "mask")
         return ExactState(
             **time,
             history=history_lib.start(
                 make_step(time["count"]).idle, rings, length, dtype
             ),
-            last_step=states.for_each_param(last_step, params, counts, flags),
+            last_step=states.for_each_param(last_step, params, counts, decays),
             **{
                 name: states.for_each_param(slot.init, params, counts)
                 for name, slot in moments.items()
@@ -152,7 +161,7 @@ def exact_optimizer(
         )
 
     def update_fn(
-        queue: Queue, updates: Any, state: Any, params: Any, /, **_: Any
+        queue: Queue, updates: Any, state: Any, params: Any, /, **extra: Any
     ) -> tuple:
         history = jax.tree.map(jnp.asarray, state.history)
         step = make_step(state.count)
@@ -167,7 +176,8 @@ def exact_optimizer(
         )
         # Earlier stages run first, since they must not see the rows that are swept.
         grads = tree.unflatten(
-            _with_sweep(queue.scale_or_run_on(x), own, history) for x, own in pairs
+            _with_sweep(queue.scale_or_run_on(x), own, history, extra)
+            for x, own in pairs
         )
         slots = {"last_step": Slot(per_row=True), **moments}
         reads_params = None if params is None else "catching up"

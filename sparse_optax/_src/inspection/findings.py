@@ -140,7 +140,17 @@ def _tables(step: Step, arguments: Sequence[_Argument]) -> list[_Argument]:
     for shape in (x.node.shape for x in floats if is_table(x)):
         shapes |= {shape[: i + 1] for i in range(shape.index(max(shape)), len(shape))}
     is_state = lambda x: x.node.shape in returned or any(x.uses.by_row)
-    return [x for x in arguments if x.node.shape in shapes and is_state(x)]
+    vocabularies = {
+        source
+        for node in step.graph.computed
+        if node.made and node.made.name == jaxprs.KEY_OPERATION
+        for source in node.made.operands[:2]
+    }
+    return [
+        x
+        for x in arguments
+        if (x.node.shape in shapes and is_state(x)) or x.uses.versions & vocabularies
+    ]
 
 
 def _at(node: Node) -> str:

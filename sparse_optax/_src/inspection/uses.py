@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterable
 
+from sparse_optax._src import jaxprs
 from sparse_optax._src.autodiff import accesses, rowwise
 from sparse_optax._src.autodiff.accesses import Access
 from sparse_optax._src.autodiff.graph import Graph, Node, reachable
@@ -72,10 +73,9 @@ class Step:
 
     def is_only_looked_up(self, node: Node) -> bool:
         """Whether XLA may fuse the element-wise work that gives `node` into lookups."""
-        is_elementwise = lambda x: not x.made or x.made.name in rowwise.ELEMENTWISE
-        onward = lambda x: self.readers[x] if is_elementwise(x) else []
+        onward = lambda x: self.readers[x] if _is_fusible(x) else []
         found = reachable([node], onward)
-        ends = [x for x in found if not is_elementwise(x)]
+        ends = [x for x in found if not _is_fusible(x)]
         is_read = lambda x: x.made.name in accesses.READS and size(x) < size(node)
         return found.isdisjoint(self.graph.outputs) and all(map(is_read, ends))
 
@@ -100,6 +100,12 @@ class Step:
         return None
 
 
+def _is_fusible(node: Node) -> bool:
+    if node.made and node.made.name == dispatch.NAME:
+        return not dispatch.traced(node.made.eqn)  # it fills or shards an array
+    return not node.made or node.made.name in (*rowwise.ELEMENTWISE, "broadcast_in_dim")
+
+
 def _only_passes_on(table: Node, reader: Node) -> bool:
     assert reader.made
     if reader.made.name == "optimization_barrier":
@@ -112,6 +118,13 @@ def _access(table: Node, reader: Node) -> tuple[tuple[int, ...], int, bool] | No
     """The sizes of the axes that `reader` lists rows of, how many, and if it writes."""
     assert reader.made
     eqn, operands, result = reader.made
+    if reader.made.name == jaxprs.KEY_OPERATION:
+        if table is operands[-1]:
+            return None
+        writes = (
+            result < len(operands) - 1 < len(eqn.outvars) and operands[result] is table
+        )
+        return table.shape[:1], 1, writes
     if reader.made.name in ("optimization_barrier", dispatch.NAME):
         if not (traced := dispatch.traced(eqn)):
             return (), 0, False  # such as making state that is sharded alike

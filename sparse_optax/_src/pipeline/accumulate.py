@@ -1,5 +1,6 @@
 """Averaging the gradients of several micro-batches."""
 
+import contextvars
 import dataclasses
 import numbers
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from sparse_optax._src.engine import row_axes as row_axes_lib
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.pipeline import gating
 from sparse_optax._src.pipeline.lazy import as_stage
-from sparse_optax._src.rows import ops, shards
+from sparse_optax._src.rows import flags, ops, shards
 from sparse_optax._src.sparse_grad import is_sparse
 
 
@@ -26,6 +27,8 @@ def _placeholder_type() -> type:
 
 # What `optax.tree.map_params` gives `init`, to find the state that follows parameters.
 _PLACEHOLDER = _placeholder_type()
+# While this is set, `init` shows `every_k` as the length of `mini_step`.
+_shows_every_k = contextvars.ContextVar("sparse_optax_shows_every_k", default=False)
 
 
 @states.register
@@ -107,7 +110,7 @@ def accumulate(
                 no_values, params, limits, row_axes_lib.for_each_leaf(row_axes, params)
             )
         return AccumulateState(
-            mini_step=jnp.zeros((), jnp.int32),
+            mini_step=jnp.zeros(every_k if _shows_every_k.get() else (), jnp.int32),
             gradient_step=jnp.zeros((), jnp.int32),
             indices=indices,
             values=values,
@@ -158,6 +161,17 @@ def accumulate(
         )
 
     return stages.stage(init_fn, update_fn)
+
+
+def every_k_of(tx: optax.GradientTransformation, params: Any) -> list[int]:
+    """That of each `accumulate` in `tx`, in the order of `flags.mapped`."""
+    token, found = _shows_every_k.set(True), list[int]()
+    try:
+        state = jax.eval_shape(lambda params: tx.init(params), params)
+    finally:
+        _shows_every_k.reset(token)
+    flags.mapped(lambda x: found.append(x.mini_step.size), AccumulateState, state)
+    return found
 
 
 def _in_held_form(leaf: Leaf, ids: Any, values: jax.Array) -> Leaf:

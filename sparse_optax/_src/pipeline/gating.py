@@ -49,7 +49,7 @@ def gated_update(
     )
 
     def kept(path: tuple, new: Any, old: Any) -> Any:
-        return new if path in owners else jnp.where(is_open, new, old)
+        return new if path in owners or new is old else jnp.where(is_open, new, old)
 
     # Adding -0.0 leaves every bit of a parameter, its sign at zero included.
     silence = lambda u: u if is_sparse(u) else jnp.where(is_open, u, -0.0)

@@ -35,6 +35,11 @@ _CHOOSES_BY_SIZE = (
     "Give labels and masks as trees, or use sparse_optax.partition or "
     "sparse_optax.masked, whose functions see whole shapes"
 )
+_HAS_ALL_ROWS = (
+    "uses an array as long as the table, such as a mask. To keep some rows still, use "
+    "sparse_optax.freeze_rows. For a factor on each row, scale the looked-up rows' "
+    "gradient in the loss"
+)
 _REFUSED_STATES = {
     optax.MultiStepsState: _ACCUMULATE,
     optax.ApplyEvery: _ACCUMULATE,
@@ -183,11 +188,16 @@ def check_runs_on_listed_rows(
         own_state = jax.eval_shape(tx.init, params)
         return jaxprs.outline(jax.make_jaxpr(update)(params, own_state))
 
+    whole = program(lambda x: None if x.row_axes > 1 else _at_least_2(x.num_rows))
+    try:
+        listed = program(lambda grad: _at_least_2(grad.indices.size))
+        longer = program(lambda grad: _at_least_2(grad.indices.size) + 3)
+    except (IndexError, TypeError, ValueError) as error:
+        raise _refusal(flat, state, _HAS_ALL_ROWS) from error
     # A mean over rows shows as a constant that changes with their number.
-    listed = program(lambda grad: _at_least_2(grad.indices.size))
-    if listed != program(lambda grad: _at_least_2(grad.indices.size) + 3):
+    if listed != longer:
         raise _refusal(flat, state, _COUNTS_ROWS)
-    if listed != program(lambda x: None if x.row_axes > 1 else _at_least_2(x.num_rows)):
+    if listed != whole:
         raise _refusal(flat, state, _CHOOSES_BY_SIZE)
     length = splitting.unused_length([x.grad for x in flat], state)
     reduces = any(line.split()[0] in padding.REDUCTIONS for line in listed)

@@ -28,7 +28,7 @@ _OVERFLOWS_AT = {"float16": 65520.0, "bfloat16": (2 - 2**-8) * 2.0**127}
 
 
 @jax.jit(inline=True)
-def _mix(x: jax.Array) -> jax.Array:
+def mix(x: jax.Array) -> jax.Array:
     x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
     x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
     return x ^ (x >> 16)
@@ -38,12 +38,12 @@ def step_key(seed: ArrayLike, clock: jax.Array) -> jax.Array:
     """The uint32 that all random bits of one step derive from."""
     if isinstance(seed, int):
         seed = np.uint32(seed % 2**32)
-    return _mix(_mix(jnp.asarray(seed).astype(jnp.uint32)) + clock)
+    return mix(mix(jnp.asarray(seed).astype(jnp.uint32)) + clock)
 
 
 def subkey(key: jax.Array, name: str) -> jax.Array:
     """The key of the leaf or array called `name`."""
-    return _mix(key ^ np.uint32(zlib.crc32(name.encode())))
+    return mix(key ^ np.uint32(zlib.crc32(name.encode())))
 
 
 def skip_rows(key: jax.Array, rows: jax.Array) -> jax.Array:
@@ -53,7 +53,7 @@ def skip_rows(key: jax.Array, rows: jax.Array) -> jax.Array:
 
 def _noise(key: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
     """16 random bits per element, shaped `rows.shape + columns.shape`."""
-    per_row = _mix(key + rows.astype(jnp.uint32) * _ROW_STRIDE)
+    per_row = mix(key + rows.astype(jnp.uint32) * _ROW_STRIDE)
     x = per_row.reshape(rows.shape + (1,) * columns.ndim)
     x += columns[None] * _COLUMN_STRIDE
     return ((x ^ (x >> 15)) * np.uint32(0x846CA68B)) >> 16

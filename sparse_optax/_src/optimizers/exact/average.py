@@ -73,7 +73,7 @@ def average(
     def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
         updates, inner_state = inner.update(updates, state.inner_state, params, **extra)
         updates, (others,) = on_others(inner_state).update(
-            updates, optax.MaskedState(state.others), params
+            updates, optax.MaskedState(state.others), params, **extra
         )
         kept = decay_at(state.others.count)
         return updates, state_lib.with_histories(

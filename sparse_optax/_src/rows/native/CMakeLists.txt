@@ -19,7 +19,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # No fused multiply-adds: every instruction set then rounds an element alike.
 add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno)
 
-add_library(operations STATIC huge_pages.cc operations.cc parallel.cc step.cc)
+add_library(operations STATIC huge_pages.cc key_index.cc operations.cc parallel.cc step.cc)
 target_include_directories(operations PUBLIC .)
 find_package(Threads REQUIRED)
 target_link_libraries(operations PUBLIC Threads::Threads)

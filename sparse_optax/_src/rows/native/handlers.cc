@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "buffers.h"
+#include "key_index.h"
 
 namespace sparse_optax {
 namespace {
@@ -219,6 +220,47 @@ ffi::Error PoolImpl(ffi::ThreadPool pool, ffi::AnyBuffer table_buffer, IdBuffer 
   });
 }
 
+KeyIndex IndexOf(const Matrix& slots, const Matrix& heads) {
+  Require(0 < slots.count && slots.count <= kMaxCount && slots.Is(ffi::U32, slots.count, 4) &&
+              heads.Is(ffi::U32, slots.count, 1),
+          "a slot and a head for every row");
+  return {reinterpret_cast<Slot*>(slots.data), reinterpret_cast<uint32_t*>(heads.data),
+          static_cast<uint32_t>(slots.count)};
+}
+
+// The data of a buffer that has a `T` for each of `count` keys.
+template <typename T>
+T* PerKey(const ffi::AnyBuffer& buffer, int64_t count) {
+  Require(count <= kMaxCount && buffer.size_bytes() == count * sizeof(T), "an entry for every key");
+  return static_cast<T*>(buffer.untyped_data());
+}
+
+ffi::Error FindImpl(ffi::ThreadPool pool, ffi::AnyBuffer slots, ffi::AnyBuffer heads,
+                    ffi::AnyBuffer keys, ffi::Result<ffi::AnyBuffer> rows) {
+  return Guarded([&] {
+    const int64_t count = Matrix(keys).count;
+    FindKeys(WorkersOf(pool), IndexOf(Matrix(slots), Matrix(heads)), PerKey<Key>(keys, count),
+             count, PerKey<int32_t>(*rows, count));
+  });
+}
+
+// `results` are the first three operands, and then those of an `Insertion`.
+ffi::Error InsertImpl(ffi::ThreadPool pool, ffi::AnyBuffer slots, ffi::AnyBuffer heads,
+                      ffi::AnyBuffer counters, ffi::AnyBuffer keys, ffi::RemainingRets results,
+                      bool evicts, uint32_t time_mask) {
+  return Guarded([&] {
+    const auto result = [&](size_t i) { return Nth(results, i); };
+    const KeyIndex index =
+        IndexOf(InPlace(Matrix(slots), result(0)), InPlace(Matrix(heads), result(1)));
+    Require(InPlace(Matrix(counters), result(2)).Is(ffi::U32, 3, 1), "three counters");
+    const int64_t count = Matrix(keys).count;
+    InsertKeys(
+        WorkersOf(pool), index, *static_cast<Counters*>(counters.untyped_data()),
+        {PerKey<Key>(keys, count), count, evicts, time_mask, PerKey<int32_t>(result(3), count),
+         PerKey<int32_t>(result(4), count), PerKey<Key>(result(5), count)});
+  });
+}
+
 auto BindGradient() {
   return ffi::Ffi::Bind()
       .Ctx<ffi::ThreadPool>()
@@ -229,6 +271,8 @@ auto BindGradient() {
 }
 
 auto BindTable() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<ffi::AnyBuffer>(); }
+
+auto BindIndex() { return BindTable().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>(); }
 
 }  // namespace
 
@@ -267,6 +311,13 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     sparse_optax_pool, PoolImpl,
     BindTable().Arg<IdBuffer>().Arg<IdBuffer>().Arg<FloatBuffer>().Ret<ffi::AnyBuffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sparse_optax_find, FindImpl, BindIndex().Ret<ffi::AnyBuffer>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    sparse_optax_insert, InsertImpl,
+    BindIndex().Arg<ffi::AnyBuffer>().RemainingRets().Attr<bool>("evicts").Attr<uint32_t>(
+        "time_mask"));
 
 // `library.py` compares this with the sources beside it.
 extern "C" const char* sparse_optax_source_hash() { return SOURCE_HASH; }

@@ -9,7 +9,7 @@ import pathlib
 import jax
 
 _SOURCES = pathlib.Path(__file__).parent
-_HANDLERS = ("step", "program", "gather", "scatter", "pool")
+_HANDLERS = ("step", "program", "gather", "scatter", "pool", "find", "insert")
 _CURE = "Reinstall sparse_optax where a C++17 compiler (GCC or Clang) is on the PATH."
 
 

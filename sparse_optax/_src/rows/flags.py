@@ -1,0 +1,74 @@
+"""The states that keep a flag for each row. Exact optimizers have to heed them too."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sparse_optax._src.rows import ops
+
+# The extra argument that has, by the path of each leaf, the masks that freeze its rows.
+FROZEN = "sparse_optax_frozen"
+
+
+class FreezeRowsState(NamedTuple):
+    """State of `freeze_rows`.
+
+    Attributes:
+        frozen: For each table, a boolean for each row; None for other leaves.
+        inner_state: The state of the inner transformation.
+    """
+
+    frozen: Any
+    inner_state: optax.OptState
+
+
+class TrackChangesState(NamedTuple):
+    """State of `track_changes`.
+
+    Attributes:
+        changed: For each row, whether it was written since `take_changes` last took it.
+        inner_state: The state of the inner transformation.
+    """
+
+    changed: Any
+    inner_state: optax.OptState
+
+
+def mapped(change: Callable, kind: type, opt_state: Any) -> Any:
+    """`opt_state` with `change(state)` for each wrapper's state of this `kind`."""
+    is_kind = lambda node: isinstance(node, kind)
+
+    def visit(node: Any) -> Any:
+        if not is_kind(node):
+            return node
+        return change(node._replace(inner_state=mapped(change, kind, node.inner_state)))
+
+    return jax.tree.map(visit, opt_state, is_leaf=is_kind)
+
+
+def all_changed(opt_state: Any) -> Any:
+    """`opt_state` after something has written every row."""
+    mark = lambda x: x._replace(changed=jax.tree.map(lambda y: y | True, x.changed))
+    return mapped(mark, TrackChangesState, opt_state)
+
+
+def ids_in(flags: jax.Array, ids: jax.Array, row_dims: Sequence[int]) -> jax.Array:
+    """`ids` as those of `flags`, which may have only the first of `row_dims`."""
+    inner = math.prod(row_dims[flags.ndim :])
+    return ids if inner == 1 else ids // inner
+
+
+def raised(flags: jax.Array, ids: jax.Array, row_dims: Sequence[int]) -> jax.Array:
+    """`flags` with True for these rows. Repeats do no harm: all write the same."""
+    shape = (ids.size, *flags.shape[len(row_dims) :])
+    return ops.scatter(flags, ids_in(flags, ids, row_dims), jnp.ones(shape, bool))
+
+
+def unfrozen(ids: jax.Array, row_dims: Sequence[int], frozen: jax.Array) -> jax.Array:
+    """`ids`, with padding for the frozen rows."""
+    is_frozen = ops.gather(frozen, ids_in(frozen, ids, row_dims), frozen.ndim)
+    return jnp.where(is_frozen, -1, ids)

@@ -1,0 +1,1 @@
+"""Raw keys, and changing the rows of a table together with their state."""

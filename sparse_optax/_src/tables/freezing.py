@@ -1,0 +1,136 @@
+"""Keeping some rows of a table as they are."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sparse_optax._src import sparse_grad
+from sparse_optax._src.catch_up import pairing
+from sparse_optax._src.catch_up import state as exact_state
+from sparse_optax._src.engine import boxes, leaves, stages, states
+from sparse_optax._src.engine import row_axes as row_axes_lib
+from sparse_optax._src.engine.leaves import Leaf
+from sparse_optax._src.pipeline.lazy import as_stage
+from sparse_optax._src.rows import flags, ops
+from sparse_optax._src.rows.arrays import per_entry
+from sparse_optax._src.rows.flags import FreezeRowsState
+from sparse_optax._src.sparse_grad import is_sparse
+from sparse_optax._src.tables import layout
+
+states.register(FreezeRowsState)
+
+
+def freeze_rows(
+    tx: optax.GradientTransformation, frozen: Any
+) -> optax.GradientTransformationExtraArgs:
+    """`tx`, except that it never changes the `frozen` rows or their state.
+
+    Weight decay and momentum leave them alone too, those of exact optimizers included.
+    Their gradients are dropped, so they count in no norm. Put it around the whole
+    optimizer.
+
+    The masks are kept in the state, sharded as their tables are. To change them in
+    mid-run, use `state._replace(frozen=...)`, after `exact.flush` if `tx` is exact.
+
+    Args:
+        tx: The transformation. A stock one is made `lazy`.
+        frozen: A tree like the parameters, with a boolean for each row of a table, or
+            of a stack of them. It may leave out a leaf, or have None for it.
+
+    Examples:
+        >>> table = jnp.ones(3)
+        >>> tx = so.freeze_rows(optax.adamw(0.1), [True, False, False])
+        >>> grad = so.SparseGrad([0, 1], [4.0, 4.0], num_rows=3)
+        >>> print(so.apply_gradients(tx, grad, tx.init(table), table)[0].round(2))
+        [1.  0.9 1. ]
+    """
+    inner = as_stage(tx)
+
+    def init_fn(params: optax.Params) -> FreezeRowsState:
+        has_leaves = jax.tree.leaves(params)  # `optax.tree.map_params` gives none
+        masks = (
+            layout.for_tables(frozen, params, "freeze_rows: `frozen`")
+            if has_leaves
+            else {}
+        )
+        held = layout.changed(
+            lambda name, x: _placed(name, masks[name], x), masks, params, keep=False
+        )
+        return FreezeRowsState(boxes.fitted(held, params), inner.init(params))
+
+    def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
+        flat, tree = leaves.flatten(updates, params)
+        masks = [
+            leaves.as_array(x) for x in states.arrays_of(state.frozen, flat, "frozen")
+        ]
+        grads = tree.unflatten(map(_without_frozen, flat, masks))
+        if exact_state.find(state):
+            outer = extra.get(flags.FROZEN, {})
+            extra[flags.FROZEN] = {
+                x.path: outer.get(x.path, ()) + (() if mask is None else (mask,))
+                for x, mask in zip(flat, masks, strict=True)
+            }
+        updates, new = inner.update(grads, state.inner_state, params, **extra)
+
+        # An optimizer steps every row of a dense leaf, so frozen ones are put back.
+        is_dense = pairing.by_name(tree.unflatten(not is_sparse(x.grad) for x in flat))
+        dense = {k: x for k, x in pairing.by_name(state.frozen).items() if is_dense[k]}
+        if dense:
+            still = lambda name, new, old: jnp.where(
+                per_entry(dense[name], new), old, new
+            )
+            # Adding -0.0 leaves every bit of a parameter.
+            updates = layout.changed(
+                lambda name, x: still(name, x, -0.0), dense, updates
+            )
+            like = tree.unflatten(
+                jax.ShapeDtypeStruct(
+                    x.grad.shape, (x.grad if x.param is None else x.param).dtype
+                )
+                for x in flat
+            )
+            row_dims = {name: mask.shape for name, mask in dense.items()}
+            owners = layout.owners(
+                inner, like, state.inner_state, row_dims, "freeze_rows"
+            )
+            old = pairing.by_name(state.inner_state)
+            new = layout.changed(
+                lambda name, x: still(owners[name], x, old[name]), owners, new
+            )
+        return updates, FreezeRowsState(state.frozen, new)
+
+    return stages.stage(init_fn, update_fn)
+
+
+def _placed(name: str, mask: Any, table: Any) -> jax.Array:
+    mask = jnp.array(mask)
+    if mask.dtype != bool or not mask.ndim:
+        raise TypeError(
+            f"freeze_rows: the mask for {layout.describe(name)} is {mask.dtype} of "
+            f"shape {mask.shape}. Give a boolean for each row, such as "
+            "`np.isin(np.arange(len(table)), ids)`."
+        )
+    # Wrappers probe `init` with other sizes, so only `update` can check the shape.
+    if mask.shape != jnp.shape(table)[: mask.ndim]:
+        return mask
+    return ops.full_like(jnp.asarray(table), False, bool, row_axes=mask.ndim) | mask
+
+
+def _without_frozen(leaf: Leaf, mask: jax.Array | None) -> Any:
+    if mask is None:
+        return leaf.grad
+    if mask.shape != leaf.grad.shape[: mask.ndim]:
+        raise ValueError(
+            f"{leaf.where} has shape {leaf.grad.shape}, but its mask in freeze_rows "
+            f"has shape {mask.shape}. Give one boolean for each row."
+        )
+    if not is_sparse(leaf.grad):
+        return jnp.where(per_entry(mask, leaf.grad), 0, leaf.grad)
+    leaf = row_axes_lib.fitted(leaf, max(mask.ndim, leaf.grad.row_axes))
+    listed = sparse_grad.entries(leaf.grad)
+    ids = flags.unfrozen(listed.ids, listed.row_dims, jnp.asarray(mask))
+    return sparse_grad.from_entries(
+        listed.replaced(ids, listed.values, pooled=listed.known.pooled)
+    )

@@ -1,0 +1,111 @@
+"""The gradients that wait in `accumulate`, as a part of each row's state."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sparse_optax._src import ids as ids_lib
+from sparse_optax._src.catch_up import pairing
+from sparse_optax._src.pipeline.accumulate import AccumulateState, every_k_of
+from sparse_optax._src.rows import flags, ops
+from sparse_optax._src.tables import layout
+
+
+class Held(NamedTuple):
+    """One table's buffer. Entries after those `in_use` are left from a past step."""
+
+    ids: jax.Array
+    values: jax.Array
+    in_use: jax.Array
+
+    def read(self, ids: jax.Array) -> dict[str, jax.Array]:
+        distinct, sums = ops.coalesce(jnp.where(self.in_use, self.ids, -1), self.values)
+        positions = _positions(ids, among=distinct)
+        return dict(is_listed=positions >= 0, values=ops.gather(sums, positions))
+
+    def without(self, ids: jax.Array) -> "Held":
+        is_gone = _positions(self.ids, among=ids) >= 0
+        return self._replace(ids=jnp.where(is_gone, -1, self.ids))
+
+    def with_rows(
+        self, ids: jax.Array, is_listed: jax.Array, values: jax.Array
+    ) -> tuple["Held", jax.Array]:
+        """The inverse of `read`. Also counts the gradients that found no room."""
+        is_listed &= ids >= 0
+        free = jnp.flatnonzero(
+            self.in_use & (self.ids < 0), size=len(ids), fill_value=-1
+        )
+        places = jnp.where(is_listed, free[jnp.cumsum(is_listed) - 1], -1).astype(
+            jnp.int32
+        )
+        new = (
+            ops.scatter(self.ids, places, ids),
+            ops.scatter(self.values, places, values),
+        )
+        return Held(*new, self.in_use), jnp.sum(is_listed & (places < 0))
+
+    def renumbered(self, old: tuple[int, ...], new: tuple[int, ...]) -> "Held":
+        return self._replace(ids=ids_lib.ravel(ids_lib.unravel(self.ids, old), new))
+
+
+def _positions(ids: jax.Array, among: jax.Array) -> jax.Array:
+    """Where each id is listed `among` others, or -1."""
+    if not among.size:
+        return jnp.full_like(ids, -1)
+    order = jnp.argsort(among).astype(jnp.int32)
+    positions = order.at[jnp.searchsorted(among[order], ids)].get(mode="clip")
+    return jnp.where((among[positions] == ids) & (ids >= 0), positions, -1)
+
+
+def visited(
+    visit: Callable[[str, str, Held], Held],
+    tx: optax.GradientTransformation,
+    params: Any,
+    opt_state: Any,
+    row_dims: layout.RowDims,
+) -> Any:
+    """`opt_state` with `visit(number of its accumulate, table, buffer)` for each."""
+    tables, numbers = pairing.by_name(params), itertools.count()
+
+    def on_state(state: AccumulateState) -> AccumulateState:
+        number = next(numbers)
+        every_k = every_k_of(tx, params)[number]
+        (mini_step,), values = (
+            jax.tree.leaves(state.mini_step),
+            pairing.by_name(state.values),
+        )
+        new = {}
+        for name, ids in pairing.by_name(state.indices).items():
+            if name in row_dims:
+                _check_axes(name, tables[name].ndim + 1 - values[name].ndim, row_dims)
+                in_use = jnp.arange(len(ids)) < mini_step * (len(ids) // every_k)
+                new[name] = visit(str(number), name, Held(ids, values[name], in_use))
+        return state._replace(
+            indices=layout.changed(lambda name, _: new[name].ids, new, state.indices),
+            values=layout.changed(lambda name, _: new[name].values, new, state.values),
+        )
+
+    return flags.mapped(on_state, AccumulateState, opt_state)
+
+
+def _check_axes(name: str, count: int, row_dims: Mapping) -> None:
+    if count != len(row_dims[name]):
+        raise ValueError(
+            f"`accumulate` numbers the rows of {layout.describe(name)} over {count} "
+            f"axes. Pass row_axes={count} for it here too."
+        )
+
+
+def without_past_sums(opt_state: Any) -> Any:
+    """A dense leaf's sum stays in the state after its step, and must not be copied."""
+
+    def clear(state: AccumulateState) -> AccumulateState:
+        (mini_step,) = jax.tree.leaves(state.mini_step)
+        cleared = jax.tree.map(lambda x: jnp.where(mini_step == 0, 0, x), state.values)
+        return state._replace(values=cleared)
+
+    return flags.mapped(clear, AccumulateState, opt_state)

@@ -1,0 +1,116 @@
+"""Growing and shrinking tables together with their optimizer state."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sparse_optax._src import jax_internals
+from sparse_optax._src.autodiff import placement
+from sparse_optax._src.catch_up import current, pairing
+from sparse_optax._src.catch_up import state as exact_state
+from sparse_optax._src.rows import flags, ops
+from sparse_optax._src.rows.flags import FreezeRowsState, TrackChangesState
+from sparse_optax._src.tables import layout, pending
+from sparse_optax._src.tables.layout import changed
+
+
+def resize(
+    tx: optax.GradientTransformation,
+    params: optax.Params,
+    opt_state: optax.OptState,
+    tables: Any,
+    *,
+    row_axes: Any = None,
+) -> tuple[optax.Params, optax.OptState]:
+    """Gives tables another number of rows, and returns `(params, opt_state)`.
+
+    Rows that existed keep their values and their state. Added rows have those of
+    `tables` and of `tx.init`, and are not frozen. Shrinking drops the last rows. It
+    costs the whole tables, and flushes an exact optimizer.
+
+    `tables` is a tree like `params` of fresh arrays, with the new sizes and shardings,
+    or None for a leaf to leave alone. See `read_rows` for the other arguments.
+
+    Examples:
+        >>> table, tx = jnp.ones(2), so.adagrad(0.5)
+        >>> grad = so.SparseGrad([1], [2.0], num_rows=2)
+        >>> table, state = so.apply_gradients(tx, grad, tx.init(table), table)
+        >>> table, state = so.resize(tx, table, state, jnp.zeros(3))
+        >>> print(table.round(2), state.accumulator)
+        [1.  0.5 0. ] [0. 4. 0.]
+    """
+    tables = layout.for_tables(tables, params, "resize: `tables`")
+    tables = {name: jnp.asarray(table) for name, table in tables.items()}
+    row_dims = layout.row_dims_of(params, tables, row_axes, "resize")
+    owners = layout.owners(tx, params, opt_state, row_dims, "resize")
+    for name, old in pairing.by_name(params).items():
+        if name in tables:
+            _check_fits(name, old, tables[name], len(row_dims[name]))
+    if exact_state.find(opt_state):  # its history depends on the number of rows
+        params, opt_state = current.flush(params, opt_state)
+
+    def renumbered(_: str, name: str, held: pending.Held) -> pending.Held:
+        return held.renumbered(
+            row_dims[name], tables[name].shape[: len(row_dims[name])]
+        )
+
+    opt_state = pending.visited(renumbered, tx, params, opt_state, row_dims)
+    params = changed(lambda name, old: _over(tables[name], old), tables, params)
+    fresh_state = tx.init(params)
+    fresh = pairing.by_name(fresh_state)
+    if not owners.keys() <= fresh.keys() <= pairing.by_name(opt_state).keys():
+        raise ValueError(
+            "resize: `tx` has another kind of state for the new sizes. Give its labels "
+            "and masks as trees, not as functions of the size."
+        )
+    opt_state = changed(lambda name, old: _over(fresh[name], old), owners, opt_state)
+    restarts = iter(exact_state.find(fresh_state))
+
+    def restarted(state: Any) -> Any:
+        new = next(restarts)
+        boxes = jax.tree.structure((state.history, state.last_step))
+        history, last_step = boxes.unflatten(
+            jax.tree.leaves((new.history, new.last_step))
+        )
+        return state._replace(history=history, last_step=last_step)
+
+    def with_new_flags(tree: Any) -> Any:
+        lowered = lambda name, old: ops.full_like(
+            tables[name], False, bool, row_axes=old.ndim
+        )
+        return changed(lambda name, old: _over(lowered(name, old), old), tables, tree)
+
+    for kind in FreezeRowsState, TrackChangesState:
+        opt_state = flags.mapped(
+            lambda x: type(x)(with_new_flags(x[0]), x[1]), kind, opt_state
+        )
+    return params, flags.all_changed(exact_state.replaced(restarted, opt_state))
+
+
+def _check_fits(name: str, old: jax.Array, new: jax.Array, row_axes: int) -> None:
+    form = lambda x: (x.dtype, x.ndim, x.shape[row_axes:])
+    if form(jnp.asarray(old)) != form(new):
+        raise ValueError(
+            f"resize: {layout.describe(name)} is {old.dtype} of shape {old.shape}, but "
+            f"its new array is {new.dtype} of shape {new.shape}. Change only the "
+            "number of rows. For a stack of tables, pass `row_axes`."
+        )
+
+
+def _over(new: jax.Array, old: Any) -> jax.Array:
+    """`new`, placed as it is, with the entries of `old` where that has any."""
+    corner = tuple(
+        slice(min(sizes)) for sizes in zip(new.shape, old.shape, strict=True)
+    )
+    paste = lambda new, old: new.at[corner].set(old[corner].astype(new.dtype))
+    aval = jax.typeof(new)
+    if aval.sharding.mesh.explicit_axes:
+        with placement.on_mesh_of(aval):
+            return jax.sharding.auto_axes(paste, out_sharding=aval.sharding)(new, old)
+    if jax_internals.is_traced(new, old):
+        return ops.shard_like(new, paste(new, old))
+    return jax.jit(paste, out_shardings=new.sharding if new.committed else None)(
+        new, old
+    )

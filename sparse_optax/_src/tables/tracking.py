@@ -1,0 +1,142 @@
+"""Noting which rows have been written, for checkpoints of those alone."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from sparse_optax._src import jax_internals, sparse_grad
+from sparse_optax._src.engine import leaves, stages, states
+from sparse_optax._src.engine import row_axes as row_axes_lib
+from sparse_optax._src.engine.leaves import Leaf
+from sparse_optax._src.pipeline.lazy import as_stage
+from sparse_optax._src.rows import flags, ops, shards
+from sparse_optax._src.rows.flags import TrackChangesState
+
+states.register(TrackChangesState)
+
+
+def track_changes(
+    tx: optax.GradientTransformation, *, row_axes: Any = None
+) -> optax.GradientTransformationExtraArgs:
+    """`tx`, which also notes the rows that are written, for `take_changes`.
+
+    Put it around the whole optimizer. It keeps a byte for each row. Besides steps, it
+    notes `write_rows`, `reset_rows`, `resize` and `exact.flush`.
+
+    Args:
+        tx: The transformation. A stock one is made `lazy`.
+        row_axes: For a stack of tables, over how many leading axes the ids count. A
+            number, or a prefix tree of them.
+
+    Examples:
+        >>> table, tx = jnp.zeros(100), so.track_changes(so.adagrad(0.1))
+        >>> grad = so.SparseGrad([70, 3, 70], jnp.ones(3), num_rows=100)
+        >>> table, state = so.apply_gradients(tx, grad, tx.init(table), table)
+        >>> print(so.take_changes(state)[0])
+        [ 3 70]
+    """
+    inner, row_axes = as_stage(tx), row_axes_lib.checked(row_axes)
+
+    def init_fn(params: optax.Params) -> TrackChangesState:
+        def unchanged(param: Any, count: int) -> jax.Array | None:
+            param = jnp.asarray(param)
+            return (
+                ops.full_like(param, False, bool, row_axes=count)
+                if param.ndim
+                else None
+            )
+
+        inner_state, counts = (
+            inner.init(params),
+            row_axes_lib.for_each_leaf(row_axes, params),
+        )
+        return TrackChangesState(
+            states.for_each_param(unchanged, params, counts), inner_state
+        )
+
+    def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
+        updates, inner_state = inner.update(updates, state.inner_state, params, **extra)
+        flat, _ = leaves.flatten(updates)
+        noted = list(
+            map(_noted, flat, states.arrays_of(state.changed, flat, "changed"))
+        )
+        changed = states.with_arrays(state.changed, flat, noted)
+        return updates, TrackChangesState(changed, inner_state)
+
+    return stages.stage(init_fn, update_fn, takes_final=True)
+
+
+def _noted(leaf: Leaf, changed: Any) -> jax.Array | None:
+    if changed is None:
+        return None
+    changed = jnp.asarray(changed)
+    if changed.shape != leaf.grad.shape[: changed.ndim]:
+        raise ValueError(
+            f"{leaf.where} has shape {leaf.grad.shape}, but track_changes has state "
+            f"for {changed.shape} rows. Change a table's size with sparse_optax.resize."
+        )
+    if not sparse_grad.is_sparse(leaf.grad):
+        return changed | True
+    listed = sparse_grad.entries(leaf.grad)
+    return flags.raised(changed, listed.ids, listed.row_dims)
+
+
+def take_changes(
+    opt_state: optax.OptState, *, size: int | None = None
+) -> tuple[Any, optax.OptState]:
+    """The rows that were written since the last call, and the state without them.
+
+    It reads one byte for each row of the tables.
+
+    Args:
+        opt_state: The state of `track_changes`.
+        size: If given, each table gets this many ids, padded with -1, and its further
+            changes wait for the next call. That shape is fixed, as `jit` needs.
+
+    Returns:
+        `(ids, opt_state)`. `ids` is a tree like the parameters, for `read_rows`, with
+        ascending ids. A leaf with a dense gradient lists all its rows, and a scalar has
+        None.
+
+    Examples:
+        >>> table, tx = jnp.zeros(100), so.track_changes(so.sgd(0.1))
+        >>> table, state = so.reset_rows(tx, table, tx.init(table), [5, 9, 1], 1.0)
+        >>> for _ in range(2):
+        ...     ids, state = so.take_changes(state, size=2)
+        ...     print(ids)
+        [1 5]
+        [ 9 -1]
+    """
+    found: list[TrackChangesState] = []
+    others = flags.mapped(found.append, TrackChangesState, opt_state)
+    if len(found) != 1 or any(map(jnp.ndim, jax.tree.leaves(others))):
+        raise ValueError(
+            f"take_changes: opt_state has {len(found)} states of track_changes, or has "
+            "arrays outside it, whose changes it would miss. Put one track_changes "
+            "around the whole optimizer, and pass its state."
+        )
+    changed = found[0].changed
+    if size is None and not jax_internals.is_traced(changed):
+        ids = jax.tree.map(lambda x: np.flatnonzero(x).astype(np.int32), changed)
+        left = jax.tree.map(lambda x: x & False, changed)
+    elif isinstance(size, numbers.Integral) and size > 0:
+        ids = jax.tree.map(lambda x: _first_raised(x, size), changed)
+        lowered = lambda x, own: ops.scatter(x, own, jnp.zeros(size, bool))
+        left = jax.tree.map(lowered, changed, ids)
+    else:
+        raise ValueError(
+            f"take_changes: size is {size!r}. Give a positive Python integer, or leave "
+            "it out and call this outside jit."
+        )
+    return ids, flags.mapped(
+        lambda x: x._replace(changed=left), TrackChangesState, opt_state
+    )
+
+
+def _first_raised(changed: jax.Array, size: int) -> jax.Array:
+    whole = shards.replicate_leading(jnp.asarray(changed), changed.ndim)
+    return jnp.flatnonzero(whole, size=size, fill_value=-1).astype(jnp.int32)
