@@ -5,6 +5,7 @@ import re
 import socket
 import subprocess
 import sys
+import time
 
 import jax
 import numpy as np
@@ -69,9 +70,9 @@ def sharded_flags(folder):
     return f"--steps={STEPS}", "--save_every=10", f"--checkpoints={folder}"
 
 
-def final_state(folder):
+def final_state(folder, step=STEPS, item="default"):
     with ocp.PyTreeCheckpointer() as orbax:
-        path = folder / str(STEPS) / "default"
+        path = folder / str(step) / item
         as_numpy = lambda _: ocp.RestoreArgs(restore_type=np.ndarray)
         arguments = jax.tree.map(as_numpy, orbax.metadata(path).item_metadata.tree)
         return orbax.restore(path, restore_args=arguments)
@@ -110,3 +111,27 @@ def test_two_processes_match_one_and_resume_exactly_after_a_kill(tmp_path):
         "sharded", *sharded_flags(broken), "--processes=2"
     )
     assert_same_bits(final_state(broken), final_state(together))
+
+
+def test_streaming_beats_hashing_and_resumes_exactly_after_kills(tmp_path):
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    output = run("streaming", f"--checkpoints={whole}")
+    found = re.findall(
+        r"RMSE (\S+) \| (\S+) rows \| (\S+) bytes", output.replace(",", "")
+    )
+    (error, rows, size), (hashed_error, _, hashed_size) = np.array(found, float)
+    assert error < hashed_error - 0.01 and rows < 9000
+    assert 0.999 * size < hashed_size <= size
+
+    # Before the first full checkpoint, and in the middle of a later delta.
+    for step, sign in (500, "500"), (2750, "2750*tmp*"):
+        arguments = command("streaming", f"--checkpoints={broken}")
+        with subprocess.Popen(arguments, stdout=subprocess.DEVNULL) as process:
+            while not (any(broken.glob(sign)) or (broken / str(step)).exists()):
+                assert process.poll() is None
+                time.sleep(0.005)
+            process.kill()
+    resumed = run("streaming", f"--checkpoints={broken}")
+    assert "resumed from step 2" in resumed
+    assert resumed.splitlines()[-2:] == output.splitlines()[-2:]
+    assert_same_bits(*(final_state(x, 5000, "full") for x in (broken, whole)))

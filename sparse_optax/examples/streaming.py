@@ -1,0 +1,162 @@
+"""MovieLens as a stream: raw keys, too few rows, and checkpoints of changed rows.
+
+    python -m sparse_optax.examples.streaming --checkpoints=folder
+
+Each batch is predicted before it is trained on. The error is compared with that of
+`key % capacity`, in a table that gets the vocabulary's memory too. Kill the program at
+any point and start it again: it ends with the same bits.
+
+The ratings are by GroupLens Research. See `sparse_optax.examples.ratings` for their
+terms.
+"""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+from absl import app, flags, logging
+
+import sparse_optax as so
+from sparse_optax.examples.ratings import CREDIT, load_stream
+
+BATCH_SIZE = 20
+WIDTH = 16  # a bias, and then the factors
+USUAL_STARS = 3.5
+REGULARIZATION = 0.05
+DELTA_EVERY, FULL_EVERY = 250, 1000
+TX = so.track_changes(so.adagrad(0.15, initial_accumulator_value=1.0))
+
+_CAPACITY = flags.DEFINE_integer("capacity", 4000, "Rows for keys.", lower_bound=1)
+_CHECKPOINTS = flags.DEFINE_string(
+    "checkpoints", None, "A folder to save in and resume from."
+)
+
+
+class Run(NamedTuple):
+    vocabulary: Any
+    table: jax.Array
+    state: Any
+    squared_error: jax.Array
+
+
+def first_rows(seed: Any, shape: tuple) -> jax.Array:
+    rows = 0.02 * jax.random.normal(jax.random.key(seed), (*shape, WIDTH))
+    return rows.at[..., 0].set(0)
+
+
+def start(capacity: int, has_vocabulary: bool) -> Run:
+    vocabulary = so.Vocabulary.create(capacity) if has_vocabulary else None
+    table = first_rows(0, (capacity,))
+    return Run(vocabulary, table, TX.init(table), jnp.zeros(()))
+
+
+def loss(table: jax.Array, rows: jax.Array, stars: jax.Array) -> tuple:
+    user, movie = jnp.unstack(so.lookup(table, rows), axis=1)
+    guess = USUAL_STARS + user[:, 0] + movie[:, 0] + (user * movie)[:, 1:].sum(1)
+    error = jnp.sum((guess - stars) ** 2)
+    return error + REGULARIZATION * jnp.sum(user**2 + movie**2), error
+
+
+@jax.jit(donate_argnums=0)
+def train_step(run: Run, step: int, ids: jax.Array, stars: jax.Array) -> Run:
+    vocabulary, table, state, squared_error = run
+    if vocabulary is not None:  # these two lines are all that raw keys add
+        vocabulary, ids, fresh = vocabulary.insert(ids)
+        table, state = so.reset_rows(
+            TX, table, state, fresh, first_rows(step, ids.shape)
+        )
+    grad, error = so.grad(loss, has_aux=True)(table, ids, stars)
+    table, state = so.apply_gradients(TX, grad, state, table)
+    return Run(vocabulary, table, state, squared_error + error)
+
+
+def without_rows(run: Run) -> Run:
+    """What a delta holds whole: the vocabulary, and the counters."""
+    table, state = jax.tree.map(lambda x: None if x.ndim else x, (run.table, run.state))
+    return run._replace(table=table, state=state)
+
+
+def save(manager: ocp.CheckpointManager, step: int, run: Run, is_full: bool) -> Run:
+    ids, state = so.take_changes(run.state)
+    run = run._replace(state=state)
+    if is_full:
+        items = dict(full=run)
+    else:
+        changes = dict(ids=ids, rows=so.read_rows(TX, run.table, state, ids))
+        items = dict(changes=jax.device_get(changes), rest=without_rows(run))
+    items = {name: ocp.args.StandardSave(x) for name, x in items.items()}
+    manager.save(step, args=ocp.args.Composite(**items))
+    print(f"step {step}: saved {len(run.table if is_full else ids):,} rows", flush=True)
+    return run
+
+
+def restore(manager: ocp.CheckpointManager, run: Run) -> tuple[int, Run]:
+    """The last full checkpoint with the deltas after it, and the step of the last."""
+
+    def load(step: int, **targets: Any) -> Any:
+        items = {name: ocp.args.StandardRestore(x) for name, x in targets.items()}
+        return manager.restore(step, args=ocp.args.Composite(**items))
+
+    steps = sorted(manager.all_steps())
+    full = max((x for x in steps if "full" in manager.item_metadata(x)), default=0)
+    run = load(full, full=run).full if full else run
+    for step in (x for x in steps if x > full):
+        delta = load(step, changes=None, rest=without_rows(run))
+        run = jax.tree.map(
+            lambda old, new: old if new is None else new, run, delta.rest
+        )
+        table, state = so.write_rows(TX, run.table, run.state, **delta.changes)
+        run = run._replace(table=table, state=so.take_changes(state)[1])
+    return max(steps, default=0), run
+
+
+def train_on_keys(run: Run, keys: np.ndarray, stars: np.ndarray, folder: str) -> Run:
+    options = ocp.CheckpointManagerOptions(
+        enable_async_checkpointing=False, cleanup_tmp_directories=True
+    )
+    with ocp.CheckpointManager(os.path.abspath(folder), options=options) as manager:
+        saved, run = restore(manager, run)
+        if saved:
+            print(f"resumed from step {saved}")
+        for step in range(saved + 1, len(stars) + 1):
+            run = train_step(run, step, keys[step - 1], stars[step - 1])
+            if step % DELTA_EVERY == 0:
+                run = save(manager, step, run, is_full=step % FULL_EVERY == 0)
+    return run
+
+
+def size_of(tree: Any) -> int:
+    return sum(x.nbytes for x in jax.tree.leaves(tree))
+
+
+def main(argv: Sequence[str]) -> None:
+    if len(argv) > 1:
+        raise app.UsageError(f"Unexpected arguments: {' '.join(argv[1:])}")
+    logging.set_verbosity(logging.ERROR)
+    ratings = load_stream()
+    ratings = ratings.at(np.arange(len(ratings.stars) // BATCH_SIZE * BATCH_SIZE))
+    names = np.stack([ratings.users, ratings.movies], 1).reshape(-1, BATCH_SIZE, 2)
+    keys, stars = so.as_keys(names), ratings.stars.reshape(-1, BATCH_SIZE)
+    print(f"{CREDIT}\n{len(np.unique(names)):,} users and movies")
+
+    with tempfile.TemporaryDirectory() as scratch:
+        run = start(_CAPACITY.value, has_vocabulary=True)
+        run = train_on_keys(run, keys, stars, _CHECKPOINTS.value or scratch)
+
+    capacity = _CAPACITY.value * size_of(run) // size_of((run.table, run.state))
+    hashed = start(capacity, has_vocabulary=False)
+    for step, ids in enumerate(so.from_keys(keys).data % capacity):
+        hashed = train_step(hashed, step, ids, stars[step])
+
+    for name, x in ("Vocabulary", run), ("key % capacity", hashed):
+        rmse = np.sqrt(x.squared_error / stars.size)
+        print(f"{name}: RMSE {rmse:.4f} | {len(x.table):,} rows | {size_of(x):,} bytes")
+
+
+if __name__ == "__main__":
+    app.run(main)
