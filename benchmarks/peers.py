@@ -21,7 +21,7 @@ class UnavailableError(RuntimeError):
 class Environment:
     name: str
     python: str
-    requirements: str
+    installs: tuple[str, ...]  # the arguments of each `pip install`
 
     def _base_python(self) -> str:
         pyenv = pathlib.Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
@@ -37,25 +37,37 @@ class Environment:
         """Returns the environment's interpreter."""
         folder, log = HOME / self.name, HOME / f"{self.name}.log"
         python, receipt = folder / "bin" / "python", folder / "installed.txt"
-        if not receipt.exists() or receipt.read_text() != self.requirements:
-            print(f"Installing {self.requirements}", file=sys.stderr)
+        wanted = " ".join(self.installs)
+        if not receipt.exists() or receipt.read_text() != wanted:
+            print(f"Installing {wanted}", file=sys.stderr)
             HOME.mkdir(exist_ok=True)
+            pip = str(python), "-m", "pip", "install"
             with log.open("w") as output:
                 for command in (
                     [self._base_python(), "-m", "venv", "--clear", str(folder)],
-                    [str(python), "-m", "pip", "install", *self.requirements.split()],
+                    *([*pip, *arguments.split()] for arguments in self.installs),
                 ):
                     if subprocess.run(command, stdout=output, stderr=output).returncode:
                         raise UnavailableError(f"its install failed; see {log}")
-            receipt.write_text(self.requirements)
+            receipt.write_text(wanted)
         return str(python)
 
 
 _CAFFE2 = Environment(
-    "caffe2", "3.9", "torch==1.10.2 numpy<1.24 protobuf<3.21 future six"
+    "caffe2", "3.9", ("torch==1.10.2 numpy<1.24 protobuf<3.21 future six",)
 )
-_TORCH = Environment("torch", "3.11", "torch==2.13.0 fbgemm-gpu-cpu==1.8.0 numpy")
-_ENVIRONMENTS = {"caffe2_steps": _CAFFE2, "torch_steps": _TORCH, "fbgemm_steps": _TORCH}
+_TORCH = Environment(
+    "torch",
+    "3.11",
+    (
+        "torch==2.13.0 fbgemm-gpu-cpu==1.8.0 numpy",
+        "pyre-extensions tensordict torchmetrics==1.0.3 tqdm",
+        "--no-deps torchrec==1.8.0",  # it asks for FBGEMM's build for GPUs
+    ),
+)
+_ENVIRONMENTS = {"caffe2_steps": _CAFFE2} | dict.fromkeys(
+    ("torch_steps", "fbgemm_steps", "torchrec_keys"), _TORCH
+)
 
 
 class Worker:

@@ -16,6 +16,8 @@ MODULES = {
     "Caffe2 in a program": "caffe2_steps",
     "FBGEMM": "fbgemm_steps",
     "torch.optim": "torch_steps",
+    "TorchRec": "torchrec_keys",
+    "TorchRec's lookup": "torchrec_keys",
     "floor": "floor",
 }
 _SECONDS_PER_TURN = 0.04
@@ -69,7 +71,7 @@ class Track:
 
     def _worker(self, contender: str) -> peers.Worker | None:
         module = MODULES.get(contender, "jax_steps")
-        if contender in self._skipped:
+        if contender.startswith(tuple(self._skipped)):
             self.missing[contender] = "it was skipped"
         if contender not in self.missing and module not in self.workers:
             try:

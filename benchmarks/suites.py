@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from benchmarks.race import Entry, Track
 from benchmarks.report import Table, ratio
@@ -227,6 +228,34 @@ def ids(track: Track) -> Table:
     return table
 
 
+def keys(track: Track) -> Table:
+    table = Table("`Vocabulary.insert` of 65,536 keys, in ms")
+    sizes, kinds = (10**5, 10**6, 10**7), ("uniform", "zipf")
+    for state in "known", "new":
+        names = "insert", "TorchRec", "TorchRec's lookup"
+        models = dict.fromkeys(names, Model("", 1, keys=state))
+        models[OURS] = Model("rowwise_adagrad")
+        entries = {
+            (kind, size, name): Entry(name, replace(model, rows=size), 65_536, kind)
+            for kind, size in itertools.product(kinds, sizes)
+            for name, model in models.items()
+        }
+        timings = track.race(list(entries.values()))
+        times = {cell: timings.get(entry) for cell, entry in entries.items()}
+        for kind, size in itertools.product(kinds, sizes):
+            ours, peer, lookup, update = (times[kind, size, name] for name in models)
+            table.rows.append(
+                {"keys": state, "kind": kind, "slots": size, "insert": ours}
+                | {"TorchRec": peer, "its lookup": lookup}
+                | {"row-wise Adagrad, width 64": update}
+                | {"insert / Adagrad": ratio(ours, update)}
+                | {"TorchRec / insert": ratio(peer, ours)}
+                | {"its lookup / insert": ratio(lookup, ours)}
+                | {"over fewest slots": ratio(ours, times[kind, sizes[0], "insert"])}
+            )
+    return table
+
+
 def programs(track: Track) -> Table:
     table = Table("Compiling a whole step: Adam, width 64, 256 ids a table")
     sizes = [(1, 10**4), (1, 10**7), (25, 10**5), (50, 10**5), (100, 10**5)]
@@ -244,6 +273,6 @@ SUITES = {
     suite.__name__: suite
     for suite in (
         *(grid, others, pipelines, lazy, exact, average, precision, steps, bags),
-        *(rows, ids, programs),
+        *(rows, ids, keys, programs),
     )
 }

@@ -14,6 +14,8 @@ EPS = 1e-8
 MOMENTUM = 0.9
 INITIAL_VALUE = 0.25
 STEPS_IN_A_PROGRAM = 16
+# Multiplying by an odd number spreads ids over all 63 bits, and keeps them distinct.
+_SPREAD, _MAX_KEY = 0x2545F4914F6CDD1D, 2**63 - 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Model:
     and sums bags of that many ids, takes half their squared distance from targets
     as its loss, and updates. `bag_kind` is "plain", "weighted" or "ragged"; ragged bags
     have that many ids on average.
+
+    For the contenders that give rows to raw keys, `keys` is "known" or "new".
     """
 
     optimizer: str
@@ -33,6 +37,7 @@ class Model:
     tables: int = 1
     bag: int = 0
     bag_kind: str = "plain"
+    keys: str = ""
 
 
 class Contender(abc.ABC):
@@ -63,6 +68,31 @@ class Contender(abc.ABC):
     def read(self, ids: np.ndarray) -> np.ndarray:
         """These rows of the last table."""
         raise NotImplementedError
+
+
+class KeyMap(Contender):
+    """Gives raw keys one of `model.rows` rows.
+
+    Known keys fill 90% of the rows. New ones find all in use, so each evicts another.
+    """
+
+    is_optimizer = False
+
+    def __init__(self, model: Model) -> None:
+        self._is_new, self._unused = model.keys == "new", model.rows
+        self._held = model.rows if self._is_new else model.rows * 9 // 10
+        self.inserter(np.arange(self._held) * _SPREAD & _MAX_KEY)()
+
+    @abc.abstractmethod
+    def inserter(self, keys: np.ndarray) -> Callable:
+        """A call that inserts these int64 keys."""
+
+    def prepare(self, ids: np.ndarray, values: np.ndarray) -> list[Callable]:
+        batches = ids[:, 0].astype(np.int64) % self._held
+        if self._is_new:
+            batches += self._unused + self._held * np.arange(len(ids))[:, None]
+            self._unused += self._held * len(ids)
+        return [self.inserter(x * _SPREAD & _MAX_KEY) for x in batches]
 
 
 @functools.lru_cache(maxsize=4)

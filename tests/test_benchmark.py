@@ -10,7 +10,7 @@ from benchmarks.workload import Model
 
 def test_contenders_are_timed_and_a_missing_peer_is_reported(monkeypatch, tmp_path):
     monkeypatch.setattr(peers, "HOME", tmp_path)
-    absent = peers.Environment("caffe2", "0.0", "")
+    absent = peers.Environment("caffe2", "0.0", ())
     monkeypatch.setitem(peers._ENVIRONMENTS, "caffe2_steps", absent)
     names = "sparse_optax", "dense optax", "bandwidth floor", "Caffe2"
     entries = [race.Entry(name, Model("adagrad", 4, 1000), 8, "zipf") for name in names]

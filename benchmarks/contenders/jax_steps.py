@@ -21,6 +21,7 @@ from benchmarks.workload import (
     MOMENTUM,
     STEPS_IN_A_PROGRAM,
     Contender,
+    KeyMap,
     Model,
 )
 from sparse_optax._src.rows import backend
@@ -251,7 +252,29 @@ class Stream(Sparse):
         return jax.tree.map(touch, carry)
 
 
-CONTENDERS = {
+class Insert(KeyMap):
+    threads = Sparse.threads
+
+    def __init__(self, model: Model) -> None:
+        self._vocabulary = jax.block_until_ready(so.Vocabulary.create(model.rows))
+        jax.tree.map(settle_in_huge_pages, self._vocabulary)
+        self._insert = jax.jit(so.Vocabulary.insert, donate_argnums=0)
+        super().__init__(model)
+
+    def inserter(self, keys: np.ndarray) -> Callable:
+        on_device = jax.device_put(so.as_keys(keys))
+
+        def insert() -> None:
+            self._vocabulary, *_ = self._insert(self._vocabulary, on_device)
+
+        return insert
+
+    def wait(self) -> None:
+        jax.block_until_ready(self._vocabulary)
+
+
+CONTENDERS: dict[str, Any] = {
+    "insert": Insert,
     "sparse_optax": Sparse,
     "sparse_optax in a program": InAProgram,
     "update + apply": UpdateThenApply,
