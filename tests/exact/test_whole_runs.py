@@ -12,7 +12,7 @@ from flax.training.train_state import TrainState
 import sparse_optax as so
 import sparse_optax.nnx
 from exact.dense_runs import dense_step, distance
-from support import assert_close, assert_same_bits, normal
+from support import BACKENDS, on_backend, assert_close, assert_same_bits, normal
 
 ROWS, STEPS = 1000, 400
 RATE = optax.warmup_cosine_decay_schedule(0.0, 0.02, 40, STEPS)
@@ -98,6 +98,18 @@ def test_a_step_costs_the_batch(step):
     # One table is as long as the history, which must not be taken for its state.
     params = start(10**6) | {"small": jnp.ones((4096, 4))}
     assert_costs_the_batch(step, params, EXACT.init(params), IDS[0])
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_times_are_not_copied_when_the_loss_is_dropped(backend):
+    def step(table, state, ids):
+        loss = lambda t: jnp.sin(so.lookup(t, ids) @ jnp.ones((4, 4))).sum()
+        return so.apply_gradients(EXACT, so.grad(loss, opt_state=state)(table), state, table)
+
+    table = jnp.ones((5000, 4))
+    with on_backend(backend):
+        assert_costs_the_batch(step, table, EXACT.init(table), jnp.arange(4))
 
 
 @pytest.mark.optimized

@@ -15,6 +15,7 @@ from sparse_optax._src import dtypes, jax_internals, sparse_grad
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.engine.rule import InSequence, Rows, Rule, Scaled
 from sparse_optax._src.entries import Known
+from sparse_optax._src.ids import MAX_ROWS
 from sparse_optax._src.rows import dispatch, ops, rounding, shards
 from sparse_optax._src.rows.arrays import Arrays, listed_only, per_entry, replacing
 from sparse_optax._src.rows.shards import Role, Shard
@@ -81,7 +82,9 @@ class _Step:
         if site.wanted.table:
             table = ops.add_distinct(site, given, ids, new.values, old.table)
         slots = tuple(
-            kernels.scatter(slot, ids, replacing(ids, before, after))
+            kernels.scatter(
+                slot, _after_gradient(ids, values, slot), replacing(ids, before, after)
+            )
             for slot, before, after in zip(
                 given.slots, old.slots, new.slots, strict=True
             )
@@ -116,6 +119,15 @@ class _Step:
 
         new = self._exactly(rows, shard, row_axes)
         return new._replace(slots=tuple(itertools.starmap(store, enumerate(new.slots))))
+
+
+def _after_gradient(ids: jax.Array, values: jax.Array, slot: jax.Array) -> jax.Array:
+    """The same ids. A time does not wait for the gradient, whose loss may read it."""
+    is_alike = shards.varying_axes(values) <= shards.varying_axes(slot)
+    if dtypes.is_float(slot.dtype) or not is_alike:
+        return ids
+    is_nan = jnp.isnan(jax.lax.collapse(values[..., None], 1)[:, :1]).any(1)
+    return jnp.minimum(ids, MAX_ROWS - is_nan.astype(ids.dtype))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)

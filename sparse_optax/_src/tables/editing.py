@@ -255,24 +255,19 @@ def _write(call: _Call, params: Any, opt_state: Any, ids: dict, rows: dict) -> t
             lost.append(count)
         return held
 
-    new_params = changed(
-        lambda table, x: rows_for("params", table, table, x), ids, params
-    )
+    tables = pairing.by_name(params)
+    new_params = {x: rows_for("params", x, x, tables[x]) for x in ids}
     new_state = changed(
         lambda name, x: rows_for("opt_state", name, owners[name], x), owners, opt_state
     )
-    new_params = pairing.by_name(new_params)
-
-    def with_stored_average(state: Any) -> Any:
-        past = pairing.unboxed(state.history)
-        store = lambda table, x: history.as_stored(past, x, new_params[table])
-        return state._replace(average=changed(store, ids, state.average))
-
-    new_state = pairing.by_name(exact_state.replaced(with_stored_average, new_state))
+    new_state = _with_averages(history.as_stored, new_state, new_params)
     state = call.on_pending(write_pending, params, opt_state)
-    state = _with_rows(call, state, owners, distinct, lambda name, _: new_state[name])
     put = lambda table, x: ops.scatter(x, distinct[table], new_params[table])
-    return changed(put, ids, params), state, sum(lost) if lost else None
+    return (
+        changed(put, ids, params),
+        _with_rows(call, state, owners, distinct, new_state),
+        sum(lost) if lost else None,
+    )
 
 
 @jax.jit(static_argnums=0)
@@ -280,7 +275,7 @@ def _reset(call: _Call, params: Any, opt_state: Any, ids: dict, values: dict) ->
     owners = call.owners(params, opt_state)
     distinct = {table: _distinct(x) for table, x in ids.items()}
 
-    def put(table: str, array: jax.Array) -> jax.Array:
+    def new_rows(table: str, array: jax.Array) -> jax.Array:
         own, row_shape = ids[table], array.shape[len(call.row_dims[table]) :]
         shape = values[table].shape if table in values else None
         if shape not in (own.shape + row_shape, row_shape, ()):
@@ -290,8 +285,10 @@ def _reset(call: _Call, params: Any, opt_state: Any, ids: dict, values: dict) ->
                 "for all ids."
             )
         rows = _flat(jnp.broadcast_to(values[table], own.shape + row_shape), own.ndim)
-        return ops.scatter(array, distinct[table], rows)
+        return rows.astype(array.dtype)
 
+    new_params = pairing.by_name(changed(new_rows, ids, params, keep=False))
+    put = lambda table, x: ops.scatter(x, distinct[table], new_params[table])
     params = changed(put, ids, params)
     fresh = pairing.by_name(call.tx.init(params))
 
@@ -309,7 +306,21 @@ def _reset(call: _Call, params: Any, opt_state: Any, ids: dict, values: dict) ->
 
     drop = lambda _, table, held: held.without(distinct[table])
     opt_state = call.on_pending(drop, params, opt_state)
-    return params, _with_rows(call, opt_state, owners, distinct, fresh_rows)
+    new_state = changed(fresh_rows, owners, opt_state)
+    # Read from the table, these would make XLA copy it before its next step.
+    new_state = _with_averages(lambda _, __, rows: rows, new_state, new_params)
+    return params, _with_rows(call, opt_state, owners, distinct, new_state)
+
+
+def _with_averages(average_of: Callable, opt_state: Any, rows: dict) -> Any:
+    """`opt_state` with `average_of(history, average, rows)` for each moving average."""
+
+    def replaced(state: Any) -> Any:
+        past = pairing.unboxed(state.history)
+        own = lambda table, x: average_of(past, x, rows[table])
+        return state._replace(average=changed(own, rows, state.average))
+
+    return exact_state.replaced(replaced, opt_state)
 
 
 def _distinct(ids: jax.Array) -> jax.Array:
@@ -321,9 +332,9 @@ def _distinct(ids: jax.Array) -> jax.Array:
 
 
 def _with_rows(
-    call: _Call, opt_state: Any, owners: dict, ids: dict, rows_for: Callable
+    call: _Call, opt_state: Any, owners: dict, ids: dict, new_state: Any
 ) -> Any:
-    """Writes `rows_for(name, array)` into each array, as rows that are up to date."""
+    """Writes the rows that `new_state` has for `owners`, as ones that are up to date."""
 
     def stamped(state: Any) -> Any:
         def stamp(table: str, last_step: jax.Array) -> jax.Array:
@@ -337,6 +348,7 @@ def _with_rows(
         note = lambda table, x: flags.raised(x, ids[table], call.row_dims[table])
         return state._replace(changed=changed(note, ids, state.changed))
 
-    put = lambda name, x: ops.scatter(x, ids[owners[name]], rows_for(name, x))
+    rows = pairing.by_name(new_state)
+    put = lambda name, x: ops.scatter(x, ids[owners[name]], rows[name])
     opt_state = exact_state.replaced(stamped, changed(put, owners, opt_state))
     return flags.mapped(noted, TrackChangesState, opt_state)

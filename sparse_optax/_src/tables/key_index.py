@@ -111,10 +111,10 @@ def insert(
         slots, places, _, hand, *_ = _least_worth(start, wanted, clock, time_mask)
     fresh = jnp.where(is_new, _get(places, ranks), -1)
 
-    leaving = jnp.where(ranks >= free, fresh, -1)
-    evicted = keys_lib.with_flags(_get(slots, leaving), leaving >= 0)
+    evicted = jnp.zeros_like(keys)
     if evicts:
-        slots, heads, evicted = _unlinked(slots, heads, leaving, evicted)
+        leaving = jnp.where(ranks >= free, fresh, -1)
+        slots, heads, evicted = _unlinked(slots, heads, leaving)
     slots, heads = _linked(
         slots, heads, fresh, keys, touched(jnp.zeros_like(keys[:, 0]))
     )
@@ -179,26 +179,26 @@ def _least_worth(
 
 
 def _unlinked(
-    slots: jax.Array, heads: jax.Array, rows: jax.Array, keys: jax.Array
+    slots: jax.Array, heads: jax.Array, rows: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Takes `rows`, which hold `keys`, out of their chains.
-
-    The keys come back, since XLA would else read them late, from a copy of the slots.
-    """
+    """Takes `rows` out of their chains. Also gives their keys."""
     slots = _set(slots, rows, _get(slots, rows, _NEXT) | _LEAVING, _NEXT)
 
-    # Rows of one chain walk it side by side, and write the same links.
+    # Rows of one chain walk it side by side, and write the same links. The keys are
+    # read in the loop, since XLA would else read them late, from a copy of the slots.
     def follow(carry: tuple) -> tuple:
-        slots, heads, keys, before, at = carry
+        slots, heads, _, before, at = carry
         link = _get(slots, at, _NEXT)
         is_leaving, link = link >= _LEAVING, link & ~_LEAVING
-        heads = _set(heads, jnp.where(is_leaving & (before < 0), chain(keys), -1), link)
         slots = _set(slots, jnp.where(is_leaving, before, -1), link, _NEXT)
+        keys = keys_lib.with_flags(_get(slots, rows), rows >= 0)
+        heads = _set(heads, jnp.where(is_leaving & (before < 0), chain(keys), -1), link)
         return slots, heads, keys, jnp.where(is_leaving, before, at), _row(link)
 
     chain = lambda keys: keys_lib.hashed(keys, len(heads))
-    at = _row(_get(heads, jnp.where(rows >= 0, chain(keys), -1)))
-    start = slots, heads, keys, at * 0 - 1, at
+    at = _row(_get(heads, jnp.where(rows >= 0, chain(_get(slots, rows)), -1)))
+    no_keys = jnp.zeros_like(rows, jnp.uint32, shape=(len(rows), keys_lib.WORDS))
+    start = slots, heads, no_keys, at * 0 - 1, at
     return jax.lax.while_loop(lambda carry: carry[-1].max() >= 0, follow, start)[:3]
 
 
