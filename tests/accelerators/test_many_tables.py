@@ -14,6 +14,7 @@ from support import ALL_OPTIMIZERS, assert_close, jitted_step, normal, on_backen
 SIZES = [(8, 4, 40), (1, 4, 3), (24, 4, 16), (8, 6, 8), (16, 6, 1), (8, 4, 0)]
 PIPELINES = {name: make() for name, make in ALL_OPTIMIZERS.items()} | {
     "clipped": so.chain(optax.clip_by_global_norm(1.0), so.rowwise_adagrad(0.1)),
+    "if_finite": so.apply_if_finite(so.rowwise_adagrad(0.1), 3),
     "lamb": so.lazy(optax.lamb(0.1)),
     "two_passes": optax.chain(so.scale_by_adam(), so.sgd(0.1, momentum=0.9)),
 }
@@ -70,7 +71,13 @@ def test_a_nan_stays_in_its_row():
     assert not stepped[:, 1:7].any()
 
 
-@pytest.mark.parametrize("name", ["rowwise_adagrad", "exact_adamw", "lazy_adamw"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("rowwise_adagrad", "exact_adamw", "lazy_adamw", "if_finite"),
+        *("with_lars", "adapt_learning_rate", "wngrad"),
+    ],
+)
 def test_one_sort_for_each_width(name):
     tx = PIPELINES[name]
     step = lambda *args: jitted_step(tx)(*args)
@@ -107,6 +114,30 @@ def test_whole_steps_on_bags_and_rows(form):
         return jax.device_get(step(p, tx.init(p)))
 
     assert_close(*on_both(run))
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("rows", [AxisType.Auto, AxisType.Explicit])
+def test_one_table_does_not_hand_its_sharding_on(rows):
+    mesh = jax.make_mesh((2, 2), ("rows", "columns"), axis_types=(rows, AxisType.Auto))
+    specs, tx = (jax.P("rows", "columns"), jax.P("rows"), jax.P()), so.adam(0.1)
+
+    @jax.jit(donate_argnums=(0, 1))
+    def step(tables, state, ids):
+        loss = lambda tables: sum(jnp.sin(so.lookup(x, ids)).sum() for x in tables)
+        return so.apply_gradients(tx, so.grad(loss)(tables), state, tables)
+
+    with on_backend("accelerator"), jax.set_mesh(mesh):
+        tables = [jax.device_put(jnp.ones((400, 8)), spec) for spec in specs]
+        stepped, _ = step(tables, tx.init(tables), jnp.arange(6))
+    shares = [x.sharding.shard_shape(x.shape) for x in stepped]
+    assert shares == [(200, 4), (200, 8), (400, 8)]
+
+
+def test_a_constant_of_the_table_s_length_keeps_its_shape():
+    ids = jnp.zeros((10, 1), int)
+    loss = lambda t: t[ids[:3, 0]].sum() * (ids + jnp.full((10, 2), 10)).sum()
+    assert so.value_and_grad(loss)(jnp.ones((10, 2)))[0] == 1200
 
 
 @pytest.mark.optimized

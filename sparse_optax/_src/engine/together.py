@@ -7,15 +7,17 @@ sum repeats. So gradients with alike rows are laid end to end, as if of one long
 import collections
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from sparse_optax._src import entries, jax_internals, sparse_grad
 from sparse_optax._src import ids as ids_lib
+from sparse_optax._src.engine import leaf_math
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.entries import Entries
-from sparse_optax._src.rows import backend, ops
+from sparse_optax._src.rows import backend, ops, shards
 
 
 def with_sums(flat: Sequence[Leaf]) -> list[Leaf]:
@@ -35,6 +37,11 @@ def with_sums(flat: Sequence[Leaf]) -> list[Leaf]:
             grad = sparse_grad.from_entries(dataclasses.replace(grads[i], known=known))
             flat[i] = dataclasses.replace(flat[i], grad=grad)
     return flat
+
+
+def coalesced(flat: Sequence[Leaf]) -> list[Any]:
+    """`leaf_math.coalesced` of each leaf's gradient."""
+    return [leaf_math.coalesced(leaf.grad) for leaf in with_sums(flat)]
 
 
 def _groups(grads: dict[int, Entries]) -> Iterator[list[int]]:
@@ -65,12 +72,23 @@ def _sums(grads: Sequence[Entries]) -> Iterator[ops.Summed]:
     for grad in grads[:-1]:
         first_rows.append(first_rows[-1] + grad.num_rows + 1)
     pairs = list(zip(grads, first_rows, strict=True))
-    joined = ops.sum_repeats(
-        jnp.concatenate([grad.ids + first_row for grad, first_row in pairs]),
-        entries.pooled_together(grads) or jnp.concatenate([x.values for x in grads]),
-    )
+    ids = jnp.concatenate([grad.ids + first_row for grad, first_row in pairs])
+    rows = entries.pooled_together(grads) or jnp.concatenate([x.values for x in grads])
+    joined = _whole_on_auto_axes(ops.sum_repeats(ids, _whole_on_auto_axes(rows)))
     start = 0
     for grad, first_row in pairs:
         ids, values, firsts = (x[start : start + grad.ids.size] for x in joined)
         yield ops.Summed(jnp.maximum(ids - first_row, -1), values, firsts - start)
         start += grad.ids.size
+
+
+def _whole_on_auto_axes(tree: Any) -> Any:
+    """Else XLA would hand the sharding of one table's columns on to the others."""
+
+    def whole(x: jax.Array) -> jax.Array:
+        mesh = shards.mesh_of(x)
+        if not any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
+            return x
+        return jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, jax.P()))
+
+    return jax.tree.map(whole, tree)

@@ -14,6 +14,7 @@ from sparse_optax._src.engine import (
     optimizer,
     stages,
     states,
+    together,
 )
 from sparse_optax._src.numerics import root
 from sparse_optax._src.pipeline.lazy import as_stage
@@ -100,7 +101,7 @@ def adapt_learning_rate(
     def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
         flat, tree = leaves.flatten(updates, params)
         leaves.check_floats(flat)
-        grads = [leaf_math.coalesced(leaf.grad) for leaf in flat]
+        grads = together.coalesced(flat)
         with stages.followed():
             directions, inner_state = inner.update(
                 tree.unflatten(grads), state.inner_state, params, **extra

@@ -9,7 +9,7 @@ import optax
 
 from sparse_optax._src import jax_internals
 from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine import leaf_math, leaves, stages
+from sparse_optax._src.engine import leaf_math, leaves, stages, together
 from sparse_optax._src.numerics import root
 from sparse_optax._src.pipeline.lazy import as_stage
 from sparse_optax._src.rows import shards
@@ -71,7 +71,7 @@ def with_lars(
         leaves.check_floats(flat)
         for leaf in flat:
             leaves.require_params(leaf, "with_lars")
-        grads = [leaf_math.coalesced(leaf.grad) for leaf in flat]
+        grads = together.coalesced(flat)
         counters = [x for x in jax.tree.leaves(state) if not jnp.ndim(x)]
         scales = [
             scale_of(g, x.param, counters) for g, x in zip(grads, flat, strict=True)

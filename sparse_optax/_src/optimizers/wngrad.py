@@ -7,7 +7,14 @@ import jax.numpy as jnp
 import optax
 
 from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine import leaf_math, leaves, optimizer, stages, states
+from sparse_optax._src.engine import (
+    leaf_math,
+    leaves,
+    optimizer,
+    stages,
+    states,
+    together,
+)
 from sparse_optax._src.numerics import saturate
 from sparse_optax._src.rows import shards
 
@@ -73,8 +80,8 @@ def wngrad(
         flat, tree = leaves.flatten(updates, params)
         leaves.check_floats(flat)
         rate, steps, new_b = schedule(state.count), [], []
-        for leaf, b in zip(flat, states.arrays_of(state.b, flat, "b"), strict=True):
-            grad, b = leaf_math.coalesced(leaf.grad), jnp.asarray(b)
+        old_b = map(jnp.asarray, states.arrays_of(state.b, flat, "b"))
+        for grad, b in zip(together.coalesced(flat), old_b, strict=True):
             squares = shards.sum_over_shards(leaf_math.sum_of_squares(grad), kept_in=b)
             steps.append(leaf_math.scaled(grad, -rate / (b + eps)))
             new_b.append(saturate((b + squares / (b + eps)).astype(b.dtype)))

@@ -5,7 +5,13 @@ from typing import Any
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src.engine import hyperparameters, leaf_math, leaves, stages
+from sparse_optax._src.engine import (
+    hyperparameters,
+    leaf_math,
+    leaves,
+    stages,
+    together,
+)
 from sparse_optax._src.pipeline import gating
 from sparse_optax._src.pipeline.lazy import as_stage
 from sparse_optax._src.rows import shards
@@ -38,7 +44,7 @@ def apply_if_finite(
 
     def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
         flat, tree = leaves.flatten(updates, params)
-        grads = [leaf_math.coalesced(leaf.grad) for leaf in flat]
+        grads = together.coalesced(flat)
         faults = sum(
             (jnp.any(~jnp.isfinite(leaf_math.values_of(grad))) for grad in grads),
             jnp.zeros((), jnp.int32),

@@ -40,7 +40,10 @@ def gated_update(
             return jnp.where(is_open, grad, 0)
         listed = sparse_grad.entries(grad)
         ids = jnp.where(is_open, listed.ids, -1)
-        return sparse_grad.from_entries(listed.replaced(ids, listed.values))
+        gated = listed.replaced(ids, listed.values)
+        if listed.known.unique:
+            gated = gated.with_values(gated.values)
+        return sparse_grad.from_entries(gated)
 
     grads = tree.unflatten(gate(leaf.grad) for leaf in flat)
     paused = with_histories(lambda x: history.paused(x, ~is_open), state)

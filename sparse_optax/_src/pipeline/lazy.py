@@ -138,7 +138,7 @@ def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
             return stock.update(updates, state, params, **extra)
 
         owners, reduces, _ = probed(flat, tree, state, extra)
-        grads = [leaf_math.coalesced(leaf.grad) for leaf in together.with_sums(flat)]
+        grads = together.coalesced(flat)
         ids = {i: grad.indices for i, grad in enumerate(grads) if is_sparse(grad)}
 
         # `tx` may tell leaves apart by their number of axes, so a stack keeps it.

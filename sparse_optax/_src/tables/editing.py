@@ -334,7 +334,7 @@ def _distinct(ids: jax.Array) -> jax.Array:
 def _with_rows(
     call: _Call, opt_state: Any, owners: dict, ids: dict, new_state: Any
 ) -> Any:
-    """Writes the rows that `new_state` has for `owners`, as ones that are up to date."""
+    """Writes the rows that `new_state` has for `owners`, as up-to-date ones."""
 
     def stamped(state: Any) -> Any:
         def stamp(table: str, last_step: jax.Array) -> jax.Array:

@@ -177,7 +177,7 @@ def _wrap_around(interp: Interpreter, eqn: Eqn, ids: Any, size: Any) -> Any:
     is_ids = isinstance(ids, jax.Array) and ids.ndim and ids.dtype == jnp.int32
     if not (is_ids and isinstance(size, values.Uniform) and size.constant is not None):
         return None
-    if int(size.constant) not in interp.survey.table_lengths:
+    if size.aval.ndim or int(size.constant) not in interp.survey.table_lengths:
         return None
     return interp.run_densely(eqn, ids, ids_lib.as_operand(int(size.constant), ids))[0]
 
