@@ -14,6 +14,8 @@ nav:
   - exact.md
   - pipelines.md
   - lazy.md
+  - keys.md
+  - rows.md
   - precision.md
   - checkpoints.md
   - sharding.md

@@ -12,7 +12,9 @@ import pathlib
 import sys
 
 import flax.serialization
+import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import orbax.checkpoint as ocp
 
@@ -20,8 +22,12 @@ import sparse_optax as so
 from support import ALL_OPTIMIZERS, mixed_grads, mixed_params, normal, train
 
 MAX_IDS = {"table": 10, "vector": 10, "dense": 0, "scalar": 0}
+_FROZEN = np.arange(len(mixed_params()["table"])) % 3 == 0
 RUNS = {name: make("bfloat16", seed=7) for name, make in ALL_OPTIMIZERS.items()} | {
-    "accumulate": so.apply_if_finite(so.accumulate(so.adam(0.1), 2, max_ids=MAX_IDS), 3)
+    "accumulate": so.apply_if_finite(
+        so.accumulate(so.adam(0.1), 2, max_ids=MAX_IDS), 3
+    ),
+    "flags": so.track_changes(so.freeze_rows(so.adam(0.1), {"table": _FROZEN})),
 }
 
 
@@ -60,6 +66,18 @@ def late_rounding(name):
     return train(LATE_ROUNDINGS[name], params, grads)[0]
 
 
+def filled_vocabulary(eviction):
+    """Its arrays, after it has counted, admitted and evicted keys."""
+    vocabulary = so.Vocabulary.create(40, eviction, min_count=2)
+    for step in range(6):
+        keys = [
+            f"key {i}" if i % 2 else -i << 40 for i in range(10 * step, 10 * step + 25)
+        ]
+        vocabulary = vocabulary.insert(so.as_keys(keys))[0]
+    pairs = jax.tree.leaves_with_path(vocabulary)
+    return {jax.tree_util.keystr(path): x for path, x in pairs}
+
+
 def resume(folder):
     """Takes three more steps from each checkpoint, and saves where they end."""
     with ocp.StandardCheckpointer() as orbax:
@@ -80,6 +98,8 @@ def release(folder):
     for name in RUNS:
         add(name, lambda name=name: advance(name, fresh(name), range(3)))
         add(f"{name}.next", lambda name=name: goes_on(name))
+    for name in "lru", "lfu":
+        add(f"vocabulary.{name}", lambda name=name: filled_vocabulary(name))
     for name in LATE_ROUNDINGS:
         add(f"late_rounding.{name}", lambda name=name: late_rounding(name))
 

@@ -12,7 +12,14 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from saved_runs import LATE_ROUNDINGS, RUNS, advance, fresh, late_rounding
+from saved_runs import (
+    LATE_ROUNDINGS,
+    RUNS,
+    advance,
+    filled_vocabulary,
+    fresh,
+    late_rounding,
+)
 from support import assert_close, assert_same_bits, jitted_step
 
 RELEASED = pathlib.Path(__file__).parent / "released"
@@ -54,6 +61,14 @@ def test_released_state_opens_whole_and_goes_on_with_the_same_bits(name):
 @pytest.mark.parametrize("name", LATE_ROUNDINGS)
 def test_a_late_rounding_uses_the_released_bits(name):
     assert_rounded_as_released(late_rounding(name), f"late_rounding.{name}")
+
+
+@pytest.mark.parametrize("eviction", ["lru", "lfu"])
+def test_a_vocabulary_has_the_released_fields_and_hashes(eviction):
+    saved = (RELEASED / f"vocabulary.{eviction}.msgpack").read_bytes()
+    assert_same_bits(
+        filled_vocabulary(eviction), flax.serialization.msgpack_restore(saved)
+    )
 
 
 def assert_rounded_as_released(tree, name):

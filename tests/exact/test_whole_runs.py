@@ -12,7 +12,7 @@ from flax.training.train_state import TrainState
 import sparse_optax as so
 import sparse_optax.nnx
 from exact.dense_runs import dense_step, distance
-from support import BACKENDS, on_backend, assert_close, assert_same_bits, normal
+from support import BACKENDS, assert_close, assert_same_bits, normal, on_backend
 
 ROWS, STEPS = 1000, 400
 RATE = optax.warmup_cosine_decay_schedule(0.0, 0.02, 40, STEPS)
@@ -105,7 +105,9 @@ def test_a_step_costs_the_batch(step):
 def test_the_times_are_not_copied_when_the_loss_is_dropped(backend):
     def step(table, state, ids):
         loss = lambda t: jnp.sin(so.lookup(t, ids) @ jnp.ones((4, 4))).sum()
-        return so.apply_gradients(EXACT, so.grad(loss, opt_state=state)(table), state, table)
+        return so.apply_gradients(
+            EXACT, so.grad(loss, opt_state=state)(table), state, table
+        )
 
     table = jnp.ones((5000, 4))
     with on_backend(backend):

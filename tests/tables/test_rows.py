@@ -263,6 +263,23 @@ def test_resetting_builds_no_state_for_other_rows(kind):
         )
 
 
+@pytest.mark.optimized
+def test_under_sparsify():
+    tx, ids = WRAPPED["flags"], jnp.array([3, 9, 3, 20])
+
+    def step(grad, params, state):
+        params, state = so.reset_rows(
+            tx, params, state, {"table": ids[2:]}, {"table": 1.0}
+        )
+        loss = lambda p: jnp.sin(p["table"][ids] @ p["head"]).sum()
+        grads = grad(loss)(so.exact.current(params, state))
+        return so.apply_gradients(tx, grads, state, params)
+
+    sparse = jax.jit(so.sparsify(lambda *x: step(jax.grad, *x)), donate_argnums=(0, 1))
+    so.assert_in_place(sparse, *warm(tx))
+    assert_close(table_of(sparse(*warm(tx))), table_of(step(jax.grad, *warm(tx))))
+
+
 def test_a_stack_of_tables():
     inner = so.accumulate(
         so.exact.rowwise_adam(0.1, row_axes=2), 2, max_ids=2, row_axes=2
