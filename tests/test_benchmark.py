@@ -2,9 +2,12 @@
 
 import contextlib
 
+import numpy as np
 import pytest
 
+import sparse_optax as so
 from benchmarks import peers, race
+from benchmarks.contenders import jax_steps
 from benchmarks.workload import Model
 
 
@@ -19,6 +22,16 @@ def test_contenders_are_timed_and_a_missing_peer_is_reported(monkeypatch, tmp_pa
     assert list(timings) == entries[:3]
     assert all(len(timing.rounds) == 2 for timing in timings.values())
     assert "python0.0" in track.missing["Caffe2"]
+
+
+@pytest.mark.parametrize(("keys", "evicted"), [("known", 0), ("new", 3 * 8)])
+def test_known_keys_are_known_and_new_ones_evict(keys, evicted):
+    contender = jax_steps.Insert(Model("", rows=100, keys=keys))
+    held = lambda: set(so.from_keys(contender._vocabulary.keys_at(range(100))).tolist())
+    before = held()
+    for insert in contender.prepare(np.tile(np.arange(88, 96), (3, 1, 1)), None):
+        insert()
+    assert len(before - held()) == len(held() - before) == evicted
 
 
 @pytest.mark.parametrize("wrong", [0.0, -0.0101, float("nan")])
