@@ -342,61 +342,49 @@ ADAM = so.adam(0.1)
 CARRY = start(), ADAM.init(start())
 
 
-@pytest.mark.parametrize(
-    ("call", "message"),
-    [
-        (lambda: so.read_rows(ADAM, *CARRY, np.arange(3)), "tree like the parameters"),
-        (lambda: so.read_rows(ADAM, *CARRY, {"tabel": [1]}), "'tabel"),
-        (lambda: read(ADAM, CARRY, [ROWS]), "out of range"),
-        (lambda: read(ADAM, CARRY, [1.0]), "integers"),
-        (lambda: read(EXACT, (start(401), CARRY[1]), [1]), "of shape .401, 4."),
-        (lambda: read(so.adagrad(0.1), CARRY, [1]), "no such array"),
-        (lambda: so.write_rows(ADAM, *CARRY, {"table": [1]}, CARRY[0]), "reset_rows"),
-        (
-            lambda: so.write_rows(
-                ADAM, *CARRY, {"table": [1]}, read(ADAM, CARRY, [1, 2])
-            ),
-            "as many ids",
-        ),
-        (lambda: so.reset_rows(ADAM, *CARRY, {"table": [1]}, None), "shape None"),
-        (
-            lambda: so.reset_rows(
-                ADAM, *CARRY, {"table": [1, 2]}, {"table": [1.0, 2.0]}
-            ),
-            "shape .2,.",
-        ),
-        (
-            lambda: so.resize(ADAM, *CARRY, {"table": jnp.ones((9, 5))}),
-            "only the number",
-        ),
-        (
-            lambda: so.resize(
-                tx := WRAPPED["partition"],
-                start(),
-                tx.init(start()),
-                {"table": jnp.ones((9, 4))},
-            ),
-            "as trees",
-        ),
-        (
-            lambda: read(tx := optax.lbfgs(), (start(), tx.init(start())), [1]),
-            "no entry for each",
-        ),
-        (lambda: so.freeze_rows(ADAM, {"table": [3, 5]}).init(start()), "boolean"),
-        (lambda: warm(so.freeze_rows(ADAM, {"table": [True]})), "one boolean for each"),
-        (lambda: so.take_changes(CARRY[1]), "0 states"),
-        (
-            lambda: so.take_changes(
-                so.chain(so.track_changes(ADAM), EXACT).init(start())
-            ),
-            "whole optimizer",
-        ),
-        (
-            lambda: jax.jit(so.take_changes)(WRAPPED["flags"].init(start())),
-            "outside jit",
-        ),
-    ],
-)
-def test_bad_input(call, message):
+def read_with(tx):
+    return read(tx, (start(), tx.init(start())), [1])
+
+
+def write(rows):
+    return so.write_rows(ADAM, *CARRY, {"table": [1]}, rows)
+
+
+def reset(values):
+    return so.reset_rows(ADAM, *CARRY, {"table": [1, 2]}, {"table": values})
+
+
+def resize(tx, *shape):
+    return so.resize(tx, start(), tx.init(start()), {"table": jnp.ones(shape)})
+
+
+def changes(tx):
+    return so.take_changes(tx.init(start()))
+
+
+BAD_CALLS = {
+    "tree like the parameters": lambda: so.read_rows(ADAM, *CARRY, np.arange(3)),
+    "'tabel": lambda: so.read_rows(ADAM, *CARRY, {"tabel": [1]}),
+    "out of range": lambda: read(ADAM, CARRY, [ROWS]),
+    "integers": lambda: read(ADAM, CARRY, [1.0]),
+    "of shape .401, 4.": lambda: read(EXACT, (start(401), CARRY[1]), [1]),
+    "no such array": lambda: read(so.adagrad(0.1), CARRY, [1]),
+    "no entry for each": lambda: read_with(optax.lbfgs()),
+    "reset_rows": lambda: write(CARRY[0]),
+    "as many ids": lambda: write(read(ADAM, CARRY, [1, 2])),
+    "shape None": lambda: reset(None),
+    "shape .2,.": lambda: reset([1.0, 2.0]),
+    "only the number": lambda: resize(ADAM, 9, 5),
+    "as trees": lambda: resize(WRAPPED["partition"], 9, 4),
+    "boolean": lambda: so.freeze_rows(ADAM, {"table": [3, 5]}).init(start()),
+    "one boolean for each": lambda: warm(so.freeze_rows(ADAM, {"table": [True]})),
+    "0 states": lambda: changes(ADAM),
+    "whole optimizer": lambda: changes(so.chain(so.track_changes(ADAM), EXACT)),
+    "outside jit": lambda: jax.jit(so.take_changes)(WRAPPED["flags"].init(start())),
+}
+
+
+@pytest.mark.parametrize("message", BAD_CALLS)
+def test_bad_input(message):
     with pytest.raises((IndexError, TypeError, ValueError), match=message):
-        call()
+        BAD_CALLS[message]()

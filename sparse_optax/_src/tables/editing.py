@@ -159,9 +159,8 @@ def _checked(
     ids = layout.for_tables(ids, params, f"{where}: `ids`")
     row_dims = layout.row_dims_of(params, ids, row_axes, where)
     for name, dims in row_dims.items():
-        own = ids_lib.as_integers(
-            ids[name], f"{where}: ids for {layout.describe(name)}"
-        )
+        what = f"{where}: ids for {layout.describe(name)}"
+        own = ids_lib.as_integers(ids[name], what)
         ids[name] = ids_lib.checked(own, math.prod(dims))
     return _Call(where, tx, tuple(row_dims.items())), params, opt_state, ids
 
@@ -179,10 +178,8 @@ def _read(call: _Call, params: Any, opt_state: Any, ids: dict) -> dict[str, Any]
     waiting: dict[str, jax.Array] = {}
 
     def read_pending(number: str, table: str, held: pending.Held) -> pending.Held:
-        rows = held.read(_flat(ids[table])).items()
-        waiting.update(
-            {_pending_name(number, table, k): shaped(table, x) for k, x in rows}
-        )
+        for field, rows in held.read(_flat(ids[table])).items():
+            waiting[_pending_name(number, table, field)] = shaped(table, rows)
         return held
 
     call.on_pending(read_pending, params, opt_state)
@@ -196,9 +193,8 @@ def _read(call: _Call, params: Any, opt_state: Any, ids: dict) -> dict[str, Any]
 
         def mask_rows(table: str, mask: jax.Array) -> jax.Array:
             dims, own = call.row_dims[table], _flat(ids[table])
-            return ops.gather(
-                mask, flags.ids_in(mask, own, dims), min(mask.ndim, len(dims))
-            )
+            row_axes = min(mask.ndim, len(dims))
+            return ops.gather(mask, flags.ids_in(mask, own, dims), row_axes)
 
         state = flags.mapped(masks, FreezeRowsState, exact_state.replaced(times, state))
         params, state = current.flush(params, state)
@@ -219,10 +215,8 @@ def _write(call: _Call, params: Any, opt_state: Any, ids: dict, rows: dict) -> t
     owners, lost = call.owners(params, opt_state), []
 
     def given(field: str, name: str, table: str, row_shape: tuple) -> jax.Array:
-        name, shape = (
-            "/".join(filter(None, (field, name))),
-            ids[table].shape + row_shape,
-        )
+        name = "/".join(filter(None, (field, name)))
+        shape = ids[table].shape + row_shape
         if name not in rows or rows[name].shape != shape:
             raise ValueError(
                 f"write_rows: these ids need rows '{name}' of shape {shape}, but got "
@@ -242,10 +236,8 @@ def _write(call: _Call, params: Any, opt_state: Any, ids: dict, rows: dict) -> t
     distinct = {table: after(_distinct(x)) for table, x in ids.items()}
 
     def write_pending(number: str, table: str, held: pending.Held) -> pending.Held:
-        held, name = (
-            held.without(distinct[table]),
-            functools.partial(_pending_name, number, table),
-        )
+        held = held.without(distinct[table])
+        name = functools.partial(_pending_name, number, table)
         if f"pending/{name('values')}" in rows:
             held, count = held.with_rows(
                 distinct[table],
@@ -296,11 +288,8 @@ def _reset(call: _Call, params: Any, opt_state: Any, ids: dict, values: dict) ->
         # With a plain gather, and no kernel of ours, XLA computes only these rows.
         dims, aval = call.row_dims[owners[name]], jax.typeof(fresh[name])
         spec = jax.P(None, *placement.partitions(aval)[len(dims) :])
-        split = (
-            aval.sharding.update(spec=spec)
-            if aval.sharding.mesh.explicit_axes
-            else None
-        )
+        is_typed = aval.sharding.mesh.explicit_axes
+        split = aval.sharding.update(spec=spec) if is_typed else None
         listed = fresh[name].at[ids_lib.unravel(distinct[owners[name]], dims)]
         return listed.get(mode="clip", wrap_negative_indices=False, out_sharding=split)
 
@@ -325,10 +314,9 @@ def _with_averages(average_of: Callable, opt_state: Any, rows: dict) -> Any:
 
 def _distinct(ids: jax.Array) -> jax.Array:
     """`ids` as a vector, with padding for each repeat."""
-    flat = _flat(ids)
-    return (
-        ops.coalesce(flat, jnp.zeros_like(flat, jnp.float32))[0] if flat.size else flat
-    )
+    if not (flat := _flat(ids)).size:
+        return flat
+    return ops.coalesce(flat, jnp.zeros_like(flat, jnp.float32))[0]
 
 
 def _with_rows(

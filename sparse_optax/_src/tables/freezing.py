@@ -49,22 +49,17 @@ def freeze_rows(
     inner = as_stage(tx)
 
     def init_fn(params: optax.Params) -> FreezeRowsState:
-        has_leaves = jax.tree.leaves(params)  # `optax.tree.map_params` gives none
-        masks = (
-            layout.for_tables(frozen, params, "freeze_rows: `frozen`")
-            if has_leaves
-            else {}
-        )
-        held = layout.changed(
-            lambda name, x: _placed(name, masks[name], x), masks, params, keep=False
-        )
+        masks = {}
+        if jax.tree.leaves(params):  # `optax.tree.map_params` gives none
+            masks = layout.for_tables(frozen, params, "freeze_rows: `frozen`")
+        place = lambda name, table: _placed(name, masks[name], table)
+        held = layout.changed(place, masks, params, keep=False)
         return FreezeRowsState(boxes.fitted(held, params), inner.init(params))
 
     def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
         flat, tree = leaves.flatten(updates, params)
-        masks = [
-            leaves.as_array(x) for x in states.arrays_of(state.frozen, flat, "frozen")
-        ]
+        held = states.arrays_of(state.frozen, flat, "frozen")
+        masks = list(map(leaves.as_array, held))
         grads = tree.unflatten(map(_without_frozen, flat, masks))
         if exact_state.find(state):
             outer = extra.get(flags.FROZEN, {})
@@ -78,30 +73,23 @@ def freeze_rows(
         is_dense = pairing.by_name(tree.unflatten(not is_sparse(x.grad) for x in flat))
         dense = {k: x for k, x in pairing.by_name(state.frozen).items() if is_dense[k]}
         if dense:
-            still = lambda name, new, old: jnp.where(
-                per_entry(dense[name], new), old, new
-            )
+            like = tree.unflatten(map(_stand_in, flat))
+            dims = {name: mask.shape for name, mask in dense.items()}
+            owners = layout.owners(inner, like, state.inner_state, dims, "freeze_rows")
+            before = pairing.by_name(state.inner_state)
+            still = lambda table, x, old: jnp.where(per_entry(dense[table], x), old, x)
+            put_back = lambda name, x: still(owners[name], x, before[name])
+            new = layout.changed(put_back, owners, new)
             # Adding -0.0 leaves every bit of a parameter.
-            updates = layout.changed(
-                lambda name, x: still(name, x, -0.0), dense, updates
-            )
-            like = tree.unflatten(
-                jax.ShapeDtypeStruct(
-                    x.grad.shape, (x.grad if x.param is None else x.param).dtype
-                )
-                for x in flat
-            )
-            row_dims = {name: mask.shape for name, mask in dense.items()}
-            owners = layout.owners(
-                inner, like, state.inner_state, row_dims, "freeze_rows"
-            )
-            old = pairing.by_name(state.inner_state)
-            new = layout.changed(
-                lambda name, x: still(owners[name], x, old[name]), owners, new
-            )
+            updates = layout.changed(lambda k, x: still(k, x, -0.0), dense, updates)
         return updates, FreezeRowsState(state.frozen, new)
 
     return stages.stage(init_fn, update_fn)
+
+
+def _stand_in(leaf: Leaf) -> jax.ShapeDtypeStruct:
+    dtype = (leaf.grad if leaf.param is None else leaf.param).dtype
+    return jax.ShapeDtypeStruct(leaf.grad.shape, dtype)
 
 
 def _placed(name: str, mask: Any, table: Any) -> jax.Array:

@@ -115,9 +115,8 @@ def insert(
     if evicts:
         leaving = jnp.where(ranks >= free, fresh, -1)
         slots, heads, evicted = _unlinked(slots, heads, leaving)
-    slots, heads = _linked(
-        slots, heads, fresh, keys, touched(jnp.zeros_like(keys[:, 0]))
-    )
+    scores = touched(jnp.zeros_like(keys[:, 0]))
+    slots, heads = _linked(slots, heads, fresh, keys, scores)
     counters = jnp.stack([(used + free).astype(jnp.uint32), clock, hand])
     rows = jnp.maximum(known, fresh)[firsts]
     return Index(slots, heads, counters), rows, fresh, evicted
@@ -153,9 +152,8 @@ def _least_worth(
     def visit(search: _Search) -> _Search:
         group = (search.cursor + steps) % groups
         # A group is spread over the table, since neighbours arrived together.
-        members = (
-            group[:, None] + groups * jnp.arange(_GROUP_SIZE, dtype=jnp.uint32)[None]
-        )
+        strides = groups * jnp.arange(_GROUP_SIZE, dtype=jnp.uint32)
+        members = group[:, None] + strides[None]
         scores = _get(search.slots, members, _SCORE)
         ages = (clock - scores) & time_mask
         is_open = (ages != 0) & (members < capacity)

@@ -85,9 +85,8 @@ def owners(
     def shapes_at(sizes: RowDims) -> dict[str, tuple]:
         def stand_in(path: tuple, x: Any) -> jax.ShapeDtypeStruct:
             dims = sizes.get(name_of(path), ())
-            return jax.ShapeDtypeStruct(
-                dims + jnp.shape(x)[len(dims) :], jnp.result_type(x)
-            )
+            shape = dims + jnp.shape(x)[len(dims) :]
+            return jax.ShapeDtypeStruct(shape, jnp.result_type(x))
 
         state = jax.eval_shape(tx.init, jax.tree.map_with_path(stand_in, params))
         return {name: x.shape for name, x in _carried(state).items()}

@@ -36,17 +36,12 @@ class Held(NamedTuple):
     ) -> tuple["Held", jax.Array]:
         """The inverse of `read`. Also counts the gradients that found no room."""
         is_listed &= ids >= 0
-        free = jnp.flatnonzero(
-            self.in_use & (self.ids < 0), size=len(ids), fill_value=-1
-        )
-        places = jnp.where(is_listed, free[jnp.cumsum(is_listed) - 1], -1).astype(
-            jnp.int32
-        )
-        new = (
-            ops.scatter(self.ids, places, ids),
-            ops.scatter(self.values, places, values),
-        )
-        return Held(*new, self.in_use), jnp.sum(is_listed & (places < 0))
+        is_free = self.in_use & (self.ids < 0)
+        free = jnp.flatnonzero(is_free, size=len(ids), fill_value=-1).astype(jnp.int32)
+        places = jnp.where(is_listed, free[jnp.cumsum(is_listed) - 1], -1)
+        new_ids = ops.scatter(self.ids, places, ids)
+        new = Held(new_ids, ops.scatter(self.values, places, values), self.in_use)
+        return new, jnp.sum(is_listed & (places < 0))
 
     def renumbered(self, old: tuple[int, ...], new: tuple[int, ...]) -> "Held":
         return self._replace(ids=ids_lib.ravel(ids_lib.unravel(self.ids, old), new))
@@ -74,11 +69,8 @@ def visited(
     def on_state(state: AccumulateState) -> AccumulateState:
         number = next(numbers)
         every_k = every_k_of(tx, params)[number]
-        (mini_step,), values = (
-            jax.tree.leaves(state.mini_step),
-            pairing.by_name(state.values),
-        )
-        new = {}
+        (mini_step,) = jax.tree.leaves(state.mini_step)
+        values, new = pairing.by_name(state.values), {}
         for name, ids in pairing.by_name(state.indices).items():
             if name in row_dims:
                 _check_axes(name, tables[name].ndim + 1 - values[name].ndim, row_dims)

@@ -52,9 +52,8 @@ def resize(
         params, opt_state = current.flush(params, opt_state)
 
     def renumbered(_: str, name: str, held: pending.Held) -> pending.Held:
-        return held.renumbered(
-            row_dims[name], tables[name].shape[: len(row_dims[name])]
-        )
+        old = row_dims[name]
+        return held.renumbered(old, tables[name].shape[: len(old)])
 
     opt_state = pending.visited(renumbered, tx, params, opt_state, row_dims)
     params = changed(lambda name, old: _over(tables[name], old), tables, params)
@@ -71,21 +70,16 @@ def resize(
     def restarted(state: Any) -> Any:
         new = next(restarts)
         boxes = jax.tree.structure((state.history, state.last_step))
-        history, last_step = boxes.unflatten(
-            jax.tree.leaves((new.history, new.last_step))
-        )
+        arrays = jax.tree.leaves((new.history, new.last_step))
+        history, last_step = boxes.unflatten(arrays)
         return state._replace(history=history, last_step=last_step)
 
-    def with_new_flags(tree: Any) -> Any:
-        lowered = lambda name, old: ops.full_like(
-            tables[name], False, bool, row_axes=old.ndim
-        )
-        return changed(lambda name, old: _over(lowered(name, old), old), tables, tree)
+    def longer(name: str, old: jax.Array) -> jax.Array:
+        return _over(ops.full_like(tables[name], False, bool, row_axes=old.ndim), old)
 
+    with_longer_flags = lambda x: x._make((changed(longer, tables, x[0]), x[1]))
     for kind in FreezeRowsState, TrackChangesState:
-        opt_state = flags.mapped(
-            lambda x: type(x)(with_new_flags(x[0]), x[1]), kind, opt_state
-        )
+        opt_state = flags.mapped(with_longer_flags, kind, opt_state)
     return params, flags.all_changed(exact_state.replaced(restarted, opt_state))
 
 
@@ -101,9 +95,7 @@ def _check_fits(name: str, old: jax.Array, new: jax.Array, row_axes: int) -> Non
 
 def _over(new: jax.Array, old: Any) -> jax.Array:
     """`new`, placed as it is, with the entries of `old` where that has any."""
-    corner = tuple(
-        slice(min(sizes)) for sizes in zip(new.shape, old.shape, strict=True)
-    )
+    corner = tuple(map(slice, map(min, new.shape, old.shape)))
     paste = lambda new, old: new.at[corner].set(old[corner].astype(new.dtype))
     aval = jax.typeof(new)
     if aval.sharding.mesh.explicit_axes:
@@ -111,6 +103,5 @@ def _over(new: jax.Array, old: Any) -> jax.Array:
             return jax.sharding.auto_axes(paste, out_sharding=aval.sharding)(new, old)
     if jax_internals.is_traced(new, old):
         return ops.shard_like(new, paste(new, old))
-    return jax.jit(paste, out_shardings=new.sharding if new.committed else None)(
-        new, old
-    )
+    sharding = new.sharding if new.committed else None
+    return jax.jit(paste, out_shardings=sharding)(new, old)

@@ -43,27 +43,20 @@ def track_changes(
 
     def init_fn(params: optax.Params) -> TrackChangesState:
         def unchanged(param: Any, count: int) -> jax.Array | None:
-            param = jnp.asarray(param)
-            return (
-                ops.full_like(param, False, bool, row_axes=count)
-                if param.ndim
-                else None
-            )
+            if not (param := jnp.asarray(param)).ndim:
+                return None
+            return ops.full_like(param, False, bool, row_axes=count)
 
-        inner_state, counts = (
-            inner.init(params),
-            row_axes_lib.for_each_leaf(row_axes, params),
-        )
-        return TrackChangesState(
-            states.for_each_param(unchanged, params, counts), inner_state
-        )
+        inner_state = inner.init(params)
+        counts = row_axes_lib.for_each_leaf(row_axes, params)
+        changed = states.for_each_param(unchanged, params, counts)
+        return TrackChangesState(changed, inner_state)
 
     def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
         updates, inner_state = inner.update(updates, state.inner_state, params, **extra)
         flat, _ = leaves.flatten(updates)
-        noted = list(
-            map(_noted, flat, states.arrays_of(state.changed, flat, "changed"))
-        )
+        held = states.arrays_of(state.changed, flat, "changed")
+        noted = list(map(_noted, flat, held))
         changed = states.with_arrays(state.changed, flat, noted)
         return updates, TrackChangesState(changed, inner_state)
 
@@ -132,9 +125,8 @@ def take_changes(
             f"take_changes: size is {size!r}. Give a positive Python integer, or leave "
             "it out and call this outside jit."
         )
-    return ids, flags.mapped(
-        lambda x: x._replace(changed=left), TrackChangesState, opt_state
-    )
+    taken = lambda state: state._replace(changed=left)
+    return ids, flags.mapped(taken, TrackChangesState, opt_state)
 
 
 def _first_raised(changed: jax.Array, size: int) -> jax.Array:

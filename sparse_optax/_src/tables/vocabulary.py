@@ -112,9 +112,8 @@ class Vocabulary:
 
     def find(self, keys: Any) -> jax.Array:
         """The row of each key, or -1. It does not count as a use of the key."""
-        return _shaped_as(
-            keys, key_ops.find(self._index, _flat(keys, "Vocabulary.find"))
-        )
+        flat = _flat(keys, "Vocabulary.find")
+        return _shaped_as(keys, key_ops.find(self._index, flat))
 
     def keys_at(self, rows: Any) -> jax.Array:
         """The key of each row, or padding. `from_keys` turns them into integers."""
@@ -157,10 +156,8 @@ def _flat(keys: Any, where: str) -> jax.Array:
 
 def _shaped_as(keys: Any, flat: jax.Array) -> jax.Array:
     """A result for each key, in their shape and split between devices as they are."""
-    result, sharding = (
-        flat.reshape(keys.shape[:-1] + flat.shape[1:]),
-        jax.typeof(keys).sharding,
-    )
+    result = flat.reshape(keys.shape[:-1] + flat.shape[1:])
+    sharding = jax.typeof(keys).sharding
     if not any(spec := sharding.spec[: keys.ndim - 1]):
         return result
     return jax.reshard(result, sharding.update(spec=jax.P(*spec)))
