@@ -27,7 +27,10 @@ new = lambda name, *row: np.memmap(name, "float32", "w+", shape=({ROWS}, *row))
 state = so.RowwiseAdamState(None, None, new("mu", {WIDTH}), new("nu"))
 files = {{"params": new("table", {WIDTH}), "opt_state": state}}
 loss = lambda table, ids: jnp.cos(so.lookup(table, ids).cumsum(0) + 1).sum()
-train_in_files(so.rowwise_adam(0.1), loss, files, np.load("batches.npy"), capacity=50)
+tx, cache = so.rowwise_adam(0.1), jnp.zeros((50, {WIDTH}))
+carry = cache, tx.init(cache)
+for batches in np.split(np.load("batches.npy"), 2):
+    carry = train_in_files(tx, loss, files, batches, *carry)
 """
 
 

@@ -25,6 +25,7 @@ ROWS, WIDTH = 400, 4
 EXACT = so.exact.adamw(0.1, weight_decay=0.1)
 LIMITS = {"table": 4, "head": 0}
 by_size = lambda p: jax.tree.map(lambda x: "long" if len(x) > 100 else "short", p)
+MASK = {"table": np.arange(ROWS) == 9}
 WRAPPED = {
     "partition": so.partition({"long": so.adam(0.1), "short": optax.sgd(0.1)}, by_size),
     "masked": so.masked(EXACT, {"table": True, "head": False}),
@@ -33,7 +34,7 @@ WRAPPED = {
     "if_finite": so.apply_if_finite(so.lazy(optax.adagrad(0.1)), 3),
     "injected": optax.inject_hyperparams(so.rowwise_adagrad)(0.1),
     "average": so.exact.average(so.adagrad(0.1), 0.9),
-    "flags": so.track_changes(so.freeze_rows(EXACT, {"table": np.arange(ROWS) == 9})),
+    "flags": so.track_changes(so.freeze_rows(EXACT, MASK)),
 }
 OPTIMIZERS = {name: make() for name, make in ALL_OPTIMIZERS.items()} | WRAPPED
 # These have a statistic of the whole table, through which rows affect each other.
@@ -380,6 +381,13 @@ BAD_CALLS = {
     "one boolean for each": lambda: warm(so.freeze_rows(ADAM, {"table": [True]})),
     "0 states": lambda: changes(ADAM),
     "whole optimizer": lambda: changes(so.chain(so.track_changes(ADAM), EXACT)),
+    "leaves outside": lambda: changes(
+        so.partition({"long": so.track_changes(ADAM), "short": so.sgd(0.1)}, by_size)
+    ),
+    "no ids": lambda: so.reset_rows(ADAM, *CARRY, {"table": [1]}, start()),
+    "outside its freeze_rows": lambda: table_of(
+        warm(so.chain(so.freeze_rows(optax.identity(), MASK), EXACT))
+    ),
     "outside jit": lambda: jax.jit(so.take_changes)(WRAPPED["flags"].init(start())),
 }
 

@@ -137,6 +137,14 @@ def test_min_count_admits_on_time_and_keeps_out_a_flood():
         assert rows[0] >= 0 and np.mean(rows[3:] >= 0) < 0.1
 
 
+def test_frequent_keys_get_rows_in_a_flood():
+    vocabulary, insert = so.Vocabulary.create(10_000, min_count=10), inserter()
+    for step in range(30):
+        raw = np.r_[-np.arange(1, 21), np.arange(4076) + step * 4076]
+        vocabulary, rows, *_ = insert(vocabulary, so.as_keys(raw))
+    assert rows[:20].min() >= 0 and vocabulary.size < 50
+
+
 @pytest.mark.parametrize("min_count", [1, 2])
 def test_at_most_24_bytes_a_slot(min_count):
     arrays = jax.tree.leaves(so.Vocabulary.create(1000, min_count=min_count))
@@ -188,6 +196,38 @@ def test_a_training_step_is_in_place(backend, min_count):
             so.assert_in_place(jax.jit(step, donate_argnums=(1, 2)), *given)
 
 
+@pytest.mark.optimized
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("tx", [so.rowwise_adagrad(0.1), so.exact.adamw(0.1)])
+def test_what_is_read_before_a_write_costs_no_copy(backend, tx):
+    def step(vocabulary, table, state, keys, arriving):
+        known = vocabulary.find(keys[::-1] + 1)
+        metrics = so.lookup(table, known) * 2, so.embedding_bag(table, known)
+        first = vocabulary.keys_at(jnp.arange(4))
+        vocabulary, rows, fresh = vocabulary.insert(keys)
+        leaving = jax.tree.map(jnp.negative, so.read_rows(tx, table, state, fresh))
+        table, state = so.write_rows(tx, table, state, fresh, arriving)
+        written = so.read_rows(tx, table, state, rows)
+        table, state = so.reset_rows(tx, table, state, fresh + 1, 0.0)
+        return vocabulary, table, state, metrics, first, leaving, written
+
+    table, keys = jnp.ones((5000, 8)), so.as_keys(np.arange(64))
+    arriving = so.read_rows(tx, table, tx.init(table), np.arange(64))
+    given = so.Vocabulary.create(5000), table, tx.init(table), keys, arriving
+    with on_backend(backend), jax.checking_leaks():
+        so.assert_in_place(jax.jit(step, donate_argnums=(0, 1, 2)), *given)
+
+
+def test_devices_may_not_insert_keys_of_their_own():
+    mesh, vocabulary = jax.make_mesh((4,), ("batch",)), so.Vocabulary.create(9)
+    insert = jax.shard_map(
+        inserter(), in_specs=(jax.P(), jax.P("batch")), out_specs=jax.P()
+    )
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match="before the shard_map"):
+        keys = jax.device_put(so.as_keys(np.arange(4)), jax.P("batch"))
+        insert(jax.device_put(vocabulary, jax.P()), keys)
+
+
 @pytest.mark.parametrize(
     "form", ["vmap", "export", "x64", AxisType.Auto, AxisType.Explicit]
 )
@@ -232,12 +272,14 @@ def test_text_has_a_fixed_hash_in_every_container():
     for x in ["é"], ["é".encode()], np.array(["é"]), np.array(["é"], object):
         assert as_ints(so.as_keys(x)) == expected
     assert as_ints(so.as_keys([2**60 + 1, None, "é"])) == [2**60 + 1, None, *expected]
-    assert as_ints(so.as_keys(np.ma.masked_equal([3, 0], 0))) == [3, None]
+    masked = np.ma.masked_equal([3, 0], 0)
+    assert as_ints(so.as_keys(masked)) == as_ints(so.as_keys([masked]))[0] == [3, None]
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
+        (lambda: so.as_keys(jnp.arange(3)), "cut to 32 bits"),
         (lambda: so.as_keys([1.0]), "Floats"),
         (lambda: so.as_keys(np.zeros(2)), "Floats"),
         (lambda: so.as_keys([[1, 2], [3]]), "equally long"),

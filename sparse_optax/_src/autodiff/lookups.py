@@ -13,7 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from sparse_optax._src import checks, dtypes, jax_internals
 from sparse_optax._src import ids as ids_lib
-from sparse_optax._src.autodiff import placement
+from sparse_optax._src.autodiff import earlier_reads, placement
 from sparse_optax._src.rows import ops, repeats, shards
 from sparse_optax._src.rows.arrays import listed_only, per_entry, weighted
 
@@ -36,7 +36,8 @@ def lookup(table: Any, ids: Any, *, padding_id: int | None = None) -> jax.Array:
         >>> print(so.lookup(jnp.array([10.0, 20.0, 30.0]), jnp.array([2, -1, 0])))
         [30.  0. 10.]
     """
-    return _gather(*_checked(table, ids, padding_id, "lookup"))
+    rows = _gather(*_checked(table, ids, padding_id, "lookup"))
+    return earlier_reads.noted(table, rows)
 
 
 def embedding_bag(
@@ -92,7 +93,7 @@ def embedding_bag(
         ids = shards.replicate_leading(ids, 1)
         offsets = _checked_offsets(offsets, ids)
     if combiner == "max":
-        return _largest(table, ids, offsets, weights)
+        return earlier_reads.noted(table, _largest(table, ids, offsets, weights))
 
     dtype = jnp.finfo(dtypes.wide_dtype(table.dtype)).dtype
     if weights is not None:
@@ -106,7 +107,7 @@ def embedding_bag(
         total = jnp.where(
             is_empty, 0, total / (size if combiner == "mean" else size**0.5)
         )
-    return total.astype(table.dtype)
+    return earlier_reads.noted(table, total.astype(table.dtype))
 
 
 def _totals(factors: jax.Array, offsets: Any) -> jax.Array:

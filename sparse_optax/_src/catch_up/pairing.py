@@ -47,7 +47,7 @@ def paired(
     """Each exact state in `opt_state`, with the arrays of each of its parameters."""
     where = f"exact.{caller}"
     _check_arguments(params, opt_state, where)
-    states = list(_with_masks(opt_state))
+    states, all_masks = list(_with_masks(opt_state)), _masks_in(opt_state)
     tables, seen = by_name(params) if states else {}, set()
 
     def rows_of(name: str, fields: list[dict]) -> Stale:
@@ -80,9 +80,19 @@ def paired(
             )
         fields = [by_name(getattr(state, name)) for name in PER_ROW]
         found = {name: rows_of(name, fields) for name in fields[0]}
-        for name, frozen in (pair for mask in masks for pair in by_name(mask).items()):
-            if name in found:
-                found[name] = _held_still(found[name], frozen, unboxed(state.history))
+        for mask in all_masks:
+            for name, frozen in by_name(mask).items():
+                if name in found and any(mask is own for own in masks):
+                    history = unboxed(state.history)
+                    found[name] = _held_still(found[name], frozen, history)
+                elif name in found and jax.tree.leaves(
+                    (state.mu, state.nu, state.trace)
+                ):
+                    raise ValueError(
+                        f"{where}: the exact optimizer of '{name}' is outside its "
+                        "freeze_rows, and would move frozen rows. Put freeze_rows "
+                        "around the whole optimizer."
+                    )
         return found
 
     return [(state, of_state(state, masks)) for state, masks in states]
@@ -96,6 +106,12 @@ def _with_masks(opt_state: Any, *masks: Any) -> Iterator[tuple[ExactState, tuple
             yield node, masks
         else:
             yield from _with_masks(node.inner_state, *masks, node.frozen)
+
+
+def _masks_in(opt_state: Any) -> list:
+    is_frozen = lambda node: isinstance(node, FreezeRowsState)
+    found = filter(is_frozen, jax.tree.leaves(opt_state, is_leaf=is_frozen))
+    return [mask for x in found for mask in (x.frozen, *_masks_in(x.inner_state))]
 
 
 def _held_still(rows: Stale, frozen: jax.Array, history: History) -> Stale:

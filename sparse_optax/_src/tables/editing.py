@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import optax
 
 from sparse_optax._src import ids as ids_lib
 from sparse_optax._src import jax_internals
-from sparse_optax._src.autodiff import ordering, placement
+from sparse_optax._src.autodiff import earlier_reads, placement
 from sparse_optax._src.catch_up import current, history, pairing
 from sparse_optax._src.catch_up import state as exact_state
 from sparse_optax._src.rows import flags, ops, shards
@@ -61,7 +61,8 @@ def read_rows(
         >>> print(rows["params"], rows["opt_state"].accumulator)
         [3. 1.] [2. 2.]
     """
-    return _read(*_checked("read_rows", tx, params, opt_state, ids, row_axes))
+    call, ids = _checked("read_rows", tx, params, opt_state, ids, row_axes)
+    return _noted(_read(call, params, opt_state, ids), ids, params)
 
 
 def write_rows(
@@ -90,8 +91,10 @@ def write_rows(
             f"write_rows needs the dict that read_rows gives, but got {type(rows)}. To "
             "set new values with fresh state, use reset_rows."
         )
-    arguments = _checked("write_rows", tx, params, opt_state, ids, row_axes)
-    params, opt_state, lost = _write(*arguments, pairing.by_name(rows))
+    call, ids = _checked("write_rows", tx, params, opt_state, ids, row_axes)
+    rows = _noted(pairing.by_name(rows), ids, params)  # they may come from these tables
+    ids = _after_reads(ids, params)
+    params, opt_state, lost = _write(call, params, opt_state, ids, rows)
     if lost is not None and jax_internals.is_traced(lost):
         report = lambda require, lost: require(lost == 0, _NO_ROOM, lost)
         jax_internals.check_under_checkify(report, lost)
@@ -125,9 +128,15 @@ def reset_rows(
         >>> print(table.round(2), state.accumulator)
         [0.5 7.  1. ] [4. 0. 0.]
     """
-    arguments = _checked("reset_rows", tx, params, opt_state, ids, row_axes)
+    call, ids = _checked("reset_rows", tx, params, opt_state, ids, row_axes)
     values = layout.for_tables(values, params, "reset_rows: `values`")
-    return _reset(*arguments, {name: jnp.asarray(x) for name, x in values.items()})
+    for name in values.keys() - ids.keys():
+        raise ValueError(
+            f"reset_rows: {layout.describe(name)} has values but no ids. Give it both, "
+            "or neither."
+        )
+    values = {name: jnp.asarray(x) for name, x in values.items()}
+    return _reset(call, params, opt_state, _after_reads(ids, params), values)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,7 +163,7 @@ class _Call:
 
 def _checked(
     where: str, tx: Any, params: Any, opt_state: Any, ids: Any, row_axes: Any
-) -> tuple:
+) -> tuple[_Call, dict[str, jax.Array]]:
     current.refuse_caught_up(params, opt_state, where)
     ids = layout.for_tables(ids, params, f"{where}: `ids`")
     row_dims = layout.row_dims_of(params, ids, row_axes, where)
@@ -162,7 +171,18 @@ def _checked(
         what = f"{where}: ids for {layout.describe(name)}"
         own = ids_lib.as_integers(ids[name], what)
         ids[name] = ids_lib.checked(own, math.prod(dims))
-    return _Call(where, tx, tuple(row_dims.items())), params, opt_state, ids
+    return _Call(where, tx, tuple(row_dims.items())), ids
+
+
+def _noted(rows: dict, names: Iterable[str], params: Any) -> dict[str, Any]:
+    for table in map(pairing.by_name(params).get, names):
+        earlier_reads.noted(table, rows)
+    return rows
+
+
+def _after_reads(ids: dict, params: Any) -> dict[str, jax.Array]:
+    tables = pairing.by_name(params)
+    return {name: earlier_reads.awaited_by(x, tables[name]) for name, x in ids.items()}
 
 
 def _flat(array: jax.Array, ndim: int | None = None) -> jax.Array:
@@ -228,12 +248,7 @@ def _write(call: _Call, params: Any, opt_state: Any, ids: dict, rows: dict) -> t
     def rows_for(field: str, name: str, table: str, array: jax.Array) -> jax.Array:
         return given(field, name, table, array.shape[len(call.row_dims[table]) :])
 
-    # The rows may come from these very arrays, which XLA must have read by then.
-    awaited = ordering.Awaited()
-    for array in rows.values():
-        awaited.add(array.astype(jnp.float32), if_scalar=False)
-    after = lambda x: awaited.ids_after(x, jax.typeof(x))
-    distinct = {table: after(_distinct(x)) for table, x in ids.items()}
+    distinct = {table: _distinct(x) for table, x in ids.items()}
 
     def write_pending(number: str, table: str, held: pending.Held) -> pending.Held:
         held = held.without(distinct[table])

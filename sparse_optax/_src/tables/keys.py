@@ -35,13 +35,14 @@ def as_keys(x: Any) -> np.ndarray:
         >>> so.as_keys([["red", "green"]]).shape
         (1, 2, 3)
     """
-    if jax_internals.is_traced(x):
+    if jax_internals.is_traced(x) or (isinstance(x, jax.Array) and x.itemsize < 8):
         raise TypeError(
-            "as_keys got a traced array, which jit may have cut to 32 bits. Call it "
-            "outside the jitted function, on the NumPy ids."
+            "as_keys got a JAX array, whose ids may have been cut to 32 bits. Call it "
+            "outside jit, on the NumPy ids."
         )
     # NumPy would turn a mixed list into floats or text, and pandas a column with gaps.
     is_typed = isinstance(getattr(x, "dtype", None), np.dtype)
+    x = np.ma.array(x, object) if isinstance(x, list | tuple) else x
     raw = np.asarray(x, None if is_typed else object)
     is_key = ~np.ma.getmaskarray(x if np.ma.isMaskedArray(x) else raw)
     if raw.dtype.kind in "iu":
@@ -66,7 +67,8 @@ def _bits_of(item: Any) -> int:
         raise TypeError(
             f"as_keys takes integers, strings and None, but got {item!r:.60}. Floats "
             "cannot hold 64-bit ids, so read them as integers. Pad with None, to fill "
-            "gaps and to make lists equally long."
+            "gaps and to make lists equally long; in pandas, use "
+            "`column.to_numpy(object, na_value=None)`."
         )
     if not -(2**63) <= int(item) < 2**64:
         raise ValueError(f"as_keys: {item} needs more than 64 bits. Pass it as text.")

@@ -106,10 +106,12 @@ def take_changes(
     """
     found: list[TrackChangesState] = []
     others = flags.mapped(found.append, TrackChangesState, opt_state)
-    if len(found) != 1 or any(map(jnp.ndim, jax.tree.leaves(others))):
+    is_masked = lambda node: isinstance(node, optax.MaskedNode)
+    unseen = filter(is_masked, jax.tree.leaves([x.changed for x in found], is_masked))
+    if len(found) != 1 or list(unseen) or any(map(jnp.ndim, jax.tree.leaves(others))):
         raise ValueError(
             f"take_changes: opt_state has {len(found)} states of track_changes, or has "
-            "arrays outside it, whose changes it would miss. Put one track_changes "
+            "leaves outside it, whose changes it would miss. Put one track_changes "
             "around the whole optimizer, and pass its state."
         )
     changed = found[0].changed

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from sparse_optax._src import ids as ids_lib
+from sparse_optax._src.autodiff import earlier_reads
 from sparse_optax._src.rows import ops, shards
 from sparse_optax._src.tables import admission, key_index, key_ops
 from sparse_optax._src.tables import keys as keys_lib
@@ -25,8 +26,8 @@ class Vocabulary:
     It is a pytree of plain arrays: pass it through `jit`, donate it, and save it with
     the table. Make one with `create`. It takes 20 bytes a row; 23.5 with `min_count`.
 
-    Two keys never share a row. New keys get the rows in order, and none is evicted or
-    refused until all are in use. Keys of one batch never evict each other. The result
+    Two keys never share a row. New keys get the rows in order, and none is evicted
+    until all are in use. Keys of one batch never evict each other. The result
     is the same on every device.
 
     Examples:
@@ -62,8 +63,9 @@ class Vocabulary:
                 least recently or the least frequently inserted. With None, new keys
                 then get no row.
             min_count: A key gets a row once it has been inserted about this often, up
-                to 255. Hashes collide, so a few keys get one sooner. Sightings are
-                forgotten once about `capacity` other keys have been waiting.
+                to 255. Hashes collide, so some get one sooner: at 2, up to a quarter of
+                those seen once. Once more than about `capacity` keys are waiting, each
+                loses a sighting for every `capacity` or so sightings of others.
         """
         _check_count("capacity", capacity, 1, ids_lib.MAX_ROWS)
         _check_count("min_count", min_count, 1, admission.MAX_COUNT)
@@ -98,6 +100,12 @@ class Vocabulary:
             has just changed hands, for `reset_rows`, and is -1 elsewhere.
         """
         flat, new = _flat(keys, "Vocabulary.insert"), self
+        if axes := shards.varying_axes(flat) - shards.varying_axes(self.slots):
+            raise ValueError(
+                f"Vocabulary.insert: the keys differ along the axes {set(axes)}, so "
+                "the devices' rows would clash. Insert them before the shard_map."
+            )
+        flat *= earlier_reads.awaited_by(jnp.int32(1), self.slots).astype(flat.dtype)
         if self.sightings is not None and self.sightings_hand is not None and len(flat):
             is_known = key_ops.find(self._index, flat) >= 0
             sketch = jnp.asarray(self.sightings), self.sightings_hand
@@ -113,7 +121,8 @@ class Vocabulary:
     def find(self, keys: Any) -> jax.Array:
         """The row of each key, or -1. It does not count as a use of the key."""
         flat = _flat(keys, "Vocabulary.find")
-        return _shaped_as(keys, key_ops.find(self._index, flat))
+        rows = _shaped_as(keys, key_ops.find(self._index, flat))
+        return earlier_reads.noted(self.slots, rows)
 
     def keys_at(self, rows: Any) -> jax.Array:
         """The key of each row, or padding. `from_keys` turns them into integers."""
@@ -122,7 +131,9 @@ class Vocabulary:
         flat = shards.replicate_leading(rows, rows.ndim).ravel()
         words = ops.gather(self._index.slots, flat)
         keys = keys_lib.with_flags(words, (flat >= 0) & (flat < self.size))
-        return keys.reshape(*rows.shape, keys_lib.WORDS)
+        return earlier_reads.noted(
+            self.slots, keys.reshape(*rows.shape, keys_lib.WORDS)
+        )
 
     def grow(self, capacity: int) -> Self:
         """This vocabulary with more rows. Keys keep their rows, so `resize` the table.
