@@ -179,7 +179,8 @@ def _wrap_around(interp: Interpreter, eqn: Eqn, ids: Any, size: Any) -> Any:
         return None
     if size.aval.ndim or int(size.constant) not in interp.survey.table_lengths:
         return None
-    return interp.run_densely(eqn, ids, ids_lib.as_operand(int(size.constant), ids))[0]
+    hidden = ids_lib.as_operand(int(size.constant), ids)
+    return None if isinstance(hidden, int) else interp.run_densely(eqn, ids, hidden)[0]
 
 
 EVALUATORS: dict[str, Evaluator] = {
