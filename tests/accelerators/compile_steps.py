@@ -89,7 +89,7 @@ CASES = {
     "12 tables, Auto mesh": Case(tables=12, axes=AxisType.Auto),
     "12 tables, Explicit mesh": Case(read=so.lookup, tables=12, axes=AxisType.Explicit),
 }
-QUICK = "rowwise_adagrad", "2 tables", "Auto mesh"
+QUICK = "rowwise_adagrad", "2 tables", "Auto mesh", "raw keys"
 
 
 def four_of(card):
@@ -146,8 +146,7 @@ def passes(launches, entry):
     """
     size = lambda shape: math.prod(IDS if x == ROWS else x for x in shape)
     sizes = {x.name: sum(map(size, x.shapes)) for x in entry}
-    operands = lambda x: re.findall(r"%([\w.\-]+)", x.details.split(")")[0])
-    total = sum(sizes[name] for x in launches for name in (x.name, *operands(x)))
+    total = sum(sizes[name] for x in launches for name in (x.name, *x.operands))
     return total / (IDS * WIDTH)
 
 
@@ -175,7 +174,7 @@ def checked(case, card):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cards", nargs="+", choices=[*CARDS, "TPU"])
-    parser.add_argument("--quick", action="store_true", help="only three steps")
+    parser.add_argument("--quick", action="store_true", help="only four steps")
     options = parser.parse_args()
     cards = options.cards
     print("| Step |", " | ".join(f"{x}: launches | scratch" for x in cards), "|")

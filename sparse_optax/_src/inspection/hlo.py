@@ -45,6 +45,10 @@ class Instruction:
         return match[1] if match else ""
 
     @property
+    def operands(self) -> list[str]:
+        return re.findall(r"%([\w.\-]+)", self.details.split(")")[0])
+
+    @property
     def callee(self) -> str | None:
         match = re.search(r"calls=%?([\w.\-]+)", self.details)
         return match[1] if match and self.opcode == "fusion" else None
@@ -83,10 +87,19 @@ def whole_writes(
             return None
         if instruction.callee:
             body = computations[instruction.callee]
-            return next(filter(None, map(culprit, reversed(body))), None)
+            found = filter(culprit, reversed(body))
+            return next(
+                (culprit(x) for x in found if not _is_only_gathered(x, body)), None
+            )
         return None if instruction.is_in_place else instruction
 
     for name, body in computations.items():
         for instruction in () if name in fused else body:
             if found := culprit(instruction):
                 yield found, next(s for s in found.shapes if canonical(s) in shapes)
+
+
+def _is_only_gathered(instruction: Instruction, fusion: list[Instruction]) -> bool:
+    """A fusion then computes only the rows that are gathered."""
+    readers = [x for x in fusion if instruction.name in x.operands]
+    return bool(readers) and all(x.opcode == "gather" for x in readers)
