@@ -55,6 +55,7 @@ _COMPILER_FLAGS = {
     "xla_backend_optimization_level": (3, 0),
     "xla_llvm_disable_expensive_passes": ("false", "true"),
     "xla_cpu_parallel_codegen_split_count": (32, 1),
+    "xla_gpu_autotune_level": (4, 0),
 }
 if jax.__version_info__ < (0, 11):
     _COMPILER_FLAGS["xla_cpu_use_fusion_emitters"] = "true", "false"

@@ -1,5 +1,7 @@
 """The table of optimizers that every contract runs over, and small helpers."""
 
+import math
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -81,6 +83,16 @@ EXACT_OPTIMIZERS = {
 ALL_OPTIMIZERS = OPTIMIZERS | EXACT_OPTIMIZERS
 EACH_OPTIMIZER = [(name, make) for name, make in OPTIMIZERS.items()]
 FUSED = ("adagrad", "rowwise_adagrad", "adam", "rowwise_adam", "sgd", "nesterov_sgd")
+
+
+def cpu_mesh(axis_types=jax.sharding.AxisType.Explicit, **sizes):
+    """A machine with a GPU may have only one, so meshes are of the CPU's devices."""
+    if not isinstance(axis_types, tuple):
+        axis_types = (axis_types,) * len(sizes)
+    devices = jax.devices("cpu")[: math.prod(sizes.values())]
+    return jax.make_mesh(
+        tuple(sizes.values()), tuple(sizes), axis_types, devices=devices
+    )
 
 
 def normal(seed, *shape, dtype=jnp.float32):

@@ -8,7 +8,15 @@ import pytest
 from jax.sharding import AxisType
 
 import sparse_optax as so
-from support import ALL_OPTIMIZERS, assert_close, jitted_step, normal, on_backend, train
+from support import (
+    ALL_OPTIMIZERS,
+    assert_close,
+    cpu_mesh,
+    jitted_step,
+    normal,
+    on_backend,
+    train,
+)
 
 # The rows, the width and the number of ids of each table.
 SIZES = [(8, 4, 40), (1, 4, 3), (24, 4, 16), (8, 6, 8), (16, 6, 1), (8, 4, 0)]
@@ -106,7 +114,7 @@ def test_whole_steps_on_bags_and_rows(form):
 
         p = [normal(0, 400, 4), normal(1, 800, 4), normal(2, 4, 4)]
         if isinstance(form, AxisType):
-            mesh = jax.make_mesh((4,), ("rows",), axis_types=(form,))
+            mesh = cpu_mesh(form, rows=4)
             p = jax.device_put(p, jax.NamedSharding(mesh, jax.P("rows")))
         step = so.sparsify(step) if form == "sparsify" else step
         step = jax.jit(step, donate_argnums=(0, 1))
@@ -119,7 +127,7 @@ def test_whole_steps_on_bags_and_rows(form):
 @pytest.mark.optimized
 @pytest.mark.parametrize("rows", [AxisType.Auto, AxisType.Explicit])
 def test_one_table_does_not_hand_its_sharding_on(rows):
-    mesh = jax.make_mesh((2, 2), ("rows", "columns"), axis_types=(rows, AxisType.Auto))
+    mesh = cpu_mesh((rows, AxisType.Auto), rows=2, columns=2)
     specs, tx = (jax.P("rows", "columns"), jax.P("rows"), jax.P()), so.adam(0.1)
 
     @jax.jit(donate_argnums=(0, 1))

@@ -15,6 +15,7 @@ from support import (
     BACKENDS,
     assert_close,
     assert_same_bits,
+    cpu_mesh,
     jitted_step,
     normal,
     on_backend,
@@ -245,7 +246,7 @@ def test_they_keep_shardings(name, kind):
             assert x.sharding.shard_shape(x.shape)[0] == len(x) // 4
         return carry
 
-    with jax.set_mesh(jax.make_mesh((4,), ("rows",), axis_types=(kind,))):
+    with jax.set_mesh(cpu_mesh(kind, rows=4)):
         sharded = run(lambda x: jax.device_put(x, jax.P("rows")), check)
     assert_close(sharded, run(jnp.asarray, lambda x: x))
 
@@ -255,7 +256,7 @@ def test_they_keep_shardings(name, kind):
 def test_resetting_builds_no_state_for_other_rows(kind):
     tx = so.exact.average(EXACT, 0.9)
     reset = jax.jit(lambda *x: so.reset_rows(tx, *x, 0.5), donate_argnums=(0, 1))
-    with jax.set_mesh(jax.make_mesh((4,), ("rows",), axis_types=(kind,))):
+    with jax.set_mesh(cpu_mesh(kind, rows=4)):
         table = jax.device_put(jnp.ones((100_000, 2)), jax.P("rows"))
         given = table, tx.init(table), jnp.arange(8)
         so.assert_in_place(reset, *given)

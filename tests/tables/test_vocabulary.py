@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import AxisType
 
 import sparse_optax as so
-from support import BACKENDS, CPU_BACKENDS, assert_same_bits, on_backend
+from support import BACKENDS, CPU_BACKENDS, assert_same_bits, cpu_mesh, on_backend
 
 POOLS = {
     "random": lambda rng, n: rng.integers(-(2**63), 2**63 - 1, n).tolist(),
@@ -219,7 +219,7 @@ def test_what_is_read_before_a_write_costs_no_copy(backend, tx):
 
 
 def test_devices_may_not_insert_keys_of_their_own():
-    mesh, vocabulary = jax.make_mesh((4,), ("batch",)), so.Vocabulary.create(9)
+    mesh, vocabulary = cpu_mesh(batch=4), so.Vocabulary.create(9)
     insert = jax.shard_map(
         inserter(), in_specs=(jax.P(), jax.P("batch")), out_specs=jax.P()
     )
@@ -246,7 +246,7 @@ def test_under_transformations(form):
         with jax.enable_x64(), on_backend("xla"):
             result = insert(vocabulary, keys)
     else:
-        with jax.set_mesh(jax.make_mesh((4,), ("batch",), axis_types=(form,))):
+        with jax.set_mesh(cpu_mesh(form, batch=4)):
             on_all = jax.device_put(vocabulary, jax.P())
             result = insert(on_all, jax.device_put(keys, jax.P("batch")))
     assert_same_bits(result, expected)
