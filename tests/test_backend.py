@@ -42,6 +42,12 @@ def test_variable_forces_xla_and_the_choice_is_logged_once():
     assert result.stderr.count("uses the xla back end") == 1
 
 
+def test_without_a_cpu_platform_nothing_is_said_of_the_kernels():
+    code = "import sparse_optax as so; print(so.backend())"
+    result = run_python(code, JAX_PLATFORMS="cuda", SPARSE_OPTAX_BACKEND="")
+    assert result.stdout == "xla\n" and "sparse_optax" not in result.stderr
+
+
 def test_unknown_back_end_is_refused():
     code = "import sparse_optax as so; so.backend()"
     assert "'native' or 'xla'" in run_python(code, SPARSE_OPTAX_BACKEND="gpu").stderr

@@ -13,6 +13,12 @@ from sparse_optax._src.rows.native import library
 forced = jax.make_user_context(None)
 
 
+def _has_cpu() -> bool:
+    """`JAX_PLATFORMS=cuda` leaves JAX no CPU, and so no use for the native kernels."""
+    platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
+    return not platforms or "cpu" in platforms.split(",")
+
+
 @functools.cache
 def _default_backend() -> str:
     requested = os.environ.get("SPARSE_OPTAX_BACKEND", "")
@@ -23,6 +29,8 @@ def _default_backend() -> str:
         )
     if requested == "xla":
         logging.info("sparse_optax uses the xla back end (SPARSE_OPTAX_BACKEND).")
+        return "xla"
+    if not _has_cpu():
         return "xla"
     try:
         instruction_set = library.register()
