@@ -1,6 +1,7 @@
 """Installing each peer, and talking to the process that runs it."""
 
 import dataclasses
+import importlib.util
 import json
 import os
 import pathlib
@@ -75,6 +76,8 @@ class Worker:
 
     def __init__(self, module: str) -> None:
         environment = _ENVIRONMENTS.get(module)
+        if module == "torch_steps" and importlib.util.find_spec("torch"):
+            environment = None  # the user's own build is the one that suits their GPU
         python = environment.install() if environment else sys.executable
         HOME.mkdir(exist_ok=True)
         self._log = HOME / f"{module}.log"

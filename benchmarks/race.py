@@ -20,6 +20,7 @@ MODULES = {
     "TorchRec's lookup": "torchrec_keys",
     "floor": "floor",
 }
+_ONLY_ON_CPU = "Caffe2", "FBGEMM", "TorchRec", "XLA back end"
 _SECONDS_PER_TURN = 0.04
 _IDS_PER_TURN = 2**20
 _MAX_STEPS = 200
@@ -62,8 +63,8 @@ class Track:
         self.missing: dict[str, str] = {}
         self.threads: dict[str, int] = {}
         self._jax = self.workers["jax_steps"] = peers.Worker("jax_steps")
-        on_cpu = " on cpu," in self._jax.description
-        self.floor = "floor" if on_cpu else "bandwidth floor"
+        self.on_cpu = " on cpu," in self._jax.description
+        self.floor = "floor" if self.on_cpu else "bandwidth floor"
 
     def close(self) -> None:
         for worker in self.workers.values():
@@ -73,6 +74,8 @@ class Track:
         module = MODULES.get(contender, "jax_steps")
         if contender.startswith(tuple(self._skipped)):
             self.missing[contender] = "it was skipped"
+        elif contender.startswith(_ONLY_ON_CPU) and not self.on_cpu:
+            self.missing[contender] = "it is only compared on the CPU"
         if contender not in self.missing and module not in self.workers:
             try:
                 self.workers[module] = peers.Worker(module)

@@ -73,6 +73,21 @@ def grid(track: Track) -> Table:
     return table
 
 
+def accelerator(track: Track) -> Table:
+    """`grid` for a GPU, whose few cells reach the batches that can fill one."""
+    table = Table("One update of 1,000,000 rows of width 64, in ms")
+    batches = list(itertools.product((4096, 65_536, 2**19), ("uniform", "zipf")))
+    for optimizer in _MAIN_OPTIMIZERS:
+        peers = [] if optimizer == "rowwise_adagrad" else ["torch.optim", "dense optax"]
+        rows = _race(track, [OURS, track.floor, *peers], Model(optimizer), batches)
+        for (num_ids, kind), row in zip(batches, rows, strict=True):
+            leads = {f"{name} / ours": ratio(row[name], row[OURS]) for name in peers}
+            leads["ours / floor"] = ratio(row[OURS], row[track.floor])
+            labels = {"optimizer": optimizer, "ids": num_ids, "kind": kind}
+            table.rows.append(labels | row | leads)
+    return table
+
+
 def others(track: Track) -> Table:
     table = Table(f"Other optimizers and widths: {_NUM_IDS:,} uniform ids, in ms")
     models = [Model(name) for name in ("rowwise_adagrad", "rowwise_adam", "momentum")]
@@ -127,20 +142,23 @@ def lazy(track: Track) -> Table:
 
 
 def exact(track: Track) -> Table:
-    table = Table("Whole steps of AdamW on 1,000,000 rows of width 64, in ms")
+    table = Table("Whole steps of AdamW on rows of width 64, in ms")
     names = ["dense adamw", "exact.adamw", OURS, "lazy(adamw)"]
     batches = [
         (256, "uniform"),
         *itertools.product((4096, 65_536), ("uniform", "zipf")),
     ]
-    rows = _race(track, names, Model("adam", bag=1), batches)
-    for (num_ids, kind), row in zip(batches, rows, strict=True):
-        dense, ours, fused = (row[name] for name in names[:3])
-        leads = {
-            "dense / exact": ratio(dense, ours),
-            "exact / adam": ratio(ours, fused),
-        }
-        table.rows.append({"ids": num_ids, "kind": kind} | row | leads)
+    # A GPU goes over a million rows so fast that a larger table tells more.
+    for size in (10**6,) if track.on_cpu else (10**6, 10**7):
+        rows = _race(track, names, Model("adam", rows=size, bag=1), batches)
+        for (num_ids, kind), row in zip(batches, rows, strict=True):
+            dense, ours, fused = (row[name] for name in names[:3])
+            leads = {
+                "dense / exact": ratio(dense, ours),
+                "exact / adam": ratio(ours, fused),
+            }
+            labels = {"rows": size, "ids": num_ids, "kind": kind}
+            table.rows.append(labels | row | leads)
     return table
 
 
@@ -273,6 +291,6 @@ SUITES = {
     suite.__name__: suite
     for suite in (
         *(grid, others, pipelines, lazy, exact, average, precision, steps, bags),
-        *(rows, ids, keys, programs),
+        *(rows, ids, keys, programs, accelerator),
     )
 }
