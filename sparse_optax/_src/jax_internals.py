@@ -82,6 +82,30 @@ def _edited(closed: Jaxpr, edit: Callable[[Jaxpr], Jaxpr]) -> Jaxpr:
     return core.ClosedJaxpr(edit(jaxpr), consts)
 
 
+def with_equations(jaxpr: Jaxpr, eqns: Sequence[Eqn]) -> Jaxpr:
+    edit = lambda opened: opened.replace(eqns=list(eqns))
+    return _edited(jaxpr, edit) if isinstance(jaxpr, core.ClosedJaxpr) else edit(jaxpr)
+
+
+def with_bodies(eqn: Eqn, edit: Callable[[Jaxpr], Jaxpr]) -> Eqn:
+    """`eqn` with `edit` applied to the jaxprs directly inside it."""
+
+    def visit(param: Any) -> Any:
+        if type(param) is tuple:
+            return tuple(map(visit, param))
+        return edit(param) if isinstance(param, core.Jaxpr | core.ClosedJaxpr) else param
+
+    return eqn.replace(params={name: visit(x) for name, x in eqn.params.items()})
+
+
+def call_of(fun: Callable, operands: Sequence[Any]) -> Eqn:
+    """A new equation that applies `fun` to variables of a jaxpr."""
+    with jax.disable_jit(False):
+        traced = jax.make_jaxpr(lambda *xs: jax.jit(fun)(*xs))
+        (call,) = traced(*(x.aval for x in operands)).eqns
+    return call.replace(invars=list(operands))
+
+
 def without_dead_code(closed: Jaxpr) -> Jaxpr:
     """`closed` with the same inputs and outputs, less the equations nothing reads."""
     keep = [True] * len(closed.out_avals)

@@ -10,6 +10,11 @@ CALLS = ("jit", "closed_call", "core_call", "eval_jaxpr")
 CHECKPOINTS = ("checkpoint", "remat2")
 # The prefix of our marker primitives, which only the interpreter can run.
 MARKER_PREFIX = "sparsify_"
+MARKER_MISUSE = (
+    "sparsify cannot reach a sparse_optax transformation that the step calls under "
+    "vmap, differentiation or a custom derivative. Put `sparsify` on the function "
+    "inside that, or use `sparse_optax.grad` and `sparse_optax.chain`."
+)
 # A `Vocabulary` finds or inserts keys: its arrays come first, and the keys last.
 KEY_OPERATION = "sparse_optax_keys"
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
@@ -58,6 +63,11 @@ def user_line(eqn: Eqn) -> str:
     libraries, frames = warning.library_paths(), jax_internals.stack_of(eqn)
     own = (frame for frame in frames if frame and not frame.startswith(libraries))
     return next(own, "an unknown line")
+
+
+def is_differentiated(eqn: Eqn) -> bool:
+    """Whether `eqn` belongs to the forward or the backward pass of a gradient."""
+    return "jvp" in jax_internals.scope_names(eqn)
 
 
 def is_backward(eqn: Eqn, is_inside_backward: bool) -> bool:

@@ -6,13 +6,14 @@ follow that array, and look at what reaches the parameters.
 
 import collections
 import enum
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Sequence
 
 from sparse_optax._src import checks, entries, jaxprs
-from sparse_optax._src.autodiff import rowwise
+from sparse_optax._src.autodiff import lagging, rowwise
 from sparse_optax._src.autodiff.graph import Graph, Node, reachable
 from sparse_optax._src.jaxprs import MARKER_PREFIX
-from sparse_optax._src.rows import dispatch
+from sparse_optax._src.rows import dispatch, row_map
 
 _KEEP_VALUES = (*rowwise.CASTS, "optimization_barrier", "select_n", "stop_gradient")
 
@@ -31,6 +32,7 @@ def check(graph: Graph) -> None:
     if finals := list(filter(_is_final_update, graph.computed)):
         _check_unchanged(graph)
         _check_kept_with_state(graph, finals)
+        _check_caught_up_once(graph, finals)
         entries.heed(_cautions(graph, finals))
 
 
@@ -88,6 +90,42 @@ def _check_kept_with_state(graph: Graph, finals: Sequence[Node]) -> None:
                 "rows would move all the same. To skip a step, put the state back too. "
                 "To freeze a table, keep the optimizer off it with "
                 "sparse_optax.partition."
+            )
+
+
+def _check_caught_up_once(graph: Graph, finals: Sequence[Node]) -> None:
+    """Refuses the steps that `lagging` could not put right."""
+    keeps_values = lambda x: not x.made or _name(x) in _KEEP_VALUES
+    is_update = lambda x: _name(x) == MARKER_PREFIX + "leave"
+
+    def readers(starts: Iterable[Node]) -> set[Node]:
+        same = reachable(starts, lambda x: filter(keeps_values, graph.readers[x]))
+        return {reader for x in same for reader in graph.readers[x]} - same
+
+    def earlier(node: Node) -> Sequence[Node]:
+        return () if is_update(node) or _name(node) == row_map.NAME else node.sources
+
+    @functools.cache
+    def read_as_stored(call: int) -> set[Node]:
+        is_entering = lambda x: _name(x) == MARKER_PREFIX + "enter"
+        entered = filter(is_entering, graph.computed)
+        starts = (x for x in entered if x.made and x.made.eqn.params["call"] == call)
+        return {x for x in reachable(starts, earlier) if earlier(x) or not x.made}
+
+    given_current = readers(filter(lagging.is_for_the_loss, graph.computed))
+    is_wrong = any(_name(x) == row_map.NAME for x in given_current)
+    for update in finals:
+        sums = {x for x in readers([update]) if _name(x) == "add"}
+        alike = lambda x, shape=update.shape: [y for y in earlier(x) if y.shape == shape]
+        versions = reachable(sums, alike)
+        call, _ = update.made.eqn.params["entered"]  # type: ignore[union-attr]
+        if is_wrong or sums & given_current or versions & read_as_stored(call):
+            raise ValueError(
+                "sparsify: the loss reads the stored rows of a table of shape "
+                f"{update.shape}, which lag behind its sparse_optax.exact optimizer, "
+                "and they cannot be caught up in this step. Give `tx.update` the "
+                "parameters that were differentiated, or take the gradient at "
+                "sparse_optax.exact.current(params, opt_state)."
             )
 
 

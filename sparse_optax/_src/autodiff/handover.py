@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from sparse_optax._src import dtypes, jax_internals, sparse_grad
-from sparse_optax._src.autodiff import forms, placement, tracing, values
+from sparse_optax._src.autodiff import forms, lagging, placement, tracing, values
 from sparse_optax._src.autodiff.dense_values import Narrowed
 from sparse_optax._src.autodiff.forms import Form
 from sparse_optax._src.autodiff.interpreter import Evaluator, Interpreter
@@ -22,14 +22,8 @@ from sparse_optax._src.autodiff.values import Sparse
 from sparse_optax._src.entries import Entries, Known
 from sparse_optax._src.interception import Unfinished
 from sparse_optax._src.jax_internals import Aval, Eqn
-from sparse_optax._src.jaxprs import MARKER_PREFIX
+from sparse_optax._src.jaxprs import MARKER_MISUSE, MARKER_PREFIX
 from sparse_optax._src.rows import shards
-
-_MISUSE = (
-    "sparsify cannot reach a sparse_optax transformation that the step calls under "
-    "vmap, differentiation or a custom derivative. Put `sparsify` on the function "
-    "inside that, or use `sparse_optax.grad` and `sparse_optax.chain`."
-)
 
 # For the n-th call of a transformation, the form of each leaf of its gradient.
 Plan = dict[int, tuple[Form, ...]]
@@ -41,10 +35,10 @@ def _enter_types(*avals: Aval, call: int, planned: tuple[Form, ...]) -> list[Ava
 
 
 # Takes each gradient apart, in its planned form. Further operands pass through.
-_enter_p = jax_internals.marker(MARKER_PREFIX + "enter", _enter_types, _MISUSE)
+_enter_p = jax_internals.marker(MARKER_PREFIX + "enter", _enter_types, MARKER_MISUSE)
 # Joins the arrays of an update into one of the type `aval`.
 _leave_p = jax_internals.marker(
-    MARKER_PREFIX + "leave", lambda *_, aval, **params: [aval], _MISUSE
+    MARKER_PREFIX + "leave", lambda *_, aval, **params: [aval], MARKER_MISUSE
 )
 
 
@@ -92,6 +86,7 @@ class Attempt:
             leaves = [next(parts) if i in floats else x for i, x in enumerate(leaves)]
             return treedef.unflatten(leaves), skeleton.filled(list(parts))
 
+        lagging.mark(arrays, state, params)
         parts = iter(_enter_p.bind(*arrays, call=call, planned=planned))
         for i, aval, form in zip(floats, avals, planned, strict=True):
             leaves[i] = _assemble(parts, aval, form)

@@ -1,5 +1,6 @@
 """`sparsify`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ from sparse_optax._src.autodiff import (
     dense_values,
     final_updates,
     handover,
+    lagging,
     rejit,
     tracing,
     values,
@@ -35,7 +37,8 @@ def sparsify(step: Callable) -> Callable:
     Stock code computes what it did, on the listed rows of each table's gradient:
     the other rows stay zero, even times NaN. Our transformations see a
     `SparseGrad`, and so update the listed rows only. Code that needs a table's
-    gradient dense gets it, with a `DenseGradientWarning`.
+    gradient dense gets it, with a `DenseGradientWarning`. Under an exact optimizer,
+    the loss sees the rows of `exact.current`.
 
     Args:
         step: A pure function that can be jitted. It is traced twice or more.
@@ -73,6 +76,7 @@ def call_sparsely(step: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
     plan: handover.Plan = {}
     for _ in range(_MAX_TRACES):
         traced, attempt = _attempt(plan, lambda: tracing.trace(step, args, kwargs))
+        traced = dataclasses.replace(traced, jaxpr=lagging.caught_up(traced.jaxpr))
         jaxpr, interp = _rewrite(traced, attempt)
         if attempt.next_plan == plan:
             _warn_of(interp, traced)

@@ -248,7 +248,7 @@ def _why_dense(
     assert use.made
     near = [node for node in step.whole_work_near(table.uses) if node.made]
     named = lambda *names: [x for x in near if x.made and x.made.name in names]
-    is_in_loss = lambda x: x.is_backward or "jvp" in jax_internals.scope_names(x.blamed)
+    is_in_loss = lambda x: x.is_backward or jaxprs.is_differentiated(x.blamed)
     if lookup := step.first(x for x in named("scatter-add") if x.is_backward):
         return (
             f"the gradient of the lookup at {_at(lookup)} writes an array of its size. "
