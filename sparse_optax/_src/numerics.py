@@ -6,8 +6,21 @@ from jax.typing import ArrayLike
 
 
 def saturate(x: jax.Array) -> jax.Array:
-    """Keeps a sum of squares finite."""
+    """Keeps a stored sum of squares finite.
+
+    A step must divide by the sum as it was. The gradient that made it overflow may
+    be any number of times the root of this one.
+    """
     return jnp.minimum(x, jnp.finfo(x.dtype).max)
+
+
+def unless_overflowed(x: jax.Array, squares: jax.Array) -> jax.Array:
+    """Zero for a sum of gradients whose sum of `squares` has overflowed.
+
+    Later steps would divide it by the root of a saturated sum, which is too small. An
+    infinite gradient still shows, as NaN.
+    """
+    return jnp.where(squares == jnp.inf, 0 * x, x)
 
 
 @jax.custom_jvp

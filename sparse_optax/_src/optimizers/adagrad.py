@@ -62,8 +62,8 @@ class _Adagrad(Rule):
 
     def __call__(self, rows: Rows, accumulator: jax.Array) -> tuple:
         g = rows.decayed_gradient(self.weight_decay)
-        accumulator = saturate(self.decay * accumulator + g * g)
-        return self.scale * g / denominator(accumulator, self.eps), accumulator
+        squares = self.decay * accumulator + g * g
+        return self.scale * g / denominator(squares, self.eps), saturate(squares)
 
 
 @rule
@@ -75,8 +75,8 @@ class RowwiseAdagrad(Rule):
 
     def __call__(self, rows: Rows, accumulator: jax.Array) -> tuple:
         g = rows.decayed_gradient(self.weight_decay)
-        accumulator = saturate(accumulator + rows.mean(g * g))
-        return self.scale / denominator(accumulator, self.eps) * g, accumulator
+        squares = accumulator + rows.mean(g * g)
+        return self.scale / denominator(squares, self.eps) * g, saturate(squares)
 
 
 @rule

@@ -10,7 +10,7 @@ from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine import row_axes as row_axes_lib
 from sparse_optax._src.engine.optimizer import Slot, optimizer
 from sparse_optax._src.engine.rule import Rows, Rule, rule
-from sparse_optax._src.numerics import denominator, saturate
+from sparse_optax._src.numerics import denominator, saturate, unless_overflowed
 
 
 class AdamState(NamedTuple):
@@ -59,14 +59,14 @@ class Adam(Rule):
     def square(self, rows: Rows) -> jax.Array:
         return rows.gradient * rows.gradient
 
-    def moments(self, rows: Rows, mu: jax.Array, nu: jax.Array) -> tuple:
-        mu = self.b1 * mu + self.one_minus_b1 * rows.gradient
-        return mu, saturate(self.b2 * nu + self.one_minus_b2 * self.square(rows))
+    def update(self, rows: Rows, mu: jax.Array, nu: jax.Array) -> jax.Array:
+        divisor = jnp.where(self.adaptive != 0, denominator(nu, self.eps), 1)
+        return self.scale * mu / divisor
 
     def __call__(self, rows: Rows, mu: jax.Array, nu: jax.Array) -> tuple:
-        mu, nu = self.moments(rows, mu, nu)
-        divisor = jnp.where(self.adaptive != 0, denominator(nu, self.eps), 1)
-        return self.scale * mu / divisor, mu, nu
+        mu = self.b1 * mu + self.one_minus_b1 * rows.gradient
+        nu = self.b2 * nu + self.one_minus_b2 * self.square(rows)
+        return self.update(rows, mu, nu), unless_overflowed(mu, nu), saturate(nu)
 
 
 @rule

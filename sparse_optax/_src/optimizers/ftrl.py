@@ -9,7 +9,7 @@ import optax
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine.optimizer import Slot, optimizer
 from sparse_optax._src.engine.rule import Rows, Rule, rule
-from sparse_optax._src.numerics import root, saturate
+from sparse_optax._src.numerics import root, saturate, unless_overflowed
 
 
 class FtrlState(NamedTuple):
@@ -40,7 +40,8 @@ class _Ftrl(Rule):
         # The rule divides by the rate, so a warm-up's zero is a pause.
         moves = self.learning_rate > 0
         rate = jnp.where(moves, self.learning_rate, 1)
-        new_n = saturate(n + g * g)
+        squares = n + g * g
+        g, new_n = unless_overflowed(g, squares), saturate(squares)
         new_z = z + g - (root(new_n) - root(n)) * w / rate
         divisor = (self.beta + root(new_n)) / rate + self.l2
         shrunk = jnp.sign(new_z) * jnp.maximum(jnp.abs(new_z) - self.l1, 0)

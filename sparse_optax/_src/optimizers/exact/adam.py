@@ -22,13 +22,11 @@ class _OptaxAdam(lazy_adam.Adam):
     correction: Any
     eps_root: Any
 
-    def __call__(self, rows: Rows, mu: jax.Array, nu: jax.Array) -> tuple:
-        mu, nu = self.moments(rows, mu, nu)
+    def update(self, rows: Rows, mu: jax.Array, nu: jax.Array) -> jax.Array:
         step = self.scale * mu
         if self.lookahead is not None:
             step += self.lookahead * rows.gradient
-        divisor = denominator(nu * self.correction + self.eps_root, self.eps)
-        return step / divisor, mu, nu
+        return step / denominator(nu * self.correction + self.eps_root, self.eps)
 
 
 def _check_moments(b1: Any, b2: Any, eps: Any) -> None:

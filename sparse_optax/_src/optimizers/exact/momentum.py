@@ -10,7 +10,7 @@ from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine.exact import Step, exact_optimizer
 from sparse_optax._src.engine.optimizer import Slot
 from sparse_optax._src.engine.rule import Rows, Rule, rule, static
-from sparse_optax._src.numerics import denominator, saturate
+from sparse_optax._src.numerics import denominator, saturate, unless_overflowed
 
 
 @rule
@@ -54,10 +54,10 @@ class _RmsProp(Rule):
     def __call__(self, rows: Rows, nu: jax.Array, *slots: jax.Array) -> tuple:
         g = rows.gradient
         mix = lambda old, new: self.decay * old + self.one_minus_decay * new
-        moments = [saturate(mix(nu, g * g))]
-        variance = moments[0] * self.correction
+        nu = mix(nu, g * g)
+        moments, variance = [saturate(nu)], nu * self.correction
         if self.centered:
-            moments.append(mix(slots[0], g))
+            moments.append(unless_overflowed(mix(slots[0], g), nu))
             variance -= (moments[1] * self.correction) ** 2
         step = self.scale * g / denominator(variance + self.eps_root, self.eps)
         update, *trace = self.trace.smoothed(step, *slots[self.centered :])

@@ -12,6 +12,11 @@ V Saturate(V x) {
   return Min(x, V{} + __FLT_MAX__);
 }
 
+template <typename V>
+V UnlessOverflowed(V x, V squares) {
+  return squares == __builtin_inff() ? 0.0f * x : x;
+}
+
 // `root + eps`, but infinite where that is zero, so that 0 / 0 gives no step.
 template <typename V>
 V Denominator(V root, float eps) {
@@ -70,8 +75,8 @@ struct Adagrad : WithSlots<1> {
   static void Apply(const Hyper& h, const Row& row) {
     row.Each([&](auto at) {
       const auto g = at.DecayedGradient(h.weight_decay);
-      const auto sum = Saturate(h.decay * at.Slot(0) + g * g);
-      at.SetSlot(0, sum);
+      const auto sum = h.decay * at.Slot(0) + g * g;
+      at.SetSlot(0, Saturate(sum));
       at.Finish(h.scale * g / Denominator(decltype(at)::Lanes::Sqrt(sum), h.eps));
     });
   }
@@ -85,8 +90,8 @@ struct RowwiseAdagrad : WithSlots<1, true> {
   template <typename Row>
   static void Apply(const Hyper& h, const Row& row) {
     const auto gradient = [&](auto at) { return at.DecayedGradient(h.weight_decay); };
-    const float sum = Saturate(row.RowSlot(0) + row.MeanSquare(gradient));
-    row.SetRowSlot(0, sum);
+    const float sum = row.RowSlot(0) + row.MeanSquare(gradient);
+    row.SetRowSlot(0, Saturate(sum));
     const float scale = h.scale / Denominator(__builtin_sqrtf(sum), h.eps);
     row.Each([&](auto at) { at.Finish(scale * gradient(at)); });
   }
@@ -104,9 +109,9 @@ struct Adam : WithSlots<2> {
     row.Each([&](auto at) {
       const auto g = at.Gradient();
       const auto mu = h.b1 * at.Slot(0) + h.one_minus_b1 * g;
-      const auto nu = Saturate(h.b2 * at.Slot(1) + h.one_minus_b2 * (g * g));
-      at.SetSlot(0, mu);
-      at.SetSlot(1, nu);
+      const auto nu = h.b2 * at.Slot(1) + h.one_minus_b2 * (g * g);
+      at.SetSlot(0, UnlessOverflowed(mu, nu));
+      at.SetSlot(1, Saturate(nu));
       const auto root = decltype(at)::Lanes::Sqrt(nu);
       at.Finish(h.adaptive != 0 ? h.scale * mu / Denominator(root, h.eps) : h.scale * mu);
     });
@@ -119,12 +124,13 @@ struct RowwiseAdam : WithSlots<2, true> {
   template <typename Row>
   static void Apply(const Hyper& h, const Row& row) {
     const float mean_square = row.MeanSquare([](auto at) { return at.Gradient(); });
-    const float nu = Saturate(h.b2 * row.RowSlot(1) + h.one_minus_b2 * mean_square);
-    row.SetRowSlot(1, nu);
+    const float nu = h.b2 * row.RowSlot(1) + h.one_minus_b2 * mean_square;
+    row.SetRowSlot(1, Saturate(nu));
+    const float kept = UnlessOverflowed(1.0f, nu);
     const float scale = h.scale / Denominator(__builtin_sqrtf(nu), h.eps);
     row.Each([&](auto at) {
       const auto mu = h.b1 * at.Slot(0) + h.one_minus_b1 * at.Gradient();
-      at.SetSlot(0, mu);
+      at.SetSlot(0, kept * mu);
       at.Finish(scale * mu);
     });
   }
