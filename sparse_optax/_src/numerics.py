@@ -14,13 +14,13 @@ def saturate(x: jax.Array) -> jax.Array:
     return jnp.minimum(x, jnp.finfo(x.dtype).max)
 
 
-def unless_overflowed(x: jax.Array, squares: jax.Array) -> jax.Array:
-    """Zero for a sum of gradients whose sum of `squares` has overflowed.
+def unless_overflowed(x: jax.Array, square: jax.Array) -> jax.Array:
+    """Zero for `x`, which holds a gradient, where that gradient's `square` overflows.
 
-    Later steps would divide it by the root of a saturated sum, which is too small. An
+    Later steps would divide `x` by the root of a saturated sum, which is too small. An
     infinite gradient still shows, as NaN.
     """
-    return jnp.where(squares == jnp.inf, 0 * x, x)
+    return jnp.where(square == jnp.inf, 0 * x, x)
 
 
 @jax.custom_jvp

@@ -64,9 +64,10 @@ class Adam(Rule):
         return self.scale * mu / divisor
 
     def __call__(self, rows: Rows, mu: jax.Array, nu: jax.Array) -> tuple:
-        mu = self.b1 * mu + self.one_minus_b1 * rows.gradient
-        nu = self.b2 * nu + self.one_minus_b2 * self.square(rows)
-        return self.update(rows, mu, nu), unless_overflowed(mu, nu), saturate(nu)
+        square = self.square(rows)
+        mu = unless_overflowed(self.b1 * mu + self.one_minus_b1 * rows.gradient, square)
+        nu = self.b2 * nu + self.one_minus_b2 * square
+        return self.update(rows, mu, nu), mu, saturate(nu)
 
 
 @rule

@@ -46,11 +46,10 @@ class _SmartDecayAdam(Rule):
         g, c1, c2 = rows.gradient, self.one_minus_b1, self.one_minus_b2
         k = jnp.maximum(self.now - last_seen, 1).astype(g.dtype)
         missed = mu * (1 - c1) * (1 - (1 - c1) ** (k - 1)) / c1
-        mu = (1 - c1) ** k * mu + c1 * g
+        mu = unless_overflowed((1 - c1) ** k * mu + c1 * g, g * g)
         nu = (1 - c2) ** k * nu + c2 * g * g
         update = -self.learning_rate * (mu + missed) / denominator(nu, self.eps)
-        mu, nu = unless_overflowed(mu, nu), saturate(nu)
-        return update, mu, nu, jnp.full_like(last_seen, self.now)
+        return update, mu, saturate(nu), jnp.full_like(last_seen, self.now)
 
 
 def smart_decay_adam(

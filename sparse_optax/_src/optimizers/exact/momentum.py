@@ -57,7 +57,7 @@ class _RmsProp(Rule):
         nu = mix(nu, g * g)
         moments, variance = [saturate(nu)], nu * self.correction
         if self.centered:
-            moments.append(unless_overflowed(mix(slots[0], g), nu))
+            moments.append(unless_overflowed(mix(slots[0], g), g * g))
             variance -= (moments[1] * self.correction) ** 2
         step = self.scale * g / denominator(variance + self.eps_root, self.eps)
         update, *trace = self.trace.smoothed(step, *slots[self.centered :])

@@ -13,8 +13,8 @@ V Saturate(V x) {
 }
 
 template <typename V>
-V UnlessOverflowed(V x, V squares) {
-  return squares == __builtin_inff() ? 0.0f * x : x;
+V UnlessOverflowed(V x, V square) {
+  return square == __builtin_inff() ? 0.0f * x : x;
 }
 
 // `root + eps`, but infinite where that is zero, so that 0 / 0 gives no step.
@@ -108,9 +108,9 @@ struct Adam : WithSlots<2> {
   static void Apply(const Hyper& h, const Row& row) {
     row.Each([&](auto at) {
       const auto g = at.Gradient();
-      const auto mu = h.b1 * at.Slot(0) + h.one_minus_b1 * g;
+      const auto mu = UnlessOverflowed(h.b1 * at.Slot(0) + h.one_minus_b1 * g, g * g);
       const auto nu = h.b2 * at.Slot(1) + h.one_minus_b2 * (g * g);
-      at.SetSlot(0, UnlessOverflowed(mu, nu));
+      at.SetSlot(0, mu);
       at.SetSlot(1, Saturate(nu));
       const auto root = decltype(at)::Lanes::Sqrt(nu);
       at.Finish(h.adaptive != 0 ? h.scale * mu / Denominator(root, h.eps) : h.scale * mu);
@@ -126,11 +126,11 @@ struct RowwiseAdam : WithSlots<2, true> {
     const float mean_square = row.MeanSquare([](auto at) { return at.Gradient(); });
     const float nu = h.b2 * row.RowSlot(1) + h.one_minus_b2 * mean_square;
     row.SetRowSlot(1, Saturate(nu));
-    const float kept = UnlessOverflowed(1.0f, nu);
+    const float kept = UnlessOverflowed(1.0f, mean_square);
     const float scale = h.scale / Denominator(__builtin_sqrtf(nu), h.eps);
     row.Each([&](auto at) {
-      const auto mu = h.b1 * at.Slot(0) + h.one_minus_b1 * at.Gradient();
-      at.SetSlot(0, kept * mu);
+      const auto mu = kept * (h.b1 * at.Slot(0) + h.one_minus_b1 * at.Gradient());
+      at.SetSlot(0, mu);
       at.Finish(scale * mu);
     });
   }
