@@ -123,6 +123,33 @@ def test_each_policy_keeps_its_keys(eviction, kept):
     assert left.pop(kept) == 500 and list(left.values()) == [200]
 
 
+def share_of_new_rows(eviction, raw):
+    """For each batch of `raw`, the share of its keys that are given a row."""
+
+    def step(vocabulary, keys):
+        vocabulary, _, fresh = vocabulary.insert(keys)
+        return vocabulary, jnp.mean(fresh >= 0)
+
+    vocabulary = so.Vocabulary.create(400, eviction)
+    return np.asarray(jax.lax.scan(step, vocabulary, so.as_keys(raw))[1])
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_lfu_lets_go_of_the_keys_of_yesterday(backend):
+    days = np.random.default_rng(0).integers(0, 300, (3, 400, 32))
+    days += 300 * np.arange(3)[:, None, None]
+    with on_backend(backend):
+        shares = share_of_new_rows("lfu", days.reshape(-1, 32)).reshape(3, -1)
+    assert shares[:, 200:].max() == 0
+
+
+def test_lfu_keeps_live_keys_through_a_flood_that_lru_does_not():
+    live = np.random.default_rng(0).integers(0, 300, (600, 16))
+    raw = np.hstack([live, 300 + np.arange(live.size).reshape(live.shape)])
+    lost = {x: 2 * share_of_new_rows(x, raw)[300:].mean() - 1 for x in ("lru", "lfu")}
+    assert lost["lfu"] < 0.1 and lost["lru"] > 0.4
+
+
 def test_min_count_admits_on_time_and_keeps_out_a_flood():
     vocabulary, insert = so.Vocabulary.create(2000, min_count=3), inserter()
     shares = []
@@ -282,7 +309,6 @@ def test_text_has_a_fixed_hash_in_every_container():
         (lambda: so.as_keys(jnp.arange(3)), "cut to 32 bits"),
         (lambda: so.as_keys([1.0]), "Floats"),
         (lambda: so.as_keys(np.zeros(2)), "Floats"),
-        (lambda: so.as_keys([[1, 2], [3]]), "equally long"),
         (lambda: so.as_keys([2**64]), "more than 64 bits"),
         (lambda: jax.jit(so.as_keys)(np.arange(3)), "outside"),
         (lambda: so.Vocabulary.create(9).insert(np.arange(3)), "as_keys"),

@@ -6,8 +6,8 @@ a chain. A chain never overflows, so any key can take any row, and keeps it in a
 table.
 
 New keys get the free rows in order. After that a hand goes round groups of rows, and
-takes from each the one that is worth least. A score holds, in the bits of `time_mask`,
-when its key was last inserted, and above them how often.
+takes from each the stalest. A score holds, in the bits of `time_mask`, when its key was
+last inserted, and above them how often.
 """
 
 from typing import NamedTuple
@@ -20,7 +20,10 @@ from sparse_optax._src.tables import keys as keys_lib
 
 _NEXT, _SCORE = 2, 3
 _GROUP_SIZE = 16
-_IN_USE, _LEAVING = np.uint32(2**32 - 1), np.uint32(2**31)
+# A higher count earns nothing more. This limit bounds how long keys that are no longer
+# used can keep new ones out, however often they once came.
+_FREQUENT = 4
+_LEAVING = np.uint32(2**31)
 
 
 class Index(NamedTuple):
@@ -108,7 +111,7 @@ def insert(
     if evicts:
         slots = _set(slots, places, clock & time_mask, _SCORE)
         start = _Search(slots, places, free, hand, hand, jnp.zeros_like(free))
-        slots, places, _, hand, *_ = _least_worth(start, wanted, clock, time_mask)
+        slots, places, _, hand, *_ = _stalest(start, wanted, clock, time_mask)
     fresh = jnp.where(is_new, _get(places, ranks), -1)
 
     evicted = jnp.zeros_like(keys)
@@ -141,7 +144,19 @@ class _Search(NamedTuple):
     idle: jax.Array
 
 
-def _least_worth(
+def _staleness(scores: jax.Array, clock: jax.Array, time_mask: np.uint32) -> jax.Array:
+    """The time since a key was inserted, over the square of any count that it has.
+
+    It is 0 only for the keys of this batch. As a ratio of times decides, counts fade
+    alike at any size of batch, and no pass over the rows has to lower them.
+    """
+    ages = (clock - scores) & time_mask
+    if not ~time_mask:
+        return ages
+    return (ages << 16) // jnp.clip(scores >> 16, 1, _FREQUENT) ** 2
+
+
+def _stalest(
     start: _Search, wanted: jax.Array, clock: jax.Array, time_mask: np.uint32
 ) -> _Search:
     """Takes rows that this batch does not use, up to `wanted` or until none is left."""
@@ -155,12 +170,10 @@ def _least_worth(
         strides = groups * jnp.arange(_GROUP_SIZE, dtype=jnp.uint32)
         members = group[:, None] + strides[None]
         scores = _get(search.slots, members, _SCORE)
-        ages = (clock - scores) & time_mask
-        is_open = (ages != 0) & (members < capacity)
-        worth = jnp.where(is_open, (scores | time_mask) - ages, _IN_USE)
-        ranks = search.count + jnp.cumsum(is_open.any(1), dtype=jnp.int32) - 1
-        gives = is_open.any(1) & (ranks < wanted)
-        best = group.astype(jnp.int32) + groups * worth.argmin(1).astype(jnp.int32)
+        stale = jnp.where(members < capacity, _staleness(scores, clock, time_mask), 0)
+        ranks = search.count + jnp.cumsum(stale.any(1), dtype=jnp.int32) - 1
+        gives = stale.any(1) & (ranks < wanted)
+        best = group.astype(jnp.int32) + groups * stale.argmax(1).astype(jnp.int32)
         rows = jnp.where(gives, best, -1)
         past = search.cursor + jnp.where(gives, steps + 1, 0).max()
         return _Search(

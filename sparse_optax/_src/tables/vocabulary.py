@@ -59,9 +59,10 @@ class Vocabulary:
 
         Args:
             capacity: The number of rows of the table.
-            eviction: Which of 16 candidates gives up its row once all are in use: the
-                least recently or the least frequently inserted. With None, new keys
-                then get no row.
+            eviction: Which of 16 candidates gives up its row once all are in use. With
+                "lru" it is the one that has been idle longest. With "lfu", a key that
+                was inserted n times may be idle n² times as long, up to 16. With None,
+                new keys then get no row.
             min_count: A key gets a row once it has been inserted about this often, up
                 to 255. Hashes collide, so some get one sooner: at 2, up to a quarter of
                 those seen once. Once more than about `capacity` keys are waiting, each

@@ -8,7 +8,7 @@
 namespace sparse_optax {
 namespace {
 
-constexpr uint32_t kGroupSize = 16, kInUse = UINT32_MAX;
+constexpr uint32_t kGroupSize = 16, kFrequent = 4;
 constexpr int64_t kKeysPerBlock = 128, kKeysPerTask = 8 * kKeysPerBlock, kLookAhead = 16;
 
 uint32_t Mix(uint32_t x) {
@@ -92,7 +92,7 @@ class Inserter {
     ListNewKeys();
     TakeFreeRows();
     const size_t num_free = places_.size();
-    if (batch_.evicts) TakeLeastWorthRows();
+    if (batch_.evicts) TakeStalestRows();
     Unlink(num_free);
     Link();
     for (const Unknown& x : unknown_) {
@@ -114,8 +114,11 @@ class Inserter {
     return (raised & ~batch_.time_mask) | (counters_.clock & batch_.time_mask);
   }
 
-  uint32_t Worth(uint32_t score) const {
-    return (score | batch_.time_mask) - ((counters_.clock - score) & batch_.time_mask);
+  uint32_t Staleness(uint32_t score) const {
+    const uint32_t age = (counters_.clock - score) & batch_.time_mask;
+    if (batch_.time_mask == UINT32_MAX) return age;
+    const uint32_t count = std::clamp(score >> 16, 1u, kFrequent);
+    return (age << 16) / (count * count);
   }
 
   void TouchKnownKeys() {
@@ -162,20 +165,18 @@ class Inserter {
     }
   }
 
-  void TakeLeastWorthRows() {
+  void TakeStalestRows() {
     const uint32_t groups = CeilDiv(index_.capacity, kGroupSize);
     uint32_t group = counters_.hand % groups;
     for (uint32_t idle = 0; places_.size() < new_keys_.size() && idle < groups; ++idle) {
-      uint64_t least = UINT64_MAX;  // the worth, and then the row
+      uint64_t stalest = 0;  // the staleness, and then the inverted row, so that the first wins
       for (uint32_t row = group; row < index_.capacity; row += groups) {
         __builtin_prefetch(index_.slots + std::min(row + 8, index_.capacity - 1));
-        const uint32_t score = index_.slots[row].score;
-        const bool is_in_use = ((score ^ counters_.clock) & batch_.time_mask) == 0;
-        least = std::min(least, uint64_t{is_in_use ? kInUse : Worth(score)} << 32 | row);
+        stalest = std::max(stalest, uint64_t{Staleness(index_.slots[row].score)} << 32 | ~row);
       }
       if (++group == groups) group = 0;
-      if (least >> 32 == kInUse) continue;
-      Take(static_cast<uint32_t>(least));
+      if (stalest >> 32 == 0) continue;
+      Take(~static_cast<uint32_t>(stalest));
       counters_.hand = group;
       idle = -1;
     }
