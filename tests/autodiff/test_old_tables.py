@@ -60,3 +60,38 @@ def test_equals_the_dense_step_and_copies_no_table(form, tx, backend):
         for factor in 1.0, np.inf:
             expected = jax.jit(step)(PARAMS, tx.init(PARAMS), factor)
             assert_close(sparse(PARAMS, tx.init(PARAMS), factor), expected)
+
+
+TX = so.adagrad(0.1)
+
+
+def stock_step(params, state, ids):
+    return so.apply_gradients(TX, jax.grad(loss)(params, ids), state, params)
+
+
+def with_our_gradient(params, state, ids):
+    return so.apply_gradients(TX, so.grad(loss)(params, ids), state, params)
+
+
+def in_a_loop(params, state, ids):
+    body = lambda run, ids: (stock_step(*run, ids[None]), None)
+    return jax.lax.scan(body, (params, state), ids)[0]
+
+
+def by_hand(params, state, ids):
+    return params | {"table": params["table"].at[ids].add(1.0)}, state
+
+
+@pytest.mark.parametrize(
+    "update", [with_our_gradient, jax.jit(stock_step), in_a_loop, by_hand]
+)
+def test_any_write_waits_for_a_metric_of_the_old_table(update):
+    def step(params, state, ids):
+        return *update(params, state, ids), params["table"][ids + 1].mean()
+
+    arguments = PARAMS, TX.init(PARAMS), IDS
+    sparse = jax.jit(so.sparsify(step), donate_argnums=(0, 1))
+    compiled = sparse.lower(*arguments).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 20_000
+    expected = jax.jit(step)(*arguments)
+    assert_close(compiled(*arguments), expected)

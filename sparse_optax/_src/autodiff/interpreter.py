@@ -42,6 +42,7 @@ class Interpreter:
         history: If the program is a whole step, what happens to its tables.
         leaks: Grows by one for each sparse array that is made dense.
         late_reads: What a finished gradient has to wait for.
+        awaited: What a write has to wait for, if no gradient has done so for it.
         caller: The call of the JAX function that is being inlined. Its own
             equations are cached, with the source lines of whoever came first.
         is_backward: Whether the equations belong to a backward pass.
@@ -55,6 +56,7 @@ class Interpreter:
     late_reads: ordering.LateReads = dataclasses.field(
         default_factory=ordering.LateReads
     )
+    awaited: ordering.Awaited = dataclasses.field(default_factory=ordering.Awaited)
     caller: Eqn | None = None
     is_backward: bool = False
 
@@ -88,14 +90,19 @@ class Interpreter:
             for i, atom in enumerate(jaxpr.outvars)
             if not jaxprs.is_literal(atom)
         }
-        awaited = ordering.Awaited()
-        eqns, late = jaxpr.eqns, set[Any]()
-        if self.history:
-            eqns, late = ordering.reads_first(jaxpr, self.has_table_shape)
+        awaited = self.awaited.copy()
+        for_writers = dataclasses.replace(self, awaited=awaited)
+        for_others = dataclasses.replace(self, awaited=ordering.Awaited())
+        eqns, late, writers = (
+            ordering.reads_first(jaxpr, self.has_table_shape)
+            if self.history
+            else ordering.Schedule(jaxpr.eqns)
+        )
         for eqn in eqns:
             operands = list(map(read, eqn.invars))
             with jax_internals.context_of(eqn, self.caller):
-                results = self._apply(eqn, *operands)
+                interp = for_writers if id(eqn) in writers else for_others
+                results = interp._apply(eqn, *operands)
                 for var, result in zip(eqn.outvars, results, strict=True):
                     if isinstance(result, Sparse) and _begins_gradient(eqn, operands):
                         result = awaited.before(result)

@@ -7,8 +7,8 @@ releases drop an optimization barrier too early, so the ids get a real dependenc
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence, Set
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,12 @@ class Awaited:
         self._waiting: list[jax.Array] = []
         # One number that depends on them all, for each way to vary in a `shard_map`.
         self._totals: dict[frozenset[str], jax.Array] = {}
+
+    def copy(self) -> "Awaited":
+        """For a body, whose arrays must not leave it."""
+        copy = Awaited()
+        copy._waiting, copy._totals = list(self._waiting), dict(self._totals)
+        return copy
 
     def add(self, result: Any, *, if_scalar: bool) -> None:
         result = result.array if isinstance(result, Annotated | Computed) else result
@@ -84,29 +90,51 @@ class LateReads:
         return self._of_this_trace().before(rows)
 
 
-def reads_first(jaxpr: Jaxpr, is_table: Callable) -> tuple[list[Eqn], set[Any]]:
-    """The equations, with late lookups moved before gradients that they do not need.
+class Schedule(NamedTuple):
+    """The equations of a jaxpr, in the order in which to interpret them.
 
-    A step may log a loss at the old table after it has made the new one. Also gives
-    the variables that come of those lookups, which the gradient then has to await.
+    Attributes:
+        late: The variables that come of lookups which were moved forward.
+        writers: The `id` of each equation that may write rows without waiting for a
+            gradient of this jaxpr, so that it has to do the waiting itself.
     """
 
+    eqns: Sequence[Eqn]
+    late: Set[Any] = frozenset()
+    writers: Set[int] = frozenset()
+
+
+def reads_first(jaxpr: Jaxpr, is_table: Callable) -> Schedule:
+    """Moves late lookups before the gradients and the writes that they do not need.
+
+    A step may log a loss at the old table after it has made the new one.
+    """
+
+    def with_inner(eqn: Eqn) -> Iterator[Eqn]:
+        yield eqn
+        for body in jax_internals.bodies(eqn):
+            yield from jaxprs.equations(body)
+
     def does(eqn: Eqn, names: tuple[str, ...], variables: str) -> bool:
-        inner = (
-            e for body in jax_internals.bodies(eqn) for e in jaxprs.equations(body)
-        )
         return any(
             e.primitive.name in names and is_table(getattr(e, variables)[0].aval)
-            for e in (eqn, *inner)
+            for e in with_inner(eqn)
         )
 
+    def steps_rows(eqn: Eqn) -> bool:
+        return any((x := dispatch.traced(e)) and x.written for e in with_inner(eqn))
+
     # An equation's round is the number of gradients in the longest chain before it.
+    # A write that follows no gradient counts as one.
     rounds: dict[Any, int] = {}
-    order, late, begun, last_effect = [], set(), 0, 0
+    order, late, writers, begun, last_effect = [], set(), set(), 0, 0
     for eqn in jaxpr.eqns:
         operands = [x for x in eqn.invars if not jaxprs.is_literal(x)]
         own = max((rounds.get(x, 0) for x in operands), default=0)
-        own += does(eqn, ("scatter-add",), "outvars")
+        if does(eqn, ("scatter-add",), "outvars") or (not own and steps_rows(eqn)):
+            own += 1
+            if not jaxprs.is_backward(eqn, False):
+                writers.add(id(eqn))
         if eqn.effects:
             own = last_effect = max(own, last_effect)
         if own < begun and (
@@ -118,7 +146,7 @@ def reads_first(jaxpr: Jaxpr, is_table: Callable) -> tuple[list[Eqn], set[Any]]:
         rounds.update(dict.fromkeys(eqn.outvars, own))
         order.append((own, eqn))
     if not late:
-        return jaxpr.eqns, set()
+        return Schedule(jaxpr.eqns, writers=writers)
     uses = [(x, own) for own, eqn in order for x in eqn.invars]
     uses += [(x, begun + 1) for x in jaxpr.outvars]
     needed = {
@@ -127,4 +155,5 @@ def reads_first(jaxpr: Jaxpr, is_table: Callable) -> tuple[list[Eqn], set[Any]]:
         if not jaxprs.is_literal(x) and x in late and rounds[x] < own
     }
     order.sort(key=lambda pair: pair[0])
-    return [eqn for _, eqn in order], {x for x in needed if not is_table(x.aval)}
+    needed = {x for x in needed if not is_table(x.aval)}
+    return Schedule([eqn for _, eqn in order], needed, writers)

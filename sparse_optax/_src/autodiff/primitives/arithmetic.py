@@ -84,7 +84,7 @@ def add(interp: Interpreter, eqn: Eqn, left: Any, right: Any) -> Any:
 def add_to_table(interp: Interpreter, eqn: Eqn, table: Table, update: Sparse) -> Table:
     """Adds `update` to the stored array, in place and in the stored dtype."""
     if update.known.applied is None:
-        update = interp.late_reads.before(update)
+        update = interp.awaited.before(interp.late_reads.before(update))
     if interp.history:
         return interp.history.add(eqn, dataclasses.replace(table, deferred=()), update)
     return Table(table.source + update.as_sparse_grad(), table.name)

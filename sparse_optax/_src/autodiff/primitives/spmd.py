@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from sparse_optax._src import jax_internals, jaxprs
-from sparse_optax._src.autodiff import boundaries, placement, values
+from sparse_optax._src.autodiff import boundaries, ordering, placement, values
 from sparse_optax._src.autodiff.boundaries import Exit
 from sparse_optax._src.autodiff.dense_values import Table
 from sparse_optax._src.autodiff.forms import Parts
@@ -64,7 +64,10 @@ def _shard_map(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | Non
         return None
     pairs = zip([*eqn.invars, *eqn.outvars], [*body.invars, *body.outvars], strict=True)
     local = {v.aval.shape for whole, v in pairs if interp.has_table_shape(whole.aval)}
-    inner = dataclasses.replace(interp, table_shapes=interp.table_shapes | local)
+    # The body cannot close over sharded arrays, so it waits for none.
+    inner = dataclasses.replace(
+        interp, table_shapes=interp.table_shapes | local, awaited=ordering.Awaited()
+    )
     exits = boundaries.exits(interp, eqn)
 
     def send(exit: Exit, spec: jax.P, value: Any) -> Parts:

@@ -26,8 +26,10 @@ def _row_operation(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
     if not (tables and interp.history):
         return None
     position, inputs = traced.operands.ids, list(operands)
+    ids = values.dense(operands[position])
+    ids = interp.awaited.ids_after(ids, eqn.invars[position].aval)
     inputs[position], versions = interp.history.before_write(
-        list(tables.values()), values.dense(operands[position]), traced.row_axes
+        list(tables.values()), ids, traced.row_axes
     )
     results = interp.run_densely(eqn, *inputs)
     for (i, table), version in zip(tables.items(), versions, strict=True):
