@@ -145,6 +145,26 @@ def test_passes_through_jax():
     assert (jax.tree.map(jnp.zeros_like, g).indices == -1).all()
 
 
+def test_orbax_restores_it_with_its_guard(tmp_path):
+    ocp = pytest.importorskip("orbax.checkpoint")
+    saved = {"grad": example()}
+    with ocp.StandardCheckpointer() as orbax:
+        orbax.save(tmp_path / "saved", saved)
+        orbax.wait_until_finished()
+        restored = orbax.restore(tmp_path / "saved", jax.eval_shape(lambda: saved))
+    # Both branches must have the same types.
+    either = jax.lax.cond(True, lambda: restored, lambda: saved)
+    np.testing.assert_array_equal(either["grad"].to_dense(), DENSE)
+    with pytest.raises(TypeError, match=r"ids of a SparseGrad: use sparse_optax"):
+        jax.tree.map(jnp.negative, restored)
+
+
+def test_a_dense_carry_for_micro_batches_is_told_the_cure():
+    add = lambda total, _: (jax.tree.map(jnp.add, total, example()), None)
+    with pytest.raises(TypeError, match=r"micro-batches, return them from the scan"):
+        jax.lax.scan(add, jnp.zeros((4, 2)), length=2)
+
+
 def test_is_printed_under_jit(capsys):
     jax.jit(lambda g: jax.debug.print("{}", g))(so.SparseGrad([3, -1], [7.0, 0.0], 4))
     jax.effects_barrier()

@@ -6,8 +6,10 @@ No other module imports `jax.extend`, `jax.interpreters`, `jax.core` or
 
 import contextlib
 import functools
+import inspect
+import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import jax
 from jax.experimental import checkify
@@ -27,6 +29,7 @@ Primitive: TypeAlias = core.Primitive
 ShapedArray: TypeAlias = jax.core.ShapedArray
 
 CPU_WRITES_BFLOAT16_IN_PLACE = jax.__version_info__ >= (0, 12)
+SAVED_KEY_TYPE = "threefry2x32"  # see `opaque_key_type`
 _HAS_ONE_JAXPR_CLASS = core.ClosedJaxpr is core.Jaxpr  # type: ignore[comparison-overlap]
 
 
@@ -44,14 +47,24 @@ def larger_size(a: Any, b: Any) -> Any:
     return jax.core.max_dim(a, b)
 
 
-def opaque_key_type(name: str, words: int, shown_as: str) -> Any:
-    """An `impl` for `jax.random.wrap_key_data`, whose keys make no random numbers."""
+def opaque_key_type(name: str, shown_as: str) -> Any:
+    """An `impl` for `jax.random.wrap_key_data`, whose keys make no random numbers.
+
+    They have two words. Orbax saves the `str` of a key's type, and can restore only
+    the types that JAX lists. So these are saved as JAX's own keys of two words.
+    """
+
+    class Tag(str):
+        __slots__ = ()
+
+        def __format__(self, spec: str) -> str:
+            return shown_as
 
     def refuse(*_: Any) -> NoReturn:
         raise TypeError(f"These are not random keys, but {shown_as}.")
 
     uses = dict.fromkeys(("seed", "split", "random_bits", "fold_in"), refuse)
-    return define_prng_impl(key_shape=(words,), name=name, tag=shown_as, **uses)
+    return define_prng_impl(key_shape=(2,), name=name, tag=Tag(SAVED_KEY_TYPE), **uses)
 
 
 def check_under_checkify(check: Callable, array: jax.Array) -> None:
@@ -175,6 +188,7 @@ def define_primitive(
     for_jvp: Callable | None,
     batch: Callable,
     drop_results: Callable | None = None,
+    look_back: Callable | None = None,
 ) -> Primitive:
     """A primitive with a list of results. Each function also takes its parameters.
 
@@ -187,6 +201,8 @@ def define_primitive(
             With None, the one result has the tangent of the first operand.
         batch: `(operands, axes) -> results`, which have the batch axis first.
         drop_results: `(is_read) -> parameters` that give only the results read.
+        look_back: `(operands, origins) -> results`, traced, which comes before `lower`
+            and may decline with None. `origins` has an `Origin` for each operand.
     """
     primitive = core.Primitive(name)
     primitive.multiple_results = True
@@ -234,10 +250,84 @@ def define_primitive(
         params = drop_results(is_read, **eqn.params)  # type: ignore[misc]
         return [True] * len(eqn.invars), eqn.replace(outvars=outvars, params=params)
 
-    mlir.register_lowering(primitive, functools.partial(lowering, False))
-    mlir.register_lowering(primitive, functools.partial(lowering, True), platform="cpu")
+    lowered = _with_look_back(primitive, look_back) if look_back else primitive
+    mlir.register_lowering(lowered, functools.partial(lowering, False))
+    mlir.register_lowering(lowered, functools.partial(lowering, True), platform="cpu")
     ad.primitive_jvps[primitive] = jvp
     batching.fancy_primitive_batchers[primitive] = batched
     if drop_results:
         partial_eval.dce_rules[primitive] = without_unread
     return primitive
+
+
+class Origin(NamedTuple):
+    """Where an operand comes from, in the program that is being lowered.
+
+    Attributes:
+        uncast: The float array that it is a cast of.
+        unsqueezed: The same array with a leading axis of length 1, if it had one.
+        crosses_pmap: Whether it enters a `jit`, a loop or a branch inside a `pmap`.
+    """
+
+    uncast: Any = None
+    unsqueezed: Any = None
+    crosses_pmap: bool = False
+
+
+_FLOATS = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
+
+
+def _source_of(value: Any, aval: Aval) -> tuple[str, Any, Aval] | None:
+    """The field of `Origin` that a lowered value has, with its value and its type."""
+    made = getattr(value.owner, "operation", None)
+    if made is None or aval.sharding.mesh.explicit_axes:
+        return None
+    if made.name == "stablehlo.convert":
+        (source,) = made.operands
+        if dtype := _FLOATS.get(str(source.type.element_type)):
+            return "uncast", source, aval.update(dtype=jax.numpy.dtype(dtype))
+    elif made.name == "stablehlo.reshape":
+        (source,) = made.operands
+        if tuple(source.type.shape) == (shape := (1, *aval.shape)):
+            sharding = aval.sharding.update(spec=jax.P())
+            return "unsqueezed", source, aval.update(shape=shape, sharding=sharding)
+    return None
+
+
+def _crosses_pmap(value: Any, aval: Aval) -> bool:
+    if hasattr(value.owner, "operation") or not aval.sharding.mesh.manual_axes:
+        return False
+    if value.owner.owner.operation.name == "sdy.manual_computation":
+        return False
+    # A `pmap` is traced as a `shard_map`, so only its being the caller shows it.
+    path = inspect.unwrap(jax.pmap).__code__.co_filename
+    return any(x.f_code.co_filename == path for x, _ in traceback.walk_stack(None))
+
+
+def _with_look_back(primitive: Primitive, look_back: Callable) -> Primitive:
+    """Gives the twin that is to have the ordinary lowering of `primitive`.
+
+    JAX shares a lowering between alike equations, which hides the operands' origins.
+    """
+    twin = core.Primitive(primitive.name)
+    twin.multiple_results = True
+    twin.def_effectful_abstract_eval(primitive.abstract_eval)
+
+    def lowering(ctx: Any, *values: Any, **params: Any) -> Any:
+        sources = enumerate(map(_source_of, values, ctx.avals_in))
+        found = {i: source for i, source in sources if source}
+
+        def fun(*arrays: jax.Array) -> Sequence[jax.Array]:
+            operands, earlier = arrays[: len(values)], arrays[len(values) :]
+            crossings = map(_crosses_pmap, values, ctx.avals_in)
+            origins = [Origin(crosses_pmap=x) for x in crossings]
+            for (i, (field, _, _)), array in zip(found.items(), earlier, strict=True):
+                origins[i] = Origin(**{field: array})
+            results = look_back(operands, origins, **params)
+            return twin.bind(*operands, **params) if results is None else results
+
+        wider = ctx.replace(avals_in=[*ctx.avals_in, *(x[2] for x in found.values())])
+        return mlir.lower_fun(fun)(wider, *values, *(x[1] for x in found.values()))
+
+    mlir.register_lowering(primitive, lowering, cacheable=False)
+    return twin

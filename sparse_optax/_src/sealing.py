@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from sparse_optax._src import jax_internals
 
@@ -15,13 +16,13 @@ from sparse_optax._src import jax_internals
 # name in its error, which makes it the place for our advice.
 _SEALED = jax_internals.opaque_key_type(
     "sparse_optax_ids",
-    words=2,
     shown_as=(
         "ids of a SparseGrad: use sparse_optax.chain for optax.chain, "
         "sparse_optax.global_norm for a norm, sparse_optax.lazy around a stock stage, "
         "or sparse_optax.sparsify"
     ),
 )
+_AS_SAVED = jax.random.key_dtype(jax_internals.SAVED_KEY_TYPE)
 
 
 @jax.jit
@@ -45,6 +46,13 @@ def words_of(sealed: Any) -> jax.Array:
 
 def from_words(words: Any) -> jax.Array:
     return jax.random.wrap_key_data(words, impl=_SEALED)
+
+
+def resealed(leaf: Any) -> Any:
+    """Ids that come back from a checkpoint as random keys, with their own type."""
+    is_key = isinstance(leaf, jax.Array) and not isinstance(leaf.dtype, np.dtype)
+    is_restored = is_key and leaf.dtype == _AS_SAVED
+    return from_words(words_of(leaf)) if is_restored else leaf
 
 
 def shape_of_ids(sealed: Any) -> tuple[int, ...]:

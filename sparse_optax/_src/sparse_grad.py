@@ -17,8 +17,19 @@ from sparse_optax._src.rows import ops, rounding, shards
 from sparse_optax._src.rows.arrays import per_entry
 
 
+class _WithAdvice(type):
+    """`jax.numpy` refuses a `SparseGrad` by printing its class, and has no hook."""
+
+    def __format__(cls, spec: str) -> str:
+        return (
+            f"{cls!r} (not an array: add with `+`; to sum micro-batches, return them "
+            "from the scan instead of carrying a sum, or use sparse_optax.sparsify "
+            "with jax.grad)"
+        )
+
+
 @jax.tree_util.register_pytree_with_keys_class
-class SparseGrad:
+class SparseGrad(metaclass=_WithAdvice):
     """An array of `num_rows` rows that is zero but for the listed ones.
 
     Gradients and updates of embedding tables both have this type. It is a
@@ -268,7 +279,8 @@ class SparseGrad:
     def tree_unflatten(cls, sizes: tuple, children: Any) -> Self:
         grad = object.__new__(cls)
         grad._row_dims, grad._id_ndim, grad._is_final = sizes
-        grad._sealed_ids, grad._values, grad._stored = children
+        sealed, grad._values, grad._stored = children
+        grad._sealed_ids = sealing.resealed(sealed)
         grad._entries = None
         return grad
 

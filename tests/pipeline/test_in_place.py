@@ -44,6 +44,20 @@ def test_passes_steps_inside_loops(tx):
     so.assert_in_place(step, PARAMS, tx.init(PARAMS), ARGUMENTS[2])
 
 
+@pytest.mark.parametrize("every_k", [1, 4])
+def test_the_entries_that_accumulate_holds_are_not_a_table(every_k):
+    tx = so.accumulate(so.exact.adamw(0.1), every_k, max_ids={"table": 2048, "head": 0})
+
+    @jax.jit(donate_argnums=(0, 1))
+    def step(params, state, ids):
+        grads = so.grad(loss, opt_state=state)(params, ids)
+        return so.apply_gradients(tx, grads, state, params)
+
+    params = PARAMS | {"table": jax.ShapeDtypeStruct((10**5, 8), jnp.float32)}
+    report = so.explain(step, params, jax.eval_shape(tx.init, params), jnp.arange(2048))
+    assert list(kinds(report).values()) == ["sparse"] * 4
+
+
 def dense_gradient(params, state, ids):
     return so.apply_gradients(TX, jax.grad(loss)(params, ids), state, params)
 

@@ -15,7 +15,7 @@ from sparse_optax._src.autodiff import rowwise
 from sparse_optax._src.autodiff.graph import Graph, Node
 from sparse_optax._src.autodiff.survey import Survey
 from sparse_optax._src.catch_up.history import History
-from sparse_optax._src.inspection import hlo
+from sparse_optax._src.inspection import hlo, staging
 from sparse_optax._src.inspection.uses import Step, Uses, size
 
 # An array that is never looked up is taken for a table if it has this many elements,
@@ -52,12 +52,11 @@ class _Argument:
 
 
 def findings(jitted_fn: Any, args: tuple, kwargs: dict[str, Any]) -> list[Finding]:
-    traced = jitted_fn.trace(*args, **kwargs)
-    traced = getattr(traced, "traced", traced)  # `nnx.jit` wraps it
-    lowered = traced.lower()
-    compiled, step = lowered.compile(), Step(Graph(traced.jaxpr))
+    jaxpr, lowered = staging.staged(jitted_fn, args, kwargs)
+    compiled, step = lowered.compile(), Step(Graph(jaxpr))
     arguments = list(_arguments(step, lowered, compiled))
-    shared = [x for x in arguments if x.uses.is_shared or _IN_HISTORY.search(x.name)]
+    is_shared = lambda x: step.is_shared(x.uses) or _IN_HISTORY.search(x.name)
+    shared = list(filter(is_shared, arguments))
     tables = _tables(step, [x for x in arguments if x not in shared])
 
     rewrites = collections.defaultdict(list)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from sparse_optax._src.inspection import staging
 from sparse_optax._src.inspection.findings import Finding, findings
 
 _NO_TABLE = (
@@ -32,7 +33,7 @@ def explain(jitted_fn: Any, *args: Any, **kwargs: Any) -> str:
     | `copied` | Writes some rows, but copies them all first |
 
     Args:
-        jitted_fn: The result of `jax.jit` or `nnx.jit`.
+        jitted_fn: The result of `jax.jit`, `nnx.jit` or `jax.pmap`.
         *args: Its arguments, as arrays or as `jax.ShapeDtypeStruct`s.
         **kwargs: Its keyword arguments.
 
@@ -64,7 +65,7 @@ def assert_in_place(jitted_fn: Any, *args: Any, **kwargs: Any) -> None:
     """Fails if `explain` finds a table that is dense or copied, or finds none.
 
     Args:
-        jitted_fn: The result of `jax.jit` or `nnx.jit`.
+        jitted_fn: The result of `jax.jit`, `nnx.jit` or `jax.pmap`.
         *args: Its arguments, as arrays or as `jax.ShapeDtypeStruct`s.
         **kwargs: Its keyword arguments.
 
@@ -92,10 +93,10 @@ def assert_in_place(jitted_fn: Any, *args: Any, **kwargs: Any) -> None:
 def _checked_findings(
     caller: str, jitted_fn: Any, args: tuple, kwargs: dict
 ) -> list[Finding]:
-    if not hasattr(jitted_fn, "trace"):
+    if not staging.can_stage(jitted_fn):
         raise TypeError(
-            f"{caller} needs the result of jax.jit, but got {jitted_fn!r}. Make "
-            "jax.jit the outermost decorator."
+            f"{caller} needs the result of jax.jit or jax.pmap, but got "
+            f"{jitted_fn!r}. Make that the outermost decorator."
         )
     return findings(jitted_fn, args, kwargs)
 

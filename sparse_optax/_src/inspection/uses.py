@@ -34,11 +34,6 @@ class Uses:
     writes: list[tuple[Node, Node]] = dataclasses.field(default_factory=list)
     whole: list[Node] = dataclasses.field(default_factory=list)
 
-    @property
-    def is_shared(self) -> bool:
-        """Whether an update reads it for all rows alike, as it does a `History`."""
-        return any(x.made and x.made.name == dispatch.NAME for x in self.whole)
-
 
 class Step:
     """The part of a graph that its results need."""
@@ -71,12 +66,28 @@ class Step:
         uses.versions = reachable([argument], next_versions)
         return uses
 
+    def is_shared(self, uses: Uses) -> bool:
+        """Whether an update takes all of an argument, which is then not its table.
+
+        So it does with a `History`, and with the entries that `accumulate` holds.
+        """
+        is_listed = any(dims for dims, _ in uses.by_row)
+        is_copy = lambda x: not (is_listed or x.is_backward) and _keeps_entries(x)
+        copies = reachable(uses.versions, lambda x: filter(is_copy, self.readers[x]))
+        return any(
+            reader.made
+            and reader.made.name == dispatch.NAME
+            and _access(copy, reader) is None
+            for copy in copies
+            for reader in self.readers[copy]
+        )
+
     def is_only_looked_up(self, node: Node) -> bool:
         """Whether XLA may fuse the element-wise work that gives `node` into lookups."""
         onward = lambda x: self.readers[x] if _is_fusible(x) else []
         found = reachable([node], onward)
         ends = [x for x in found if not _is_fusible(x)]
-        is_read = lambda x: x.made.name in accesses.READS and size(x) < size(node)
+        is_read = lambda x: size(x) < size(node) and _reads_through(node, x)
         return found.isdisjoint(self.graph.outputs) and all(map(is_read, ends))
 
     def whole_work_near(self, uses: Uses) -> set[Node]:
@@ -98,6 +109,21 @@ class Step:
             if table in self.graph.outputs:
                 return write
         return None
+
+
+def _keeps_entries(node: Node) -> bool:
+    """Whether `node` may be a list of entries that is scaled, masked or extended."""
+    names = ("concatenate", "dynamic_update_slice", "mul", "pad", "select_n")
+    return not node.made or node.made.name in (*names, *rowwise.CASTS)
+
+
+def _reads_through(node: Node, reader: Node) -> bool:
+    """Whether `reader` is a lookup that does without the whole of `node`."""
+    assert reader.made
+    if not (traced := dispatch.traced(reader.made.eqn)):
+        return reader.made.name in accesses.READS
+    is_cast = bool(node.made and node.made.name == "convert_element_type")
+    return is_cast and traced.is_lookup and node in reader.sources
 
 
 def _is_fusible(node: Node) -> bool:

@@ -16,14 +16,15 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from sparse_optax._src import jax_internals
-from sparse_optax._src.jax_internals import Aval, Eqn
+from sparse_optax._src import jax_internals, warning
+from sparse_optax._src.jax_internals import Aval, Eqn, Origin
 from sparse_optax._src.rows import backend, shards, xla, xla_cpu
 from sparse_optax._src.rows.arrays import Arrays
 from sparse_optax._src.rows.native import calls
 from sparse_optax._src.rows.shards import Role, Shard
 
 NAME = "sparse_optax_rows"
+_MANY_ROWS = 1024  # the copy of a shorter table is not worth a warning
 _ROLES = Arrays(
     table=Role.TABLE,
     slots=Role.TABLE,
@@ -103,6 +104,13 @@ def run(op: RowOp, given: Arrays, wanted: Arrays, row_axes: int = 1) -> Arrays:
     witness = _partitioning_witness() if shards.has_auto_axes_only(operands) else None
     results = _row_op_p.bind(*operands, call=call, jaxpr=witness)
     return jax.tree.structure(wanted).unflatten(results)
+
+
+def gather_op(site: Site, given: Arrays) -> Arrays:
+    """The operation of `ops.gather`. It is here because `_look_back` needs it too."""
+    table, ids = given.table, site.shard.own_ids(given.ids, given.table)
+    rows = site.kernels.gather(table, ids, site.shard.row_ndim)
+    return Arrays(values=site.shard.merge_entries(rows))
 
 
 def scatter_op(site: Site, given: Arrays) -> Arrays:
@@ -226,6 +234,56 @@ def _lower(
     return shards.on_typed_axes(call.plan(kernels), operands, check_vma=False)
 
 
+def _look_back(
+    operands: Sequence[jax.Array], origins: Sequence[Origin], *, call: _Call, jaxpr: Any
+) -> Sequence[jax.Array] | None:
+    """Works on the arrays that the tables were made from, where XLA would copy those.
+
+    It can neither fuse a cast into a kernel of ours, nor let one write through the
+    reshapes that `pmap` puts around a function.
+    """
+    given, at = call.operands(operands), call.operands(range(len(operands)))
+    stored: Any = at.stored
+    if given.ids is None or not stored:
+        return None
+    count, rows = given.ids.size, math.prod(operands[stored[0]].shape[: call.row_axes])
+    if not (isinstance(count + rows, int) and 0 < count < rows):
+        return None
+    if all(origins[i].unsqueezed is not None for i in stored):
+        stacks = [
+            origins[i].unsqueezed if i in stored else x for i, x in enumerate(operands)
+        ]
+        call = dataclasses.replace(call, row_axes=call.row_axes + 1)
+        results = _row_op_p.bind(*stacks, call=call, jaxpr=jaxpr)
+        pairs = zip(_roles(call.wanted), results, strict=True)
+        return [x.squeeze(0) if role is Role.TABLE else x for role, x in pairs]
+    is_lookup = given.table is not None and given.values is None
+    if is_lookup and (uncast := origins[stored[0]].uncast) is not None:
+        return _lookup_before_cast(call, jaxpr, given, uncast)
+    is_written = Role.TABLE in _roles(call.wanted) and rows >= _MANY_ROWS
+    if is_written and any(origins[i].crosses_pmap for i in stored):
+        warning.warn_dense(
+            f"Each call of this pmap will copy a table of {rows} rows, as it is "
+            "updated inside a jit, a loop or a branch. Take the inner jit off, or use "
+            "jax.shard_map in place of pmap."
+        )
+    return None
+
+
+def _lookup_before_cast(
+    call: _Call, jaxpr: Any, given: Arrays, uncast: jax.Array
+) -> Sequence[jax.Array]:
+    ids, present = given.ids.ravel(), Arrays(True, ids=True)
+    gather = dataclasses.replace(call, op=gather_op, given=present)
+    (rows,) = _row_op_p.bind(uncast, ids, call=gather, jaxpr=jaxpr)
+    positions = jnp.where(ids >= 0, jnp.arange(ids.size, dtype=ids.dtype), -1)
+    given = given._replace(
+        table=rows.astype(given.table.dtype), ids=positions.reshape(given.ids.shape)
+    )
+    call = dataclasses.replace(call, row_axes=1)
+    return _row_op_p.bind(*jax.tree.leaves(given), call=call, jaxpr=jaxpr)
+
+
 def _for_jvp(*operands: jax.Array, call: _Call, jaxpr: Any) -> list[jax.Array]:
     return _plain(call, _plain_kernels(call, _CPU), *operands)
 
@@ -266,4 +324,5 @@ _row_op_p: jax_internals.Primitive = jax_internals.define_primitive(
     for_jvp=_for_jvp,
     batch=_batch,
     drop_results=_drop_results,
+    look_back=_look_back,
 )

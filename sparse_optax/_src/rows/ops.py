@@ -66,15 +66,10 @@ def sum_repeats(ids: jax.Array, values: jax.Array | Pooled) -> Summed:
     return Summed(result.ids, result.values, result.offsets)
 
 
-def _gather(site: Site, given: Arrays) -> Arrays:
-    table, ids = given.table, site.shard.own_ids(given.ids, given.table)
-    rows = site.kernels.gather(table, ids, site.shard.row_ndim)
-    return Arrays(values=site.shard.merge_entries(rows))
-
-
 def gather(table: jax.Array, ids: jax.Array, row_axes: int = 1) -> jax.Array:
     """The rows at `ids`, which count over `row_axes` axes; zeros for padding."""
-    return dispatch.run(_gather, Arrays(table, ids=ids), _VALUES, row_axes).values
+    given = Arrays(table, ids=ids)
+    return dispatch.run(dispatch.gather_op, given, _VALUES, row_axes).values
 
 
 def _pool(site: Site, given: Arrays) -> Arrays:

@@ -30,7 +30,7 @@ from sparse_optax._src.autodiff.interpreter import Interpreter
 from sparse_optax._src.autodiff.rowwise import Made
 from sparse_optax._src.autodiff.values import Sparse
 from sparse_optax._src.jax_internals import Eqn
-from sparse_optax._src.rows import shards
+from sparse_optax._src.rows import dispatch, shards
 
 
 def _call(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | None:
@@ -85,9 +85,12 @@ def _custom_derivative(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
     """Lets a lookup move into the function. Its own derivative was taken already."""
     is_tracked = [interp.has_table_shape(var.aval) for var in eqn.outvars]
     is_on_the_way = any(is_tracked) and bool(interp.survey.lengths)
-    if eqn.effects or not (
-        is_on_the_way or any(map(dense_values.has_quicker_rows, operands))
-    ):
+    # A lookup of ours must be outside the call to see a cast that came before `grad`.
+    is_lookup = any(isinstance(x, Table) for x in operands) and any(
+        map(dispatch.traced, jaxprs.called_jaxpr(eqn).eqns)
+    )
+    has_quicker_rows = any(map(dense_values.has_quicker_rows, operands))
+    if eqn.effects or not (is_on_the_way or is_lookup or has_quicker_rows):
         return None
     if any(isinstance(x, Sparse | Narrowed) for x in operands):
         return None
