@@ -31,6 +31,7 @@ class Access:
         indexed: The axes along which `eqn` is given a start.
         window_axes: Those axes of the windows' array that lie within a window.
         batch_shape: The sizes of its other axes, which count the windows.
+        splits_rows: Whether to take each part for a row, in `t[ids, part]`.
     """
 
     eqn: Eqn
@@ -39,6 +40,7 @@ class Access:
     indexed: Axes
     window_axes: Axes
     batch_shape: Shape = ()
+    splits_rows: bool = False
 
     @classmethod
     def of(cls, eqn: Eqn) -> Self | None:
@@ -95,6 +97,8 @@ class Access:
             is_only_row = shape[:1] == (1,) and self.window == shape
             return (0,) if is_only_row and 0 in self.indexed else ()
         main = selection.main_axis(shape, single)
+        if self.splits_rows and math.prod(shape[: single[-1] + 1]) <= ids_lib.MAX_ROWS:
+            main = single[-1]
         if math.prod(shape[: main + 1]) > ids_lib.MAX_ROWS:
             return ()
         axes = tuple(axis for axis in single if axis <= main)
@@ -191,7 +195,7 @@ class Access:
             return rows
         cut_one = lambda row, corner: jax.lax.dynamic_slice(row, corner, window)
         rows = shards.replicate_leading(rows, rows.ndim)
-        return jax.vmap(cut_one)(rows, _corners(starts, self.aval.ndim, self.axes))
+        return jax.vmap(cut_one)(rows, corners(starts, self.aval.ndim, self.axes))
 
 
 def pasted(
@@ -207,9 +211,10 @@ def pasted(
         return jax.lax.dynamic_update_slice(zeros, window, corner)
 
     windows = shards.replicate_leading(windows, windows.ndim)
-    return jax.vmap(paste)(windows, _corners(starts, len(shape), axes))
+    return jax.vmap(paste)(windows, corners(starts, len(shape), axes))
 
 
-def _corners(starts: Mapping[int, jax.Array], ndim: int, axes: Axes) -> list[jax.Array]:
+def corners(starts: Mapping[int, jax.Array], ndim: int, axes: Axes) -> list[jax.Array]:
+    """Where each window begins in its row."""
     zero = jnp.zeros_like(starts[axes[0]])
     return [starts.get(axis, zero) for axis in selection.without(range(ndim), axes)]

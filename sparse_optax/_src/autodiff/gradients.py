@@ -208,6 +208,8 @@ def call_with_sparse_grads(
             origin = origin or trained[i].blamed  # a lookup that could not be moved
         if isinstance(result, Sparse):
             result = interp.late_reads.before(result)
+            if pin is None:
+                survey.warn_of_parts(result.selection)
         return _gradient(result, avals[i], name, is_frozen or pin, origin)
 
     def run(*inputs: jax.Array) -> list[Any]:

@@ -21,6 +21,8 @@ class Node:
             of a branch, a loop or a `shard_map`.
         scanned: For what a `scan` stacks, the arrays that it ran over.
         position: Otherwise, which input of the program it is, if it is one.
+        literal: Otherwise, its value, if the program spells that out.
+        is_in_loop: Whether it may take several values in one run of the program.
         caller: The outermost call of one of JAX's own functions that it lies in.
             Their equations are cached, with the source lines of whoever came first.
     """
@@ -30,7 +32,9 @@ class Node:
     aliases: list["Node"] = dataclasses.field(default_factory=list)
     scanned: Sequence["Node"] = ()
     position: int | None = None
+    literal: Any = None
     is_backward: bool = False
+    is_in_loop: bool = False
     caller: Eqn | None = None
 
     @property
@@ -80,10 +84,10 @@ class Graph:
         jaxpr, _ = jax_internals.open_up(jaxpr)
         env = dict(zip(jaxpr.invars, inputs, strict=True))
         env |= {var: Node(var.aval) for var in jaxpr.constvars}
-        read = lambda x: Node(x.aval) if jaxprs.is_literal(x) else env[x]
+        read = lambda x: Node(x.aval, literal=x.val) if jaxprs.is_literal(x) else env[x]
         for eqn in jaxpr.eqns:
             is_backward = jaxprs.is_backward(eqn, scope.is_backward)
-            own = Node(None, is_backward=is_backward, caller=scope.caller)
+            own = dataclasses.replace(scope, is_backward=is_backward)
             results = self._results(eqn, list(map(read, eqn.invars)), own)
             env.update(zip(eqn.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
@@ -98,9 +102,8 @@ class Graph:
         if name == "cond":
             bodies = [self._add(b, operands[1:], scope) for b in params["branches"]]
         elif name == "shard_map":
-            bodies = [
-                self._add(params["jaxpr"], _entering(params["jaxpr"], operands), scope)
-            ]
+            inputs = _entering(params["jaxpr"], operands, scope)
+            bodies = [self._add(params["jaxpr"], inputs, scope)]
         elif name == "scan":
             consts, carries = jaxprs.scan_arity(eqn)
             bodies = [self._add_loop(params["jaxpr"], operands, consts, carries, scope)]
@@ -121,13 +124,17 @@ class Graph:
             return nodes
         pairs = zip(eqn.outvars, *bodies, strict=True)
         return [
-            Node(var.aval, aliases=results, scanned=scanned) for var, *results in pairs
+            Node(
+                var.aval, aliases=results, scanned=scanned, is_in_loop=scope.is_in_loop
+            )
+            for var, *results in pairs
         ]
 
     def _add_loop(
         self, body: Jaxpr, operands: list[Node], consts: int, carries: int, scope: Node
     ) -> list[Node]:
-        inputs = [*operands[:consts], *_entering(body, operands)[consts:]]
+        scope = dataclasses.replace(scope, is_in_loop=True)
+        inputs = [*operands[:consts], *_entering(body, operands, scope)[consts:]]
         results = self._add(body, inputs, scope)
         self.fed_back.update(zip(inputs[consts:][:carries], results, strict=False))
         return results
@@ -142,6 +149,9 @@ def reachable(starts: Iterable[Node], neighbours: Callable) -> set[Node]:
     return found
 
 
-def _entering(body: Jaxpr, operands: Sequence[Any]) -> list[Node]:
+def _entering(body: Jaxpr, operands: Sequence[Any], scope: Node) -> list[Node]:
     invars = jax_internals.open_up(body)[0].invars
-    return [Node(v.aval, aliases=[x]) for v, x in zip(invars, operands, strict=True)]
+    return [
+        Node(var.aval, aliases=[x], is_in_loop=scope.is_in_loop)
+        for var, x in zip(invars, operands, strict=True)
+    ]

@@ -118,6 +118,7 @@ class Attempt:
 def _for_a_stage(interp: Interpreter, gradient: Any) -> Any:
     if not isinstance(gradient, Sparse):
         return gradient
+    interp.survey.warn_of_parts(gradient.selection)
     gradient = interp.late_reads.before(gradient)
     return (
         gradient.over_leading_axes()

@@ -14,12 +14,12 @@ import jax.numpy as jnp
 from sparse_optax._src import dtypes, jax_internals, jaxprs
 from sparse_optax._src.autodiff import placement, recursion, rowwise, values
 from sparse_optax._src.autodiff.accesses import Access
-from sparse_optax._src.autodiff.dense_values import Computed, Table, WideSum
+from sparse_optax._src.autodiff.dense_values import Computed, Table, Version, WideSum
 from sparse_optax._src.autodiff.rowwise import Made
 from sparse_optax._src.autodiff.selection import Selection
 from sparse_optax._src.autodiff.values import Sparse, Uniform
 from sparse_optax._src.jax_internals import Aval, Eqn
-from sparse_optax._src.rows import ops
+from sparse_optax._src.rows import ops, row_map
 from sparse_optax._src.rows.arrays import listed_only, per_entry
 
 # Shifted copies of an array, as in `t[1:] - t[:-1]`, can double the lookups in it with
@@ -50,6 +50,23 @@ def compute(made: Made, rows: Selection) -> jax.Array | None:
     with placement.on_mesh_of(made.eqn.outvars[0].aval):
         taken = recursion.run(start)
     return None if taken is None else taken.reshape(rows.values_shape)
+
+
+def is_elementwise(value: Any) -> bool:
+    """Whether `take` needs no more than a part of a row to give that part."""
+    pending, seen = [value], set()
+    while pending:
+        if id(value := pending.pop()) in seen:
+            continue
+        seen.add(id(value))
+        match value:
+            case Computed(made=Made() as made):
+                if made.name not in rowwise.ELEMENTWISE and made.name != row_map.NAME:
+                    return False
+                pending += made.operands
+            case Sparse() | WideSum() | Table(version=Version(is_transient=True)):
+                return False
+    return True
 
 
 def _take(visits: dict, value: Any, aval: Aval, rows: Selection) -> recursion.Recursive:

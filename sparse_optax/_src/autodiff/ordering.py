@@ -48,7 +48,15 @@ class Awaited:
     def before(self, rows: Sparse) -> Sparse:
         """`rows`, with ids that have the same values but depend on these results."""
         ids = self.ids_after(rows.ids, rows.aval)
-        return rows if ids is rows.ids else dataclasses.replace(rows, ids=ids)
+        if ids is rows.ids:
+            return rows
+        if summands := rows.summands:
+            pieces = {
+                key: x._replace(ids=self.ids_after(x.ids, rows.aval))
+                for key, x in summands.pieces.items()
+            }
+            summands = summands._replace(pieces=pieces)
+        return dataclasses.replace(rows, ids=ids, summands=summands)
 
     def ids_after(self, ids: jax.Array, aval: Aval) -> jax.Array:
         while self._waiting:

@@ -9,13 +9,14 @@ import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
+from typing import Any
 
 from sparse_optax._src import jaxprs, warning
-from sparse_optax._src.autodiff import accesses, one_hot, recursion, rowwise, selection
+from sparse_optax._src.autodiff import accesses, one_hot, recursion, rowwise, same_rows, selection
 from sparse_optax._src.autodiff.accesses import Access
 from sparse_optax._src.autodiff.graph import Graph, Node
-from sparse_optax._src.autodiff.selection import Shape
+from sparse_optax._src.autodiff.selection import Selection, Shape
 from sparse_optax._src.jax_internals import Eqn
 from sparse_optax._src.jaxprs import MARKER_PREFIX
 from sparse_optax._src.rows import dispatch
@@ -44,6 +45,7 @@ class Read:
     Attributes:
         telling: Any of these, met on the way, makes it part of a dense model.
         is_product: Whether it is written as a product with a one-hot.
+        part: The number of elements read from each row, if that is not all.
     """
 
     node: Node
@@ -51,6 +53,7 @@ class Read:
     count: int
     telling: tuple[_Met, ...] = ()
     is_product: bool = False
+    part: int | None = None
 
 
 class Survey:
@@ -66,6 +69,7 @@ class Survey:
         lengths: The numbers of rows of what is computed on the way to a lookup.
         looked_up: For each input that is a table, the most ids of one lookup.
         trained: For those that get a gradient from one, its result.
+        parts: For each array that is looked up by parts of rows, the size of a part.
         unmovable: Large arrays on the way to a lookup that it cannot move before,
             such as noise of a table's shape.
         across_edges: Likewise, those that enter or leave a loop or a `shard_map`.
@@ -77,9 +81,10 @@ class Survey:
         self.lengths: set[int] = set()
         self.looked_up: dict[int, int] = {}
         self.trained: dict[int, Node] = {}
+        self.parts: dict[Shape, int] = {}
         self.unmovable: list[Node] = []
         self.across_edges: list[Node] = []
-        self._tables = tables
+        self._graph, self._tables = graph, tables
         self._met: dict[tuple, _Met] = {}
         self._marked: set[tuple] = set()
         reads = [(read, node) for node in graph.computed for read in reads_of(node)]
@@ -94,6 +99,8 @@ class Survey:
                 _Met.TABLE in met(False) and not any(x in met(False) for x in telling)
             ):
                 self.lookups.add(key)
+                if read.part:
+                    self.parts[read.node.shape] = read.part
                 self._mark(read, result, through_repeats=is_plain)
             elif met(False) & (_Met.PRODUCT | _Met.MIXING):
                 self.others.add(key)
@@ -101,6 +108,23 @@ class Survey:
     @functools.cached_property
     def table_lengths(self) -> set[int]:
         return {shape[axis] for shape, axis in self.lookups}
+
+    @functools.cached_property
+    def row_keys(self) -> dict[Any, Hashable | None]:
+        return same_rows.keys(self._graph)
+
+    def warn_of_parts(self, rows: Selection) -> None:
+        """Warns if a gradient fills a table only because it lists whole rows."""
+        part, count = self.parts.get(rows.shape), rows.ids.size
+        if not part or rows.is_short or rows.num_rows < _MANY:
+            return
+        if 2 * count * part < math.prod(rows.shape):
+            warning.warn_dense(
+                f"A table of shape {rows.shape} is read by parts of rows, and its "
+                f"gradient lists a whole row for each of the {count} parts. Each step "
+                "will cost as much as the whole table. Look up `table[ids]` once and "
+                "take the parts from that, or put the axis of the parts first."
+            )
 
     def _is_table(self, node: Node, axis: int) -> bool:
         is_input = node.position is not None and node.position in self._tables
@@ -182,9 +206,9 @@ def reads_of(node: Node) -> Iterator[Read]:
     elif (
         node.made.name in accesses.READS and (access := Access.of(eqn)) and access.axes
     ):
-        yield Read(
-            operands[0], access.axes[-1], access.count, _telling(access, operands[-1])
-        )
+        telling = _telling(access, operands[-1])
+        part = None if access.spans_rows_of(access.axes) else math.prod(access.window)
+        yield Read(operands[0], access.axes[-1], access.count, telling, part=part)
 
 
 def _has_fixed_column(indices: Node) -> bool:

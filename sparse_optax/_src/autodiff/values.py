@@ -7,8 +7,8 @@ built unless they must be; those of `dense_values.py` have their array.
 
 import abc
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ import numpy as np
 
 from sparse_optax._src import dtypes, jax_internals, sparse_grad
 from sparse_optax._src.autodiff import accesses, placement, selection
+from sparse_optax._src.autodiff.pieces import Pieces
 from sparse_optax._src.autodiff.selection import Selection
 from sparse_optax._src.entries import Entries, Known, common_stamp, pooled_together
 from sparse_optax._src.jax_internals import Aval, Eqn
@@ -89,6 +90,7 @@ class Sparse(Symbolic):
         axes: The axes that number the rows, as in `Selection`.
         leak: Where the rows of a lookup turned dense, if they are part of these.
         target: The parameters that an update with a stamp is for, if known.
+        summands: The same array in a form that stays short in a sum, if it has one.
         is_gradient: Whether the other rows stay zero even times NaN, as they must
             for an optimizer to skip them. Other arrays get JAX's arithmetic.
     """
@@ -102,6 +104,7 @@ class Sparse(Symbolic):
     target: Any = None
     axes: tuple[int, ...] = (0,)
     leak: "Leak | None" = None
+    summands: "Summands | None" = None
     _summed: list = dataclasses.field(default_factory=list, init=False, repr=False)
 
     @property
@@ -219,6 +222,25 @@ class Sparse(Symbolic):
         return derived([self], self.aval, ids, values, unique=self.known.unique)
 
 
+class Summands(NamedTuple):
+    """A sum of parts of rows, by the key of `same_rows`, and of other entries."""
+
+    pieces: dict[Hashable, Pieces]
+    others: tuple[Sparse, ...] = ()
+
+
+def of_summands(like: Sparse, terms: Sequence[Summands]) -> Sparse:
+    """The sum of `terms`, which lists the rows of each key once."""
+    pieces: dict[Hashable, Pieces] = {}
+    for key, new in (item for term in terms for item in term.pieces.items()):
+        pieces[key] = pieces[key].joined(new) if key in pieces else new
+    others = tuple(rows for term in terms for rows in term.others)
+    row_shape = like.values.shape[1:]
+    merged = [derived([like], like.aval, *x.rows(row_shape)) for x in pieces.values()]
+    total = concatenate(like.aval, *merged, *others)
+    return dataclasses.replace(total, summands=Summands(pieces, others))
+
+
 def is_sparse(value: Any) -> bool:
     return isinstance(value, Sparse) or is_zero(value)
 
@@ -271,6 +293,9 @@ def sum_of(aval: Aval, *terms: Sparse) -> Sparse | None:
     first = terms[0]
     if len(terms) == 1:
         return first
+    if any(x.summands for x in terms) and len({x.axes for x in terms}) == 1:
+        like = derived(terms, aval, first.ids, first.values)
+        return of_summands(like, [x.summands or Summands({}, (x,)) for x in terms])
     if len({(id(x.ids), x.selection.without_unit_axes().axes) for x in terms}) == 1:
         total = sum(x.values.reshape(first.values.shape) for x in terms)
         is_unique = all(x.known.unique for x in terms)

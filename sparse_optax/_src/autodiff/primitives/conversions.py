@@ -19,7 +19,7 @@ from sparse_optax._src.autodiff.dense_values import (
 from sparse_optax._src.autodiff.interpreter import Evaluator, Interpreter
 from sparse_optax._src.autodiff.primitives import arithmetic
 from sparse_optax._src.autodiff.rowwise import Made
-from sparse_optax._src.autodiff.values import Sparse, Uniform
+from sparse_optax._src.autodiff.values import Sparse, Summands, Uniform
 from sparse_optax._src.jax_internals import Aval, Eqn
 
 
@@ -81,6 +81,12 @@ def _convert_rows(eqn: Eqn, rows: Sparse) -> Sparse:
     if not _loses_nothing(before, after):  # cast the sums, not their terms
         rows = rows.coalesced()
     dtype = rows.values.dtype if before.dtype == after.dtype else after.dtype
+    if rows.summands and before.update(dtype=after.dtype) == after:
+        pieces, others = rows.summands
+        cast = {k: x._replace(windows=x.windows.astype(dtype)) for k, x in pieces.items()}
+        others = tuple(_convert_rows(eqn, x) for x in others)
+        like = dataclasses.replace(rows, aval=after)
+        return values.of_summands(like, [Summands(cast, others)])
     rows = rows.map(
         lambda x: placement.like_rows_of(x, after, rows.axes).astype(dtype), after
     )

@@ -15,11 +15,12 @@ from sparse_optax._src.autodiff import accesses, moving, placement, values
 from sparse_optax._src.autodiff.accesses import Access
 from sparse_optax._src.autodiff.dense_values import Computed, Table
 from sparse_optax._src.autodiff.interpreter import Evaluator, Interpreter
+from sparse_optax._src.autodiff.pieces import Pieces
 from sparse_optax._src.autodiff.primitives import arithmetic, bags
 from sparse_optax._src.autodiff.selection import Shape
-from sparse_optax._src.autodiff.values import Sparse
+from sparse_optax._src.autodiff.values import Sparse, Summands
 from sparse_optax._src.entries import Known
-from sparse_optax._src.jax_internals import Eqn, Jaxpr
+from sparse_optax._src.jax_internals import Aval, Eqn, Jaxpr
 from sparse_optax._src.rows.arrays import listed_only
 
 
@@ -62,11 +63,24 @@ def _written(
     aval, axes = access.aval, access.axes
     starts = access.starts(_starts_only(access, operands), aval)
     ids, array = access.rows(starts).ids, jnp.asarray(values.dense(windows))
-    entries = accesses.pasted(access.flattened(array), starts, aval.shape, axes)
+    flat = access.flattened(array)
+    entries = accesses.pasted(flat, starts, aval.shape, axes)
     entries = placement.like_rows_of(entries, aval, axes)
     is_scatter = access.eqn.primitive.name == "scatter-add"
     known = Known(not is_scatter, bags.pooled(access, windows))
-    return Sparse(aval, ids, entries, known, axes=axes, is_gradient=interp.is_backward)
+    rows = Sparse(aval, ids, entries, known, axes=axes, is_gradient=interp.is_backward)
+    if flat.shape == entries.shape or not _is_on_each_device(aval):
+        return rows
+    if (key := interp.survey.row_keys.get(access.eqn.outvars[0])) is None:
+        return rows
+    corners = jnp.stack(accesses.corners(starts, aval.ndim, axes), -1)
+    pieces = Pieces(ids[None], corners[None], flat[None])
+    return dataclasses.replace(rows, summands=Summands({key: pieces}))
+
+
+def _is_on_each_device(aval: Aval) -> bool:
+    """False if the compiler may split the columns between devices."""
+    return not (aval.sharding.mesh.explicit_axes or aval.sharding.mesh.auto_axes)
 
 
 def _starts_only(access: Access, operands: tuple) -> list[Any]:
@@ -143,6 +157,8 @@ def _read(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
     is_plain = isinstance(array, Table) and access.is_of_whole_rows
     if not (is_plain or _is_lookup(interp, access)):
         return None
+    if _is_on_each_device(access.aval) and moving.is_elementwise(array):
+        access = dataclasses.replace(access, splits_rows=True)
     result = eqn.outvars[0].aval
     stored = jax.typeof(array.source) if isinstance(array, Table) else access.aval
     fills = eqn.params.get("mode") == Mode.FILL_OR_DROP

@@ -19,7 +19,7 @@ from sparse_optax._src.autodiff.dense_values import Table
 from sparse_optax._src.autodiff.forms import Parts
 from sparse_optax._src.autodiff.interpreter import Interpreter
 from sparse_optax._src.autodiff.selection import Selection
-from sparse_optax._src.autodiff.values import Sparse
+from sparse_optax._src.autodiff.values import Sparse, Summands
 from sparse_optax._src.ids import MAX_ROWS
 from sparse_optax._src.jax_internals import Aval, Eqn, Jaxpr
 
@@ -67,6 +67,7 @@ def _run_scan(
 
     xs, ys = _Scanned(interp, eqn, rest[num_carries:]), exits[num_carries:]
     stacks = [_Stack(exit, [*consts, *xs.values]) for exit in ys]
+    keys: dict[int, tuple] = {}
 
     def body(carry: dict[int, Any], slices: Any) -> tuple[dict, Any]:
         inputs = [
@@ -76,17 +77,22 @@ def _run_scan(
             for i, start in enumerate(initial)
         ]
         results = interp.run(eqn.params["jaxpr"], *consts, *inputs, *xs.parts(slices))
-        terms = {}
+        terms, pieces = {}, {}
         for i in stacked:
             if isinstance(rows := results[i], Sparse):
                 exits[i].send_rows(rows)
+                if summands := rows.summands:
+                    keys[i], pieces[i] = zip(*summands.pieces.items(), strict=True)
+                    others = summands.others or [values.no_rows(rows.aval, rows.axes)]
+                    rows = values.concatenate(rows.aval, *others)
                 terms[i] = Parts(rows.values, rows.ids, rows.known.pooled), rows.stamp
             elif not values.is_zero(rows):
                 sums.discard(i)
         carry = {i: exits[i].send_array(results[i]) for i in carried}
-        return carry, (terms, list(map(_Stack.send, stacks, results[num_carries:])))
+        sent = list(map(_Stack.send, stacks, results[num_carries:]))
+        return carry, (terms, pieces, sent)
 
-    carry, (terms, sent) = jax.lax.scan(
+    carry, (terms, pieces, sent) = jax.lax.scan(
         body,
         {i: exits[i].send_array(initial[i]) for i in carried},
         xs.arrays(),
@@ -109,6 +115,10 @@ def _run_scan(
         rows = exits[i].receive_rows(
             parts._replace(pooled=None) if parts.ids.size == 0 else parts
         )
+        if i in pieces and eqn.params["length"]:
+            joined = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), pieces[i])
+            summands = Summands(dict(zip(keys[i], joined, strict=True)), (rows,))
+            rows = values.of_summands(rows, [summands])
         if values.is_zero(initial[i]):
             return rows
         total = values.sum_of(rows.aval, initial[i], rows)
