@@ -106,7 +106,9 @@ def with_bodies(eqn: Eqn, edit: Callable[[Jaxpr], Jaxpr]) -> Eqn:
     def visit(param: Any) -> Any:
         if type(param) is tuple:
             return tuple(map(visit, param))
-        return edit(param) if isinstance(param, core.Jaxpr | core.ClosedJaxpr) else param
+        return (
+            edit(param) if isinstance(param, core.Jaxpr | core.ClosedJaxpr) else param
+        )
 
     return eqn.replace(params={name: visit(x) for name, x in eqn.params.items()})
 

@@ -11,7 +11,13 @@ import pytest
 from jax import lax
 
 import sparse_optax as so
-from gradient_checks import assert_close, assert_costs_the_batch, checked_grad, normal
+from gradient_checks import (
+    assert_close,
+    assert_costs_the_batch,
+    checked_grad,
+    normal,
+    temporary_bytes,
+)
 
 IDS = np.array([[1, 4, 1], [-1, 0, 7]], np.int32)
 W = normal(4, 2, seed=9)
@@ -209,6 +215,21 @@ def test_lora_with_a_frozen_table_that_is_closed_over():
     params = {"a": normal(22, 2), "b": W.T, "new": normal(9, 4)}
     grads = checked_grad(loss, params, IDS)
     assert [type(x) is so.SparseGrad for x in grads.values()] == [True, False, True]
+
+
+@pytest.mark.optimized
+@pytest.mark.skipif(so.backend() != "native", reason="XLA sums each table's own copy")
+def test_a_lookup_in_many_concatenated_tables_builds_its_rows_once():
+    def loss(tables, ids):
+        return score(jnp.concatenate(tables)[ids])
+
+    def step(tables, ids):
+        return optax.apply_updates(tables, so.grad(loss)(tables, ids))
+
+    tables, ids = list(normal(12, 1000, 32)), np.arange(-1, 12_000, 47)
+    checked_grad(loss, tables, ids)
+    rows = ids.size * 32 * 4
+    assert temporary_bytes(jax.jit(step, donate_argnums=0), tables, ids) < 3 * rows
 
 
 def test_more_ids_than_rows_give_no_more_entries_than_rows():

@@ -116,7 +116,9 @@ def _check_caught_up_once(graph: Graph, finals: Sequence[Node]) -> None:
     is_wrong = any(_name(x) == row_map.NAME for x in given_current)
     for update in finals:
         sums = {x for x in readers([update]) if _name(x) == "add"}
-        alike = lambda x, shape=update.shape: [y for y in earlier(x) if y.shape == shape]
+        alike = lambda x, shape=update.shape: [
+            y for y in earlier(x) if y.shape == shape
+        ]
         versions = reachable(sums, alike)
         call, _ = update.made.eqn.params["entered"]  # type: ignore[union-attr]
         if is_wrong or sums & given_current or versions & read_as_stored(call):

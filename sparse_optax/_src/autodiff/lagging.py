@@ -139,7 +139,9 @@ def _edited_body(
         invars = jax_internals.open_up(body)[0].invars
         given = dict(zip(invars[::-1], eqn.invars[::-1], strict=False))
         for request in requests:
-            arrays = [x if jaxprs.is_literal(x) else given.get(x) for x in request.arrays]
+            arrays = [
+                x if jaxprs.is_literal(x) else given.get(x) for x in request.arrays
+            ]
             if all(x is not None for x in arrays):
                 outside.append(request._replace(arrays=arrays))
     return body

@@ -98,7 +98,9 @@ def _take(visits: dict, value: Any, aval: Aval, rows: Selection) -> recursion.Re
 
 def _read(array: Any, rows: Selection) -> jax.Array:
     leading = tuple(range(rows.axes[-1] + 1))
-    taken = ops.gather(jnp.asarray(array), rows.refined(leading).ids, len(leading))
+    # Every concatenated array gets all the ids, so their rows must not each be built.
+    gather = ops.fusible_gather if rows.is_mostly_padding else ops.gather
+    taken = gather(jnp.asarray(array), rows.refined(leading).ids, len(leading))
     return taken if rows.axes == leading else rows.unrefine(taken, leading)
 
 
@@ -171,6 +173,8 @@ def _through(value: Any, made: Made, rows: Selection) -> recursion.Recursive:
     if None in links.values():
         return (yield from _overwritten(made, rows))
     operands, lists = [], []
+    is_shared_out = name == "concatenate" and params["dimension"] in rows.axes
+    is_thin = rows.is_mostly_padding or (is_shared_out and len(made.operands) > 2)
     for i, (operand, var) in enumerate(zip(made.operands, eqn.invars, strict=True)):
         axes = {
             a: b for a, link in links.items() if link and (b := link[i]) is not None
@@ -178,6 +182,7 @@ def _through(value: Any, made: Made, rows: Selection) -> recursion.Recursive:
         spans = {a: rowwise.span(made, i, a, values.dense) for a in axes}
         shifts = {a: span.to_operand for a, span in spans.items() if span}
         own = rows.carried(var.aval.shape, axes, shifts) if axes else None
+        own = own and dataclasses.replace(own, is_mostly_padding=is_thin)
         operands.append(
             (yield operand, var.aval, own) if own else values.dense(operand)
         )

@@ -41,11 +41,13 @@ class Selection:
         axes: The axes that number the rows, in order.
         ids: A vector of int32 that count over those axes in row-major order, with -1
             for padding.
+        is_mostly_padding: A hint, for the list of one of many concatenated arrays.
     """
 
     shape: Shape
     axes: Axes
     ids: jax.Array
+    is_mostly_padding: bool = False
 
     @classmethod
     def at(cls, shape: Shape, indices: Mapping[int, Any], listed: Any = True) -> Self:

@@ -13,7 +13,14 @@ from collections.abc import Container, Hashable, Iterator, Sequence
 from typing import Any
 
 from sparse_optax._src import jaxprs, warning
-from sparse_optax._src.autodiff import accesses, one_hot, recursion, rowwise, same_rows, selection
+from sparse_optax._src.autodiff import (
+    accesses,
+    one_hot,
+    recursion,
+    rowwise,
+    same_rows,
+    selection,
+)
 from sparse_optax._src.autodiff.accesses import Access
 from sparse_optax._src.autodiff.graph import Graph, Node
 from sparse_optax._src.autodiff.selection import Selection, Shape

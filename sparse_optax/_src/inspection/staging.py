@@ -20,7 +20,9 @@ def staged(step: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Jaxpr, Any]:
         traced = getattr(traced, "traced", traced)  # `nnx.jit` wraps it
         return traced.jaxpr, traced.lower()
     # A `pmap` cannot be asked for its trace, but it calls one `jit`.
-    skeleton, arrays = tracing.Skeleton.of((args, kwargs), lambda x: hasattr(x, "shape"))
+    skeleton, arrays = tracing.Skeleton.of(
+        (args, kwargs), lambda x: hasattr(x, "shape")
+    )
 
     def call(*arrays: jax.Array) -> Any:
         args, kwargs = skeleton.filled(arrays)

@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from sparse_optax._src import dtypes, jax_internals
-from sparse_optax._src.rows import dispatch, rounding, shards
+from sparse_optax._src.rows import dispatch, rounding, shards, xla
 from sparse_optax._src.rows.arrays import Arrays, Pooled
 from sparse_optax._src.rows.dispatch import Site
 
@@ -70,6 +70,16 @@ def gather(table: jax.Array, ids: jax.Array, row_axes: int = 1) -> jax.Array:
     """The rows at `ids`, which count over `row_axes` axes; zeros for padding."""
     given = Arrays(table, ids=ids)
     return dispatch.run(dispatch.gather_op, given, _VALUES, row_axes).values
+
+
+def _fusible_gather(site: Site, given: Arrays) -> Arrays:
+    return dispatch.gather_op(dataclasses.replace(site, kernels=xla.Kernels()), given)
+
+
+def fusible_gather(table: jax.Array, ids: jax.Array, row_axes: int = 1) -> jax.Array:
+    """`gather` in plain XLA, which need not build the rows for what reads them next."""
+    given = Arrays(table, ids=ids)
+    return dispatch.run(_fusible_gather, given, _VALUES, row_axes).values
 
 
 def _pool(site: Site, given: Arrays) -> Arrays:

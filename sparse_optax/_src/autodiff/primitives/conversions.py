@@ -83,7 +83,9 @@ def _convert_rows(eqn: Eqn, rows: Sparse) -> Sparse:
     dtype = rows.values.dtype if before.dtype == after.dtype else after.dtype
     if rows.summands and before.update(dtype=after.dtype) == after:
         pieces, others = rows.summands
-        cast = {k: x._replace(windows=x.windows.astype(dtype)) for k, x in pieces.items()}
+        cast = {
+            k: x._replace(windows=x.windows.astype(dtype)) for k, x in pieces.items()
+        }
         others = tuple(_convert_rows(eqn, x) for x in others)
         like = dataclasses.replace(rows, aval=after)
         return values.of_summands(like, [Summands(cast, others)])
