@@ -1,5 +1,6 @@
 """Checking ids, and numbering the rows of a stack of tables."""
 
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,27 +8,45 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparse_optax._src import jax_internals
+from sparse_optax._src import columns, jax_internals
 
 MAX_ROWS = 2**31 - 1
+_RAW_IDS = "For hashes and other raw ids, see sparse_optax.as_keys and Vocabulary."
 _OUT_OF_RANGE = (
     "sparse_optax: id {} is out of range for a table of {} rows. Ids must be below "
-    "num_rows; use a negative id for padding. For hashes and other raw ids, see "
-    "sparse_optax.as_keys and Vocabulary."
+    "num_rows; use a negative id for padding. " + _RAW_IDS
 )
 
 
 def as_integers(ids: Any, what: str) -> jax.Array | np.ndarray:
-    """`ids` as an array. NumPy ids stay on the host, where they keep all 64 bits."""
-    if not isinstance(ids, jax.Array | np.ndarray):
-        ids = jnp.asarray(ids) if jax_internals.is_traced(ids) else np.asarray(ids)
-        ids = ids if ids.size else ids.astype(np.int32)
+    """`ids` as an array, with -1 for gaps. Those on the host stay, with all 64 bits."""
+    is_plain = type(ids) is np.ndarray and ids.dtype != object
+    if not (is_plain or isinstance(ids, jax.Array)):
+        ids = jnp.asarray(ids) if jax_internals.is_traced(ids) else _read(ids, what)
     if not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise TypeError(
-            f"{what} must be integers, but have dtype {ids.dtype}. Keep ids in an "
-            "integer dtype throughout: float32 cannot tell ids apart above 2^24."
-        )
+        raise _not_integers(what, f"dtype {ids.dtype}")
     return ids
+
+
+def _read(x: Any, what: str) -> np.ndarray:
+    values, is_given = columns.read(x, what)
+    if values.dtype.kind not in "iu":
+        for kind in set(map(type, values)):
+            if kind is bool or not issubclass(kind, numbers.Integral):
+                raise _not_integers(what, f"an entry of type {kind.__name__}")
+    for end in (values.min(), values.max()) if values.size else ():
+        if not -(2**63) <= end < 2**63:
+            raise IndexError(f"{what}: {end} is out of range for any table. {_RAW_IDS}")
+    ids = np.full(is_given.shape, -1, np.int64)
+    ids[is_given] = values
+    return ids
+
+
+def _not_integers(what: str, found: str) -> TypeError:
+    return TypeError(
+        f"{what} must be integers, but have {found}. Keep ids in an integer dtype "
+        f"throughout: float32 cannot tell ids apart above 2^24. {_RAW_IDS}"
+    )
 
 
 def as_operand(size: Any, ids: Any) -> Any:

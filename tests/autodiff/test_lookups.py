@@ -107,6 +107,16 @@ def test_bad_input(arguments, error, message):
         so.embedding_bag(**{"table": TABLE, "ids": [0, 1, 2], **arguments})
 
 
+def test_checkify_reports_bad_offsets():
+    bags = lambda offsets: so.embedding_bag(TABLE, [0, 1, 2], offsets=offsets)
+    checked = jax.jit(checkify.checkify(bags))
+    error_of = lambda *offsets: checked(np.array(offsets, np.uint8))[0].get()
+    assert error_of(0, 3, 3) is None
+    assert "offset 2 is 1" in error_of(0, 2, 1)
+    assert "offset 0 is 1" in error_of(1, 2, 3)
+    assert "at most the 3 ids, but offset 1 is 4" in error_of(0, 4, 4)
+
+
 FUSED_OPERATORS = [
     f"{rule}SparseAdagradFusedWithSparseLengths{pooling}Gradient"
     for rule in ("", "RowWise")

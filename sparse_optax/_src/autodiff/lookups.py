@@ -17,6 +17,11 @@ from sparse_optax._src.autodiff import earlier_reads, placement
 from sparse_optax._src.rows import ops, repeats, shards
 from sparse_optax._src.rows.arrays import listed_only, per_entry, weighted
 
+_BAD_OFFSETS = (
+    "embedding_bag: offsets must rise from 0 to at most the {} ids, but offset {} is "
+    "{}. Give the position at which each bag starts: `cumsum(lengths) - lengths`."
+)
+
 
 def lookup(table: Any, ids: Any, *, padding_id: int | None = None) -> jax.Array:
     """The rows of `table` at `ids`, where a negative id is padding.
@@ -26,7 +31,8 @@ def lookup(table: Any, ids: Any, *, padding_id: int | None = None) -> jax.Array:
     Args:
         table: A float or complex array with one row per id.
         ids: Integers of any shape. An id at or past the end raises `IndexError`;
-            under `jit` it counts as padding, and `checkify` reports it.
+            under `jit` it counts as padding, and `checkify` reports it. Gaps in a
+            list, a masked array or a dataframe's column are padding.
         padding_id: An id that counts as padding too, such as 0.
 
     Returns:
@@ -63,7 +69,8 @@ def embedding_bag(
             `offsets`. Ids past the end are treated as in `lookup`.
         weights: One weight per id, 1 by default. They can be differentiated.
         offsets: For a vector of `ids`, the position at which each bag starts.
-            They begin at 0 and never decrease; the last bag runs to the end.
+            They begin at 0 and never decrease; the last bag runs to the end. Others
+            raise `ValueError`; under `jit`, `checkify` reports them.
         combiner: `"sum"`, `"mean"`, `"sqrtn"` or `"max"`, which takes no weights.
         padding_id: An id that counts as padding too, such as 0.
 
@@ -177,17 +184,30 @@ def _checked_offsets(offsets: Any, ids: jax.Array) -> jax.Array:
             f"their shapes are {offsets.shape} and {ids.shape}. Leave out the offsets "
             "for bags of one length."
         )
-    if offsets.size and not jax_internals.is_traced(offsets):
-        starts = np.asarray(offsets).astype(np.int64)
-        if starts[0] != 0 or (np.diff(starts, append=ids.size) < 0).any():
-            raise ValueError(
-                f"embedding_bag: offsets must rise from 0 to at most the {ids.size} "
-                f"ids, but are {starts}. Give the position at which each bag starts: "
-                "`cumsum(lengths) - lengths`."
-            )
+    check = functools.partial(_check_rising, ids.size)
+    if offsets.size and jax_internals.is_traced(offsets):
+        jax_internals.check_under_checkify(check, shards.replicate_leading(offsets, 1))
+    elif offsets.size:
+        check(_require, np.asarray(offsets))
     offsets = shards.replicate_leading(jnp.asarray(offsets).astype(jnp.int32), 1)
-    # Under `jit` they cannot be checked, and the sums must still fit their gradient.
+    # Under `jit` nothing raises, and the sums must still fit their gradient.
     return jax.lax.cummax(jnp.maximum(offsets, 0))
+
+
+def _check_rising(count: int, require: Callable, offsets: Any) -> None:
+    xp = jnp if isinstance(offsets, jax.Array) else np
+    offsets = offsets.astype(np.int32) if offsets.dtype.itemsize < 4 else offsets
+    is_bad = xp.concatenate([offsets[:1] != 0, offsets[1:] < offsets[:-1]])
+    is_bad |= offsets > count
+    first = is_bad.argmax()
+    require(
+        ~is_bad.any(), _BAD_OFFSETS.format(count, "{}", "{}"), first, offsets[first]
+    )
+
+
+def _require(holds: Any, message: str, *values: Any) -> None:
+    if not holds:
+        raise ValueError(message.format(*values))
 
 
 def _reduce_bags(

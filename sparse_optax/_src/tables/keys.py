@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparse_optax._src import jax_internals
+from sparse_optax._src import columns, jax_internals
 from sparse_optax._src.rows import rounding
 
 WORDS = 3
+_WHAT = "as_keys: the ids"
 
 
 def as_keys(x: Any) -> np.ndarray:
@@ -20,10 +21,11 @@ def as_keys(x: Any) -> np.ndarray:
     Call it on the host, before JAX has cut the ids to 32 bits.
 
     Args:
-        x: An array, a pandas column or nested lists. Integers of up to 64 bits are
-            kept whole, and a negative one is the key with the same bits. Strings and
-            bytes get a 64-bit BLAKE2b hash, which is the same in every process and
-            release. None is padding, and so is a masked entry of a masked array.
+        x: An array, nested lists, or a column or frame of pandas, Arrow or polars.
+            Integers of up to 64 bits are kept whole, and a negative one is the key
+            with the same bits. Strings and bytes get a 64-bit BLAKE2b hash, which is
+            the same in every process and release. None, a null and a masked entry are
+            padding. Lists, and those in a column, are padded to the longest.
 
     Returns:
         A uint32 array of shape `x.shape + (3,)`. Padding is all zeros, so `np.pad`
@@ -32,44 +34,44 @@ def as_keys(x: Any) -> np.ndarray:
     Examples:
         >>> so.as_keys([2**40 + 7, None]).tolist()
         [[7, 256, 1], [0, 0, 0]]
-        >>> so.as_keys([["red", "green"]]).shape
-        (1, 2, 3)
+        >>> so.as_keys([["red", "green"], ["blue"]]).shape
+        (2, 2, 3)
     """
     if jax_internals.is_traced(x) or (isinstance(x, jax.Array) and x.itemsize < 8):
         raise TypeError(
             "as_keys got a JAX array, whose ids may have been cut to 32 bits. Call it "
             "outside jit, on the NumPy ids."
         )
-    # NumPy would turn a mixed list into floats or text, and pandas a column with gaps.
-    is_typed = isinstance(getattr(x, "dtype", None), np.dtype)
-    x = np.ma.array(x, object) if isinstance(x, list | tuple) else x
-    raw = np.asarray(x, None if is_typed else object)
-    is_key = ~np.ma.getmaskarray(x if np.ma.isMaskedArray(x) else raw)
-    if raw.dtype.kind in "iu":
-        bits = raw.astype(np.uint64)
-    else:
-        items = np.where(is_key, raw.astype(object), None).ravel()  # type: ignore[call-overload]
-        bits = np.array(list(map(_bits_of, items)), np.uint64).reshape(raw.shape)
-        is_key = np.reshape([item is not None for item in items], raw.shape)
-    bits = np.where(is_key, bits, np.uint64(0))
+    values, is_key = columns.read(x, _WHAT)
+    bits = np.zeros(is_key.shape, np.uint64)
+    bits[is_key] = values if values.dtype.kind in "iu" else _all_bits(values.tolist())
     words = bits, bits >> np.uint64(32), is_key
     return np.stack(words, -1, dtype=np.uint32, casting="unsafe")
 
 
+def _all_bits(items: list) -> np.ndarray:
+    """Hashes each distinct item once, as a column of categories has few."""
+    # The types come first, since 1.0 and True would pass for a repeat of 1.
+    kinds = set(map(type, items))
+    for kind in kinds:
+        if kind is bool or not issubclass(kind, numbers.Integral | str | bytes):
+            item = next(x for x in items if type(x) is kind)
+            raise TypeError(
+                f"as_keys takes integers, strings and None, but got {item!r:.60}. "
+                f"Floats cannot hold 64-bit ids. {columns.HOW_TO_READ}"
+            )
+    bits = {item: _bits_of(item) for item in set(items)}
+    # Unlike a column, a list may hold several features, so only a clash is refused.
+    if len(kinds) > 1 and (clashes := columns.numerals(bits) & bits.keys()):
+        raise columns.mixed_types(min(clashes), _WHAT)
+    return np.fromiter(map(bits.get, items), np.uint64, len(items))
+
+
 def _bits_of(item: Any) -> int:
-    if item is None:
-        return 0
     if isinstance(item, str):
         item = item.encode("utf-8", "surrogatepass")
     if isinstance(item, bytes):
         return int.from_bytes(hashlib.blake2b(item, digest_size=8).digest(), "little")
-    if isinstance(item, bool) or not isinstance(item, numbers.Integral):
-        raise TypeError(
-            f"as_keys takes integers, strings and None, but got {item!r:.60}. Floats "
-            "cannot hold 64-bit ids, so read them as integers. Pad with None, to fill "
-            "gaps and to make lists equally long; in pandas, use "
-            "`column.to_numpy(object, na_value=None)`."
-        )
     if not -(2**63) <= int(item) < 2**64:
         raise ValueError(f"as_keys: {item} needs more than 64 bits. Pass it as text.")
     return int(item) % 2**64

@@ -1,0 +1,138 @@
+"""Reading ids on the host from lists, masked arrays and the columns of dataframes.
+
+pandas, Arrow and polars are all read through narwhals. Their own conversions to NumPy
+turn integers with gaps into floats, or a gap into a real value.
+"""
+
+import numbers
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+
+_PLAIN_TYPES = {int, str, bytes, type(None)}
+_NUMERAL = re.compile(r"-?[0-9]{1,20}")
+HOW_TO_READ = (
+    "Give the column its type when you read it, as in "
+    "`pd.read_csv(file, dtype={name: 'Int64'})` or `dtype={name: str}`, and pass the "
+    "column itself."
+)
+
+
+def read(x: Any, what: str) -> tuple[np.ndarray, np.ndarray]:
+    """A vector of the values in `x`, and booleans of its shape that say where they are.
+
+    None, a null and a masked entry are gaps, and short lists are filled up with gaps.
+    No value changes on the way: a mixture of types gives an array of objects.
+    """
+    x = _wrapped(x)
+    if isinstance(x, nw.Series):
+        return _read_column(x, what)
+    if isinstance(x, nw.DataFrame):
+        rows = zip(*(_plain(own, what) for own in x.iter_columns()), strict=True)
+        return _read_items([y for row in rows for y in row], x.shape, what)
+    if isinstance(x, Sequence) or not hasattr(x, "__array__"):
+        return _read_items([x], (), what)
+    array = np.ma.asanyarray(x)
+    if array.dtype.hasobject:
+        return _read_items(array.ravel().tolist(), array.shape, what)
+    return array.compressed(), ~np.ma.getmaskarray(array)
+
+
+def numerals(items: Iterable) -> set[int]:
+    """The integers that text among `items` spells."""
+    return {int(x) for x in items if isinstance(x, str) and _NUMERAL.fullmatch(x)}
+
+
+def mixed_types(number: int, what: str) -> TypeError:
+    return TypeError(
+        f"{what} mix integers with the text '{number}', which is not the same id as "
+        f"{number}. That happens when files, or parts of one, are read as different "
+        f"types. {HOW_TO_READ} If they are different ids, put a prefix on the text."
+    )
+
+
+def _wrapped(x: Any) -> Any:
+    """`x` as narwhals' series or frame, if it is of a library that narwhals knows."""
+    x = nw.from_native(x, allow_series=True, eager_only=True, pass_through=True)
+    package: Any = type(x).__module__.partition(".")[0]
+    library = nw.Implementation.from_backend(package)
+    if library is nw.Implementation.UNKNOWN or not hasattr(x, "__array__"):
+        return x
+    # Narwhals does not wrap an index, a bare array or a batch of records by itself.
+    if len(getattr(x, "shape", ())) == 2:
+        return nw.from_arrow(x, backend=library)  # type: ignore[arg-type]
+    return nw.new_series("", x, backend=library)  # type: ignore[arg-type]
+
+
+def _read_column(column: nw.Series, what: str) -> tuple[np.ndarray, np.ndarray]:
+    dtype, is_null = column.dtype, column.is_null()
+    is_given = ~is_null.to_numpy()
+    if dtype.is_integer() or dtype.is_float() or dtype == nw.Categorical:
+        # These convert quickly, and without their nulls also exactly.
+        values = column.filter(~is_null).to_numpy()
+        if values.dtype != object:
+            return _whole(values, what) if values.dtype == float else values, is_given
+        items = _as_lists(values, is_given)
+    else:
+        # A null list is an empty one, so that a column of nulls has two axes as well.
+        gap: Any = [] if dtype in (nw.List, nw.Array) else None
+        pairs = zip(column.to_list(), is_given.tolist(), strict=True)
+        items = [x if given else gap for x, given in pairs]
+    if any(issubclass(kind, numbers.Real) for kind in set(map(type, items))):
+        if spelled := numerals(items):
+            raise mixed_types(min(spelled), what)
+        _whole(np.array([x for x in items if isinstance(x, float)]), what)
+        items = [int(x) if isinstance(x, float) else x for x in items]
+    return _read_items(items, is_given.shape, what)
+
+
+def _whole(floats: np.ndarray, what: str) -> np.ndarray:
+    """The integers that pandas has turned into `floats`, to have NaN for gaps."""
+    is_exact = (np.abs(floats) < 2**53) & (floats == np.trunc(floats))
+    if not is_exact.all():
+        raise TypeError(
+            f"{what} are a column of floats that holds {floats[~is_exact][0]}. Floats "
+            "are exact ids only if they are whole and below 2^53, and pandas makes "
+            f"floats of integers with gaps. {HOW_TO_READ}"
+        )
+    return floats.astype(np.int64)
+
+
+def _read_items(
+    items: list, shape: tuple[int, ...], what: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """Opens the lists among `items`, one axis at a time."""
+    if not set(map(type, items)) <= _PLAIN_TYPES:
+        items = [_plain(x, what) for x in items]
+        if lists := [x for x in items if isinstance(x, list)]:
+            if others := [x for x in items if not isinstance(x, list | None)]:
+                raise TypeError(
+                    f"{what} have {others[0]!r:.60} beside lists. Put it in a list too."
+                )
+            width = max(map(len, lists))
+            filled = lambda x: x + [None] * (width - len(x))
+            inner = [y for x in items for y in filled(x or [])]
+            return _read_items(inner, (*shape, width), what)
+    values = np.fromiter(items, object, len(items))
+    is_given = np.array([x is not None for x in items], bool)
+    return values[is_given], is_given.reshape(shape)
+
+
+def _plain(x: Any, what: str) -> Any:
+    """A list for any container, and a Python scalar for NumPy's."""
+    if isinstance(x, list | int | str | bytes | None):
+        return x
+    if isinstance(x, np.ndarray | np.generic):
+        return x.tolist()
+    if isinstance(x, Sequence):
+        return list(x)
+    return _as_lists(*read(x, what)) if hasattr(x, "__array__") else x
+
+
+def _as_lists(values: np.ndarray, is_given: np.ndarray) -> Any:
+    items = np.full(is_given.shape, None)
+    items[is_given] = values
+    return items.tolist()
