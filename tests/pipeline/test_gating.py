@@ -46,6 +46,27 @@ def test_accumulating_equals_one_batch_of_the_mean(name):
     assert (state.mini_step, state.gradient_step) == (0, 2)
 
 
+def test_a_schedule_for_every_k():
+    every_k = lambda step: jnp.array([3, 1, 2])[step % 3]
+    tx = so.accumulate(optax.sgd(0.1), every_k, max_ids=MAX_IDS)
+    grads = [mixed_grads(t) for t in range(10)]
+    params, state = train(tx, mixed_params(), grads)
+    stock = optax.MultiSteps(optax.sgd(0.1), every_k)
+    assert_close(params, train(stock, mixed_params(), so.to_dense(grads))[0])
+    assert (state.gradient_step, len(state.indices["table"])) == (5, 30)
+
+
+def test_a_schedule_may_not_outgrow_its_room():
+    with pytest.raises(ValueError, match="max_every_k"):
+        so.accumulate(so.sgd(1.0), lambda step: 1 + step // 2, max_ids=1)
+    tx = so.accumulate(so.sgd(1.0), lambda step: 1 + step, max_ids=1, max_every_k=1)
+    grad = so.SparseGrad([0], [1.0], 2)
+    table, state = train(tx, jnp.zeros(2), [grad])
+    with pytest.raises(ValueError, match=r"gave 2.*max_every_k"):
+        tx.update(grad, state, table)
+    assert np.isnan(train(tx, table, [grad], state)[0][0])
+
+
 def test_accumulating_fewer_ids_forgets_the_last_round():
     tx, table = so.accumulate(so.sgd(1.0), 2, max_ids=2), jnp.zeros(3)
     grads = [so.SparseGrad(ids, np.ones(len(ids)), 3) for ids in ([0, 1], [1], [2], [])]

@@ -10,6 +10,7 @@ from flax import nnx
 from jax.sharding import AxisType
 
 import sparse_optax as so
+from sparse_optax._src import jaxprs
 from support import (
     ALL_OPTIMIZERS,
     BACKENDS,
@@ -299,8 +300,36 @@ def test_a_stack_of_tables():
     reset = so.reset_rows(tx, *used, [52], 5.0, row_axes=2)
     assert reset[0][1, 2].tolist() == [5, 5]
     assert not so.read_rows(tx, *reset, [52], row_axes=2)["pending"]["0.is_listed"]
+    assert_same_bits(so.read_rows(tx, *used, [51, 52]), rows)
     with pytest.raises(ValueError, match="row_axes=2"):
-        so.read_rows(tx, *used, [1])
+        so.read_rows(tx, *used, [1], row_axes=1)
+
+
+def test_an_average_around_frozen_rows():
+    inner = so.exact.average(so.freeze_rows(EXACT, MASK), 0.9)
+    tx = so.accumulate(inner, 2, max_ids=LIMITS)
+    carry = warm(tx, (9, 2, 1, 3))
+    carry = so.reset_rows(tx, *carry, {"table": [2]}, {"table": 5.0})
+    averaged = jax.jit(so.exact.averaged)(*carry)["table"]
+    assert averaged[2].tolist() == [5] * WIDTH
+    assert_same_bits(averaged[9], start()["table"][9])
+
+
+def test_resetting_each_of_many_tables_probes_the_optimizer_once():
+    def cost(count):
+        inner, calls = so.accumulate(so.adam(0.1), 2, max_ids=2), []
+        tx = inner._replace(init=lambda params: calls.append(1) or inner.init(params))
+
+        def reset_each(*carry):
+            for name in carry[0]:
+                carry = so.reset_rows(tx, *carry, {name: [1]}, {name: 0.0})
+            return carry
+
+        params = {str(i): jnp.ones((9, 2)) for i in range(count)}
+        program = jax.make_jaxpr(reset_each)(params, inner.init(params))
+        return len(calls), len(list(jaxprs.equations(program))) / count
+
+    assert cost(4) == cost(2)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -9,14 +9,16 @@ import jax.numpy as jnp
 import optax
 
 from sparse_optax._src import dtypes
+from sparse_optax._src.catch_up import faults, pairing, stamps
 from sparse_optax._src.catch_up import history as history_lib
-from sparse_optax._src.catch_up import pairing
 from sparse_optax._src.catch_up import state as state_lib
 from sparse_optax._src.catch_up.history import History, Stale
 from sparse_optax._src.catch_up.state import PER_ROW, ExactState
-from sparse_optax._src.rows import flags, rounding, row_map
+from sparse_optax._src.rows import flags, rounding, row_map, shards
 from sparse_optax._src.rows.arrays import per_entry
 
+# How many elements of a table `flush` takes at a time.
+_BLOCK = 2**16
 # By the identity of each live result of `current`, an array of the state that it used.
 _CAUGHT_UP: dict[int, weakref.ref] = {}
 
@@ -116,12 +118,15 @@ def averaged(params: optax.Params, opt_state: optax.OptState) -> optax.Params:
 def _read(params: Any, opt_state: Any, caller: str, select: Callable) -> Any:
     results = {}
     refuse_caught_up(params, opt_state, f"exact.{caller}")
-    for state, stored in pairing.paired(params, opt_state, caller):
-        history = jax.lax.stop_gradient(pairing.unboxed(state.history))
+    states = [state for state, _ in pairing.paired(params, opt_state, caller)]
+    pairs = pairing.paired(params, stamps.all_corrected(opt_state), caller)
+    for state, (_, stored) in zip(states, pairs, strict=True):
+        history = jax.lax.stop_gradient(state_lib.history_of(state))
         for name, rows in stored.items():
             rest = jax.lax.stop_gradient(select(rows)._replace(params=None))
             rows = rest._replace(params=rows.params)
             results[name] = row_map.row_map(_catch_up, rows, history)
+            faults.check_result(results[name], history, f"exact.{caller}", name)
             _CAUGHT_UP[id(results[name])] = weakref.ref(jax.tree.leaves(state)[-1])
             weakref.finalize(results[name], _CAUGHT_UP.pop, id(results[name]))
     return pairing.with_params(params, results)
@@ -164,17 +169,25 @@ def flush(
         >>> print(table[:2], state.trace[:2])
         [-1.5 -1. ] [0.5 1. ]
     """
+    refuse_caught_up(params, opt_state, "exact.flush")
+    pairing.paired(params, opt_state, "flush")
+    return settled(params, stamps.all_corrected(opt_state))
+
+
+def settled(params: Any, opt_state: Any) -> tuple[Any, Any]:
+    """`flush`, for a state whose `last_step` is true for every row."""
     new_params: dict[str, Any] = {}
     new_states = []
-    refuse_caught_up(params, opt_state, "exact.flush")
     for state, stored in pairing.paired(params, opt_state, "flush"):
-        history, (clock,) = pairing.unboxed(state.history), jax.tree.leaves(state.clock)
+        history, (clock,) = state_lib.history_of(state), jax.tree.leaves(state.clock)
         key = rounding.subkey(rounding.step_key(0, clock), "flush")
         flushed = {
             name: _flushed(history, rows, rounding.subkey(key, name))
             for name, rows in stored.items()
         }
-        new_params |= {name: rows.params for name, rows in flushed.items()}
+        for name, rows in flushed.items():
+            faults.check_result(rows.params, history, "exact.flush", name)
+            new_params[name] = rows.params
         new_states.append(_with_rows(state, history_lib.cleared(history), flushed))
     states = iter(new_states)
     opt_state = state_lib.replaced(lambda _: next(states), opt_state)
@@ -186,6 +199,37 @@ def flush(
 
 @jax.jit
 def _flushed(history: History, rows: Stale, key: jax.Array) -> Stale:
+    """In blocks, since XLA would copy whole moments to read them while it writes."""
+    count = len(rows.params) if rows.params.ndim else 1
+    size = max(_BLOCK * count // max(rows.params.size, 1), 1)
+    if size >= count or not shards.mesh_of(*jax.tree.leaves(rows)).empty:
+        return _flushed_rows(history, rows, key, None)
+
+    def block_at(rows: Stale, start: Any) -> Stale:
+        return jax.tree.map(
+            lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), rows
+        )
+
+    def advance(number: Any, carry: tuple[Stale, Stale]) -> tuple[Stale, Stale]:
+        rows, old = carry
+        # The last block overlaps the one before.
+        start = jnp.minimum(number * size, count - size)
+        ids = start + jnp.arange(size, dtype=jnp.int32)
+
+        def write(whole: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
+            new = jnp.where(per_entry(ids < number * size, new), old, new)
+            return jax.lax.dynamic_update_slice_in_dim(whole, new, start, 0)
+
+        rows = jax.tree.map(write, rows, old, _flushed_rows(history, old, key, ids))
+        # Read here, a block is seen to come before its write.
+        return rows, block_at(rows, start + size)
+
+    return jax.lax.fori_loop(0, -(-count // size), advance, (rows, block_at(rows, 0)))[
+        0
+    ]
+
+
+def _flushed_rows(history: History, rows: Stale, key: jax.Array, ids: Any) -> Stale:
     history, wide = _loaded(history, rows)
     new = history_lib.caught_up(history, wide)
     new = new._replace(
@@ -198,7 +242,7 @@ def _flushed(history: History, rows: Stale, key: jax.Array) -> Stale:
         if dtypes.is_16_bit(old.dtype):
             own_key, old_wide = rounding.subkey(key, path[0].name), dtypes.widen(old)
             change = jnp.where(new == old_wide, 0, new - old_wide)
-            new = old_wide + rounding.rounded_update(change, old, own_key)
+            new = old_wide + rounding.rounded_update(change, old, own_key, ids)
         return new.astype(old.dtype)
 
     return jax.tree.map_with_path(store, rows, new)
@@ -209,5 +253,5 @@ def _with_rows(state: ExactState, history: History, rows: dict[str, Stale]) -> A
         take = lambda path, _: getattr(rows[pairing.name_of(path)], name)
         return jax.tree.map_with_path(take, getattr(state, name))
 
-    boxed = jax.tree.structure(state.history).unflatten(jax.tree.leaves(history))
-    return state._replace(history=boxed, **{name: field(name) for name in PER_ROW})
+    fields = {name: field(name) for name in PER_ROW}
+    return state_lib.with_history(state, history)._replace(**fields)

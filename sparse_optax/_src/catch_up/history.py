@@ -123,6 +123,11 @@ def with_average(history: History) -> History:
     )
 
 
+def _like(entries: Any, array: jax.Array) -> jax.Array:
+    """A value for each entry, for `drift` too, which has several lines of them."""
+    return jnp.broadcast_to(entries, array.shape)
+
+
 def cleared(history: History, where: Any = True) -> History:
     """`history`, with nothing missed in the entries that `where` marks."""
 
@@ -130,7 +135,7 @@ def cleared(history: History, where: Any = True) -> History:
         if array is None or name == "now":
             return array
         is_one = name.endswith("_kept") or name == "beside_root"
-        return jnp.where(where, int(is_one), array)
+        return jnp.where(_like(where, array), int(is_one), array)
 
     return History(*map(clear, History._fields, history))
 
@@ -146,26 +151,51 @@ def up_to_date(history: History, last_step: jax.Array) -> jax.Array:
     return last_step - last_step % history.length + history.now[0]
 
 
-def swept(history: History, last_step: jax.Array) -> jax.Array:
-    """The rows that the next step must list, so that none outlives its entry.
+def _split(history: History, last_step: jax.Array) -> tuple[tuple[str, ...], int]:
+    """The `shard_map` axes that split a table, and the number of all its rows."""
+    split = shards.varying_axes(last_step) - shards.varying_axes(history.now)
+    axes = tuple(a for a in shards.mesh_of(last_step).axis_names if a in split)
+    return axes, last_step.size * math.prod(map(jax.lax.axis_size, axes))
+
+
+def in_turns(history: History, last_step: jax.Array, first: Any, turns: int) -> Any:
+    """The rows that the sweep lists in these turns. A table's only row is in each.
 
     In a `shard_map` a row keeps its turn in the whole table, so that a run may go on
     with another number of shards.
     """
-    split = shards.varying_axes(last_step) - shards.varying_axes(history.now)
-    axes = tuple(a for a in shards.mesh_of(last_step).axis_names if a in split)
-    rows, parts = last_step.size, math.prod(map(jax.lax.axis_size, axes))
-    count = -(-rows * parts // history.length)
-    ids = following(history)[0] * count + jnp.arange(count, dtype=jnp.uint32)
+    axes, all_rows = _split(history, last_step)
+    rows, count = last_step.size, -(-all_rows // history.length)
+    ids = jnp.arange(count * turns, dtype=jnp.uint32)
+    if all_rows > 1:
+        ids += first * count
     if axes:
         ids -= jax.lax.axis_index(axes).astype(jnp.uint32) * rows
-    is_listed = (ids < rows) & (history.now[0] < history.length)
-    return jnp.where(is_listed, ids.astype(jnp.int32), -1)
+    return jnp.where(ids < rows, ids.astype(jnp.int32), -1)
+
+
+def swept(history: History, last_step: jax.Array) -> jax.Array:
+    """The rows that the next step must list, so that none outlives its entry."""
+    ids = in_turns(history, last_step, following(history)[0], 1)
+    return jnp.where(is_running(history), ids, -1)
+
+
+def is_running(history: History) -> jax.Array:
+    return history.now[0] < history.length
 
 
 def paused(history: History, is_paused: jax.Array) -> History:
     """For a step that will be taken back, and so must sweep no rows."""
     return history._replace(now=jnp.where(is_paused, history.length, history.now))
+
+
+def of_one_ring(history: History, ring: int) -> History:
+    """`history` with this ring in the place of each."""
+    if len(history.now) == 1:
+        return history
+    own = slice(ring * history.length, (ring + 1) * history.length)
+    rings = jax.tree.map(lambda x: jnp.tile(x[..., own], 2), history._replace(now=None))
+    return rings._replace(now=history.now)
 
 
 def advanced(history: History, step: IdleStep, decay: Any) -> History:
@@ -193,7 +223,8 @@ def advanced(history: History, step: IdleStep, decay: Any) -> History:
     if step.push is not None:
         is_linear = step.correction is None
         term = new.trace_kept if is_linear else _adaptive_term(new, step)
-        drift = history.drift * (1 - decay) + step.push * term
+        kept = _like(1 - decay, history.drift)
+        drift = history.drift * kept + step.push * _like(term, history.drift)
         new = new._replace(drift=drift)
     return cleared(new, is_at(new.now))
 
@@ -201,6 +232,7 @@ def advanced(history: History, step: IdleStep, decay: Any) -> History:
 def _adaptive_term(history: History, step: IdleStep) -> jax.Array:
     """The coefficients of `mu_kept * d(nu) / divisor(nu)`."""
     z = jnp.asarray(_NODES[:, None], history.shrink.dtype)
+    history = jax.tree.map(jnp.atleast_2d, history)
     at_zero = root(history.under_root) + history.beside_root
     # Each of these is over `d(nu)` or its square, so that none overflows.
     nu = (1 - z) * (1 + z - 2 * z * history.beside_root / at_zero)
@@ -214,8 +246,13 @@ def _adaptive_term(history: History, step: IdleStep) -> jax.Array:
     # Only b1 > b2 lets a step still count once its divisor has fallen below what the
     # nodes can follow. The row then becomes infinite, and not quietly wrong.
     is_lost = (history.mu_kept > history.nu_kept) & (
-        (divisor[0] < 0.01) & (history.mu_kept > 0.05 * divisor[0])
+        (divisor[:1] < 0.01) & (history.mu_kept > 0.05 * divisor[:1])
     )
+    # Nor can they follow an `eps` that has risen a hundredfold since the row began.
+    # `began` is one over the bias correction of that step.
+    began = 1 - (1 - 1 / step.correction) * step.nu / history.nu_kept
+    has_risen = jnp.square(divisor[-1:]) * began > 1e4 * step.nu
+    is_lost |= has_risen & (history.mu_kept > 0.01)
     return jnp.where(is_lost, jnp.inf, term)
 
 
@@ -249,16 +286,27 @@ class Stale(NamedTuple):
     average: Any = None
 
 
-def caught_up(history: History, rows: Stale) -> Stale:
-    """The rows after the steps that they missed. For `params` it gives the change."""
-    take = lambda x: shards.take(x, rows.last_step)
-    own = jax.tree.map(
+def _own(history: History, last_step: jax.Array) -> History:
+    take = lambda x: shards.take(x, last_step)
+    return jax.tree.map(
         lambda x: take(x) if x.ndim == 1 else list(map(take, x)),
         history._replace(now=None),
     )
 
-    def change(shrink: Any, drift: Any) -> Any:
-        total = 0 if drift is None else _drifted(own, drift, rows)
+
+def drifts(history: History, rows: Stale) -> tuple[Any, Any]:
+    """How far their momentum has carried the rows, and their averages."""
+    own = _own(history, rows.last_step)
+    each = own.drift, None if rows.average is None else own.average_drift
+    return tuple(0 if x is None else _drifted(own, x, rows) for x in each)
+
+
+def caught_up(history: History, rows: Stale, drifted: tuple | None = None) -> Stale:
+    """The rows after the steps that they missed. For `params` it gives the change."""
+    own = _own(history, rows.last_step)
+    drift, average_drift = drifted or drifts(history, rows)
+
+    def change(shrink: Any, total: Any) -> Any:
         if rows.params is None:
             return total
         return total + jnp.where(shrink == 0, 0, shrink * rows.params)  # even if inf
@@ -267,10 +315,10 @@ def caught_up(history: History, rows: Stale) -> Stale:
     if average is not None:
         settled = rows.params + own.average_kept * (average - rows.params)
         average = jnp.where(own.average_kept == 1, average, settled)
-        average += change(own.average_shrink, own.average_drift)
+        average += change(own.average_shrink, average_drift)
     decayed = lambda x, kept: x if x is None or kept is None else x * kept
     return Stale(
-        change(own.shrink, own.drift),
+        change(own.shrink, drift),
         rows.last_step,
         decayed(rows.mu, own.mu_kept),
         decayed(rows.nu, own.nu_kept),

@@ -1,17 +1,16 @@
 """Pairing parameters with their exact state, without the optimizer that made it."""
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src.catch_up import history as history_lib
 from sparse_optax._src.catch_up import state as state_lib
-from sparse_optax._src.catch_up.history import History, Stale
+from sparse_optax._src.catch_up.history import Stale
 from sparse_optax._src.catch_up.state import PER_ROW, ExactState
-from sparse_optax._src.rows.arrays import per_entry
 from sparse_optax._src.rows.flags import FreezeRowsState
 
 
@@ -26,10 +25,17 @@ def name_of(path: tuple) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
+@functools.lru_cache(maxsize=256)
+def names_in(structure: Any) -> tuple[str, ...]:
+    """The name of each leaf. A step may ask for them once for each of many tables."""
+    tree = structure.unflatten(range(structure.num_leaves))
+    return tuple(name_of(path) for path, _ in jax.tree.leaves_with_path(tree))
+
+
 def by_name(tree: Any) -> dict[str, Any]:
-    pairs = jax.tree.leaves_with_path(tree)
-    named = {name_of(path): x for path, x in pairs}
-    if len(named) < len(pairs):
+    leaves, structure = jax.tree.flatten(tree)
+    named = dict(zip(names_in(structure), leaves, strict=True))
+    if len(named) < len(leaves):
         raise ValueError(
             "Two parameters have the same path once its keys are joined with '/', so "
             "sparse_optax cannot tell them apart. Rename one."
@@ -37,8 +43,13 @@ def by_name(tree: Any) -> dict[str, Any]:
     return named
 
 
-def unboxed(history: History) -> History:
-    return History(*(next(iter(jax.tree.leaves(x)), None) for x in history))
+def changed(change: Callable, names: Container, tree: Any, keep: bool = True) -> Any:
+    """`tree` with `change(name, leaf)` for those leaves. Others are kept, or None."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure.unflatten(
+        change(name, leaf) if name in names else leaf if keep else None
+        for name, leaf in zip(names_in(structure), leaves, strict=True)
+    )
 
 
 def paired(
@@ -47,7 +58,7 @@ def paired(
     """Each exact state in `opt_state`, with the arrays of each of its parameters."""
     where = f"exact.{caller}"
     _check_arguments(params, opt_state, where)
-    states, all_masks = list(_with_masks(opt_state)), _masks_in(opt_state)
+    states = state_lib.find(opt_state)
     tables, seen = by_name(params) if states else {}, set()
 
     def rows_of(name: str, fields: list[dict]) -> Stale:
@@ -72,54 +83,35 @@ def paired(
         seen.add(name)
         return rows._replace(params=jnp.asarray(tables[name]))
 
-    def of_state(state: ExactState, masks: tuple) -> dict[str, Stale]:
-        if jnp.ndim(unboxed(state.history).now) != 1:
+    def of_state(state: ExactState) -> dict[str, Stale]:
+        if jnp.ndim(state_lib.history_of(state).now) != 1:
             raise ValueError(
                 f"{where}: opt_state is a batch of states, as `vmap` or `pmap` gives. "
                 "Put this call under `vmap` too, or take one of them."
             )
         fields = [by_name(getattr(state, name)) for name in PER_ROW]
-        found = {name: rows_of(name, fields) for name in fields[0]}
-        for mask in all_masks:
-            for name, frozen in by_name(mask).items():
-                if name in found and any(mask is own for own in masks):
-                    history = unboxed(state.history)
-                    found[name] = _held_still(found[name], frozen, history)
-                elif name in found and jax.tree.leaves(
-                    (state.mu, state.nu, state.trace)
-                ):
-                    raise ValueError(
-                        f"{where}: the exact optimizer of '{name}' is outside its "
-                        "freeze_rows, and would move frozen rows. Put freeze_rows "
-                        "around the whole optimizer."
-                    )
-        return found
+        for name in fields[0].keys() & _frozen_beside(state, opt_state):
+            raise ValueError(
+                f"{where}: the exact optimizer of '{name}' is outside its freeze_rows, "
+                "and would move frozen rows. Put freeze_rows around the whole "
+                "optimizer."
+            )
+        return {name: rows_of(name, fields) for name in fields[0]}
 
-    return [(state, of_state(state, masks)) for state, masks in states]
+    return [(state, of_state(state)) for state in states]
 
 
-def _with_masks(opt_state: Any, *masks: Any) -> Iterator[tuple[ExactState, tuple]]:
-    """Each exact state, with the masks of the `freeze_rows` around it."""
-    is_wanted = lambda node: isinstance(node, ExactState | FreezeRowsState)
-    for node in filter(is_wanted, jax.tree.leaves(opt_state, is_leaf=is_wanted)):
-        if isinstance(node, ExactState):
-            yield node, masks
-        else:
-            yield from _with_masks(node.inner_state, *masks, node.frozen)
-
-
-def _masks_in(opt_state: Any) -> list:
+def _frozen_beside(state: ExactState, opt_state: Any) -> set[str]:
+    """The tables with frozen rows that the moments of `state` do not know of."""
+    if not jax.tree.leaves((state.mu, state.nu, state.trace)):
+        return set()
+    names: set[str] = set()
     is_frozen = lambda node: isinstance(node, FreezeRowsState)
-    found = filter(is_frozen, jax.tree.leaves(opt_state, is_leaf=is_frozen))
-    return [mask for x in found for mask in (x.frozen, *_masks_in(x.inner_state))]
-
-
-def _held_still(rows: Stale, frozen: jax.Array, history: History) -> Stale:
-    """A frozen row has missed nothing."""
-    now = history_lib.up_to_date(history, rows.last_step)
-    return rows._replace(
-        last_step=jnp.where(per_entry(frozen, now), now, rows.last_step)
-    )
+    for node in filter(is_frozen, jax.tree.leaves(opt_state, is_leaf=is_frozen)):
+        names |= _frozen_beside(state, node.inner_state)
+        if not any(x is state for x in state_lib.find(node)):
+            names |= by_name(node.frozen).keys()
+    return names
 
 
 def _check_arguments(params: Any, opt_state: Any, where: str) -> None:

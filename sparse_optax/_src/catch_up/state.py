@@ -1,9 +1,11 @@
 """The state of the exact optimizers, and finding it among other states."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from sparse_optax._src.catch_up.history import History, Stale
@@ -51,6 +53,18 @@ class AverageState(NamedTuple):
     others: ExactState
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class WithMasks:
+    """Stands for the `history` of an exact state while a `freeze_rows` around it runs.
+
+    Being part of a pytree, the masks pass through stock wrappers, `jit` and `cond`.
+    """
+
+    history: Any
+    masks: Any
+
+
 def is_exact(node: Any) -> bool:
     return isinstance(node, ExactState)
 
@@ -90,4 +104,44 @@ def per_row_arrays(opt_state: Any) -> dict[tuple, str]:
 
 
 def with_histories(change: Callable[[History], History], opt_state: Any) -> Any:
-    return replaced(lambda x: x._replace(history=change(x.history)), opt_state)
+    def visit(history: Any) -> Any:
+        if isinstance(history, WithMasks):
+            return dataclasses.replace(history, history=visit(history.history))
+        return change(history)
+
+    return replaced(lambda x: x._replace(history=visit(x.history)), opt_state)
+
+
+def with_masks(opt_state: Any, masks: Any) -> Any:
+    """`opt_state` for one `update`, in which exact states know of these frozen rows."""
+    told = lambda state: state._replace(history=WithMasks(state.history, masks))
+    return replaced(told, opt_state)
+
+
+def without_masks(opt_state: Any) -> Any:
+    """The inverse of `with_masks`."""
+    return replaced(lambda x: x._replace(history=x.history.history), opt_state)
+
+
+def history_of(state: ExactState) -> History:
+    """Its plain arrays, with no masks and none of the boxes of NNX."""
+    history: Any = state.history
+    while isinstance(history, WithMasks):
+        history = history.history
+    arrays = (next(iter(jax.tree.leaves(x)), None) for x in history)
+    return jax.tree.map(jnp.asarray, History(*arrays))
+
+
+def with_history(state: ExactState, history: History) -> ExactState:
+    """The inverse of `history_of`."""
+    boxed = lambda old: jax.tree.structure(old).unflatten(jax.tree.leaves(history))
+    return with_histories(boxed, state)
+
+
+def masks_of(state: ExactState) -> list[Any]:
+    """The trees that `with_masks` has given it."""
+    history: Any = state.history
+    found = []
+    while isinstance(history, WithMasks):
+        history, found = history.history, [*found, history.masks]
+    return found

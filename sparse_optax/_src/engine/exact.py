@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import optax
 
 from sparse_optax._src import dtypes, entries, sparse_grad
-from sparse_optax._src.catch_up import current
+from sparse_optax._src.catch_up import current, faults, pairing, stamps
 from sparse_optax._src.catch_up import history as history_lib
+from sparse_optax._src.catch_up import state as state_lib
 from sparse_optax._src.catch_up.history import History, IdleStep, Stale
 from sparse_optax._src.catch_up.state import ExactState
 from sparse_optax._src.engine import hyperparameters as hp
@@ -21,10 +22,13 @@ from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.engine.optimizer import Mask, Slot, WeightDecay
 from sparse_optax._src.engine.queue import Queue
 from sparse_optax._src.engine.rule import Rows, Rule, rule, static
-from sparse_optax._src.rows import flags
+from sparse_optax._src.rows import flags, ops, shards
 from sparse_optax._src.sparse_grad import is_sparse
 
 states.register(ExactState)
+
+# In elements. For a smaller leaf, a branch adds more to compiling than it saves.
+_WORTH_A_BRANCH = 2**14
 
 
 class Step(NamedTuple):
@@ -50,11 +54,15 @@ class _CatchUp(Rule):
     moments: tuple[str, ...] = static()
     weight_decay: Any = None
 
+    @property
+    def ring(self) -> int:
+        return len(self.history.now) - 1 if self.weight_decay is None else 0
+
     def __call__(self, rows: Rows, last_step: jax.Array, *slots: jax.Array) -> tuple:
         named = dict(zip((*self.moments, "average"), slots, strict=False))
-        old = history_lib.caught_up(
-            self.history, Stale(rows.params, last_step, **named)
-        )
+        # After a change of mask, some rows still name the other ring.
+        history = history_lib.of_one_ring(self.history, self.ring)
+        old = self.caught_up(history, Stale(rows.params, last_step, **named))
         params = None if rows.params is None else rows.params + old.params
         update, *moments = self.listed(
             dataclasses.replace(rows, params=params),
@@ -62,19 +70,74 @@ class _CatchUp(Rule):
         )
         if self.weight_decay is not None:
             update -= self.weight_decay * params
-        now = history_lib.following(self.history)[-(self.weight_decay is None)]
+        now = history_lib.following(self.history)[self.ring]
         average = [] if old.average is None else [old.average]
         return old.params + update, last_step * 0 + now, *moments, *average
 
+    def caught_up(self, history: History, rows: Stale) -> Stale:
+        return history_lib.caught_up(history, rows)
 
-def _with_sweep(leaf: Leaf, last_step: jax.Array, history: History, extra: dict) -> Any:
-    """The gradient, with zeros for the rows whose turn it is."""
-    masks = extra.get(flags.FROZEN, {}).get(leaf.path, ())
+
+@rule
+class _CatchUpWhole(_CatchUp):
+    """For a dense gradient, whose rows have seldom missed a step.
+
+    On a CPU, catching up takes longer than the step. An accelerator has arithmetic to
+    spare, and would have to wait for the host in order to branch.
+    """
+
+    def caught_up(self, history: History, rows: Stale) -> Stale:
+        arrays = jax.tree.leaves(rows)
+        is_small = max(x.size for x in arrays) < _WORTH_A_BRANCH
+        if history.drift is None or is_small or not shards.mesh_of(*arrays).empty:
+            return history_lib.caught_up(history, rows)
+        # The entries pass through the branch so that the moments are written after it.
+        lagging = lambda: (rows.last_step, history_lib.drifts(history, rows))
+        now = history_lib.up_to_date(history, rows.last_step)
+        idle = lambda: (now, jax.tree.map(jnp.zeros_like, lagging()[1]))
+        entries, drifts = jax.lax.platform_dependent(
+            cpu=lambda: jax.lax.cond((rows.last_step == now).all(), idle, lagging),
+            default=lagging,
+        )
+        return history_lib.caught_up(history, rows._replace(last_step=entries), drifts)
+
+
+def _checked(
+    history: History, leaf: Leaf, last_step: jax.Array, masks: list, ring: int
+) -> tuple[History, jax.Array]:
+    """The history and `last_step` for a step, in which the leaf is on this ring."""
     if any(x.ndim > last_step.ndim for x in masks):
         raise ValueError(
             f"{leaf.where}: freeze_rows numbers its rows over more axes than the exact "
             "optimizer does. Give the optimizer `row_axes`."
         )
+    if not is_sparse(leaf.grad):
+        return history, stamps.corrected(history, last_step, masks)
+    # To put these right would cost the whole table.
+    own = stamps.standing(history, last_step, masks)
+    history = faults.refused_if(
+        own.is_new,
+        history,
+        f"{leaf.where} has fresh state, but its exact optimizer has taken steps, whose "
+        "weight decay it would pay. After you add a table to a saved run, call "
+        "sparse_optax.exact.flush once.",
+    )
+    if len(history.now) == 1:
+        return history, last_step
+    moves = (own.ring != ring * history.length) & history_lib.is_running(history)
+    history = faults.refused_if(
+        moves & (history.shrink != 0).any(),
+        history,
+        f"{leaf.where} is on the other side of `mask` than in earlier steps, which its "
+        "rows still owe. Call sparse_optax.exact.flush before you change the mask.",
+    )
+    first = jnp.where(moves, history_lib.in_turns(history, last_step, 0, 1)[:1], -1)
+    entry = ops.gather(last_step, first, last_step.ndim) % history.length
+    return history, ops.scatter(last_step, first, entry + ring * history.length)
+
+
+def _with_sweep(leaf: Leaf, last_step: jax.Array, history: History, masks: list) -> Any:
+    """The gradient, with zeros for the rows whose turn it is."""
     if not is_sparse(leaf.grad):
         return leaf.grad
     listed = sparse_grad.entries(row_axes_lib.fitted(leaf, last_step.ndim).grad)
@@ -95,12 +158,10 @@ def _as_final(update: Any) -> Any:
 
 def _check_state(state: ExactState, step: Step, rings: int, moments: Mapping) -> None:
     held = [x for x in ("mu", "nu", "trace") if getattr(state, x) is not None]
-    is_adaptive = step.idle.correction is not None
-    if len(state.history.now) != rings:
+    history, is_adaptive = state_lib.history_of(state), step.idle.correction is not None
+    if len(history.now) != rings:
         fault = f"has {'no' if rings == 1 else 'a'} `mask`, unlike its state"
-    elif (
-        held != sorted(moments) or (state.history.under_root is not None) != is_adaptive
-    ):
+    elif held != sorted(moments) or (history.under_root is not None) != is_adaptive:
         fault = f"has the state of another kind of exact optimizer, with {held}"
     else:
         return
@@ -163,7 +224,7 @@ def exact_optimizer(
     def update_fn(
         queue: Queue, updates: Any, state: Any, params: Any, /, **extra: Any
     ) -> tuple:
-        history = jax.tree.map(jnp.asarray, state.history)
+        history = state_lib.history_of(state)
         step = make_step(state.count)
         _check_state(state, step, rings, moments)
         current.refuse_caught_up(params, state, "The optimizer's `update`")
@@ -171,13 +232,18 @@ def exact_optimizer(
         if not follows_another:
             listed = (sparse_grad.entries(x.grad) for x in flat if is_sparse(x.grad))
             entries.heed(caution for x in listed for caution in x.cautions)
-        pairs = zip(
-            flat, states.arrays_of(state.last_step, flat, "last_step"), strict=True
-        )
-        # Earlier stages run first, since they must not see the rows that are swept.
-        grads = tree.unflatten(
-            _with_sweep(queue.scale_or_run_on(x), own, history, extra)
-            for x, own in pairs
+        decay = WeightDecay(step.decay, mask, "mask", mask is not None)
+        last_steps = states.arrays_of(state.last_step, flat, "last_step")
+        masks_for, grads = stamps.masks_by_name(state), []
+        names = pairing.names_in(tree)
+        for i, decays in enumerate(decay.applies_to(flat, tree, params)):
+            # Earlier stages run first, since they must not see the rows that are swept.
+            leaf, masks = queue.scale_or_run_on(flat[i]), masks_for(names[i])
+            own, ring = jnp.asarray(last_steps[i]), 0 if decays else rings - 1
+            history, last_steps[i] = _checked(history, leaf, own, masks, ring)
+            grads.append(_with_sweep(leaf, last_steps[i], history, masks))
+        state = state._replace(
+            last_step=states.with_arrays(state.last_step, flat, last_steps)
         )
         slots = {"last_step": Slot(per_row=True), **moments}
         reads_params = None if params is None else "catching up"
@@ -186,19 +252,20 @@ def exact_optimizer(
         updates, state = optimizer.apply_rule(
             _CatchUp(step.listed, history, tuple(moments)),
             queue,
-            grads,
+            tree.unflatten(grads),
             state,
             params,
             rounding=rounding,
             seed=seed,
             slots=slots,
-            weight_decay=WeightDecay(step.decay, mask, "mask", mask is not None),
+            weight_decay=decay,
             reads_params=reads_params,
             is_direction=follows_another,
             row_axes=row_axes,
+            dense_rule=_CatchUpWhole(step.listed, history, tuple(moments)),
         )
         history = history_lib.advanced(history, step.idle, step.decay)
         updates = jax.tree.map(_as_final, updates, is_leaf=is_sparse)
-        return updates, state._replace(history=history)
+        return updates, state_lib.with_history(state, history)
 
     return stages.queueing_stage(init_fn, update_fn, stages.WholeOptimizer)

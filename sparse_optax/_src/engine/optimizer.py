@@ -135,10 +135,12 @@ def apply_rule(
     reads_params: str | None = None,
     is_direction: bool = False,
     row_axes: Any = None,
+    dense_rule: Rule | None = None,
 ) -> tuple[Any, Any]:
     """Steps the dense leaves, and adds the others to `queue`.
 
-    See `optimizer` for the arguments.
+    `dense_rule` is a quicker form of `rule` for dense leaves. See `optimizer` for the
+    other arguments.
     """
     slots = slots or {}
     flat, tree = leaves.flatten(grads, params)
@@ -167,9 +169,9 @@ def apply_rule(
         may_have_16_bits = leaf.param is None or dtypes.has_16_bits(leaf.param)
         if dtypes.has_16_bits(own) or (may_have_16_bits and is_sparse(leaf.grad)):
             keys = jnp.stack([key_of(name, leaf.path) for name in ("table", *slots)])
-        own_rule = rule
+        own_rule = rule if is_sparse(leaf.grad) else dense_rule or rule
         if weight_decay and decayed:
-            own_rule = dataclasses.replace(rule, weight_decay=weight_decay.rate)  # type: ignore[call-arg]
+            own_rule = dataclasses.replace(own_rule, weight_decay=weight_decay.rate)  # type: ignore[call-arg]
         clock = round_last.clock_of(state)
         part = step.Part(own_rule, own, keys, clock, reason is not None, is_direction)
         if is_sparse(leaf.grad):

@@ -2,18 +2,22 @@
 
 import contextvars
 import dataclasses
+import math
 import numbers
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from sparse_optax._src import dtypes, sparse_grad, warning
+from sparse_optax._src import dtypes, jax_internals, sparse_grad, warning
+from sparse_optax._src.catch_up.pairing import name_of
 from sparse_optax._src.engine import leaves, prefixes, stages, states
 from sparse_optax._src.engine import row_axes as row_axes_lib
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.pipeline import gating
+from sparse_optax._src.pipeline.gating import AccumulateState
 from sparse_optax._src.pipeline.lazy import as_stage
 from sparse_optax._src.rows import flags, ops, shards
 from sparse_optax._src.sparse_grad import is_sparse
@@ -27,34 +31,24 @@ def _placeholder_type() -> type:
 
 # What `optax.tree.map_params` gives `init`, to find the state that follows parameters.
 _PLACEHOLDER = _placeholder_type()
+# These decide the shapes of a saved state.
+_SAMPLED_STEPS = np.r_[: 2**16, 2**16 : 2**31 : 2**16].astype(np.int32)
+_HUGE_BUFFER = 2**26
+_MOST_ROOM = 1024
+_BAD_SCHEDULE = (
+    "accumulate: the schedule every_k gave {}. It must give whole numbers from 1 to "
+    "max_every_k."
+)
 # While this is set, `init` shows `every_k` as the length of `mini_step`.
 _shows_every_k = contextvars.ContextVar("sparse_optax_shows_every_k", default=False)
 
 
-@states.register
-class AccumulateState(NamedTuple):
-    """State of `accumulate`.
-
-    Attributes:
-        mini_step: Micro-batches held, from 0 to `every_k - 1`.
-        gradient_step: Steps that the inner transformation has taken.
-        indices: For a sparse leaf, `every_k * max_ids` ids; else None.
-        values: Their rows, or a dense leaf's sum, divided by `every_k`.
-        inner_state: The state of the inner transformation.
-    """
-
-    mini_step: jax.Array
-    gradient_step: jax.Array
-    indices: Any
-    values: optax.Updates
-    inner_state: optax.OptState
-
-
 def accumulate(
     tx: optax.GradientTransformation,
-    every_k: int,
+    every_k: int | optax.Schedule,
     *,
     max_ids: Any,
+    max_every_k: int | None = None,
     row_axes: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Steps `tx` once for every `every_k` micro-batches, on their mean gradient.
@@ -64,12 +58,16 @@ def accumulate(
 
     Args:
         tx: The transformation. A stock one is made `lazy`.
-        every_k: The number of micro-batches in a step.
+        every_k: The number of micro-batches in a step, or a schedule that gives it
+            from the number of steps taken.
         max_ids: A prefix tree that gives, for each leaf, the most ids that one
             micro-batch lists, repeats and padding included; 0 for a dense leaf.
             More raise an error when the step is traced.
-        row_axes: How many leading axes of a leaf number its rows: 1 by default, and 2
-            for a stack of tables. A number, or a prefix tree of them.
+        max_every_k: For how many micro-batches to keep room, if `every_k` is a
+            schedule. By default its largest value in the first 65,536 steps and in a
+            sample of later ones. A step that needs more raises, or under `jit` is NaN.
+        row_axes: How many leading axes of a leaf number its rows: 2 for a stack of
+            tables. A number, or a prefix tree of them. By default that of `tx`.
 
     Examples:
         >>> table, tx = jnp.zeros(3), so.accumulate(so.sgd(1.0), 2, max_ids=1)
@@ -81,23 +79,28 @@ def accumulate(
         [0. 0. 0.]
         [-0.5  0.  -0.5]
     """
-    _check_count("every_k", every_k, 1)
     for limit in jax.tree.leaves(max_ids):
         _check_count("max_ids", limit, 0)
-    inner, row_axes = as_stage(tx), row_axes_lib.checked(row_axes)
+    has_ids = any(jax.tree.leaves(max_ids))
+    room = _room_for(every_k, max_every_k, has_ids)
+    inner, given_axes = as_stage(tx), row_axes_lib.checked(row_axes)
 
     def init_fn(params: optax.Params) -> AccumulateState:
         leaves.check_params(params, floats_only=False)
+        inner_state = inner.init(params)
+        declared = row_axes_lib.declared(params, inner_state)
 
         def no_ids(_: Any, limit: int) -> jax.Array | None:
-            return jnp.full(every_k * limit, -1, jnp.int32) if limit else None
+            return jnp.full(room * limit, -1, jnp.int32) if limit else None
 
-        def no_values(param: Any, limit: int, count: int) -> jax.Array:
+        def no_values(param: Any, limit: int, count: int, name: str) -> jax.Array:
             param = jnp.asarray(param)
             dtype = dtypes.widened_dtype(param.dtype)
             if not limit or not param.ndim:
                 return ops.full_like(param, 0, dtype)
-            ids = jnp.full(every_k * limit, -1, jnp.int32)
+            if row_axes is None:
+                count = max(declared[name] or [_likely_axes(param.shape, limit, room)])
+            ids = jnp.full(room * limit, -1, jnp.int32)
             return jnp.zeros_like(ops.gather(param, ids, min(count, param.ndim)), dtype)
 
         if isinstance(params, _PLACEHOLDER):
@@ -106,48 +109,57 @@ def accumulate(
         else:
             limits = prefixes.broadcast(max_ids, params, "max_ids")
             indices = states.for_each_param(no_ids, params, limits)
-            values = states.for_each_param(
-                no_values, params, limits, row_axes_lib.for_each_leaf(row_axes, params)
-            )
+            counts = row_axes_lib.for_each_leaf(given_axes, params)
+            names = jax.tree.map_with_path(lambda path, _: name_of(path), params)
+            values = states.for_each_param(no_values, params, limits, counts, names)
         return AccumulateState(
-            mini_step=jnp.zeros(every_k if _shows_every_k.get() else (), jnp.int32),
+            mini_step=jnp.zeros(room if _shows_every_k.get() else (), jnp.int32),
             gradient_step=jnp.zeros((), jnp.int32),
             indices=indices,
             values=values,
-            inner_state=inner.init(params),
+            inner_state=inner_state,
         )
 
-    def stored(leaf: Leaf, ids: Any, values: Any, mini_step: jax.Array) -> tuple:
+    def stored(leaf: Leaf, ids: Any, values: Any, mini_step: Any, k: Any) -> tuple:
         """The ids and values of a leaf with this micro-batch added."""
-        limit = 0 if ids is None else len(ids) // every_k
+        limit = 0 if ids is None else len(ids) // room
         _check_limit(leaf, limit)
         if not is_sparse(leaf.grad):
             earlier = jnp.where(mini_step == 0, 0, values)
-            return None, earlier + leaf.grad.astype(values.dtype) / every_k
+            return None, earlier + leaf.grad.astype(values.dtype) / k
         new = sparse_grad.entries(leaf.grad)
         new_ids = jnp.pad(new.ids, (0, limit - new.ids.size), constant_values=-1)
-        rows = new.values.astype(values.dtype) / every_k
+        rows = new.values.astype(values.dtype) / k
 
         def write(held: jax.Array, new: jax.Array) -> jax.Array:
             held, new = shards.alike(held, new)
             return jax.lax.dynamic_update_slice_in_dim(held, new, mini_step * limit, 0)
 
+        if callable(every_k):  # an earlier step may have had more micro-batches
+            ids = jnp.where(mini_step == 0, -1, ids)
         return write(ids, new_ids), write(values, rows)
 
     def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
         flat, tree = leaves.flatten(updates, params)
         ids = states.arrays_of(state.indices, flat, "indices")
         values = states.arrays_of(state.values, flat, "values")
+        k = divisor = every_k
+        if callable(every_k):
+            k, divisor = _scheduled(
+                every_k(state.gradient_step), room if has_ids else None
+            )
         means = []
         for i, leaf in enumerate(flat):
             leaf = _in_held_form(leaf, ids[i], values[i])
-            ids[i], values[i] = stored(leaf, ids[i], values[i], state.mini_step)
+            ids[i], values[i] = stored(
+                leaf, ids[i], values[i], state.mini_step, divisor
+            )
             if is_sparse(leaf.grad):
                 held = sparse_grad.entries(leaf.grad).replaced(ids[i], values[i])
                 means.append(sparse_grad.from_entries(held))
             else:
                 means.append(values[i])
-        is_full = jnp.asarray(state.mini_step) == every_k - 1
+        is_full = jnp.asarray(state.mini_step) == k - 1
         updates, inner_state = gating.gated_update(
             inner, is_full, tree.unflatten(means), state.inner_state, params, extra
         )
@@ -163,8 +175,52 @@ def accumulate(
     return stages.stage(init_fn, update_fn)
 
 
+def _room_for(every_k: Any, max_every_k: Any, has_ids: bool) -> int:
+    """For how many micro-batches the state holds ids."""
+    if not callable(every_k):
+        _check_count("every_k", every_k, 1)
+        return every_k
+    if max_every_k is not None:
+        _check_count("max_every_k", max_every_k, 1)
+        return max_every_k
+    if not has_ids:
+        return 1
+    with jax.ensure_compile_time_eval():
+        largest = np.max(jax.vmap(every_k)(jnp.asarray(_SAMPLED_STEPS)))
+    if not 1 <= largest <= _MOST_ROOM:
+        raise ValueError(
+            f"The largest value of the schedule every_k is {largest}. Pass the largest "
+            "that your run reaches as max_every_k."
+        )
+    return int(largest)
+
+
+def _scheduled(k: Any, room: int | None) -> tuple[jax.Array, jax.Array]:
+    """A schedule's value as an integer, and as a divisor that is NaN if it is wrong."""
+    k = jnp.asarray(k)
+    whole = jnp.clip(k, 1, room).astype(jnp.int32)
+    if jax_internals.is_traced(whole):
+        report = lambda require, x: require(x[0] == x[1], _BAD_SCHEDULE, x[0])
+        jax_internals.check_under_checkify(report, jnp.stack([k, whole]))
+    elif k != whole:
+        raise ValueError(_BAD_SCHEDULE.format(k))
+    return whole, jnp.where(k == whole, whole, jnp.nan)
+
+
+def _likely_axes(shape: tuple[int, ...], limit: int, room: int) -> int:
+    """1, unless that takes a huge buffer, and a micro-batch has more ids than rows.
+
+    Such a leaf is a stack. If it is none after all, its gradient raises an error.
+    """
+    is_huge = lambda axes: room * limit * math.prod(shape[axes:]) > _HUGE_BUFFER
+    axes = 1
+    while axes < len(shape) - 1 and limit > math.prod(shape[:axes]) and is_huge(axes):
+        axes += 1
+    return axes
+
+
 def every_k_of(tx: optax.GradientTransformation, params: Any) -> list[int]:
-    """That of each `accumulate` in `tx`, in the order of `flags.mapped`."""
+    """The largest of each `accumulate` in `tx`, in the order of `flags.mapped`."""
     token, found = _shows_every_k.set(True), list[int]()
     try:
         state = jax.eval_shape(lambda params: tx.init(params), params)
@@ -178,7 +234,14 @@ def _in_held_form(leaf: Leaf, ids: Any, values: jax.Array) -> Leaf:
     if not is_sparse(leaf.grad):
         return leaf
     if ids is not None:
-        return row_axes_lib.fitted(leaf, len(leaf.grad.shape) + 1 - values.ndim)
+        axes, own = len(leaf.grad.shape) + 1 - values.ndim, leaf.grad.row_axes
+        fitted = row_axes_lib.fitted(leaf, axes)
+        if own < axes and fitted.grad.indices.size > len(ids):
+            raise ValueError(
+                f"{leaf.where} is looked up over {own} axes, but `accumulate` numbers "
+                f"its rows over {axes}. Pass row_axes={own} for this leaf."
+            )
+        return fitted
     warning.warn_dense(
         f"{leaf.where} lists {leaf.grad.indices.size} ids, but its max_ids is 0, so it "
         "is summed densely and each step costs the whole table. Raise max_ids, or mark "

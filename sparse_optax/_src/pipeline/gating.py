@@ -4,7 +4,7 @@ A `cond` or a `where` over the state would copy the tables. Here a skipped step
 runs with every id turned into padding, and only the small state is put back.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,39 @@ import optax
 from sparse_optax._src import sparse_grad
 from sparse_optax._src.catch_up import history
 from sparse_optax._src.catch_up.state import with_histories
-from sparse_optax._src.engine import leaves
+from sparse_optax._src.engine import leaves, states
 from sparse_optax._src.pipeline import probing
+from sparse_optax._src.rows import flags
 from sparse_optax._src.sparse_grad import is_sparse
 
-# This extra argument makes an `accumulate` inside skip its step too. Padding would
-# not, since it has ids of its own from earlier steps.
-_OUTER_GATE = "sparse_optax_gate"
+
+@states.register
+class AccumulateState(NamedTuple):
+    """State of `accumulate`.
+
+    Attributes:
+        mini_step: Micro-batches held, from 0 to `every_k - 1`.
+        gradient_step: Steps that the inner transformation has taken.
+        indices: For a sparse leaf, `max_ids` ids for each micro-batch; else None.
+        values: Their rows, or a dense leaf's sum, divided by `every_k`.
+        inner_state: The state of the inner transformation.
+    """
+
+    mini_step: jax.Array
+    gradient_step: jax.Array
+    indices: Any
+    values: optax.Updates
+    inner_state: optax.OptState
+
+
+def _paused(state: Any, is_paused: jax.Array) -> Any:
+    """Padding does not stop the stages that list rows of their own, so this does."""
+
+    def not_full(own: AccumulateState) -> AccumulateState:
+        return own._replace(mini_step=jnp.where(is_paused, -1, own.mini_step))
+
+    state = with_histories(lambda x: history.paused(x, is_paused), state)
+    return flags.mapped(not_full, AccumulateState, state)
 
 
 def gated_update(
@@ -31,7 +57,6 @@ def gated_update(
     extra: dict[str, Any],
 ) -> tuple[Any, Any]:
     """`tx.update` if `is_open`; else updates that change nothing, and `state`."""
-    is_open = is_open & extra.get(_OUTER_GATE, True)
     flat, tree = leaves.flatten(grads, params)
     owners = probing.row_owners(tx, flat, tree, state)
 
@@ -46,10 +71,7 @@ def gated_update(
         return sparse_grad.from_entries(gated)
 
     grads = tree.unflatten(gate(leaf.grad) for leaf in flat)
-    paused = with_histories(lambda x: history.paused(x, ~is_open), state)
-    updates, new_state = tx.update(
-        grads, paused, params, **extra | {_OUTER_GATE: is_open}
-    )
+    updates, new_state = tx.update(grads, _paused(state, ~is_open), params, **extra)
 
     def kept(path: tuple, new: Any, old: Any) -> Any:
         return new if path in owners or new is old else jnp.where(is_open, new, old)

@@ -1,8 +1,9 @@
 """The states that keep a flag for each row. Exact optimizers have to heed them too."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,13 @@ import optax
 
 from sparse_optax._src.rows import ops
 
-# The extra argument that has, by the path of each leaf, the masks that freeze its rows.
-FROZEN = "sparse_optax_frozen"
+
+class _FreezeRowsFields(NamedTuple):
+    frozen: Any
+    inner_state: optax.OptState
 
 
-class FreezeRowsState(NamedTuple):
+class FreezeRowsState(_FreezeRowsFields):
     """State of `freeze_rows`.
 
     Attributes:
@@ -22,8 +25,26 @@ class FreezeRowsState(NamedTuple):
         inner_state: The state of the inner transformation.
     """
 
-    frozen: Any
-    inner_state: optax.OptState
+    __slots__ = ()
+
+    def _replace(self, /, **fields: Any) -> Self:  # type: ignore[override]
+        """Also tells the inner state of new masks, which no later step could see."""
+        new = super()._replace(**fields)
+        if new.frozen is self.frozen or not _is_same(new.inner_state, self.inner_state):
+            return new
+        is_told = lambda node: type(node) in on_new_masks.registry
+        tell = lambda node: on_new_masks(node, self.frozen, new.frozen)
+        return self._make((new.frozen, jax.tree.map(tell, new[1], is_leaf=is_told)))
+
+
+@functools.singledispatch
+def on_new_masks(state: Any, old: Any, new: Any) -> Any:
+    """A state inside `freeze_rows`, after the masks `old` have given way to `new`."""
+    return state
+
+
+def _is_same(tree: Any, other: Any) -> bool:
+    return [*map(id, jax.tree.leaves(tree))] == [*map(id, jax.tree.leaves(other))]
 
 
 class TrackChangesState(NamedTuple):

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -13,13 +13,14 @@ import optax
 from sparse_optax._src import ids as ids_lib
 from sparse_optax._src import jax_internals
 from sparse_optax._src.autodiff import earlier_reads, placement
-from sparse_optax._src.catch_up import current, history, pairing
+from sparse_optax._src.catch_up import current, history, pairing, stamps
 from sparse_optax._src.catch_up import state as exact_state
+from sparse_optax._src.catch_up.history import History
+from sparse_optax._src.catch_up.pairing import changed
 from sparse_optax._src.rows import flags, ops, shards
 from sparse_optax._src.rows.arrays import replacing
-from sparse_optax._src.rows.flags import FreezeRowsState, TrackChangesState
+from sparse_optax._src.rows.flags import TrackChangesState
 from sparse_optax._src.tables import layout, pending
-from sparse_optax._src.tables.layout import changed
 
 _NO_ROOM = (
     "write_rows: `accumulate` has no room for the pending gradients of {} rows. Write "
@@ -48,7 +49,8 @@ def read_rows(
         ids: A tree like `params` of integer arrays, which may leave out a leaf or have
             None for it. A negative id is padding, and reads zeros.
         row_axes: For a stack of tables, over how many leading axes the ids count. A
-            number, or a prefix tree of them.
+            number, or a prefix tree of them. By default that of the optimizer, or 1 if
+            it keeps no state by row.
 
     Returns:
         A dict of plain arrays, which each begin with the shape of their table's ids.
@@ -152,7 +154,9 @@ class _Call:
         return dict(self.tables)
 
     def owners(self, params: Any, opt_state: Any) -> dict[str, str]:
-        return layout.owners(self.tx, params, opt_state, self.row_dims, self.where)
+        return layout.shared_owners(
+            self.tx, params, opt_state, self.row_dims, self.where
+        )
 
     def gather(self, ids: Mapping, table: str, array: jax.Array) -> jax.Array:
         return ops.gather(array, _flat(ids[table]), len(self.row_dims[table]))
@@ -166,7 +170,7 @@ def _checked(
 ) -> tuple[_Call, dict[str, jax.Array]]:
     current.refuse_caught_up(params, opt_state, where)
     ids = layout.for_tables(ids, params, f"{where}: `ids`")
-    row_dims = layout.row_dims_of(params, ids, row_axes, where)
+    row_dims = layout.row_dims_of(params, opt_state, ids, row_axes, where)
     for name, dims in row_dims.items():
         what = f"{where}: ids for {layout.describe(name)}"
         own = ids_lib.as_integers(ids[name], what)
@@ -206,18 +210,25 @@ def _read(call: _Call, params: Any, opt_state: Any, ids: dict) -> dict[str, Any]
     params = changed(gather, ids, params)
     state = changed(lambda name, x: gather(owners[name], x), owners, opt_state)
     state = pending.without_past_sums(state)
+    times: dict[str, str] = {}
     if exact_state.find(state):
         # These rows are now tables of their own, and the rest is dead code.
-        times = lambda x: x._replace(last_step=changed(gather, ids, x.last_step))
-        masks = lambda x: x._replace(frozen=changed(mask_rows, ids, x.frozen))
+        def entries(table: str, past: History, last_step: Any, masks: list) -> Any:
+            if table not in ids:
+                return last_step
+            return stamps.corrected(past, last_step, masks, pick(table))
 
-        def mask_rows(table: str, mask: jax.Array) -> jax.Array:
+        def pick(table: str) -> Callable[[jax.Array], jax.Array]:
             dims, own = call.row_dims[table], _flat(ids[table])
-            row_axes = min(mask.ndim, len(dims))
-            return ops.gather(mask, flags.ids_in(mask, own, dims), row_axes)
+            return lambda x: ops.gather(
+                x, flags.ids_in(x, own, dims), min(x.ndim, len(dims))
+            )
 
-        state = flags.mapped(masks, FreezeRowsState, exact_state.replaced(times, state))
-        params, state = current.flush(params, state)
+        params, state = current.settled(params, stamps.mapped(entries, state))
+        # A delta that held `last_step` whole would undo the stamps of earlier ones.
+        times = layout.times(state, ids)
+        state = changed(lambda _, x: jnp.zeros_like(x), times, state)
+    owners = owners | times
     return {
         "params": changed(shaped, ids, params, keep=False),
         "opt_state": changed(
@@ -297,7 +308,7 @@ def _reset(call: _Call, params: Any, opt_state: Any, ids: dict, values: dict) ->
     new_params = pairing.by_name(changed(new_rows, ids, params, keep=False))
     put = lambda table, x: ops.scatter(x, distinct[table], new_params[table])
     params = changed(put, ids, params)
-    fresh = pairing.by_name(call.tx.init(params))
+    fresh = _fresh(call.tx, params, owners)
 
     def fresh_rows(name: str, _: jax.Array) -> jax.Array:
         # With a plain gather, and no kernel of ours, XLA computes only these rows.
@@ -316,11 +327,27 @@ def _reset(call: _Call, params: Any, opt_state: Any, ids: dict, values: dict) ->
     return params, _with_rows(call, opt_state, owners, distinct, new_state)
 
 
+@jax.jit(static_argnums=0)
+def _init(tx: optax.GradientTransformation, params: Any) -> Any:
+    return tx.init(params)
+
+
+def _fresh(tx: Any, params: Any, names: Collection[str]) -> dict[str, jax.Array]:
+    """These arrays of `tx.init(params)`, which is traced once for all tables."""
+
+    def chosen(params: Any) -> list[jax.Array]:
+        return list(map(pairing.by_name(_init(tx, params)).get, names))
+
+    program = jax_internals.without_dead_code(jax.make_jaxpr(chosen)(params))
+    arrays = jax_internals.evaluate(program, *jax.tree.leaves(params))
+    return dict(zip(names, arrays, strict=True))
+
+
 def _with_averages(average_of: Callable, opt_state: Any, rows: dict) -> Any:
     """`opt_state` with `average_of(history, average, rows)` for each moving average."""
 
     def replaced(state: Any) -> Any:
-        past = pairing.unboxed(state.history)
+        past = exact_state.history_of(state)
         own = lambda table, x: average_of(past, x, rows[table])
         return state._replace(average=changed(own, rows, state.average))
 
@@ -339,13 +366,16 @@ def _with_rows(
 ) -> Any:
     """Writes the rows that `new_state` has for `owners`, as up-to-date ones."""
 
-    def stamped(state: Any) -> Any:
-        def stamp(table: str, last_step: jax.Array) -> jax.Array:
-            old = call.gather(ids, table, last_step)
-            new = history.up_to_date(pairing.unboxed(state.history), old)
-            return ops.scatter(last_step, ids[table], replacing(ids[table], old, new))
-
-        return state._replace(last_step=changed(stamp, ids, state.last_step))
+    def stamped(table: str, past: History, last_step: jax.Array, masks: list) -> Any:
+        if table not in ids:
+            return last_step
+        old = call.gather(ids, table, last_step)
+        new = history.up_to_date(past, old)
+        # A stamp would hide from the next step that the table is new. But a run may
+        # look so too, between taking the history of a delta and writing its rows.
+        if call.where == "reset_rows":
+            new = jnp.where(stamps.standing(past, last_step, masks).is_new, old, new)
+        return ops.scatter(last_step, ids[table], replacing(ids[table], old, new))
 
     def noted(state: TrackChangesState) -> TrackChangesState:
         note = lambda table, x: flags.raised(x, ids[table], call.row_dims[table])
@@ -353,5 +383,5 @@ def _with_rows(
 
     rows = pairing.by_name(new_state)
     put = lambda name, x: ops.scatter(x, ids[owners[name]], rows[name])
-    opt_state = exact_state.replaced(stamped, changed(put, owners, opt_state))
+    opt_state = stamps.mapped(stamped, changed(put, owners, opt_state))
     return flags.mapped(noted, TrackChangesState, opt_state)

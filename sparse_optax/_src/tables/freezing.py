@@ -32,7 +32,8 @@ def freeze_rows(
     optimizer.
 
     The masks are kept in the state, sharded as their tables are. To change them in
-    mid-run, use `state._replace(frozen=...)`, after `exact.flush` if `tx` is exact.
+    mid-run, use `state._replace(frozen=...)`. If `tx` is exact, that raises unless
+    `exact.flush` has brought the rows up to date.
 
     Args:
         tx: The transformation. A stock one is made `lazy`.
@@ -53,7 +54,7 @@ def freeze_rows(
         if jax.tree.leaves(params):  # `optax.tree.map_params` gives none
             masks = layout.for_tables(frozen, params, "freeze_rows: `frozen`")
         place = lambda name, table: _placed(name, masks[name], table)
-        held = layout.changed(place, masks, params, keep=False)
+        held = pairing.changed(place, masks, params, keep=False)
         return FreezeRowsState(boxes.fitted(held, params), inner.init(params))
 
     def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
@@ -61,13 +62,9 @@ def freeze_rows(
         held = states.arrays_of(state.frozen, flat, "frozen")
         masks = list(map(leaves.as_array, held))
         grads = tree.unflatten(map(_without_frozen, flat, masks))
-        if exact_state.find(state):
-            outer = extra.get(flags.FROZEN, {})
-            extra[flags.FROZEN] = {
-                x.path: outer.get(x.path, ()) + (() if mask is None else (mask,))
-                for x, mask in zip(flat, masks, strict=True)
-            }
-        updates, new = inner.update(grads, state.inner_state, params, **extra)
+        given = exact_state.with_masks(state.inner_state, state.frozen)
+        updates, new = inner.update(grads, given, params, **extra)
+        new = exact_state.without_masks(new)
 
         # An optimizer steps every row of a dense leaf, so frozen ones are put back.
         is_dense = pairing.by_name(tree.unflatten(not is_sparse(x.grad) for x in flat))
@@ -79,9 +76,9 @@ def freeze_rows(
             before = pairing.by_name(state.inner_state)
             still = lambda table, x, old: jnp.where(per_entry(dense[table], x), old, x)
             put_back = lambda name, x: still(owners[name], x, before[name])
-            new = layout.changed(put_back, owners, new)
+            new = pairing.changed(put_back, owners, new)
             # Adding -0.0 leaves every bit of a parameter.
-            updates = layout.changed(lambda k, x: still(k, x, -0.0), dense, updates)
+            updates = pairing.changed(lambda k, x: still(k, x, -0.0), dense, updates)
         return updates, FreezeRowsState(state.frozen, new)
 
     return stages.stage(init_fn, update_fn)

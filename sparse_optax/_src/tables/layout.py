@@ -1,14 +1,17 @@
 """Which arrays of an optimizer's state have a row for each row of which table."""
 
-from collections.abc import Callable, Container, Mapping
-from typing import Any
+import dataclasses
+import functools
+from collections.abc import Container, Mapping
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from sparse_optax._src.catch_up import state as exact_state
-from sparse_optax._src.catch_up.pairing import by_name, name_of
+from sparse_optax._src.catch_up.pairing import by_name, changed, name_of
+from sparse_optax._src.catch_up.state import ExactState
 from sparse_optax._src.engine import row_axes as row_axes_lib
 from sparse_optax._src.rows import flags
 from sparse_optax._src.rows.flags import FreezeRowsState, TrackChangesState
@@ -36,30 +39,87 @@ def for_tables(tree: Any, params: Any, where: str) -> dict[str, Any]:
     return found
 
 
-def row_dims_of(params: Any, names: Container, row_axes: Any, where: str) -> RowDims:
+def row_dims_of(
+    params: Any, opt_state: Any, names: Container, row_axes: Any, where: str
+) -> RowDims:
+    """With no `row_axes`, rows are numbered as the optimizer numbers them."""
     counts = by_name(row_axes_lib.for_each_leaf(row_axes_lib.checked(row_axes), params))
+    declared = row_axes_lib.declared(params, opt_state) if row_axes is None else {}
     tables = {name: x for name, x in by_name(params).items() if name in names}
-    for name in (name for name, x in tables.items() if not jnp.ndim(x)):
-        raise ValueError(f"{where}: {describe(name)} is a scalar. Give None for it.")
+    for name, table in tables.items():
+        if not jnp.ndim(table):
+            raise ValueError(
+                f"{where}: {describe(name)} is a scalar. Give None for it."
+            )
+        if len(own := sorted(declared.get(name, [counts[name]]))) > 1:
+            raise ValueError(
+                f"{where}: the optimizer's stages number the rows of {describe(name)} "
+                f"over {' and '.join(map(str, own))} axes. Give them all the same "
+                "`row_axes`, or pass the one that you mean here."
+            )
+        (counts[name],) = own
     return {name: jnp.shape(x)[: counts[name]] for name, x in tables.items()}
 
 
-def changed(change: Callable, names: Container, tree: Any, keep: bool = True) -> Any:
-    """`tree` with `change(name, leaf)` for those leaves. Others are kept, or None."""
+@dataclasses.dataclass(frozen=True)
+class Shapes:
+    """The types of a tree of arrays, as a key for a cache."""
 
-    def visit(path: tuple, leaf: Any) -> Any:
-        if (name := name_of(path)) in names:
-            return change(name, leaf)
-        return leaf if keep else None
+    structure: Any
+    types: tuple
 
-    return jax.tree.map_with_path(visit, tree)
+    @classmethod
+    def of(cls, tree: Any) -> Self:
+        leaves, structure = jax.tree.flatten(tree)
+        return cls(
+            structure, tuple((x.shape, x.dtype) for x in map(jax.typeof, leaves))
+        )
+
+    def tree(self) -> Any:
+        return self.structure.unflatten(jax.ShapeDtypeStruct(*x) for x in self.types)
+
+
+def shared_owners(
+    tx: optax.GradientTransformation,
+    params: Any,
+    opt_state: Any,
+    row_dims: RowDims,
+    where: str,
+) -> dict[str, str]:
+    """`owners`, from one probe for all tables, as a step may ask for each in turn."""
+    all_dims, found = _all_owners(tx, Shapes.of(params), Shapes.of(opt_state))
+    if not row_dims.items() <= all_dims.items():
+        return owners(tx, params, opt_state, row_dims, where)
+    return {name: table for name, table in found.items() if table in row_dims}
+
+
+@functools.lru_cache(maxsize=32)
+def _all_owners(tx: Any, params: Shapes, state: Shapes) -> tuple[RowDims, dict]:
+    """As if every leaf were a table. It gives none if any of them cannot be one."""
+    run = params.tree(), state.tree()
+    names = {name for name, x in by_name(run[0]).items() if x.ndim}
+    try:
+        row_dims = row_dims_of(*run, names, None, "")
+        return row_dims, owners(tx, *run, row_dims, "")
+    except (TypeError, ValueError):
+        return {}, {}
+
+
+def times(opt_state: Any, tables: Container) -> dict[str, str]:
+    """By name, the `last_step` arrays of these tables, with the table's name."""
+
+    def labelled(state: ExactState) -> ExactState:
+        label = lambda name, _: name
+        return state._replace(last_step=changed(label, tables, state.last_step))
+
+    labels = by_name(exact_state.replaced(labelled, opt_state))
+    return {name: x for name, x in labels.items() if isinstance(x, str)}
 
 
 def _carried(opt_state: Any) -> dict[str, Any]:
     """The arrays, but for those that belong to a place in a table and not to a row."""
-    for kind, field in (FreezeRowsState, "frozen"), (TrackChangesState, "changed"):
-        blank = {field: None}
-        opt_state = flags.mapped(lambda x: x._replace(**blank), kind, opt_state)  # noqa: B023
+    for kind in FreezeRowsState, TrackChangesState:
+        opt_state = flags.mapped(lambda x: x._make((None, x[1])), kind, opt_state)
     timeless = lambda x: x._replace(history=None, last_step=None)
     arrays = by_name(exact_state.replaced(timeless, opt_state))
     return {name: x for name, x in arrays.items() if jnp.ndim(x)}

@@ -1,5 +1,6 @@
 """The gradients that wait in `accumulate`, as a part of each row's state."""
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -68,7 +69,7 @@ def visited(
 
     def on_state(state: AccumulateState) -> AccumulateState:
         number = next(numbers)
-        every_k = every_k_of(tx, params)[number]
+        every_k = _every_k_of(tx, layout.Shapes.of(params))[number]
         (mini_step,) = jax.tree.leaves(state.mini_step)
         values, new = pairing.by_name(state.values), {}
         for name, ids in pairing.by_name(state.indices).items():
@@ -77,11 +78,16 @@ def visited(
                 in_use = jnp.arange(len(ids)) < mini_step * (len(ids) // every_k)
                 new[name] = visit(str(number), name, Held(ids, values[name], in_use))
         return state._replace(
-            indices=layout.changed(lambda name, _: new[name].ids, new, state.indices),
-            values=layout.changed(lambda name, _: new[name].values, new, state.values),
+            indices=pairing.changed(lambda name, _: new[name].ids, new, state.indices),
+            values=pairing.changed(lambda name, _: new[name].values, new, state.values),
         )
 
     return flags.mapped(on_state, AccumulateState, opt_state)
+
+
+@functools.lru_cache(maxsize=32)
+def _every_k_of(tx: optax.GradientTransformation, params: layout.Shapes) -> list[int]:
+    return every_k_of(tx, params.tree())
 
 
 def _check_axes(name: str, count: int, row_dims: Mapping) -> None:

@@ -10,10 +10,10 @@ from sparse_optax._src import jax_internals
 from sparse_optax._src.autodiff import placement
 from sparse_optax._src.catch_up import current, pairing
 from sparse_optax._src.catch_up import state as exact_state
+from sparse_optax._src.catch_up.pairing import changed
 from sparse_optax._src.rows import flags, ops
 from sparse_optax._src.rows.flags import FreezeRowsState, TrackChangesState
 from sparse_optax._src.tables import layout, pending
-from sparse_optax._src.tables.layout import changed
 
 
 def resize(
@@ -43,7 +43,7 @@ def resize(
     """
     tables = layout.for_tables(tables, params, "resize: `tables`")
     tables = {name: jnp.asarray(table) for name, table in tables.items()}
-    row_dims = layout.row_dims_of(params, tables, row_axes, "resize")
+    row_dims = layout.row_dims_of(params, opt_state, tables, row_axes, "resize")
     owners = layout.owners(tx, params, opt_state, row_dims, "resize")
     for name, old in pairing.by_name(params).items():
         if name in tables:

@@ -13,7 +13,7 @@ from sparse_optax._src.engine import leaves, stages, states
 from sparse_optax._src.engine import row_axes as row_axes_lib
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.pipeline.lazy import as_stage
-from sparse_optax._src.rows import flags, ops, shards
+from sparse_optax._src.rows import flags, ops, rounding, shards
 from sparse_optax._src.rows.flags import TrackChangesState
 
 states.register(TrackChangesState)
@@ -87,8 +87,9 @@ def take_changes(
 
     Args:
         opt_state: The state of `track_changes`.
-        size: If given, each table gets this many ids, padded with -1, and its further
-            changes wait for the next call. That shape is fixed, as `jit` needs.
+        size: If given, each table gets this many ids, padded with -1. That shape is
+            fixed, as `jit` needs. If more rows have changed, each has the same chance,
+            and the others wait for the next call.
 
     Returns:
         `(ids, opt_state)`. `ids` is a tree like the parameters, for `read_rows`, with
@@ -119,7 +120,8 @@ def take_changes(
         ids = jax.tree.map(lambda x: np.flatnonzero(x).astype(np.int32), changed)
         left = jax.tree.map(lambda x: x & False, changed)
     elif isinstance(size, numbers.Integral) and size > 0:
-        ids = jax.tree.map(lambda x: _first_raised(x, size), changed)
+        turn = _turn(found[0])
+        ids = jax.tree.map(lambda x: _some_raised(x, size, turn), changed)
         lowered = lambda x, own: ops.scatter(x, own, jnp.zeros(size, bool))
         left = jax.tree.map(lowered, changed, ids)
     else:
@@ -131,6 +133,23 @@ def take_changes(
     return ids, flags.mapped(taken, TrackChangesState, opt_state)
 
 
-def _first_raised(changed: jax.Array, size: int) -> jax.Array:
-    whole = shards.replicate_leading(jnp.asarray(changed), changed.ndim)
-    return jnp.flatnonzero(whole, size=size, fill_value=-1).astype(jnp.int32)
+def _turn(state: TrackChangesState) -> jax.Array:
+    """A random uint32 that differs from step to step. The state has no cursor."""
+    is_counter = lambda x: (
+        not jnp.ndim(x) and jnp.issubdtype(jnp.result_type(x), jnp.integer)
+    )
+    counters = list(filter(is_counter, jax.tree.leaves(state.inner_state)))
+    counters = counters or list(map(jnp.sum, jax.tree.leaves(state.changed)))
+    return rounding.mix(sum(jnp.uint32(x) for x in (0, *counters)))
+
+
+def _some_raised(changed: jax.Array, size: int, turn: jax.Array) -> jax.Array:
+    """Rows that change at every step must not keep the others waiting for ever."""
+    whole = shards.replicate_leading(jnp.asarray(changed), changed.ndim).ravel()
+    ranks, count = (
+        jnp.cumsum(whole, dtype=jnp.int32) - 1,
+        jnp.sum(whole, dtype=jnp.int32),
+    )
+    first = (turn % jnp.maximum(count, 1).astype(jnp.uint32)).astype(jnp.int32)
+    is_taken = whole & ((ranks - first) % jnp.maximum(count, 1) < size)
+    return jnp.flatnonzero(is_taken, size=size, fill_value=-1).astype(jnp.int32)
