@@ -60,7 +60,7 @@ OPTIMIZERS = {
         so.stochastic_round(),
     ),
     "lazy_adamw": lambda d=None, **k: so.chain(
-        optax.adamw(_RATE), so.stochastic_round()
+        so.lazy(optax.adamw(_RATE)), so.stochastic_round()
     ),
 }
 # These also move the rows that a batch skips.

@@ -74,3 +74,13 @@ def changed_after_exact(what: str) -> ValueError:
         "the optimizer, fold a factor into its learning rate, or use a lazy optimizer, "
         "such as sparse_optax.lazy(optax.adamw(...))."
     )
+
+
+def before_exact(where: str, fault: str) -> ValueError:
+    return ValueError(
+        f"{where} is stepped by a sparse_optax.exact optimizer, but a lazy stage "
+        f"before it {fault}. So the rows that a batch skips would not follow the dense "
+        "run. For weight decay, use the `weight_decay` of exact.adamw. Else keep the "
+        "stage off this leaf with sparse_optax.masked, or use a lazy optimizer, such "
+        "as sparse_optax.lazy(optax.adamw(...))."
+    )

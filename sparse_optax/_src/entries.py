@@ -1,9 +1,10 @@
 """A sparse array as plain, flat arrays: the form in which we compute with one."""
 
 import dataclasses
+import enum
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
@@ -39,6 +40,30 @@ class Known:
     summed: ops.Summed | None = None
 
 
+class Context(enum.Enum):
+    """What the pipeline around a stage does with a gradient."""
+
+    NONE = enum.auto()
+    LAZY = enum.auto()  # it is inside `lazy`
+    LAZY_OPTIMIZER = enum.auto()  # its chain has one of our lazy optimizers for it
+    BEFORE_EXACT = enum.auto()  # later in its chain, an exact optimizer steps it
+
+
+@dataclasses.dataclass(frozen=True)
+class Notes:
+    """What stages tell each other of a sparse array. They are part of its pytree.
+
+    Attributes:
+        context: Set by a pipeline for the stages inside it.
+        caution: Why an exact optimizer may not take this update as its gradient. It is
+            left out of comparisons, so that a `cond` may choose between an update and
+            the gradient. It only ever leads to an error.
+    """
+
+    context: Context = Context.NONE
+    caution: str | None = dataclasses.field(default=None, compare=False)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Entries:
     """An array that is zero but for the listed rows.
@@ -52,9 +77,7 @@ class Entries:
             `rows.rounding`. None means the same as 0.
         is_final: Whether this is an exact optimizer's update. Its state has settled
             what the other rows will get, so the update must be added as it is.
-        cautions: For each stock stage that made this update, a function that raises
-            if an exact optimizer may not follow that stage, and the leaf's path. Like
-            `known`, they end at the edge of a `jit`, and no result depends on them.
+        notes: See `Notes`.
     """
 
     ids: jax.Array
@@ -63,7 +86,7 @@ class Entries:
     stamp: jax.Array | None = None
     known: Known = dataclasses.field(default_factory=Known)
     is_final: bool = False
-    cautions: tuple[tuple[Callable, str], ...] = ()
+    notes: Notes = Notes()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -141,14 +164,18 @@ class Entries:
             values, unique = self.coalesced().dense(), True
         values = shards.replicate_leading(values, values.ndim - len(row_shape))
         values = values.reshape(ids.size, *row_shape)
-        return Entries(ids, values, row_dims, self.stamp, Known(unique), self.is_final)
+        return dataclasses.replace(
+            self.replaced(ids, values, unique=unique), row_dims=row_dims
+        )
 
     def from_all(self, axis_name: Any) -> "Entries":
         """The sum over the devices of an axis, as the list of all their entries."""
         self.check_may_change()
         join = lambda x: shards.gather_from_all(x, axis_name)
         stamp = None if self.stamp is None else join(self.stamp[None]).max()
-        return Entries(join(self.ids), join(self.values), self.row_dims, stamp)
+        return dataclasses.replace(
+            self.replaced(join(self.ids), join(self.values)), stamp=stamp
+        )
 
     def dense(self) -> jax.Array:
         zeros = jnp.zeros(self.shape, self.values.dtype)
@@ -193,15 +220,6 @@ class Entries:
         )
         on_host = on_host and not jax_internals.is_traced(total)
         return np.array(total) if on_host else total
-
-
-def heed(cautions: Iterable[tuple[Callable, str]]) -> None:
-    """Calls each function of `Entries.cautions` once, with all its paths."""
-    paths: dict[Callable, set[str]] = {}
-    for check, path in cautions:
-        paths.setdefault(check, set()).add(path)
-    for check, own in paths.items():
-        check(own)
 
 
 def common_stamp(*stamps: jax.Array | None) -> jax.Array | None:
@@ -264,4 +282,5 @@ def concatenate(*terms: Entries) -> Entries:
         terms[0].row_dims,
         common_stamp(*(term.stamp for term in terms)),
         Known(pooled=pooled_together(terms)),
+        notes=next((x.notes for x in terms if x.notes.caution), first.notes),
     )

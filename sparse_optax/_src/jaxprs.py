@@ -32,12 +32,12 @@ def is_literal(atom: Any) -> bool:
     return isinstance(atom, jax_internals.Literal)
 
 
-def outline(jaxpr: Jaxpr) -> list[str]:
-    """The primitives of `jaxpr` with their constants, but without shapes."""
-    return [
-        f"{eqn.primitive} {[x.val for x in eqn.invars if is_literal(x)]}"
-        for eqn in equations(jaxpr)
-    ]
+def has_options(eqn: Eqn) -> bool:
+    """Whether an elementwise equation sets a parameter, such as `out_dtype`.
+
+    It then computes something else than the function of its name.
+    """
+    return any(x is not None for name, x in eqn.params.items() if name != "y")
 
 
 def called_jaxpr(eqn: Eqn) -> Jaxpr:

@@ -1,5 +1,6 @@
 """The `SparseGrad` type."""
 
+import dataclasses
 import math
 import operator
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from sparse_optax._src import checks, dtypes, jax_internals, sealing
 from sparse_optax._src import ids as ids_lib
-from sparse_optax._src.entries import Entries, concatenate
+from sparse_optax._src.entries import Entries, Notes, concatenate
 from sparse_optax._src.rows import ops, rounding, shards
 from sparse_optax._src.rows.arrays import per_entry
 
@@ -65,6 +66,7 @@ class SparseGrad(metaclass=_WithAdvice):
         "_entries",
         "_id_ndim",
         "_is_final",
+        "_notes",
         "_row_dims",
         "_sealed_ids",
         "_stored",
@@ -81,7 +83,7 @@ class SparseGrad(metaclass=_WithAdvice):
         checks.check_values(indices.shape, self._values, "SparseGrad")
         self._sealed_ids = sealing.seal(ids_lib.checked(indices, self.num_rows), None)
         self._id_ndim: int = indices.ndim
-        self._is_final = False
+        self._is_final, self._notes = False, Notes()
         self._entries: Entries | None = None
         self._stored: Any = None
 
@@ -273,12 +275,12 @@ class SparseGrad(metaclass=_WithAdvice):
 
     def tree_flatten(self) -> tuple[tuple, tuple]:
         children = self._sealed_ids, self._values, self._stored
-        return children, (self._row_dims, self._id_ndim, self._is_final)
+        return children, (self._row_dims, self._id_ndim, self._is_final, self._notes)
 
     @classmethod
     def tree_unflatten(cls, sizes: tuple, children: Any) -> Self:
         grad = object.__new__(cls)
-        grad._row_dims, grad._id_ndim, grad._is_final = sizes
+        grad._row_dims, grad._id_ndim, grad._is_final, grad._notes = sizes
         sealed, grad._values, grad._stored = children
         grad._sealed_ids = sealing.resealed(sealed)
         grad._entries = None
@@ -309,6 +311,20 @@ def is_final(x: Any) -> bool:
     return is_sparse(x) and x._is_final
 
 
+def notes(grad: SparseGrad) -> Notes:
+    return grad._notes
+
+
+def with_notes(grad: SparseGrad, **changes: Any) -> SparseGrad:
+    """`grad` with these fields of its `Notes` changed."""
+    new = grad._with_values(grad._values)
+    new._notes = dataclasses.replace(grad._notes, **changes)
+    new._entries = grad._entries and dataclasses.replace(
+        grad._entries, notes=new._notes
+    )
+    return new
+
+
 def check_may_change(x: Any, where: str | None = None) -> None:
     if is_final(x):
         raise checks.changed_after_exact(where or f"A SparseGrad of shape {x.shape}")
@@ -333,7 +349,8 @@ def unbatched(grad: SparseGrad) -> SparseGrad:
 
 def from_entries(listed: Entries, stored: jax.Array | None = None) -> SparseGrad:
     children = sealing.seal(listed.ids, listed.stamp), listed.values, stored
-    grad = SparseGrad.tree_unflatten((listed.row_dims, 1, listed.is_final), children)
+    static = listed.row_dims, 1, listed.is_final, listed.notes
+    grad = SparseGrad.tree_unflatten(static, children)
     grad._entries = listed
     return grad
 
@@ -347,7 +364,9 @@ def entries(grad: SparseGrad) -> Entries:
     values = shards.replicate_leading(grad._values, ids.ndim)
     values = values.reshape(ids.size, *values.shape[ids.ndim :])
     ids = shards.replicate_leading(ids, ids.ndim).reshape(ids.size)
-    return Entries(ids, values, grad._row_dims, stamp, is_final=grad._is_final)
+    return Entries(
+        ids, values, grad._row_dims, stamp, is_final=grad._is_final, notes=grad._notes
+    )
 
 
 def check_well_formed(grad: SparseGrad, where: str) -> None:

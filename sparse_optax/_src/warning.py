@@ -4,6 +4,8 @@ import os
 import sys
 import warnings
 
+# Work on this many rows is worth a warning.
+MANY_ROWS = 1024
 _LIBRARIES = ("jax", "optax", "flax", "equinox", "haiku", "sparse_optax._src")
 
 

@@ -148,14 +148,15 @@ REFUSED = {
     "scaled_after": (so.chain(ADAMW, optax.scale(0.5)), "is then changed"),
     "ours_after": (optax.chain(ADAMW, so.max_row_norm(1.0)), "is then changed"),
     "twice": (so.chain(ADAMW, ADAMW), "keeps state for each row|is then changed"),
-    "decay_before": (so.chain(optax.add_decayed_weights(0.1), ADAMW), "may move a row"),
-    "noise_before": (so.chain(optax.add_noise(1.0, 0.5, 0), ADAMW), "may move a row"),
-    "trace_before": (so.chain(optax.trace(0.9), ADAMW), "keeps state for each row"),
-    "reads_params": (so.chain(optax.adaptive_grad_clip(0.1), ADAMW), "lazy"),
-    "in_a_stock_chain": (
-        optax.chain(LAZY_DECAY, so.lazy(CLIP), ADAMW),
-        "may move a row",
+    "decay_before": (so.chain(LAZY_DECAY, ADAMW), "moves rows"),
+    "noise_before": (so.chain(so.lazy(optax.add_noise(1.0, 0.5, 0)), ADAMW), "noise"),
+    "ours_before": (so.chain(so.scale_by_adam(), ADAMW), "keeps state for each row"),
+    "lars_before": (so.chain(so.with_lars(CLIP), ADAMW), "reads the stored"),
+    "reads_params": (
+        optax.chain(so.chain(optax.stateless(jnp.multiply)), ADAMW),
+        "reads the stored",
     ),
+    "in_a_stock_chain": (optax.chain(LAZY_DECAY, so.lazy(CLIP), ADAMW), "moves rows"),
     "under_lazy": (so.lazy(optax.chain(CLIP, ADAMW)), "exact"),
 }
 
@@ -182,7 +183,7 @@ def either(new, old):
         (ADAMW, lambda table, update: either(table + update, table), "may drop"),
         (optax.chain(ADAMW, optax.freeze(True)), jnp.add, "may drop"),
         (optax.chain(ADAMW, optax.keep_params_nonnegative()), jnp.add, "may drop"),
-        (optax.chain(LAZY_DECAY, CLIP, ADAMW), jnp.add, "may move a row"),
+        (optax.chain(LAZY_DECAY, CLIP, ADAMW), jnp.add, "moves rows"),
     ],
 )
 def test_a_sparsified_step_is_held_to_the_same_rules(tx, finish, words):

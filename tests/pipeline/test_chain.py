@@ -83,7 +83,8 @@ def test_extra_arguments_reach_the_stages():
 
 def test_nan_in_padding_slots_stays_out():
     table, grad = jnp.ones((3, 2)), so.SparseGrad([1, 1, -1], jnp.ones((3, 2)), 3)
-    tx = so.chain(optax.scale_by_adam(eps=0.0), optax.clip_by_global_norm(1.0))
+    stages = optax.scale_by_adam(eps=0.0), optax.clip_by_global_norm(1.0)
+    tx = so.lazy(so.chain(*stages))
     result = train(tx, table, [grad])
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(result))
 

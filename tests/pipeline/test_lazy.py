@@ -211,12 +211,6 @@ def test_what_is_refused_for_tables_runs_on_dense_leaves():
     assert_close(trained(so.chain(tx), TABLE, dense), trained(tx, TABLE, dense))
 
 
-def test_a_mean_over_rows_in_a_custom_stage_is_refused():
-    tx = so.lazy(optax.stateless(lambda g, _: g - g.mean(axis=0)))
-    with pytest.raises(ValueError, match="depend on padding"):
-        trained(tx, TABLE, GRADS)
-
-
 @pytest.mark.parametrize(
     "make",
     [
@@ -229,7 +223,9 @@ def test_a_mean_over_rows_in_a_custom_stage_is_refused():
     ],
 )
 @pytest.mark.parametrize("threshold", [100, 1500, 4000])
-def test_a_choice_by_size_is_refused(make, threshold):
+def test_a_choice_by_size_is_made_for_the_whole_table(make, threshold):
     tx, table = make(lambda x: len(x) > threshold), normal(0, 5000, 4)
-    with pytest.raises(ValueError, match=r"by the size.*sparse_optax\.partition"):
-        trained(so.chain(tx), table, [so.SparseGrad(IDS, GRADS[0].values, 5000)])
+    grad = so.SparseGrad(IDS, GRADS[0].values, 5000)
+    with pytest.warns(so.DenseGradientWarning, match="minds their number"):
+        found = trained(so.lazy(tx), table, [grad])
+    assert_close(found[LISTED], trained(tx, table, [grad.to_dense()])[LISTED])

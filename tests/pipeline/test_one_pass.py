@@ -176,7 +176,7 @@ def test_a_chain_on_many_blocks_equals_its_stages_one_by_one(row_shape):
     state = jax.tree.map(lambda x: x + 1, tx.init(table))
     found = jax.jit(functools.partial(so.apply_gradients, tx))(grad, state, table)
     with on_backend("xla"):
-        apart = optax.chain(*map(so.chain, stages))
+        apart = optax.chain(*(so.lazy(so.chain(x)) for x in stages))
         expected = so.apply_gradients(apart, grad, tuple(zip(state)), table)
     assert_close(*map(jax.tree.leaves, (found, expected)))
 

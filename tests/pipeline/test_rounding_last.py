@@ -52,6 +52,8 @@ SMALL_STEPS = {
     "then_stock": then_scaled(SGD),
     "then_round": so.chain(so.sgd(1e-4), so.stochastic_round()),
     "all_stock": so.chain(optax.sgd(1e-4), so.stochastic_round()),
+    "dense_before": so.chain(optax.sgd(1e-4, momentum=0.0), so.stochastic_round()),
+    "dense_after": so.chain(so.sgd(1e-4), optax.add_noise(1e-12, 0.0, key=0)),
     "lars": so.with_lars(SGD, min_scale=1e-2, max_scale=1e-2),
     "nested": then_scaled(
         so.apply_if_finite(so.masked(so.chain(so.sgd(0.1), optax.scale(0.1)), True), 1)

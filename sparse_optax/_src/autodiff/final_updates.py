@@ -7,9 +7,9 @@ follow that array, and look at what reaches the parameters.
 import collections
 import enum
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
-from sparse_optax._src import checks, entries, jaxprs
+from sparse_optax._src import checks, jaxprs
 from sparse_optax._src.autodiff import lagging, rowwise
 from sparse_optax._src.autodiff.graph import Graph, Node, reachable
 from sparse_optax._src.jaxprs import MARKER_PREFIX
@@ -33,7 +33,7 @@ def check(graph: Graph) -> None:
         _check_unchanged(graph)
         _check_kept_with_state(graph, finals)
         _check_caught_up_once(graph, finals)
-        entries.heed(_cautions(graph, finals))
+        _check_earlier_stages(graph, finals)
 
 
 def _check_unchanged(graph: Graph) -> None:
@@ -131,8 +131,8 @@ def _check_caught_up_once(graph: Graph, finals: Sequence[Node]) -> None:
             )
 
 
-def _cautions(graph: Graph, finals: Sequence[Node]) -> Iterator[tuple]:
-    """Those of the updates that exact optimizers took as their gradients."""
+def _check_earlier_stages(graph: Graph, finals: Sequence[Node]) -> None:
+    """Raises if an exact optimizer's gradient is an update that has a caution."""
     params = lambda node: node.made.eqn.params
     calls = {
         params(x)["call"]: x
@@ -148,8 +148,11 @@ def _cautions(graph: Graph, finals: Sequence[Node]) -> Iterator[tuple]:
         return [x for x in node.sources if x.shape == node.shape and is_plain]
 
     for node in reachable(finals, earlier):
-        if _name(node) == MARKER_PREFIX + "leave":
-            yield from params(node)["cautions"]
+        is_update = _name(node) == MARKER_PREFIX + "leave" and not _is_final_update(
+            node
+        )
+        if is_update and (fault := params(node)["caution"]):
+            raise checks.before_exact(f"A table of shape {node.shape}", fault)
 
 
 def _name(node: Node) -> str:

@@ -190,8 +190,8 @@ def _disguise(update: Any, given: Aval, table: Any, entered: tuple[int, int]) ->
     )
     arrays, names = jax.tree.flatten(parts)
     params = dict(aval=aval, names=names, unique=known.unique, finish=finish)
-    cautions = listed.cautions if sparse_grad.is_sparse(update) else ()
-    params |= dict(is_final=sparse_grad.is_final(update), cautions=cautions)
+    caution = listed.notes.caution if sparse_grad.is_sparse(update) else None
+    params |= dict(is_final=sparse_grad.is_final(update), caution=caution)
     params |= dict(entered=entered)
     return _leave_p.bind(*arrays, **params)[0]
 

@@ -41,8 +41,6 @@ class _Met(enum.Flag):
 
 # Fewer rows than these may be the members of an ensemble, or the features of a layer.
 _FEWEST_WITH_OWN_LAYERS, _FEWEST_AS_COLUMNS = 16, 1024
-# Work on this many rows is worth a warning even if the gradient stays sparse.
-_MANY = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,7 +160,10 @@ class Survey:
             is_sliced = any(len(x.shape) != len(node.shape) for x in node.aliases)
             if is_sliced or _does_work(node):
                 self.lengths |= {x.shape[a] for x, a in [(node, axis), *sources]} - {1}
-            if isinstance(node.shape[axis], int) and node.shape[axis] >= _MANY:
+            if (
+                isinstance(node.shape[axis], int)
+                and node.shape[axis] >= warning.MANY_ROWS
+            ):
                 self._note_cost(node, axis, through_repeats, met)
             is_trained &= not node.made or node.made.name != "stop_gradient"
             ways += [(*source, is_trained) for source in sources]

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src import dtypes, entries, sparse_grad
+from sparse_optax._src import checks, dtypes, sparse_grad
 from sparse_optax._src.catch_up import current, faults, pairing, stamps
 from sparse_optax._src.catch_up import history as history_lib
 from sparse_optax._src.catch_up import state as state_lib
@@ -150,9 +150,7 @@ def _with_sweep(leaf: Leaf, last_step: jax.Array, history: History, masks: list)
 def _as_final(update: Any) -> Any:
     if not is_sparse(update):
         return update
-    listed = dataclasses.replace(
-        sparse_grad.entries(update), is_final=True, cautions=()
-    )
+    listed = dataclasses.replace(sparse_grad.entries(update), is_final=True)
     return sparse_grad.from_entries(listed)
 
 
@@ -229,9 +227,9 @@ def exact_optimizer(
         _check_state(state, step, rings, moments)
         current.refuse_caught_up(params, state, "The optimizer's `update`")
         flat, tree = leaves.flatten(updates, params)
-        if not follows_another:
-            listed = (sparse_grad.entries(x.grad) for x in flat if is_sparse(x.grad))
-            entries.heed(caution for x in listed for caution in x.cautions)
+        for leaf in () if follows_another else flat:
+            if is_sparse(leaf.grad) and (fault := sparse_grad.notes(leaf.grad).caution):
+                raise checks.before_exact(leaf.where, fault)
         decay = WeightDecay(step.decay, mask, "mask", mask is not None)
         last_steps = states.arrays_of(state.last_step, flat, "last_step")
         masks_for, grads = stamps.masks_by_name(state), []

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from sparse_optax._src import checks, dtypes, sparse_grad
+from sparse_optax._src.entries import Context
 from sparse_optax._src.sparse_grad import is_sparse
 
 
@@ -88,6 +89,13 @@ def check_params(params: Any, *, floats_only: bool = True) -> None:
             raise TypeError(f"{where} is a SparseGrad. Give `init` the parameters.")
         if floats_only:
             checks.check_float(as_array(param), where, "the parameter")
+
+
+def refuse_before_exact(leaf: Leaf, fault: str) -> None:
+    """For a lazy stage that has this `fault`, if an exact optimizer comes after it."""
+    grad = leaf.grad
+    if is_sparse(grad) and sparse_grad.notes(grad).context is Context.BEFORE_EXACT:
+        raise checks.before_exact(leaf.where, fault)
 
 
 def require_params(leaf: Leaf, reason: str) -> None:

@@ -164,6 +164,11 @@ def apply_rule(
             slot.check(name, array, leaf, counts[i])
         if reason := "weight_decay" if decayed else reads_params:
             leaves.require_params(leaf, reason)
+        if slots or reason:
+            fault = (
+                "keeps state for each row" if slots else "reads the stored parameters"
+            )
+            leaves.refuse_before_exact(leaf, fault)
 
         keys = None
         may_have_16_bits = leaf.param is None or dtypes.has_16_bits(leaf.param)
@@ -218,6 +223,7 @@ def optimizer(
     weight_decay: WeightDecay | None = None,
     reads_params: str | None = None,
     is_direction: bool = False,
+    is_optimizer: bool = True,
     row_axes: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Builds a transformation from a rule.
@@ -231,12 +237,13 @@ def optimizer(
         weight_decay: For a rule with a `weight_decay` field.
         reads_params: If the rule always reads `rows.params`, a name for errors.
         is_direction: Whether later stages must scale the result.
+        is_optimizer: Whether the stock stages in its chain are lazy with it.
         row_axes: For a rule that minds what a row is, `row_axes.checked(...)`.
     """
     if row_axes is None and any(slot.per_row for slot in slots.values()):
         row_axes = 1
     hyperparameters.check_rounding(rounding, seed)
-    states.register(state_type)
+    (states.register_lazy if is_optimizer else states.register)(state_type)
 
     def init_fn(params: optax.Params) -> Any:
         leaves.check_params(params)

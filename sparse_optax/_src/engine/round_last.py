@@ -8,7 +8,8 @@ wrappers, `jit` and `cond`. That stage then makes each update `rounded - param`.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
@@ -48,10 +49,10 @@ def clock_of(state: Any) -> Any:
 
 
 def advanced(old: Any, clock: jax.Array, flat: Sequence[Leaf], key_of: Any) -> Any:
-    """The successor of the field `old`. It asks for `key_of(path)` for dense leaves."""
+    """The successor of the field `old`. It asks for `key_of(path)` for these leaves."""
     if not isinstance(old, Pending):
         return clock
-    paths = {leaf.path for leaf in flat if not is_sparse(leaf.grad)}
+    paths = {leaf.path for leaf in flat}
     if not paths <= old.keys.keys():
         # Rearranged, as by `optax.flatten`. Other optimizers' leaves may be among
         # these, which random rounding does no harm.
@@ -68,14 +69,35 @@ def advanced(old: Any, clock: jax.Array, flat: Sequence[Leaf], key_of: Any) -> A
 
 
 def around(
-    update: Callable, updates: Any, state: Any, params: Any, hands_over: bool = False
+    update: Callable,
+    updates: Any,
+    state: Any,
+    params: Any,
+    hands_over: bool = False,
+    may_repeat: bool = True,
 ) -> tuple[Any, Any]:
     """`update(updates, state, params)`, and the roundings that it asks for."""
     stored = updates if params is None else params
     if not dtypes.has_16_bits(stored) or not _is_outermost(state):
         return update(updates, state, params)
+    run = functools.partial(_rounded, update, updates, state, params, hands_over)
+    result = run(expected := _dense_with_16_bits(updates, params))
+    # A stock stage may make a sparse leaf dense, which then needs its key after all.
+    found = _dense_with_16_bits(result[0], params) if may_repeat else expected
+    return result if found <= expected else run(expected | found)
+
+
+def _rounded(
+    update: Callable,
+    updates: Any,
+    state: Any,
+    params: Any,
+    hands_over: bool,
+    paths: Container[str],
+) -> tuple[Any, Any]:
+    """`around`, if the leaves at `paths` are those that end dense and have 16 bits."""
     keys: dict[str, Any] = {
-        leaf.path: rounding.PLAIN if _is_dense_and_16_bit(leaf) else None
+        leaf.path: rounding.PLAIN if leaf.path in paths else None
         for leaf in leaves.flatten(updates, params)[0]
     }
 
@@ -117,9 +139,10 @@ def around(
     return tree.unflatten(map(finished, flat)), state
 
 
-def _is_dense_and_16_bit(leaf: Leaf) -> bool:
-    stored = leaf.grad if leaf.param is None else leaf.param
-    return not is_sparse(leaf.grad) and dtypes.has_16_bits(stored)
+def _dense_with_16_bits(updates: Any, params: Any) -> set[str]:
+    stored = lambda leaf: leaf.grad if leaf.param is None else leaf.param
+    dense = (x for x in leaves.flatten(updates, params)[0] if not is_sparse(x.grad))
+    return {leaf.path for leaf in dense if dtypes.has_16_bits(stored(leaf))}
 
 
 def _is_outermost(state: Any) -> bool:

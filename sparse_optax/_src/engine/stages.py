@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ import optax
 from sparse_optax._src import sparse_grad
 from sparse_optax._src.engine import leaves, round_last
 from sparse_optax._src.engine.queue import Queue
+from sparse_optax._src.entries import Context
 from sparse_optax._src.interception import interceptor
 
 
@@ -43,7 +44,9 @@ def stage(
     def update_fn(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple:
         if not takes_final:
             _check_may_change(updates)
-        run = functools.partial(round_last.around, functools.partial(update, **extra))
+        # A stage that adds to its chain's queue must run only once.
+        own, may_repeat = functools.partial(update, **extra), _QUEUE not in extra
+        run = functools.partial(round_last.around, own, may_repeat=may_repeat)
         intercept = interceptor.value
         if intercept is None:
             return run(updates, state, params)
@@ -82,6 +85,30 @@ def update_in_turn(
     if tx.update in _QUEUEING:
         return tx.update(updates, state, params, **extra | {_QUEUE: queue})
     return tx.update(queue.run(updates, params), state, params, **extra)
+
+
+def contexts_of(updates: Any) -> dict[str, Context]:
+    """The context of each sparse leaf, by its path."""
+    pairs = jax.tree.leaves_with_path(updates, is_leaf=sparse_grad.is_sparse)
+    return {
+        jax.tree_util.keystr(path): sparse_grad.notes(x).context
+        for path, x in pairs
+        if sparse_grad.is_sparse(x)
+    }
+
+
+def with_contexts(updates: Any, contexts: Mapping[str, Context]) -> Any:
+    """The inverse of `contexts_of`."""
+
+    def noted(path: tuple, x: Any) -> Any:
+        context = contexts.get(jax.tree_util.keystr(path), Context.NONE)
+        return (
+            sparse_grad.with_notes(x, context=context)
+            if sparse_grad.is_sparse(x)
+            else x
+        )
+
+    return jax.tree.map_with_path(noted, updates, is_leaf=sparse_grad.is_sparse)
 
 
 def _check_may_change(updates: Any) -> None:

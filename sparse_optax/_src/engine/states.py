@@ -1,21 +1,48 @@
 """Our optimizer states: telling them from others, and their trees of arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import optax
 
 from sparse_optax._src.engine import boxes, leaves
 from sparse_optax._src.engine.leaves import Leaf
 
 _StateType = TypeVar("_StateType", bound=Callable[..., Any])
 _OUR_TYPES: set[Any] = set()
+_LAZY_TYPES: set[Any] = set()
 
 
 def register(state_type: _StateType) -> _StateType:
     """Marks a state as ours, so that a stock wrapper around it is not made lazy."""
     _OUR_TYPES.add(state_type)
     return state_type
+
+
+def register_lazy(state_type: _StateType) -> _StateType:
+    """Marks a state as that of one of our lazy optimizers."""
+    _LAZY_TYPES.add(state_type)
+    return register(state_type)
+
+
+def lazily_stepped(state: Any, paths: Iterable[str]) -> set[str]:
+    """The parameters, of those at `paths`, that `state` shows a lazy optimizer for."""
+    is_node = lambda x: is_ours(x) or isinstance(x, optax.MaskedState)
+    found: set[str] = set()
+    for node in filter(is_node, jax.tree.leaves(state, is_leaf=is_node)):
+        if type(node) in _LAZY_TYPES:
+            shared = "count", "clock", "inner_state"
+            pairs = jax.tree.leaves_with_path(node)
+            own = {
+                jax.tree_util.keystr(x[1:]) for x, _ in pairs if x[0].name not in shared
+            }
+            found |= own or set(paths)
+        elif hasattr(node, "inner_state"):
+            # Under a mask, only arrays for each parameter tell which ones it steps.
+            is_masked = isinstance(node, optax.MaskedState)
+            found |= lazily_stepped(node.inner_state, () if is_masked else paths)
+    return found
 
 
 def is_ours(node: Any) -> bool:

@@ -17,11 +17,11 @@ from sparse_optax._src.engine import (
     together,
 )
 from sparse_optax._src.numerics import root
-from sparse_optax._src.pipeline.lazy import as_stage
+from sparse_optax._src.pipeline.lazy import as_stage, lazy
 from sparse_optax._src.rows import shards
 
 
-@states.register
+@states.register_lazy
 class AdaptLearningRateState(NamedTuple):
     """State of `adapt_learning_rate`.
 
@@ -80,7 +80,7 @@ def adapt_learning_rate(
     hp.check_range("initial_learning_rate", initial_learning_rate)
     hp.check_range("lr_alpha", lr_alpha, -math.inf, ends="()")
     hp.check_rounding(rounding, seed)
-    inner = as_stage(direction)
+    inner = lazy(as_stage(direction))
 
     def adapted(rate: jax.Array, grad: Any, step: Any) -> jax.Array:
         # Stages keep each id in its place, so the values line up.

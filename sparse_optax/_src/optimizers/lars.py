@@ -11,7 +11,7 @@ from sparse_optax._src import jax_internals
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine import leaf_math, leaves, stages, together
 from sparse_optax._src.numerics import root
-from sparse_optax._src.pipeline.lazy import as_stage
+from sparse_optax._src.pipeline.lazy import as_stage, lazy
 from sparse_optax._src.rows import shards
 from sparse_optax._src.sparse_grad import is_sparse, listed_rows
 
@@ -54,7 +54,7 @@ def with_lars(
     )
     lowest = 0.0 if jax_internals.is_traced(min_scale) else float(min_scale)  # type: ignore[arg-type]
     hp.check_range("max_scale", max_scale, lowest, ends="[]")
-    inner = as_stage(tx)
+    inner = lazy(as_stage(tx))
 
     def scale_of(grad: Any, param: Any, counters: list) -> jax.Array:
         rows = listed_rows(param, grad) if is_sparse(grad) else param
@@ -71,6 +71,7 @@ def with_lars(
         leaves.check_floats(flat)
         for leaf in flat:
             leaves.require_params(leaf, "with_lars")
+            leaves.refuse_before_exact(leaf, "reads the stored parameters")
         grads = together.coalesced(flat)
         counters = [x for x in jax.tree.leaves(state) if not jnp.ndim(x)]
         scales = [

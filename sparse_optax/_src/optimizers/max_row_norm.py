@@ -76,6 +76,7 @@ def max_row_norm(
         MaxRowNormState,
         {},
         reads_params="max_row_norm",
+        is_optimizer=False,
         rounding=rounding,
         seed=seed,
         row_axes=row_axes_lib.checked(row_axes),

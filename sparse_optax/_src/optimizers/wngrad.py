@@ -19,7 +19,7 @@ from sparse_optax._src.numerics import saturate
 from sparse_optax._src.rows import shards
 
 
-@states.register
+@states.register_lazy
 class WngradState(NamedTuple):
     """State of `wngrad`.
 

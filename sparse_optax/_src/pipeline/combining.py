@@ -8,18 +8,20 @@ import jax
 import optax
 
 from sparse_optax._src.catch_up.state import stepped_paths
-from sparse_optax._src.engine import prefixes, stages
+from sparse_optax._src.engine import prefixes, stages, states
 from sparse_optax._src.engine.queue import Queue
-from sparse_optax._src.pipeline import idle_rows
+from sparse_optax._src.entries import Context
 from sparse_optax._src.pipeline.lazy import as_stage
 from sparse_optax._src.sparse_grad import is_sparse
 
 
 def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """`optax.chain`, with `lazy` around each stage that is not ours.
+    """`optax.chain`, for sparse gradients.
 
-    A stock wrapper around one of ours, such as `optax.inject_hyperparams`, counts
-    as ours. A 16-bit table is rounded once, after the last stage, as the last
+    A stock stage gives the dense result, from the listed rows alone where it can. For a
+    leaf that one of our lazy optimizers in the chain steps, it is lazy too, unless it
+    adds noise. A stock wrapper around one of ours, such as `optax.inject_hyperparams`,
+    counts as ours. A 16-bit table is rounded once, after the last stage, as the last
     stage with a `rounding` argument asks. The state is a tuple, as in optax.
 
     Args:
@@ -32,7 +34,6 @@ def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExt
         [0.0, -1.0, 0.0]
     """
     parts = [as_stage(tx) for tx in txs]
-    checks = list(map(idle_rows.checker, parts))
 
     def update_fn(
         queue: Queue, updates: Any, state: Any, params: Any, /, **extra: Any
@@ -42,10 +43,14 @@ def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExt
                 f"This chain has {len(parts)} stages, but its state has {len(state)} "
                 "parts. Make the state with this chain's `init`."
             )
-        new_state = []
+        new_state, given = [], stages.contexts_of(updates)
+        lazy = dict.fromkeys(
+            states.lazily_stepped(state, given), Context.LAZY_OPTIMIZER
+        )
+        inside = lazy | {path: x for path, x in given.items() if x is not Context.NONE}
         for position, (part, own) in enumerate(zip(parts, state, strict=True), 1):
-            later = stepped_paths(state[position:])
-            checks[position - 1](updates, own, params, extra, later)
+            later = dict.fromkeys(stepped_paths(state[position:]), Context.BEFORE_EXACT)
+            updates = stages.with_contexts(updates, inside | later)
             with (
                 stages.followed() if position < len(parts) else contextlib.nullcontext()
             ):
@@ -53,7 +58,7 @@ def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExt
                     part, queue, updates, own, params, extra
                 )
             new_state.append(own)
-        return updates, tuple(new_state)
+        return stages.with_contexts(updates, given), tuple(new_state)
 
     init_fn = lambda params: tuple(part.init(params) for part in parts)
     return stages.queueing_stage(init_fn, update_fn, takes_final=True)
@@ -90,7 +95,7 @@ def partition(
     """`optax.partition`: gives each leaf the transformation that its label names.
 
     Args:
-        transforms: A transformation for each label. Stock ones are made `lazy`.
+        transforms: A transformation for each label. Stock ones run as in `chain`.
         param_labels: A prefix tree of labels, or a function from the parameters
             to one.
         mask_compatible_extra_args: Whether to split, too, the extra arguments
@@ -119,7 +124,7 @@ def masked(
     """`optax.masked`: applies `inner` to some leaves, and passes the others on.
 
     Args:
-        inner: The transformation. A stock one is made `lazy`.
+        inner: The transformation. A stock one runs as in `chain`.
         mask: A prefix tree of booleans, or a function from the parameters to one.
         mask_compatible_extra_args: Whether to mask, too, the extra arguments
             that have the tree structure of the parameters.

@@ -14,7 +14,7 @@ from sparse_optax._src import sparse_grad
 from sparse_optax._src.catch_up import history
 from sparse_optax._src.catch_up.state import with_histories
 from sparse_optax._src.engine import leaves, states
-from sparse_optax._src.pipeline import probing
+from sparse_optax._src.pipeline import row_state
 from sparse_optax._src.rows import flags
 from sparse_optax._src.sparse_grad import is_sparse
 
@@ -58,7 +58,7 @@ def gated_update(
 ) -> tuple[Any, Any]:
     """`tx.update` if `is_open`; else updates that change nothing, and `state`."""
     flat, tree = leaves.flatten(grads, params)
-    owners = probing.row_owners(tx, flat, tree, state)
+    owners = row_state.row_owners(tx, flat, tree, state)
 
     def gate(grad: Any) -> Any:
         if not is_sparse(grad):

@@ -1,53 +1,44 @@
-"""Running stock optax transformations on the listed rows only."""
+"""Running stock optax transformations on sparse gradients."""
 
+import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src import dtypes, jax_internals, sparse_grad
+from sparse_optax._src import dtypes, jax_internals, sparse_grad, warning
 from sparse_optax._src.catch_up import state as exact_state
-from sparse_optax._src.engine import leaf_math, leaves, stages, states, together
+from sparse_optax._src.engine import leaf_math, leaves, stages, states
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.engine.queue import Queue
-from sparse_optax._src.pipeline import idle_rows, padding, probing
+from sparse_optax._src.entries import Context
+from sparse_optax._src.pipeline import gathered, stock_plan
+from sparse_optax._src.pipeline.stock_plan import Plan
 from sparse_optax._src.pipeline.stock_rules import StockRules
 from sparse_optax._src.rows import ops, shards
-from sparse_optax._src.rows.arrays import replacing
 from sparse_optax._src.rows.programs.program import NotLocalError
 from sparse_optax._src.sparse_grad import is_final, is_sparse, listed_rows
 
 
-class _Probed(NamedTuple):
-    """What tracing a transformation has shown.
-
-    Attributes:
-        owners: The leaf that each per-row array of the state follows, by its path.
-        reduces: Whether it has a sum or the like, which padding could enter.
-        length: A number of rows that it can be traced with and no array has, if any.
-    """
-
-    owners: dict
-    reduces: bool
-    length: int | None
-
-
 def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """Runs a stock optax transformation on the listed rows of each sparse leaf.
+    """Makes a stock optax transformation leave the rows that a batch skips as they are.
 
-    It sums repeats, gathers those rows of the parameters and of the state, calls
-    `tx`, and writes the state back. Dense leaves pass whole. That is exact for a
-    rule that treats each row alone; a statistic of a whole leaf sees its listed
-    rows. The state is that of `tx`, which sees 16-bit arrays as float32.
+    It sums repeats, gathers the listed rows of the parameters and of the state, calls
+    `tx`, and writes the state back. Dense leaves pass whole. A statistic of a whole
+    leaf sees its listed rows. The state is that of `tx`, which sees 16-bit arrays as
+    float32.
+
+    If `tx` names or mixes rows, it runs on the whole table instead, with a
+    `DenseGradientWarning`, and the listed rows of its results are kept.
 
     Args:
-        tx: The transformation. One of ours is returned as it is.
+        tx: The transformation. In a pipeline of ours, every stock stage becomes lazy.
 
     Raises:
-        ValueError: From `update`, if `tx` would lose gradients or depend on
-            padding. The message names what to use instead.
+        ValueError: From `update`, if the state of `tx` does not follow the rows, or
+            would lose gradients. The message names what to use instead.
 
     Examples:
         >>> table, tx = jnp.ones(3), so.lazy(optax.adamw(0.1, weight_decay=1.0))
@@ -55,153 +46,144 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
         >>> print(so.apply_gradients(tx, grad, tx.init(table), table)[0].round(3))
         [1.  0.8 1. ]
     """
-    return _wrap(tx, unless_ours=False)
+    inner = tx if isinstance(tx, stages.Stage) else _stock_stage(tx, unless_ours=False)
+
+    def update_fn(
+        queue: Queue, updates: Any, state: Any, params: Any, /, **extra: Any
+    ) -> tuple:
+        given = stages.contexts_of(updates)
+        updates = stages.with_contexts(updates, dict.fromkeys(given, Context.LAZY))
+        updates, state = stages.update_in_turn(
+            inner, queue, updates, state, params, extra
+        )
+        return stages.with_contexts(updates, given), state
+
+    return stages.queueing_stage(inner.init, update_fn, type(inner), takes_final=True)
 
 
 def as_stage(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """`lazy(tx)`, except that a stock wrapper around one of ours runs as it is."""
-    return _wrap(tx, unless_ours=True)
+    """`tx` for sparse gradients. It is lazy only where their context says so."""
+    return tx if isinstance(tx, stages.Stage) else _stock_stage(tx, unless_ours=True)
 
 
-def _wrap(tx: Any, unless_ours: bool) -> optax.GradientTransformationExtraArgs:
-    if isinstance(tx, stages.Stage):
-        return tx
+def _stock_stage(tx: Any, unless_ours: bool) -> stages.Stage:
+    """With `unless_ours`, a stock wrapper around one of ours runs as it is."""
     if not (hasattr(tx, "init") and hasattr(tx, "update")):
         raise TypeError(
             f"Expected an optax.GradientTransformation, but got {tx!r}. If that makes "
             "one, call it, as in optax.adam(1e-3)."
         )
     stock = optax.with_extra_args_support(tx)
-    probes: dict[Any, _Probed] = {}
+    plans: dict[Any, Plan] = {}
 
-    def probed(flat: list[Leaf], tree: Any, state: Any, extra: dict) -> _Probed:
-        shapes = (
-            jax.tree.structure(state),
-            tuple(map(jnp.shape, jax.tree.leaves(state))),
-            tree,
-            tuple(leaf.grad.shape for leaf in flat),
-            tuple(
-                is_sparse(x.grad)
-                and (x.grad.row_axes, x.grad.indices.shape, is_final(x.grad))
-                for x in flat
-            ),
-        )
-        if shapes not in probes:
-            probing.check_keeps_final_updates(stock, flat, tree, extra)
-            probes[shapes] = _Probed(
-                probing.row_owners(stock, flat, tree, state),
-                *probing.check_runs_on_listed_rows(stock, flat, tree, state, extra),
-            )
-        return probes[shapes]
-
-    def as_rules(flat: list[Leaf], tree: Any, state: Any, extra: dict) -> Any:
-        """`tx` as rules, which save work under `jit` on one device, or else None."""
-        grads = [sparse_grad.entries(x.grad) for x in flat if is_sparse(x.grad)]
-        arrays = [
-            *(x.values for x in grads),
-            *jax.tree.leaves((state, [x.param for x in flat])),
-        ]
-        if (
-            not grads
-            or states.holds_ours(state)
-            or any(x.is_final for x in grads)
-            or not jax_internals.is_traced(arrays)
-            or not shards.mesh_of(*arrays).empty
-        ):
-            return None
-        owners, _, length = probed(flat, tree, state, extra)
-        try:
-            update = functools.partial(stock.update, **extra)
-            return length and StockRules(update, flat, tree, state, owners, length)
-        except NotLocalError:
-            return None
+    def planned(flat: list[Leaf], tree: Any, state: Any, extra: dict) -> Plan:
+        """Outside `jit`, this would else trace `tx` again at every step."""
+        arrays, structure = jax.tree.flatten(([(x.grad, x.param) for x in flat], state))
+        if extra or not all(isinstance(x, jax.Array) for x in arrays):
+            return stock_plan.plan(stock, flat, tree, state, extra)
+        if (key := (tree, structure, *map(jax.typeof, arrays))) not in plans:
+            plans[key] = stock_plan.plan(stock, flat, tree, state, extra)
+        return plans[key]
 
     def update_fn(
         queue: Queue, updates: Any, state: Any, params: Any, /, **extra: Any
     ) -> tuple:
         flat, tree = leaves.flatten(updates, params)
-        has_sparse = any(is_sparse(leaf.grad) for leaf in flat)
-        if has_sparse:
-            probing.refuse_known_states(flat, state)
-        if rules := as_rules(flat, tree, state, extra):
-            return rules.add_to(queue)
-        flat = queue.run_on_all(flat)
-        updates = tree.unflatten(leaf.grad for leaf in flat)
         if states.holds_ours(state):
             if unless_ours:
                 # Our updates are float32, and a wrapper may need gradients to match.
-                updates = jax.tree.map(_widen_dense, updates, is_leaf=is_sparse)
-                return stock.update(updates, state, params, **extra)
+                grads = (_widen_dense(x.grad) for x in queue.run_on_all(flat))
+                return stock.update(tree.unflatten(grads), state, params, **extra)
             _check_runs_inside_lazy(flat, state)
-        if not has_sparse:
-            updates, params = jax.tree.map(dtypes.widen, (updates, params))
-            return stock.update(updates, state, params, **extra)
-
-        owners, reduces, _ = probed(flat, tree, state, extra)
-        grads = together.coalesced(flat)
-        ids = {i: grad.indices for i, grad in enumerate(grads) if is_sparse(grad)}
-
-        # `tx` may tell leaves apart by their number of axes, so a stack keeps it.
-        spare = {i: tuple(range(1, grads[i].row_axes)) for i in ids}
-        padded = lambda rows, i: (
-            jnp.expand_dims(rows, spare[i]) if spare.get(i) else rows
+        update = functools.partial(stock.update, **extra)
+        if not any(is_sparse(leaf.grad) for leaf in flat):
+            return update(*_widened(updates, state, params))
+        return _follow(
+            planned(flat, tree, state, extra), update, queue, flat, tree, state
         )
-        flat_rows = lambda rows, i: (
-            jnp.squeeze(rows, spare[i]) if spare.get(i) else rows
-        )
-
-        def listed(array: Any, owner: Any) -> Any:
-            if owner not in ids:
-                return array
-            return padded(listed_rows(array, grads[owner]), owner)
-
-        if params is not None:
-            rows = (listed(leaf.param, i) for i, leaf in enumerate(flat))
-            params = tree.unflatten(map(dtypes.widen, rows))
-        gathered = jax.tree.map_with_path(lambda p, x: listed(x, owners.get(p)), state)
-        values = (padded(leaf_math.values_of(grad), i) for i, grad in enumerate(grads))
-        arguments = tree.unflatten(values), gathered, params
-        run = functools.partial(stock.update, **extra)
-        if reduces:
-            is_padding = {i: own < 0 for i, own in ids.items()}
-            of_leaves = [is_padding.get(i) for i in range(len(flat))]
-            paths = dict(jax.tree.leaves_with_path(state))
-            of_state = [is_padding.get(owners.get(path, -1)) for path in paths]
-            flags = of_leaves + of_state + ([] if params is None else of_leaves)
-            steps, new_state = padding.call_ignoring(run, arguments, flags)
-        else:
-            steps, new_state = run(*arguments)
-        whole, old = (dict(jax.tree.leaves_with_path(x)) for x in (state, gathered))
-
-        def written(path: tuple, rows: Any) -> Any:
-            if path not in owners:
-                return rows
-            own_ids = ids[owners[path]]
-            rows = flat_rows(replacing(own_ids, old[path], rows), owners[path])
-            return ops.scatter(jnp.asarray(whole[path]), own_ids, rows)
-
-        updates = (
-            grad if is_final(grad) else leaf_math.with_values(grad, flat_rows(step, i))
-            for i, (grad, step) in enumerate(
-                zip(grads, tree.flatten_up_to(steps), strict=True)
-            )
-        )
-        return tree.unflatten(updates), jax.tree.map_with_path(written, new_state)
 
     init_fn = lambda params: _init(stock, params)
-    check = idle_rows.checker(
-        stages.queueing_stage(init_fn, update_fn, takes_final=True)
+    return stages.queueing_stage(init_fn, update_fn, takes_final=True)
+
+
+def _widened(grads: Any, state: Any, params: Any) -> tuple:
+    return jax.tree.map(dtypes.widen, grads), state, jax.tree.map(dtypes.widen, params)
+
+
+def _follow(
+    plan: Plan, update: Any, queue: Queue, flat: list[Leaf], tree: Any, state: Any
+) -> tuple[Any, Any]:
+    """Calls the stock `update`, with the leaves whole that `plan` says must be."""
+    listed = {i: queue.run_on(flat[i]).grad for i in plan.whole}
+    listed = {i: leaf_math.coalesced(grad) for i, grad in listed.items()}
+    flat = [
+        _whole(leaf, listed[i], plan.whole[i]) if i in listed else leaf
+        for i, leaf in enumerate(flat)
+    ]
+    owners = {path: i for path, i in plan.owners.items() if i not in listed}
+    if rules := _as_rules(update, flat, tree, state, owners):
+        steps, new_state = rules.add_to(queue)
+    else:
+        flat = queue.run_on_all(flat)
+        steps, new_state = gathered.run(
+            update, flat, tree, state, owners, plan.reductions
+        )
+
+    steps, old = tree.flatten_up_to(steps), dict(jax.tree.leaves_with_path(state))
+    for i in plan.lazy:
+        grad, rows = listed[i], listed_rows(steps[i], listed[i])
+        steps[i] = grad if is_final(grad) else leaf_math.with_values(grad, rows)
+    for i, caution in plan.cautions.items():
+        steps[i] = sparse_grad.with_notes(steps[i], caution=caution)
+
+    def kept(path: tuple, new: Any) -> Any:
+        if (i := plan.owners.get(path)) not in plan.lazy:
+            return new
+        rows = listed_rows(new, listed[i])
+        return ops.scatter(jnp.asarray(old[path]), listed[i].indices, rows)
+
+    return tree.unflatten(steps), jax.tree.map_with_path(kept, new_state)
+
+
+def _whole(leaf: Leaf, grad: sparse_grad.SparseGrad, reason: str) -> Leaf:
+    """`leaf` with the coalesced `grad` as a dense array, sharded as its table is."""
+    if grad.num_rows >= warning.MANY_ROWS:
+        cure = "Use an optimizer of sparse_optax.exact for this leaf, or "
+        cure += "sparse_optax.lazy to leave skipped rows alone"
+        if reason != stock_plan.MOVES:
+            cure = "Keep the stage off this leaf with sparse_optax.masked or partition"
+        warning.warn_dense(
+            f"{leaf.where} is sparse, but a stock optax stage {reason}. So it runs on "
+            f"all {grad.num_rows} rows at each step. {cure}. To accept the cost, mark "
+            "the leaf False in `sparse=`."
+        )
+    listed = dataclasses.replace(sparse_grad.entries(grad), stamp=None)
+    if leaf.param is None:
+        return dataclasses.replace(leaf, grad=listed.dense())
+    zeros = ops.full_like(jnp.asarray(leaf.param), 0, grad.dtype)
+    return dataclasses.replace(leaf, grad=listed.added_to(zeros))
+
+
+def _as_rules(
+    update: Any, flat: list[Leaf], tree: Any, state: Any, owners: dict
+) -> StockRules | None:
+    """`update` as rules, which save work under `jit` on one device, or else None."""
+    grads = [sparse_grad.entries(x.grad) for x in flat if is_sparse(x.grad)]
+    arrays = jax.tree.leaves(
+        ([x.values for x in grads], state, [x.param for x in flat])
     )
-
-    def cautious(
-        queue: Queue, updates: Any, state: Any, params: Any, /, **extra: Any
-    ) -> tuple:
-        steps, new_state = update_fn(queue, updates, state, params, **extra)
-        if not states.holds_ours(state):
-            steps = idle_rows.with_caution(steps, check, updates, state, params, extra)
-        return steps, new_state
-
-    return stages.queueing_stage(init_fn, cautious, takes_final=True)
+    if (
+        not grads
+        or states.holds_ours(state)
+        or any(x.is_final for x in grads)
+        or not jax_internals.is_traced(arrays)
+        or not shards.mesh_of(*arrays).empty
+    ):
+        return None
+    try:
+        return StockRules(update, flat, tree, state, owners)
+    except NotLocalError:
+        return None
 
 
 def _widen_dense(grad: Any) -> Any:

@@ -62,7 +62,6 @@ class StockRules:
         tree: Their structure.
         state: The transformation's state.
         owners: The leaf that each per-row array of `state` follows, by its path.
-        length: A number of rows to trace with, which no array has.
 
     Raises:
         NotLocalError: Unless `update` treats each row alone, but for sums over
@@ -76,8 +75,8 @@ class StockRules:
         tree: Any,
         state: Any,
         owners: dict,
-        length: int,
     ) -> None:
+        length = splitting.unused_length([x.grad for x in flat], state)
         self._flat, self._tree = flat, tree
         arrays, state_tree = jax.tree.flatten_with_path(state)
         params = [x.param for x in flat if x.param is not None]

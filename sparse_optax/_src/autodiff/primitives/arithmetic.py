@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparse_optax._src import dtypes, jax_internals
+from sparse_optax._src import dtypes, jax_internals, jaxprs
 from sparse_optax._src.autodiff import placement, values
 from sparse_optax._src.autodiff.dense_values import Computed, Narrowed, Table, WideSum
 from sparse_optax._src.autodiff.interpreter import Evaluator, Interpreter
@@ -18,7 +18,7 @@ from sparse_optax._src.jax_internals import Aval, Eqn
 from sparse_optax._src.rows.arrays import listed_only
 
 # What each primitive makes of the rows that are not listed.
-_ON_CONSTANTS: dict[str, Callable] = {
+ON_CONSTANTS: dict[str, Callable] = {
     "abs": np.abs,
     "add": np.add,
     "add_any": np.add,
@@ -207,11 +207,11 @@ def _unlisted_result(eqn: Eqn, operands: Sequence[Any]) -> Any:
     known = [_unlisted(x, v.aval) for x, v in zip(operands, eqn.invars, strict=True)]
     if name == "select_n" and all(x is not None and x == known[1] for x in known[1:]):
         return known[1]
-    if any(x is None for x in known):
+    if any(x is None for x in known) or jaxprs.has_options(eqn):
         return None
     exponent = [eqn.params["y"]] if name == "integer_pow" else []
     with np.errstate(all="ignore"):
-        return np.asarray(_ON_CONSTANTS[name](*known, *exponent)).astype(dtype)
+        return np.asarray(ON_CONSTANTS[name](*known, *exponent)).astype(dtype)
 
 
 def _aligned(operands: Sequence[Any]) -> list[Sparse] | None:
@@ -299,7 +299,7 @@ def _unless_broadcasting(evaluator: Evaluator) -> Evaluator:
 
 
 EVALUATORS = {
-    **dict.fromkeys(_ON_CONSTANTS, _unless_broadcasting(_elementwise)),
+    **dict.fromkeys(ON_CONSTANTS, _unless_broadcasting(_elementwise)),
     **dict.fromkeys(("add", "add_any", "sub"), _unless_broadcasting(_add_or_subtract)),
     **dict.fromkeys(("mul", "div", "neg"), _unless_broadcasting(_scale)),
 }

@@ -137,6 +137,7 @@ class Split:
         if name == "convert_element_type":
             return self._node("convert", result, args)
         _require(name in ELEMENTWISE or name == "integer_pow", name)
+        _require(not jaxprs.has_options(eqn), name)
         return self._node(name, result, args, params.get("y"))
 
     def _row_size(self, aval: Aval) -> int:
