@@ -12,7 +12,7 @@ SOURCE = pathlib.Path(so.__file__).parent / "_src"
 MODULES = sorted(SOURCE.rglob("*.py"))
 # Lowest first. A part may import the lines above its own, and not its neighbours.
 LAYERS = [
-    ["dtypes", "interception", "jax_internals", "numerics", "warning"],
+    ["columns", "dtypes", "interception", "jax_internals", "numerics", "warning"],
     ["ids", "jaxprs", "sealing"],
     ["checks", "rows"],
     ["catch_up", "entries"],

@@ -76,6 +76,15 @@ def changed_after_exact(what: str) -> ValueError:
     )
 
 
+def dropped_after_exact(what: str) -> ValueError:
+    return ValueError(
+        f"{what} is the update of a sparse_optax.exact optimizer, and is then set to "
+        "zero, as by optax.freeze. The table would move all the same, since skipped "
+        "rows follow the optimizer's state. Freeze it with sparse_optax.partition and "
+        "optax.set_to_zero(), or skip steps with sparse_optax.apply_if_finite."
+    )
+
+
 def before_exact(where: str, fault: str) -> ValueError:
     return ValueError(
         f"{where} is stepped by a sparse_optax.exact optimizer, but a lazy stage "

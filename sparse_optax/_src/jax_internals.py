@@ -37,6 +37,15 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(trees))
 
 
+def is_traced_constant(x: Any) -> bool:
+    """Whether the tracer `x` is one number spread over an array, as by `zeros_like`."""
+    while made := getattr(x, "parent", None):
+        if made.primitive.name not in ("broadcast_in_dim", "random_wrap"):
+            return False
+        x = made.in_tracers[0]
+    return isinstance(getattr(x, "val", None), core.Literal)
+
+
 def current_trace() -> Any:
     """A token that is equal between two calls only if they may share tracers."""
     return core.get_opaque_trace_state()
@@ -324,7 +333,7 @@ def _with_look_back(primitive: Primitive, look_back: Callable) -> Primitive:
             crossings = map(_crosses_pmap, values, ctx.avals_in)
             origins = [Origin(crosses_pmap=x) for x in crossings]
             for (i, (field, _, _)), array in zip(found.items(), earlier, strict=True):
-                origins[i] = Origin(**{field: array})
+                origins[i] = Origin(**{field: array})  # type: ignore[arg-type]
             results = look_back(operands, origins, **params)
             return twin.bind(*operands, **params) if results is None else results
 

@@ -23,12 +23,14 @@ _SEALED = jax_internals.opaque_key_type(
     ),
 )
 _AS_SAVED = jax.random.key_dtype(jax_internals.SAVED_KEY_TYPE)
+# No id needs this bit. It tells our padding from that which `zeros_like` makes.
+_MARK = np.uint32(1 << 31)
 
 
 @jax.jit
 def seal(ids: jax.Array, stamp: jax.Array | None) -> jax.Array:
     """Stores id + 1, so that `zeros_like` of the result is all padding."""
-    shifted = (ids + 1).astype(jnp.uint32)
+    shifted = (ids + 1).astype(jnp.uint32) | _MARK
     stamps = jnp.full_like(shifted, 0 if stamp is None else stamp)
     return from_words(jnp.stack([shifted, stamps], -1))
 
@@ -37,7 +39,21 @@ def seal(ids: jax.Array, stamp: jax.Array | None) -> jax.Array:
 def unseal(sealed: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The ids and their stamp."""
     words = words_of(sealed)
-    return words[..., 0].astype(jnp.int32) - 1, words[..., 1].max(initial=0)
+    return (words[..., 0] & ~_MARK).astype(jnp.int32) - 1, words[..., 1].max(initial=0)
+
+
+def was_zeroed(leaf: Any) -> bool:
+    """Whether `leaf` is the result of `zeros_like` on sealed ids."""
+    if not _is_key(leaf) or leaf.size == 0:
+        return False
+    if jax_internals.is_traced(leaf):
+        return jax_internals.is_traced_constant(leaf)
+    with jax.ensure_compile_time_eval():
+        return not words_of(leaf).any()
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and not isinstance(leaf.dtype, np.dtype)
 
 
 def words_of(sealed: Any) -> jax.Array:
@@ -50,8 +66,7 @@ def from_words(words: Any) -> jax.Array:
 
 def resealed(leaf: Any) -> Any:
     """Ids that come back from a checkpoint as random keys, with their own type."""
-    is_key = isinstance(leaf, jax.Array) and not isinstance(leaf.dtype, np.dtype)
-    is_restored = is_key and leaf.dtype == _AS_SAVED
+    is_restored = _is_key(leaf) and leaf.dtype == _AS_SAVED
     return from_words(words_of(leaf)) if is_restored else leaf
 
 

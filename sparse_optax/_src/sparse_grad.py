@@ -284,6 +284,8 @@ class SparseGrad(metaclass=_WithAdvice):
         sealed, grad._values, grad._stored = children
         grad._sealed_ids = sealing.resealed(sealed)
         grad._entries = None
+        if grad._is_final and sealing.was_zeroed(sealed):
+            raise checks.dropped_after_exact(f"A SparseGrad of shape {grad.shape}")
         return grad
 
 

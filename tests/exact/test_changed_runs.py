@@ -75,7 +75,7 @@ def test_an_added_table_is_not_stepped_before_a_flush():
     with pytest.raises(ValueError, match=r"'new'.*fresh state.*flush"):
         ADAMW.update(grads_for(params), state, params)
     stepped = run(ADAMW, params, state, 1)
-    assert np.isnan(current(*stepped)["new"][-1]).all()
+    assert np.isnan(current(*stepped)["new"][3]).all()
     with pytest.raises(ValueError, match=r"table that was added.*flush"):
         so.exact.current(*stepped)
 

@@ -167,6 +167,20 @@ def test_a_pipeline_that_skipped_rows_cannot_follow_is_refused(tx, words):
         jax.eval_shape(lambda: so.apply_gradients(tx, GRAD, tx.init(TABLE), TABLE))
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_an_update_that_is_set_to_zero_is_refused(wrap):
+    frozen, free = (optax.chain(ADAMW, optax.freeze(x)) for x in (True, False))
+    with pytest.raises(ValueError, match=r"set to zero.*partition"):
+        wrap(frozen.update)(GRAD, frozen.init(TABLE), TABLE)
+    assert wrap(free.update)(GRAD, free.init(TABLE), TABLE)[0].to_dense()[1].all()
+
+
+def test_an_update_that_is_all_padding_is_not_taken_for_a_dropped_one():
+    tx = so.accumulate(ADAMW, 2, max_ids=1)
+    update, _ = jax.jit(tx.update)(GRAD, tx.init(TABLE), TABLE)
+    assert (update.indices == -1).all()
+
+
 def loss(table):
     return table[jnp.array([1])].sum()
 

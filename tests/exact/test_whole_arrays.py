@@ -31,7 +31,7 @@ def test_on_a_cpu_a_dense_leaf_is_caught_up_only_if_it_lags():
     traced = jitted_step(tx).trace(table, tx.init(table), table)
     for platform, has_branch in ("cpu", True), ("tpu", False):
         text = traced.lower(lowering_platforms=(platform,)).compiler_ir("hlo")
-        assert (text.as_hlo_text().count("branch_computations") > 1) == has_branch
+        assert ("branch_computations" in text.as_hlo_text()) == has_branch
 
 
 @pytest.mark.optimized

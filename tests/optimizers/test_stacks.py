@@ -24,7 +24,9 @@ PIPELINES = {
     "max_row_norm": lambda **k: so.chain(
         so.with_lars(so.sgd(1.0)), so.max_row_norm(**k)
     ),
-    "lazy": lambda **_: so.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1)),
+    "lazy": lambda **_: so.lazy(
+        so.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1))
+    ),
     "gated": lambda **k: so.apply_if_finite(
         so.accumulate(so.scale_by_rowwise_adagrad(**k), 2, max_ids=6, **k), 1
     ),

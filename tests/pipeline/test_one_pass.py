@@ -49,8 +49,13 @@ ONE_PASS = {
 @needs_native
 @pytest.mark.parametrize("tx", ONE_PASS.values(), ids=ONE_PASS)
 def test_what_is_local_to_a_row_is_one_call_and_a_norm_one_more(tx):
-    assert native_calls(tx) == ["program"]
-    assert native_calls(so.chain(CLIP, tx)) == ["program"] * 2
+    # An exact optimizer also looks at the times of two rows.
+    passes = lambda tx: [x for x in native_calls(tx) if x not in looks]
+    looks = (
+        ("gather", "scatter") if isinstance(tx.init(TABLE), so.exact.ExactState) else ()
+    )
+    assert passes(tx) == ["program"]
+    assert passes(so.chain(CLIP, tx)) == ["program"] * 2
 
 
 SCALINGS = {

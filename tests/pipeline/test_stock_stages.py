@@ -218,3 +218,38 @@ def test_a_cond_may_choose_between_a_lazy_update_and_none():
     step = functools.partial(tx.update, GRADS[0], state, TABLE)
     skip = lambda: (jax.tree.map(jnp.zeros_like, GRADS[0]), state)
     assert not lax.cond(False, step, skip)[0].to_dense().any()
+
+
+def test_a_skipped_step_leaves_the_state_of_a_stage_that_runs_whole():
+    assert_like_dense(
+        so.accumulate(ADAMW, 2, max_ids=5), optax.MultiSteps(ADAMW, 2), grads=GRADS * 2
+    )
+    grads = [GRADS[0], GRADS[1] * jnp.nan, GRADS[2]]
+    assert_like_dense(*(x.apply_if_finite(ADAMW, 3) for x in (so, optax)), grads=grads)
+
+
+@pytest.mark.parametrize(
+    "tx", [ADAMW, so.chain(DECAY, so.exact.adam(0.1))], ids=["stock", "exact"]
+)
+def test_a_stage_that_runs_whole_leaves_frozen_rows_alone(tx):
+    frozen = np.isin(np.arange(ROWS), [7, 40])
+    run = train(so.freeze_rows(tx, frozen), TABLE, GRADS)
+    table, free = (
+        so.exact.current(*run),
+        so.exact.current(*train(so.chain(tx), TABLE, GRADS)),
+    )
+    assert_same_bits(table[frozen], TABLE[frozen])
+    assert_close(table[~frozen], free[~frozen])
+    assert not optax.tree.get(run[1], "mu")[frozen].any()
+
+
+def test_a_stage_that_runs_whole_is_tracked_and_averaged_whole():
+    tx = so.track_changes(so.exact.average(ADAMW, 0.5))
+    table, state = train(tx, TABLE, GRADS[:1])
+    assert len(so.take_changes(state)[0]) == ROWS
+    assert_close(so.exact.averaged(table, state), (table + TABLE) / 2)
+
+
+def test_a_16_bit_table_that_goes_dense_is_rounded_as_a_dense_leaf_is():
+    tx, table = so.chain(ADAMW, so.stochastic_round()), TABLE.astype("bfloat16")
+    assert_same_bits(*(train(tx, table, x)[0] for x in (GRADS, so.to_dense(GRADS))))

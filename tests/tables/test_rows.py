@@ -165,14 +165,6 @@ def test_frozen_rows_and_their_state_never_change(name, is_dense):
         assert_close(table_of(frozen)[2:200], table_of(free)[2:200])
 
 
-def test_a_mask_as_long_as_the_table_names_freeze_rows():
-    mask = jnp.ones((ROWS, 1))
-    stage = optax.stateless(lambda g, _: g | {"table": g["table"] * mask})
-    for tx in so.lazy(stage), so.chain(stage, so.sgd(0.1)), so.chain(stage, EXACT):
-        with pytest.raises(ValueError, match=r"'table'.*freeze_rows"):
-            warm(tx)
-
-
 @each_optimizer
 def test_the_changed_rows_restore_a_run(name):
     tx = OPTIMIZERS[name] if name == "flags" else so.track_changes(OPTIMIZERS[name])

@@ -84,7 +84,7 @@ def _has_marker(jaxpr: Jaxpr) -> bool:
 def _stale(graph: Graph) -> dict[_Layout, list[int]]:
     """The parameters that each loss reads without a look at their `last_step`."""
     stale: dict[_Layout, list[int]] = {}
-    differentiated = []
+    differentiated: list[Node] = []
     for node in graph.computed:
         assert node.made
         if node.made.eqn.primitive is _lag_p:

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from sparse_optax._src import ids as ids_lib
 from sparse_optax._src import jax_internals, jaxprs
 from sparse_optax._src.autodiff import placement, values
 from sparse_optax._src.autodiff.dense_values import Annotated, Computed
 from sparse_optax._src.autodiff.values import Sparse
 from sparse_optax._src.jax_internals import Aval, Eqn, Jaxpr
 from sparse_optax._src.rows import dispatch, shards
+from sparse_optax._src.rows.arrays import after
 
 
 class Awaited:
@@ -56,7 +56,7 @@ class Awaited:
                 for key, x in summands.pieces.items()
             }
             summands = summands._replace(pieces=pieces)
-        return dataclasses.replace(rows, ids=ids, summands=summands)
+        return dataclasses.replace(rows, ids=ids).with_summands(summands)
 
     def ids_after(self, ids: jax.Array, aval: Aval) -> jax.Array:
         while self._waiting:
@@ -72,7 +72,7 @@ class Awaited:
         for axes, total in self._totals.items():
             if axes <= shards.varying_axes(ids):
                 is_nan = jnp.isnan(placement.sharded(total, aval))
-                ids = jnp.minimum(ids, ids_lib.MAX_ROWS - is_nan.astype(ids.dtype))
+                ids = after(ids, is_nan)
         return ids
 
 

@@ -121,7 +121,7 @@ class Survey:
     def warn_of_parts(self, rows: Selection) -> None:
         """Warns if a gradient fills a table only because it lists whole rows."""
         part, count = self.parts.get(rows.shape), rows.ids.size
-        if not part or rows.is_short or rows.num_rows < _MANY:
+        if not part or rows.is_short or rows.num_rows < warning.MANY_ROWS:
             return
         if 2 * count * part < math.prod(rows.shape):
             warning.warn_dense(
@@ -214,9 +214,9 @@ def reads_of(node: Node) -> Iterator[Read]:
     elif (
         node.made.name in accesses.READS and (access := Access.of(eqn)) and access.axes
     ):
-        telling = _telling(access, operands[-1])
+        signs = _telling(access, operands[-1])
         part = None if access.spans_rows_of(access.axes) else math.prod(access.window)
-        yield Read(operands[0], access.axes[-1], access.count, telling, part=part)
+        yield Read(operands[0], access.axes[-1], access.count, signs, part=part)
 
 
 def _has_fixed_column(indices: Node) -> bool:

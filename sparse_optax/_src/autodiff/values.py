@@ -104,8 +104,14 @@ class Sparse(Symbolic):
     target: Any = None
     axes: tuple[int, ...] = (0,)
     leak: "Leak | None" = None
-    summands: "Summands | None" = None
+    # `dataclasses.replace` drops these two, which other entries would make untrue.
+    summands: "Summands | None" = dataclasses.field(default=None, init=False)
     _summed: list = dataclasses.field(default_factory=list, init=False, repr=False)
+
+    def with_summands(self, summands: "Summands | None") -> "Sparse":
+        rows = dataclasses.replace(self)
+        object.__setattr__(rows, "summands", summands)
+        return rows
 
     @property
     def selection(self) -> Selection:
@@ -238,7 +244,7 @@ def of_summands(like: Sparse, terms: Sequence[Summands]) -> Sparse:
     row_shape = like.values.shape[1:]
     merged = [derived([like], like.aval, *x.rows(row_shape)) for x in pieces.values()]
     total = concatenate(like.aval, *merged, *others)
-    return dataclasses.replace(total, summands=Summands(pieces, others))
+    return total.with_summands(Summands(pieces, others))
 
 
 def is_sparse(value: Any) -> bool:

@@ -151,32 +151,33 @@ def up_to_date(history: History, last_step: jax.Array) -> jax.Array:
     return last_step - last_step % history.length + history.now[0]
 
 
-def _split(history: History, last_step: jax.Array) -> tuple[tuple[str, ...], int]:
-    """The `shard_map` axes that split a table, and the number of all its rows."""
+def _swept_in(
+    history: History, last_step: jax.Array, turn: Any, most: Any = None
+) -> Any:
+    """The rows that the sweep lists in a turn, or the `most` first of them.
+
+    A table's only row is in every turn. In a `shard_map` a row keeps its turn in the
+    whole table, so that a run may go on with another number of shards.
+    """
     split = shards.varying_axes(last_step) - shards.varying_axes(history.now)
     axes = tuple(a for a in shards.mesh_of(last_step).axis_names if a in split)
-    return axes, last_step.size * math.prod(map(jax.lax.axis_size, axes))
-
-
-def in_turns(history: History, last_step: jax.Array, first: Any, turns: int) -> Any:
-    """The rows that the sweep lists in these turns. A table's only row is in each.
-
-    In a `shard_map` a row keeps its turn in the whole table, so that a run may go on
-    with another number of shards.
-    """
-    axes, all_rows = _split(history, last_step)
-    rows, count = last_step.size, -(-all_rows // history.length)
-    ids = jnp.arange(count * turns, dtype=jnp.uint32)
-    if all_rows > 1:
-        ids += first * count
+    rows, parts = last_step.size, math.prod(map(jax.lax.axis_size, axes))
+    count = -(-rows * parts // history.length)
+    ids = turn * (count if rows * parts > 1 else 0)
+    ids += jnp.arange(most or count, dtype=jnp.uint32)
     if axes:
         ids -= jax.lax.axis_index(axes).astype(jnp.uint32) * rows
     return jnp.where(ids < rows, ids.astype(jnp.int32), -1)
 
 
+def first_rows(history: History, last_step: jax.Array) -> jax.Array:
+    """The first row of each of the sweep's first two turns."""
+    return _swept_in(history, last_step, jnp.arange(2, dtype=jnp.uint32), 1)
+
+
 def swept(history: History, last_step: jax.Array) -> jax.Array:
     """The rows that the next step must list, so that none outlives its entry."""
-    ids = in_turns(history, last_step, following(history)[0], 1)
+    ids = _swept_in(history, last_step, following(history)[0])
     return jnp.where(is_running(history), ids, -1)
 
 
@@ -294,7 +295,7 @@ def _own(history: History, last_step: jax.Array) -> History:
     )
 
 
-def drifts(history: History, rows: Stale) -> tuple[Any, Any]:
+def drifts(history: History, rows: Stale) -> tuple:
     """How far their momentum has carried the rows, and their averages."""
     own = _own(history, rows.last_step)
     each = own.drift, None if rows.average is None else own.average_drift

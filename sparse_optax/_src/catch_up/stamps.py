@@ -35,15 +35,15 @@ class Standing(NamedTuple):
 
 def standing(history: History, last_step: jax.Array, masks: Sequence[Any]) -> Standing:
     """The sweep lists the rows of its second turn as soon as `now` has left 0."""
-    ids = history_lib.in_turns(history, last_step, 0, 2)
+    ids = history_lib.first_rows(history, last_step)
     entries = _at(ids, last_step, last_step.shape)
     may_be_old = entries % history.length != 0
     for frozen in masks:
         may_be_old |= _at(ids, frozen, last_step.shape)
-    counts = jnp.stack([may_be_old.any(), (entries[:1] >= history.length).any()])
-    old, rings = shards.sum_over_shards(counts.astype(jnp.uint32), history.now)
-    is_new = (old == 0) & (history.now[0] % history.length != 0)
-    return Standing(is_new & (last_step.size > 0), rings * history.length)
+    anywhere = lambda x: shards.sum_over_shards(x.astype(jnp.uint32), history.now)
+    is_old = anywhere(may_be_old[0] | may_be_old[1]) > 0
+    is_new = ~is_old & (history.now[0] % history.length != 0) & (last_step.size > 0)
+    return Standing(is_new, anywhere(entries[0] >= history.length) * history.length)
 
 
 def _at(ids: jax.Array, array: jax.Array, row_dims: tuple[int, ...]) -> jax.Array:

@@ -120,7 +120,8 @@ def with_masks(opt_state: Any, masks: Any) -> Any:
 
 def without_masks(opt_state: Any) -> Any:
     """The inverse of `with_masks`."""
-    return replaced(lambda x: x._replace(history=x.history.history), opt_state)
+    unwrapped = lambda state: state._replace(history=state.history.history)
+    return replaced(unwrapped, opt_state)
 
 
 def history_of(state: ExactState) -> History:
@@ -141,7 +142,7 @@ def with_history(state: ExactState, history: History) -> ExactState:
 def masks_of(state: ExactState) -> list[Any]:
     """The trees that `with_masks` has given it."""
     history: Any = state.history
-    found = []
+    found: list[Any] = []
     while isinstance(history, WithMasks):
         history, found = history.history, [*found, history.masks]
     return found

@@ -23,6 +23,7 @@ from sparse_optax._src.engine.optimizer import Mask, Slot, WeightDecay
 from sparse_optax._src.engine.queue import Queue
 from sparse_optax._src.engine.rule import Rows, Rule, rule, static
 from sparse_optax._src.rows import flags, ops, shards
+from sparse_optax._src.rows.arrays import after
 from sparse_optax._src.sparse_grad import is_sparse
 
 states.register(ExactState)
@@ -131,7 +132,7 @@ def _checked(
         f"{leaf.where} is on the other side of `mask` than in earlier steps, which its "
         "rows still owe. Call sparse_optax.exact.flush before you change the mask.",
     )
-    first = jnp.where(moves, history_lib.in_turns(history, last_step, 0, 1)[:1], -1)
+    first = jnp.where(moves, history_lib.first_rows(history, last_step)[:1], -1)
     entry = ops.gather(last_step, first, last_step.ndim) % history.length
     return history, ops.scatter(last_step, first, entry + ring * history.length)
 
@@ -141,7 +142,8 @@ def _with_sweep(leaf: Leaf, last_step: jax.Array, history: History, masks: list)
     if not is_sparse(leaf.grad):
         return leaf.grad
     listed = sparse_grad.entries(row_axes_lib.fitted(leaf, last_step.ndim).grad)
-    swept = history_lib.swept(history, last_step)
+    # The history depends on a read of `last_step`, which must come before its write.
+    swept = after(history_lib.swept(history, last_step), jnp.isnan(history.shrink[0]))
     for frozen in masks:
         swept = flags.unfrozen(swept, last_step.shape, frozen)
     return sparse_grad.from_entries(listed.also_listing(swept))

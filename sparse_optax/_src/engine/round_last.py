@@ -83,7 +83,9 @@ def around(
     run = functools.partial(_rounded, update, updates, state, params, hands_over)
     result = run(expected := _dense_with_16_bits(updates, params))
     # A stock stage may make a sparse leaf dense, which then needs its key after all.
-    found = _dense_with_16_bits(result[0], params) if may_repeat else expected
+    plain = lambda x: x.update if isinstance(x, Unfinished) else x
+    steps = jax.tree.map(plain, result[0], is_leaf=is_sparse)
+    found = _dense_with_16_bits(steps, params) if may_repeat else set()
     return result if found <= expected else run(expected | found)
 
 

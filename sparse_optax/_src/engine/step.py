@@ -15,9 +15,14 @@ from sparse_optax._src import dtypes, jax_internals, sparse_grad
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.engine.rule import InSequence, Rows, Rule, Scaled
 from sparse_optax._src.entries import Known
-from sparse_optax._src.ids import MAX_ROWS
 from sparse_optax._src.rows import dispatch, ops, rounding, shards
-from sparse_optax._src.rows.arrays import Arrays, listed_only, per_entry, replacing
+from sparse_optax._src.rows.arrays import (
+    Arrays,
+    after,
+    listed_only,
+    per_entry,
+    replacing,
+)
 from sparse_optax._src.rows.shards import Role, Shard
 
 _WHOLE = Shard()
@@ -127,7 +132,7 @@ def _after_gradient(ids: jax.Array, values: jax.Array, slot: jax.Array) -> jax.A
     if dtypes.is_float(slot.dtype) or not is_alike:
         return ids
     is_nan = jnp.isnan(jax.lax.collapse(values[..., None], 1)[:, :1]).any(1)
-    return jnp.minimum(ids, MAX_ROWS - is_nan.astype(ids.dtype))
+    return after(ids, is_nan)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)

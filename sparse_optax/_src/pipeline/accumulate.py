@@ -57,7 +57,7 @@ def accumulate(
     ids and rows. The updates in between change nothing.
 
     Args:
-        tx: The transformation. A stock one is made `lazy`.
+        tx: The transformation. A stock one runs as in `chain`.
         every_k: The number of micro-batches in a step, or a schedule that gives it
             from the number of steps taken.
         max_ids: A prefix tree that gives, for each leaf, the most ids that one

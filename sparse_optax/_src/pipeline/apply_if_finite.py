@@ -26,7 +26,7 @@ def apply_if_finite(
     they were. The values of padding do not count.
 
     Args:
-        inner: The transformation. A stock one is made `lazy`.
+        inner: The transformation. A stock one runs as in `chain`.
         max_consecutive_errors: After this many skips in a row, steps are taken
             anyway, so that the fault shows.
 

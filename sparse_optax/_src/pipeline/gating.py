@@ -73,8 +73,12 @@ def gated_update(
     grads = tree.unflatten(gate(leaf.grad) for leaf in flat)
     updates, new_state = tx.update(grads, _paused(state, ~is_open), params, **extra)
 
+    # Padding has not protected a leaf that a stock stage stepped whole.
+    steps = tree.flatten_up_to(updates)
+    untouched = {path for path, i in owners.items() if is_sparse(steps[i])}
+
     def kept(path: tuple, new: Any, old: Any) -> Any:
-        return new if path in owners or new is old else jnp.where(is_open, new, old)
+        return new if path in untouched or new is old else jnp.where(is_open, new, old)
 
     # Adding -0.0 leaves every bit of a parameter, its sign at zero included.
     silence = lambda u: u if is_sparse(u) else jnp.where(is_open, u, -0.0)

@@ -179,7 +179,7 @@ def _faults(
     end, moved = count + len(call.paths), set(analysis.summed)
     for n, (result, var) in enumerate(zip(results, jaxpr.outvars, strict=True)):
         table = call.tables[n] if n < end else None
-        if table not in listed:
+        if table is None or table not in listed:
             analysis.whole |= analysis.tables_in([var])
         elif var.aval.shape != jaxpr.invars[n].aval.shape:
             analysis.whole.add(table)

@@ -24,7 +24,6 @@ from sparse_optax._src.rows.native import calls
 from sparse_optax._src.rows.shards import Role, Shard
 
 NAME = "sparse_optax_rows"
-_MANY_ROWS = 1024  # the copy of a shorter table is not worth a warning
 _ROLES = Arrays(
     table=Role.TABLE,
     slots=Role.TABLE,
@@ -260,7 +259,7 @@ def _look_back(
     is_lookup = given.table is not None and given.values is None
     if is_lookup and (uncast := origins[stored[0]].uncast) is not None:
         return _lookup_before_cast(call, jaxpr, given, uncast)
-    is_written = Role.TABLE in _roles(call.wanted) and rows >= _MANY_ROWS
+    is_written = Role.TABLE in _roles(call.wanted) and rows >= warning.MANY_ROWS
     if is_written and any(origins[i].crosses_pmap for i in stored):
         warning.warn_dense(
             f"Each call of this pmap will copy a table of {rows} rows, as it is "

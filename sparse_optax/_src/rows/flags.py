@@ -34,7 +34,7 @@ class FreezeRowsState(_FreezeRowsFields):
             return new
         is_told = lambda node: type(node) in on_new_masks.registry
         tell = lambda node: on_new_masks(node, self.frozen, new.frozen)
-        return self._make((new.frozen, jax.tree.map(tell, new[1], is_leaf=is_told)))
+        return type(self)(new.frozen, jax.tree.map(tell, new[1], is_leaf=is_told))
 
 
 @functools.singledispatch

@@ -336,7 +336,8 @@ def _fresh(tx: Any, params: Any, names: Collection[str]) -> dict[str, jax.Array]
     """These arrays of `tx.init(params)`, which is traced once for all tables."""
 
     def chosen(params: Any) -> list[jax.Array]:
-        return list(map(pairing.by_name(_init(tx, params)).get, names))
+        state = pairing.by_name(_init(tx, params))
+        return [state[name] for name in names]
 
     program = jax_internals.without_dead_code(jax.make_jaxpr(chosen)(params))
     arrays = jax_internals.evaluate(program, *jax.tree.leaves(params))

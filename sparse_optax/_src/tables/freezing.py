@@ -36,13 +36,13 @@ def freeze_rows(
     `exact.flush` has brought the rows up to date.
 
     Args:
-        tx: The transformation. A stock one is made `lazy`.
+        tx: The transformation. A stock one runs as in `chain`.
         frozen: A tree like the parameters, with a boolean for each row of a table, or
             of a stack of them. It may leave out a leaf, or have None for it.
 
     Examples:
         >>> table = jnp.ones(3)
-        >>> tx = so.freeze_rows(optax.adamw(0.1), [True, False, False])
+        >>> tx = so.freeze_rows(so.adam(0.1), [True, False, False])
         >>> grad = so.SparseGrad([0, 1], [4.0, 4.0], num_rows=3)
         >>> print(so.apply_gradients(tx, grad, tx.init(table), table)[0].round(2))
         [1.  0.9 1. ]
@@ -67,7 +67,8 @@ def freeze_rows(
         new = exact_state.without_masks(new)
 
         # An optimizer steps every row of a dense leaf, so frozen ones are put back.
-        is_dense = pairing.by_name(tree.unflatten(not is_sparse(x.grad) for x in flat))
+        steps = tree.flatten_up_to(updates)
+        is_dense = pairing.by_name(tree.unflatten(not is_sparse(x) for x in steps))
         dense = {k: x for k, x in pairing.by_name(state.frozen).items() if is_dense[k]}
         if dense:
             like = tree.unflatten(map(_stand_in, flat))

@@ -28,7 +28,7 @@ def track_changes(
     notes `write_rows`, `reset_rows`, `resize` and `exact.flush`.
 
     Args:
-        tx: The transformation. A stock one is made `lazy`.
+        tx: The transformation. A stock one runs as in `chain`.
         row_axes: For a stack of tables, over how many leading axes the ids count. A
             number, or a prefix tree of them.
 

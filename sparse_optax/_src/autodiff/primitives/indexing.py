@@ -75,7 +75,7 @@ def _written(
         return rows
     corners = jnp.stack(accesses.corners(starts, aval.ndim, axes), -1)
     pieces = Pieces(ids[None], corners[None], flat[None])
-    return dataclasses.replace(rows, summands=Summands({key: pieces}))
+    return rows.with_summands(Summands({key: pieces}))
 
 
 def _is_on_each_device(aval: Aval) -> bool:

@@ -31,7 +31,7 @@ def average(
     is kept in float32 or wider. It needs `params`.
 
     Args:
-        tx: Any optimizer, lazy or exact. A stock one is made `lazy`.
+        tx: Any optimizer, lazy or exact. A stock one runs as in `chain`.
         decay: How much of the average each step keeps. A number, or a schedule.
         row_axes: As in `adamw`, for the leaves that no exact optimizer steps.
 
