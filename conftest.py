@@ -1,7 +1,10 @@
 """Set-up that the tests and the doctests share."""
 
+import collections
+import gc
 import inspect
 import os
+import pathlib
 import zlib
 
 import jax
@@ -18,6 +21,23 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_default_matmul_precision", "highest")
 # Source lines in the compiled programs take time to write, and no test reads them.
 jax.config.update("jax_traceback_in_locations_limit", 0)
+# Many tests, and the processes that they start, compile the same programs.
+_CACHE = pathlib.Path(__file__).parent / ".pytest_cache" / "jax"
+jax.config.update(
+    "jax_compilation_cache_dir",
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(_CACHE)),
+)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+# JAX's caches hold millions of objects, which each collection would go over again.
+gc.set_threshold(100_000)
+
+
+@pytest.fixture(autouse=True)
+def _keep_survivors_from_the_collector():
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_addoption(parser):
@@ -28,6 +48,7 @@ def pytest_addoption(parser):
         metavar="N",
         help="Run every test, but only about one in N of its parameter sets.",
     )
+    parser.addoption("--rotate", default="", metavar="TEXT", help="Chooses which.")
 
 
 def _test_of(item):
@@ -38,27 +59,29 @@ def _test_of(item):
 
 
 def pytest_collection_modifyitems(config, items):
-    seen = set()
-
-    def is_kept(item):
-        is_first = _test_of(item) not in seen
-        seen.add(_test_of(item))
-        return is_first or zlib.crc32(item.nodeid.encode()) % config.option.sample == 0
+    rank = lambda item: zlib.crc32((config.option.rotate + item.nodeid).encode())
+    ranked = collections.defaultdict(list)
+    for item in sorted(items, key=rank):
+        ranked[_test_of(item)].append(item)
+    kept = {
+        item for cases in ranked.values() for item in cases[:: config.option.sample]
+    }
 
     # The examples take longest, so they must not be left to the end.
     is_example = lambda item: item.path.name == "test_examples.py"
-    items[:] = sorted(filter(is_kept, items), key=is_example, reverse=True)
+    items[:] = sorted(filter(kept.__contains__, items), key=is_example, reverse=True)
 
 
 # XLA's flags: their defaults, and the values that compile in a third of the time.
-_COMPILER_FLAGS = {
+_MACHINE_CODE_FLAGS = {
     "xla_backend_optimization_level": (3, 0),
     "xla_llvm_disable_expensive_passes": ("false", "true"),
     "xla_cpu_parallel_codegen_split_count": (32, 1),
     "xla_gpu_autotune_level": (4, 0),
 }
+_FUSION_FLAGS = {}
 if jax.__version_info__ < (0, 11):
-    _COMPILER_FLAGS["xla_cpu_use_fusion_emitters"] = "true", "false"
+    _FUSION_FLAGS["xla_cpu_use_fusion_emitters"] = "true", "false"
 # XLA then reads the variable again for each program.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_flags_reset=true"
 
@@ -66,8 +89,15 @@ os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_flags_reset=
 @pytest.fixture(autouse=True)
 def _optimization_level(request, monkeypatch):
     """Compiling takes most of a test's time, and few tests need the fastest code."""
-    is_quick = request.node.get_closest_marker("optimized") is None
-    flags = (f"--{name}={pair[is_quick]}" for name, pair in _COMPILER_FLAGS.items())
+    has = lambda *markers: any(map(request.node.get_closest_marker, markers))
+    flags = [
+        f"--{name}={pair[not as_for_users]}"
+        for table, as_for_users in (
+            (_MACHINE_CODE_FLAGS, has("optimized")),
+            (_FUSION_FLAGS, has("optimized", "in_place")),
+        )
+        for name, pair in table.items()
+    ]
     monkeypatch.setenv("XLA_FLAGS", " ".join([os.environ["XLA_FLAGS"], *flags]))
 
 

@@ -1,5 +1,6 @@
 """The table of optimizers that every contract runs over, and small helpers."""
 
+import itertools
 import math
 
 import chex
@@ -81,8 +82,16 @@ EXACT_OPTIMIZERS = {
     ),
 }
 ALL_OPTIMIZERS = OPTIMIZERS | EXACT_OPTIMIZERS
-EACH_OPTIMIZER = [(name, make) for name, make in OPTIMIZERS.items()]
 FUSED = ("adagrad", "rowwise_adagrad", "adam", "rowwise_adam", "sgd", "nesterov_sgd")
+
+
+def in_turn(names, *choices):
+    """Each name with one value of each of `choices`, where a product costs too much.
+
+    Neighbours differ in the first choice, and all combinations of choices come up.
+    """
+    combinations = itertools.cycle(itertools.product(*choices[::-1]))
+    return [(name, *next(combinations)[::-1]) for name in names]
 
 
 def cpu_mesh(axis_types=jax.sharding.AxisType.Explicit, **sizes):

@@ -11,7 +11,7 @@ import pytest
 import sparse_optax as so
 from sparse_optax._src import sparse_grad
 from sparse_optax._src.entries import Known
-from support import OPTIMIZERS, assert_close, normal
+from support import ALL_OPTIMIZERS, assert_close, in_turn, normal
 
 # A single id is known to be unique, and a bag's gradient to be pooled.
 LOOKUPS = {"one": lambda t: t[3], "bags": lambda t: t[BAGS].sum(1)}
@@ -68,7 +68,10 @@ def test_there_are_facts_and_they_can_be_forgotten():
     assert found == [(True,) * 3, (False,) * 3]
 
 
-PIPELINES = OPTIMIZERS | {
+PIPELINES = ALL_OPTIMIZERS | {
+    "clipped_exact": lambda d: so.chain(
+        optax.clip_by_global_norm(1.0), so.exact.adamw(0.1)
+    ),
     "lazy": lambda d: so.lazy(optax.adam(1e-3)),
     "clipped": lambda d: so.chain(optax.clip_by_global_norm(1.0), so.adagrad(0.1)),
     "scaled": lambda d: so.chain(so.adam(0.1), optax.scale(0.3)),
@@ -82,8 +85,10 @@ PIPELINES = OPTIMIZERS | {
 }
 
 
-@each_dtype
-@pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    in_turn(PIPELINES, ["float16"]) + in_turn(PIPELINES, ["float32", "bfloat16"]),
+)
 def test_a_step(name, dtype):
     (params, loss), tx = problem(dtype), PIPELINES[name](None)
 

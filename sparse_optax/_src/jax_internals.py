@@ -221,6 +221,7 @@ def define_primitive(
     primitive.def_impl(run)
 
     def lowering(on_cpu: bool, ctx: Any, *values: Any, **params: Any) -> Any:
+        params.pop("twin_results", None)
         module = ctx.module_context
         target = dict(
             on_cpu=on_cpu,
@@ -322,7 +323,7 @@ def _with_look_back(primitive: Primitive, look_back: Callable) -> Primitive:
     """
     twin = core.Primitive(primitive.name)
     twin.multiple_results = True
-    twin.def_effectful_abstract_eval(primitive.abstract_eval)
+    twin.def_abstract_eval(lambda *_, twin_results, **params: twin_results)
 
     def lowering(ctx: Any, *values: Any, **params: Any) -> Any:
         sources = enumerate(map(_source_of, values, ctx.avals_in))
@@ -334,8 +335,9 @@ def _with_look_back(primitive: Primitive, look_back: Callable) -> Primitive:
             origins = [Origin(crosses_pmap=x) for x in crossings]
             for (i, (field, _, _)), array in zip(found.items(), earlier, strict=True):
                 origins[i] = Origin(**{field: array})  # type: ignore[arg-type]
-            results = look_back(operands, origins, **params)
-            return twin.bind(*operands, **params) if results is None else results
+            if (results := look_back(operands, origins, **params)) is not None:
+                return results
+            return twin.bind(*operands, twin_results=tuple(ctx.avals_out), **params)
 
         wider = ctx.replace(avals_in=[*ctx.avals_in, *(x[2] for x in found.values())])
         return mlir.lower_fun(fun)(wider, *values, *(x[1] for x in found.values()))

@@ -124,7 +124,7 @@ def test_whole_steps_on_bags_and_rows(form):
     assert_close(*on_both(run))
 
 
-@pytest.mark.optimized
+@pytest.mark.in_place
 @pytest.mark.parametrize("rows", [AxisType.Auto, AxisType.Explicit])
 def test_one_table_does_not_hand_its_sharding_on(rows):
     mesh = cpu_mesh((rows, AxisType.Auto), rows=2, columns=2)
@@ -148,7 +148,7 @@ def test_a_constant_of_the_table_s_length_keeps_its_shape():
     assert so.value_and_grad(loss)(jnp.ones((10, 2)))[0] == 1200
 
 
-@pytest.mark.optimized
+@pytest.mark.in_place
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only on the CPU")
 @pytest.mark.parametrize("read", [so.lookup, lambda table, ids: table[ids]])
 def test_the_lengths_of_tables_are_not_built_into_kernels(read):

@@ -10,7 +10,7 @@ import sparse_optax as so
 from gradient_checks import assert_close, normal, temporary_bytes
 from support import CPU_BACKENDS, on_backend
 
-pytestmark = pytest.mark.optimized
+pytestmark = pytest.mark.in_place
 TABLE = normal(20_000, 8)
 IDS = np.array([[1, 4, 1], [9, -1, 4]], np.int32)
 LESS_THAN_A_TABLE = TABLE.nbytes // 4

@@ -347,7 +347,7 @@ def test_frozen_table_lists_no_rows(frozen):
     assert isinstance(grads["unused"], jax.Array)
 
 
-@pytest.mark.optimized
+@pytest.mark.in_place
 @pytest.mark.parametrize("decorated", [False, True])
 @pytest.mark.parametrize(
     "metric", [lambda x: x, lambda x: x @ jnp.ones(8), lambda x: (x > 0).sum()]

@@ -118,7 +118,7 @@ def test_in_nnx():
     assert_close(losses(EXACT, so.nnx.sparsify), losses(DENSE, lambda step: step))
 
 
-@pytest.mark.optimized
+@pytest.mark.in_place
 def test_the_step_costs_the_batch():
     params = PARAMS | {"table": jax.ShapeDtypeStruct((10**6, 2), jnp.float32)}
     step = jax.jit(so.sparsify(lambda *x: plain(EXACT, *x)), donate_argnums=(0, 1))

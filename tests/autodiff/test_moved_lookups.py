@@ -217,7 +217,7 @@ def test_lora_with_a_frozen_table_that_is_closed_over():
     assert [type(x) is so.SparseGrad for x in grads.values()] == [True, False, True]
 
 
-@pytest.mark.optimized
+@pytest.mark.in_place
 @pytest.mark.skipif(so.backend() != "native", reason="XLA sums each table's own copy")
 def test_a_lookup_in_many_concatenated_tables_builds_its_rows_once():
     def loss(tables, ids):

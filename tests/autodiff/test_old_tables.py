@@ -11,7 +11,7 @@ import sparse_optax as so
 from gradient_checks import assert_close, normal, temporary_bytes
 from support import CPU_BACKENDS, on_backend
 
-pytestmark = pytest.mark.optimized
+pytestmark = pytest.mark.in_place
 IDS = np.array([[1, 4, 1], [9, 0, 7]], np.int32)
 PARAMS = {"table": normal(20_000, 8), "scale": normal(8, seed=1)}
 

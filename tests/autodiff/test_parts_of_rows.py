@@ -99,7 +99,7 @@ def test_other_ids_in_each_layer_warn_once_they_fill_the_table(is_sparsified):
         jax.eval_shape(step, table, jnp.arange(300))
 
 
-@pytest.mark.optimized
+@pytest.mark.in_place
 @pytest.mark.parametrize(
     ("form", "tx"), [(unrolled, so.adagrad(0.1)), (scanned, so.exact.adamw(0.1))]
 )

@@ -16,6 +16,7 @@ from jax import lax
 
 import sparse_optax as so
 from gradient_checks import assert_close, checked_grad, normal
+from sparse_optax._src.engine import stages
 
 TABLES = {
     "a": normal(13, 2, seed=1),
@@ -140,9 +141,9 @@ def test_gradient_equals_jax(seed):
             assert (is_sparse, count) == (False, 1)
 
 
-def drawn(seed):
+def drawn(seed, looked_up, otherwise_used):
     rng = random.Random(seed)
-    loss = random_loss(rng, 2, set(), set())
+    loss = random_loss(rng, 2, looked_up, otherwise_used)
     return rng, loss, np.array([rng.randrange(-15, 15) for _ in range(4)])
 
 
@@ -163,21 +164,30 @@ STAGES = [
 @pytest.mark.filterwarnings("ignore::sparse_optax.DenseGradientWarning")
 @pytest.mark.parametrize("seed", range(100, 112))
 def test_sparsified_step_equals_the_dense_one(seed):
-    rng, loss, ids = drawn(seed)
-    tx = optax.chain(*rng.sample(STAGES, 3))
+    looked_up, otherwise_used, seen = set(), set(), []
+    rng, loss, ids = drawn(seed, looked_up, otherwise_used)
+
+    def note(grads, state, params=None):
+        seen.append({k for k, x in grads.items() if isinstance(x, so.SparseGrad)})
+        return grads, state
+
+    spy = stages.stage(optax.init_empty_state, note)
+    tx = optax.chain(spy, *rng.sample(STAGES, 3))
 
     def step(params, state, ids):
         value, grads = jax.value_and_grad(loss)(params, ids)
         return so.apply_gradients(tx, grads, state, params), value, grads
 
-    both = jax.jit(lambda *args: (so.sparsify(step)(*args), step(*args)))
-    assert_close(*both(TABLES, tx.init(TABLES), ids))
+    both = jax.jit(lambda *args: (step(*args), so.sparsify(step)(*args)))
+    dense, sparsified = both(TABLES, tx.init(TABLES), ids)
+    assert_close(sparsified, dense)
+    assert seen[-1] >= looked_up - otherwise_used
 
 
 @pytest.mark.filterwarnings("ignore::sparse_optax.DenseGradientWarning")
 @pytest.mark.parametrize("seed", range(200, 212))
 def test_16_bit_gradient_is_the_float32_one_but_for_rounding(seed):
-    rng, loss, ids = drawn(seed)
+    rng, loss, ids = drawn(seed, set(), set())
     dtype = rng.choice([jnp.bfloat16, jnp.float16])
     tables = optax.tree.cast(TABLES, dtype)
     wide_loss = lambda p: loss(optax.tree.cast(p, jnp.float32), ids)

@@ -23,11 +23,19 @@ from support import ALL_OPTIMIZERS, mixed_grads, mixed_params, normal, train
 
 MAX_IDS = {"table": 10, "vector": 10, "dense": 0, "scalar": 0}
 _FROZEN = np.arange(len(mixed_params()["table"])) % 3 == 0
+_EXACT = so.exact.adamw(0.1, weight_decay=0.1)
 RUNS = {name: make("bfloat16", seed=7) for name, make in ALL_OPTIMIZERS.items()} | {
     "accumulate": so.apply_if_finite(
         so.accumulate(so.adam(0.1), 2, max_ids=MAX_IDS), 3
     ),
     "flags": so.track_changes(so.freeze_rows(so.adam(0.1), {"table": _FROZEN})),
+    "exact_adam": so.exact.adam(0.1, nesterov=True, eps_root=1e-8),
+    "exact_sgd": so.exact.sgd(0.1, momentum=0.9),
+    "exact_rmsprop": so.exact.rmsprop(0.1, centered=True),
+    "exact_rowwise_adagrad": so.exact.rowwise_adagrad(0.1, weight_decay=0.1),
+    "lazy_average": so.exact.average(so.adagrad(0.1), 0.9),
+    "exact_flags": so.track_changes(so.freeze_rows(_EXACT, {"table": _FROZEN})),
+    "exact_accumulate": so.accumulate(_EXACT, 2, max_ids=MAX_IDS),
 }
 
 
@@ -66,9 +74,14 @@ def late_rounding(name):
     return train(LATE_ROUNDINGS[name], params, grads)[0]
 
 
-def filled_vocabulary(eviction):
+VOCABULARIES = {"lru": ("lru", 2), "lfu": ("lfu", 2), "fixed": (None, 1)}
+
+
+def filled_vocabulary(name):
     """Its arrays, after it has counted, admitted and evicted keys."""
-    vocabulary = so.Vocabulary.create(40, eviction, min_count=2)
+    vocabulary = so.Vocabulary.create(
+        40, VOCABULARIES[name][0], min_count=VOCABULARIES[name][1]
+    )
     for step in range(6):
         keys = [
             f"key {i}" if i % 2 else -i << 40 for i in range(10 * step, 10 * step + 25)
@@ -76,6 +89,24 @@ def filled_vocabulary(eviction):
         vocabulary = vocabulary.insert(so.as_keys(keys))[0]
     pairs = jax.tree.leaves_with_path(vocabulary)
     return {jax.tree_util.keystr(path): x for path, x in pairs}
+
+
+STACK = normal(0, 3, 20, 2)
+
+
+def on_stack(steps, run=None, **options):
+    """In format 2, `accumulate` held whole tables of a stack unless told otherwise."""
+    tx = so.accumulate(so.rowwise_adagrad(0.1, row_axes=2), 2, max_ids=3, **options)
+    grads = [so.SparseGrad([t, 41], normal(t, 2, 2), (3, 20)) for t in steps]
+    params, state = run or (STACK, None)
+    return train(tx, params, grads, state)
+
+
+ROW_IDS = {"table": np.array([1, 9])}
+
+
+def exact_rows(run):
+    return so.read_rows(RUNS["exact_flags"], *run, ROW_IDS)
 
 
 def resume(folder):
@@ -98,8 +129,10 @@ def release(folder):
     for name in RUNS:
         add(name, lambda name=name: advance(name, fresh(name), range(3)))
         add(f"{name}.next", lambda name=name: goes_on(name))
-    for name in "lru", "lfu":
+    for name in VOCABULARIES:
         add(f"vocabulary.{name}", lambda name=name: filled_vocabulary(name))
+    add("rows", lambda: exact_rows(advance("exact_flags", fresh("exact_flags"), [0])))
+    add("stack", lambda: on_stack(range(3), row_axes=1))
     for name in LATE_ROUNDINGS:
         add(f"late_rounding.{name}", lambda name=name: late_rounding(name))
 

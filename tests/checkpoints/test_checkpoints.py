@@ -9,16 +9,22 @@ import chex
 import flax.serialization
 import jax
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
 
+import sparse_optax as so
 from saved_runs import (
     LATE_ROUNDINGS,
+    ROW_IDS,
     RUNS,
+    VOCABULARIES,
     advance,
+    exact_rows,
     filled_vocabulary,
     fresh,
     late_rounding,
+    on_stack,
 )
 from support import assert_close, assert_same_bits, jitted_step
 
@@ -63,12 +69,29 @@ def test_a_late_rounding_uses_the_released_bits(name):
     assert_rounded_as_released(late_rounding(name), f"late_rounding.{name}")
 
 
-@pytest.mark.parametrize("eviction", ["lru", "lfu"])
-def test_a_vocabulary_has_the_released_fields_and_hashes(eviction):
-    saved = (RELEASED / f"vocabulary.{eviction}.msgpack").read_bytes()
-    assert_same_bits(
-        filled_vocabulary(eviction), flax.serialization.msgpack_restore(saved)
+@pytest.mark.parametrize("name", VOCABULARIES)
+def test_a_vocabulary_has_the_released_fields_and_hashes(name):
+    saved = (RELEASED / f"vocabulary.{name}.msgpack").read_bytes()
+    assert_same_bits(filled_vocabulary(name), flax.serialization.msgpack_restore(saved))
+
+
+@pytest.mark.filterwarnings("ignore::sparse_optax.DenseGradientWarning")
+def test_gradients_that_were_held_by_whole_tables_of_a_stack_open():
+    target = on_stack([], row_axes=1)
+    run = flax.serialization.from_bytes(
+        target, (RELEASED / "stack.msgpack").read_bytes()
     )
+    chex.assert_trees_all_equal_shapes_and_dtypes(run, target)
+    assert_close(on_stack([3], run, row_axes=1)[0], on_stack(range(4))[0])
+
+
+def test_released_rows_can_be_written():
+    run = fresh("exact_flags")
+    saved = (RELEASED / "rows.msgpack").read_bytes()
+    rows = flax.serialization.from_bytes(exact_rows(run), saved)
+    written = exact_rows(so.write_rows(RUNS["exact_flags"], *run, ROW_IDS, rows))
+    assert_same_bits(written["params"], rows["params"])
+    assert_same_bits(*(optax.tree.get(x["opt_state"], "nu") for x in (written, rows)))
 
 
 def assert_rounded_as_released(tree, name):

@@ -210,7 +210,7 @@ def test_a_sparsified_step_is_held_to_the_same_rules(tx, finish, words):
         jax.eval_shape(step, TABLE, tx.init(TABLE))
 
 
-@pytest.mark.optimized
+@pytest.mark.in_place
 @pytest.mark.parametrize("tx", [ADAMW, so.smart_decay_adam(0.1)], ids=["exact", "lazy"])
 def test_a_sparsified_step_may_put_the_table_and_the_state_back(tx):
     @jax.jit(donate_argnums=(0, 1))

@@ -34,7 +34,7 @@ def test_on_a_cpu_a_dense_leaf_is_caught_up_only_if_it_lags():
         assert ("branch_computations" in text.as_hlo_text()) == has_branch
 
 
-@pytest.mark.optimized
+@pytest.mark.in_place
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_donated_flush_needs_no_table_of_scratch(dtype):
     tx = so.exact.average(so.exact.adamw(0.1), 0.9)

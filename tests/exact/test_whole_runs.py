@@ -92,7 +92,7 @@ def assert_costs_the_batch(step, *arguments):
     assert memory.temp_size_in_bytes < 10**6
 
 
-@pytest.mark.optimized
+@pytest.mark.in_place
 @each_step
 def test_a_step_costs_the_batch(step):
     # One table is as long as the history, which must not be taken for its state.
@@ -100,7 +100,7 @@ def test_a_step_costs_the_batch(step):
     assert_costs_the_batch(step, params, EXACT.init(params), IDS[0])
 
 
-@pytest.mark.optimized
+@pytest.mark.in_place
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_times_are_not_copied_when_the_loss_is_dropped(backend):
     def step(table, state, ids):
@@ -114,7 +114,7 @@ def test_the_times_are_not_copied_when_the_loss_is_dropped(backend):
         assert_costs_the_batch(step, table, EXACT.init(table), jnp.arange(4))
 
 
-@pytest.mark.optimized
+@pytest.mark.in_place
 @pytest.mark.parametrize(
     "inner", [EXACT, so.rowwise_adagrad(0.1)], ids=["exact", "lazy"]
 )
@@ -130,7 +130,7 @@ def test_an_average_and_a_lookup_in_it_cost_the_batch(inner):
     assert_costs_the_batch(step, params, tx.init(params), IDS[0])
 
 
-@pytest.mark.optimized
+@pytest.mark.in_place
 def test_evaluating_alone_costs_the_batch():
     params = start(10**6)
     evaluate = so.sparsify(lambda *run: loss(so.exact.current(*run), IDS[0]))
@@ -225,7 +225,7 @@ def test_nnx_trains_evaluates_and_flushes():
     )
 
 
-@pytest.mark.optimized
+@pytest.mark.in_place
 def test_an_nnx_step_costs_the_batch():
     _, pure, run = as_pure(nnx_exact, EXACT, 10**6)
     assert_costs_the_batch(pure, *run, IDS[0])

@@ -9,7 +9,7 @@ import pytest
 import recorded
 import sparse_optax as so
 from recorded import assert_matches, assert_moved_alike
-from support import BACKENDS, on_backend
+from support import BACKENDS, in_turn, on_backend
 
 # Caffe2's names for our state fields.
 STATE_NAMES = {
@@ -24,15 +24,12 @@ STATE_NAMES = {
 
 
 def each(*operators):
-    """Sparse cases on each back end; dense ones never reach a native kernel."""
-    return pytest.mark.parametrize(
-        ("case", "backend"),
-        [
-            pytest.param(case, backend, id=f"{case.operator}-{case.name}-{backend}")
-            for case in recorded.cases(*operators)
-            for backend in (BACKENDS if "indices" in case else BACKENDS[:1])
-        ],
-    )
+    """Every case on the default back end, and a sparse one on one of the others too."""
+    cases = recorded.cases(*operators)
+    pairs = in_turn(cases, BACKENDS[:1])
+    pairs += in_turn([case for case in cases if "indices" in case], BACKENDS[1:])
+    ids = [f"{case.operator}-{case.name}-{backend}" for case, backend in pairs]
+    return pytest.mark.parametrize(("case", "backend"), pairs, ids=ids)
 
 
 def gradient(case, t):

@@ -12,9 +12,10 @@ from absl.testing import parameterized
 
 import sparse_optax as so
 from support import (
+    ALL_OPTIMIZERS,
     BACKENDS,
     CPU_BACKENDS,
-    EACH_OPTIMIZER,
+    EXACT_OPTIMIZERS,
     OPTIMIZERS,
     assert_close,
     assert_same_bits,
@@ -26,7 +27,8 @@ from support import (
     train,
 )
 
-each_optimizer = parameterized.named_parameters(EACH_OPTIMIZER)
+each_optimizer = parameterized.named_parameters(ALL_OPTIMIZERS.items())
+each_lazy_optimizer = parameterized.named_parameters(OPTIMIZERS.items())
 STEPS = 7  # rectified Adam changes its rule at the sixth
 
 
@@ -34,6 +36,12 @@ STEPS = 7  # rectified Adam changes its rule at the sixth
 def trained(make, backend):
     with on_backend(backend):
         return train(make(), mixed_params(), map(mixed_grads, range(STEPS)))
+
+
+@jax.jit
+def flushed(run):
+    """What a run stands for, however far the rows of an exact optimizer lag."""
+    return so.exact.flush(*run)
 
 
 class ContractTest(parameterized.TestCase):
@@ -62,7 +70,7 @@ class ContractTest(parameterized.TestCase):
         types = functools.partial(jax.tree.map, jax.typeof)
         self.assertEqual(types(result), types((params, tx.init(params))))
 
-    @each_optimizer
+    @each_lazy_optimizer
     def test_unlisted_rows_keep_every_bit(self, make):
         def unlisted(tree):
             return [x[8:] for x in jax.tree.leaves(tree) if x.shape[:1] == (12,)]
@@ -84,11 +92,21 @@ class ContractTest(parameterized.TestCase):
             train(make(), table, grads), train(make(), table, so.to_dense(grads))
         )
 
+    @parameterized.named_parameters(EXACT_OPTIMIZERS.items())
+    def test_exact_equals_dense_where_rows_are_skipped(self, make):
+        grads = so.to_dense(list(map(mixed_grads, range(STEPS))))
+        dense = train(make(), mixed_params(), grads)
+        assert_close(flushed(trained(make, BACKENDS[0])), flushed(dense))
+
     @each_optimizer
-    def test_no_ids_only_advance_the_count(self, make):
+    def test_no_ids_are_a_step_with_no_gradient(self, make):
         table = normal(0, 4, 3)
         new_table, state = train(make(), table, [so.SparseGrad([], np.ones((0, 3)), 4)])
-        assert_same_bits(new_table, table)
+        if make in EXACT_OPTIMIZERS.values():
+            zeros = train(make(), table, [jnp.zeros_like(table)])
+            assert_close(flushed((new_table, state)), flushed(zeros))
+        else:
+            assert_same_bits(new_table, table)
         counts = optax.tree.get_all_with_path(state, "count")
         self.assertEqual({int(count) for _, count in counts}, {1})
 
@@ -99,7 +117,9 @@ class ContractTest(parameterized.TestCase):
         def loss(values, densify):
             grad = so.SparseGrad(ids, values, 5)
             grad = grad.to_dense() if densify else grad
-            state = jax.tree.map(lambda x: x + x.ndim, tx.init(table))
+            # At zero, the derivative of a root is not to be compared.
+            like_table = lambda x: x.shape[:1] == (5,) and x.dtype.kind == "f"
+            state = jax.tree.map(lambda x: x + like_table(x) * x.ndim, tx.init(table))
             return jnp.sum(jnp.sin(so.apply_gradients(tx, grad, state, table)[0]))
 
         sparse, dense = (
@@ -110,16 +130,16 @@ class ContractTest(parameterized.TestCase):
         )
         assert_close(sparse, dense)
 
-    @pytest.mark.optimized
-    @parameterized.product(name=list(OPTIMIZERS), dtype=["float32", "bfloat16"])
+    @pytest.mark.in_place
+    @parameterized.product(name=list(ALL_OPTIMIZERS), dtype=["float32", "bfloat16"])
     def test_donated_step_has_no_table_sized_buffer(self, name, dtype):
-        self.check_in_place(OPTIMIZERS[name](dtype), dtype)
+        self.check_in_place(ALL_OPTIMIZERS[name](dtype), dtype)
 
-    @pytest.mark.optimized
+    @pytest.mark.in_place
     def test_donated_float16_step_has_no_table_sized_buffer(self):
         self.check_in_place(OPTIMIZERS["adam"]("float16"), "float16")
 
-    @pytest.mark.optimized
+    @pytest.mark.in_place
     @parameterized.parameters("float32", "bfloat16")
     def test_vmapped_step_has_no_table_sized_buffer(self, dtype):
         tx, tables = so.adam(0.1), jax.ShapeDtypeStruct((3, 100_000, 32), dtype)

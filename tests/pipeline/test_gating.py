@@ -137,7 +137,7 @@ def test_a_skipped_micro_batch_is_as_if_it_never_came():
     )
 
 
-@pytest.mark.optimized
+@pytest.mark.in_place
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_no_table_sized_work(backend, dtype):

@@ -12,7 +12,7 @@ import sparse_optax as so
 from sparse_optax._src.inspection import hlo
 from support import CPU_BACKENDS, jitted_step, on_backend
 
-pytestmark = pytest.mark.optimized
+pytestmark = pytest.mark.in_place
 TX = so.rowwise_adagrad(0.1)
 PARAMS = {"table": jnp.ones((5000, 8)), "head": jnp.ones((8, 3))}
 ARGUMENTS = PARAMS, TX.init(PARAMS), jnp.arange(16)

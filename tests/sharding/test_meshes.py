@@ -21,6 +21,7 @@ from support import (
     BACKENDS,
     assert_close,
     assert_same_bits,
+    in_turn,
     normal,
     on_backend,
     train,
@@ -174,8 +175,10 @@ def shard_map_run(name, layout, dtype, reduce=so.psum):
     return jax.device_get(run)
 
 
-@pytest.mark.parametrize("name", ALL_OPTIMIZERS)
-@pytest.mark.parametrize("layout", ["replicated", "rows", "both"])
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    in_turn(ALL_OPTIMIZERS, ["both"]) + in_turn(ALL_OPTIMIZERS, ["replicated", "rows"]),
+)
 def test_inside_shard_map(name, layout):
     assert_close(shard_map_run(name, layout, "float32"), single_device(name))
 

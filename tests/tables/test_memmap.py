@@ -34,7 +34,7 @@ for batches in np.split(np.load("batches.npy"), 2):
 """
 
 
-@pytest.mark.optimized
+@pytest.mark.in_place
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs RLIMIT_DATA and holes")
 def test_it_gives_the_results_of_a_run_in_memory(tmp_path, monkeypatch):
     rng = np.random.default_rng(0)

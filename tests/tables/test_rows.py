@@ -206,7 +206,7 @@ def editing_step(tx):
     return jax.jit(step, donate_argnums=(0, 1))
 
 
-@pytest.mark.optimized
+@pytest.mark.in_place
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     "name", ["rowwise_adagrad", "lazy_adamw", "exact_average", "accumulate", "flags"]
@@ -219,7 +219,7 @@ def test_they_work_in_place(name, backend):
         )
 
 
-@pytest.mark.optimized
+@pytest.mark.in_place
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("name", ["rowwise_adam", "accumulate", "flags"])
 def test_they_keep_shardings(name, kind):
@@ -244,7 +244,7 @@ def test_they_keep_shardings(name, kind):
     assert_close(sharded, run(jnp.asarray, lambda x: x))
 
 
-@pytest.mark.optimized
+@pytest.mark.in_place
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_resetting_builds_no_state_for_other_rows(kind):
     tx = so.exact.average(EXACT, 0.9)
@@ -258,7 +258,7 @@ def test_resetting_builds_no_state_for_other_rows(kind):
         )
 
 
-@pytest.mark.optimized
+@pytest.mark.in_place
 def test_under_sparsify():
     tx, ids = WRAPPED["flags"], jnp.array([3, 9, 3, 20])
 

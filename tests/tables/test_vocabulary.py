@@ -203,7 +203,7 @@ def test_it_grows_with_its_table():
     assert_same_bits(now, so.lookup(table, rows))
 
 
-@pytest.mark.optimized
+@pytest.mark.in_place
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("min_count", [1, 2])
 def test_a_training_step_is_in_place(backend, min_count):
@@ -223,7 +223,7 @@ def test_a_training_step_is_in_place(backend, min_count):
             so.assert_in_place(jax.jit(step, donate_argnums=(1, 2)), *given)
 
 
-@pytest.mark.optimized
+@pytest.mark.in_place
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("tx", [so.rowwise_adagrad(0.1), so.exact.adamw(0.1)])
 def test_what_is_read_before_a_write_costs_no_copy(backend, tx):
