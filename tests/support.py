@@ -1,5 +1,6 @@
 """The table of optimizers that every contract runs over, and small helpers."""
 
+import functools
 import itertools
 import math
 
@@ -127,6 +128,7 @@ def mixed_grads(step, dtype=jnp.float32):
     return grads | {k: normal(200 + step, *v, dtype=dtype) for k, v in dense.items()}
 
 
+@functools.cache  # so that tests of one optimizer share its traces
 def jitted_step(tx, donate=False):
     def step(params, state, grads):
         return so.apply_gradients(tx, grads, state, params)

@@ -10,6 +10,7 @@ from jax.sharding import AxisType
 import sparse_optax as so
 from support import (
     ALL_OPTIMIZERS,
+    CPU_BACKENDS,
     assert_close,
     cpu_mesh,
     jitted_step,
@@ -45,7 +46,7 @@ def grads(seed):
 def on_both(run):
     with on_backend("accelerator"):
         together = run()
-    with on_backend("xla"):
+    with on_backend(CPU_BACKENDS[0]):
         return together, run()
 
 

@@ -18,6 +18,7 @@ from gradient_checks import (
     normal,
     temporary_bytes,
 )
+from support import in_turn
 
 IDS = np.array([[1, 4, 1], [-1, 0, 7]], np.int32)
 W = normal(4, 2, seed=9)
@@ -128,7 +129,10 @@ def step_of(loss, grad):
     return so.sparsify(step) if grad is jax.value_and_grad else step
 
 
-def check(form, shape, large_shape, row_axes=1):
+GRADS = so.value_and_grad, jax.value_and_grad
+
+
+def check(form, shape, large_shape, row_axes=1, costed=GRADS):
     loss, params = loss_of(form), {"table": normal(*shape), "layer": W}
     ways = (
         so.value_and_grad,
@@ -142,13 +146,13 @@ def check(form, shape, large_shape, row_axes=1):
     assert isinstance(ours[1]["layer"], jax.Array)
     assert_close((ours, sparsified), (dense, dense))
     params["table"] = jax.ShapeDtypeStruct(large_shape, "float32")
-    for grad in so.value_and_grad, jax.value_and_grad:
+    for grad in costed:
         assert_costs_the_batch(step_of(loss, grad), params, IDS)
 
 
-@pytest.mark.parametrize("name", FORMS)
-def test_a_table(name):
-    check(FORMS[name], (22, 4), (100_000, 4))
+@pytest.mark.parametrize(("name", "way"), in_turn(FORMS, [0, 1]))
+def test_a_table(name, way):
+    check(FORMS[name], (22, 4), (100_000, 4), costed=[GRADS[way]])
 
 
 STACKS = {

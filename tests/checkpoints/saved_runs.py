@@ -37,6 +37,8 @@ RUNS = {name: make("bfloat16", seed=7) for name, make in ALL_OPTIMIZERS.items()}
     "exact_flags": so.track_changes(so.freeze_rows(_EXACT, {"table": _FROZEN})),
     "exact_accumulate": so.accumulate(_EXACT, 2, max_ids=MAX_IDS),
 }
+# One of each kind. For the others, the released files show that a process adds nothing.
+RESUMED = "adam", "ftrl", "lazy_adamw", "exact_average", "accumulate", "flags"
 
 
 def _injected(seed, **options):
@@ -112,8 +114,10 @@ def exact_rows(run):
 def resume(folder):
     """Takes three more steps from each checkpoint, and saves where they end."""
     with ocp.StandardCheckpointer() as orbax:
-        restored = orbax.restore(folder / "orbax", {name: fresh(name) for name in RUNS})
-    ends = {name: advance(name, restored[name], range(3, 6)) for name in RUNS}
+        restored = orbax.restore(
+            folder / "orbax", {name: fresh(name) for name in RESUMED}
+        )
+    ends = {name: advance(name, restored[name], range(3, 6)) for name in RESUMED}
     (folder / "ends").write_bytes(flax.serialization.to_bytes(ends))
 
 

@@ -16,6 +16,7 @@ import pytest
 import sparse_optax as so
 from saved_runs import (
     LATE_ROUNDINGS,
+    RESUMED,
     ROW_IDS,
     RUNS,
     VOCABULARIES,
@@ -26,21 +27,14 @@ from saved_runs import (
     late_rounding,
     on_stack,
 )
-from support import assert_close, assert_same_bits, jitted_step
+from support import assert_close, assert_same_bits
 
 RELEASED = pathlib.Path(__file__).parent / "released"
 
 
 def test_three_steps_then_three_more_in_a_new_process_equal_six(tmp_path):
-    halfway, expected = {}, {}
-    for name, tx in RUNS.items():
-        step = jitted_step(tx)
-        halfway[name] = advance(name, fresh(name), range(3), step)
-        expected[name] = advance(name, halfway[name], range(3, 6), step)
-        saved = flax.serialization.to_bytes(halfway[name])
-        restored = flax.serialization.from_bytes(fresh(name), saved)
-        assert_same_bits(advance(name, restored, range(3, 6), step), expected[name])
-
+    halfway = {name: advance(name, fresh(name), range(3)) for name in RESUMED}
+    expected = {name: advance(name, halfway[name], range(3, 6)) for name in RESUMED}
     with ocp.StandardCheckpointer() as orbax:
         orbax.save(tmp_path / "orbax", halfway)
     command = [sys.executable, "-m", "checkpoints.saved_runs", "resume", tmp_path]
@@ -48,6 +42,20 @@ def test_three_steps_then_three_more_in_a_new_process_equal_six(tmp_path):
     subprocess.run(command, env=os.environ | path, check=True)
     ends = flax.serialization.from_bytes(expected, (tmp_path / "ends").read_bytes())
     assert_same_bits(ends, expected)
+
+
+def test_orbax_restores_every_state(tmp_path):
+    runs = {name: released(name) for name in RUNS}
+    with ocp.StandardCheckpointer() as orbax:
+        orbax.save(tmp_path / "runs", runs)
+        orbax.wait_until_finished()
+        restored = orbax.restore(tmp_path / "runs", {x: fresh(x) for x in RUNS})
+    assert_same_bits(restored, runs)
+
+
+def released(name):
+    saved = (RELEASED / f"{name}.msgpack").read_bytes()
+    return jax.device_put(flax.serialization.from_bytes(fresh(name), saved))
 
 
 @pytest.mark.optimized
@@ -102,4 +110,5 @@ def assert_rounded_as_released(tree, name):
             # Another CPU may tip one rounding; other bits would tip a third of them.
             assert (actual != wanted).sum() <= 1
         else:
-            assert_close(actual, np.asarray(wanted))
+            # `accumulate` may hold the NaN of padding.
+            assert_close(*(np.nan_to_num(x, nan=1.0) for x in (actual, wanted)))

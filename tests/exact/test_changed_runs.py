@@ -13,7 +13,6 @@ from support import assert_close, assert_same_bits, jitted_step, normal
 
 ROWS = 1000
 ADAMW, DENSE = (x.adamw(0.1, weight_decay=0.1) for x in (so.exact, optax))
-step_of = functools.cache(jitted_step)
 flush, current = jax.jit(so.exact.flush), jax.jit(so.exact.current)
 
 
@@ -34,7 +33,7 @@ def grads_for(params, seed=0):
 def run(tx, params, state, steps, is_dense=False):
     for seed in range(steps):
         grads = grads_for(params, seed)
-        params, state = step_of(tx)(
+        params, state = jitted_step(tx)(
             params, state, so.to_dense(grads) if is_dense else grads
         )
     return params, state

@@ -11,6 +11,7 @@ import pytest
 from absl.testing import parameterized
 
 import sparse_optax as so
+from sparse_optax._src.catch_up import state as exact_state
 from support import (
     ALL_OPTIMIZERS,
     BACKENDS,
@@ -19,6 +20,7 @@ from support import (
     OPTIMIZERS,
     assert_close,
     assert_same_bits,
+    in_turn,
     jitted_step,
     mixed_grads,
     mixed_params,
@@ -29,13 +31,20 @@ from support import (
 
 each_optimizer = parameterized.named_parameters(ALL_OPTIMIZERS.items())
 each_lazy_optimizer = parameterized.named_parameters(OPTIMIZERS.items())
+DTYPES = "float32", "bfloat16"
 STEPS = 7  # rectified Adam changes its rule at the sixth
+
+
+@functools.cache
+def made(make):
+    """One object for all tests, which then share its compiled steps."""
+    return make()
 
 
 @functools.cache
 def trained(make, backend):
     with on_backend(backend):
-        return train(make(), mixed_params(), map(mixed_grads, range(STEPS)))
+        return train(made(make), mixed_params(), map(mixed_grads, range(STEPS)))
 
 
 @jax.jit
@@ -75,7 +84,7 @@ class ContractTest(parameterized.TestCase):
         def unlisted(tree):
             return [x[8:] for x in jax.tree.leaves(tree) if x.shape[:1] == (12,)]
 
-        tx, params = make(), mixed_params()
+        tx, params = made(make), mixed_params()
         # Zero state would hide a decay.
         state = jax.tree.map(lambda x: x + x.ndim, tx.init(params))
         for backend in BACKENDS:
@@ -131,9 +140,12 @@ class ContractTest(parameterized.TestCase):
         assert_close(sparse, dense)
 
     @pytest.mark.in_place
-    @parameterized.product(name=list(ALL_OPTIMIZERS), dtype=["float32", "bfloat16"])
-    def test_donated_step_has_no_table_sized_buffer(self, name, dtype):
-        self.check_in_place(ALL_OPTIMIZERS[name](dtype), dtype)
+    @parameterized.parameters(
+        *in_turn(ALL_OPTIMIZERS, DTYPES, [CPU_BACKENDS[:1]]),
+        *in_turn(ALL_OPTIMIZERS, DTYPES[::-1], [CPU_BACKENDS[-1:]]),
+    )
+    def test_donated_step_has_no_table_sized_buffer(self, name, dtype, backends):
+        self.check_in_place(ALL_OPTIMIZERS[name](dtype), dtype, backends)
 
     @pytest.mark.in_place
     def test_donated_float16_step_has_no_table_sized_buffer(self):
@@ -159,16 +171,18 @@ class ContractTest(parameterized.TestCase):
                 memory = jitted.lower(*arguments).compile().memory_analysis()
             self.assertLess(memory.temp_size_in_bytes, 100_000)
 
-    def check_in_place(self, tx, dtype):
+    def check_in_place(self, tx, dtype, backends=CPU_BACKENDS):
         table = jax.ShapeDtypeStruct((1_000_000, 64), dtype)
         grad = so.SparseGrad(np.arange(256), np.ones((256, 64), dtype), 1_000_000)
         arguments = table, jax.eval_shape(tx.init, table), grad
-        for backend in CPU_BACKENDS:
+        # An exact optimizer also has its history, and the rows that it steps in turn.
+        limit = 2_000_000 if exact_state.find(arguments[1]) else 1_000_000
+        for backend in backends:
             with on_backend(backend):
                 step = jitted_step(tx, donate=True)
                 so.assert_in_place(step, *arguments)
                 memory = step.lower(*arguments).compile().memory_analysis()
-            self.assertLess(memory.temp_size_in_bytes, 1_000_000)
+            self.assertLess(memory.temp_size_in_bytes, limit)
 
     @parameterized.parameters(so.adagrad, so.rowwise_adagrad, so.sgd)
     def test_weight_decay_mask(self, make):

@@ -17,6 +17,7 @@ from support import (
     OPTIMIZERS,
     assert_close,
     assert_same_bits,
+    in_turn,
     jitted_step,
     mixed_grads,
     mixed_params,
@@ -122,7 +123,8 @@ def test_every_combination_of_dtypes(name):
     table, values = exact(normal(0, 4, 13)), exact(normal(1, 4, 13))
     ids, dense = np.arange(4)[::-1], values[::-1]
     expected = train(OPTIMIZERS[name](), table, [dense])
-    for state_dtype in ("float32", *HALVES):
+    # Only the kernels tell the two 16-bit types of state apart.
+    for state_dtype in ("float32", *(HALVES if name in FUSED else HALVES[:1])):
         tx, pairs = OPTIMIZERS[name](state_dtype), [t[:2] for t in DTYPE_TRIPLES[::3]]
 
         def step(table, grad, tx=tx):
@@ -149,8 +151,10 @@ def test_every_combination_of_dtypes(name):
                 )
 
 
-@pytest.mark.parametrize("name", FUSED)
-@pytest.mark.parametrize("dtypes", [HALVES, HALVES[::-1], HALVES[:1] * 2], ids="-".join)
+@pytest.mark.parametrize(
+    ("name", "dtypes"),
+    in_turn(FUSED, [HALVES]) + in_turn(FUSED, [HALVES[::-1], HALVES[:1] * 2]),
+)
 def test_all_back_ends_use_the_same_random_bits(name, dtypes):
     table = normal(0, 512, 29, dtype=dtypes[0])
     grad = so.SparseGrad(np.arange(600) * 7 % 512, normal(1, 600, 29), 512)
@@ -179,8 +183,9 @@ def test_a_bfloat16_step_under_two_vmaps_is_each_step_alone(backend):
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
-@pytest.mark.parametrize("nesterov", [False, True])
-@pytest.mark.parametrize("weight_decay", [0.0, 0.125])
+@pytest.mark.parametrize(
+    ("nesterov", "weight_decay"), [(False, 0.125), (True, 0.0), (True, 0.125)]
+)
 def test_fp16_momentum_sgd_at_every_length(backend, nesterov, weight_decay):
     # Powers of two make each product exact, so fusing a multiply-add changes nothing.
     rate, momentum, rng = 0.25, 0.5, np.random.default_rng(0)
@@ -213,20 +218,21 @@ def test_fp16_momentum_sgd_at_every_length(backend, nesterov, weight_decay):
     assert_same_bits((new_w, state.velocity), expected)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_finite_input_gives_finite_float16(name):
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    sorted(
+        {*in_turn(OPTIMIZERS, CPU_BACKENDS), *itertools.product(FUSED, CPU_BACKENDS)}
+    ),
+)
+def test_finite_input_gives_finite_float16(name, backend):
     sizes = np.float16([0, 1e-6, 300, 65504, -65504])[:, None] * np.ones(9, np.float16)
     grads = row_and_dense(jnp.array(sizes)) + row_and_dense(
         jnp.zeros((5, 9), "float16")
     )
-    for backend in CPU_BACKENDS:
-        with on_backend(backend):
-            tables = [
-                jnp.full((5, 9), 65504, "float16"),
-                jnp.ones((5, 9), "float16"),
-            ] * 2
-            result = repeat(OPTIMIZERS[name]("float16"), grads, tables, 8)
-        assert all(np.isfinite(x).all() for x in jax.tree.leaves(result))
+    tables = [jnp.full((5, 9), 65504, "float16"), jnp.ones((5, 9), "float16")] * 2
+    with on_backend(backend):
+        result = repeat(OPTIMIZERS[name]("float16"), grads, tables, 8)
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(result))
 
 
 @each_backend

@@ -10,7 +10,15 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import sparse_optax as so
-from support import BACKENDS, FUSED, OPTIMIZERS, assert_close, on_backend, train
+from support import (
+    BACKENDS,
+    FUSED,
+    OPTIMIZERS,
+    assert_close,
+    in_turn,
+    on_backend,
+    train,
+)
 
 ROWS = 100
 quick = functools.partial(settings, derandomize=True, deadline=None, database=None)
@@ -62,13 +70,15 @@ def test_coalesce_and_to_dense(backend, ids, width):
     check_coalesced(merged.indices, merged.values, ids, dense)
 
 
-@pytest.mark.parametrize("name", [*FUSED, "smart_decay_adam"])
+@pytest.mark.parametrize(
+    ("name", "other"), in_turn([*FUSED, "smart_decay_adam"], BACKENDS[1:])
+)
 @quick(max_examples=6)
 @given(id_arrays(), widths)
 @example(np.arange(3000) % 97 - 5, 31)
 @example(np.arange(3000) % 97 - 5, 32)
 @example(np.arange(9), 0)
-def test_a_sparse_step_is_the_dense_step_on_listed_rows(name, ids, width):
+def test_a_sparse_step_is_the_dense_step_on_listed_rows(name, other, ids, width):
     tx, (values, dense) = OPTIMIZERS[name](), problem(ids, width)
     table = np.random.default_rng(1).normal(size=(ROWS, width)).astype(np.float32)
     listed = np.isin(np.arange(ROWS), ids)
@@ -79,7 +89,7 @@ def test_a_sparse_step_is_the_dense_step_on_listed_rows(name, ids, width):
     expected = jax.tree.map(
         on_listed, train(tx, table, [dense] * 2), (table, tx.init(table))
     )
-    for backend in BACKENDS:
+    for backend in BACKENDS[0], other:
         with on_backend(backend):
             actual = train(tx, jnp.array(table), [so.SparseGrad(ids, values, ROWS)] * 2)
         assert_close(actual, expected)

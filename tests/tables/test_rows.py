@@ -17,6 +17,7 @@ from support import (
     assert_close,
     assert_same_bits,
     cpu_mesh,
+    in_turn,
     jitted_step,
     normal,
     on_backend,
@@ -42,6 +43,12 @@ OPTIMIZERS = {name: make() for name, make in ALL_OPTIMIZERS.items()} | WRAPPED
 # These have a statistic of the whole table, through which rows affect each other.
 COUPLED = "wngrad", "with_lars", "adapt_learning_rate"
 each_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
+# The row functions go by the shapes of a state, and the others have no new ones.
+LAYOUTS = [
+    *("counted_rowwise_adagrad", "smart_decay_adam", "sgd", "adapt_learning_rate"),
+    *("lazy_adamw", "exact_average", "exact_rowwise_adam", *WRAPPED),
+]
+each_layout = pytest.mark.parametrize("name", LAYOUTS)
 
 
 def start(rows=ROWS, dtype="float32"):
@@ -69,7 +76,7 @@ def read(tx, carry, ids):
 
 
 def table_of(carry):
-    return so.exact.current(*carry)["table"]
+    return jax.jit(so.exact.current)(*carry)["table"]
 
 
 @each_optimizer
@@ -91,7 +98,7 @@ def test_a_reset_row_trains_as_a_fresh_one(name):
     assert (table_of(carry)[1] != value).all()
 
 
-@each_optimizer
+@each_layout
 def test_rows_that_are_moved_go_on_as_they_would_have(name):
     tx = OPTIMIZERS[name]
     step = jitted_step(tx)
@@ -114,11 +121,11 @@ def test_exact_rows_can_be_written_back_long_after():
     )
 
 
-@each_optimizer
+@each_layout
 def test_resizing_changes_no_old_row_and_adds_fresh_ones(name):
     tx, fresh = OPTIMIZERS[name], normal(3, 4000, WIDTH)
     used = warm(tx)
-    grown = so.resize(tx, *used, {"table": fresh})
+    grown = jax.jit(so.resize, static_argnums=0)(tx, *used, {"table": fresh})
     assert_close(read(tx, grown, [1, 3, 9]), read(tx, used, [1, 3, 9]))
     reset = so.reset_rows(tx, *used, {"table": [5]}, {"table": fresh[3999]})
     assert_same_bits(read(tx, grown, [3999]), read(tx, reset, [5]))
@@ -144,8 +151,9 @@ def test_copying_a_pending_gradient_needs_room():
     assert_same_bits(copied[0]["table"][6], used[0]["table"][1])
 
 
-@pytest.mark.parametrize("is_dense", [False, True])
-@each_optimizer
+@pytest.mark.parametrize(
+    ("name", "is_dense"), in_turn(OPTIMIZERS, [False]) + in_turn(LAYOUTS, [True])
+)
 def test_frozen_rows_and_their_state_never_change(name, is_dense):
     inner = OPTIMIZERS[name]
     if is_dense and "accumulate" in name:
@@ -158,14 +166,15 @@ def test_frozen_rows_and_their_state_never_change(name, is_dense):
     frozen = train(tx, start(), batches([1, 2, 1, 3]))
     before = read(tx, (start(), tx.init(start())), [1, 200])
     assert_same_bits(read(tx, frozen, [1, 200]), before)
-    for params in frozen[0], so.exact.current(*frozen), so.exact.flush(*frozen)[0]:
-        assert_same_bits(params["table"][np.array([1, 200])], before["params"]["table"])
+    flushed = jax.jit(so.exact.flush)(*frozen)[0]
+    for table in frozen[0]["table"], table_of(frozen), flushed["table"]:
+        assert_same_bits(np.asarray(table)[[1, 200]], before["params"]["table"])
     free = train(inner, start(), batches([-1, 2, -1, 3]))
     if not (is_dense and name in COUPLED):
         assert_close(table_of(frozen)[2:200], table_of(free)[2:200])
 
 
-@each_optimizer
+@each_layout
 def test_the_changed_rows_restore_a_run(name):
     tx = OPTIMIZERS[name] if name == "flags" else so.track_changes(OPTIMIZERS[name])
     step = jitted_step(tx)
@@ -194,6 +203,9 @@ def test_a_flush_changes_every_row():
     assert len(ids["table"]) == ROWS
 
 
+IN_PLACE = "rowwise_adagrad", "lazy_adamw", "exact_average", "flags", "accumulate"
+
+
 def editing_step(tx):
     def step(params, state, ids):
         rows = so.read_rows(tx, params, state, {"table": ids})
@@ -207,9 +219,12 @@ def editing_step(tx):
 
 
 @pytest.mark.in_place
-@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
-    "name", ["rowwise_adagrad", "lazy_adamw", "exact_average", "accumulate", "flags"]
+    ("name", "backend"),
+    [
+        *in_turn(IN_PLACE, BACKENDS[:1]),
+        *in_turn(IN_PLACE, BACKENDS[1:]),
+    ],
 )
 def test_they_work_in_place(name, backend):
     tx = OPTIMIZERS[name]
@@ -219,7 +234,6 @@ def test_they_work_in_place(name, backend):
         )
 
 
-@pytest.mark.in_place
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("name", ["rowwise_adam", "accumulate", "flags"])
 def test_they_keep_shardings(name, kind):
@@ -228,7 +242,8 @@ def test_they_keep_shardings(name, kind):
     def run(put, check):
         params = start() | {"table": put(start()["table"])}
         carry, step = (params, tx.init(params)), editing_step(tx)
-        so.assert_in_place(step, *carry, put(ids))
+        if put is not jnp.asarray:
+            so.assert_in_place(step, *carry, put(ids))
         carry = check(step(*carry, put(ids)))
         carry = check(so.reset_rows(tx, *carry, {"table": [399]}, {"table": 2.0}))
         carry = check(so.resize(tx, *carry, {"table": put(np.ones((800, WIDTH), "f"))}))

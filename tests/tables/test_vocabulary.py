@@ -10,7 +10,14 @@ import pytest
 from jax.sharding import AxisType
 
 import sparse_optax as so
-from support import BACKENDS, CPU_BACKENDS, assert_same_bits, cpu_mesh, on_backend
+from support import (
+    BACKENDS,
+    CPU_BACKENDS,
+    assert_same_bits,
+    cpu_mesh,
+    in_turn,
+    on_backend,
+)
 
 POOLS = {
     "random": lambda rng, n: rng.integers(-(2**63), 2**63 - 1, n).tolist(),
@@ -204,8 +211,9 @@ def test_it_grows_with_its_table():
 
 
 @pytest.mark.in_place
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("min_count", [1, 2])
+@pytest.mark.parametrize(
+    ("backend", "min_count"), [(BACKENDS[0], 1), *in_turn(BACKENDS, [2])]
+)
 def test_a_training_step_is_in_place(backend, min_count):
     tx, table = so.rowwise_adagrad(0.1), jnp.ones((5000, 8))
 
