@@ -23,9 +23,9 @@ class _WithAdvice(type):
 
     def __format__(cls, spec: str) -> str:
         return (
-            f"{cls!r} (not an array: add with `+`; to sum micro-batches, return them "
-            "from the scan instead of carrying a sum, or use sparse_optax.sparsify "
-            "with jax.grad)"
+            f"{cls!r} (not an array: put stock optax stages in sparse_optax.chain; to "
+            "sum micro-batches, return them from the scan instead of carrying a sum, "
+            "or use sparse_optax.sparsify with jax.grad)"
         )
 
 

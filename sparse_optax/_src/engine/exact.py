@@ -133,8 +133,14 @@ def _checked(
         "rows still owe. Call sparse_optax.exact.flush before you change the mask.",
     )
     first = jnp.where(moves, history_lib.first_rows(history, last_step)[:1], -1)
+    first = _after_checks(first, history)
     entry = ops.gather(last_step, first, last_step.ndim) % history.length
     return history, ops.scatter(last_step, first, entry + ring * history.length)
+
+
+def _after_checks(ids: jax.Array, history: History) -> jax.Array:
+    """The checks read `last_step`, which XLA copies unless its write waits for them."""
+    return after(ids, jnp.isnan(history.shrink[0]))
 
 
 def _with_sweep(leaf: Leaf, last_step: jax.Array, history: History, masks: list) -> Any:
@@ -142,8 +148,7 @@ def _with_sweep(leaf: Leaf, last_step: jax.Array, history: History, masks: list)
     if not is_sparse(leaf.grad):
         return leaf.grad
     listed = sparse_grad.entries(row_axes_lib.fitted(leaf, last_step.ndim).grad)
-    # The history depends on a read of `last_step`, which must come before its write.
-    swept = after(history_lib.swept(history, last_step), jnp.isnan(history.shrink[0]))
+    swept = _after_checks(history_lib.swept(history, last_step), history)
     for frozen in masks:
         swept = flags.unfrozen(swept, last_step.shape, frozen)
     return sparse_grad.from_entries(listed.also_listing(swept))
