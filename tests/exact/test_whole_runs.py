@@ -103,15 +103,16 @@ def test_a_step_costs_the_batch(step):
 @pytest.mark.in_place
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_times_are_not_copied_when_the_loss_is_dropped(backend):
+    tx = so.chain(optax.clip(1.0), so.exact.adamw(RATE, mask=True))
+
     def step(table, state, ids):
         loss = lambda t: jnp.sin(so.lookup(t, ids) @ jnp.ones((4, 4))).sum()
-        return so.apply_gradients(
-            EXACT, so.grad(loss, opt_state=state)(table), state, table
-        )
+        grad = so.grad(loss, opt_state=state)(table)
+        return so.apply_gradients(tx, grad, state, table)
 
     table = jnp.ones((5000, 4))
     with on_backend(backend):
-        assert_costs_the_batch(step, table, EXACT.init(table), jnp.arange(4))
+        assert_costs_the_batch(step, table, tx.init(table), jnp.arange(4))
 
 
 @pytest.mark.in_place

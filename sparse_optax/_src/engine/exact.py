@@ -132,8 +132,9 @@ def _checked(
         f"{leaf.where} is on the other side of `mask` than in earlier steps, which its "
         "rows still owe. Call sparse_optax.exact.flush before you change the mask.",
     )
-    first = jnp.where(moves, history_lib.first_rows(history, last_step)[:1], -1)
-    first = _after_checks(first, history)
+    # Two rows, since XLA fuses a write of one into its readers, and then copies.
+    first = jnp.where(moves, history_lib.first_rows(history, last_step), -1)
+    first = _after_lookup(_after_checks(first, history), leaf.grad, last_step)
     entry = ops.gather(last_step, first, last_step.ndim) % history.length
     return history, ops.scatter(last_step, first, entry + ring * history.length)
 
@@ -141,6 +142,15 @@ def _checked(
 def _after_checks(ids: jax.Array, history: History) -> jax.Array:
     """The checks read `last_step`, which XLA copies unless its write waits for them."""
     return after(ids, jnp.isnan(history.shrink[0]))
+
+
+def _after_lookup(ids: jax.Array, grad: Any, last_step: jax.Array) -> jax.Array:
+    """The loss reads `last_step` too, and the gradient or its ids come of that."""
+    listed = sparse_grad.entries(grad)
+    values = jax.tree.leaves(listed.shortest_values)[0]
+    if not shards.varying_axes(values) <= shards.varying_axes(last_step):
+        return ids
+    return after(ids, jnp.isnan(values).any() | (listed.ids < -1).any())
 
 
 def _with_sweep(leaf: Leaf, last_step: jax.Array, history: History, masks: list) -> Any:
