@@ -80,13 +80,21 @@ def _read_column(column: nw.Series, what: str) -> tuple[np.ndarray, np.ndarray]:
         # A null list is an empty one, so that a column of nulls has two axes as well.
         gap: Any = [] if dtype in (nw.List, nw.Array) else None
         pairs = zip(column.to_list(), is_given.tolist(), strict=True)
-        items = [x if given else gap for x, given in pairs]
+        items = [_without_nan(x, what) if given else gap for x, given in pairs]
     if any(issubclass(kind, numbers.Real) for kind in set(map(type, items))):
         if spelled := numerals(items):
             raise mixed_types(min(spelled), what)
         _whole(np.array([x for x in items if isinstance(x, float)]), what)
         items = [int(x) if isinstance(x, float) else x for x in items]
     return _read_items(items, is_given.shape, what)
+
+
+def _without_nan(item: Any, what: str) -> Any:
+    """In a column of lists, pandas has a float array for each list of ids with gaps."""
+    if not (isinstance(item, np.ndarray) and item.dtype == float):
+        return item
+    is_given = ~np.isnan(item)
+    return _as_lists(_whole(item[is_given], what), is_given)
 
 
 def _whole(floats: np.ndarray, what: str) -> np.ndarray:

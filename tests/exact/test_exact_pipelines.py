@@ -198,6 +198,8 @@ def either(new, old):
         (optax.chain(ADAMW, optax.freeze(True)), jnp.add, "may drop"),
         (optax.chain(ADAMW, optax.keep_params_nonnegative()), jnp.add, "may drop"),
         (optax.chain(LAZY_DECAY, CLIP, ADAMW), jnp.add, "moves rows"),
+        (ADAMW, lambda table, update: (table + update).at[0].set(0), "edits a table"),
+        (ADAMW, lambda table, update: jnp.clip(table + update, -1, 1), "edits a table"),
     ],
 )
 def test_a_sparsified_step_is_held_to_the_same_rules(tx, finish, words):
@@ -223,6 +225,22 @@ def test_a_sparsified_step_may_put_the_table_and_the_state_back(tx):
     so.assert_in_place(step, *start(), True)
     assert_close(step(*start(), False), start(), 0)
     assert_close(step(*start(), True), so.apply_gradients(tx, GRAD, *start()[::-1]))
+
+
+def test_a_sparsified_step_may_end_with_a_flush():
+    def step(table, state):
+        grad = jax.grad(loss)(table)
+        return so.exact.flush(*so.apply_gradients(ADAMW, grad, state, table))[0]
+
+    run = TABLE, ADAMW.init(TABLE)
+    assert_close(jax.jit(so.sparsify(step))(*run), jax.jit(step)(*run))
+
+
+def test_a_sparsified_stage_that_reads_the_whole_table_warns():
+    tx, table = optax.chain(optax.adaptive_grad_clip(0.1), ADAMW), jnp.ones((2000, 3))
+    step = lambda t, state: so.apply_gradients(tx, jax.grad(loss)(t), state, t)
+    with pytest.warns(so.DenseGradientWarning, match="brings all its rows up to date"):
+        jax.eval_shape(so.sparsify(step), table, tx.init(table))
 
 
 def test_the_gradient_of_several_arguments_is_taken_where_the_state_fits():

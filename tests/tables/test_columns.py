@@ -168,3 +168,13 @@ def test_what_is_no_id_is_refused(ids, message):
 def test_a_large_id_beside_a_gap_does_not_become_padding():
     with pytest.raises(IndexError, match=f"{2**64 - 1} is out of range"):
         so.lookup(jnp.ones(4), pa.array([2**64 - 1, None], pa.uint64()))
+
+
+def test_a_gap_inside_a_list_that_pandas_has_made_floats():
+    column = pa.table({"a": [[1, None], [3]]}).to_pandas()["a"]
+    assert so.from_keys(so.as_keys(column)).tolist() == [[1, None], [3, None]]
+
+
+def test_ragged_weights_are_named():
+    with pytest.raises(TypeError, match=r"weights.*\(2, 2\).*Pad"):
+        so.embedding_bag(np.ones((4, 2)), [[1, 2], [3]], weights=[[1.0, 2.0], [3.0]])

@@ -418,6 +418,12 @@ BAD_CALLS = {
     "one boolean for each": lambda: warm(so.freeze_rows(ADAM, {"table": [True]})),
     "0 states": lambda: changes(ADAM),
     "whole optimizer": lambda: changes(so.chain(so.track_changes(ADAM), EXACT)),
+    "stages after": lambda: changes(
+        so.chain(so.track_changes(optax.sgd(0.1)), optax.add_decayed_weights(0.1))
+    ),
+    "after freeze_rows would move": lambda: warm(
+        so.chain(so.freeze_rows(optax.sgd(0.1), MASK), optax.add_decayed_weights(0.1))
+    ),
     "leaves outside": lambda: changes(
         so.partition({"long": so.track_changes(ADAM), "short": so.sgd(0.1)}, by_size)
     ),

@@ -34,6 +34,8 @@ def check(graph: Graph) -> None:
         _check_kept_with_state(graph, finals)
         _check_caught_up_once(graph, finals)
         _check_earlier_stages(graph, finals)
+        for update in finals:
+            _check_not_edited_after(graph, update)
 
 
 def _check_unchanged(graph: Graph) -> None:
@@ -129,6 +131,32 @@ def _check_caught_up_once(graph: Graph, finals: Sequence[Node]) -> None:
                 "parameters that were differentiated, or take the gradient at "
                 "sparse_optax.exact.current(params, opt_state)."
             )
+
+
+def _check_not_edited_after(graph: Graph, update: Node) -> None:
+    """An edit of the new table, such as clipping it, would miss the steps it owes."""
+    onward = lambda x: [y for y in graph.readers[x] if y.shape == update.shape]
+    harmless = (*_KEEP_VALUES, *rowwise.IDENTITIES, dispatch.NAME, "")
+    cast = reachable([update], lambda x: (y for y in onward(x) if _name(y) in harmless))
+    sums = {y for x in cast for y in onward(x) if _name(y) == "add"}
+
+    def is_times(x: Node) -> bool:
+        is_per_row = bool(x.shape) and x.shape == update.shape[: len(x.shape)]
+        return _name(x) == dispatch.NAME and is_per_row and x.aval.dtype == "uint32"
+
+    # What reads the new `last_step` is a flush or a later step.
+    aware = reachable(filter(is_times, graph.computed), lambda x: graph.readers[x])
+    keeps = lambda x: x in aware or _name(x) in harmless
+    kept = reachable(sums, lambda x: filter(keeps, onward(x)))
+    edits = [y for x in kept for y in onward(x) if y not in kept]
+    outputs = set(graph.outputs)
+    if kept.isdisjoint(outputs) and reachable(edits, onward) & outputs:
+        raise ValueError(
+            f"sparsify: {jaxprs.user_line(edits[0].blamed)} edits a table after a "
+            "sparse_optax.exact optimizer has stepped it. Its rows lag, so they would "
+            "not end as in the dense run. Keep rows fixed with "
+            "sparse_optax.freeze_rows, or use a lazy optimizer."
+        )
 
 
 def _check_earlier_stages(graph: Graph, finals: Sequence[Node]) -> None:

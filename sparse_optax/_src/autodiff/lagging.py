@@ -77,6 +77,16 @@ def is_for_the_loss(node: Node) -> bool:
     return _SCOPE in jax_internals.scope_names(node.made.eqn)
 
 
+def caught_up_whole(jaxpr: Jaxpr) -> set[tuple]:
+    """The shapes of the arrays that a rewritten step still catches up as a whole."""
+    return {
+        eqn.outvars[0].aval.shape
+        for eqn in jaxprs.equations(jaxpr)
+        if eqn.primitive.name == row_map.NAME
+        and _SCOPE in jax_internals.scope_names(eqn)
+    }
+
+
 def _has_marker(jaxpr: Jaxpr) -> bool:
     return any(eqn.primitive is _lag_p for eqn in jaxprs.equations(jaxpr))
 

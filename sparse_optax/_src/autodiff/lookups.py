@@ -166,7 +166,13 @@ def _checked(
 
 
 def _checked_weights(weights: Any, ids: jax.Array) -> jax.Array:
-    weights = jnp.asarray(weights)
+    try:
+        weights = jnp.asarray(weights)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"embedding_bag: weights must be an array of the ids' shape {ids.shape}. "
+            "Pad lists of different lengths; the weights of padding are ignored."
+        ) from error
     if weights.shape != ids.shape:
         raise ValueError(
             f"embedding_bag: weights have shape {weights.shape}, but ids have shape "

@@ -80,6 +80,7 @@ def call_sparsely(step: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
         jaxpr, interp = _rewrite(traced, attempt)
         if attempt.next_plan == plan:
             _warn_of(interp, traced)
+            _warn_of_catching_up(jaxpr)
             return traced.results.filled(jax_internals.evaluate(jaxpr, *traced.inputs))
         plan = attempt.next_plan
     raise ValueError(
@@ -158,6 +159,16 @@ def _stepped_shapes(jaxpr: Jaxpr) -> set[Shape]:
         if (traced := dispatch.traced(eqn))
         for result in traced.written
     }
+
+
+def _warn_of_catching_up(jaxpr: Jaxpr) -> None:
+    for shape in lagging.caught_up_whole(jaxpr) & _stepped_shapes(jaxpr):
+        if isinstance(shape[0], int) and shape[0] >= warning.MANY_ROWS:
+            warning.warn_dense(
+                f"sparsify: a stage before the exact optimizer reads all of a table of "
+                f"shape {shape}, so each step brings all its rows up to date. Keep the "
+                "stage off the table with optax.masked."
+            )
 
 
 def _warn_of(interp: Interpreter, traced: Traced) -> None:

@@ -1,17 +1,19 @@
 """Putting transformations in sequence, or side by side on parts of a tree."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Set
 from typing import Any
 
 import jax
 import optax
 
 from sparse_optax._src.catch_up.state import stepped_paths
-from sparse_optax._src.engine import prefixes, stages, states
+from sparse_optax._src.engine import leaves, prefixes, stages, states
 from sparse_optax._src.engine.queue import Queue
 from sparse_optax._src.entries import Context
 from sparse_optax._src.pipeline.lazy import as_stage
+from sparse_optax._src.rows import flags
+from sparse_optax._src.rows.flags import FreezeRowsState
 from sparse_optax._src.sparse_grad import is_sparse
 
 
@@ -51,6 +53,7 @@ def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExt
         for position, (part, own) in enumerate(zip(parts, state, strict=True), 1):
             later = dict.fromkeys(stepped_paths(state[position:]), Context.BEFORE_EXACT)
             updates = stages.with_contexts(updates, inside | later)
+            was_sparse = stages.contexts_of(updates).keys()
             with (
                 stages.followed() if position < len(parts) else contextlib.nullcontext()
             ):
@@ -58,10 +61,27 @@ def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExt
                     part, queue, updates, own, params, extra
                 )
             new_state.append(own)
+            _check_frozen_rows_stay(state[: position - 1], was_sparse, updates)
         return stages.with_contexts(updates, given), tuple(new_state)
 
     init_fn = lambda params: tuple(part.init(params) for part in parts)
     return stages.queueing_stage(init_fn, update_fn, takes_final=True)
+
+
+def _check_frozen_rows_stay(earlier: Any, was_sparse: Set[str], updates: Any) -> None:
+    """A stage that runs on a whole table would move the rows that one before froze."""
+    if not (turned_dense := was_sparse - stages.contexts_of(updates).keys()):
+        return
+    found: list[FreezeRowsState] = []
+    flags.mapped(found.append, FreezeRowsState, earlier)
+    for path, _ in (
+        pair for x in found for pair in jax.tree.leaves_with_path(x.frozen)
+    ):
+        if (name := jax.tree_util.keystr(path)) in turned_dense:
+            raise ValueError(
+                f"{leaves.describe(name)} has frozen rows, which a stage after "
+                "freeze_rows would move. Put freeze_rows around the whole optimizer."
+            )
 
 
 def _with_choice(

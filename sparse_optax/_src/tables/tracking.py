@@ -109,11 +109,12 @@ def take_changes(
     others = flags.mapped(found.append, TrackChangesState, opt_state)
     is_masked = lambda node: isinstance(node, optax.MaskedNode)
     unseen = filter(is_masked, jax.tree.leaves([x.changed for x in found], is_masked))
-    if len(found) != 1 or list(unseen) or any(map(jnp.ndim, jax.tree.leaves(others))):
+    is_outside = list(unseen) or any(map(jnp.ndim, jax.tree.leaves(others)))
+    if len(found) != 1 or is_outside or _has_later_stage(opt_state):
         raise ValueError(
             f"take_changes: opt_state has {len(found)} states of track_changes, or has "
-            "leaves outside it, whose changes it would miss. Put one track_changes "
-            "around the whole optimizer, and pass its state."
+            "leaves outside it or stages after it, whose changes it would miss. Put "
+            "one track_changes around the whole optimizer, and pass its state."
         )
     changed = found[0].changed
     if size is None and not jax_internals.is_traced(changed):
@@ -131,6 +132,15 @@ def take_changes(
         )
     taken = lambda state: state._replace(changed=left)
     return ids, flags.mapped(taken, TrackChangesState, opt_state)
+
+
+def _has_later_stage(opt_state: Any) -> bool:
+    """Whether a chain, whose state is a plain tuple, goes on after `track_changes`."""
+    is_tracking = lambda x: isinstance(x, TrackChangesState)
+    tracks = lambda x: any(map(is_tracking, jax.tree.leaves(x, is_tracking)))
+    is_chain = lambda x: type(x) is tuple and tracks(x[:-1])
+    stops = lambda x: is_tracking(x) or is_chain(x)
+    return any(map(is_chain, jax.tree.leaves(opt_state, stops)))
 
 
 def _turn(state: TrackChangesState) -> jax.Array:
