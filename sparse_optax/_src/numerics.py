@@ -6,12 +6,14 @@ from jax.typing import ArrayLike
 
 
 def saturate(x: jax.Array) -> jax.Array:
-    """Keeps a stored sum of squares finite.
+    """Keeps a stored sum of squares finite. A step divides by `unsaturated` of it."""
+    # XLA would compute a `minimum` twice, and for that copy a dense leaf's old state.
+    return jnp.where(x == jnp.inf, jnp.finfo(x.dtype).max, x)
 
-    A step must divide by the sum as it was. The gradient that made it overflow may
-    be any number of times the root of this one.
-    """
-    return jnp.minimum(x, jnp.finfo(x.dtype).max)
+
+def unsaturated(x: jax.Array) -> jax.Array:
+    """The sum as it was: its gradient may be any number of times the root of `x`."""
+    return jnp.where(x == jnp.finfo(x.dtype).max, jnp.inf, x)
 
 
 def unless_overflowed(x: jax.Array, square: jax.Array) -> jax.Array:

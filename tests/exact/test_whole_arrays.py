@@ -1,5 +1,7 @@
 """Exact optimizers where they go over whole arrays: dense leaves, and `flush`."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,6 +44,14 @@ def test_a_donated_flush_needs_no_table_of_scratch(dtype):
     flush = jax.jit(so.exact.flush, donate_argnums=(0, 1))
     compiled = flush.lower(table, jax.eval_shape(tx.init, table)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < table.size
+
+
+@pytest.mark.in_place
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only on the CPU")
+def test_a_dense_leaf_s_moments_are_not_copied():
+    tx, leaf = so.exact.adamw(0.1), jax.ShapeDtypeStruct((2048, 1024), "float32")
+    step = jitted_step(tx, donate=True).lower(leaf, jax.eval_shape(tx.init, leaf), leaf)
+    assert not re.search(r"\[2048,1024\]\S* copy\(", step.compile().as_text())
 
 
 def test_blocks_change_no_bit_of_a_flush(monkeypatch):

@@ -17,7 +17,7 @@ from sparse_optax._src.engine.optimizer import (
     optimizer,
 )
 from sparse_optax._src.engine.rule import Rows, Rule, rule
-from sparse_optax._src.numerics import denominator, saturate
+from sparse_optax._src.numerics import denominator, saturate, unsaturated
 
 
 class AdagradState(NamedTuple):
@@ -62,8 +62,8 @@ class _Adagrad(Rule):
 
     def __call__(self, rows: Rows, accumulator: jax.Array) -> tuple:
         g = rows.decayed_gradient(self.weight_decay)
-        squares = self.decay * accumulator + g * g
-        return self.scale * g / denominator(squares, self.eps), saturate(squares)
+        squares = saturate(self.decay * accumulator + g * g)
+        return self.scale * g / denominator(unsaturated(squares), self.eps), squares
 
 
 @rule
@@ -75,8 +75,8 @@ class RowwiseAdagrad(Rule):
 
     def __call__(self, rows: Rows, accumulator: jax.Array) -> tuple:
         g = rows.decayed_gradient(self.weight_decay)
-        squares = accumulator + rows.mean(g * g)
-        return self.scale / denominator(squares, self.eps) * g, saturate(squares)
+        squares = saturate(accumulator + rows.mean(g * g))
+        return self.scale / denominator(unsaturated(squares), self.eps) * g, squares
 
 
 @rule

@@ -10,7 +10,12 @@ from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine import row_axes as row_axes_lib
 from sparse_optax._src.engine.optimizer import Slot, optimizer
 from sparse_optax._src.engine.rule import Rows, Rule, rule
-from sparse_optax._src.numerics import denominator, saturate, unless_overflowed
+from sparse_optax._src.numerics import (
+    denominator,
+    saturate,
+    unless_overflowed,
+    unsaturated,
+)
 
 
 class AdamState(NamedTuple):
@@ -66,8 +71,8 @@ class Adam(Rule):
     def __call__(self, rows: Rows, mu: jax.Array, nu: jax.Array) -> tuple:
         square = self.square(rows)
         mu = unless_overflowed(self.b1 * mu + self.one_minus_b1 * rows.gradient, square)
-        nu = self.b2 * nu + self.one_minus_b2 * square
-        return self.update(rows, mu, nu), mu, saturate(nu)
+        nu = saturate(self.b2 * nu + self.one_minus_b2 * square)
+        return self.update(rows, mu, unsaturated(nu)), mu, nu
 
 
 @rule

@@ -10,7 +10,12 @@ from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine import row_axes as row_axes_lib
 from sparse_optax._src.engine.optimizer import Slot, next_clock, optimizer
 from sparse_optax._src.engine.rule import Rows, Rule, rule
-from sparse_optax._src.numerics import denominator, saturate, unless_overflowed
+from sparse_optax._src.numerics import (
+    denominator,
+    saturate,
+    unless_overflowed,
+    unsaturated,
+)
 from sparse_optax._src.optimizers.adam import check_moments, moment_slots
 
 
@@ -47,9 +52,10 @@ class _SmartDecayAdam(Rule):
         k = jnp.maximum(self.now - last_seen, 1).astype(g.dtype)
         missed = mu * (1 - c1) * (1 - (1 - c1) ** (k - 1)) / c1
         mu = unless_overflowed((1 - c1) ** k * mu + c1 * g, g * g)
-        nu = (1 - c2) ** k * nu + c2 * g * g
-        update = -self.learning_rate * (mu + missed) / denominator(nu, self.eps)
-        return update, mu, saturate(nu), jnp.full_like(last_seen, self.now)
+        nu = saturate((1 - c2) ** k * nu + c2 * g * g)
+        divisor = denominator(unsaturated(nu), self.eps)
+        update = -self.learning_rate * (mu + missed) / divisor
+        return update, mu, nu, jnp.full_like(last_seen, self.now)
 
 
 def smart_decay_adam(

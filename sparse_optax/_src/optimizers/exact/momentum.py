@@ -10,7 +10,12 @@ from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine.exact import Step, exact_optimizer
 from sparse_optax._src.engine.optimizer import Slot
 from sparse_optax._src.engine.rule import Rows, Rule, rule, static
-from sparse_optax._src.numerics import denominator, saturate, unless_overflowed
+from sparse_optax._src.numerics import (
+    denominator,
+    saturate,
+    unless_overflowed,
+    unsaturated,
+)
 
 
 @rule
@@ -54,8 +59,8 @@ class _RmsProp(Rule):
     def __call__(self, rows: Rows, nu: jax.Array, *slots: jax.Array) -> tuple:
         g = rows.gradient
         mix = lambda old, new: self.decay * old + self.one_minus_decay * new
-        nu = mix(nu, g * g)
-        moments, variance = [saturate(nu)], nu * self.correction
+        moments = [saturate(mix(nu, g * g))]
+        variance = unsaturated(moments[0]) * self.correction
         if self.centered:
             moments.append(unless_overflowed(mix(slots[0], g), g * g))
             variance -= (moments[1] * self.correction) ** 2
