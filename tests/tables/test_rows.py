@@ -234,6 +234,7 @@ def test_they_work_in_place(name, backend):
         )
 
 
+@pytest.mark.in_place
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("name", ["rowwise_adam", "accumulate", "flags"])
 def test_they_keep_shardings(name, kind):
