@@ -34,8 +34,9 @@ def check(graph: Graph) -> None:
         _check_kept_with_state(graph, finals)
         _check_caught_up_once(graph, finals)
         _check_earlier_stages(graph, finals)
+        aware = {x: _aware_of_times(graph, x) for x in {x.shape for x in finals}}
         for update in finals:
-            _check_not_edited_after(graph, update)
+            _check_not_edited_after(graph, update, aware[update.shape])
 
 
 def _check_unchanged(graph: Graph) -> None:
@@ -133,19 +134,22 @@ def _check_caught_up_once(graph: Graph, finals: Sequence[Node]) -> None:
             )
 
 
-def _check_not_edited_after(graph: Graph, update: Node) -> None:
+def _aware_of_times(graph: Graph, shape: tuple) -> set[Node]:
+    """What reads the new `last_step` of such a table: a flush, or a later step."""
+
+    def is_times(x: Node) -> bool:
+        is_per_row = bool(x.shape) and x.shape == shape[: len(x.shape)]
+        return _name(x) == dispatch.NAME and is_per_row and x.aval.dtype == "uint32"
+
+    return reachable(filter(is_times, graph.computed), lambda x: graph.readers[x])
+
+
+def _check_not_edited_after(graph: Graph, update: Node, aware: set[Node]) -> None:
     """An edit of the new table, such as clipping it, would miss the steps it owes."""
     onward = lambda x: [y for y in graph.readers[x] if y.shape == update.shape]
     harmless = (*_KEEP_VALUES, *rowwise.IDENTITIES, dispatch.NAME, "")
     cast = reachable([update], lambda x: (y for y in onward(x) if _name(y) in harmless))
     sums = {y for x in cast for y in onward(x) if _name(y) == "add"}
-
-    def is_times(x: Node) -> bool:
-        is_per_row = bool(x.shape) and x.shape == update.shape[: len(x.shape)]
-        return _name(x) == dispatch.NAME and is_per_row and x.aval.dtype == "uint32"
-
-    # What reads the new `last_step` is a flush or a later step.
-    aware = reachable(filter(is_times, graph.computed), lambda x: graph.readers[x])
     keeps = lambda x: x in aware or _name(x) in harmless
     kept = reachable(sums, lambda x: filter(keeps, onward(x)))
     edits = [y for x in kept for y in onward(x) if y not in kept]

@@ -297,7 +297,10 @@ def _own(history: History, last_step: jax.Array) -> History:
 
 def drifts(history: History, rows: Stale) -> tuple:
     """How far their momentum has carried the rows, and their averages."""
-    own = _own(history, rows.last_step)
+    return _drifts(_own(history, rows.last_step), rows)
+
+
+def _drifts(own: History, rows: Stale) -> tuple:
     each = own.drift, None if rows.average is None else own.average_drift
     return tuple(0 if x is None else _drifted(own, x, rows) for x in each)
 
@@ -305,7 +308,7 @@ def drifts(history: History, rows: Stale) -> tuple:
 def caught_up(history: History, rows: Stale, drifted: tuple | None = None) -> Stale:
     """The rows after the steps that they missed. For `params` it gives the change."""
     own = _own(history, rows.last_step)
-    drift, average_drift = drifted or drifts(history, rows)
+    drift, average_drift = drifted or _drifts(own, rows)
 
     def change(shrink: Any, total: Any) -> Any:
         if rows.params is None:

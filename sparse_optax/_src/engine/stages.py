@@ -102,11 +102,10 @@ def with_contexts(updates: Any, contexts: Mapping[str, Context]) -> Any:
 
     def noted(path: tuple, x: Any) -> Any:
         context = contexts.get(jax.tree_util.keystr(path), Context.NONE)
-        return (
-            sparse_grad.with_notes(x, context=context)
-            if sparse_grad.is_sparse(x)
-            else x
-        )
+        # A rebuilt final update is checked again, which outside `jit` waits for it.
+        if not sparse_grad.is_sparse(x) or sparse_grad.notes(x).context is context:
+            return x
+        return sparse_grad.with_notes(x, context=context)
 
     return jax.tree.map_with_path(noted, updates, is_leaf=sparse_grad.is_sparse)
 

@@ -74,14 +74,14 @@ def _check_frozen_rows_stay(earlier: Any, was_sparse: Set[str], updates: Any) ->
         return
     found: list[FreezeRowsState] = []
     flags.mapped(found.append, FreezeRowsState, earlier)
-    for path, _ in (
-        pair for x in found for pair in jax.tree.leaves_with_path(x.frozen)
-    ):
-        if (name := jax.tree_util.keystr(path)) in turned_dense:
-            raise ValueError(
-                f"{leaves.describe(name)} has frozen rows, which a stage after "
-                "freeze_rows would move. Put freeze_rows around the whole optimizer."
-            )
+    for state in found:
+        for path, _ in jax.tree.leaves_with_path(state.frozen):
+            if (name := jax.tree_util.keystr(path)) in turned_dense:
+                raise ValueError(
+                    f"{leaves.describe(name)} has frozen rows, which a stage after "
+                    "freeze_rows would move. Put freeze_rows around the whole "
+                    "optimizer."
+                )
 
 
 def _with_choice(

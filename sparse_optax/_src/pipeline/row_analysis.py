@@ -15,7 +15,7 @@ import numpy as np
 
 from sparse_optax._src import jax_internals, jaxprs
 from sparse_optax._src.autodiff import rowwise
-from sparse_optax._src.autodiff.primitives.arithmetic import ON_CONSTANTS
+from sparse_optax._src.autodiff.primitives.arithmetic import on_constants
 from sparse_optax._src.jax_internals import Aval, Eqn, Jaxpr
 
 # The value that leaves each kind of reduction as it is.
@@ -240,13 +240,7 @@ def _result(eqn: Eqn, operands: Sequence[Skipped]) -> Skipped:
     factors = operands[:1] if name == "div" else operands if name in _KEEP_ZERO else ()
     if any(x.is_zero for x in factors):
         return Skipped(np.zeros((), aval.dtype))
-    is_known = name in ON_CONSTANTS and not jaxprs.has_options(eqn)
-    if is_known and not any(x is None for x in constants):
-        exponent = [eqn.params["y"]] if name == "integer_pow" else []
-        with np.errstate(all="ignore"):
-            value = np.array(ON_CONSTANTS[name](*constants, *exponent)).astype(
-                aval.dtype
-            )
+    if (value := on_constants(eqn, constants)) is not None:
         is_least = name in ("abs", "square") and value == 0
         return Skipped(value, is_least=bool(is_least))
     if name == "select_n":

@@ -18,7 +18,7 @@ from sparse_optax._src.jax_internals import Aval, Eqn
 from sparse_optax._src.rows.arrays import listed_only
 
 # What each primitive makes of the rows that are not listed.
-ON_CONSTANTS: dict[str, Callable] = {
+_ON_CONSTANTS: dict[str, Callable] = {
     "abs": np.abs,
     "add": np.add,
     "add_any": np.add,
@@ -203,15 +203,23 @@ def _unlisted(value: Any, aval: Aval) -> Any:
 
 
 def _unlisted_result(eqn: Eqn, operands: Sequence[Any]) -> Any:
-    name, dtype = eqn.primitive.name, eqn.outvars[0].aval.dtype
+    name = eqn.primitive.name
     known = [_unlisted(x, v.aval) for x, v in zip(operands, eqn.invars, strict=True)]
     if name == "select_n" and all(x is not None and x == known[1] for x in known[1:]):
         return known[1]
-    if any(x is None for x in known) or jaxprs.has_options(eqn):
+    return on_constants(eqn, known)
+
+
+def on_constants(eqn: Eqn, constants: Sequence[Any]) -> np.ndarray | None:
+    """What `eqn` makes of these numbers, or None if it or one of them is unknown."""
+    name = eqn.primitive.name
+    is_known = name in _ON_CONSTANTS and not jaxprs.has_options(eqn)
+    if not is_known or any(x is None for x in constants):
         return None
     exponent = [eqn.params["y"]] if name == "integer_pow" else []
     with np.errstate(all="ignore"):
-        return np.asarray(ON_CONSTANTS[name](*known, *exponent)).astype(dtype)
+        value = _ON_CONSTANTS[name](*constants, *exponent)
+        return np.asarray(value).astype(eqn.outvars[0].aval.dtype)
 
 
 def _aligned(operands: Sequence[Any]) -> list[Sparse] | None:
@@ -299,7 +307,7 @@ def _unless_broadcasting(evaluator: Evaluator) -> Evaluator:
 
 
 EVALUATORS = {
-    **dict.fromkeys(ON_CONSTANTS, _unless_broadcasting(_elementwise)),
+    **dict.fromkeys(_ON_CONSTANTS, _unless_broadcasting(_elementwise)),
     **dict.fromkeys(("add", "add_any", "sub"), _unless_broadcasting(_add_or_subtract)),
     **dict.fromkeys(("mul", "div", "neg"), _unless_broadcasting(_scale)),
 }
