@@ -86,13 +86,9 @@ ALL_OPTIMIZERS = OPTIMIZERS | EXACT_OPTIMIZERS
 FUSED = ("adagrad", "rowwise_adagrad", "adam", "rowwise_adam", "sgd", "nesterov_sgd")
 
 
-def in_turn(names, *choices):
-    """Each name with one value of each of `choices`, where a product costs too much.
-
-    Neighbours differ in the first choice, and all combinations of choices come up.
-    """
-    combinations = itertools.cycle(itertools.product(*choices[::-1]))
-    return [(name, *next(combinations)[::-1]) for name in names]
+def in_turn(names, choices):
+    """Each name with the next of `choices`, where their product costs too much."""
+    return list(zip(names, itertools.cycle(choices)))
 
 
 def cpu_mesh(axis_types=jax.sharding.AxisType.Explicit, **sizes):

@@ -35,6 +35,11 @@ RELEASED = pathlib.Path(__file__).parent / "released"
 def test_three_steps_then_three_more_in_a_new_process_equal_six(tmp_path):
     halfway = {name: advance(name, fresh(name), range(3)) for name in RESUMED}
     expected = {name: advance(name, halfway[name], range(3, 6)) for name in RESUMED}
+    for name, run in halfway.items():
+        saved = flax.serialization.to_bytes(run)
+        restored = flax.serialization.from_bytes(fresh(name), saved)
+        assert_same_bits(advance(name, restored, range(3, 6)), expected[name])
+
     with ocp.StandardCheckpointer() as orbax:
         orbax.save(tmp_path / "orbax", halfway)
     command = [sys.executable, "-m", "checkpoints.saved_runs", "resume", tmp_path]
@@ -111,4 +116,6 @@ def assert_rounded_as_released(tree, name):
             assert (actual != wanted).sum() <= 1
         else:
             # `accumulate` may hold the NaN of padding.
-            assert_close(*(np.nan_to_num(x, nan=1.0) for x in (actual, wanted)))
+            is_nan = np.isnan(wanted)
+            assert (np.isnan(actual) == is_nan).all()
+            assert_close(np.asarray(actual)[~is_nan], np.asarray(wanted)[~is_nan])

@@ -141,8 +141,8 @@ class ContractTest(parameterized.TestCase):
 
     @pytest.mark.in_place
     @parameterized.parameters(
-        *in_turn(ALL_OPTIMIZERS, DTYPES, [CPU_BACKENDS[:1]]),
-        *in_turn(ALL_OPTIMIZERS, DTYPES[::-1], [CPU_BACKENDS[-1:]]),
+        *((*x, CPU_BACKENDS[:1]) for x in in_turn(ALL_OPTIMIZERS, DTYPES)),
+        *((*x, CPU_BACKENDS[-1:]) for x in in_turn(ALL_OPTIMIZERS, DTYPES[::-1])),
     )
     def test_donated_step_has_no_table_sized_buffer(self, name, dtype, backends):
         self.check_in_place(ALL_OPTIMIZERS[name](dtype), dtype, backends)

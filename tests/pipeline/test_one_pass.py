@@ -47,15 +47,15 @@ ONE_PASS = {
 
 
 @needs_native
-@pytest.mark.parametrize("tx", ONE_PASS.values(), ids=ONE_PASS)
-def test_what_is_local_to_a_row_is_one_call_and_a_norm_one_more(tx):
-    # An exact optimizer also looks at the times of two rows.
-    passes = lambda tx: [x for x in native_calls(tx) if x not in looks]
-    looks = (
-        ("gather", "scatter") if isinstance(tx.init(TABLE), so.exact.ExactState) else ()
-    )
-    assert passes(tx) == ["program"]
-    assert passes(so.chain(CLIP, tx)) == ["program"] * 2
+@pytest.mark.parametrize("name", ONE_PASS)
+def test_what_is_local_to_a_row_is_one_call_and_a_norm_one_more(name):
+    # An exact optimizer also reads the times of two rows, and with a mask writes them.
+    times = {
+        "exact_adamw": ["gather"],
+        "exact_rowwise_adam": ["gather", "gather", "scatter"],
+    }.get(name, [])
+    for tx, passes in (ONE_PASS[name], 1), (so.chain(CLIP, ONE_PASS[name]), 2):
+        assert sorted(native_calls(tx)) == sorted(times + ["program"] * passes)
 
 
 SCALINGS = {
