@@ -54,6 +54,8 @@ from sparse_optax._src.tables.keys import as_keys, from_keys
 from sparse_optax._src.tables.resizing import resize
 from sparse_optax._src.tables.tracking import take_changes, track_changes
 from sparse_optax._src.tables.vocabulary import Vocabulary
+from sparse_optax._src.train.jit import jit
+from sparse_optax._src.train.state import TrainState
 from sparse_optax._src.warning import DenseGradientWarning
 
 __version__ = "0.2.0"
@@ -74,6 +76,7 @@ __all__ = [
     "SparseGrad",
     "StochasticRoundState",
     "TrackChangesState",
+    "TrainState",
     "Vocabulary",
     "WngradState",
     "accumulate",
@@ -95,6 +98,7 @@ __all__ = [
     "ftrl",
     "global_norm",
     "grad",
+    "jit",
     "lazy",
     "lookup",
     "masked",

@@ -20,6 +20,7 @@ LAYERS = [
     ["autodiff", "engine"],
     ["inspection", "pipeline"],
     ["optimizers", "tables"],
+    ["train"],
 ]
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 each_module = pytest.mark.parametrize(

@@ -51,6 +51,11 @@ def current_trace() -> Any:
     return core.get_opaque_trace_state()
 
 
+def outside_traces() -> contextlib.AbstractContextManager:
+    """Inside this, work on concrete arrays is done at once, as at the top level."""
+    return jax.core.eval_context()
+
+
 def larger_size(a: Any, b: Any) -> Any:
     """`max` for sizes of axes, which may be symbolic."""
     return jax.core.max_dim(a, b)

@@ -89,7 +89,7 @@ class Attempt:
         lagging.mark(arrays, state, params)
         parts = iter(_enter_p.bind(*arrays, call=call, planned=planned))
         for i, aval, form in zip(floats, avals, planned, strict=True):
-            leaves[i] = _assemble(parts, aval, form)
+            leaves[i] = assemble(parts, aval, form)
         updates, state = update(treedef.unflatten(leaves), state, params)
         results = treedef.flatten_up_to(updates)
         tables = (
@@ -103,7 +103,7 @@ class Attempt:
         call, planned = eqn.params["call"], eqn.params["planned"]
         avals = [var.aval for var in eqn.invars[: len(planned)]]
         operands = (
-            *(_for_a_stage(interp, x) for x in operands[: len(planned)]),
+            *(for_a_stage(interp, x) for x in operands[: len(planned)]),
             *operands[len(planned) :],
         )
         found = tuple(map(forms.form_of, operands, avals))
@@ -115,7 +115,7 @@ class Attempt:
         return [*jax.tree.leaves(parts), *operands[len(planned) :]]
 
 
-def _for_a_stage(interp: Interpreter, gradient: Any) -> Any:
+def for_a_stage(interp: Interpreter, gradient: Any) -> Any:
     if not isinstance(gradient, Sparse):
         return gradient
     interp.survey.warn_of_parts(gradient.selection)
@@ -148,7 +148,7 @@ def _planned_parts(value: Any, aval: Aval, form: Form) -> forms.Parts:
     )
 
 
-def _assemble(arrays: Iterator[Any], aval: Aval, form: Form) -> Any:
+def assemble(arrays: Iterator[Any], aval: Aval, form: Form) -> Any:
     parts = jax.tree.map(lambda _: next(arrays), forms.part_types(aval, form))
     if form.count is None:
         return parts.values

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax
 
 from sparse_optax._src import interception, jax_internals, jaxprs, warning
 from sparse_optax._src.autodiff import (
+    deferring,
     dense_values,
     final_updates,
     handover,
@@ -25,6 +27,7 @@ from sparse_optax._src.autodiff.selection import Shape
 from sparse_optax._src.autodiff.survey import Survey, warn_of_whole_work
 from sparse_optax._src.autodiff.tracing import Traced
 from sparse_optax._src.autodiff.values import Leak, Sparse
+from sparse_optax._src.catch_up import waiting
 from sparse_optax._src.jax_internals import Jaxpr
 from sparse_optax._src.rows import dispatch, row_map
 
@@ -72,14 +75,17 @@ def sparsify(step: Callable) -> Callable:
     return sparse_step
 
 
-def call_sparsely(step: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
+def call_sparsely(
+    step: Callable, args: tuple, kwargs: dict[str, Any], *, minds_small: bool = True
+) -> Any:
+    """Without `minds_small`, there is no warning where dense work costs little."""
     plan: handover.Plan = {}
     for _ in range(_MAX_TRACES):
         traced, attempt = _attempt(plan, lambda: tracing.trace(step, args, kwargs))
         traced = dataclasses.replace(traced, jaxpr=lagging.caught_up(traced.jaxpr))
         jaxpr, interp = _rewrite(traced, attempt)
         if attempt.next_plan == plan:
-            _warn_of(interp, traced)
+            _warn_of(interp, traced, minds_small)
             _warn_of_catching_up(jaxpr)
             return traced.results.filled(jax_internals.evaluate(jaxpr, *traced.inputs))
         plan = attempt.next_plan
@@ -120,7 +126,7 @@ def _rewrite(traced: Traced, attempt: handover.Attempt) -> tuple[Jaxpr, Interpre
     final_updates.check(graph)
     survey = Survey(graph, tables)
     ends = returned | {var.aval.shape for var in (*body.constvars, *body.invars)}
-    stepped = _stepped_shapes(jaxpr)
+    stepped = _stepped_shapes(jaxpr) | deferring.table_shapes(jaxpr)
     shapes = (indexing.written_shapes(jaxpr) | stepped) & ends
     shapes |= {traced.inputs[position].shape for position in survey.looked_up}
 
@@ -141,7 +147,9 @@ def _rewrite(traced: Traced, attempt: handover.Attempt) -> tuple[Jaxpr, Interpre
         return list(map(values.dense, shown))
 
     def rewritten(history: History) -> tuple[Jaxpr, Interpreter]:
-        evaluators = EVALUATORS | attempt.evaluators
+        evaluators = (
+            EVALUATORS | attempt.evaluators | {deferring.NAME: [deferring.evaluate]}
+        )
         interp = Interpreter(evaluators, frozenset(shapes), survey, history)
         sparse = jax.make_jaxpr(functools.partial(run, interp))(*traced.inputs)
         return jax_internals.without_dead_code(sparse), interp
@@ -162,18 +170,36 @@ def _stepped_shapes(jaxpr: Jaxpr) -> set[Shape]:
 
 
 def _warn_of_catching_up(jaxpr: Jaxpr) -> None:
-    for shape in lagging.caught_up_whole(jaxpr) & _stepped_shapes(jaxpr):
-        if isinstance(shape[0], int) and shape[0] >= warning.MANY_ROWS:
-            warning.warn_dense(
-                f"sparsify: a stage before the exact optimizer reads all of a table of "
-                f"shape {shape}, so each step brings all its rows up to date. Keep the "
-                "stage off the table with optax.masked."
+    stepped = _stepped_shapes(jaxpr)
+    is_large = lambda x: (
+        isinstance(n := math.prod(x[:-1] or x), int) and n >= warning.MANY_ROWS
+    )
+    for shape in filter(is_large, lagging.caught_up_whole(jaxpr) & stepped):
+        warning.warn_dense(
+            f"sparsify: a stage before the exact optimizer reads all of a table of "
+            f"shape {shape}, so each step brings all its rows up to date. Keep the "
+            "stage off the table with optax.masked."
+        )
+    is_shown = lambda eqn: waiting.SCOPE in jax_internals.scope_names(eqn)
+    for eqn in filter(is_shown, jaxprs.equations(jaxpr)):
+        for shape in filter(is_large, {x.aval.shape for x in eqn.outvars} & stepped):
+            return warning.warn_dense(
+                f"The step uses all of a table of shape {shape} or of its optimizer "
+                f"state, which {jaxprs.user_line(eqn)} takes from a TrainState. So each "
+                "step will cost the whole table. Use only looked-up rows in the step, "
+                "and log, average or edit whole tables outside it, now and then."
             )
 
 
-def _warn_of(interp: Interpreter, traced: Traced) -> None:
+def _warn_of(interp: Interpreter, traced: Traced, minds_small: bool) -> None:
     """Warns once for each table whose gradient turned dense."""
-    leaks = interp.leaks
+
+    def is_costly(leak: Leak) -> bool:
+        rows = leak.rows.selection
+        is_large = isinstance(rows.num_rows, int) and rows.num_rows >= warning.MANY_ROWS
+        return minds_small or (is_large and rows.is_short)
+
+    leaks = [x for x in interp.leaks if not x.is_accepted and is_costly(x)]
     trained = {traced.input_names[position] for position in interp.survey.trained}
     pairs = zip(traced.inputs[::-1], traced.input_names[::-1], strict=True)
     returned = {aval.shape for aval in traced.jaxpr.out_avals}
@@ -192,7 +218,8 @@ def _warn_of(interp: Interpreter, traced: Traced) -> None:
         warning.warn_dense(
             f"sparsify: the gradient of {name} turns dense at "
             f"{jaxprs.user_line(leak.origin)}, so each step will cost as much as "
-            "the whole table. If that is a stock optax stage, use its sparse_optax "
-            "twin or wrap it in `sparse_optax.lazy`. If it is the model, use only the "
-            "looked-up rows there."
+            "the whole table. If that is a stock optax stage, let the "
+            "`apply_gradients` of a sparse_optax.TrainState run it, or wrap it in "
+            "`sparse_optax.lazy`. If it is the model, use only the looked-up rows there, "
+            "or mark the leaf False in the state's `tables=` to accept the cost."
         )

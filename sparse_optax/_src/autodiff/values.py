@@ -346,6 +346,7 @@ class Leak:
         has_left_body: Whether the dense result has since left a branch or a loop,
             outside which the arrays of `rows` cannot be used.
         is_contracted: Whether it has since gone through a matrix product.
+        is_accepted: Whether it is the gradient of a leaf that may be dense.
     """
 
     rows: Sparse
@@ -354,6 +355,7 @@ class Leak:
     tables: dict[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     has_left_body: bool = False
     is_contracted: bool = False
+    is_accepted: bool = False
 
     def is_gradient_of(self, shape: tuple[int, ...]) -> bool:
         """Whether the dense result is still the gradient of an array of `shape`."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from sparse_optax._src import dtypes
-from sparse_optax._src.catch_up import faults, pairing, stamps
+from sparse_optax._src.catch_up import faults, pairing, ring, stamps
 from sparse_optax._src.catch_up import history as history_lib
 from sparse_optax._src.catch_up import state as state_lib
 from sparse_optax._src.catch_up.history import History, Stale
@@ -234,7 +234,7 @@ def _flushed_rows(history: History, rows: Stale, key: jax.Array, ids: Any) -> St
     new = history_lib.caught_up(history, wide)
     new = new._replace(
         params=wide.params + new.params,
-        last_step=history_lib.up_to_date(history, wide.last_step),
+        last_step=ring.up_to_date(history, wide.last_step),
     )
 
     def store(path: tuple, old: jax.Array, new: jax.Array) -> jax.Array:

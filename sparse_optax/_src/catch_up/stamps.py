@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparse_optax._src.catch_up import faults, pairing
-from sparse_optax._src.catch_up import history as history_lib
+from sparse_optax._src.catch_up import faults, pairing, ring
 from sparse_optax._src.catch_up import state as state_lib
 from sparse_optax._src.catch_up.history import History
 from sparse_optax._src.catch_up.state import ExactState
@@ -35,7 +34,7 @@ class Standing(NamedTuple):
 
 def standing(history: History, last_step: jax.Array, masks: Sequence[Any]) -> Standing:
     """The sweep lists the rows of its second turn as soon as `now` has left 0."""
-    ids = history_lib.first_rows(history, last_step)
+    ids = ring.first_rows(history, last_step)
     entries = _at(ids, last_step, last_step.shape)
     may_be_old = entries % history.length != 0
     for frozen in masks:
@@ -59,7 +58,7 @@ def corrected(
 ) -> jax.Array:
     """The true entries of all rows, or of those that `pick` takes from an array."""
     own, entries = standing(history, last_step, masks), pick(last_step)
-    now = history_lib.up_to_date(history, entries)
+    now = ring.up_to_date(history, entries)
     entries = jnp.where(own.is_new, now, entries)
     for frozen in masks:
         entries = jnp.where(per_entry(pick(frozen), now), now, entries)
@@ -109,7 +108,7 @@ def _check_new_masks(state: ExactState, old: Any, new: Any) -> ExactState:
             continue  # the next step names the fault
         was, will_be = (False if x is None else per_entry(x, last_step) for x in masks)
         history = state_lib.history_of(state)
-        lags = last_step != history_lib.up_to_date(history, last_step)
+        lags = last_step != ring.up_to_date(history, last_step)
         history = faults.refused_if(
             shards.sum_over_shards(jnp.sum(lags & (was != will_be)), history.now) > 0,
             history,

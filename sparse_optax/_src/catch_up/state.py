@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from sparse_optax._src.catch_up import ring
 from sparse_optax._src.catch_up.history import History, Stale
+from sparse_optax._src.catch_up.missed import Missed
 
 # The fields that have an array for each parameter.
 PER_ROW = Stale._fields[1:]
@@ -53,6 +55,24 @@ class AverageState(NamedTuple):
     others: ExactState
 
 
+class WaitingState(NamedTuple):
+    """The state of a stock optimizer in a `TrainState`, some of whose rows wait.
+
+    Attributes:
+        inner_state: The optimizer's own. A row of it is as its last step left it.
+        last_step: A tree like the parameters. A table that waits has an entry of its
+            ring for each vector along its last axis, and other leaves have None.
+        missed: By the `key_of` each such table. Frozen rows have a second ring, in
+            which nothing happens.
+        clocks: Likewise for each 16-bit table, the steps taken, to seed its rounding.
+    """
+
+    inner_state: optax.OptState
+    last_step: Any
+    missed: dict[str, Missed]
+    clocks: dict[str, Any]
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class WithMasks:
@@ -79,12 +99,31 @@ def replaced(change: Callable[[ExactState], Any], opt_state: Any) -> Any:
     return jax.tree.map(visit, opt_state, is_leaf=is_exact)
 
 
+def is_waiting(node: Any) -> bool:
+    return isinstance(node, WaitingState)
+
+
+def map_waiting(change: Callable[..., Any], opt_state: Any, *others: Any) -> Any:
+    """`opt_state` with `change(state, *their parts)` for each `WaitingState` in it."""
+    visit = lambda node, *rest: (
+        change(node, *rest) if is_waiting(node) else [node, *rest][-1]
+    )
+    return jax.tree.map(visit, opt_state, *others, is_leaf=is_waiting)
+
+
+def paused(opt_state: Any, is_paused: jax.Array) -> Any:
+    """For a step that will be taken back, and so must sweep no rows."""
+    pause = lambda own: ring.paused(own, is_paused)
+    in_each = lambda x: x._replace(missed={k: pause(v) for k, v in x.missed.items()})
+    return map_waiting(in_each, with_histories(pause, opt_state))
+
+
 def stepped_paths(opt_state: Any) -> set[str]:
     """The path of each parameter that an exact optimizer steps."""
-    is_ours = lambda node: isinstance(node, ExactState | AverageState)
+    is_ours = lambda node: isinstance(node, ExactState | AverageState | WaitingState)
     paths = set()
     for state in filter(is_ours, jax.tree.leaves(opt_state, is_leaf=is_ours)):
-        if is_exact(state):
+        if not isinstance(state, AverageState):
             pairs = jax.tree.leaves_with_path(state.last_step)
             paths |= {jax.tree_util.keystr(path) for path, _ in pairs}
         else:

@@ -1,6 +1,7 @@
 """Making an exact optimizer of a rule: listed rows first get the steps they missed."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -9,11 +10,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src import checks, dtypes, sparse_grad
+from sparse_optax._src import checks, dtypes, jaxprs, sparse_grad
 from sparse_optax._src.catch_up import current, faults, pairing, stamps
 from sparse_optax._src.catch_up import history as history_lib
+from sparse_optax._src.catch_up import ring as ring_lib
 from sparse_optax._src.catch_up import state as state_lib
-from sparse_optax._src.catch_up.history import History, IdleStep, Stale
+from sparse_optax._src.catch_up.history import History, Stale
+from sparse_optax._src.catch_up.idle import PARAMS, IdleStep, Reader
 from sparse_optax._src.catch_up.state import ExactState
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine import leaves, optimizer, stages, states
@@ -24,6 +27,7 @@ from sparse_optax._src.engine.queue import Queue
 from sparse_optax._src.engine.rule import Rows, Rule, rule, static
 from sparse_optax._src.rows import flags, ops, shards
 from sparse_optax._src.rows.arrays import after
+from sparse_optax._src.rows.programs import splitting
 from sparse_optax._src.sparse_grad import is_sparse
 
 states.register(ExactState)
@@ -36,14 +40,35 @@ class Step(NamedTuple):
     """One step of an algorithm.
 
     Attributes:
-        listed: What it does to a row with a gradient, apart from weight decay.
-        idle: What it does to a row without.
+        listed: What it does to a row, apart from weight decay.
         decay: The fraction of each row that weight decay takes.
     """
 
     listed: Rule
-    idle: IdleStep
     decay: Any = 0.0
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
+def _idle_step(
+    listed: Rule, moments: tuple[tuple[str, bool], ...], dtype: Any
+) -> IdleStep:
+    """Reads a rule, whose `moments` are given by name and whether they are per row."""
+    row = lambda is_one_number: jax.ShapeDtypeStruct(
+        (2, 1 if is_one_number else 3), dtype
+    )
+    rows = [row(False), *(row(per_row) for _, per_row in moments)]
+    rule = listed.with_arrays(dtype)
+    jaxpr = jax.make_jaxpr(
+        lambda g, *slots: rule(Rows(g, None, shards.Shard()), *slots)
+    )(*rows)
+    inputs = list(map(splitting.input_node, range(len(rows)), rows))
+    split = splitting.Split(jaxpr, inputs, (*jaxprs.CALLS, "custom_jvp_call"))
+    names = [PARAMS, *(name for name, _ in moments)]
+    reader = Reader(dict(enumerate(names[1:], 1)), dtype)
+    step = reader.idle_step(dict(zip(names, split.outputs, strict=True)))
+    assert step, "an exact optimizer's idle steps must compose"
+    split.run()
+    return step.evaluated()
 
 
 @rule
@@ -71,7 +96,7 @@ class _CatchUp(Rule):
         )
         if self.weight_decay is not None:
             update -= self.weight_decay * params
-        now = history_lib.following(self.history)[self.ring]
+        now = ring_lib.following(self.history)[self.ring]
         average = [] if old.average is None else [old.average]
         return old.params + update, last_step * 0 + now, *moments, *average
 
@@ -94,7 +119,7 @@ class _CatchUpWhole(_CatchUp):
             return history_lib.caught_up(history, rows)
         # The entries pass through the branch so that the moments are written after it.
         lagging = lambda: (rows.last_step, history_lib.drifts(history, rows))
-        now = history_lib.up_to_date(history, rows.last_step)
+        now = ring_lib.up_to_date(history, rows.last_step)
         idle = lambda: (now, jax.tree.map(jnp.zeros_like, lagging()[1]))
         entries, drifts = jax.lax.platform_dependent(
             cpu=lambda: jax.lax.cond((rows.last_step == now).all(), idle, lagging),
@@ -125,7 +150,7 @@ def _checked(
     )
     if len(history.now) == 1:
         return history, last_step
-    moves = (own.ring != ring * history.length) & history_lib.is_running(history)
+    moves = (own.ring != ring * history.length) & ring_lib.is_running(history)
     history = faults.refused_if(
         moves & (history.shrink != 0).any(),
         history,
@@ -133,7 +158,7 @@ def _checked(
         "rows still owe. Call sparse_optax.exact.flush before you change the mask.",
     )
     # Two rows, since XLA fuses a write of one into its readers, and then copies.
-    first = jnp.where(moves, history_lib.first_rows(history, last_step), -1)
+    first = jnp.where(moves, ring_lib.first_rows(history, last_step), -1)
     first = _after_lookup(_after_checks(first, history), leaf.grad, last_step)
     entry = ops.gather(last_step, first, last_step.ndim) % history.length
     return history, ops.scatter(last_step, first, entry + ring * history.length)
@@ -158,7 +183,7 @@ def _with_sweep(leaf: Leaf, last_step: jax.Array, history: History, masks: list)
     if not is_sparse(leaf.grad):
         return leaf.grad
     listed = sparse_grad.entries(row_axes_lib.fitted(leaf, last_step.ndim).grad)
-    swept = _after_checks(history_lib.swept(history, last_step), history)
+    swept = _after_checks(ring_lib.swept(history, last_step), history)
     for frozen in masks:
         swept = flags.unfrozen(swept, last_step.shape, frozen)
     return sparse_grad.from_entries(listed.also_listing(swept))
@@ -171,9 +196,11 @@ def _as_final(update: Any) -> Any:
     return sparse_grad.from_entries(listed)
 
 
-def _check_state(state: ExactState, step: Step, rings: int, moments: Mapping) -> None:
+def _check_state(
+    state: ExactState, idle: IdleStep, rings: int, moments: Mapping
+) -> None:
     held = [x for x in ("mu", "nu", "trace") if getattr(state, x) is not None]
-    history, is_adaptive = state_lib.history_of(state), step.idle.correction is not None
+    history, is_adaptive = state_lib.history_of(state), idle.divisor is not None
     if len(history.now) != rings:
         fault = f"has {'no' if rings == 1 else 'a'} `mask`, unlike its state"
     elif held != sorted(moments) or (history.under_root is not None) != is_adaptive:
@@ -209,6 +236,7 @@ def exact_optimizer(
     """
     hp.check_rounding(rounding, seed)
     row_axes, rings = row_axes_lib.checked(row_axes), 1 if mask is None else 2
+    kinds = tuple((name, slot.per_row) for name, slot in moments.items())
 
     def init_fn(params: optax.Params) -> ExactState:
         leaves.check_params(params)
@@ -216,9 +244,10 @@ def exact_optimizer(
         counts = row_axes_lib.for_each_leaf(row_axes, params)
         pairs = zip(tables, jax.tree.leaves(counts), strict=True)
         sizes = [math.prod(jnp.shape(x)[:count]) for x, count in pairs]
-        length = history_lib.length_for(max(sizes, default=0))
+        length = ring_lib.length_for(max(sizes, default=0))
         dtype = dtypes.wide_dtype(*map(jnp.result_type, tables))
         time = optimizer.start_time()
+        idle = _idle_step.eval_shape(make_step(time["count"]).listed, kinds, dtype)
 
         def last_step(param: Any, count: int, decays: Any) -> jax.Array:
             return Slot(jnp.uint32, 0 if decays else length, True).init(param, count)
@@ -226,9 +255,7 @@ def exact_optimizer(
         decays = optimizer.mask_flags(mask if tables else None, params, params, "mask")
         return ExactState(
             **time,
-            history=history_lib.start(
-                make_step(time["count"]).idle, rings, length, dtype
-            ),
+            history=history_lib.start(idle, rings, length, dtype),
             last_step=states.for_each_param(last_step, params, counts, decays),
             **{
                 name: states.for_each_param(slot.init, params, counts)
@@ -241,7 +268,8 @@ def exact_optimizer(
     ) -> tuple:
         history = state_lib.history_of(state)
         step = make_step(state.count)
-        _check_state(state, step, rings, moments)
+        idle = _idle_step(step.listed, kinds, history.shrink.dtype)
+        _check_state(state, idle, rings, moments)
         current.refuse_caught_up(params, state, "The optimizer's `update`")
         flat, tree = leaves.flatten(updates, params)
         for leaf in () if follows_another else flat:
@@ -279,7 +307,7 @@ def exact_optimizer(
             row_axes=row_axes,
             dense_rule=_CatchUpWhole(step.listed, history, tuple(moments)),
         )
-        history = history_lib.advanced(history, step.idle, step.decay)
+        history = history_lib.advanced(history, idle, step.decay)
         updates = jax.tree.map(_as_final, updates, is_leaf=is_sparse)
         return updates, state_lib.with_history(state, history)
 

@@ -58,6 +58,25 @@ def stage(
     return kind(init, update_fn)
 
 
+# `change(part, its state)` gives what is to take the place of a wrapper's part.
+Change = Callable[[Any, Any], Any]
+
+
+def wrapper(result: Stage, rebuild: Callable[[Change, Any], Stage]) -> Stage:
+    """`result`, of which `rebuild(change, state)` makes another with changed parts.
+
+    It may change only those parts whose updates it passes on as they are.
+    """
+    result.update.rebuild = rebuild
+    return result
+
+
+def rebuilt(tx: Any, change: Change, state: Any) -> Any:
+    """`tx` with changed parts, if it is a `wrapper`."""
+    rebuild = getattr(tx.update, "rebuild", None) if isinstance(tx, Stage) else None
+    return rebuild(change, state) if rebuild else tx
+
+
 _QUEUE = "sparse_optax_queue"
 _QUEUEING: weakref.WeakSet[Callable] = weakref.WeakSet()
 

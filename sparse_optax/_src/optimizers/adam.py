@@ -65,7 +65,9 @@ class Adam(Rule):
         return rows.gradient * rows.gradient
 
     def update(self, rows: Rows, mu: jax.Array, nu: jax.Array) -> jax.Array:
-        divisor = jnp.where(self.adaptive != 0, denominator(nu, self.eps), 1)
+        divisor = denominator(nu, self.eps)
+        if self.adaptive is not None:
+            divisor = jnp.where(self.adaptive != 0, divisor, 1)
         return self.scale * mu / divisor
 
     def __call__(self, rows: Rows, mu: jax.Array, nu: jax.Array) -> tuple:

@@ -172,7 +172,11 @@ def accumulate(
             inner_state=inner_state,
         )
 
-    return stages.stage(init_fn, update_fn)
+    sizes = dict(max_ids=max_ids, max_every_k=max_every_k, row_axes=row_axes)
+    return stages.wrapper(
+        stages.stage(init_fn, update_fn),
+        lambda change, x: accumulate(change(tx, x.inner_state), every_k, **sizes),
+    )
 
 
 def _room_for(every_k: Any, max_every_k: Any, has_ids: bool) -> int:

@@ -64,4 +64,9 @@ def apply_if_finite(
         )
 
     init_fn = optax.apply_if_finite(stage, max_consecutive_errors).init
-    return stages.stage(init_fn, update_fn)
+    return stages.wrapper(
+        stages.stage(init_fn, update_fn),
+        lambda change, x: apply_if_finite(
+            change(inner, x.inner_state), max_consecutive_errors
+        ),
+    )

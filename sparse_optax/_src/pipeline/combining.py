@@ -65,7 +65,16 @@ def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExt
         return stages.with_contexts(updates, given), tuple(new_state)
 
     init_fn = lambda params: tuple(part.init(params) for part in parts)
-    return stages.queueing_stage(init_fn, update_fn, takes_final=True)
+    result = stages.queueing_stage(init_fn, update_fn, takes_final=True)
+
+    def rebuild(change: stages.Change, state: tuple) -> Any:
+        if not txs or states.holds_ours(
+            state[:-1]
+        ):  # the last stage may be lazy with it
+            return result
+        return chain(*txs[:-1], change(txs[-1], state[-1]))
+
+    return stages.wrapper(result, rebuild)
 
 
 def _check_frozen_rows_stay(earlier: Any, was_sparse: Set[str], updates: Any) -> None:
@@ -132,7 +141,14 @@ def partition(
     """
     parts = {label: as_stage(tx) for label, tx in transforms.items()}
     options = dict(mask_compatible_extra_args=mask_compatible_extra_args)
-    return _with_choice(param_labels, lambda f: optax.partition(parts, f, **options))
+
+    def rebuild(change: stages.Change, state: Any) -> Any:
+        own = lambda label: state.inner_states[label].inner_state
+        changed = {label: change(tx, own(label)) for label, tx in transforms.items()}
+        return partition(changed, param_labels, **options)
+
+    build = lambda labels: optax.partition(parts, labels, **options)
+    return stages.wrapper(_with_choice(param_labels, build), rebuild)
 
 
 def masked(
@@ -158,4 +174,7 @@ def masked(
     """
     stage = as_stage(inner)
     options = dict(mask_compatible_extra_args=mask_compatible_extra_args)
-    return _with_choice(mask, lambda f: optax.masked(stage, f, **options))
+    return stages.wrapper(
+        _with_choice(mask, lambda f: optax.masked(stage, f, **options)),
+        lambda change, x: masked(change(inner, x.inner_state), mask, **options),
+    )

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import optax
 
 from sparse_optax._src import sparse_grad
-from sparse_optax._src.catch_up import history
-from sparse_optax._src.catch_up.state import with_histories
+from sparse_optax._src.catch_up import state as exact_state
 from sparse_optax._src.engine import leaves, states
 from sparse_optax._src.pipeline import row_state
 from sparse_optax._src.rows import flags
@@ -44,7 +43,7 @@ def _paused(state: Any, is_paused: jax.Array) -> Any:
     def not_full(own: AccumulateState) -> AccumulateState:
         return own._replace(mini_step=jnp.where(is_paused, -1, own.mini_step))
 
-    state = with_histories(lambda x: history.paused(x, is_paused), state)
+    state = exact_state.paused(state, is_paused)
     return flags.mapped(not_full, AccumulateState, state)
 
 

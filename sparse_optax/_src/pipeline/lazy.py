@@ -1,8 +1,9 @@
 """Running stock optax transformations on sparse gradients."""
 
+import contextvars
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +59,29 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
         )
         return stages.with_contexts(updates, given), state
 
-    return stages.queueing_stage(inner.init, update_fn, type(inner), takes_final=True)
+    def init_fn(params: optax.Params) -> Any:
+        state = inner.init(params)
+        return _InsideLazy(params, state) if _shows_lazy.get() else state
+
+    return stages.queueing_stage(init_fn, update_fn, type(inner), takes_final=True)
+
+
+@states.register_lazy
+class _InsideLazy(NamedTuple):
+    params: optax.Params
+    inner_state: optax.OptState
+
+
+_shows_lazy = contextvars.ContextVar("sparse_optax_shows_lazy", default=False)
+
+
+def outline(tx: optax.GradientTransformation, params: optax.Params) -> Any:
+    """The shapes of the state of `tx`, in which `lazy` shows as one of our optimizers."""
+    token = _shows_lazy.set(True)
+    try:
+        return jax.eval_shape(lambda params: tx.init(params), params)
+    finally:
+        _shows_lazy.reset(token)
 
 
 def as_stage(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -148,8 +171,8 @@ def _follow(
 def _whole(leaf: Leaf, grad: sparse_grad.SparseGrad, reason: str) -> Leaf:
     """`leaf` with the coalesced `grad` as a dense array, sharded as its table is."""
     if grad.num_rows >= warning.MANY_ROWS:
-        cure = "Use an optimizer of sparse_optax.exact for this leaf, or "
-        cure += "sparse_optax.lazy to leave skipped rows alone"
+        cure = "Use it in a sparse_optax.TrainState, outside any stock wrapper around "
+        cure += "ours, or use sparse_optax.lazy to leave skipped rows alone"
         if reason != stock_plan.MOVES:
             cure = "Keep the stage off this leaf with sparse_optax.masked or partition"
         warning.warn_dense(

@@ -15,8 +15,8 @@ import numpy as np
 
 from sparse_optax._src import jax_internals, jaxprs
 from sparse_optax._src.autodiff import rowwise
-from sparse_optax._src.autodiff.primitives.arithmetic import on_constants
 from sparse_optax._src.jax_internals import Aval, Eqn, Jaxpr
+from sparse_optax._src.rows.programs.constants import result_of
 
 # The value that leaves each kind of reduction as it is.
 NEUTRAL = {
@@ -240,7 +240,7 @@ def _result(eqn: Eqn, operands: Sequence[Skipped]) -> Skipped:
     factors = operands[:1] if name == "div" else operands if name in _KEEP_ZERO else ()
     if any(x.is_zero for x in factors):
         return Skipped(np.zeros((), aval.dtype))
-    if (value := on_constants(eqn, constants)) is not None:
+    if (value := result_of(eqn, constants)) is not None:
         is_least = name in ("abs", "square") and value == 0
         return Skipped(value, is_least=bool(is_least))
     if name == "select_n":

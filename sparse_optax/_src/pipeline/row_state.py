@@ -39,7 +39,8 @@ def node_types(state: Any) -> list[type]:
 
 
 def _shapes_in(state: Any) -> dict[tuple, tuple]:
-    """By path, but for scalars and exact states, whose history grows with the rows."""
+    """By path, but for scalars and histories, which grow with the rows too."""
+    state = exact_state.map_waiting(lambda x: x._replace(missed=None), state)
     pairs = jax.tree.leaves_with_path(exact_state.replaced(lambda _: None, state))
     return {path: jnp.shape(x) for path, x in pairs if jnp.ndim(x)}
 

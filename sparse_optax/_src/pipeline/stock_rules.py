@@ -1,7 +1,7 @@
 """Making rules of a stock transformation, so that `lazy` needs no gathered copies."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,47 +10,24 @@ from sparse_optax._src import dtypes, jaxprs, sparse_grad
 from sparse_optax._src.autodiff import tracing
 from sparse_optax._src.engine import step, together
 from sparse_optax._src.engine.leaves import Leaf
+from sparse_optax._src.engine.program_rule import (
+    FIRST_SLOT,
+    GRADIENT,
+    TABLE,
+    ProgramRule,
+)
 from sparse_optax._src.engine.queue import Queue
-from sparse_optax._src.engine.rule import Rows, Rule, rule, static
 from sparse_optax._src.rows.programs import splitting
 from sparse_optax._src.rows.programs.program import Node, NotLocalError, Program
 from sparse_optax._src.rows.programs.splitting import Shared
 from sparse_optax._src.sparse_grad import is_sparse
 
-# The numbers of a program's inputs.
-_GRADIENT, _TABLE, _FIRST_SLOT = range(3)
 
-
-@rule
-class _Traced(Rule):
-    """With `is_total`, its update has one number for each row."""
-
-    shared: tuple
-    program: Program = static()
-    is_total: bool = static(False)
-
-    @classmethod
-    def of(cls, outputs: Sequence[Node], is_total: bool = False) -> Self:
-        program, shared = Program.of(outputs)
-        return cls(tuple(x.value for x in shared), program, is_total)
-
-    def factor(self) -> jax.Array | None:
-        if not self.program.is_scaling or self.is_total:
-            return None
-        one = jnp.ones((), self.program.instructions[self.program.outputs[0]].dtype)
-        return self.program.evaluate(
-            [one], jax.tree.map(jnp.asarray, self.shared), jnp.sum
-        )[0]
-
-    def with_arrays(self, dtype: Any) -> Self:
-        return jax.tree.map(jnp.asarray, self)
-
-    def __call__(self, rows: Rows, *slots: jax.Array) -> tuple:
-        inputs = rows.gradient, rows.params, *slots
-        results = self.program.evaluate(inputs, self.shared, rows.sum)
-        first = rows.sum(rows.gradient) if self.is_total else rows.gradient
-        like = lambda x, old: jnp.broadcast_to(x.astype(old.dtype), old.shape)
-        return tuple(map(like, results, (first, *slots)))
+def total(node: Node, leaf: Leaf) -> jax.Array:
+    """The sum, over the listed rows, of an expression of a sparse gradient."""
+    part = step.Part(ProgramRule.of([node], is_total=True))
+    sums = sparse_grad.entries(step.step_sparse([part], leaf, False)[0])
+    return (sums.known.summed or sums).values.sum()
 
 
 class StockRules:
@@ -87,7 +64,7 @@ class StockRules:
 
         def stand_in(array: Any, i: Any, number: int) -> Any:
             """Rows become arguments of the trace. It closes over all other arrays."""
-            is_state = number >= _FIRST_SLOT
+            is_state = number >= FIRST_SLOT
             if i not in self._slots:
                 return array if is_state else dtypes.widen(array)
             own, shape = flat[i].grad.row_axes, flat[i].grad.shape
@@ -100,12 +77,12 @@ class StockRules:
             nodes.append(splitting.input_node(number, stand_ins[-1], i))
             return stand_ins[-1]
 
-        given = [stand_in(x.grad, i, _GRADIENT) for i, x in enumerate(flat)]
+        given = [stand_in(x.grad, i, GRADIENT) for i, x in enumerate(flat)]
         for path, array in arrays:
             slots = self._slots.get(owners.get(path, -1), {})
-            given.append(stand_in(array, owners.get(path), _FIRST_SLOT + len(slots)))
+            given.append(stand_in(array, owners.get(path), FIRST_SLOT + len(slots)))
             slots[path] = array
-        given += [stand_in(x, i, _TABLE) for i, x in enumerate(params)]
+        given += [stand_in(x, i, TABLE) for i, x in enumerate(params)]
 
         trees = (
             tree.unflatten(given[: len(flat)]),
@@ -117,19 +94,20 @@ class StockRules:
         on_rows = lambda *rows: update(*skeleton.filled(rows))
         jaxpr, shapes = jax.make_jaxpr(on_rows, return_shape=True)(*stand_ins)
         # A custom derivative would be lost in a program, so it is not inlined.
-        self._split = splitting.Split(jaxpr, nodes, length, jaxprs.CALLS)
-        steps, self._state = jax.tree.structure(shapes).unflatten(self._split.outputs)
+        self._split = splitting.Split(jaxpr, nodes, jaxprs.CALLS, length)
+        outputs = self._checked_outputs(owners, trees, shapes)
+        steps, self._state = jax.tree.structure(shapes).unflatten(outputs)
         self._steps = tree.flatten_up_to(steps)
-        self._check(owners, trees, shapes)
 
-    def _check(self, owners: dict, before: tuple, after: tuple) -> None:
+    def _checked_outputs(self, owners: dict, before: tuple, after: tuple) -> list:
         """Raises unless the rows of each result are those of its own leaf."""
         if jax.tree.structure(before) != jax.tree.structure(after):
             raise NotLocalError("another structure")
         tables = [i if i in self._slots else None for i in range(len(self._flat))]
         tables += [owners.get(path) for path, _ in jax.tree.leaves_with_path(before[1])]
-        shapes = map(jax.tree.leaves, (before, after))
+        shapes, outputs = map(jax.tree.leaves, (before, after)), []
         for i, x, old, new in zip(tables, self._split.outputs, *shapes, strict=True):
+            outputs.append(x := x if i is None else splitting.as_node(x, new))
             is_own = (
                 isinstance(x, Node) and x.table in (i, None) and old.shape == new.shape
             )
@@ -138,8 +116,9 @@ class StockRules:
         # XLA would copy an array that both a sum and the step read.
         for total in self._split.totals:
             program, _ = Program.of([total])
-            if program.inputs != {_GRADIENT}:
+            if program.inputs != {GRADIENT}:
                 raise NotLocalError("a sum of stored rows")
+        return outputs
 
     def add_to(self, queue: Queue) -> tuple[Any, Any]:
         """Does the shared work. Returns updates and state as `Queue.add` gives them."""
@@ -147,20 +126,14 @@ class StockRules:
         if self._split.totals:
             flat = together.with_sums(queue.run_on_all(flat))
 
-        def total(node: Node) -> jax.Array:
-            part = step.Part(_Traced.of([node], is_total=True))
-            update, _ = step.step_sparse([part], flat[node.table], False)
-            sums = sparse_grad.entries(update)
-            return (sums.known.summed or sums).values.sum()
-
-        self._split.run(total)
+        self._split.run(lambda node: total(node, flat[node.table]))
         value = lambda x: jnp.asarray(x.value) if isinstance(x, Shared) else x
         updates, state = jax.tree.map(value, (self._steps, self._state))
         new = dict(jax.tree.leaves_with_path(state))
         for i, slots in self._slots.items():
-            own = _Traced.of([updates[i], *(new[path] for path in slots)])
+            own = ProgramRule.of([updates[i], *(new[path] for path in slots)])
             part = step.Part(
-                own, [*slots.values()], reads_table=_TABLE in own.program.inputs
+                own, [*slots.values()], reads_table=TABLE in own.program.inputs
             )
             stamp = sparse_grad.entries(flat[i].grad).stamp
             updates[i], later = queue.add(part, flat[i], stamp)

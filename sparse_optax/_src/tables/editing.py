@@ -13,7 +13,7 @@ import optax
 from sparse_optax._src import ids as ids_lib
 from sparse_optax._src import jax_internals
 from sparse_optax._src.autodiff import earlier_reads, placement
-from sparse_optax._src.catch_up import current, history, pairing, stamps
+from sparse_optax._src.catch_up import current, history, pairing, ring, stamps
 from sparse_optax._src.catch_up import state as exact_state
 from sparse_optax._src.catch_up.history import History
 from sparse_optax._src.catch_up.pairing import changed
@@ -259,7 +259,7 @@ def _write(call: _Call, params: Any, opt_state: Any, ids: dict, rows: dict) -> t
     def rows_for(field: str, name: str, table: str, array: jax.Array) -> jax.Array:
         return given(field, name, table, array.shape[len(call.row_dims[table]) :])
 
-    distinct = {table: _distinct(x) for table, x in ids.items()}
+    distinct = {table: distinct_ids(x) for table, x in ids.items()}
 
     def write_pending(number: str, table: str, held: pending.Held) -> pending.Held:
         held = held.without(distinct[table])
@@ -291,7 +291,7 @@ def _write(call: _Call, params: Any, opt_state: Any, ids: dict, rows: dict) -> t
 @jax.jit(static_argnums=0)
 def _reset(call: _Call, params: Any, opt_state: Any, ids: dict, values: dict) -> tuple:
     owners = call.owners(params, opt_state)
-    distinct = {table: _distinct(x) for table, x in ids.items()}
+    distinct = {table: distinct_ids(x) for table, x in ids.items()}
 
     def new_rows(table: str, array: jax.Array) -> jax.Array:
         own, row_shape = ids[table], array.shape[len(call.row_dims[table]) :]
@@ -355,7 +355,7 @@ def _with_averages(average_of: Callable, opt_state: Any, rows: dict) -> Any:
     return exact_state.replaced(replaced, opt_state)
 
 
-def _distinct(ids: jax.Array) -> jax.Array:
+def distinct_ids(ids: jax.Array) -> jax.Array:
     """`ids` as a vector, with padding for each repeat."""
     if not (flat := _flat(ids)).size:
         return flat
@@ -371,7 +371,7 @@ def _with_rows(
         if table not in ids:
             return last_step
         old = call.gather(ids, table, last_step)
-        new = history.up_to_date(past, old)
+        new = ring.up_to_date(past, old)
         # A stamp would hide from the next step that the table is new. But a run may
         # look so too, between taking the history of a delta and writing its rows.
         if call.where == "reset_rows":

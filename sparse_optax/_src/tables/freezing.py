@@ -82,7 +82,10 @@ def freeze_rows(
             updates = pairing.changed(lambda k, x: still(k, x, -0.0), dense, updates)
         return updates, FreezeRowsState(state.frozen, new)
 
-    return stages.stage(init_fn, update_fn)
+    return stages.wrapper(
+        stages.stage(init_fn, update_fn),
+        lambda change, x: freeze_rows(change(tx, x.inner_state), frozen),
+    )
 
 
 def _stand_in(leaf: Leaf) -> jax.ShapeDtypeStruct:

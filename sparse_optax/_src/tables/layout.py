@@ -120,6 +120,7 @@ def _carried(opt_state: Any) -> dict[str, Any]:
     """The arrays, but for those that belong to a place in a table and not to a row."""
     for kind in FreezeRowsState, TrackChangesState:
         opt_state = flags.mapped(lambda x: x._make((None, x[1])), kind, opt_state)
+    opt_state = exact_state.map_waiting(lambda x: x._replace(missed=None), opt_state)
     timeless = lambda x: x._replace(history=None, last_step=None)
     arrays = by_name(exact_state.replaced(timeless, opt_state))
     return {name: x for name, x in arrays.items() if jnp.ndim(x)}

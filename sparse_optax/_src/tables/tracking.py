@@ -60,7 +60,10 @@ def track_changes(
         changed = states.with_arrays(state.changed, flat, noted)
         return updates, TrackChangesState(changed, inner_state)
 
-    return stages.stage(init_fn, update_fn, takes_final=True)
+    return stages.wrapper(
+        stages.stage(init_fn, update_fn, takes_final=True),
+        lambda change, x: track_changes(change(tx, x.inner_state), row_axes=row_axes),
+    )
 
 
 def _noted(leaf: Leaf, changed: Any) -> jax.Array | None:

@@ -9,44 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparse_optax._src import dtypes, jax_internals, jaxprs
+from sparse_optax._src import dtypes, jax_internals
 from sparse_optax._src.autodiff import placement, values
 from sparse_optax._src.autodiff.dense_values import Computed, Narrowed, Table, WideSum
 from sparse_optax._src.autodiff.interpreter import Evaluator, Interpreter
 from sparse_optax._src.autodiff.values import Patched, Sparse, Uniform
 from sparse_optax._src.jax_internals import Aval, Eqn
 from sparse_optax._src.rows.arrays import listed_only
-
-# What each primitive makes of the rows that are not listed.
-_ON_CONSTANTS: dict[str, Callable] = {
-    "abs": np.abs,
-    "add": np.add,
-    "add_any": np.add,
-    "and": np.bitwise_and,
-    "clamp": lambda low, x, high: np.minimum(np.maximum(low, x), high),
-    "div": np.divide,
-    "eq": np.equal,
-    "ge": np.greater_equal,
-    "gt": np.greater,
-    "integer_pow": np.power,
-    "is_finite": np.isfinite,
-    "le": np.less_equal,
-    "lt": np.less,
-    "max": np.maximum,
-    "min": np.minimum,
-    "mul": np.multiply,
-    "ne": np.not_equal,
-    "neg": np.negative,
-    "not": np.invert,
-    "or": np.bitwise_or,
-    "pow": np.power,
-    "select_n": lambda which, *cases: cases[int(which)],
-    "sign": np.sign,
-    "sqrt": np.sqrt,
-    "square": np.square,
-    "sub": np.subtract,
-    "tanh": np.tanh,
-}
+from sparse_optax._src.rows.programs import constants
 
 _KEEP_UPDATES = ("clamp", "div", "max", "min", "mul", "neg", "select_n")
 
@@ -207,19 +177,7 @@ def _unlisted_result(eqn: Eqn, operands: Sequence[Any]) -> Any:
     known = [_unlisted(x, v.aval) for x, v in zip(operands, eqn.invars, strict=True)]
     if name == "select_n" and all(x is not None and x == known[1] for x in known[1:]):
         return known[1]
-    return on_constants(eqn, known)
-
-
-def on_constants(eqn: Eqn, constants: Sequence[Any]) -> np.ndarray | None:
-    """What `eqn` makes of these numbers, or None if it or one of them is unknown."""
-    name = eqn.primitive.name
-    is_known = name in _ON_CONSTANTS and not jaxprs.has_options(eqn)
-    if not is_known or any(x is None for x in constants):
-        return None
-    exponent = [eqn.params["y"]] if name == "integer_pow" else []
-    with np.errstate(all="ignore"):
-        value = _ON_CONSTANTS[name](*constants, *exponent)
-        return np.asarray(value).astype(eqn.outvars[0].aval.dtype)
+    return constants.result_of(eqn, known)
 
 
 def _aligned(operands: Sequence[Any]) -> list[Sparse] | None:
@@ -307,7 +265,7 @@ def _unless_broadcasting(evaluator: Evaluator) -> Evaluator:
 
 
 EVALUATORS = {
-    **dict.fromkeys(_ON_CONSTANTS, _unless_broadcasting(_elementwise)),
+    **dict.fromkeys(constants.FUNCTIONS, _unless_broadcasting(_elementwise)),
     **dict.fromkeys(("add", "add_any", "sub"), _unless_broadcasting(_add_or_subtract)),
     **dict.fromkeys(("mul", "div", "neg"), _unless_broadcasting(_scale)),
 }

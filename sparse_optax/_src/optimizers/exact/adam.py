@@ -1,12 +1,12 @@
 """Adam and AdamW as optax defines them, and our row-wise Adam."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import optax
 
 from sparse_optax._src import jax_internals
-from sparse_optax._src.catch_up.history import IdleStep
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine.exact import Step, exact_optimizer
 from sparse_optax._src.engine.optimizer import Mask
@@ -35,7 +35,7 @@ def _check_moments(b1: Any, b2: Any, eps: Any) -> None:
         raise ValueError(
             f"b1 is {float(b1):g}, which is above b2, {float(b2):g}. The steps of a "
             "skipped row then have no closed form. Use "
-            "sparse_optax.lazy(optax.adamw(...))."
+            "optax.adamw in a sparse_optax.TrainState."
         )
 
 
@@ -141,7 +141,6 @@ def adamw(
         moments = b1, 1 - b1, b2, 1 - b2
         return Step(
             _OptaxAdam(scale, *moments, eps, None, lookahead, correction, eps_root),
-            IdleStep(b1, b2, None, scale, correction, eps_root, eps),
             decay(count),
         )
 
@@ -185,8 +184,7 @@ def rowwise_adam(
     def make_step(count: jax.Array) -> Step:
         kind = lazy_adam.RowwiseAdam
         listed = lazy_adam.bias_corrected(kind, count, rate, b1, b2, eps, False)
-        idle = IdleStep(b1, b2, push=listed.scale, correction=1.0, eps=eps)
-        return Step(listed, idle, decay(count))
+        return Step(dataclasses.replace(listed, adaptive=None), decay(count))
 
     return exact_optimizer(
         make_step,

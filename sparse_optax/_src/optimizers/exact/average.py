@@ -47,7 +47,7 @@ def average(
     inner, decay_at = as_stage(tx), hp.as_schedule(decay, "decay", highest=1)
     # An exact optimizer that takes the steps of the others, only to keep their average.
     follower = exact_optimizer(
-        lambda _: Step(Identity(), history.IdleStep()),
+        lambda _: Step(Identity()),
         {},
         rounding="nearest",
         seed=0,

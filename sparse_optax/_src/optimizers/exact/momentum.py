@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import optax
 
-from sparse_optax._src.catch_up.history import IdleStep
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine.exact import Step, exact_optimizer
 from sparse_optax._src.engine.optimizer import Slot
@@ -35,12 +34,6 @@ class _Trace(Rule):
         trace = step + self.momentum * trace
         ahead = step + self.momentum * trace if self.nesterov else trace
         return self.scale * ahead, trace
-
-    def idle(self) -> IdleStep:
-        if self.momentum is None:
-            return IdleStep()
-        push = self.scale * (self.momentum if self.nesterov else 1)
-        return IdleStep(trace=self.momentum, push=push)
 
 
 @rule
@@ -111,8 +104,7 @@ def sgd(
     rate = hp.as_schedule(learning_rate)
 
     def make_step(count: jax.Array) -> Step:
-        listed = _Trace(-rate(count), momentum, bool(nesterov))
-        return Step(listed, listed.idle())
+        return Step(_Trace(-rate(count), momentum, bool(nesterov)))
 
     slots = _trace_slot(momentum, accumulator_dtype)
     return exact_optimizer(
@@ -183,8 +175,7 @@ def rmsprop(
             trace,
             bool(centered),
         )
-        idle = trace.idle()._replace(nu=decay, mu=decay if centered else None)
-        return Step(listed, idle)
+        return Step(listed)
 
     slots |= _trace_slot(momentum, dtype)
     return exact_optimizer(

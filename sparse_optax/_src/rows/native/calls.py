@@ -12,7 +12,7 @@ from sparse_optax._src.rows import rounding, xla_cpu
 from sparse_optax._src.rows.arrays import Arrays
 from sparse_optax._src.rows.native.encoding import Encoder
 from sparse_optax._src.rows.programs import splitting
-from sparse_optax._src.rows.programs.program import Node, NotLocalError, Program
+from sparse_optax._src.rows.programs.program import NotLocalError, Program
 
 
 def _like(x: jax.Array) -> jax.ShapeDtypeStruct:
@@ -44,11 +44,12 @@ def _encoded(
     jaxpr = jax.make_jaxpr(on_rows)(*rows)
     inputs = list(map(splitting.input_node, range(len(rows)), rows))
     inlines = (*jaxprs.CALLS, "custom_jvp_call")
-    split = splitting.Split(jaxpr, inputs, length, inlines)
-    if split.totals or not all(isinstance(x, Node) for x in split.outputs):
+    split = splitting.Split(jaxpr, inputs, inlines, stand_in_length=length)
+    if split.totals:
         raise NotLocalError(fn)
+    outputs = list(map(splitting.as_node, split.outputs, jaxpr.out_avals))
     split.run()
-    program, shared = Program.of(split.outputs)
+    program, shared = Program.of(outputs)
     first = jaxpr.out_avals[0]
     targets: list = [(None, splitting.input_node(0, first).level)] * _emits(wanted)
     targets += [(i, inputs[1 + i].level) for i in _written(given, wanted)]

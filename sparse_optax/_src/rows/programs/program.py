@@ -35,7 +35,15 @@ _SCALINGS = (
 
 
 class NotLocalError(Exception):
-    """Some work cannot be a program. The caller then does it on gathered rows."""
+    """Some work cannot be a program. The caller then does it on gathered rows.
+
+    Attributes:
+        tables: Those whose rows the work is on, if that is known.
+        eqn: Likewise, the equation that does it.
+    """
+
+    tables: frozenset = frozenset()
+    eqn: Any = None
 
 
 class Level(enum.IntEnum):
@@ -65,6 +73,17 @@ class Node:
     args: tuple["Node", ...] = ()
     param: Any = None
     table: Any = None
+
+    @classmethod
+    def constant(cls, value: Any, dtype: Any) -> Self:
+        bits = np.asarray(value).astype(dtype).tobytes()
+        return cls("constant", np.dtype(dtype), Level.TABLE, param=bits)
+
+    @property
+    def number(self) -> Any:
+        """The value of a constant, and None for any other expression."""
+        is_constant = self.op == "constant"
+        return np.frombuffer(self.param, self.dtype)[0] if is_constant else None
 
 
 class Instruction(NamedTuple):

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ import numpy as np
 
 from sparse_optax._src import jax_internals, jaxprs
 from sparse_optax._src.jax_internals import Aval, Eqn, Jaxpr
+from sparse_optax._src.rows.programs import constants
 from sparse_optax._src.rows.programs.program import (
     ELEMENTWISE,
     Level,
@@ -20,23 +21,38 @@ from sparse_optax._src.rows.programs.program import (
     NotLocalError,
 )
 
-_KEEP_VALUES = ("copy", "pvary")
+_KEEP_VALUES = ("copy", "pvary", "reshard", "sharding_constraint")
+_REARRANGE = ("broadcast_in_dim", "reshape", "squeeze", *_KEEP_VALUES)
 # Expressions are walked by recursion.
 _MAX_DEPTH = 100
+_BOOL, _FLOAT = np.dtype(bool), np.dtype(np.float32)
 
 
 @dataclasses.dataclass(eq=False)
 class Shared:
-    """An array without rows. It has a value from the start, or after `Split.run`."""
+    """An array without rows. It has a value from the start, or after `Split.run`.
+
+    Attributes:
+        element: If all its elements are equal, a `Shared` with one of them.
+        made: The name of the primitive that computes it, and its operands.
+    """
 
     value: Any = None
+    element: "Shared | None" = None
+    made: tuple[str, Sequence["Shared"]] | None = None
+
+    @property
+    def number(self) -> Any:
+        """Its one element, if that is known while tracing."""
+        value = (self.element or self).value
+        is_known = value is not None and not jax_internals.is_traced(value)
+        return np.reshape(value, ()) if is_known and np.size(value) == 1 else None
 
 
 class _Total(NamedTuple):
-    """The sum of an expression over all rows, as an array of one element."""
+    """The sum of an expression over all rows."""
 
     rows: Node
-    shape: tuple[int, ...]
 
 
 def unused_length(*trees: Any) -> int:
@@ -45,19 +61,32 @@ def unused_length(*trees: Any) -> int:
     return next(size for size in itertools.count(1009) if size not in sizes)
 
 
-def input_node(number: int, like: Any, table: Any = 0) -> Node:
-    level = Level.ROW if math.prod(like.shape[1:]) == 1 else Level.ELEMENT
+def input_node(number: int, like: Any, table: Any = 0, row_axes: int = 1) -> Node:
+    level = Level.ROW if math.prod(like.shape[row_axes:]) == 1 else Level.ELEMENT
     return Node("input", np.dtype(like.dtype), level, param=number, table=table)
+
+
+def as_node(value: Node | Shared, aval: Aval) -> Node:
+    """`value` as an expression, which a shared array is if its elements are equal."""
+    if isinstance(value, Node):
+        return value
+    is_single = math.prod(aval.shape) == 1 or value.element
+    _require(is_single and _is_number(aval), "a shared array meets the rows")
+    if (number := value.number) is not None:
+        return Node.constant(number, aval.dtype)
+    return Node("shared", aval.dtype, Level.TABLE, param=value.element or value)
 
 
 class Split:
     """The two parts of `jaxpr`. Making it runs nothing.
 
     Args:
-        jaxpr: A function in which the arrays of rows, and no others, have `length`.
+        jaxpr: The function.
         inputs: A `Node` or a `Shared` for each of its arguments.
-        length: The number of rows that it was traced with.
         inlines: The names of the calls whose bodies are taken apart too.
+        stand_in_length: If it was not traced with the true number of rows, the number
+            that stood in. No shared result may then depend on that.
+        row_axes: For each table, how many leading axes number its rows, if not 1.
 
     Attributes:
         outputs: A `Node` or a `Shared` for each result.
@@ -68,18 +97,25 @@ class Split:
     """
 
     def __init__(
-        self, jaxpr: Jaxpr, inputs: Sequence, length: int, inlines: Sequence[str]
+        self,
+        jaxpr: Jaxpr,
+        inputs: Sequence[Node | Shared],
+        inlines: Sequence[str],
+        stand_in_length: int | None = None,
+        row_axes: Mapping[Any, int] | None = None,
     ) -> None:
-        if jaxpr.effects:
-            raise NotLocalError("effects")
-        self._length, self._inlines = length, inlines
-        self._steps: list[tuple[Eqn | _Total, list, list[Shared]]] = []
+        _require(not jaxpr.effects, "effects")
+        self._stand_in_length, self._inlines = stand_in_length, inlines
+        self._steps: list[tuple[Callable | _Total, Sequence, list[Shared]]] = []
         self._depths: dict[Node, int] = {}
-        self._widths = {
-            node.table: math.prod(aval.shape[1:])
-            for node, aval in zip(inputs, jaxpr.in_avals, strict=True)
-            if isinstance(node, Node) and node.level == Level.ELEMENT
-        }
+        self._row_dims: dict[Any, tuple[int, ...]] = {}
+        self._widths: dict[Any, int] = {}
+        for node, aval in zip(inputs, jaxpr.in_avals, strict=True):
+            if isinstance(node, Node):
+                axes = (row_axes or {}).get(node.table, 1)
+                self._row_dims[node.table] = aval.shape[:axes]
+                if node.level == Level.ELEMENT:
+                    self._widths[node.table] = math.prod(aval.shape[axes:])
         self.outputs = self._walk(jaxpr, inputs)
         self.totals = [x.rows for x, *_ in self._steps if isinstance(x, _Total)]
 
@@ -88,10 +124,9 @@ class Split:
         for work, operands, results in self._steps:
             if isinstance(work, _Total):
                 assert total
-                values = [total(work.rows).astype(work.rows.dtype).reshape(work.shape)]
+                values = [total(work.rows).astype(work.rows.dtype)]
             else:
-                with jax_internals.context_of(work):
-                    values = jax_internals.bind(work, *(x.value for x in operands))
+                values = work(*(x.value for x in operands))
             for result, value in zip(results, values, strict=True):
                 result.value = value
 
@@ -102,36 +137,123 @@ class Split:
         read = lambda atom: Shared(atom.val) if jaxprs.is_literal(atom) else env[atom]
         for eqn in jaxpr.eqns:
             operands = list(map(read, eqn.invars))
-            sizes = (size for var in eqn.outvars for size in var.aval.shape)
-            if self._length not in sizes and Node not in map(type, operands):
-                results: list = [Shared() for _ in eqn.outvars]
-                self._steps.append((eqn, operands, results))
-            elif eqn.primitive.name in self._inlines:
-                results = self._walk(jaxprs.called_jaxpr(eqn), operands)
-            else:
-                results = [self._on_rows(eqn, operands)]
+            try:
+                results = self._apply(eqn, operands)
+            except NotLocalError as error:
+                if not error.tables:
+                    error.tables, error.eqn = frozenset(_tables_in(operands)), eqn
+                raise
             env.update(zip(eqn.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
+
+    def _apply(self, eqn: Eqn, operands: list) -> list:
+        name, has_rows = eqn.primitive.name, bool(_tables_in(operands))
+        may_give_rows = any(self._is_like_rows(x.aval) for x in eqn.outvars)
+        if name in self._inlines and (has_rows or may_give_rows):
+            return self._walk(jaxprs.called_jaxpr(eqn), operands)
+        if not has_rows:
+            return self._shared(eqn, operands)
+        if name == "cond" and not eqn.params.get("branches_platforms"):
+            return self._either(eqn, *operands)
+        return [self._on_rows(eqn, operands)]
+
+    def _is_like_rows(self, aval: Aval) -> bool:
+        shape = getattr(aval, "shape", ())
+        return any(shape[: len(dims)] == dims for dims in self._row_dims.values())
+
+    def _later(self, work: Callable, *operands: Shared) -> Shared:
+        self._steps.append((lambda *xs: [work(*xs)], operands, [result := Shared()]))
+        return result
+
+    def _shared(self, eqn: Eqn, operands: list[Shared]) -> list[Shared]:
+        def bind(*values: Any) -> list[Any]:
+            with jax_internals.context_of(eqn):
+                return jax_internals.bind(eqn, *values)
+
+        results = [Shared(made=(eqn.primitive.name, operands)) for _ in eqn.outvars]
+        self._steps.append((bind, operands, results))
+        if len(results) == 1 and _is_number(eqn.outvars[0].aval):
+            results[0].element = self._element(eqn, operands)
+        shapes = (getattr(x.aval, "shape", ()) for x in (*eqn.invars, *eqn.outvars))
+        if any(self._stand_in_length in shape for shape in shapes):
+            _require(results and results[0].element, "work on the number of rows")
+        return results
+
+    def _element(self, eqn: Eqn, operands: list[Shared]) -> Shared | None:
+        """The one element of the result, if that is a constant or fills an array."""
+        name, aval = eqn.primitive.name, eqn.outvars[0].aval
+        is_cast = name == "convert_element_type"
+        if not (is_cast or name in (*_REARRANGE, *ELEMENTWISE, "integer_pow")):
+            return None
+        pairs = list(zip(operands, eqn.invars, strict=True))
+        if not all(x.element or math.prod(var.aval.shape) == 1 for x, var in pairs):
+            return None
+        elements = [x.element or x for x in operands]
+        if name in _REARRANGE:
+            return elements[0]
+        numbers = [x.number for x in elements]
+        numbers = [
+            None if x is None else np.asarray(x).astype(var.aval.dtype)
+            for x, var in zip(numbers, eqn.invars, strict=True)
+        ]
+        if is_cast and numbers[0] is not None:
+            return Shared(numbers[0].astype(aval.dtype))
+        if (number := constants.result_of(eqn, numbers)) is not None:
+            return Shared(number)
+        if math.prod(aval.shape) == 1:
+            return None
+        if is_cast:
+            return self._later(lambda x: jnp.asarray(x).astype(aval.dtype), *elements)
+        scalars = lambda xs: (jnp.reshape(x, ()) for x in xs)
+        return self._later(
+            lambda *xs: jax_internals.bind(eqn, *scalars(xs))[0], *elements
+        )
+
+    def _either(self, eqn: Eqn, index: Node | Shared, *operands: Any) -> list:
+        """A `cond`, as the work of both its branches and a choice of the results."""
+        branches = eqn.params["branches"]
+        _require(isinstance(index, Shared) and len(branches) == 2, "a switch")
+        is_second = self._later(lambda x: jnp.asarray(x) > 0, index)  # type: ignore[arg-type]
+        flag = Node("shared", _BOOL, Level.TABLE, param=is_second)
+
+        def chosen(var: Any, first: Any, second: Any) -> Node | Shared:
+            if _tables_in([first, second]):
+                cases = [as_node(x, var.aval) for x in (first, second)]
+                return self._node("select_n", var.aval, [flag, *cases])
+            choose = lambda flag, first, second: jax.lax.select(flag, second, first)
+            result = self._later(choose, is_second, first, second)
+            if first.element and second.element:
+                result.element = self._later(
+                    lambda flag, *xs: jnp.where(flag, xs[1], xs[0]),
+                    *(is_second, first.element, second.element),
+                )
+            return result
+
+        return list(
+            map(chosen, eqn.outvars, *(self._walk(x, operands) for x in branches))
+        )
 
     def _on_rows(self, eqn: Eqn, operands: list) -> Node | Shared:
         name, params = eqn.primitive.name, eqn.params
         avals = [var.aval for var in eqn.invars]
-        _require(len(eqn.outvars) == 1 and operands, name)
+        _require(len(eqn.outvars) == 1, name)
         result = eqn.outvars[0].aval
         if name == "gather":
             is_clipped = params["mode"] == jax.lax.GatherScatterMode.CLIP
             is_vector = isinstance(operands[0], Shared) and avals[0].ndim == 1
-            _require(is_clipped and is_vector and self._row_size(result) == 1, name)
-            return self._node(
-                "take", result, [_lifted(operands[1], avals[1])], operands[0]
-            )
-        args = list(map(_lifted, operands, avals))
+            _require(is_clipped and is_vector, name)
+            _require(self._row_size(result, operands[1].table) == 1, name)
+            return self._node("take", result, operands[1:], operands[0])
+        args = list(map(as_node, operands, avals))
         if name == "reduce_sum":
             return self._sum(args[0], avals[0], result, params["axes"])
-        if name in ("broadcast_in_dim", "reshape", "squeeze", *_KEEP_VALUES):
-            keeps_rows = params.get("broadcast_dimensions", (0,))[:1] == (0,)
-            keeps_rows &= name != "reshape" or params["dimensions"] is None
-            _require(keeps_rows or args[0].table is None, name)
+        if name in ("reduce_and", "reduce_or") and result.dtype == bool:
+            return self._count(name, args[0], avals[0], result, params["axes"])
+        if name in _REARRANGE:
+            leading = tuple(range(len(self._row_dims[args[0].table])))
+            kept = params.get("broadcast_dimensions", leading)[: len(leading)]
+            _require(kept == leading, name)
+            _require(name != "reshape" or params["dimensions"] is None, name)
             self._check_size(args[0], result)
             return args[0]
         if name == "convert_element_type":
@@ -140,23 +262,20 @@ class Split:
         _require(not jaxprs.has_options(eqn), name)
         return self._node(name, result, args, params.get("y"))
 
-    def _row_size(self, aval: Aval) -> int:
-        _require(aval.shape[:1] == (self._length,), "the rows are not first")
-        return math.prod(aval.shape[1:])
+    def _row_size(self, aval: Aval, table: Any) -> int:
+        dims = self._row_dims[table]
+        _require(aval.shape[: len(dims)] == dims, "the rows are not first")
+        return math.prod(aval.shape[len(dims) :])
 
     def _check_size(self, node: Node, aval: Aval) -> None:
-        size = self._row_size(aval)
+        size = self._row_size(aval, node.table)
         is_whole = node.level < Level.ELEMENT or size == self._widths[node.table]
         _require(is_whole, "a row changes its size")
 
     def _node(self, op: str, result: Aval, args: list[Node], param: Any = None) -> Node:
-        tables = {x.table for x in args} - {None}
-        is_number = not jax.dtypes.issubdtype(result.dtype, jax.dtypes.extended)
-        _require(len(tables) <= 1 and is_number, op)
-        level = max(Level.ROW, *(x.level for x in args))
-        node = Node(
-            op, result.dtype, level, tuple(args), param, next(iter(tables), None)
-        )
+        _require(len(tables := _tables_in(args)) == 1 and _is_number(result), op)
+        level = max(x.level for x in args)
+        node = Node(op, result.dtype, level, tuple(args), param, *tables)
         self._check_size(node, result)
         self._deepen(node, args)
         return node
@@ -168,11 +287,11 @@ class Split:
     def _sum(
         self, node: Node, source: Aval, result: Aval, axes: tuple
     ) -> Node | Shared:
-        size = self._row_size(source)
-        if 0 not in axes and self._row_size(result) == size:
+        size = self._row_size(source, node.table)
+        is_total = min(axes, default=math.inf) < len(self._row_dims[node.table])
+        if not is_total and self._row_size(result, node.table) == size:
             return node
-        is_whole = size in (1, self._widths.get(node.table))
-        _require(is_whole and node.table is not None, "a sum of other elements")
+        _require(size in (1, self._widths.get(node.table)), "a sum of other elements")
         _require(jnp.issubdtype(node.dtype, jnp.floating), "a count")
         like = functools.partial(Node, dtype=node.dtype, table=node.table)
         if size != 1:
@@ -181,25 +300,35 @@ class Split:
                 node = like("spread", level=Level.ELEMENT, args=(node,))
             node = like("sum", level=Level.ROW, args=(node,))
             self._deepen(node, [summed])
-        if 0 not in axes:
-            _require(self._row_size(result) == 1, "a sum over part of a row")
+        if not is_total:
+            _require(self._row_size(result, node.table) == 1, "a sum of part of a row")
             return node
         _require(math.prod(result.shape) == 1, "a sum for each column")
-        self._steps.append((_Total(node, result.shape), [], [total := Shared()]))
-        return total
+        self._steps.append((_Total(node), [], [total := Shared()]))
+        return self._later(lambda x: x.reshape(result.shape), total)
+
+    def _count(
+        self, name: str, flags: Node, source: Aval, result: Aval, axes: tuple
+    ) -> Node | Shared:
+        """`all` or `any`, from the number of elements that are false or true."""
+        is_all = name == "reduce_and"
+        flags = self._node("not", source, [flags]) if is_all else flags
+        ones = self._node("convert", source.update(dtype=_FLOAT), [flags])
+        count = self._sum(ones, source, result, axes)
+        test = "eq" if is_all else "gt"
+        if isinstance(count, Shared):
+            return self._later(lambda x: ELEMENTWISE[test](x, np.float32(0)), count)
+        return self._node(test, result, [count, Node.constant(0, _FLOAT)])
+
+
+def _tables_in(values: Sequence[Node | Shared]) -> set:
+    return {x.table for x in values if isinstance(x, Node)} - {None}
+
+
+def _is_number(aval: Aval) -> bool:
+    return isinstance(getattr(aval, "dtype", None), np.dtype)
 
 
 def _require(holds: Any, fault: str) -> None:
     if not holds:
         raise NotLocalError(fault)
-
-
-def _lifted(value: Node | Shared, aval: Aval) -> Node:
-    if isinstance(value, Node):
-        return value
-    is_number = not jax.dtypes.issubdtype(aval.dtype, jax.dtypes.extended)
-    _require(math.prod(aval.shape) == 1 and is_number, "a shared array meets the rows")
-    if value.value is None or jax_internals.is_traced(value.value):
-        return Node("shared", aval.dtype, Level.TABLE, param=value)
-    bits = np.asarray(value.value).astype(aval.dtype).tobytes()
-    return Node("constant", aval.dtype, Level.TABLE, param=bits)

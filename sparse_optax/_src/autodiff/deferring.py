@@ -1,0 +1,134 @@
+"""Putting off a step until the interpreter knows which of its gradients are sparse.
+
+`handover` traces a whole program again for that. A step that is a function of its
+arguments alone can wait instead, as one equation. Anything but the interpreter runs
+that equation as it was traced, with dense gradients.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from sparse_optax._src import jax_internals, jaxprs, sparse_grad
+from sparse_optax._src.autodiff import forms, handover, tracing, values
+from sparse_optax._src.autodiff.interpreter import Interpreter
+from sparse_optax._src.autodiff.values import Sparse
+from sparse_optax._src.interception import interceptor
+from sparse_optax._src.jax_internals import Eqn, Jaxpr
+
+NAME = jaxprs.MARKER_PREFIX + "deferred"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """A step of flat arrays, of which the first are gradients.
+
+    Attributes:
+        step: It also takes a `SparseGrad` for a gradient.
+        dense: Its trace with dense ones.
+        is_accepted: For each gradient, whether the user accepts that it is dense.
+        table_shapes: Those of the arrays that it may write by rows.
+        if_unreached: Called if the interpreter does not get to run it.
+    """
+
+    step: Callable[..., list[jax.Array]]
+    dense: Jaxpr
+    is_accepted: Sequence[bool]
+    table_shapes: frozenset[tuple[int, ...]]
+    if_unreached: Callable[[], None]
+
+    def __repr__(self) -> str:
+        return "step"
+
+
+def deferred(
+    step: Callable,
+    grads: Any,
+    rest: Any,
+    is_accepted: Any,
+    table_shapes: frozenset[tuple[int, ...]],
+    if_unreached: Callable[[], None],
+) -> Any:
+    """`step(grads, rest)`. `is_accepted` is a tree like `grads`; see `Call`."""
+    arguments, arrays = tracing.Skeleton.of((grads, rest), tracing.is_array)
+    results = []
+
+    def on_arrays(*arrays: Any) -> list[jax.Array]:
+        with interceptor(None):
+            skeleton, taken = tracing.Skeleton.of(
+                step(*arguments.filled(arrays)), tracing.is_array
+            )
+        results.append(skeleton)
+        return taken
+
+    dense = jax.make_jaxpr(on_arrays)(*arrays)
+    if dense.effects or jax_internals.is_traced(dense.consts):
+        return results[0].filled(jax_internals.evaluate(dense, *arrays))
+    pairs = zip(*map(jax.tree.leaves, (grads, is_accepted)), strict=True)
+    flags = [flag for x, flag in pairs if tracing.is_array(x)]
+    call = Call(on_arrays, dense, flags, table_shapes, if_unreached)
+    return results[0].filled(_deferred_p.bind(*arrays, call=call))
+
+
+def table_shapes(jaxpr: Jaxpr) -> set[tuple[int, ...]]:
+    calls = (
+        x.params["call"] for x in jaxprs.equations(jaxpr) if x.primitive is _deferred_p
+    )
+    return {shape for call in calls for shape in call.table_shapes}
+
+
+def evaluate(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any]:
+    call: Call = eqn.params["call"]
+    avals, given = [var.aval for var in eqn.invars], list(operands)
+    for i, is_accepted in enumerate(call.is_accepted):
+        if is_accepted and (leak := getattr(given[i], "leak", None)):
+            leak.is_accepted = True
+        if values.is_zero(given[i]) and avals[i].shape in call.table_shapes:
+            given[i] = values.no_rows(avals[i])
+        given[i] = handover.for_a_stage(interp, given[i])
+    count = len(call.is_accepted)
+    sparse = {i: x for i, x in enumerate(given[:count]) if isinstance(x, Sparse)}
+    if not sparse:
+        return interp.run(call.dense, *given)
+    form = {i: forms.form_of(x, avals[i]) for i, x in sparse.items()}
+    types = list(avals)
+    for i, rows in sparse.items():
+        given[i] = forms.take_apart(rows, avals[i], form[i])
+        types[i] = forms.part_types(avals[i], form[i])
+
+    def on_parts(*parts: jax.Array) -> list[jax.Array]:
+        left = iter(parts)
+        take = lambda i, aval: (
+            handover.assemble(left, aval, form[i]) if i in form else next(left)
+        )
+        results = call.step(*map(take, range(len(avals)), avals))
+        assert not any(map(sparse_grad.is_sparse, results))
+        return [
+            jnp.asarray(x, var.aval.dtype) if x.dtype != var.aval.dtype else x
+            for x, var in zip(results, eqn.outvars, strict=True)
+        ]
+
+    jaxpr = jax.make_jaxpr(on_parts)(*jax.tree.leaves(types))
+    return interp.run(jax_internals.without_dead_code(jaxpr), *jax.tree.leaves(given))
+
+
+def _densely(*operands: jax.Array, call: Call, **_: Any) -> list[jax.Array]:
+    call.if_unreached()
+    return jax_internals.evaluate(call.dense, *operands)
+
+
+def _batched(operands: tuple, axes: tuple, *, call: Call) -> list[jax.Array]:
+    return jax.vmap(lambda *xs: _densely(*xs, call=call), axes)(*operands)
+
+
+_deferred_p: jax_internals.Primitive = jax_internals.define_primitive(
+    NAME,
+    lambda *_, call: call.dense.out_avals,
+    run=_densely,
+    lower=_densely,
+    for_jvp=_densely,
+    batch=_batched,
+)

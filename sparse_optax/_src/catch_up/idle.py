@@ -1,0 +1,361 @@
+"""Reading an optimizer for its idle step: what it does to a row with no gradient.
+
+Its expressions are evaluated with a zero for the gradient, on sums of terms. A term is
+a number that all rows share, times a `Source`. Idle steps of that form compose.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparse_optax._src import dtypes
+from sparse_optax._src.rows.programs import constants
+from sparse_optax._src.rows.programs.program import Level, Node, Program
+from sparse_optax._src.rows.programs.splitting import Shared
+
+# The name of the table among a row's arrays.
+PARAMS = "table"
+
+
+class Source(NamedTuple):
+    """1, a stored array, its sign, or the array over the root of another.
+
+    As a string it is a key in saved states.
+    """
+
+    array: str | None = None
+    is_sign: bool = False
+    over: str | None = None
+
+    def __str__(self) -> str:
+        over = f" over {self.over}" if self.over else ""
+        return f"{'sign of ' * self.is_sign}{self.array or 'one'}{over}"
+
+    @classmethod
+    def parse(cls, key: str) -> Self:
+        array, _, over = key.removeprefix("sign of ").partition(" over ")
+        return cls(
+            None if key == "one" else array, key.startswith("sign of "), over or None
+        )
+
+    @property
+    def is_plain(self) -> bool:
+        return self.array is not None and not (self.is_sign or self.over)
+
+
+class Divisor(NamedTuple):
+    """`sqrt(factor * nu + under) + beside`, where `nu` is a row's second moment."""
+
+    factor: Any
+    under: Any
+    beside: Any
+
+
+class IdleStep(NamedTuple):
+    """One idle step. Its numbers are expressions, until it is `evaluated`.
+
+    Attributes:
+        terms: For the table, and each array that changes, the number that multiplies
+            each source. They add up to the table's update, or the array's new value.
+        divisor: That of the sources which are over a root.
+        inside_signs: For each array whose sign is taken, what multiplies it first.
+    """
+
+    terms: dict[str, dict[str, Any]]
+    divisor: Divisor | None = None
+    inside_signs: dict[str, Any] = {}  # noqa: RUF012
+
+    @property
+    def is_still(self) -> bool:
+        return self.terms == {PARAMS: {}}
+
+    def decay_of(self, array: str) -> Any:
+        """What multiplies an array that only decays; None if it stays."""
+        return self.terms.get(array, {}).get(array)
+
+    def evaluated(self) -> Self:
+        """With numbers for expressions. The `Split` that they come of must have run."""
+        nodes, tree = jax.tree.flatten(self)
+        program, shared = Program.of(nodes)
+        numbers = [jnp.asarray(x.value) for x in shared]
+        return tree.unflatten(program.evaluate((), numbers, jnp.sum))
+
+
+class _Sum(NamedTuple):
+    terms: dict[Source, Node]
+    divisor: Divisor | None = None
+
+
+class _Root(NamedTuple):
+    """`scale` times the divisor of the array `nu`, or with `is_inverse`, over it."""
+
+    nu: str
+    divisor: Divisor
+    scale: Node
+    is_inverse: bool = False
+
+
+class _IsZero(NamedTuple):
+    root: _Root
+
+
+# A `Node` is a shared number here, and None stands for any other form.
+_Value = Node | _Sum | _Root | _IsZero | None
+_ONE = Source()
+
+
+def _is_zero(value: _Value) -> bool:
+    return isinstance(value, Node) and value.number is not None and value.number == 0
+
+
+def _is_overflow(value: _Value) -> bool:
+    number = value.number if isinstance(value, Node) else None
+    is_float = number is not None and dtypes.is_float(number.dtype)
+    return is_float and abs(number) >= jnp.finfo(number.dtype).max
+
+
+@dataclasses.dataclass
+class Reader:
+    """Evaluates the expressions of one table for a zero gradient.
+
+    Attributes:
+        names: The name of each input that is a stored array. The other is the gradient.
+        dtype: That of the shared numbers in the result.
+    """
+
+    names: Mapping[int, str]
+    dtype: np.dtype
+
+    def __post_init__(self) -> None:
+        self._inside_signs: dict[str, Node] = {}
+        self._value: Callable[[Node], _Value] = functools.cache(self._evaluate)
+        # Equal numbers are then the same object.
+        self._node: Callable[..., Node] = functools.cache(Node)
+        self._zero, self._one = self._constant(0), self._constant(1)
+
+    def is_zero(self, node: Node) -> bool:
+        return _is_zero(self._value(node))
+
+    def idle_step(self, results: Mapping[str, Node]) -> IdleStep | None:
+        """From the table's update and the new arrays. None if it does not compose."""
+        sums = {name: self._as_sum(self._value(x)) for name, x in results.items()}
+        if None in sums.values():
+            return None
+        changing = {
+            name: x
+            for name, x in sums.items()
+            if x and (name == PARAMS or x.terms != {Source(name): self._one})
+        }
+        sources = {source for x in changing.values() for source in x.terms}
+        roots = {x.over for x in sources} - {None}
+        divisors = {x.divisor for x in changing.values()} - {None}
+        only_decays = lambda name: (
+            name not in (PARAMS, None)
+            and (name not in changing or changing[name].terms.keys() == {Source(name)})
+        )
+        fading = roots | {x.array for x in sources if x.is_sign or x.over}
+        involved = {*changing, *roots, *(x.array for x in sources)} - {None}
+        if (
+            len(roots) > 1
+            or len(divisors) > 1
+            or not all(map(only_decays, fading))
+            or not all(dtypes.is_float(results[x].dtype) for x in involved)  # type: ignore[index]
+        ):
+            return None
+        return IdleStep(
+            {k: {str(s): c for s, c in x.terms.items()} for k, x in changing.items()},
+            next(iter(divisors)) if roots else None,
+            {x.array: self._inside_signs[x.array] for x in sources if x.is_sign},  # type: ignore[index, misc]
+        )
+
+    def _constant(self, value: Any, dtype: Any = None) -> Node:
+        new = Node.constant(value, self.dtype if dtype is None else dtype)
+        return self._node(new.op, new.dtype, new.level, (), new.param)
+
+    def _shared(self, op: str, dtype: Any, *args: Node, param: Any = None) -> Node:
+        numbers = [x.number for x in args]
+        if op == "convert" and (args[0].dtype == dtype or numbers[0] is not None):
+            is_same = args[0].dtype == dtype
+            return args[0] if is_same else self._constant(numbers[0], dtype)
+        if (number := constants.apply(op, numbers, dtype, param)) is not None:
+            return self._constant(number, dtype)
+        return self._node(op, np.dtype(dtype), Level.TABLE, args, param)
+
+    def _wide(self, op: str, *args: Node) -> Node:
+        """Arithmetic on the numbers that multiply sources."""
+        a, *rest = (self._shared("convert", self.dtype, x) for x in args)
+        neutral = self._zero if op == "add" else self._one
+        if rest == [neutral]:
+            return a
+        if a is neutral and op in ("add", "mul"):
+            return rest[0]
+        if a is self._zero and op in ("mul", "div"):
+            return a
+        return self._shared(op, self.dtype, a, *rest)
+
+    def _evaluate(self, node: Node) -> _Value:
+        if node.op == "input":
+            if node.param not in self.names:
+                return self._constant(0, node.dtype)
+            return _Sum({Source(self.names[node.param]): self._one})
+        args = list(map(self._value, node.args))
+        if node.op == "spread" or (node.op == "sum" and _is_zero(args[0])):
+            return args[0]
+        if node.op in ("sum", "take"):
+            return None
+        # As under `sparsify`, zero times anything is zero.
+        factors = {"mul": args, "div": args[:1]}.get(node.op, [])
+        if any(map(_is_zero, factors)):
+            return self._constant(0, node.dtype)
+        if node.op == "select_n":
+            return self._chosen(node, *args)
+        if all(isinstance(x, Node) for x in args):
+            return self._shared(node.op, node.dtype, *args, param=node.param)  # type: ignore[arg-type]
+        return self._on_rows(node, *args)
+
+    def _on_rows(self, node: Node, a: _Value, b: _Value = None, *_: _Value) -> _Value:
+        minus_one = self._constant(-1)
+        match node.op, a, b:
+            case "convert", _, _:
+                is_kept = (
+                    dtypes.is_float(node.dtype) or node.dtype == node.args[0].dtype
+                )
+                return a if is_kept else None
+            case "stop_gradient", _, _:
+                return a
+            case "neg", _, _:
+                return self._times(a, minus_one)
+            case "add", _, _:
+                return self._plus(a, b)
+            case "sub", _, _:
+                return self._plus(a, self._times(b, minus_one))
+            case "mul", _, _:
+                return self._times(a, b) or self._times(b, a)
+            case "div", _, _ if dtypes.is_float(node.dtype):
+                return self._times(a, inverse := self._power(b, -1)) or self._times(
+                    inverse, a
+                )
+            case "sqrt" | "rsqrt", _, _:
+                return self._power(a, 0.5 if node.op == "sqrt" else -0.5)
+            case "integer_pow", _, _:
+                return self._power(a, node.param)
+            case "pow", _, Node():
+                return self._power(a, b.number)
+            case "sign", _, _ if (term := self._only_term(a)) is not None:
+                name, number = term
+                if self._inside_signs.setdefault(name, number) is number:
+                    return _Sum({Source(name, True): self._wide("sign", number)})
+            # Our own rules guard against a zero divisor and against overflow. Catching
+            # up does so too.
+            case "eq", _Root(is_inverse=False), _ if _is_zero(b):
+                return _IsZero(a)  # type: ignore[arg-type]
+            case "eq", _Sum(), _ if _is_overflow(b):
+                return self._constant(False, bool)
+        return None
+
+    def _as_sum(self, value: _Value) -> _Sum | None:
+        if isinstance(value, Node):
+            number = self._shared("convert", self.dtype, value)
+            return _Sum({} if _is_zero(value) else {_ONE: number})
+        return value if isinstance(value, _Sum) else None
+
+    def _only_term(self, value: _Value) -> tuple[str, Node] | None:
+        """The array and the number of a multiple of one stored array."""
+        if isinstance(value, _Sum) and len(value.terms) == 1:
+            ((source, number),) = value.terms.items()
+            return (source.array, number) if source.is_plain else None  # type: ignore[return-value]
+        return None
+
+    def _merged(self, merge: Callable, *values: _Value) -> _Sum | None:
+        """The sum in which each source has `merge` of its numbers in `values`."""
+        sums: list[Any] = list(map(self._as_sum, values))
+        if None in sums or len(divisors := {x.divisor for x in sums} - {None}) > 1:
+            return None
+        terms = {
+            source: merge(*(x.terms.get(source, self._zero) for x in sums))
+            for source in functools.reduce(operator.or_, (x.terms for x in sums))
+        }
+        return _Sum(terms, next(iter(divisors), None))
+
+    def _plus(self, a: _Value, b: _Value) -> _Value:
+        a, b = (b, a) if isinstance(a, Node) else (a, b)
+        if _is_zero(b):
+            return a
+        if isinstance(a, _Root) and not a.is_inverse and isinstance(b, Node):
+            beside = self._wide("add", a.divisor.beside, self._wide("div", b, a.scale))
+            return a._replace(divisor=a.divisor._replace(beside=beside))
+        return self._merged(functools.partial(self._wide, "add"), a, b)
+
+    def _times(self, a: _Value, b: _Value) -> _Value:
+        match a, b:
+            case _Sum(), Node():
+                return self._merged(lambda number: self._wide("mul", number, b), a)
+            case _Root(), Node():
+                return a._replace(scale=self._wide("mul", a.scale, b))
+            case _Sum(), _Root(is_inverse=True) if all(x.is_plain for x in a.terms):
+                terms = {x._replace(over=b.nu): c for x, c in a.terms.items()}
+                return self._times(_Sum(terms, b.divisor), b.scale)
+        return None
+
+    def _power(self, base: _Value, exponent: Any) -> _Value:
+        if exponent == 1:
+            return base
+        if exponent == -1 and isinstance(base, Node):
+            return self._wide("div", self._one, base)
+        if exponent == -1 and isinstance(base, _Root):
+            scale = self._wide("div", self._one, base.scale)
+            return base._replace(scale=scale, is_inverse=not base.is_inverse)
+        if exponent in (0.5, -0.5) and isinstance(base, _Sum):
+            terms = dict(base.terms)
+            under = terms.pop(_ONE, self._zero)
+            if term := self._only_term(_Sum(terms)):
+                divisor = Divisor(term[1], under, self._zero)
+                return _Root(term[0], divisor, self._one, bool(exponent < 0))
+        return None
+
+    def _chosen(self, node: Node, which: _Value, *cases: _Value) -> _Value:
+        def choose(*numbers: Node) -> Node:
+            if len(set(numbers)) == 1:
+                return numbers[0]
+            return self._shared("select_n", numbers[0].dtype, which, *numbers)  # type: ignore[arg-type]
+
+        if all(map(_is_zero, cases)) or all(x == cases[0] for x in cases):
+            return cases[0]
+        if isinstance(which, _IsZero):
+            return (
+                cases[0] if which.root == cases[0] and _is_overflow(cases[1]) else None
+            )
+        if not isinstance(which, Node):
+            return None
+        if which.number is not None:
+            return cases[int(which.number)]
+        if all(isinstance(x, Node) for x in cases):
+            return choose(*cases)  # type: ignore[arg-type]
+        return self._merged(choose, *cases)
+
+
+def is_bias_correction(node: Node) -> bool:
+    """Whether a shared number is a constant, or one over `1 - constant ** count`."""
+
+    def is_one_less_power(shared: Shared) -> bool:
+        match shared.made:
+            case ("convert_element_type", [source]):
+                return is_one_less_power(source)
+            case ("sub", [one, Shared(made=("pow", [base, _]))]):
+                return one.number == 1 and base.number is not None
+        return False
+
+    match node.op, node.args:
+        case "convert", [source]:
+            return is_bias_correction(source)
+        case "mul", [a, b] if a.number is not None or b.number is not None:
+            return is_bias_correction(a) and is_bias_correction(b)
+        case "div", [a, Node(op="shared") as b]:
+            return a.number is not None and is_one_less_power(b.param)
+    return node.number is not None

@@ -1,0 +1,317 @@
+"""The closed form of the idle steps that a row has missed.
+
+After any number of them, each of a row's arrays is a sum of the sources of `idle.py`,
+times factors that depend only on when the row last stepped. So the factors are kept in
+a ring, which all rows share. A step advances every entry.
+
+Adam divides each missed step by another `sqrt(nu * factor + under) + beside`, and their
+sum has no closed form. With `d` the first of those divisors, and `z = d(0) / d(nu)`, it
+is a smooth function of `z` over `d`. We keep a rational function that equals it at six
+values of `z`. One of them is 0, so the error vanishes as `sqrt(nu)` outgrows `eps`.
+"""
+
+import functools
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparse_optax._src.catch_up import ring
+from sparse_optax._src.catch_up.idle import PARAMS, Divisor, IdleStep, Source
+from sparse_optax._src.numerics import root
+from sparse_optax._src.rows import shards
+
+# Fitted to make the largest error small for all b1 <= b2. They are part of the
+# state's format.
+_NODES = np.array([0, 0.023, 0.13, 0.4, 0.75, 1])
+_POLES = 0.013, 0.18
+# Where the fit is compared with the truth.
+_BETWEEN_NODES = np.array([0.006, 0.06, 0.25, 0.58, 0.91])
+SMALLEST_EPS = 1e-30
+
+# By name, the arrays of some rows, in float32 or wider. They broadcast together.
+RowArrays = Mapping[str, jax.Array]
+
+
+def _below(z: Any) -> Any:
+    return (1 + z / _POLES[0]) * (1 + z / _POLES[1])
+
+
+# From the values at the nodes to the coefficients of the numerator, and from those to
+# the values between the nodes.
+_FIT = np.linalg.inv(np.vander(_NODES, increasing=True)) * _below(_NODES)
+_CHECK = np.vander(_BETWEEN_NODES, len(_NODES), True) / _below(_BETWEEN_NODES)[:, None]
+
+
+class Missed(NamedTuple):
+    """For each recent step, what has since happened to a row that last stepped then.
+
+    Attributes:
+        now: For each ring, the entry of the latest step.
+        factors: Like `IdleStep.terms`, for all those steps. A source that is over a
+            root has a line for each coefficient of the rational function.
+        under_root: `d(nu)` is `sqrt(nu + under_root) + beside_root`.
+        beside_root: See `under_root`.
+        fading: For each array whose sign is taken, the logarithms of the fraction that
+            is left of it, and of the least size that has a sign.
+        misfit: If it is watched, a bound on the rational function's relative error.
+        is_restarted: Whether the latest step found that error too large, and began
+            anew. The rows then still need the factors from before it.
+    """
+
+    now: Any
+    factors: dict[str, dict[str, Any]]
+    under_root: Any = None
+    beside_root: Any = None
+    fading: Any = None
+    misfit: Any = None
+    is_restarted: Any = None
+
+    @property
+    def length(self) -> int:
+        return self.factors[PARAMS][PARAMS].shape[-1] // self.now.shape[-1]
+
+    def arrays_for(self, target: str) -> set[str]:
+        """The names of the arrays that it takes to catch `target` up."""
+        sources = map(Source.parse, self.factors.get(target, [target]))
+        return {name for x in sources for name in (x.array, x.over) if name}
+
+    def can_follow(self, step: IdleStep) -> bool:
+        """Whether it has every factor that such steps need."""
+        held = {target: set(own) for target, own in self.factors.items()}
+        return sources_after(step, held) == held
+
+
+def sources_after(
+    step: IdleStep, before: Mapping[str, set[str]]
+) -> dict[str, set[str]]:
+    """The sources of each array after any number of such steps."""
+    after = {
+        target: {target, *before.get(target, ())}.union(
+            *({key, *before.get(key, ())} for key in step.terms.get(target, ()))
+        )
+        for target in (*before, *step.terms)
+    }
+    return after if after == before else sources_after(step, after)
+
+
+def start(
+    step: IdleStep, rings: int, length: int, dtype: Any, is_watched: bool = False
+) -> Missed:
+    """Room for steps of this form, of which none has been missed."""
+    zeros = lambda *lines: jnp.zeros((*lines, rings * length), dtype)
+    factor = lambda key: zeros(len(_NODES)) if Source.parse(key).over else zeros()
+    sources = sources_after(step, {})
+    return cleared(
+        Missed(
+            jnp.arange(rings, dtype=jnp.uint32) * length,
+            {
+                name: {x: factor(x) for x in sorted(own)}
+                for name, own in sources.items()
+            },
+            *((zeros(), zeros()) if step.divisor else (None, None)),
+            {name: zeros(2) for name in step.inside_signs} or None,
+            *((zeros(), jnp.zeros((), bool)) if is_watched else ()),
+        )
+    )
+
+
+def like(entries: Any, array: jax.Array) -> jax.Array:
+    """A value for each entry, also for an array that has several lines of them."""
+    return jnp.broadcast_to(entries, array.shape)
+
+
+def cleared(missed: Missed, where: Any = True) -> Missed:
+    """`missed`, with nothing missed in the entries that `where` marks."""
+
+    def clear(tree: Any, value: int = 0) -> Any:
+        return jax.tree.map(lambda x: jnp.where(like(where, x), value, x), tree)
+
+    return missed._replace(
+        factors={
+            name: {key: clear(x, int(key == name != PARAMS)) for key, x in own.items()}
+            for name, own in missed.factors.items()
+        },
+        under_root=clear(missed.under_root),
+        beside_root=clear(missed.beside_root, 1),
+        fading=clear(missed.fading),
+        misfit=clear(missed.misfit),
+    )
+
+
+def _total(terms: Iterable[Any]) -> Any:
+    return functools.reduce(operator.add, terms)
+
+
+def advanced(missed: Missed, step: IdleStep) -> Missed:
+    """`missed` after one more step. A number of `step` may differ between entries."""
+    dtype = missed.factors[PARAMS][PARAMS].dtype
+    step = jax.tree.map(lambda x: jnp.asarray(x, dtype), step)
+    if step.divisor:
+        beside = jnp.maximum(step.divisor.beside, SMALLEST_EPS)
+        step = step._replace(divisor=step.divisor._replace(beside=beside))
+        missed = _with_first_divisor(missed, step.divisor)  # type: ignore[arg-type]
+
+    def values_of(name: str) -> dict[str, jax.Array]:
+        own = dict(missed.factors.get(name, {name: jnp.ones_like(shrink)}))
+        return own | {PARAMS: 1 + shrink} if name == PARAMS else own
+
+    def over_divisor(source: Any, z: np.ndarray) -> jax.Array:
+        kept = (values_of(name)[name] for name in (source.array, source.over))
+        return _over_divisor(missed, step.divisor, *kept, z)  # type: ignore[arg-type, call-arg]
+
+    def parts_of(key: str) -> dict[str, jax.Array]:
+        """What a source is now, in the sources of the row as it was stored."""
+        source: Any = Source.parse(key)
+        if source.over:
+            return {key: _product(_FIT, over_divisor(source, _NODES))}
+        if source.is_sign:
+            return {key: jnp.where(values_of(source.array)[source.array] < 0, -1, 1)}
+        return values_of(key) if source.array else {key: jnp.ones_like(shrink)}
+
+    shrink, misfit = missed.factors[PARAMS][PARAMS], missed.misfit
+    factors = dict(missed.factors)
+    for name, terms in step.terms.items():
+        new = {
+            k: [x if name == PARAMS else jnp.zeros_like(x)]
+            for k, x in factors[name].items()
+        }
+        for key, number in terms.items():
+            for part, values in parts_of(key).items():
+                new[part].append(_times(number, values))
+        factors[name] = {key: _total(own) for key, own in new.items()}
+        for key, number in () if misfit is None else terms.items():
+            if (source := Source.parse(key)).over:
+                truth = over_divisor(source, _BETWEEN_NODES)
+                error = _times(number, _product(_CHECK, parts_of(key)[key]) - truth)
+                size = jnp.abs(_product(_CHECK, factors[name][key]))
+                misfit += jnp.where(error == 0, 0, jnp.abs(error) / size).max(0)
+
+    fading = missed.fading and {
+        name: _faded(logs, step.decay_of(name), step.inside_signs.get(name, 1))
+        for name, logs in missed.fading.items()
+    }
+    now = ring.following(missed)
+    missed = missed._replace(now=now, factors=factors, fading=fading, misfit=misfit)
+    return cleared(missed, ring.is_at(missed, now))
+
+
+def _times(number: jax.Array, values: jax.Array) -> jax.Array:
+    """A step that is skipped has zero for its number, and may have NaN elsewhere."""
+    number = like(number, values)
+    return jnp.where(number == 0, 0, number * values)
+
+
+def _product(matrix: np.ndarray, lines: jax.Array) -> jax.Array:
+    return jnp.matmul(matrix.astype(lines.dtype), lines, precision="highest")
+
+
+def _with_first_divisor(missed: Missed, divisor: Divisor) -> Missed:
+    """Notes `d` for the rows whose first missed step this is."""
+    is_first, factor = ring.is_at(missed, missed.now), jnp.maximum(divisor.factor, 1e-6)
+    noted = lambda new, old: jnp.where(is_first & jnp.isfinite(new), new, old)
+    return missed._replace(
+        under_root=noted(divisor.under / factor, missed.under_root),
+        beside_root=noted(divisor.beside / jnp.sqrt(factor), missed.beside_root),
+    )
+
+
+def _over_divisor(
+    missed: Missed,
+    divisor: Divisor,
+    kept: jax.Array,
+    nu_kept: jax.Array,
+    at: np.ndarray,
+) -> jax.Array:
+    """`kept * d(nu) / divisor(nu * nu_kept)`, with a line for each value of `z`."""
+    z = jnp.asarray(at[:, None], kept.dtype)
+    under, beside = missed.under_root[None], missed.beside_root[None]
+    at_zero = root(under) + beside
+    # Each of these is over `d(nu)` or its square, so that none overflows.
+    nu = (1 - z) * (1 + z - 2 * z * beside / at_zero)
+    under_root = jnp.square(z * root(divisor.under) / at_zero)
+    total = root(divisor.factor * nu_kept[None] * nu + under_root)
+    total += z * like(divisor.beside, at_zero) / at_zero
+    return kept[None] / jnp.where(total == 0, jnp.inf, total)
+
+
+def _faded(logs: jax.Array, decay: Any, inside_sign: Any) -> jax.Array:
+    least = jnp.log(jnp.finfo(logs.dtype).tiny) - jnp.log(
+        jnp.minimum(abs(inside_sign), 1)
+    )
+    kept = logs[0] + (0 if decay is None else jnp.log(abs(decay)))
+    return jnp.stack([kept, like(least, kept)])
+
+
+def caught_up(
+    missed: Missed, rows: RowArrays, last_step: jax.Array, targets: Iterable[str]
+) -> dict[str, jax.Array]:
+    """These arrays of the rows, after their missed steps. For the table, its change."""
+
+    def own(lines: jax.Array) -> Any:
+        return shards.take(lines, last_step) if lines.ndim == 1 else [*map(own, lines)]
+
+    @functools.cache
+    def divided_by(nu: str) -> tuple[jax.Array, jax.Array]:
+        under, beside = own(missed.under_root), own(missed.beside_root)
+        inverse = 1 / (root(rows[nu] + under) + beside)
+        return inverse, (root(under) + beside) * inverse
+
+    def term(target: str, key: str, factors: jax.Array) -> jax.Array:
+        source: Any = Source.parse(key)
+        if source.array is None:
+            return own(factors)
+        array = rows[source.array]
+        if source.is_sign:
+            end = _last_with_sign(
+                missed, array, last_step, *own(missed.fading[source.array])
+            )
+            return jnp.sign(array) * (own(factors) - shards.take(factors, end))
+        if source.over:
+            (inverse, z), (*rest, above) = divided_by(source.over), own(factors)
+            for coefficient in reversed(rest):
+                above = above * z + coefficient
+            return jnp.where(array == 0, 0, array * inverse * (above / _below(z)))
+        factor = own(factors)
+        # An infinite parameter stays infinite, and does not become NaN.
+        return (
+            jnp.where(factor == 0, 0, factor * array)
+            if key == PARAMS
+            else factor * array
+        )
+
+    def array(name: str) -> jax.Array:
+        if name not in missed.factors:
+            return rows[name]
+        # Without the table, the optimizer cannot have had weight decay.
+        known = [
+            x for x in missed.factors[name].items() if x[0] != PARAMS or PARAMS in rows
+        ]
+        return _total([term(name, *x) for x in known] or [0])
+
+    return {name: array(name) for name in targets}
+
+
+def _last_with_sign(
+    missed: Missed,
+    array: jax.Array,
+    last_step: jax.Array,
+    kept: jax.Array,
+    least: jax.Array,
+) -> jax.Array:
+    """The entry of the step after which an element has decayed to zero, or `now`.
+
+    In a dense run it underflows, and the row then stops.
+    """
+    position = last_step % missed.length
+    age = (missed.now[0] + missed.length - position) % missed.length
+    steps = jnp.floor((least - jnp.log(abs(array))) / kept * age.astype(kept.dtype)) + 1
+    steps = jnp.where(
+        (kept < 0) & (steps < age.astype(kept.dtype)),
+        jnp.maximum(steps, 0).astype(age.dtype),
+        age,
+    )
+    return last_step - position + (position + steps) % missed.length

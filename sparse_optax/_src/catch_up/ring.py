@@ -1,0 +1,87 @@
+"""The ring that gives each recent step an entry, and the sweep that keeps it short.
+
+A row stores the entry of the step that last listed it. An entry is used again after
+`length` steps, so each step also lists a few rows in turn, and none outlives its own.
+"""
+
+import math
+from typing import Any, Protocol, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from sparse_optax._src.rows import shards
+
+
+class Ring(Protocol):
+    """One or more rings, end to end. `now` has each one's entry of the latest step."""
+
+    @property
+    def now(self) -> Any: ...
+
+    @property
+    def length(self) -> int: ...
+
+    def _replace(self, *, now: Any) -> Self: ...
+
+
+_Ring = TypeVar("_Ring", bound=Ring)
+
+
+def length_for(num_rows: int) -> int:
+    """Balances the work on the ring against that on the rows which `swept` lists."""
+    return 2 ** round(math.log2(max(min(4 * num_rows**0.5, num_rows / 32), 4)))
+
+
+def following(ring: Ring) -> jax.Array:
+    """The value of `now` after the next step."""
+    position = ring.now % ring.length
+    return ring.now - position + (position + 1) % ring.length
+
+
+def is_at(ring: Ring, now: jax.Array) -> jax.Array:
+    """For each entry, whether it is the one that `now` names in its ring."""
+    entries = jnp.arange(ring.length * len(now), dtype=jnp.uint32)
+    return entries % ring.length == now[0]
+
+
+def up_to_date(ring: Ring, last_step: jax.Array) -> jax.Array:
+    """The entries that these rows would have if they had missed nothing."""
+    return last_step - last_step % ring.length + ring.now[0]
+
+
+def swept_in(ring: Ring, last_step: jax.Array, turn: Any, most: Any = None) -> Any:
+    """The rows that the sweep lists in a turn, or the `most` first of them.
+
+    A table's only row is in every turn. In a `shard_map` a row keeps its turn in the
+    whole table, so that a run may go on with another number of shards.
+    """
+    split = shards.varying_axes(last_step) - shards.varying_axes(ring.now)
+    axes = tuple(a for a in shards.mesh_of(last_step).axis_names if a in split)
+    rows, parts = last_step.size, math.prod(map(jax.lax.axis_size, axes))
+    count = -(-rows * parts // ring.length)
+    ids = turn * (count if rows * parts > 1 else 0)
+    ids += jnp.arange(most or count, dtype=jnp.uint32)
+    if axes:
+        ids -= jax.lax.axis_index(axes).astype(jnp.uint32) * rows
+    return jnp.where(ids < rows, ids.astype(jnp.int32), -1)
+
+
+def first_rows(ring: Ring, last_step: jax.Array) -> jax.Array:
+    """The first row of each of the sweep's first two turns."""
+    return swept_in(ring, last_step, jnp.arange(2, dtype=jnp.uint32), 1)
+
+
+def swept(ring: Ring, last_step: jax.Array) -> jax.Array:
+    """The rows that the next step must list."""
+    ids = swept_in(ring, last_step, following(ring)[0])
+    return jnp.where(is_running(ring), ids, -1)
+
+
+def is_running(ring: Ring) -> jax.Array:
+    return ring.now[0] < ring.length
+
+
+def paused(ring: _Ring, is_paused: jax.Array) -> _Ring:
+    """For a step that will be taken back, and so must sweep no rows."""
+    return ring._replace(now=jnp.where(is_paused, ring.length, ring.now))

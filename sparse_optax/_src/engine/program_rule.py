@@ -1,0 +1,45 @@
+"""The rule that runs what has been read from a traced function."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from sparse_optax._src.engine.rule import Rows, Rule, rule, static
+from sparse_optax._src.rows.programs.program import Node, Program
+
+# The numbers of a program's inputs.
+GRADIENT, TABLE, FIRST_SLOT = range(3)
+
+
+@rule
+class ProgramRule(Rule):
+    """With `is_total`, its update has one number for each row."""
+
+    shared: tuple
+    program: Program = static()
+    is_total: bool = static(False)
+
+    @classmethod
+    def of(cls, outputs: Sequence[Node], is_total: bool = False) -> Self:
+        program, shared = Program.of(outputs)
+        return cls(tuple(x.value for x in shared), program, is_total)
+
+    def factor(self) -> jax.Array | None:
+        if not self.program.is_scaling or self.is_total:
+            return None
+        one = jnp.ones((), self.program.instructions[self.program.outputs[0]].dtype)
+        return self.program.evaluate(
+            [one], jax.tree.map(jnp.asarray, self.shared), jnp.sum
+        )[0]
+
+    def with_arrays(self, dtype: Any) -> Self:
+        return jax.tree.map(jnp.asarray, self)
+
+    def __call__(self, rows: Rows, *slots: jax.Array) -> tuple:
+        inputs = rows.gradient, rows.params, *slots
+        results = self.program.evaluate(inputs, self.shared, rows.sum)
+        first = rows.sum(rows.gradient) if self.is_total else rows.gradient
+        like = lambda x, old: jnp.broadcast_to(x.astype(old.dtype), old.shape)
+        return tuple(map(like, results, (first, *slots)))

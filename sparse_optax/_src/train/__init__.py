@@ -1,0 +1,1 @@
+"""`TrainState` and `jit`: a stock optax run that costs the batch."""

@@ -1,0 +1,72 @@
+"""Which leaves of the parameters are tables. That chooses only the cost."""
+
+import dataclasses
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparse_optax._src import dtypes, warning
+from sparse_optax._src.catch_up import pairing
+from sparse_optax._src.engine import prefixes
+from sparse_optax._src.ids import MAX_ROWS
+
+# Unless its name tells, a table has this many times more rows than columns, or as a
+# vector, this many elements.
+_TALL, _LONG = 8, 2**14
+
+
+@dataclasses.dataclass(frozen=True)
+class Choices:
+    """What the user has said of leaves, by name. The others are guessed."""
+
+    tables: frozenset[str] = frozenset()
+    dense: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, tables: Any, params: Any) -> Self:
+        if isinstance(tables, cls):
+            return tables
+        if tables is None:
+            return cls()
+        is_none = lambda x: x is None
+        tables = tables(params) if prefixes.is_function(tables) else tables
+        for flag in jax.tree.leaves(tables):
+            if not isinstance(flag, bool | np.bool_):
+                raise TypeError(
+                    f"`tables` must hold True, False or None, but has {flag!r}."
+                )
+        tables = jax.tree.map(
+            lambda x: "guess" if x is None else bool(x), tables, is_leaf=is_none
+        )
+        said = pairing.by_name(prefixes.broadcast(tables, params, "`tables`"))
+        having = lambda flag: frozenset(name for name, x in said.items() if x is flag)
+        return cls(having(True), having(False))
+
+    def names_in(self, params: Any) -> list[str]:
+        """The names of the tables."""
+        return [
+            name
+            for name, x in pairing.by_name(params).items()
+            if _may_be_table(x)
+            and name not in self.dense
+            and (name in self.tables or _looks_like_table(name, x.shape))
+        ]
+
+
+def _may_be_table(x: Any) -> bool:
+    if not (dtypes.is_float(getattr(x, "dtype", None)) and jnp.ndim(x) and x.size):
+        return False
+    return math.prod(x.shape[:-1] or x.shape) <= MAX_ROWS
+
+
+def _looks_like_table(name: str, shape: tuple[int, ...]) -> bool:
+    last = name.rpartition("/")[2].lower()
+    if len(shape) == 1:
+        return shape[0] >= _LONG
+    axis = int(np.argmax(shape[:-1]))
+    if math.prod(shape[: axis + 1]) < warning.MANY_ROWS or last == "kernel":
+        return False
+    return "embed" in last or shape[axis] >= _TALL * math.prod(shape[axis + 1 :])

@@ -1,0 +1,303 @@
+"""`jit`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from sparse_optax._src import warning
+from sparse_optax._src.autodiff import tracing
+from sparse_optax._src.autodiff.graph import Graph, Node, reachable
+from sparse_optax._src.autodiff.sparsify import call_sparsely
+from sparse_optax._src.train import owning
+from sparse_optax._src.train.state import TrainState
+
+# An argument's position, or its name.
+_Place = int | str
+
+
+def jit(fun: Callable | None = None, /, **options: Any) -> Callable:
+    """`jax.jit`, under which a lookup in a table costs only its rows.
+
+    That holds for the gradient, for `TrainState.apply_gradients`, and for evaluating
+    `state.params`. A `TrainState` that `fun` steps and returns is donated, so that its
+    tables are written in place: use the new one afterwards. No other state is.
+
+    Args:
+        fun: A pure function. Without it, the result is a decorator.
+        **options: Those of `jax.jit`.
+
+    Examples:
+        >>> state = so.TrainState.create(params=jnp.ones((2000, 2)), tx=optax.sgd(0.5))
+        >>> loss = lambda table, ids: table[ids].sum()
+        >>> step = so.jit(lambda s, ids: s.apply_gradients(grads=jax.grad(loss)(s.params, ids)))
+        >>> evaluate = so.jit(lambda s, ids: loss(s.params, ids))
+        >>> state = step(state, jnp.array([7]))
+        >>> print(evaluate(state, jnp.array([7])), evaluate(state, jnp.array([8])))
+        1.0 2.0
+    """
+    if fun is None:
+        return functools.partial(jit, **options)
+    if not callable(fun):
+        raise TypeError(f"jit takes a function, but got {fun!r}.")
+    jitted = _Jitted(fun, options)
+
+    @functools.wraps(fun, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return jitted.call(args, kwargs)
+
+    def staged(method: str) -> Callable:
+        return lambda *args, **kwargs: jitted.stage(method, args, kwargs)
+
+    vars(wrapper).update({x: staged(x) for x in ("eval_shape", "lower", "trace")})
+    vars(wrapper).update(clear_cache=jitted.clear_cache)
+    return wrapper
+
+
+def _is_state(x: Any) -> bool:
+    return isinstance(x, TrainState)
+
+
+def _states_in(tree: Any) -> list[TrainState]:
+    return (
+        [tree]
+        if _is_state(tree)
+        else list(filter(_is_state, jax.tree.leaves(tree, _is_state)))
+    )
+
+
+class _Variant(NamedTuple):
+    """What differs between the `jit`s of one function.
+
+    Attributes:
+        stepped: The states to donate, each by its argument and its number in that.
+        donated: The arguments that the user donates.
+        may_pass: Whether arrays that come back unchanged may pass outside XLA.
+    """
+
+    stepped: frozenset[tuple[_Place, int]]
+    donated: frozenset[_Place]
+    may_pass: bool
+
+
+class _OtherStatesError(Exception):
+    """The function steps other states than the variant that was tried."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class _Partial:
+    """A result, but for the leaves that are unchanged leaves of the given states."""
+
+    computed: list[jax.Array]
+    structure: Any = dataclasses.field(metadata=dict(static=True))
+    sources: tuple[int | None, ...] = dataclasses.field(metadata=dict(static=True))
+
+    def filled(self, given: Sequence[Any]) -> Any:
+        computed = iter(self.computed)
+        return self.structure.unflatten(
+            next(computed) if i is None else given[i] for i in self.sources
+        )
+
+
+class _Jitted:
+    """JAX must be told what to donate before it traces, but only the trace shows that.
+
+    So a call tries the variant that served last. That one's trace asks for another if
+    need be, and the function's own trace is shared between them.
+    """
+
+    def __init__(self, fun: Callable, options: dict[str, Any]) -> None:
+        @functools.wraps(fun, updated=())
+        def sparse(*args: Any, **kwargs: Any) -> Any:
+            return call_sparsely(fun, args, kwargs, minds_small=False)
+
+        self._fun, self._options = fun, options
+        jax.jit(sparse, **options)  # to refuse wrong options at once
+        static = {
+            x: options[x] for x in ("static_argnums", "static_argnames") if x in options
+        }
+        self._sparse = jax.jit(sparse, inline=True, **static)
+        self._places = functools.cache(self._places_of)
+        self._variants = functools.cache(self._compiled)
+        self._stepped: dict[Any, frozenset] = {}
+
+    def call(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+        may_pass = self._options.get("out_shardings") is None
+        return self._in_right_variant(self._run, args, kwargs, may_pass)
+
+    def stage(self, method: str, args: tuple, kwargs: dict[str, Any]) -> Any:
+        def run(variant: _Variant, states: Any, args: tuple, kwargs: dict) -> Any:
+            return getattr(self._variants(variant), method)(*args, **kwargs)
+
+        return self._in_right_variant(run, args, kwargs, False)
+
+    def clear_cache(self) -> None:
+        self._sparse.clear_cache()
+        self._variants.cache_clear()
+
+    def _places_of(
+        self, kind: str, count: int, names: tuple[str, ...]
+    ) -> frozenset[_Place]:
+        """The arguments of such a call that are "static", or that the user "donate"s."""
+        as_set = lambda x: (
+            set() if x is None else {x} if isinstance(x, int | str) else set(x)
+        )
+        numbers, named = (
+            as_set(self._options.get(f"{kind}_{x}")) for x in ("argnums", "argnames")
+        )
+        parameters = tracing.parameter_names(self._fun, count + len(names) + 64)
+        pairs = list(enumerate(parameters))
+        if not (numbers and named):  # JAX infers each from the other
+            numbers |= {i for i, name in pairs if name in named}
+            named |= {name for i, name in pairs if i in numbers}
+        return frozenset(
+            {i for i in range(count) if {i, i - count} & numbers} | (named & {*names})
+        )
+
+    def _dynamic(self, args: tuple, kwargs: dict[str, Any]) -> dict[_Place, Any]:
+        """The arguments that are traced, in the order in which JAX flattens them."""
+        static = self._places("static", len(args), tuple(kwargs))
+        given: Any = (*enumerate(args), *sorted(kwargs.items()))
+        return {place: x for place, x in given if place not in static}
+
+    def _in_right_variant(
+        self, run: Callable, args: tuple, kwargs: dict, may_pass: bool
+    ) -> Any:
+        form = len(args), tuple(kwargs)
+        states = {
+            place: own
+            for place, x in self._dynamic(args, kwargs).items()
+            if (own := _states_in(x))
+        }
+        static = (
+            args[x] if isinstance(x, int) else kwargs[x]
+            for x in self._places("static", *form)
+        )
+        key = form, *static, *((place, len(own)) for place, own in states.items())
+        variant = _Variant(
+            self._stepped.get(key, frozenset()), self._places("donate", *form), may_pass
+        )
+        try:
+            return run(variant, states, args, kwargs)
+        except _OtherStatesError as error:
+            self._stepped[key] = error.args[0]
+        return run(variant._replace(stepped=self._stepped[key]), states, args, kwargs)
+
+    def _run(
+        self, variant: _Variant, states: Mapping, args: tuple, kwargs: dict
+    ) -> Any:
+        for place in {place for place, _ in variant.stepped} - variant.donated:
+            own = args[place] if isinstance(place, int) else kwargs[place]
+            if not _is_state(own):
+                stepped = [states[place][i] for x, i in variant.stepped if x == place]
+                own = _with_copies_of_others(own, stepped)
+                args = tuple(own if i == place else x for i, x in enumerate(args))
+                kwargs = {k: own if k == place else x for k, x in kwargs.items()}
+        try:
+            result = self._variants(variant)(*args, **kwargs)
+        except (RuntimeError, ValueError):
+            owning.check_alive(list(states.values()), "arrays")
+            raise
+        return (
+            result.filled(_kept_leaves(variant, states))
+            if isinstance(result, _Partial)
+            else result
+        )
+
+    def _compiled(self, variant: _Variant) -> Any:
+        @functools.wraps(self._fun, updated=())
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            arguments = self._dynamic(args, kwargs)
+            states = {place: _states_in(x) for place, x in arguments.items()}
+            if any(states.values()):
+                stepped = _stepped_states(
+                    self._sparse.trace(*args, **kwargs), arguments
+                )
+                if stepped != variant.stepped:
+                    raise _OtherStatesError(stepped)
+            result = self._sparse(*args, **kwargs)
+            return (
+                _without(result, _kept_leaves(variant, states))
+                if variant.may_pass
+                else result
+            )
+
+        donated = variant.donated | {place for place, _ in variant.stepped}
+        return jax.jit(
+            checked,
+            **self._options
+            | dict(
+                donate_argnums=[x for x in donated if isinstance(x, int)],
+                donate_argnames=[x for x in donated if isinstance(x, str)],
+            ),
+        )
+
+
+def _kept_leaves(variant: _Variant, states: Mapping[_Place, Any]) -> list[Any]:
+    """Those of the states that are not donated."""
+    donated = variant.donated | {place for place, _ in variant.stepped}
+    return jax.tree.leaves([x for place, x in states.items() if place not in donated])
+
+
+def _without(result: Any, given: Sequence[Any]) -> Any:
+    """XLA would copy the tables of a state that comes back with only new metrics."""
+    positions = {id(x): i for i, x in enumerate(given)}
+    in_states = {id(x) for x in jax.tree.leaves(_states_in(result))}
+    leaves, structure = jax.tree.flatten(result)
+    sources, seen = [], set()
+    for x in leaves:
+        may_pass = id(x) in in_states and id(x) not in seen
+        sources.append(positions.get(id(x)) if may_pass else None)
+        seen.add(id(x))
+    if all(i is None for i in sources):
+        return result
+    computed = [x for x, i in zip(leaves, sources, strict=True) if i is None]
+    return _Partial(computed, structure, tuple(sources))
+
+
+def _with_copies_of_others(argument: Any, stepped: Iterable[TrainState]) -> Any:
+    """JAX donates whole arguments, and this one holds more than the stepped states."""
+
+    def visit(node: Any) -> Any:
+        if any(node is state for state in stepped):
+            return node
+        if any(jnp.size(x) >= owning.LARGE for x in jax.tree.leaves(node)):
+            warning.warn_dense(
+                "Each call copies a large array, which shares its argument with a "
+                "TrainState that is donated. Pass it as an argument of its own."
+            )
+        return owning.copied(node)
+
+    return jax.tree.map(visit, argument, is_leaf=_is_state)
+
+
+def _stepped_states(traced: Any, arguments: Mapping[_Place, Any]) -> frozenset:
+    """The states to whose `step` something is added, for a state that is returned."""
+
+    def steps_in(tree: Any, nodes: Iterable[Node]) -> list[Node | None]:
+        nodes, found = iter(nodes), []
+        for part in jax.tree.leaves(tree, _is_state):
+            own = [next(nodes) for _ in jax.tree.leaves(part)]
+            found += own[:1] if _is_state(part) else []
+        return found
+
+    if not _states_in(traced.out_info):
+        return frozenset()
+    graph = Graph(traced.jaxpr)
+    is_count = lambda x: jnp.issubdtype(getattr(x.aval, "dtype", bool), jnp.integer)
+    earlier = lambda node: filter(is_count, graph.sources(node))
+    counts = reachable(steps_in(traced.out_info, graph.outputs), earlier)
+    added_to = reachable(
+        (x for x in counts if x.made and x.made.name == "add"), earlier
+    )
+    places = [
+        (place, i) for place, x in arguments.items() for i in range(len(_states_in(x)))
+    ]
+    steps = steps_in(list(arguments.values()), graph.inputs)
+    return frozenset(
+        x for x, step in zip(places, steps, strict=True) if step in added_to
+    )

@@ -1,0 +1,172 @@
+"""The step of a waiting table on its listed rows, and what the other rows then miss."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from sparse_optax._src import dtypes, sparse_grad, warning
+from sparse_optax._src.catch_up import missed as missed_lib
+from sparse_optax._src.catch_up import pairing, ring, waiting
+from sparse_optax._src.catch_up.idle import PARAMS
+from sparse_optax._src.catch_up.missed import Missed
+from sparse_optax._src.catch_up.state import WaitingState, is_waiting, map_waiting
+from sparse_optax._src.catch_up.waiting import Table, key_of
+from sparse_optax._src.engine import step
+from sparse_optax._src.engine.leaves import Leaf
+from sparse_optax._src.engine.program_rule import TABLE, ProgramRule
+from sparse_optax._src.engine.rule import Rows, Rule, rule, static
+from sparse_optax._src.entries import Entries, Known
+from sparse_optax._src.rows import flags, ops, rounding, shards
+from sparse_optax._src.rows.flags import TrackChangesState
+from sparse_optax._src.train.reading import RowWork
+
+# Adam with b1 <= b2 and a fixed `eps` stays below this.
+_MOST_MISFIT = 5e-3
+
+
+@rule
+class _AfterMissed(Rule):
+    """Catches rows up, and then steps them, unless `listed` is None.
+
+    Its slots are `last_step`, and then the arrays of `names`.
+    """
+
+    listed: ProgramRule | None
+    missed: Missed
+    names: tuple[str, ...] = static()
+
+    def with_arrays(self, dtype: Any) -> Self:
+        return jax.tree.map(jnp.asarray, self)
+
+    def __call__(self, rows: Rows, last_step: jax.Array, *slots: jax.Array) -> tuple:
+        arrays = {PARAMS: rows.params} | dict(zip(self.names, slots, strict=True))
+        change, *slots = missed_lib.caught_up(
+            self.missed, arrays, last_step, arrays
+        ).values()  # type: ignore[assignment]
+        if self.listed is None:
+            return change, last_step, *slots
+        update, *new = self.listed(
+            dataclasses.replace(rows, params=rows.params + change), *slots
+        )
+        return change + update, last_step * 0 + ring.following(self.missed)[0], *new
+
+
+def _part(listed: ProgramRule | None, table: Table, slots: dict[str, Any]) -> step.Part:
+    missed = table.missed._replace(misfit=None, is_restarted=None)
+    own = _AfterMissed(listed, missed, tuple(slots))
+    return step.Part(own, [table.last_step, *slots.values()], None, missed.now, True)
+
+
+def part_for(
+    work: RowWork, leaf: Leaf, slots: Sequence[Any], table: Table | None
+) -> tuple[step.Part, Leaf]:
+    """The step, and `leaf` with zeros for the rows whose turn it is to catch up."""
+    listed = ProgramRule.of(list(work.results.values()))
+    if table is None:
+        return step.Part(
+            listed, slots, reads_table=TABLE in listed.program.inputs
+        ), leaf
+    last_step, missed = jnp.asarray(table.last_step), table.missed
+    swept = ring.swept(missed, last_step)
+    if len(missed.now) > 1:
+        is_frozen = ops.gather(last_step, swept, last_step.ndim) >= missed.length
+        swept = jnp.where(is_frozen, -1, swept)
+    grad = sparse_grad.from_entries(sparse_grad.entries(leaf.grad).also_listing(swept))
+    part = _part(listed, table, dict(zip(work.slots, slots, strict=True)))
+    return part, dataclasses.replace(leaf, grad=grad)
+
+
+def advanced(table: Table, work: RowWork) -> Missed:
+    """What the rows of `table` have missed after this step."""
+    idle, missed = work.idle.evaluated(), jax.tree.map(jnp.asarray, table.missed)
+    is_frozen = jnp.arange(missed.length * len(missed.now)) >= missed.length
+
+    def after(missed: Missed) -> Missed:
+        missed = missed_lib.advanced(missed, idle)
+        return missed_lib.cleared(missed, is_frozen) if len(missed.now) > 1 else missed
+
+    new = after(missed)
+    if missed.misfit is None:
+        return new
+    if (
+        (decays := work.decays)
+        and decays[1] < min(decays[0], 0.95)
+        and table.last_step.size >= warning.MANY_ROWS
+    ):
+        warning.warn_dense(
+            f"The optimizer of '{table.name}' forgets its second moment ({decays[1]:g}) "
+            f"sooner than its first ({decays[0]:g}). So all rows have to be brought up "
+            "to date every few steps. Use sparse_optax.lazy to leave skipped rows alone, "
+            "or mark the leaf False in `tables=`."
+        )
+    is_lost = ~(new.misfit <= _MOST_MISFIT).all()
+    new = jax.lax.cond(is_lost, lambda: after(missed_lib.cleared(missed)), lambda: new)
+    return new._replace(is_restarted=is_lost)
+
+
+def after_restarts(params: Any, before: Any, after: Any) -> tuple[Any, Any]:
+    """Ends a step. Where `Missed` began anew, all rows get what they missed `before`."""
+    earlier = iter(filter(is_waiting, jax.tree.leaves(before, is_leaf=is_waiting)))
+    tables, restarts = {}, {}
+
+    def finished(state: WaitingState) -> WaitingState:
+        old, missed, slots, times = next(earlier).missed, dict(state.missed), {}, {}
+        for table in waiting.tables_in(params, state):
+            if table.missed.is_restarted is not None:
+                key = key_of(table.name)
+                arrays, times[table.name] = _catch_all_up(
+                    table.arrays,
+                    table.last_step,
+                    table.missed,
+                    old[key],
+                    state.clocks.get(key),
+                )
+                tables[table.name] = arrays[PARAMS]
+                slots |= arrays
+                restarts[table.name] = table.missed.is_restarted
+                missed[key] = table.missed._replace(
+                    is_restarted=table.missed.is_restarted & False
+                )
+        last_step = pairing.changed(lambda name, _: times[name], times, state.last_step)
+        return WaitingState(
+            waiting.with_slots(state.inner_state, slots),
+            last_step,
+            missed,
+            state.clocks,
+        )
+
+    def noted(state: TrackChangesState) -> TrackChangesState:
+        note = lambda name, changed: changed | restarts[name]
+        return state._replace(changed=pairing.changed(note, restarts, state.changed))
+
+    after = flags.mapped(noted, TrackChangesState, map_waiting(finished, after))
+    return pairing.with_params(params, tables) if tables else params, after
+
+
+@jax.jit(inline=True)
+def _catch_all_up(
+    arrays: dict, last_step: jax.Array, after: Missed, before: Missed, clock: Any
+) -> tuple[dict, jax.Array]:
+    """In a loop that mostly runs no turn, since XLA would copy tables for a `cond`."""
+    # The rows that this step listed have missed nothing.
+    missed = missed_lib.cleared(before, ring.is_at(after, after.now))
+    key = None if clock is None else rounding.subkey(rounding.step_key(0, clock), "all")
+
+    def turn(
+        number: jax.Array, carry: tuple[dict, jax.Array]
+    ) -> tuple[dict, jax.Array]:
+        slots, last_step = dict(carry[0]), carry[1]
+        array, ids = slots.pop(PARAMS), ring.swept_in(missed, last_step, number)
+        zeros = dtypes.widen(jnp.zeros_like(ops.gather(array, ids, last_step.ndim)))
+        grad = Entries(ids, zeros, last_step.shape, key, Known(unique=True))
+        part = _part(None, Table("", {}, last_step, missed), slots)
+        leaf = Leaf("", sparse_grad.from_entries(grad), array)
+        update, (last_step, *new) = step.step_sparse([part], leaf, True)
+        return {PARAMS: array + update} | dict(zip(slots, new, strict=True)), last_step
+
+    turns = jnp.where(after.is_restarted, missed.length, 0).astype(jnp.uint32)
+    first = shards.vary(jnp.uint32(0), shards.varying_axes(turns))
+    return jax.lax.fori_loop(first, turns, turn, (arrays, last_step))

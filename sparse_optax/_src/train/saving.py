@@ -1,0 +1,48 @@
+"""`flax.serialization` for a `TrainState`. Orbax needs nothing but the pytree."""
+
+import functools
+import importlib
+import importlib.util
+from typing import Any
+
+import jax
+
+STORED_PARAMS = "stored_params"
+
+
+@functools.cache
+def register_with_flax(cls: type) -> None:
+    if importlib.util.find_spec("flax") is None:
+        return
+    flax: Any = importlib.import_module("flax.serialization")
+
+    def fields_of(state: Any) -> tuple[dict[str, Any], Any]:
+        pairs, structure = jax.tree.flatten_with_path(state, lambda x: x is not state)
+        return {path[0].name: x for path, x in pairs}, structure
+
+    def save(state: Any) -> dict[str, Any]:
+        return flax.to_state_dict(fields_of(state)[0])
+
+    def restore(target: Any, saved: dict[str, Any]) -> Any:
+        fields, structure = fields_of(target)
+        if STORED_PARAMS in fields and "params" in saved:  # from Flax's TrainState
+            names = (x.replace(STORED_PARAMS, "params") for x in fields)
+            dense = {name: getattr(target, name) for name in names}
+            return target.replace(**flax.from_state_dict(dense, saved))
+        restored = flax.from_state_dict(fields, saved)
+        _check_all_read(saved, flax.to_state_dict(restored), "")
+        return structure.unflatten(restored[name] for name in fields)
+
+    flax.register_serialization_state(cls, save, restore)
+
+
+def _check_all_read(saved: Any, restored: Any, path: str) -> None:
+    """Flax drops the keys that its target lacks, and with them steps that rows missed."""
+    for key, own in saved.items() if isinstance(saved, dict) else ():
+        if isinstance(restored, dict) and key in restored:
+            _check_all_read(own, restored[key], f"{path}/{key}")
+        elif "/missed" in path or key == STORED_PARAMS:
+            raise ValueError(
+                f"The checkpoint has '{path}/{key}', which this TrainState lacks. Restore "
+                "it into a state with the optimizer and `tables` that it was saved with."
+            )
