@@ -6,20 +6,35 @@ that equation as it was traced, with dense gradients.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from sparse_optax._src import jax_internals, jaxprs, sparse_grad
+from sparse_optax._src import jax_internals, jaxprs, sparse_grad, warning
 from sparse_optax._src.autodiff import forms, handover, tracing, values
 from sparse_optax._src.autodiff.interpreter import Interpreter
 from sparse_optax._src.autodiff.values import Sparse
 from sparse_optax._src.interception import interceptor
-from sparse_optax._src.jax_internals import Eqn, Jaxpr
+from sparse_optax._src.jax_internals import Aval, Eqn, Jaxpr
 
 NAME = jaxprs.MARKER_PREFIX + "deferred"
+
+
+class Gradient(NamedTuple):
+    """What is known of the leaf that a gradient is for.
+
+    Attributes:
+        name: For a warning.
+        table_shape: The leaf's shape, if it is taken for a table.
+        may_be_dense: Whether the user accepts the cost of a dense gradient.
+    """
+
+    name: str
+    table_shape: tuple[int, ...] | None
+    may_be_dense: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,15 +44,15 @@ class Call:
     Attributes:
         step: It also takes a `SparseGrad` for a gradient.
         dense: Its trace with dense ones.
-        is_accepted: For each gradient, whether the user accepts that it is dense.
-        table_shapes: Those of the arrays that it may write by rows.
+        gradients: One for each of those.
+        written_shapes: Those of the arrays that it may write by rows.
         if_unreached: Called if the interpreter does not get to run it.
     """
 
     step: Callable[..., list[jax.Array]]
     dense: Jaxpr
-    is_accepted: Sequence[bool]
-    table_shapes: frozenset[tuple[int, ...]]
+    gradients: Sequence[Gradient]
+    written_shapes: frozenset[tuple[int, ...]]
     if_unreached: Callable[[], None]
 
     def __repr__(self) -> str:
@@ -48,48 +63,45 @@ def deferred(
     step: Callable,
     grads: Any,
     rest: Any,
-    is_accepted: Any,
-    table_shapes: frozenset[tuple[int, ...]],
+    gradients: Sequence[Gradient],
+    written_shapes: frozenset[tuple[int, ...]],
     if_unreached: Callable[[], None],
 ) -> Any:
-    """`step(grads, rest)`. `is_accepted` is a tree like `grads`; see `Call`."""
+    """`step(grads, rest)`. `gradients` has an entry for each leaf of `grads`."""
     arguments, arrays = tracing.Skeleton.of((grads, rest), tracing.is_array)
     results = []
 
     def on_arrays(*arrays: Any) -> list[jax.Array]:
         with interceptor(None):
-            skeleton, taken = tracing.Skeleton.of(
-                step(*arguments.filled(arrays)), tracing.is_array
-            )
+            result = step(*arguments.filled(arrays))
+        skeleton, taken = tracing.Skeleton.of(result, tracing.is_array)
         results.append(skeleton)
         return taken
 
     dense = jax.make_jaxpr(on_arrays)(*arrays)
     if dense.effects or jax_internals.is_traced(dense.consts):
-        return results[0].filled(jax_internals.evaluate(dense, *arrays))
-    pairs = zip(*map(jax.tree.leaves, (grads, is_accepted)), strict=True)
-    flags = [flag for x, flag in pairs if tracing.is_array(x)]
-    call = Call(on_arrays, dense, flags, table_shapes, if_unreached)
+        return results[0].filled(on_arrays(*arrays))
+    pairs = zip(jax.tree.leaves(grads), gradients, strict=True)
+    gradients = [gradient for x, gradient in pairs if tracing.is_array(x)]
+    call = Call(on_arrays, dense, gradients, written_shapes, if_unreached)
     return results[0].filled(_deferred_p.bind(*arrays, call=call))
 
 
-def table_shapes(jaxpr: Jaxpr) -> set[tuple[int, ...]]:
+def written_shapes(jaxpr: Jaxpr) -> set[tuple[int, ...]]:
     calls = (
         x.params["call"] for x in jaxprs.equations(jaxpr) if x.primitive is _deferred_p
     )
-    return {shape for call in calls for shape in call.table_shapes}
+    return {shape for call in calls for shape in call.written_shapes}
 
 
 def evaluate(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any]:
     call: Call = eqn.params["call"]
+    interp = dataclasses.replace(interp, caller=interp.blamed(eqn))
     avals, given = [var.aval for var in eqn.invars], list(operands)
-    for i, is_accepted in enumerate(call.is_accepted):
-        if is_accepted and (leak := getattr(given[i], "leak", None)):
-            leak.is_accepted = True
-        if values.is_zero(given[i]) and avals[i].shape in call.table_shapes:
-            given[i] = values.no_rows(avals[i])
-        given[i] = handover.for_a_stage(interp, given[i])
-    count = len(call.is_accepted)
+    count = len(call.gradients)
+    given[:count] = map(
+        functools.partial(_handed_over, interp), call.gradients, given, avals
+    )
     sparse = {i: x for i, x in enumerate(given[:count]) if isinstance(x, Sparse)}
     if not sparse:
         return interp.run(call.dense, *given)
@@ -113,6 +125,27 @@ def evaluate(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any]:
 
     jaxpr = jax.make_jaxpr(on_parts)(*jax.tree.leaves(types))
     return interp.run(jax_internals.without_dead_code(jaxpr), *jax.tree.leaves(given))
+
+
+def _handed_over(
+    interp: Interpreter, gradient: Gradient, value: Any, aval: Aval
+) -> Any:
+    name, shape, may_be_dense = gradient
+    if values.is_zero(value) and aval.shape == shape:
+        return values.no_rows(aval)
+    value = handover.for_a_stage(interp, value)
+    if leak := getattr(value, "leak", None):
+        leak.is_accepted |= may_be_dense
+    elif shape and not isinstance(value, Sparse):
+        lengths = (shape[axis] for own, axis in interp.survey.lookups if own == shape)
+        if max(lengths, default=0) >= warning.MANY_ROWS:
+            warning.warn_dense(
+                f"The table '{name}' is looked up, but its gradient is dense, as it is "
+                "if it is taken for each example apart. So each step will cost the "
+                "whole table. Take one gradient for the whole batch, or mark the leaf "
+                "False in `tables=` to accept the cost."
+            )
+    return value
 
 
 def _densely(*operands: jax.Array, call: Call, **_: Any) -> list[jax.Array]:

@@ -19,7 +19,7 @@ from sparse_optax._src.autodiff import (
     tracing,
     values,
 )
-from sparse_optax._src.autodiff.graph import Graph
+from sparse_optax._src.autodiff.graph import Graph, reachable
 from sparse_optax._src.autodiff.history import History
 from sparse_optax._src.autodiff.interpreter import Interpreter
 from sparse_optax._src.autodiff.primitives import EVALUATORS, indexing
@@ -126,7 +126,7 @@ def _rewrite(traced: Traced, attempt: handover.Attempt) -> tuple[Jaxpr, Interpre
     final_updates.check(graph)
     survey = Survey(graph, tables)
     ends = returned | {var.aval.shape for var in (*body.constvars, *body.invars)}
-    stepped = _stepped_shapes(jaxpr) | deferring.table_shapes(jaxpr)
+    stepped = _stepped_shapes(jaxpr) | deferring.written_shapes(jaxpr)
     shapes = (indexing.written_shapes(jaxpr) | stepped) & ends
     shapes |= {traced.inputs[position].shape for position in survey.looked_up}
 
@@ -159,12 +159,13 @@ def _rewrite(traced: Traced, attempt: handover.Attempt) -> tuple[Jaxpr, Interpre
     return rewritten(better) if better else first
 
 
-def _stepped_shapes(jaxpr: Jaxpr) -> set[Shape]:
+def _stepped_shapes(jaxpr: Jaxpr, with_state: bool = False) -> set[Shape]:
     """The shapes of the arrays that our optimizers write rows of."""
     return {
         eqn.outvars[result].aval.shape
         for eqn in jaxprs.equations(jaxpr)
         if (traced := dispatch.traced(eqn))
+        and (traced.operands.slots or not with_state)
         for result in traced.written
     }
 
@@ -180,14 +181,23 @@ def _warn_of_catching_up(jaxpr: Jaxpr) -> None:
             f"shape {shape}, so each step brings all its rows up to date. Keep the "
             "stage off the table with optax.masked."
         )
+    stepped = set(filter(is_large, _stepped_shapes(jaxpr, with_state=True)))
     is_shown = lambda eqn: waiting.SCOPE in jax_internals.scope_names(eqn)
-    for eqn in filter(is_shown, jaxprs.equations(jaxpr)):
-        for shape in filter(is_large, {x.aval.shape for x in eqn.outvars} & stepped):
+    is_whole = lambda eqn: (
+        is_shown(eqn) and any(x.aval.shape in stepped for x in eqn.outvars)
+    )
+    if not any(map(is_whole, jaxprs.equations(jaxpr))):
+        return
+    # The graph also knows what a custom derivative takes and does not use.
+    graph = Graph(jaxpr)
+    for node in reachable(graph.outputs, graph.sources):
+        if node.made and is_whole(node.made.eqn):
             return warning.warn_dense(
-                f"The step uses all of a table of shape {shape} or of its optimizer "
-                f"state, which {jaxprs.user_line(eqn)} takes from a TrainState. So each "
-                "step will cost the whole table. Use only looked-up rows in the step, "
-                "and log, average or edit whole tables outside it, now and then."
+                f"The step uses all of a table of shape {node.shape} or of its "
+                f"optimizer state, which {jaxprs.user_line(node.blamed)} takes from a "
+                "TrainState. So each step will cost the whole table. Use only "
+                "looked-up rows in the step, and log, average or edit whole tables "
+                "outside it, now and then."
             )
 
 
@@ -216,10 +226,10 @@ def _warn_of(interp: Interpreter, traced: Traced, minds_small: bool) -> None:
     warn_of_whole_work([] if tables else interp.survey.unmovable)
     for name, leak in tables.items():
         warning.warn_dense(
-            f"sparsify: the gradient of {name} turns dense at "
+            f"sparsify: the gradient of {name.replace('.stored_', '.')} turns dense at "
             f"{jaxprs.user_line(leak.origin)}, so each step will cost as much as "
             "the whole table. If that is a stock optax stage, let the "
             "`apply_gradients` of a sparse_optax.TrainState run it, or wrap it in "
-            "`sparse_optax.lazy`. If it is the model, use only the looked-up rows there, "
-            "or mark the leaf False in the state's `tables=` to accept the cost."
+            "`sparse_optax.lazy`. If it is the model, use only the looked-up rows "
+            "there, or mark the leaf False in the state's `tables=` to accept the cost."
         )

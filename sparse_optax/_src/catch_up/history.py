@@ -135,7 +135,9 @@ def advanced(history: History, step: IdleStep, decay: Any) -> History:
     )
     if step.divisor:
         step = step._replace(divisor=step.divisor._replace(beside=_eps(history, step)))
-    new = history._replace(**_fields_of(missed_lib.advanced(_as_missed(history), step)))
+    is_first = ring.is_at(history, history.now)
+    missed = missed_lib.advanced(_as_missed(history), step, is_first)
+    new = history._replace(**_fields_of(missed))
     if step.divisor:
         is_lost = missed_lib.like(_is_lost(new, step), new.drift)
         new = new._replace(drift=jnp.where(is_lost, jnp.inf, new.drift))

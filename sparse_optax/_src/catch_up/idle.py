@@ -294,6 +294,8 @@ class Reader:
 
     def _times(self, a: _Value, b: _Value) -> _Value:
         match a, b:
+            case Node(), Node():
+                return self._wide("mul", a, b)
             case _Sum(), Node():
                 return self._merged(lambda number: self._wide("mul", number, b), a)
             case _Root(), Node():

@@ -57,7 +57,8 @@ class Missed(NamedTuple):
         beside_root: See `under_root`.
         fading: For each array whose sign is taken, the logarithms of the fraction that
             is left of it, and of the least size that has a sign.
-        misfit: If it is watched, a bound on the rational function's relative error.
+        misfit: If they are watched, the errors of the rational functions between
+            their nodes, in a tree like `factors`.
         is_restarted: Whether the latest step found that error too large, and began
             anew. The rows then still need the factors from before it.
     """
@@ -105,6 +106,11 @@ def start(
     zeros = lambda *lines: jnp.zeros((*lines, rings * length), dtype)
     factor = lambda key: zeros(len(_NODES)) if Source.parse(key).over else zeros()
     sources = sources_after(step, {})
+    misfit = {
+        name: {x: zeros(len(_BETWEEN_NODES)) for x in own if Source.parse(x).over}
+        for name, own in step.terms.items()
+        if any(Source.parse(x).over for x in own)
+    }
     return cleared(
         Missed(
             jnp.arange(rings, dtype=jnp.uint32) * length,
@@ -114,7 +120,7 @@ def start(
             },
             *((zeros(), zeros()) if step.divisor else (None, None)),
             {name: zeros(2) for name in step.inside_signs} or None,
-            *((zeros(), jnp.zeros((), bool)) if is_watched else ()),
+            *((misfit, jnp.zeros((), bool)) if is_watched else ()),
         )
     )
 
@@ -146,14 +152,18 @@ def _total(terms: Iterable[Any]) -> Any:
     return functools.reduce(operator.add, terms)
 
 
-def advanced(missed: Missed, step: IdleStep) -> Missed:
-    """`missed` after one more step. A number of `step` may differ between entries."""
+def advanced(missed: Missed, step: IdleStep, is_first: Any = None) -> Missed:
+    """`missed` after one more step. A number of `step` may differ between entries.
+
+    `is_first` marks the entries that take this step's divisor for their `d`. By default
+    those do that have no use for one yet.
+    """
     dtype = missed.factors[PARAMS][PARAMS].dtype
     step = jax.tree.map(lambda x: jnp.asarray(x, dtype), step)
     if step.divisor:
         beside = jnp.maximum(step.divisor.beside, SMALLEST_EPS)
         step = step._replace(divisor=step.divisor._replace(beside=beside))
-        missed = _with_first_divisor(missed, step.divisor)  # type: ignore[arg-type]
+        missed = _with_first_divisor(missed, step.divisor, is_first)  # type: ignore[arg-type]
 
     def values_of(name: str) -> dict[str, jax.Array]:
         own = dict(missed.factors.get(name, {name: jnp.ones_like(shrink)}))
@@ -172,7 +182,8 @@ def advanced(missed: Missed, step: IdleStep) -> Missed:
             return {key: jnp.where(values_of(source.array)[source.array] < 0, -1, 1)}
         return values_of(key) if source.array else {key: jnp.ones_like(shrink)}
 
-    shrink, misfit = missed.factors[PARAMS][PARAMS], missed.misfit
+    shrink = missed.factors[PARAMS][PARAMS]
+    misfit = jax.tree.map(lambda x: x, missed.misfit)
     factors = dict(missed.factors)
     for name, terms in step.terms.items():
         new = {
@@ -183,12 +194,11 @@ def advanced(missed: Missed, step: IdleStep) -> Missed:
             for part, values in parts_of(key).items():
                 new[part].append(_times(number, values))
         factors[name] = {key: _total(own) for key, own in new.items()}
-        for key, number in () if misfit is None else terms.items():
-            if (source := Source.parse(key)).over:
-                truth = over_divisor(source, _BETWEEN_NODES)
-                error = _times(number, _product(_CHECK, parts_of(key)[key]) - truth)
-                size = jnp.abs(_product(_CHECK, factors[name][key]))
-                misfit += jnp.where(error == 0, 0, jnp.abs(error) / size).max(0)
+        for key, error in (misfit or {}).get(name, {}).items():
+            truth = over_divisor(Source.parse(key), _BETWEEN_NODES)
+            own = _product(_CHECK, parts_of(key)[key]) - truth
+            kept = terms.get(name, 0.0) + (name == PARAMS)
+            misfit[name][key] = _times(kept, error) + _times(terms.get(key, 0.0), own)
 
     fading = missed.fading and {
         name: _faded(logs, step.decay_of(name), step.inside_signs.get(name, 1))
@@ -197,6 +207,17 @@ def advanced(missed: Missed, step: IdleStep) -> Missed:
     now = ring.following(missed)
     missed = missed._replace(now=now, factors=factors, fading=fading, misfit=misfit)
     return cleared(missed, ring.is_at(missed, now))
+
+
+def largest_misfit(missed: Missed) -> jax.Array:
+    """As a fraction of the function's value."""
+    fractions = [
+        jnp.where(error == 0, 0, error / _product(_CHECK, missed.factors[name][key]))
+        for name, own in missed.misfit.items()
+        for key, error in own.items()
+    ]
+    # A maximum may drop NaN.
+    return jnp.nan_to_num(jnp.abs(jnp.concatenate(fractions)), nan=jnp.inf).max()
 
 
 def _times(number: jax.Array, values: jax.Array) -> jax.Array:
@@ -209,9 +230,17 @@ def _product(matrix: np.ndarray, lines: jax.Array) -> jax.Array:
     return jnp.matmul(matrix.astype(lines.dtype), lines, precision="highest")
 
 
-def _with_first_divisor(missed: Missed, divisor: Divisor) -> Missed:
-    """Notes `d` for the rows whose first missed step this is."""
-    is_first, factor = ring.is_at(missed, missed.now), jnp.maximum(divisor.factor, 1e-6)
+def _with_first_divisor(missed: Missed, divisor: Divisor, is_first: Any) -> Missed:
+    pairs = (
+        (Source.parse(k), x) for own in missed.factors.values() for k, x in own.items()
+    )
+    nus, lines = zip(
+        *((source.over, x) for source, x in pairs if source.over), strict=True
+    )
+    if is_first is None:
+        is_first = (jnp.concatenate(lines) == 0).all(0)
+    kept = missed.factors.get(nus[0], {}).get(nus[0], 1)
+    factor = jnp.maximum(divisor.factor * kept, 1e-6)
     noted = lambda new, old: jnp.where(is_first & jnp.isfinite(new), new, old)
     return missed._replace(
         under_root=noted(divisor.under / factor, missed.under_root),

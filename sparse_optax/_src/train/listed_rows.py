@@ -23,8 +23,8 @@ from sparse_optax._src.rows import flags, ops, rounding, shards
 from sparse_optax._src.rows.flags import TrackChangesState
 from sparse_optax._src.train.reading import RowWork
 
-# Adam with b1 <= b2 and a fixed `eps` stays below this.
-_MOST_MISFIT = 5e-3
+# For the worst size of gradient. Adam with the usual betas stays near 1e-3.
+_MOST_MISFIT = 3e-3
 
 
 @rule
@@ -102,9 +102,12 @@ def advanced(table: Table, work: RowWork) -> Missed:
             "to date every few steps. Use sparse_optax.lazy to leave skipped rows alone, "
             "or mark the leaf False in `tables=`."
         )
-    is_lost = ~(new.misfit <= _MOST_MISFIT).all()
+    is_lost = missed_lib.largest_misfit(new) > _MOST_MISFIT
     new = jax.lax.cond(is_lost, lambda: after(missed_lib.cleared(missed)), lambda: new)
-    return new._replace(is_restarted=is_lost)
+    # With next to nothing under the root, not even one step fits. That must show.
+    is_spoiled = missed_lib.largest_misfit(new) > _MOST_MISFIT
+    spoil = lambda x: jnp.where(is_spoiled, jnp.nan, x)
+    return new._replace(factors=jax.tree.map(spoil, new.factors), is_restarted=is_lost)
 
 
 def after_restarts(params: Any, before: Any, after: Any) -> tuple[Any, Any]:

@@ -54,8 +54,11 @@ def copied(tree: Any) -> Any:
 
 
 def has_arrays(tree: Any) -> bool:
-    is_data = lambda x: tracing.is_array(x) or isinstance(x, int | float | complex)
-    return all(map(is_data, jax.tree.leaves(tree)))
+    """Whether it holds arrays and numbers, and not their shapes or shardings."""
+    leaves = jax.tree.leaves(tree)
+    others = [x for x in leaves if not tracing.is_array(x)]
+    are_numbers = all(isinstance(x, int | float) for x in others)
+    return not others or (are_numbers and len(others) < len(leaves))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -43,18 +43,16 @@ class RowWork(NamedTuple):
 
     @property
     def needs_watching(self) -> bool:
-        """False if the fit of `missed.py` is known to hold, as for Adam with b1 <= b2."""
+        """False if the fit of `missed.py` is known to hold, as for the usual Adam."""
         if not (divisor := self.idle.divisor):
             return False
         decays = self.decays
         is_constant = None not in (divisor.under.number, divisor.beside.number)
         is_steady = is_constant and idle.is_bias_correction(divisor.factor)
-        return not (
-            is_steady
-            and decays
-            and 0 <= decays[0] <= decays[1] <= 1
-            and decays[1] > 0.01
-        )
+        if not (is_steady and decays):
+            return True
+        b1, b2 = decays
+        return not (0 <= b1 <= 0.951 and (1 + b1) / 2 <= b2 + 1e-6 and b2 <= 1)
 
     @property
     def decays(self) -> tuple[float, float] | None:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -19,8 +20,12 @@ from sparse_optax._src.sparse_grad import is_sparse
 from sparse_optax._src.tables.layout import Shapes
 from sparse_optax._src.train import listed_rows, stock_step
 from sparse_optax._src.train.choices import Choices
+from sparse_optax._src.train.reading import row_axes_of
 
-_NOT_SPARSIFIED = "Put sparse_optax.jit on the step, in place of jax.jit, or sparse_optax.sparsify under jax.pmap."
+_NOT_SPARSIFIED = (
+    "Put sparse_optax.jit on the step, in place of jax.jit. Under jax.pmap, put "
+    "sparse_optax.sparsify on it."
+)
 _UNREACHED = (
     "The step lies under vmap or differentiation: put sparse_optax.jit inside those."
 )
@@ -117,61 +122,57 @@ class Run:
 
     def stepped(self, grads: Any, extra: Mapping[str, Any], was_shown: bool) -> Self:
         """After one step. `was_shown` is whether `dense_params` has been computed."""
-        plan, is_sparsified = self._plan, interception.interceptor.value is not None
-        has_sparse = any(map(is_sparse, jax.tree.leaves(grads, is_leaf=is_sparse)))
+        plan, intercept = self._plan, interception.interceptor.value
 
         def step(grads: Any, rest: tuple) -> tuple:
             params, before, extra = rest
             updates, state = plan.tx.update(grads, before, params, **extra)
             params = optax.apply_updates(params, updates)
-            is_listed = any(map(is_sparse, jax.tree.leaves(updates, is_leaf=is_sparse)))
-            if is_listed or not plan.is_stock:
-                return listed_rows.after_restarts(params, before, state)
-            return params, state
+            if plan.is_stock and not _has_sparse(updates):
+                return params, state
+            return listed_rows.after_restarts(params, before, state)
 
-        rest = self.params, self.opt_state, dict(extra)
-        if is_sparsified and plan.is_stock and not has_sparse:
-            is_accepted = pairing.changed(
-                lambda name, _: name in self.choices.dense,
-                pairing.by_name(grads),
-                grads,
-            )
-            tables = waiting.all_tables(self.params, self.opt_state)
-            arrays = jax.tree.leaves([(x.arrays, x.last_step) for x in tables])
-            arrays += map(
-                pairing.by_name(self.params).get, self.choices.names_in(self.params)
-            )
-            shapes = frozenset(x.shape for x in arrays)
-            unreached = functools.partial(self._warn_of_dense, _UNREACHED)
-            params, state = deferring.deferred(
-                step, grads, rest, is_accepted, shapes, unreached
-            )
+        is_dense, rest = (
+            not _has_sparse(grads),
+            (self.params, self.opt_state, {**extra}),
+        )
+        if not intercept and is_dense:
+            self._check_lazy_needs_no_ids()
+        if not intercept and (is_dense or (was_shown and self.lags)):
+            self._warn_of_dense(_NOT_SPARSIFIED)
+        if intercept and plan.is_stock and is_dense:
+            params, state = self._deferred(step, grads, rest)
         else:
-            if not (is_sparsified or has_sparse):
-                self._check_lazy_needs_no_ids(extra)
-            if not is_sparsified and (not has_sparse or (was_shown and self.lags)):
-                self._warn_of_dense(_NOT_SPARSIFIED)
-            with interception.interceptor(
-                None if plan.is_stock else interception.interceptor.value
-            ):
+            with interception.interceptor(None if plan.is_stock else intercept):
                 params, state = step(grads, rest)
         return dataclasses.replace(self, params=params, opt_state=state)
 
-    def _warn_of_dense(self, cause: str) -> None:
+    @property
+    def _table_shapes(self) -> dict[str, tuple[int, ...]]:
         arrays = pairing.by_name(self.params)
-        for name in self.choices.names_in(self.params):
-            if (
-                arrays[name].size
-                // (arrays[name].shape[-1] if arrays[name].ndim > 1 else 1)
-                >= warning.MANY_ROWS
-            ):
-                warning.warn_dense(
-                    f"Each step will cost the whole of the table '{name}'. "
-                    f"{cause} To accept the cost, mark the leaf False in `tables=`."
-                )
-                return
+        return {name: arrays[name].shape for name in self.choices.names_in(self.params)}
 
-    def _check_lazy_needs_no_ids(self, extra: Mapping[str, Any]) -> None:
+    def _deferred(self, step: Callable, grads: Any, rest: tuple) -> tuple:
+        shapes = self._table_shapes
+        gradients = [
+            deferring.Gradient(name, shapes.get(name), name in self.choices.dense)
+            for name in pairing.by_name(grads)
+        ]
+        tables = waiting.all_tables(self.params, self.opt_state)
+        arrays = jax.tree.leaves([(x.arrays, x.last_step) for x in tables])
+        written = frozenset((*shapes.values(), *(x.shape for x in arrays)))
+        if_unreached = functools.partial(self._warn_of_dense, _UNREACHED)
+        return deferring.deferred(step, grads, rest, gradients, written, if_unreached)
+
+    def _warn_of_dense(self, cure: str) -> None:
+        for name, shape in self._table_shapes.items():
+            if math.prod(shape[: row_axes_of(shape)]) >= warning.MANY_ROWS:
+                return warning.warn_dense(
+                    f"Each step will cost the whole of the table '{name}'. {cure} To "
+                    "accept the cost, mark the leaf False in `tables=`."
+                )
+
+    def _check_lazy_needs_no_ids(self) -> None:
         """A dense gradient does not tell which rows a lazy optimizer should skip."""
         arrays = pairing.by_name(self.params)
         names = [
@@ -185,7 +186,11 @@ class Run:
         for name in names:
             if not (name in rows and rows[name].idle.is_still):
                 raise ValueError(
-                    f"A lazy optimizer steps '{name}', and a dense gradient does not tell "
-                    "it which rows the batch looked up. Put sparse_optax.jit on the step, "
-                    "or take the gradient with sparse_optax.grad."
+                    f"A lazy optimizer steps '{name}', and a dense gradient does not "
+                    "tell it which rows the batch looked up. Put sparse_optax.jit on "
+                    "the step, or take the gradient with sparse_optax.grad."
                 )
+
+
+def _has_sparse(tree: Any) -> bool:
+    return any(map(is_sparse, jax.tree.leaves(tree, is_leaf=is_sparse)))

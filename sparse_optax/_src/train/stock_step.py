@@ -164,7 +164,12 @@ class _Step:
 
     def _reading(self) -> Reading | None:
         """Chooses the tables that step by rows, and warns of the others."""
-        listed = [name for name in self._grads if self._is_worth_listing(name)]
+        listed = []
+        for name, grad in self._grads.items():
+            if is_sparse(grad) and jnp.shape(self._stored.get(name)) != grad.shape:
+                self._warn(name, "takes gradients that are not like the parameters")
+            elif is_sparse(grad) and self._is_worth_listing(name):
+                listed.append(name)
         if not listed:
             return None
         like = lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype) if is_sparse(x) else x
@@ -186,9 +191,7 @@ class _Step:
 
     def _is_worth_listing(self, name: str) -> bool:
         """The dense step is quicker for a small leaf, or a batch that lists most rows."""
-        grad, table = self._grads[name], self._stored.get(name)
-        if not is_sparse(grad) or jnp.shape(table) != grad.shape:
-            return False
+        grad = self._grads[name]
         is_large = name in self._waiting or grad.num_rows >= warning.MANY_ROWS
         has_vectors = grad.row_axes <= row_axes_of(grad.shape)
         is_real = dtypes.is_float(grad.dtype)
