@@ -72,7 +72,9 @@ def deferred(
     results = []
 
     def on_arrays(*arrays: Any) -> list[jax.Array]:
-        with interceptor(None):
+        # The interpreter names the mesh too. Both traces then share JAX's caches.
+        mesh = jax.sharding.use_abstract_mesh(jax.sharding.get_abstract_mesh())
+        with interceptor(None), mesh:
             result = step(*arguments.filled(arrays))
         skeleton, taken = tracing.Skeleton.of(result, tracing.is_array)
         results.append(skeleton)
@@ -134,6 +136,9 @@ def _handed_over(
     if values.is_zero(value) and aval.shape == shape:
         return values.no_rows(aval)
     value = handover.for_a_stage(interp, value)
+    if isinstance(value, Sparse) and not shape:
+        rows = value.selection.num_rows
+        return value.dense() if isinstance(rows, int) and rows < warning.MANY_ROWS else value
     if leak := getattr(value, "leak", None):
         leak.is_accepted |= may_be_dense
     elif shape and not isinstance(value, Sparse):

@@ -18,6 +18,7 @@ from sparse_optax._src.autodiff.dense_values import Computed, Table, Version, Wi
 from sparse_optax._src.autodiff.rowwise import Made
 from sparse_optax._src.autodiff.selection import Selection
 from sparse_optax._src.autodiff.values import Sparse, Uniform
+from sparse_optax._src.catch_up import waiting
 from sparse_optax._src.jax_internals import Aval, Eqn
 from sparse_optax._src.rows import ops, row_map
 from sparse_optax._src.rows.arrays import listed_only, per_entry
@@ -83,7 +84,7 @@ def _take(visits: dict, value: Any, aval: Aval, rows: Selection) -> recursion.Re
             taken = yield from _of_table(value, rows)
         case WideSum(table, update):
             taken = (yield table, aval, rows) + (yield update, aval, rows)
-        case Computed(made=Made() as made) if rows.is_short:
+        case Computed(made=Made() as made) if _is_worth_moving(made, rows):
             key, trace = (rows.axes, id(rows.ids)), jax_internals.current_trace()
             if key not in value.taken or value.taken[key][0] != trace:
                 visits[value] = visits.get(value, 0) + 1
@@ -94,6 +95,14 @@ def _take(visits: dict, value: Any, aval: Aval, rows: Selection) -> recursion.Re
     if taken is None:
         taken = _read(values.dense(value), rows)
     return taken.reshape(shape).astype(aval.dtype)
+
+
+def _is_worth_moving(made: Made, rows: Selection) -> bool:
+    if made.name == row_map.NAME and waiting.SCOPE in jax_internals.scope_names(
+        made.eqn
+    ):
+        return waiting.is_short(rows.ids.size, rows.num_rows)
+    return rows.is_short
 
 
 def _read(array: Any, rows: Selection) -> jax.Array:

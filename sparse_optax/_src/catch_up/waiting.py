@@ -1,6 +1,7 @@
 """The dense run's parameters and state, from those of a `TrainState`, and back."""
 
-from collections.abc import Iterator, Mapping
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +19,11 @@ from sparse_optax._src.rows.flags import FreezeRowsState
 
 # Around the work of showing a waiting array, so that `sparsify` can tell what is left.
 SCOPE = "sparse_optax_show"
+
+
+def is_short(num_ids: Any, num_rows: int) -> bool:
+    """Whether catching up this many rows, one by one, beats going over the table."""
+    return not isinstance(num_ids, int) or 4 * num_ids < num_rows
 
 
 def key_of(table: str) -> str:
@@ -66,14 +72,34 @@ class Table(NamedTuple):
             jnp.asarray(self.last_step),
             others,
         )
+        show = _Show(self.last_step.shape if target == PARAMS else None)
         with jax.named_scope(SCOPE):
-            return row_map.row_map(_shown, rows, jax.tree.map(jnp.asarray, self.missed))
+            return row_map.row_map(show, rows, jax.tree.map(jnp.asarray, self.missed))
 
 
-def _shown(rows: tuple, missed: Missed) -> jax.Array:
-    ((target, array),), last_step, others = rows[0].items(), *rows[1:]
-    new = Table("", rows[0] | others, last_step, missed).caught_up(target)[target]
-    return (dtypes.widen(array) + new if target == PARAMS else new).astype(array.dtype)
+@dataclasses.dataclass(frozen=True)
+class _Show:
+    """`row_dims` are those of the table, if that is the array to show."""
+
+    row_dims: tuple[int, ...] | None
+
+    def __call__(self, rows: tuple, missed: Missed) -> jax.Array:
+        ((target, array),), last_step, others = rows[0].items(), *rows[1:]
+
+        def shown(array: jax.Array, turn: Any = 0) -> jax.Array:
+            # Unless it depends on the turn, which is 0, XLA takes work out of the loop.
+            table = Table("", others | {target: array}, last_step + turn, missed)
+            new = table.caught_up(target)[target]
+            return (array + new if target == PARAMS else new).astype(array.dtype)
+
+        if last_step.shape != self.row_dims:
+            return shown(array)
+        # A table that takes the dense step has missed nothing. A loop of no turns then
+        # costs nothing, where a `cond` would copy. An accelerator would wait for either.
+        lags = jnp.any(jnp.stack([x.any() for x in missed.factors[PARAMS].values()]))
+        turns = jnp.uint32(0), lags.astype(jnp.uint32)
+        once = lambda x: jax.lax.fori_loop(*turns, lambda turn, y: shown(y, turn), x)
+        return jax.lax.platform_dependent(array, cpu=once, default=shown)
 
 
 def tables_in(params: Any, state: WaitingState) -> Iterator[Table]:
@@ -108,6 +134,33 @@ def shown_state(params: Any, opt_state: Any) -> Any:
         return with_slots(state.inner_state, new)
 
     return map_waiting(shown, opt_state)
+
+
+def without_tables(
+    state: WaitingState, params: Any, names: Collection[str]
+) -> WaitingState:
+    """For a dense step, from these tables as they are shown."""
+    slots = {
+        slot: table.shown(slot)
+        for table in tables_in(params, state)
+        if table.name in names
+        for slot in table.missed.factors.keys() - {PARAMS}
+    }
+    return state._replace(
+        inner_state=with_slots(state.inner_state, slots),
+        last_step=pairing.changed(lambda *_: None, names, state.last_step),
+        missed={k: x for k, x in state.missed.items() if k not in map(key_of, names)},
+    )
+
+
+def with_tables_again(state: WaitingState, before: WaitingState) -> WaitingState:
+    """The inverse of `without_tables`. No row of those has missed anything."""
+    times = pairing.by_name(state.last_step)
+    cleared = {k: missed_lib.cleared(x) for k, x in before.missed.items()}
+    return state._replace(
+        last_step=pairing.changed(lambda name, _: times[name], times, before.last_step),
+        missed=cleared | state.missed,
+    )
 
 
 def unwrapped(opt_state: Any) -> Any:

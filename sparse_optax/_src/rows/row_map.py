@@ -26,7 +26,7 @@ class _Call:
     batch_ndim: int = 0
 
     def __repr__(self) -> str:
-        return self.fn.__name__
+        return getattr(self.fn, "__name__", type(self.fn).__name__)
 
 
 def row_map(fn: Callable, rows: Any, shared: Any) -> jax.Array:

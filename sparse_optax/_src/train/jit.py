@@ -120,7 +120,7 @@ class _Jitted:
         static = {
             x: options[x] for x in ("static_argnums", "static_argnames") if x in options
         }
-        self._sparse = jax.jit(sparse, inline=True, **static)
+        self._sparse = jax.jit(sparse, **static)
         self._places = functools.cache(self._places_of)
         self._variants = functools.cache(self._compiled)
         self._stepped: dict[Any, frozenset] = {}

@@ -127,9 +127,23 @@ class Reading:
         for shared, array in zip(self._inputs, arrays, strict=True):
             if isinstance(shared, Shared):
                 shared.value = array
-        self._split.run(total)
-        value = lambda x: jnp.asarray(x.value) if isinstance(x, Shared) else x
-        return self._results.filled(list(map(value, self._split.outputs)))
+        works = [(x.results, x.idle) for x in self.rows.values()]
+        needed = [x for x in self._split.outputs if isinstance(x, Shared)]
+        needed += Program.of(jax.tree.leaves(works))[1]
+
+        def shared_work() -> list[jax.Array]:
+            self._split.run(total)
+            return [jnp.asarray(x.value) for x in needed]
+
+        # As one equation, the work on all dense leaves is quick to pass on.
+        results = (
+            jax.jit(shared_work) if jax_internals.is_traced(arguments) else shared_work
+        )()
+        for shared, result in zip(needed, results, strict=True):
+            shared.value = result
+        return self._results.filled(
+            [getattr(x, "value", x) for x in self._split.outputs]
+        )
 
     @functools.cached_property
     def _slots_of(self) -> dict[str, list[str]]:

@@ -120,22 +120,29 @@ class Run:
         with jax.named_scope(waiting.SCOPE):
             return current.flush(self.params, state)[1]
 
-    def stepped(self, grads: Any, extra: Mapping[str, Any], was_shown: bool) -> Self:
-        """After one step. `was_shown` is whether `dense_params` has been computed."""
+    def stepped(self, grads: Any, extra: Mapping[str, Any], shown: Any = None) -> Self:
+        """After one step. `shown` is `dense_params()`, if that has been computed."""
         plan, intercept = self._plan, interception.interceptor.value
 
         def step(grads: Any, rest: tuple) -> tuple:
-            params, before, extra = rest
-            updates, state = plan.tx.update(grads, before, params, **extra)
+            params, before, extra, shown = rest
+            state, whole = before, _not_listed(grads, shown)
+            if whole:
+                # A loss that has read all of a table has caught it up already.
+                state = waiting.without_tables(before, params, whole)
+                params = pairing.with_params(params, whole)
+            updates, new = plan.tx.update(grads, state, params, **extra)
             params = optax.apply_updates(params, updates)
-            if plan.is_stock and not _has_sparse(updates):
-                return params, state
-            return listed_rows.after_restarts(params, before, state)
+            if _has_sparse(updates) or not plan.is_stock:
+                params, new = listed_rows.after_restarts(params, state, new)
+            return params, waiting.with_tables_again(new, before) if whole else new
 
-        is_dense, rest = (
-            not _has_sparse(grads),
-            (self.params, self.opt_state, {**extra}),
-        )
+        was_shown, is_dense = shown is not None, not _has_sparse(grads)
+        tables = {}
+        if was_shown and exact_state.is_waiting(self.opt_state):
+            arrays = pairing.by_name(shown)
+            tables = {x: arrays[x] for x in pairing.by_name(self.opt_state.last_step)}
+        rest = self.params, self.opt_state, dict(extra), tables
         if not intercept and is_dense:
             self._check_lazy_needs_no_ids()
         if not intercept and (is_dense or (was_shown and self.lags)):
@@ -194,3 +201,11 @@ class Run:
 
 def _has_sparse(tree: Any) -> bool:
     return any(map(is_sparse, jax.tree.leaves(tree, is_leaf=is_sparse)))
+
+
+def _not_listed(grads: Any, tables: Mapping[str, Any]) -> dict[str, Any]:
+    leaves, tree = jax.tree.flatten(grads, is_leaf=is_sparse)
+    listed = dict(
+        zip(pairing.names_in(tree), map(stock_step.is_listed, leaves), strict=True)
+    )
+    return {name: x for name, x in tables.items() if not listed.get(name)}

@@ -177,9 +177,8 @@ class TrainState:
             **fields: Other fields to replace.
         """
         state = self._with_edits()
-        run = state._run.stepped(
-            grads, extra_args or {}, was_shown="params" in self._shown
-        )
+        shown = state._shown.get("params")
+        run = state._run.stepped(grads, extra_args or {}, shown and shown.tree)
         return state._with_run(run, step=state._stored["step"] + 1).replace(**fields)
 
     def replace(self, **changes: Any) -> Self:

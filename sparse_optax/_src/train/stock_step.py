@@ -15,7 +15,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src import dtypes, sparse_grad, warning
+from sparse_optax._src import dtypes, jax_internals, sparse_grad, warning
+from sparse_optax._src.autodiff import tracing
 from sparse_optax._src.catch_up import missed as missed_lib
 from sparse_optax._src.catch_up import pairing, ring, waiting
 from sparse_optax._src.catch_up.idle import PARAMS
@@ -41,6 +42,13 @@ _CHANGED = "moves rows in another way than when the state was made"
 def stock_stage(tx: optax.GradientTransformation, choices: Choices) -> stages.Stage:
     """`tx`, with a `WaitingState`. It also takes the plain state, if no table waits."""
     stock = optax.with_extra_args_support(tx)
+    jitted = jax.jit(stock.update)
+
+    def stock_update(*arguments: Any, **extra: Any) -> tuple:
+        """Under `jit` if it can be, since a step is traced more than once."""
+        leaves = jax.tree.leaves((arguments, extra))
+        may_jit = all(map(tracing.is_array, leaves)) and jax_internals.is_traced(leaves)
+        return (jitted if may_jit else stock.update)(*arguments, **extra)
 
     def init_fn(params: optax.Params) -> WaitingState:
         tables = choices.names_in(params)
@@ -68,7 +76,7 @@ def stock_stage(tx: optax.GradientTransformation, choices: Choices) -> stages.St
 
     def update_fn(grads: Any, state: Any, params: Any, **extra: Any) -> tuple:
         own = state if is_waiting(state) else WaitingState(state, None, {}, {})
-        update = functools.partial(stock.update, **sparse_grad.to_dense(extra))
+        update = functools.partial(stock_update, **sparse_grad.to_dense(extra))
         updates, new = _Step(update, grads, own, params, choices).run()
         return updates, new if is_waiting(state) else new.inner_state
 
@@ -195,12 +203,7 @@ class _Step:
         is_large = name in self._waiting or grad.num_rows >= warning.MANY_ROWS
         has_vectors = grad.row_axes <= row_axes_of(grad.shape)
         is_real = dtypes.is_float(grad.dtype)
-        return (
-            is_large
-            and has_vectors
-            and is_real
-            and is_short(grad.indices.size, grad.num_rows)
-        )
+        return is_large and has_vectors and is_real and is_listed(grad)
 
     def _cannot_wait(self, name: str, work: RowWork) -> str | None:
         if not (table := self._waiting.get(name)):
@@ -273,9 +276,9 @@ class _Step:
         return steps, slots, times, advanced
 
 
-def is_short(num_ids: Any, num_rows: int) -> bool:
-    """Whether listing this many ids is quicker than the dense step."""
-    return not isinstance(num_ids, int) or num_ids < num_rows
+def is_listed(grad: Any) -> bool:
+    """Whether a gradient is sparse, and short enough to beat the dense step."""
+    return is_sparse(grad) and waiting.is_short(grad.indices.size, grad.num_rows)
 
 
 def _unbatched(grad: Any) -> Any:
