@@ -6,7 +6,8 @@ import warnings
 
 # Work on this many rows is worth a warning.
 MANY_ROWS = 1024
-_LIBRARIES = ("jax", "optax", "flax", "equinox", "haiku", "sparse_optax._src")
+_LIBRARIES = ("jax", "optax", "flax", "equinox", "haiku")
+_OURS = ("sparse_optax._src", "sparse_optax.nnx")
 
 
 class DenseGradientWarning(UserWarning):
@@ -25,10 +26,8 @@ class DenseGradientWarning(UserWarning):
 
 def library_paths() -> tuple[str, ...]:
     """Where the code lies that is not the user's."""
-    modules = filter(None, map(sys.modules.get, _LIBRARIES))
-    paths = [path + os.sep for module in modules for path in module.__path__]
-    nnx = sys.modules.get("sparse_optax.nnx")
-    return (*paths, str(nnx.__file__)) if nnx else tuple(paths)
+    modules = filter(None, map(sys.modules.get, (*_LIBRARIES, *_OURS)))
+    return tuple(path + os.sep for module in modules for path in module.__path__)
 
 
 def warn_dense(message: str) -> None:

@@ -138,7 +138,11 @@ def _handed_over(
     value = handover.for_a_stage(interp, value)
     if isinstance(value, Sparse) and not shape:
         rows = value.selection.num_rows
-        return value.dense() if isinstance(rows, int) and rows < warning.MANY_ROWS else value
+        return (
+            value.dense()
+            if isinstance(rows, int) and rows < warning.MANY_ROWS
+            else value
+        )
     if leak := getattr(value, "leak", None):
         leak.is_accepted |= may_be_dense
     elif shape and not isinstance(value, Sparse):

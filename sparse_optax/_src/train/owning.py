@@ -20,7 +20,7 @@ from sparse_optax._src.autodiff import tracing
 # In elements. A copy of a smaller array takes about as long as a call of JAX.
 LARGE = 2**22
 # After reads of whole tables at this many steps in a row, a loop is taken to be slow.
-_MANY_STEPS = 20
+MANY_STEPS = 20
 
 
 @dataclasses.dataclass
@@ -137,19 +137,22 @@ def check_alive(tree: Any, field: str) -> None:
 
 @functools.lru_cache(maxsize=16)
 def _recent_reads(tx: Any, field: str) -> collections.deque[int]:
-    return collections.deque(maxlen=_MANY_STEPS)
+    return collections.deque(maxlen=MANY_STEPS)
+
+
+def is_large_table(x: Any) -> bool:
+    return isinstance(x, jax.Array) and x.size >= LARGE and max(x.shape) >= 2**16
 
 
 def note_whole_read(tx: Any, field: str, step: Any, params: Any) -> None:
     """Warns of a loop that reads a field outside `jit` after every step."""
-    is_large = lambda x: (
-        isinstance(x, jax.Array) and x.size >= LARGE and max(x.shape) >= 2**16
-    )
-    if jax_internals.is_traced(step) or not any(map(is_large, jax.tree.leaves(params))):
+    if jax_internals.is_traced(step) or not any(
+        map(is_large_table, jax.tree.leaves(params))
+    ):
         return
     steps = _recent_reads(tx, field)
     steps.append(int(np.ravel(step)[0]))
-    if list(steps) == [*range(steps[0], steps[0] + _MANY_STEPS)]:
+    if list(steps) == [*range(steps[0], steps[0] + MANY_STEPS)]:
         steps.clear()
         warning.warn_dense(
             f"`state.{field}` is read outside sparse_optax.jit after every step, which "

@@ -23,8 +23,8 @@ from sparse_optax._src.train.choices import Choices
 from sparse_optax._src.train.reading import row_axes_of
 
 _NOT_SPARSIFIED = (
-    "Put sparse_optax.jit on the step, in place of jax.jit. Under jax.pmap, put "
-    "sparse_optax.sparsify on it."
+    "Put sparse_optax.jit on the step in place of jax.jit, or sparse_optax.nnx.jit in "
+    "place of nnx.jit. Under jax.pmap, put sparse_optax.sparsify on it."
 )
 _UNREACHED = (
     "The step lies under vmap or differentiation: put sparse_optax.jit inside those."
@@ -141,7 +141,8 @@ class Run:
         tables = {}
         if was_shown and exact_state.is_waiting(self.opt_state):
             arrays = pairing.by_name(shown)
-            tables = {x: arrays[x] for x in pairing.by_name(self.opt_state.last_step)}
+            names = arrays.keys() & pairing.by_name(self.opt_state.last_step)
+            tables = {name: arrays[name] for name in names}
         rest = self.params, self.opt_state, dict(extra), tables
         if not intercept and is_dense:
             self._check_lazy_needs_no_ids()

@@ -78,8 +78,8 @@ class TrainState:
         ... def step(state, ids):
         ...     grads = jax.grad(lambda table: table[ids].sum())(state.params)
         ...     return state.apply_gradients(grads=grads)
-        >>> print(step(state, jnp.array([1])).params[:3, 0].round(3))
-        [0.9 0.8 0.9]
+        >>> [round(x, 3) for x in step(state, jnp.array([1])).params[:3, 0].tolist()]
+        [0.9, 0.8, 0.9]
     """
 
     step: int | jax.Array

@@ -1,13 +1,4 @@
-"""`grad`, `value_and_grad` and `sparsify` for functions of Flax NNX modules.
-
-Examples:
-    >>> from flax import nnx
-    >>> import sparse_optax.nnx
-    >>> model = nnx.Embed(1000, 2, rngs=nnx.Rngs(0))
-    >>> optimizer = nnx.Optimizer(model, so.adagrad(0.1), wrt=nnx.Param)
-    >>> grads = so.nnx.grad(lambda model: model(jnp.array([7])).sum())(model)
-    >>> _ = optimizer.update(model, grads)
-"""
+"""`grad`, `value_and_grad` and `sparsify` for functions of NNX modules."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -21,8 +12,6 @@ from sparse_optax._src.autodiff import gradients
 from sparse_optax._src.autodiff.sparsify import call_sparsely
 from sparse_optax._src.catch_up.current import chosen_by, current
 from sparse_optax._src.sparse_grad import is_sparse
-
-__all__ = ["grad", "sparsify", "value_and_grad"]
 
 _Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
 
@@ -126,7 +115,7 @@ def sparsify(step: Callable) -> Callable:
 
     @functools.wraps(step, updated=())
     def sparse_step(*args: Any, **kwargs: Any) -> Any:
-        return _call_purely(call_sparsely, step, args, kwargs)
+        return call_purely(call_sparsely, step, args, kwargs)
 
     return sparse_step
 
@@ -182,7 +171,7 @@ def _with_sparse_grads(
 
     @functools.wraps(fun)
     def sparse_fun(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        return _call_purely(run, dense_fun, args, kwargs)
+        return call_purely(run, dense_fun, args, kwargs)
 
     return sparse_fun
 
@@ -198,7 +187,7 @@ def _with_dicts(tree: Any) -> Any:
     return jax.tree.map(convert, tree, is_leaf=is_state)
 
 
-def _call_purely(run: Callable, fun: Callable, args: tuple, kwargs: dict) -> Any:
+def call_purely(run: Callable, fun: Callable, args: tuple, kwargs: dict) -> Any:
     """Calls `fun` on modules, by way of a pure function of their state.
 
     `run(pure_fun, args, kwargs)` returns what `pure_fun` does: the result of `fun`

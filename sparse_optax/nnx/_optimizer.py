@@ -1,0 +1,170 @@
+"""`Optimizer`."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from sparse_optax._src.catch_up import pairing, waiting
+from sparse_optax._src.catch_up import state as exact_state
+from sparse_optax._src.catch_up.idle import PARAMS
+from sparse_optax._src.catch_up.state import WaitingState
+from sparse_optax._src.catch_up.waiting import Table
+from sparse_optax._src.train import owning
+from sparse_optax._src.train.choices import Choices
+from sparse_optax._src.train.run import Run
+from sparse_optax.nnx import _variables
+from sparse_optax.nnx._variables import Cell, Pending, is_variable
+
+
+class Optimizer(nnx.Optimizer):
+    """`nnx.Optimizer`, whose step under `sparse_optax.nnx.jit` costs the batch.
+
+    It is to NNX what `TrainState` is to Linen. The model and the optimizer always show
+    the dense run's arrays, and are saved as those of NNX are. Outside
+    `sparse_optax.nnx.jit`, the first read of a table after a step costs all of it.
+
+    Args:
+        model: The module. Its tables become instances of a subclass of their type.
+        tx: Any optax optimizer, or a lazy one of ours.
+        wrt: A filter for the variables to train, such as `nnx.Param`.
+        tables: As in `TrainState.create`, for `nnx.to_pure_dict` of those variables.
+        **kwargs: Passed on to `nnx.Optimizer`.
+
+    Examples:
+        >>> from flax import nnx
+        >>> ones = nnx.initializers.ones
+        >>> model = nnx.Embed(2000, 1, embedding_init=ones, rngs=nnx.Rngs(0))
+        >>> tx = optax.adamw(0.1, weight_decay=1.0)
+        >>> optimizer = so.nnx.Optimizer(model, tx, wrt=nnx.Param)
+        >>> @so.nnx.jit
+        ... def step(model, optimizer, ids):
+        ...     optimizer.update(model, nnx.grad(lambda m: m(ids).sum())(model))
+        >>> step(model, optimizer, jnp.array([1]))
+        >>> [round(x, 3) for x in model(jnp.arange(3))[:, 0].tolist()]
+        [0.9, 0.8, 0.9]
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tx: optax.GradientTransformation,
+        *,
+        wrt: Any,
+        tables: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(model, tx, wrt=wrt, **kwargs)
+        if exact_state.find(self.opt_state):
+            raise ValueError(
+                "sparse_optax.nnx.Optimizer takes no optimizer of sparse_optax.exact. "
+                "Give it the optax one, such as optax.adamw, which it makes exact."
+            )
+        variables = self._variables(model)
+        self.tables = nnx.static(Choices.of(tables, nnx.to_pure_dict(variables[0])))
+        run = self._run(_peeked(variables))
+        arrays = pairing.by_name(run.params)
+        lengths = {arrays[name].shape[:1] for name in self.tables.names_in(run.params)}
+        for variable in jax.tree.leaves(variables, is_variable):
+            if jnp.shape(variable.get_raw_value())[:1] in lengths:
+                _variables.make_lazy(variable)
+        # A step deletes these arrays, which the caller may still hold.
+        params, state = owning.copied(
+            (run.params, owning.Fresh(run.opt_state, run.params))
+        )
+        _store(variables, dataclasses.replace(run, params=params, opt_state=state))
+
+    def update(self, model: Any, grads: Any, /, **kwargs: Any) -> None:  # type: ignore[override]
+        """Steps the model in place. Unlike NNX's, it does not return the updates.
+
+        Args:
+            model: The module.
+            grads: From `nnx.grad`.
+            **kwargs: Passed on to `tx.update`.
+        """
+        variables = self._variables(model)
+        held = _peeked(variables)
+        shown = jax.tree.map(_if_shown, held[0])
+        grads, extra = _values((nnx.state(grads, self.wrt), kwargs))
+        _store(variables, self._run(held).stepped(grads, extra, shown))
+        self.step[...] += 1
+        for x in jax.tree.leaves(held):
+            if isinstance(x, Pending):
+                x.cell.is_spent = True
+
+    def _variables(self, model: Any) -> tuple[nnx.State, Any]:
+        return nnx.state(model, self.wrt), self.opt_state
+
+    def _run(self, held: tuple) -> Run:
+        """A table goes on waiting if it and all its state are as the last step left them."""
+        pending = [x for x in jax.tree.leaves(held) if isinstance(x, Pending)]
+        is_whole = lambda cell: all(
+            Pending(cell, key) in pending for key in cell.table.arrays
+        )
+        cells = {
+            name: x.cell
+            for name, x in pairing.by_name(held[0]).items()
+            if isinstance(x, Pending)
+            and x.cell.table.missed is not None
+            and is_whole(x.cell)
+        }
+
+        def started(kept: dict[str, Cell]) -> Run:
+            def array(x: Any) -> Any:
+                if not isinstance(x, Pending):
+                    return x
+                return x.stored if x.cell in kept.values() else x.cell.show(x.key)
+
+            run = Run(self.tx, self.tables, *jax.tree.map(array, held))
+            return dataclasses.replace(run, opt_state=run.started(self.step[...]))
+
+        def resumed(state: WaitingState) -> WaitingState:
+            names = pairing.by_name(state.last_step).keys() & cells.keys()
+            return state._replace(
+                last_step=pairing.changed(
+                    lambda x, _: cells[x].table.last_step, names, state.last_step
+                ),
+                missed=state.missed
+                | {waiting.key_of(x): cells[x].table.missed for x in names},
+            )
+
+        run = started(cells)
+        fresh = {x.name: x for x in waiting.all_tables(run.params, run.opt_state)}
+        form = lambda table: jax.tree.map(jnp.shape, table.missed)
+        # A new `tx` may have no use for what a table has missed.
+        if any(x not in fresh or form(fresh[x]) != form(cells[x].table) for x in cells):
+            return started({})
+        return dataclasses.replace(
+            run, opt_state=exact_state.map_waiting(resumed, run.opt_state)
+        )
+
+
+def _peeked(variables: Any) -> Any:
+    return jax.tree.map(_variables.peek, variables, is_leaf=is_variable)
+
+
+def _values(tree: Any) -> Any:
+    value = lambda x: x.get_raw_value() if is_variable(x) else x
+    return jax.tree.map(value, tree, is_leaf=is_variable)
+
+
+def _if_shown(x: Any) -> Any:
+    return x.cell.shown.get(x.key) if isinstance(x, Pending) else None
+
+
+def _store(variables: tuple, run: Run) -> None:
+    pending = {}
+    for table in waiting.all_tables(run.params, run.opt_state):
+        cell = Cell(table._replace(name=None))  # type: ignore[arg-type]
+        pending |= {id(x): Pending(cell, key) for key, x in table.arrays.items()}
+
+    def store(variable: Any, array: Any) -> None:
+        if id(array) not in pending and isinstance(variable, _variables.Lazy):
+            array = Pending(Cell(Table(None, {PARAMS: array}, None, None)), PARAMS)  # type: ignore[arg-type]
+        _variables.put(variable, pending.get(id(array), array))
+
+    arrays = run.params, waiting.unwrapped(run.opt_state)
+    jax.tree.map(store, variables, arrays, is_leaf=is_variable)
