@@ -12,7 +12,7 @@ from optax import contrib
 import sparse_optax as so
 import twin_runs
 
-MANUAL = pathlib.Path(__file__).parents[2] / "docs" / "optax.md"
+MANUAL = pathlib.Path(__file__).parents[2] / "docs" / "training.md"
 RATE = optax.cosine_decay_schedule(0.02, 60, 0.1)
 KEY = jax.random.key(0)
 # For those that need more than a learning rate, or would hardly move with it.
