@@ -8,17 +8,20 @@ use_directory_urls: false
 nav:
   - index.md
   - install.md
+  - training.md
   - recipes.md
-  - gradients.md
   - optimizers.md
-  - exact.md
-  - pipelines.md
-  - lazy.md
   - keys.md
   - rows.md
   - precision.md
   - checkpoints.md
   - sharding.md
+  - Steps by hand:
+      - by_hand.md
+      - gradients.md
+      - pipelines.md
+      - exact.md
+      - lazy.md
   - performance.md
   - migrating.md
   - errors.md

@@ -118,6 +118,10 @@ class Track:
         model = dataclasses.asdict(entry.model)
         return self._jax.call("compile", entry.contender, model, entry.num_ids)
 
+    def compare_transformers(self, kind: str) -> dict[str, float]:
+        """One process takes the turns, since it also has to time their compiling."""
+        return self._jax.call("compare_transformers", kind, self._rounds)
+
     def _fresh_ids(self, entry: Entry, files: dict, folder: pathlib.Path) -> str:
         """A file of new ids for each step, which all contenders of a round share."""
         per_step = entry.model.tables, entry.num_ids

@@ -143,22 +143,36 @@ def lazy(track: Track) -> Table:
 
 def exact(track: Track) -> Table:
     table = Table("Whole steps of AdamW on rows of width 64, in ms")
-    names = ["dense adamw", "exact.adamw", OURS, "lazy(adamw)"]
+    names = ["dense adamw", "TrainState", "exact.adamw", OURS, "lazy(adamw)"]
     batches = [
         (256, "uniform"),
         *itertools.product((4096, 65_536), ("uniform", "zipf")),
     ]
     # A GPU goes over a million rows so fast that a larger table tells more.
-    for size in (10**6,) if track.on_cpu else (10**6, 10**7):
+    races = [(size, batches) for size in ((10**6,) if track.on_cpu else (10**6, 10**7))]
+    races.append(
+        (50_000, [(10_000, "uniform"), (15_000, "uniform"), (100_000, "uniform")])
+    )
+    for size, batches in races:
         rows = _race(track, names, Model("adam", rows=size, bag=1), batches)
         for (num_ids, kind), row in zip(batches, rows, strict=True):
-            dense, ours, fused = (row[name] for name in names[:3])
+            dense, ours, by_hand, fused = (row[name] for name in names[:4])
             leads = {
-                "dense / exact": ratio(dense, ours),
-                "exact / adam": ratio(ours, fused),
+                "dense / TrainState": ratio(dense, ours),
+                "TrainState / exact": ratio(ours, by_hand),
+                "TrainState / adam": ratio(ours, fused),
             }
             labels = {"rows": size, "ids": num_ids, "kind": kind}
             table.rows.append(labels | row | leads)
+    return table
+
+
+def transformer(track: Track) -> Table:
+    table = Table(
+        "A small transformer with AdamW: the two names over Flax and `jax.jit`"
+    )
+    for kind in "no table", "table", "tied table":
+        table.rows.append({"model": kind} | track.compare_transformers(kind))
     return table
 
 
@@ -291,6 +305,6 @@ SUITES = {
     suite.__name__: suite
     for suite in (
         *(grid, others, pipelines, lazy, exact, average, precision, steps, bags),
-        *(rows, ids, keys, programs, accelerator),
+        *(rows, ids, keys, programs, transformer, accelerator),
     )
 }

@@ -33,6 +33,11 @@ class Server:
     def compile(self, name: str, model: dict, num_ids: int) -> tuple[float, int]:
         return self._module.compile_step(name, Model(**model), num_ids)
 
+    def compare_transformers(self, kind: str, rounds: int) -> dict[str, float]:
+        return importlib.import_module("benchmarks.contenders.transformer").compare(
+            kind, rounds
+        )
+
     def clear(self) -> None:
         self._built.clear()
         gc.collect()

@@ -3,6 +3,8 @@
 import ast
 import pathlib
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -58,7 +60,20 @@ def test_one_module_has_the_unstable_interfaces_of_jax():
 
 @each_module
 def test_nothing_private_comes_from_another_library_and_flax_is_optional(path):
-    assert not matching(r"(?!sparse_optax)\w+\._src|flax\b", path)
+    assert not matching(r"(?!sparse_optax)\w+\._src", path)
+    # That one looks for Flax, and the next test runs it without.
+    assert path.name == "saving.py" or not matching(r"flax\b", path)
+
+
+def test_a_train_state_needs_no_flax():
+    program = (
+        "import sys; sys.modules['flax'] = None\n"
+        "import jax.numpy as jnp, optax, sparse_optax as so\n"
+        "state = so.TrainState.create(params=jnp.ones(2), tx=optax.sgd(0.5))\n"
+        "print(state.apply_gradients(grads=jnp.ones(2)).params)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert output == "[0.5 0.5]\n"
 
 
 def test_autodiff_knows_nothing_of_rounding():

@@ -96,7 +96,7 @@ def test_the_table_of_states_is_right():
         size = sum(x.nbytes for x in jax.tree.leaves(state) if x.ndim)
         assert size == 3 * int(row_bytes), call
     states = {name.split(".")[-1] for name in PUBLIC if name.endswith("State")}
-    wrappers = "Accumulate", "Average", "FreezeRows", "TrackChanges"
+    wrappers = "Accumulate", "Average", "FreezeRows", "TrackChanges", "Train"
     assert {row[1] for row in rows} == states - {f"{name}State" for name in wrappers}
 
 

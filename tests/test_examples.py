@@ -25,6 +25,7 @@ def run(example, *flags):
         command(example, *flags), capture_output=True, text=True, timeout=600
     )
     assert result.returncode == 0, result.stderr
+    assert "DenseGradientWarning" not in result.stderr
     return result.stdout
 
 
@@ -47,12 +48,18 @@ def test_movielens_reaches_its_target_in_every_dtype():
 
 @pytest.mark.optimized
 def test_exact_ranks_as_dense_does_and_lazy_does_not():
-    names = "dense,exact,exact_without_opt_state,lazy"
-    output = run("ranking", f"--optimizer={names}", "--epochs=1")
+    output = run("ranking", "--optimizer=dense,exact,lazy", "--epochs=1")
     found = re.findall(r"hit rate (\S+) \| NDCG (\S+)", output)
-    dense, exact, without_opt_state, lazy = np.array(found, float)
+    dense, exact, lazy = np.array(found, float)
     np.testing.assert_allclose(exact, dense, rtol=0.005)
-    assert (without_opt_state > 0.97 * dense).all() and (lazy < 0.9 * dense).all()
+    assert (lazy < 0.9 * dense).all()
+
+
+@pytest.mark.optimized
+def test_the_language_model_ends_with_the_loss_of_the_stock_run():
+    output = run("ngrams", "--rows=32768", "--steps=40")
+    stock, ours = map(float, re.findall(r"validation loss (\S+)", output))
+    assert abs(ours - stock) <= 2e-4 and ours < 0.7 * np.log(256)
 
 
 def test_movielens_says_so_when_the_data_is_missing(monkeypatch):

@@ -110,12 +110,12 @@ class Sparse(Contender):
         self.jitted = jax.jit(self.step, donate_argnums=0)
         self._carry: Any = None
 
-    def start(self) -> tuple:
+    def tables(self) -> list[jax.Array]:
         shape, dtype = (self.model.rows, self.model.width), self.model.dtype
-        tables = [
-            jnp.full(shape, INITIAL_VALUE, dtype) for _ in range(self.model.tables)
-        ]
-        return tables, self.tx.init(tables)
+        return [jnp.full(shape, INITIAL_VALUE, dtype) for _ in range(self.model.tables)]
+
+    def start(self) -> tuple:
+        return (tables := self.tables()), self.tx.init(tables)
 
     def optimizer(self, model: Model) -> optax.GradientTransformation:
         return sparse_optimizer(model)
@@ -222,6 +222,25 @@ class Exact(Sparse):
         return self.apply(grads, state, tables)
 
 
+class WithTrainState(DenseAdamw):
+    """Whole steps only."""
+
+    uses_kernels = True
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self.jitted = so.jit(self.step)  # type: ignore[assignment]
+
+    def start(self) -> Any:
+        return so.TrainState.create(params=self.tables(), tx=self.tx)
+
+    def step(self, carry: Any, ids: jax.Array, values: jax.Array) -> Any:
+        return carry.apply_gradients(grads=self.gradients(carry.params, ids, values))
+
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        return np.asarray(self._carry.params[-1][ids], np.float32)
+
+
 class Averaged(Sparse):
     def optimizer(self, model: Model) -> optax.GradientTransformation:
         return so.exact.average(sparse_optimizer(model), AVERAGE_DECAY)
@@ -284,6 +303,7 @@ CONTENDERS: dict[str, Any] = {
     "dense optax": Dense,
     "dense adamw": DenseAdamw,
     "exact.adamw": Exact,
+    "TrainState": WithTrainState,
     "exact.average": Averaged,
     "incremental_update": AveragedDensely,
     "bandwidth floor": Stream,

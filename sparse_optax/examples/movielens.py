@@ -2,8 +2,8 @@
 
     python -m sparse_optax.examples.movielens --optimizer=rowwise_adagrad
 
-The model and the `TrainState` are stock Flax. Only `so.value_and_grad` and the
-optimizer come from sparse_optax.
+The model and the step are stock Flax, with our `TrainState` and `jit`. `adamw` is
+optax's, and the other optimizers are ours.
 
 The ratings are by GroupLens Research. See `sparse_optax.examples.ratings` for their
 terms.
@@ -21,7 +21,6 @@ import numpy as np
 import optax
 import tqdm
 from absl import app, flags
-from flax.training.train_state import TrainState
 
 import sparse_optax as so
 from sparse_optax.examples.ratings import CREDIT, Ratings, load_ratings
@@ -34,6 +33,7 @@ REGULARIZATION = 0.1
 OPTIMIZERS: dict[str, Callable[[str], optax.GradientTransformation]] = {
     "adagrad": lambda d: so.adagrad(0.1, accumulator_dtype=d),
     "rowwise_adagrad": lambda d: so.rowwise_adagrad(0.1, accumulator_dtype=d),
+    "adamw": lambda _: optax.adamw(0.005),
     "adam": lambda d: so.adam(0.005, mu_dtype=d, nu_dtype=d),
     "rowwise_adam": lambda d: so.rowwise_adam(0.005, mu_dtype=d, nu_dtype=d),
     "sgd": lambda d: so.sgd(1.0, momentum=0.9, accumulator_dtype=d),
@@ -78,18 +78,18 @@ class Factorization(nn.Module):
         return stars, jnp.square(jnp.concatenate(rows, axis=-1)).sum(-1)
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def train_step(state: TrainState, batch: Ratings) -> tuple[TrainState, jax.Array]:
+@so.jit
+def train_step(state: so.TrainState, batch: Ratings) -> tuple[so.TrainState, jax.Array]:
     def loss(params: Any) -> jax.Array:
         stars, norms = state.apply_fn(params, batch.users, batch.movies)
         return jnp.mean((stars - batch.stars) ** 2 + REGULARIZATION * norms)
 
-    value, grads = so.value_and_grad(loss)(state.params)
+    value, grads = jax.value_and_grad(loss)(state.params)
     return state.apply_gradients(grads=grads), value
 
 
-@jax.jit
-def rmse(state: TrainState, ratings: Ratings) -> jax.Array:
+@so.jit
+def rmse(state: so.TrainState, ratings: Ratings) -> jax.Array:
     stars, _ = state.apply_fn(state.params, ratings.users, ratings.movies)
     return jnp.sqrt(jnp.mean((stars - ratings.stars) ** 2))
 
@@ -110,7 +110,7 @@ def main(argv: Sequence[str]) -> None:
         param_dtype=jnp.dtype(_DTYPE.value),
     )
     key = jax.random.key(_SEED.value)
-    state = TrainState.create(
+    state = so.TrainState.create(
         apply_fn=model.apply,
         params=jax.jit(model.init)(key, train.users[:1], train.movies[:1]),
         tx=OPTIMIZERS[_OPTIMIZER.value](_DTYPE.value),

@@ -1,6 +1,9 @@
-"""Predicts the next movie that a MovieLens user rates, with dense, lazy or exact AdamW.
+"""Predicts the next movie that a MovieLens user rates, with AdamW in three ways.
 
     python -m sparse_optax.examples.ranking --optimizer=dense,lazy,exact --seeds=0,1,2
+
+`dense` is Flax's `TrainState` under `jax.jit`, and `exact` is ours under `so.jit`.
+`lazy` is the same with `so.lazy` around the optimizer.
 
 One tower encodes the user's last ten movies, the other a candidate. They are trained
 with a sampled softmax. Each user's last five ratings are held out, and ranked among all
@@ -10,7 +13,6 @@ The ratings are by GroupLens Research. See `sparse_optax.examples.ratings` for t
 terms.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from absl import app, flags
-from flax.training.train_state import TrainState
+from flax.training import train_state
 
 import sparse_optax as so
 from sparse_optax.examples.ratings import CREDIT, Ratings, load_ratings
@@ -31,20 +33,15 @@ WEIGHT_DECAY = 0.1
 
 
 class Method(NamedTuple):
-    """An optimizer, and the function that takes its gradients."""
-
-    adamw: Callable[..., optax.GradientTransformation]
-    grad: Callable[[Callable, optax.OptState], Callable]
+    state_type: Any
+    jit: Callable
+    wrapper: Callable = lambda tx: tx
 
 
 METHODS = {
-    "dense": Method(optax.adamw, lambda loss, _: jax.grad(loss)),
-    "lazy": Method(
-        lambda *args, **kwargs: so.lazy(optax.adamw(*args, **kwargs)),
-        lambda loss, _: so.grad(loss),
-    ),
-    "exact": Method(so.exact.adamw, lambda loss, state: so.grad(loss, opt_state=state)),
-    "exact_without_opt_state": Method(so.exact.adamw, lambda loss, _: so.grad(loss)),
+    "dense": Method(train_state.TrainState, jax.jit),
+    "exact": Method(so.TrainState, so.jit),
+    "lazy": Method(so.TrainState, so.jit, so.lazy),
 }
 
 _METHODS = flags.DEFINE_list("optimizer", "exact", f"Any of {', '.join(METHODS)}.")
@@ -104,10 +101,9 @@ class TwoTowers(nn.Module):
         return queries @ self.candidates(movies).T + self.biases(movies).T
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def train_epoch(
-    method: Method, state: TrainState, examples: Examples, key: jax.Array
-) -> TrainState:
+    state: so.TrainState, examples: Examples, key: jax.Array
+) -> so.TrainState:
     num_movies = len(state.params["params"]["seen"])
     steps, keys = len(examples.movies) // BATCH_SIZE, jax.random.split(key)
     order = jax.random.permutation(keys[0], len(examples.movies))[: steps * BATCH_SIZE]
@@ -119,19 +115,17 @@ def train_epoch(
         logits = jnp.column_stack([jnp.diagonal(scores), scores[:, BATCH_SIZE:]])
         return -jax.nn.log_softmax(logits)[:, 0].mean()
 
-    def step(state: TrainState, batch: tuple) -> tuple[TrainState, None]:
-        grads = method.grad(loss, state.opt_state)(state.params, *batch)
+    def step(state: so.TrainState, batch: tuple) -> tuple[so.TrainState, None]:
+        grads = jax.grad(loss)(state.params, *batch)
         return state.apply_gradients(grads=grads), None
 
     return jax.lax.scan(step, state, (order.reshape(steps, -1), negatives))[0]
 
 
-@jax.jit
-def evaluate(state: TrainState, task: Task) -> tuple[jax.Array, jax.Array]:
+def evaluate(state: so.TrainState, task: Task) -> tuple[jax.Array, jax.Array]:
     """The hit rate and the NDCG of the top ten."""
-    params = so.exact.current(state.params, state.opt_state)
     movies = jnp.arange(task.is_known.shape[1])
-    scores = state.apply_fn(params, task.test.contexts, movies)
+    scores = state.apply_fn(state.params, task.test.contexts, movies)
     own = jnp.take_along_axis(scores, task.test.movies[:, None], axis=1)
     ranks = (~(scores < own) & ~task.is_known).sum(1)
     is_hit = ranks <= TOP
@@ -149,14 +143,16 @@ def main(argv: Sequence[str]) -> None:
     init, apply = jax.jit(model.init), model.apply
 
     for name in _METHODS.value:
-        tx = METHODS[name].adamw(rate, weight_decay=WEIGHT_DECAY)
+        state_type, jit, wrapper = METHODS[name]
+        tx = wrapper(optax.adamw(rate, weight_decay=WEIGHT_DECAY))
+        epoch, metrics = jit(train_epoch), jit(evaluate)
         for seed in map(int, _SEEDS.value):
             key, *epochs = jax.random.split(jax.random.key(seed), 1 + _EPOCHS.value)
             params = init(key, *task.test)
-            state = TrainState.create(apply_fn=apply, params=params, tx=tx)
+            state = state_type.create(apply_fn=apply, params=params, tx=tx)
             for key in epochs:
-                state = train_epoch(METHODS[name], state, task.train, key)
-            hits, ndcg = evaluate(state, task)
+                state = epoch(state, task.train, key)
+            hits, ndcg = metrics(state, task)
             print(f"{name} | seed {seed} | hit rate {hits:.4f} | NDCG {ndcg:.4f}")
 
 

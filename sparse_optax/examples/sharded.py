@@ -24,7 +24,6 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 from absl import app, flags, logging
-from flax.training.train_state import TrainState
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import sparse_optax as so
@@ -79,34 +78,34 @@ def is_table(path: tuple) -> bool:
     return "embedding" in jax.tree_util.keystr(path)
 
 
-def make_state(mesh: Mesh) -> TrainState:
+def make_state(mesh: Mesh) -> so.TrainState:
     """Builds each shard where it lives, so no device ever holds a whole table."""
     model = ClickModel()
     label = lambda path, _: "tables" if is_table(path) else "dense"
-    tx = so.partition(
+    tx = optax.partition(
         {"tables": so.rowwise_adagrad(0.05), "dense": optax.adam(3e-3)},
         functools.partial(jax.tree.map_with_path, label),
     )
 
-    def create() -> TrainState:
+    def create() -> so.TrainState:
         params = model.init(jax.random.key(0), *make_batch(0)[:2])
-        return TrainState.create(apply_fn=model.apply, params=params, tx=tx)
+        return so.TrainState.create(apply_fn=model.apply, params=params, tx=tx)
 
     def sharding(path: tuple, _: Any) -> NamedSharding:
         return NamedSharding(mesh, jax.P("shards") if is_table(path) else jax.P())
 
     shardings = jax.tree.map_with_path(sharding, jax.eval_shape(create))
     state = jax.jit(create, out_shardings=shardings)()
-    return state.replace(step=state.step.astype(jnp.int32))
+    return state.replace(step=jnp.asarray(state.step, jnp.int32))
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def train_step(state: TrainState, batch: tuple) -> tuple[TrainState, jax.Array]:
+@so.jit
+def train_step(state: so.TrainState, batch: tuple) -> tuple[so.TrainState, jax.Array]:
     def loss(params: Any) -> jax.Array:
         logits = state.apply_fn(params, *batch[:2])
         return optax.sigmoid_binary_cross_entropy(logits, batch[2]).mean()
 
-    value, grads = so.value_and_grad(loss)(state.params)
+    value, grads = jax.value_and_grad(loss)(state.params)
     return state.apply_gradients(grads=grads), value
 
 

@@ -13,7 +13,7 @@ terms.
 import os
 import tempfile
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -37,10 +37,8 @@ _CHECKPOINTS = flags.DEFINE_string(
 )
 
 
-class Run(NamedTuple):
+class Run(so.TrainState):
     vocabulary: Any
-    table: jax.Array
-    state: Any
     squared_error: jax.Array
 
 
@@ -51,8 +49,12 @@ def first_rows(seed: Any, shape: tuple) -> jax.Array:
 
 def start(capacity: int, has_vocabulary: bool) -> Run:
     vocabulary = so.Vocabulary.create(capacity) if has_vocabulary else None
-    table = first_rows(0, (capacity,))
-    return Run(vocabulary, table, TX.init(table), jnp.zeros(()))
+    return Run.create(
+        params=first_rows(0, (capacity,)),
+        tx=TX,
+        vocabulary=vocabulary,
+        squared_error=jnp.zeros(()),
+    ).replace(step=jnp.int32(0))
 
 
 def loss(table: jax.Array, rows: jax.Array, stars: jax.Array) -> tuple:
@@ -62,41 +64,39 @@ def loss(table: jax.Array, rows: jax.Array, stars: jax.Array) -> tuple:
     return error + REGULARIZATION * jnp.sum(user**2 + movie**2), error
 
 
-@jax.jit(donate_argnums=0)
-def train_step(run: Run, step: int, ids: jax.Array, stars: jax.Array) -> Run:
-    vocabulary, table, state, squared_error = run
-    if vocabulary is not None:  # these two lines are all that raw keys add
-        vocabulary, ids, fresh = vocabulary.insert(ids)
-        table, state = so.reset_rows(
-            TX, table, state, fresh, first_rows(step, ids.shape)
-        )
-    grad, error = so.grad(loss, has_aux=True)(table, ids, stars)
-    table, state = so.apply_gradients(TX, grad, state, table)
-    return Run(vocabulary, table, state, squared_error + error)
+@so.jit
+def train_step(run: Run, ids: jax.Array, stars: jax.Array) -> Run:
+    if run.vocabulary is not None:  # these lines are all that raw keys add
+        vocabulary, ids, fresh = run.vocabulary.insert(ids)
+        run = run.reset_rows(fresh, first_rows(run.step + 1, ids.shape))
+        run = run.replace(vocabulary=vocabulary)
+    grads, error = jax.grad(loss, has_aux=True)(run.params, ids, stars)
+    return run.apply_gradients(grads=grads, squared_error=run.squared_error + error)
 
 
-def without_rows(run: Run) -> Run:
+def without_rows(run: Run) -> dict[str, Any]:
     """What a delta holds whole: the vocabulary, and the counters."""
-    table, state = jax.tree.map(lambda x: None if x.ndim else x, (run.table, run.state))
-    return run._replace(table=table, state=state)
+    opt_state = jax.tree.map(lambda x: None if x.ndim else x, run.opt_state)
+    names = "step", "vocabulary", "squared_error"
+    return {name: getattr(run, name) for name in names} | {"opt_state": opt_state}
 
 
 def save(manager: ocp.CheckpointManager, step: int, run: Run, is_full: bool) -> Run:
-    ids, state = so.take_changes(run.state)
-    run = run._replace(state=state)
-    if is_full:
-        items = dict(full=run)
-    else:
-        changes = dict(ids=ids, rows=so.read_rows(TX, run.table, state, ids))
+    ids, run = run.take_changes()
+    items: dict[str, Any] = dict(full=run)
+    if not is_full:
+        changes = dict(ids=ids, rows=run.read_rows(ids))
         items = dict(changes=jax.device_get(changes), rest=without_rows(run))
     items = {name: ocp.args.StandardSave(x) for name, x in items.items()}
     manager.save(step, args=ocp.args.Composite(**items))
-    print(f"step {step}: saved {len(run.table if is_full else ids):,} rows", flush=True)
+    print(
+        f"step {step}: saved {len(run.params if is_full else ids):,} rows", flush=True
+    )
     return run
 
 
-def restore(manager: ocp.CheckpointManager, run: Run) -> tuple[int, Run]:
-    """The last full checkpoint with the deltas after it, and the step of the last."""
+def restore(manager: ocp.CheckpointManager, run: Run) -> Run:
+    """The last full checkpoint, with the deltas after it."""
 
     def load(step: int, **targets: Any) -> Any:
         items = {name: ocp.args.StandardRestore(x) for name, x in targets.items()}
@@ -107,12 +107,11 @@ def restore(manager: ocp.CheckpointManager, run: Run) -> tuple[int, Run]:
     run = load(full, full=run).full if full else run
     for step in (x for x in steps if x > full):
         delta = load(step, changes=None, rest=without_rows(run))
-        run = jax.tree.map(
-            lambda old, new: old if new is None else new, run, delta.rest
-        )
-        table, state = so.write_rows(TX, run.table, run.state, **delta.changes)
-        run = run._replace(table=table, state=so.take_changes(state)[1])
-    return max(steps, default=0), run
+        newer = lambda old, new: old if new is None else new
+        opt_state = jax.tree.map(newer, run.opt_state, delta.rest["opt_state"])
+        run = run.replace(**delta.rest | {"opt_state": opt_state})
+        run = run.write_rows(**delta.changes).take_changes()[1]
+    return run
 
 
 def train_on_keys(run: Run, keys: np.ndarray, stars: np.ndarray, folder: str) -> Run:
@@ -120,11 +119,11 @@ def train_on_keys(run: Run, keys: np.ndarray, stars: np.ndarray, folder: str) ->
         enable_async_checkpointing=False, cleanup_tmp_directories=True
     )
     with ocp.CheckpointManager(os.path.abspath(folder), options=options) as manager:
-        saved, run = restore(manager, run)
-        if saved:
+        run = restore(manager, run)
+        if saved := int(run.step):
             print(f"resumed from step {saved}")
         for step in range(saved + 1, len(stars) + 1):
-            run = train_step(run, step, keys[step - 1], stars[step - 1])
+            run = train_step(run, keys[step - 1], stars[step - 1])
             if step % DELTA_EVERY == 0:
                 run = save(manager, step, run, is_full=step % FULL_EVERY == 0)
     return run
@@ -148,14 +147,16 @@ def main(argv: Sequence[str]) -> None:
         run = start(_CAPACITY.value, has_vocabulary=True)
         run = train_on_keys(run, keys, stars, _CHECKPOINTS.value or scratch)
 
-    capacity = _CAPACITY.value * size_of(run) // size_of((run.table, run.state))
+    capacity = _CAPACITY.value * size_of(run) // size_of(run.to_dense())
     hashed = start(capacity, has_vocabulary=False)
     for step, ids in enumerate(so.from_keys(keys).data % capacity):
-        hashed = train_step(hashed, step, ids, stars[step])
+        hashed = train_step(hashed, ids, stars[step])
 
     for name, x in ("Vocabulary", run), ("key % capacity", hashed):
         rmse = np.sqrt(x.squared_error / stars.size)
-        print(f"{name}: RMSE {rmse:.4f} | {len(x.table):,} rows | {size_of(x):,} bytes")
+        print(
+            f"{name}: RMSE {rmse:.4f} | {len(x.params):,} rows | {size_of(x):,} bytes"
+        )
 
 
 if __name__ == "__main__":

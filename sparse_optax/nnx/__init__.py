@@ -1,4 +1,4 @@
-"""sparse_optax for Flax NNX. Use its `Optimizer` and its `jit` in place of NNX's own."""
+"""sparse_optax for Flax NNX. Use its `Optimizer` and `jit` in place of NNX's own."""
 
 from sparse_optax.nnx._gradients import grad, sparsify, value_and_grad
 from sparse_optax.nnx._jit import jit

@@ -33,7 +33,7 @@ class _Place:
     key: str
 
 
-def jit(fun: Callable | None = None, /, **options: Any) -> Callable:
+def jit(fun: Callable | None = None, /, **options: Any) -> Any:
     """`nnx.jit`, under which a lookup in a table costs only its rows.
 
     Use it for the step of a `sparse_optax.nnx.Optimizer`, and for evaluation. It writes
@@ -70,10 +70,11 @@ def jit(fun: Callable | None = None, /, **options: Any) -> Callable:
 
     for function in with_cells, sparse:
         functools.update_wrapper(function, fun, updated=())
-        function.__signature__ = _with_cells_argument(fun)  # type: ignore[attr-defined]
+        vars(function).update(__signature__=_with_cells_argument(fun))
     names = options.get("donate_argnames") or ()
     names = (names,) if isinstance(names, str) else tuple(names)
-    jitted = nnx.jit(sparse, **options | dict(donate_argnames=(*names, _CELLS)))
+    options["donate_argnames"] = *names, _CELLS
+    jitted = nnx.jit(sparse, **options)
 
     reads = _Reads()
 
@@ -142,8 +143,8 @@ class _Reads:
         if self.in_a_row == owning.MANY_STEPS:
             warning.warn_dense(
                 "A table is read outside sparse_optax.nnx.jit after every step, which "
-                "costs all of it each time. Call the model, or log what you need of it, "
-                "in a function that has sparse_optax.nnx.jit on it."
+                "costs all of it each time. Call the model, or log what you need of "
+                "it, in a function that has sparse_optax.nnx.jit on it."
             )
 
 

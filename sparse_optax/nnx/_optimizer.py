@@ -99,7 +99,7 @@ class Optimizer(nnx.Optimizer):
         return nnx.state(model, self.wrt), self.opt_state
 
     def _run(self, held: tuple) -> Run:
-        """A table goes on waiting if it and all its state are as the last step left them."""
+        """A table goes on waiting if nothing was assigned to it or to its state."""
         pending = [x for x in jax.tree.leaves(held) if isinstance(x, Pending)]
         is_whole = lambda cell: all(
             Pending(cell, key) in pending for key in cell.table.arrays
@@ -156,7 +156,7 @@ def _if_shown(x: Any) -> Any:
 
 
 def _store(variables: tuple, run: Run) -> None:
-    pending = {}
+    pending: dict[int, Pending] = {}
     for table in waiting.all_tables(run.params, run.opt_state):
         cell = Cell(table._replace(name=None))  # type: ignore[arg-type]
         pending |= {id(x): Pending(cell, key) for key, x in table.arrays.items()}

@@ -84,7 +84,7 @@ class Lazy:
 
     @_raw_value.setter
     def _raw_value(self, value: Any) -> None:
-        # A transformation writes back what it has read. The rows may then go on waiting.
+        # A transformation writes back what it has read. The rows then go on waiting.
         try:
             old = _SLOT.__get__(self)
         except AttributeError:

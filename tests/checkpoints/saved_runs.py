@@ -111,6 +111,34 @@ def exact_rows(run):
     return so.read_rows(RUNS["exact_flags"], *run, ROW_IDS)
 
 
+TRAIN_STATES = {
+    "adamw": optax.chain(
+        optax.clip_by_global_norm(1.0), optax.adamw(0.1, weight_decay=0.1)
+    ),
+    "injected": optax.inject_hyperparams(optax.adam, hyperparam_dtype=jnp.float32)(0.1),
+    "frozen_lion": so.freeze_rows(optax.lion(0.1), {"table": np.arange(12) % 4 == 0}),
+    "momentum": optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.1, 0.9)),
+}
+
+
+def train_state(name, steps, state=None):
+    """A run of our `TrainState`, with a 16-bit table and a float32 one that wait."""
+    params = {"table": normal(0, 12, 13, dtype=jnp.bfloat16), "vector": normal(1, 12)}
+    state = state or so.TrainState.create(
+        params=params, tx=TRAIN_STATES[name], tables=True
+    )
+    step = so.jit(lambda state, grads: state.apply_gradients(grads=grads))
+    for t in steps:
+        rows = {k: normal(t, 2, *x.shape[1:], dtype=x.dtype) for k, x in params.items()}
+        state = step(state, {k: so.SparseGrad([t, 11], x, 12) for k, x in rows.items()})
+    return state
+
+
+def train_state_goes_on(name, saved):
+    state = flax.serialization.from_bytes(train_state(name, []), saved)
+    return train_state(name, [3], state).to_dense()
+
+
 def resume(folder):
     """Takes three more steps from each checkpoint, and saves where they end."""
     with ocp.StandardCheckpointer() as orbax:
@@ -137,6 +165,15 @@ def release(folder):
         add(f"vocabulary.{name}", lambda name=name: filled_vocabulary(name))
     add("rows", lambda: exact_rows(advance("exact_flags", fresh("exact_flags"), [0])))
     add("stack", lambda: on_stack(range(3), row_axes=1))
+    for name in TRAIN_STATES:
+        add(
+            file := f"train_state.{name}", lambda name=name: train_state(name, range(3))
+        )
+        saved = (folder / f"{file}.msgpack").read_bytes()
+        add(
+            f"{file}.next",
+            lambda name=name, saved=saved: train_state_goes_on(name, saved),
+        )
     for name in LATE_ROUNDINGS:
         add(f"late_rounding.{name}", lambda name=name: late_rounding(name))
 

@@ -19,6 +19,7 @@ from saved_runs import (
     RESUMED,
     ROW_IDS,
     RUNS,
+    TRAIN_STATES,
     VOCABULARIES,
     advance,
     exact_rows,
@@ -26,6 +27,8 @@ from saved_runs import (
     fresh,
     late_rounding,
     on_stack,
+    train_state,
+    train_state_goes_on,
 )
 from support import assert_close, assert_same_bits
 
@@ -80,6 +83,17 @@ def test_released_state_opens_whole_and_goes_on_with_the_same_bits(name):
 @pytest.mark.parametrize("name", LATE_ROUNDINGS)
 def test_a_late_rounding_uses_the_released_bits(name):
     assert_rounded_as_released(late_rounding(name), f"late_rounding.{name}")
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("name", TRAIN_STATES)
+def test_a_released_train_state_opens_whole_and_goes_on_alike(name):
+    saved = (RELEASED / f"train_state.{name}.msgpack").read_bytes()
+    state = flax.serialization.from_bytes(train_state(name, []), saved)
+    assert flax.serialization.to_bytes(state) == saved
+    assert_rounded_as_released(
+        train_state_goes_on(name, saved), f"train_state.{name}.next"
+    )
 
 
 @pytest.mark.parametrize("name", VOCABULARIES)

@@ -1,5 +1,6 @@
 """Every optax optimizer gives the dense run, and the manual knows what each costs."""
 
+import functools
 import inspect
 import pathlib
 import re
@@ -45,16 +46,16 @@ SPECIAL = {
 
 
 def takes_a_rate(value):
-    if not inspect.isfunction(value) or value.__name__.startswith("scale_by"):
-        return False
-    return "learning_rate" in inspect.signature(value).parameters
+    is_function = inspect.isfunction(value) or isinstance(value, functools.partial)
+    return is_function and "learning_rate" in inspect.signature(value).parameters
 
 
 EXPORTED = {
     name: value
     for module in (optax, contrib)
     for name, value in vars(module).items()
-    if not name.startswith("_") and (takes_a_rate(value) or name in SPECIAL)
+    if not name.startswith(("_", "scale_by"))
+    and (takes_a_rate(value) or name in SPECIAL)
 }
 
 

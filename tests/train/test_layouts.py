@@ -1,4 +1,4 @@
-"""Tables of every shape, dtype and sharding wait, and their runs are saved and resumed."""
+"""Tables of every shape, dtype and sharding wait, and are saved and resumed."""
 
 import equinox as eqx
 import flax.linen as nn

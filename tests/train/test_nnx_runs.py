@@ -1,4 +1,4 @@
-"""With our `Optimizer` and `jit`, an NNX model is at all times that of the dense run."""
+"""With our `Optimizer` and `jit`, an NNX model is always that of the dense run."""
 
 import copy
 import pickle

@@ -1,4 +1,4 @@
-"""Chains, wrappers and users' own rules wait for their steps, or say that they don't."""
+"""Chains, wrappers and users' own rules wait for their steps, or warn."""
 
 from typing import NamedTuple
 

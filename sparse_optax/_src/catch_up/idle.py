@@ -115,9 +115,11 @@ def _is_zero(value: _Value) -> bool:
 
 
 def _is_overflow(value: _Value) -> bool:
-    number = value.number if isinstance(value, Node) else None
-    is_float = number is not None and dtypes.is_float(number.dtype)
-    return is_float and abs(number) >= jnp.finfo(number.dtype).max
+    if not isinstance(value, Node) or value.number is None:
+        return False
+    return (
+        dtypes.is_float(value.dtype) and abs(value.number) >= jnp.finfo(value.dtype).max
+    )
 
 
 @dataclasses.dataclass

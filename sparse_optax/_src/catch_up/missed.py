@@ -111,18 +111,18 @@ def start(
         for name, own in step.terms.items()
         if any(Source.parse(x).over for x in own)
     }
-    return cleared(
-        Missed(
-            jnp.arange(rings, dtype=jnp.uint32) * length,
-            {
-                name: {x: factor(x) for x in sorted(own)}
-                for name, own in sources.items()
-            },
-            *((zeros(), zeros()) if step.divisor else (None, None)),
-            {name: zeros(2) for name in step.inside_signs} or None,
-            *((misfit, jnp.zeros((), bool)) if is_watched else ()),
-        )
+    missed = Missed(
+        now=jnp.arange(rings, dtype=jnp.uint32) * length,
+        factors={
+            name: {x: factor(x) for x in sorted(own)} for name, own in sources.items()
+        },
+        under_root=zeros() if step.divisor else None,
+        beside_root=zeros() if step.divisor else None,
+        fading={name: zeros(2) for name in step.inside_signs} or None,
+        misfit=misfit if is_watched else None,
+        is_restarted=jnp.zeros((), bool) if is_watched else None,
     )
+    return cleared(missed)
 
 
 def like(entries: Any, array: jax.Array) -> jax.Array:

@@ -95,7 +95,7 @@ class _Show:
         if last_step.shape != self.row_dims:
             return shown(array)
         # A table that takes the dense step has missed nothing. A loop of no turns then
-        # costs nothing, where a `cond` would copy. An accelerator would wait for either.
+        # costs nothing, where a `cond` would copy. A GPU would wait for either.
         lags = jnp.any(jnp.stack([x.any() for x in missed.factors[PARAMS].values()]))
         turns = jnp.uint32(0), lags.astype(jnp.uint32)
         once = lambda x: jax.lax.fori_loop(*turns, lambda turn, y: shown(y, turn), x)
@@ -169,7 +169,7 @@ def unwrapped(opt_state: Any) -> Any:
 
 
 def rewrapped(like: Any, opt_state: Any) -> Any:
-    """The inverse of `unwrapped`. One leaf may stand for a state, as a sharding does."""
+    """The inverse of `unwrapped`. One leaf, such as a sharding, may stand for all."""
     if jax.tree.structure(opt_state).num_nodes == 1:
         return opt_state
     return map_waiting(lambda old, new: old._replace(inner_state=new), like, opt_state)

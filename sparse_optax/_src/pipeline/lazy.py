@@ -76,7 +76,7 @@ _shows_lazy = contextvars.ContextVar("sparse_optax_shows_lazy", default=False)
 
 
 def outline(tx: optax.GradientTransformation, params: optax.Params) -> Any:
-    """The shapes of the state of `tx`, in which `lazy` shows as one of our optimizers."""
+    """The shapes of the state of `tx`, in which `lazy` shows as a lazy optimizer."""
     token = _shows_lazy.set(True)
     try:
         return jax.eval_shape(lambda params: tx.init(params), params)

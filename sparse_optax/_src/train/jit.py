@@ -19,7 +19,7 @@ from sparse_optax._src.train.state import TrainState
 _Place = int | str
 
 
-def jit(fun: Callable | None = None, /, **options: Any) -> Callable:
+def jit(fun: Callable | None = None, /, **options: Any) -> Any:
     """`jax.jit`, under which a lookup in a table costs only its rows.
 
     That holds for the gradient, for `TrainState.apply_gradients`, and for evaluating
@@ -33,7 +33,9 @@ def jit(fun: Callable | None = None, /, **options: Any) -> Callable:
     Examples:
         >>> state = so.TrainState.create(params=jnp.ones((2000, 2)), tx=optax.sgd(0.5))
         >>> loss = lambda table, ids: table[ids].sum()
-        >>> step = so.jit(lambda s, ids: s.apply_gradients(grads=jax.grad(loss)(s.params, ids)))
+        >>> @so.jit
+        ... def step(state, ids):
+        ...     return state.apply_gradients(grads=jax.grad(loss)(state.params, ids))
         >>> evaluate = so.jit(lambda s, ids: loss(s.params, ids))
         >>> state = step(state, jnp.array([7]))
         >>> print(evaluate(state, jnp.array([7])), evaluate(state, jnp.array([8])))
@@ -120,7 +122,7 @@ class _Jitted:
         static = {
             x: options[x] for x in ("static_argnums", "static_argnames") if x in options
         }
-        self._sparse = jax.jit(sparse, **static)
+        self._sparse: Any = jax.jit(sparse, **static)
         self._places = functools.cache(self._places_of)
         self._variants = functools.cache(self._compiled)
         self._stepped: dict[Any, frozenset] = {}
@@ -142,7 +144,7 @@ class _Jitted:
     def _places_of(
         self, kind: str, count: int, names: tuple[str, ...]
     ) -> frozenset[_Place]:
-        """The arguments of such a call that are "static", or that the user "donate"s."""
+        """The arguments that the options of a `kind`, "static" or "donate", name."""
         as_set = lambda x: (
             set() if x is None else {x} if isinstance(x, int | str) else set(x)
         )
@@ -227,14 +229,11 @@ class _Jitted:
             )
 
         donated = variant.donated | {place for place, _ in variant.stepped}
-        return jax.jit(
-            checked,
-            **self._options
-            | dict(
-                donate_argnums=[x for x in donated if isinstance(x, int)],
-                donate_argnames=[x for x in donated if isinstance(x, str)],
-            ),
-        )
+        options = self._options | {
+            "donate_argnums": [x for x in donated if isinstance(x, int)],
+            "donate_argnames": [x for x in donated if isinstance(x, str)],
+        }
+        return jax.jit(checked, **options)
 
 
 def _kept_leaves(variant: _Variant, states: Mapping[_Place, Any]) -> list[Any]:
@@ -278,7 +277,7 @@ def _with_copies_of_others(argument: Any, stepped: Iterable[TrainState]) -> Any:
 def _stepped_states(traced: Any, arguments: Mapping[_Place, Any]) -> frozenset:
     """The states to whose `step` something is added, for a state that is returned."""
 
-    def steps_in(tree: Any, nodes: Iterable[Node]) -> list[Node | None]:
+    def steps_in(tree: Any, nodes: Iterable[Node]) -> list[Node]:
         nodes, found = iter(nodes), []
         for part in jax.tree.leaves(tree, _is_state):
             own = [next(nodes) for _ in jax.tree.leaves(part)]

@@ -43,13 +43,13 @@ class _AfterMissed(Rule):
 
     def __call__(self, rows: Rows, last_step: jax.Array, *slots: jax.Array) -> tuple:
         arrays = {PARAMS: rows.params} | dict(zip(self.names, slots, strict=True))
-        change, *slots = missed_lib.caught_up(
+        change, *old = missed_lib.caught_up(
             self.missed, arrays, last_step, arrays
-        ).values()  # type: ignore[assignment]
+        ).values()
         if self.listed is None:
-            return change, last_step, *slots
+            return change, last_step, *old
         update, *new = self.listed(
-            dataclasses.replace(rows, params=rows.params + change), *slots
+            dataclasses.replace(rows, params=rows.params + change), *old
         )
         return change + update, last_step * 0 + ring.following(self.missed)[0], *new
 
@@ -97,10 +97,10 @@ def advanced(table: Table, work: RowWork) -> Missed:
         and table.last_step.size >= warning.MANY_ROWS
     ):
         warning.warn_dense(
-            f"The optimizer of '{table.name}' forgets its second moment ({decays[1]:g}) "
-            f"sooner than its first ({decays[0]:g}). So all rows have to be brought up "
-            "to date every few steps. Use sparse_optax.lazy to leave skipped rows alone, "
-            "or mark the leaf False in `tables=`."
+            f"The optimizer of '{table.name}' forgets its second moment "
+            f"({decays[1]:g}) sooner than its first ({decays[0]:g}). So all rows have "
+            "to be brought up to date every few steps. Use sparse_optax.lazy to leave "
+            "skipped rows alone, or mark the leaf False in `tables=`."
         )
     is_lost = missed_lib.largest_misfit(new) > _MOST_MISFIT
     new = jax.lax.cond(is_lost, lambda: after(missed_lib.cleared(missed)), lambda: new)
@@ -111,12 +111,13 @@ def advanced(table: Table, work: RowWork) -> Missed:
 
 
 def after_restarts(params: Any, before: Any, after: Any) -> tuple[Any, Any]:
-    """Ends a step. Where `Missed` began anew, all rows get what they missed `before`."""
+    """Ends a step. Where a ring began anew, all rows get what they had missed."""
     earlier = iter(filter(is_waiting, jax.tree.leaves(before, is_leaf=is_waiting)))
     tables, restarts = {}, {}
 
     def finished(state: WaitingState) -> WaitingState:
-        old, missed, slots, times = next(earlier).missed, dict(state.missed), {}, {}
+        old, missed, times = next(earlier).missed, dict(state.missed), {}
+        slots: dict[str, Any] = {}
         for table in waiting.tables_in(params, state):
             if table.missed.is_restarted is not None:
                 key = key_of(table.name)

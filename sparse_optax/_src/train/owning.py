@@ -25,7 +25,7 @@ MANY_STEPS = 20
 
 @dataclasses.dataclass
 class Fresh:
-    """An optimizer's new state. Its large arrays need no copy, unless they are shared."""
+    """An optimizer's new state, whose large arrays need no copy unless shared."""
 
     tree: Any
     made_from: Any
@@ -35,7 +35,7 @@ def copy_of(x: Any) -> Any:
     if not isinstance(x, jax.Array) or jax_internals.is_traced(x):
         return x
     with jax_internals.outside_traces():
-        return jax.device_put(x, may_alias=False)
+        return jax.device_put(x, x.sharding if x.committed else None, may_alias=False)
 
 
 def copied(tree: Any) -> Any:

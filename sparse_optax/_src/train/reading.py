@@ -1,4 +1,4 @@
-"""Reading a stock optimizer: what it does to each row, and to a row with no gradient."""
+"""Reading a stock optimizer: what it does to a row, with and without a gradient."""
 
 import dataclasses
 import functools

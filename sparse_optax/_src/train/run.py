@@ -74,7 +74,7 @@ def _state_shapes(tx: Any, shapes: Shapes) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """A row of `params` and of `opt_state` is as the step that last listed it left it."""
+    """Each row of `params` and of `opt_state` is as its last step left it."""
 
     tx: optax.GradientTransformation
     choices: Choices
@@ -82,7 +82,7 @@ class Run:
     opt_state: optax.OptState
 
     def started(self, step: Any) -> optax.OptState:
-        """`opt_state`, which must be that of a stock run, as one whose rows can wait."""
+        """`opt_state`, which must be a stock run's, as one whose rows can wait."""
         if isinstance(self.params, Mapping) and _OVERWRITTEN in self.params:
             raise ValueError(
                 f"TrainState does not support Flax's 8-bit layers, but params has "

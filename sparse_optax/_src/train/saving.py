@@ -37,12 +37,13 @@ def register_with_flax(cls: type) -> None:
 
 
 def _check_all_read(saved: Any, restored: Any, path: str) -> None:
-    """Flax drops the keys that its target lacks, and with them steps that rows missed."""
+    """Flax drops the keys that its target lacks, and missed steps with them."""
     for key, own in saved.items() if isinstance(saved, dict) else ():
         if isinstance(restored, dict) and key in restored:
             _check_all_read(own, restored[key], f"{path}/{key}")
         elif "/missed" in path or key == STORED_PARAMS:
             raise ValueError(
-                f"The checkpoint has '{path}/{key}', which this TrainState lacks. Restore "
-                "it into a state with the optimizer and `tables` that it was saved with."
+                f"The checkpoint has '{path}/{key}', which this TrainState lacks. "
+                "Restore it into a state with the optimizer and the `tables` that it "
+                "was saved with."
             )

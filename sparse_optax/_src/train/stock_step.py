@@ -93,7 +93,7 @@ def read_at_start(
     params: Any,
     tables: list[str],
 ) -> dict[str, RowWork]:
-    """Reads `tx` before any step has shown its extra arguments, as if they were numbers.
+    """Reads `tx` before its first step, with a number for each extra argument.
 
     If that fails, no table waits, and the first step says why.
     """
@@ -174,7 +174,10 @@ class _Step:
         """Chooses the tables that step by rows, and warns of the others."""
         listed = []
         for name, grad in self._grads.items():
-            if is_sparse(grad) and jnp.shape(self._stored.get(name)) != grad.shape:
+            if (
+                is_sparse(grad)
+                and getattr(self._stored.get(name), "shape", None) != grad.shape
+            ):
                 self._warn(name, "takes gradients that are not like the parameters")
             elif is_sparse(grad) and self._is_worth_listing(name):
                 listed.append(name)
@@ -198,7 +201,7 @@ class _Step:
         return reading
 
     def _is_worth_listing(self, name: str) -> bool:
-        """The dense step is quicker for a small leaf, or a batch that lists most rows."""
+        """The dense step is quicker for a small leaf, or for a long list of rows."""
         grad = self._grads[name]
         is_large = name in self._waiting or grad.num_rows >= warning.MANY_ROWS
         has_vectors = grad.row_axes <= row_axes_of(grad.shape)
@@ -231,7 +234,7 @@ class _Step:
 
     def _whole_arguments(self, rows: Collection[str]) -> tuple[dict, tuple]:
         """Those of `update`, true but for `rows`, and how far that moved each table."""
-        changes, slots = {}, {}
+        changes, slots = {}, dict[str, Any]()
         for name, table in self._waiting.items():
             if name not in rows:
                 slots |= {
@@ -256,9 +259,9 @@ class _Step:
         )
 
     def _on_rows(self, rows: Mapping[str, RowWork]) -> tuple[dict, dict, dict, dict]:
-        """The updates, state, `last_step` and `Missed` of the tables that step by rows."""
+        """The updates, state, `last_step` and `Missed` of these tables."""
         stored, queue = waiting.slots_in(self.state.inner_state), Queue()
-        leaves, slots, times, advanced = [], {}, {}, {}
+        leaves, slots, times, advanced = [], dict[str, Any](), {}, {}
         for name, work in rows.items():
             leaf = _by_vectors(Leaf(name, self._grads[name], self._stored[name]))
             table = self._waiting.get(name)
@@ -292,6 +295,6 @@ def _by_vectors(leaf: Leaf) -> Leaf:
 
 def _as_dense(grad: sparse_grad.SparseGrad, table: Any) -> jax.Array:
     """Sharded as its table is."""
-    if jnp.shape(table) != grad.shape:
+    if getattr(table, "shape", None) != grad.shape:
         return grad.to_dense()
     return ops.full_like(jnp.asarray(table), 0, grad.dtype) + grad

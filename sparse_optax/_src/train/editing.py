@@ -18,7 +18,7 @@ from sparse_optax._src.train.run import Run
 
 
 def _listed(run: Run, ids: Any, row_axes: Any) -> dict[str, tuple[jax.Array, int]]:
-    """For each waiting table among `ids`, those and the number of axes that they span."""
+    """The ids of each waiting table, and how many axes they count over."""
     ids, tables = (
         layout.for_tables(ids, run.params, "ids"),
         waiting.all_tables(run.params, run.opt_state),
@@ -30,8 +30,8 @@ def _listed(run: Run, ids: Any, row_axes: Any) -> dict[str, tuple[jax.Array, int
     for table in (x for x in tables if x.name in ids):
         if len(dims := row_dims[table.name]) > table.last_step.ndim:
             raise ValueError(
-                f"row_axes is {len(dims)} for '{table.name}', whose rows would be single "
-                f"numbers. Pass at most {table.last_step.ndim}."
+                f"row_axes is {len(dims)} for '{table.name}', whose rows would be "
+                f"single numbers. Pass at most {table.last_step.ndim}."
             )
         own = ids_lib.as_integers(ids[table.name], "ids")
         found[table.name] = ids_lib.pad_out_of_range(own, math.prod(dims)), len(dims)

@@ -1,0 +1,215 @@
+"""How a `TrainState` holds its fields: as stored arrays, which it shows as dense ones."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+
+from sparse_optax._src import jax_internals
+from sparse_optax._src.catch_up import waiting
+from sparse_optax._src.rows import flags
+from sparse_optax._src.train import owning, saving
+from sparse_optax._src.train.choices import Choices
+from sparse_optax._src.train.owning import Shown
+from sparse_optax._src.train.run import Run
+
+_RUN = "params", "opt_state"
+
+
+def _make_state_class(cls: Any) -> None:
+    """Makes `cls` a frozen dataclass and a pytree, as Flax does with a subclass."""
+    dataclasses.dataclass(frozen=True, eq=False)(cls)
+    fields = dataclasses.fields(cls)
+    is_static = lambda x: (
+        x.metadata.get("static") or not x.metadata.get("pytree_node", True)
+    )
+    cls._static_names = tuple(x.name for x in fields if is_static(x))
+    cls._data_names = tuple(x.name for x in fields if not is_static(x))
+    for name in vars(cls).keys() & cls._data_names:
+        delattr(cls, name)  # a default would hide the field from `__getattr__`
+    set_fields = cls.__init__
+
+    @functools.wraps(set_fields)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        set_fields(self, *args, **kwargs)
+        given = {name: vars(self).pop(name) for name in self._data_names}
+        vars(self)["tables"] = Choices.of(self.tables, given["params"])
+        self._hold(owning.copied(given), lags=False)
+        self._restart()
+        saving.register_with_flax(self.__class__)
+
+    cls.__init__, cls._flax_dataclass = init, True
+    jax.tree_util.register_pytree_with_keys(
+        cls, cls._flatten_with_keys, cls._unflatten, cls._flatten
+    )
+
+
+@dataclass_transform(frozen_default=True)
+class Holder:
+    """The base of `TrainState`, whose subclasses are frozen dataclasses and pytrees.
+
+    The pytree's leaves are the stored arrays. Reading a field computes the dense run's
+    from them, once, and `replace` goes the other way.
+    """
+
+    _static_names: ClassVar[tuple[str, ...]]
+    _data_names: ClassVar[tuple[str, ...]]
+    if TYPE_CHECKING:
+        _stored: dict[str, Any]  # each field that holds arrays
+        _lags: bool  # whether rows of those may wait
+        _shown: dict[str, Shown]  # the fields that have been read
+        _trace: Any  # the trace that the state was made in
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _make_state_class(cls)
+
+    def __getattr__(self, name: str) -> Any:
+        """Gives each field that holds arrays, since those are not in `vars(self)`."""
+        if name not in self._data_names or "_stored" not in vars(self):
+            raise AttributeError(f"{type(self).__name__} has no attribute '{name}'.")
+        if name in self._shown:
+            return self._shown[name].tree
+        is_run = name in _RUN
+        stored = [self._stored[x] for x in (_RUN if is_run else [name])]
+        if jax_internals.is_traced(stored):
+            shown = Shown.of(self._dense(name), self._plain(name))
+            if self._trace != jax_internals.current_trace():
+                return shown.tree  # kept, it would outlive its trace
+        else:
+            owning.check_alive(stored, name)
+            if is_run:
+                owning.note_whole_read(self.tx, name, self._stored["step"], stored[0])
+            with jax_internals.outside_traces():
+                shown = Shown.of(self._dense(name), self._plain(name))
+        return self._shown.setdefault(name, shown).tree
+
+    def __reduce__(self) -> tuple:
+        children, layout = self._flatten()
+        return self._unflatten, (layout, children)
+
+    @property
+    def _run(self) -> Run:
+        return Run(self.tx, self.tables, *map(self._stored.get, _RUN))
+
+    def _plain(self, name: str) -> Any:
+        """A field in the form that the stock run has, but with the stored rows."""
+        stored = self._stored[name]
+        return waiting.unwrapped(stored) if name == "opt_state" else stored
+
+    def _dense(self, name: str) -> Any:
+        if not (name in _RUN and self._lags and self._has_arrays):
+            return self._plain(name)
+        show = Run.dense_params if name == "params" else Run.dense_state
+        return self._for_each_replica(lambda run, _: show(run))
+
+    @property
+    def _has_arrays(self) -> bool:
+        """False for a tree like a state, which holds shapes or shardings."""
+        return owning.has_arrays([self._stored[x] for x in _RUN])
+
+    def _for_each_replica(self, fn: Callable[[Run, Any], Any]) -> Any:
+        """`fn(run, step)`. Outside `pmap` or `vmap`, all arrays have their axis too."""
+        step, arrays = self._stored["step"], [self._stored[x] for x in _RUN]
+        call = lambda step, arrays: fn(Run(self.tx, self.tables, *arrays), step)
+        batch = getattr(step, "shape", ())
+        if all(jnp.shape(x)[: len(batch)] == batch for x in jax.tree.leaves(arrays)):
+            for _ in batch:
+                call = jax.vmap(call)
+        return call(step, arrays)
+
+    def _hold(self, stored: dict[str, Any], lags: bool) -> None:
+        trace = jax_internals.current_trace()
+        vars(self).update(_stored=stored, _lags=lags, _shown={}, _trace=trace)
+
+    def _restart(self) -> None:
+        """Makes the state that it holds, which is a stock run's, one that can wait."""
+        if self._has_arrays:
+            self._stored["opt_state"] = self._for_each_replica(Run.started)
+            vars(self)["_lags"] = self._run.lags
+
+    def _with(self, stored: Mapping[str, Any], **static: Any) -> Self:
+        new = object.__new__(type(self))
+        vars(new).update({x: vars(self)[x] for x in self._static_names} | static)
+        new._hold(self._stored | dict(stored), self._lags)
+        return new
+
+    def _with_run(self, run: Run, **stored: Any) -> Self:
+        return self._with(dict(params=run.params, opt_state=run.opt_state, **stored))
+
+    def _with_edits(self) -> Self:
+        """With assignments such as `state.opt_state.hyperparams[name] = x`."""
+        edits = {name: x.tree for name, x in self._shown.items() if x.is_edited}
+        return self._replaced(edits) if edits else self
+
+    def _replaced(self, changes: dict[str, Any]) -> Self:
+        for name in changes.keys() - {*self._data_names, *self._static_names}:
+            raise TypeError(f"{type(self).__name__} has no field '{name}' to replace.")
+        static = {x: changes[x] for x in self._static_names if x in changes}
+        if "tables" in static:
+            params = changes.get("params", self._stored["params"])
+            static["tables"] = Choices.of(static["tables"], params)
+        given = {x: changes[x] for x in self._data_names if x in changes}
+        run = {x: given.pop(x) for x in _RUN if x in given}
+        new = self._with(owning.copied(given), **static)
+        is_same_run = (new.tx, new.tables) == (self.tx, self.tables)
+        if not owning.has_arrays(run) or not (self._has_arrays or len(run) == 2):
+            if "opt_state" in run:
+                run["opt_state"] = waiting.rewrapped(
+                    self._stored["opt_state"], run["opt_state"]
+                )
+            new._stored.update(run)
+        elif is_same_run and None not in (kept := self._keeping_rows(run)).values():
+            new._stored.update(kept)
+            if self._trace == new._trace:
+                new._shown.update(
+                    {
+                        x: self._shown[x].again()
+                        for x in _RUN
+                        if x in self._shown and x not in run
+                    }
+                )
+        else:
+            dense = {
+                x: owning.copied(run[x]) if x in run else self._dense(x) for x in _RUN
+            }
+            if self._lags:
+                dense["opt_state"] = flags.all_changed(dense["opt_state"])
+            new._stored.update(dense)
+            vars(new)["_lags"] = False
+            new._restart()
+        return new
+
+    def _keeping_rows(self, run: Mapping[str, Any]) -> dict[str, Any]:
+        """What to store for these fields, or None where rows cannot go on waiting."""
+
+        def stored(name: str) -> Any:
+            if name not in self._shown:
+                return None
+            new = self._shown[name].carried_over(run[name], self._plain(name))
+            is_wrapped = name == "opt_state" and new is not None
+            return waiting.rewrapped(self._stored[name], new) if is_wrapped else new
+
+        return {name: stored(name) for name in run}
+
+    def _flatten(self) -> tuple[list[Any], tuple]:
+        state = self._with_edits() if self._shown else self
+        static = tuple(map(vars(state).get, self._static_names))
+        return list(map(state._stored.get, self._data_names)), (static, state._lags)
+
+    def _flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple]:
+        children, (static, lags) = self._flatten()
+        # Rows that wait must not be taken for weights, in a checkpoint or elsewhere.
+        name_of = lambda x: saving.STORED_PARAMS if lags and x == "params" else x
+        keys = (jax.tree_util.GetAttrKey(name_of(x)) for x in self._data_names)
+        return list(zip(keys, children, strict=True)), (static, lags)
+
+    @classmethod
+    def _unflatten(cls, layout: tuple, children: Any) -> Self:
+        state, (static, lags) = object.__new__(cls), layout
+        vars(state).update(zip(cls._static_names, static, strict=True))
+        state._hold(dict(zip(cls._data_names, children, strict=True)), lags)
+        return state
