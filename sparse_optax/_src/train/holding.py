@@ -1,4 +1,4 @@
-"""How a `TrainState` holds its fields: as stored arrays, which it shows as dense ones."""
+"""How a `TrainState` holds its fields: it stores some arrays, and shows others."""
 
 import dataclasses
 import functools
@@ -47,7 +47,7 @@ def _make_state_class(cls: Any) -> None:
     )
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 class Holder:
     """The base of `TrainState`, whose subclasses are frozen dataclasses and pytrees.
 
@@ -73,16 +73,14 @@ class Holder:
             raise AttributeError(f"{type(self).__name__} has no attribute '{name}'.")
         if name in self._shown:
             return self._shown[name].tree
-        is_run = name in _RUN
-        stored = [self._stored[x] for x in (_RUN if is_run else [name])]
+        stored = [self._stored[x] for x in (_RUN if name in _RUN else [name])]
         if jax_internals.is_traced(stored):
             shown = Shown.of(self._dense(name), self._plain(name))
             if self._trace != jax_internals.current_trace():
                 return shown.tree  # kept, it would outlive its trace
         else:
             owning.check_alive(stored, name)
-            if is_run:
-                owning.note_whole_read(self.tx, name, self._stored["step"], stored[0])
+            owning.note_whole_read(self.tx, name, self._stored["step"], stored[0])
             with jax_internals.outside_traces():
                 shown = Shown.of(self._dense(name), self._plain(name))
         return self._shown.setdefault(name, shown).tree
@@ -155,45 +153,42 @@ class Holder:
         given = {x: changes[x] for x in self._data_names if x in changes}
         run = {x: given.pop(x) for x in _RUN if x in given}
         new = self._with(owning.copied(given), **static)
-        is_same_run = (new.tx, new.tables) == (self.tx, self.tables)
         if not owning.has_arrays(run) or not (self._has_arrays or len(run) == 2):
-            if "opt_state" in run:
-                run["opt_state"] = waiting.rewrapped(
-                    self._stored["opt_state"], run["opt_state"]
-                )
-            new._stored.update(run)
-        elif is_same_run and None not in (kept := self._keeping_rows(run)).values():
-            new._stored.update(kept)
-            if self._trace == new._trace:
-                new._shown.update(
-                    {
-                        x: self._shown[x].again()
-                        for x in _RUN
-                        if x in self._shown and x not in run
-                    }
-                )
+            new._stored.update(self._as_stored(run))  # shapes or shardings
+        elif (new.tx, new.tables) == (self.tx, self.tables) and (
+            kept := self._keeping_rows(run)
+        ) is not None:
+            new._stored.update(self._as_stored(kept))
+            for name in (self._shown.keys() & _RUN) - run.keys():
+                if self._trace == new._trace:
+                    new._shown[name] = self._shown[name].again()
         else:
-            dense = {
-                x: owning.copied(run[x]) if x in run else self._dense(x) for x in _RUN
-            }
+            for name in _RUN:
+                new._stored[name] = (
+                    owning.copied(run[name]) if name in run else self._dense(name)
+                )
             if self._lags:
-                dense["opt_state"] = flags.all_changed(dense["opt_state"])
-            new._stored.update(dense)
+                new._stored["opt_state"] = flags.all_changed(new._stored["opt_state"])
             vars(new)["_lags"] = False
             new._restart()
         return new
 
-    def _keeping_rows(self, run: Mapping[str, Any]) -> dict[str, Any]:
-        """What to store for these fields, or None where rows cannot go on waiting."""
+    def _as_stored(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """The inverse of `_plain`."""
+        like = self._stored["opt_state"]
+        return {
+            k: waiting.rewrapped(like, x) if k == "opt_state" else x
+            for k, x in fields.items()
+        }
 
-        def stored(name: str) -> Any:
-            if name not in self._shown:
-                return None
-            new = self._shown[name].carried_over(run[name], self._plain(name))
-            is_wrapped = name == "opt_state" and new is not None
-            return waiting.rewrapped(self._stored[name], new) if is_wrapped else new
-
-        return {name: stored(name) for name in run}
+    def _keeping_rows(self, run: Mapping[str, Any]) -> dict[str, Any] | None:
+        """These fields with their stored rows, if all rows can go on waiting."""
+        if not run.keys() <= self._shown.keys():
+            return None
+        kept = {
+            k: self._shown[k].carried_over(x, self._plain(k)) for k, x in run.items()
+        }
+        return None if any(x is None for x in kept.values()) else kept
 
     def _flatten(self) -> tuple[list[Any], tuple]:
         state = self._with_edits() if self._shown else self

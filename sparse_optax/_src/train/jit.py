@@ -229,7 +229,7 @@ class _Jitted:
             )
 
         donated = variant.donated | {place for place, _ in variant.stepped}
-        options = self._options | {
+        options: dict[str, Any] = self._options | {
             "donate_argnums": [x for x in donated if isinstance(x, int)],
             "donate_argnames": [x for x in donated if isinstance(x, str)],
         }

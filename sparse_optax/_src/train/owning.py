@@ -86,7 +86,9 @@ class Shown:
             is_on_host = isinstance(old, np.ndarray) and not jax_internals.is_traced(
                 new
             )
-            return copy_of(new) if new is old else np.array(new) if is_on_host else new
+            return (
+                copy_of(new) if new is old else np.asarray(new) if is_on_host else new
+            )
 
         leaves = [shown(*pair) for pair in pairs]
         return cls(structure.unflatten(leaves), leaves, structure, waiting)
@@ -144,10 +146,10 @@ def is_large_table(x: Any) -> bool:
     return isinstance(x, jax.Array) and x.size >= LARGE and max(x.shape) >= 2**16
 
 
-def note_whole_read(tx: Any, field: str, step: Any, params: Any) -> None:
+def note_whole_read(tx: Any, field: str, step: Any, tree: Any) -> None:
     """Warns of a loop that reads a field outside `jit` after every step."""
     if jax_internals.is_traced(step) or not any(
-        map(is_large_table, jax.tree.leaves(params))
+        map(is_large_table, jax.tree.leaves(tree))
     ):
         return
     steps = _recent_reads(tx, field)
