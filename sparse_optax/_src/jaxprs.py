@@ -15,6 +15,8 @@ MARKER_MISUSE = (
     "vmap, differentiation or a custom derivative. Put `sparsify` on the function "
     "inside that, or use `sparse_optax.grad` and `sparse_optax.chain`."
 )
+# The step of a `TrainState`, which the interpreter fills in.
+DEFERRED_STEP = MARKER_PREFIX + "deferred"
 # A `Vocabulary` finds or inserts keys: its arrays come first, and the keys last.
 KEY_OPERATION = "sparse_optax_keys"
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")

@@ -1,20 +1,24 @@
 """The warning for a step that costs a whole table."""
 
+import contextlib
+import contextvars
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 
 # Work on this many rows is worth a warning.
 MANY_ROWS = 1024
 _LIBRARIES = ("jax", "optax", "flax", "equinox", "haiku")
 _OURS = ("sparse_optax._src", "sparse_optax.nnx")
+_dense_work = contextvars.ContextVar[list[bool]]("sparse_optax_dense_work")
 
 
 class DenseGradientWarning(UserWarning):
-    """A table that is looked up got a dense gradient.
+    """A step costs as much as a whole table. The message says why.
 
-    The result is right, but each step costs as much as the whole table, and a
-    stateful optimizer then moves rows that were not looked up.
+    The result is that of the dense run. So a lazy optimizer that gets a dense gradient
+    moves rows that were not looked up.
 
     Examples:
         To make it an error:
@@ -30,8 +34,23 @@ def library_paths() -> tuple[str, ...]:
     return tuple(path + os.sep for module in modules for path in module.__path__)
 
 
+@contextlib.contextmanager
+def noting_dense_work() -> Iterator[list[bool]]:
+    """Gives a list that grows if a table's cost is warned of, or is chosen."""
+    token = _dense_work.set(found := [])
+    try:
+        yield found
+    finally:
+        _dense_work.reset(token)
+
+
+def note_dense_by_choice() -> None:
+    _dense_work.get([]).append(True)
+
+
 def warn_dense(message: str) -> None:
     """Warns from the user's call, so that their filters for a module apply."""
+    _dense_work.get([]).append(True)
     libraries, frame, level = library_paths(), sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(libraries):
         frame, level = frame.f_back, level + 1

@@ -28,7 +28,8 @@ class Optimizer(nnx.Optimizer):
     `sparse_optax.nnx.jit`, the first read of a table after a step costs all of it.
 
     Args:
-        model: The module. Its tables become instances of a subclass of their type.
+        model: The module. Its tables become instances of a subclass of their type,
+            so clone it afterwards if you will map over the two together.
         tx: Any optax optimizer, or a lazy one of ours.
         wrt: A filter for the variables to train, such as `nnx.Param`.
         tables: As in `TrainState.create`, for `nnx.to_pure_dict` of those variables.
@@ -76,9 +77,19 @@ class Optimizer(nnx.Optimizer):
             (run.params, owning.Fresh(run.opt_state, run.params))
         )
         _store(variables, dataclasses.replace(run, params=params, opt_state=state))
+        # `nnx.jit` would copy the tables that are not trained, too.
+        others = dict(nnx.to_flat_state(nnx.state(model, nnx.Not(wrt))))
+        for path, variable in others.items():
+            if is_variable(variable) and not isinstance(variable, _variables.Lazy):
+                array = variable.get_raw_value()
+                if isinstance(array, jax.Array) and Choices().names_in(
+                    {str(path[-1]): array}
+                ):
+                    _variables.make_lazy(variable)
+                    _variables.put(variable, _alone(owning.copy_of(array)))
 
-    def update(self, model: Any, grads: Any, /, **kwargs: Any) -> None:  # type: ignore[override]
-        """Steps the model in place. Unlike NNX's, it does not return the updates.
+    def update(self, model: Any, grads: Any, /, **kwargs: Any) -> optax.Updates:
+        """Steps the model in place, and returns the changes, which cost whole tables.
 
         Args:
             model: The module.
@@ -91,33 +102,28 @@ class Optimizer(nnx.Optimizer):
         grads, extra = _values((nnx.state(grads, self.wrt), kwargs))
         _store(variables, self._run(held).stepped(grads, extra, shown))
         self.step[...] += 1
-        for x in jax.tree.leaves(held):
-            if isinstance(x, Pending):
-                x.cell.is_spent = True
+        for cell in _whole_cells(held):
+            cell.is_spent = True
+        change = lambda new, old: new.get_raw_value() - _dense(old)
+        return jax.tree.map(change, variables[0], held[0], is_leaf=is_variable)
 
     def _variables(self, model: Any) -> tuple[nnx.State, Any]:
         return nnx.state(model, self.wrt), self.opt_state
 
     def _run(self, held: tuple) -> Run:
         """A table goes on waiting if nothing was assigned to it or to its state."""
-        pending = [x for x in jax.tree.leaves(held) if isinstance(x, Pending)]
-        is_whole = lambda cell: all(
-            Pending(cell, key) in pending for key in cell.table.arrays
-        )
+        whole = _whole_cells(held)
         cells = {
             name: x.cell
             for name, x in pairing.by_name(held[0]).items()
             if isinstance(x, Pending)
             and x.cell.table.missed is not None
-            and is_whole(x.cell)
+            and x.cell in whole
         }
 
         def started(kept: dict[str, Cell]) -> Run:
-            def array(x: Any) -> Any:
-                if not isinstance(x, Pending):
-                    return x
-                return x.stored if x.cell in kept.values() else x.cell.show(x.key)
-
+            is_kept = lambda x: isinstance(x, Pending) and x.cell in kept.values()
+            array = lambda x: x.stored if is_kept(x) else _dense(x)
             run = Run(self.tx, self.tables, *jax.tree.map(array, held))
             return dataclasses.replace(run, opt_state=run.started(self.step[...]))
 
@@ -146,6 +152,17 @@ def _peeked(variables: Any) -> Any:
     return jax.tree.map(_variables.peek, variables, is_leaf=is_variable)
 
 
+def _whole_cells(held: tuple) -> set[Cell]:
+    """Those that have no array in any other variable."""
+    pending = {x for x in jax.tree.leaves(held) if isinstance(x, Pending)}
+    has_all = lambda cell: all(Pending(cell, x) in pending for x in cell.table.arrays)
+    return set(filter(has_all, {x.cell for x in pending}))
+
+
+def _dense(held: Any) -> Any:
+    return held.cell.show(held.key) if isinstance(held, Pending) else held
+
+
 def _values(tree: Any) -> Any:
     value = lambda x: x.get_raw_value() if is_variable(x) else x
     return jax.tree.map(value, tree, is_leaf=is_variable)
@@ -153,6 +170,11 @@ def _values(tree: Any) -> Any:
 
 def _if_shown(x: Any) -> Any:
     return x.cell.shown.get(x.key) if isinstance(x, Pending) else None
+
+
+def _alone(array: jax.Array) -> Pending:
+    """An array that waits for nothing, but is written in place."""
+    return Pending(Cell(Table(None, {PARAMS: array}, None, None)), PARAMS)  # type: ignore[arg-type]
 
 
 def _store(variables: tuple, run: Run) -> None:
@@ -163,7 +185,7 @@ def _store(variables: tuple, run: Run) -> None:
 
     def store(variable: Any, array: Any) -> None:
         if id(array) not in pending and isinstance(variable, _variables.Lazy):
-            array = Pending(Cell(Table(None, {PARAMS: array}, None, None)), PARAMS)  # type: ignore[arg-type]
+            array = _alone(array)
         _variables.put(variable, pending.get(id(array), array))
 
     arrays = run.params, waiting.unwrapped(run.opt_state)

@@ -98,7 +98,7 @@ class Lazy:
 
 @functools.cache
 def _lazy_type(kind: type) -> type:
-    return type(kind)(kind.__name__, (Lazy, kind), {"__module__": kind.__module__})
+    return type(kind)(f"Lazy{kind.__name__}", (Lazy, kind), {"__module__": __name__})
 
 
 def make_lazy(variable: nnx.Variable) -> None:

@@ -160,6 +160,7 @@ def test_flax_serialization_resumes_with_the_same_bits():
     saved = flax.serialization.to_bytes(state)
     assert flax.serialization.msgpack_restore(saved).keys() == {
         "step",
+        "params",
         "stored_params",
         "opt_state",
     }
@@ -208,3 +209,26 @@ def test_an_equinox_module():
     )
     assert_same_run(pair, params)
     so.assert_in_place(so.jit(step), pair[0], IDS[0])
+
+
+def test_a_checkpoint_gives_neither_waiting_rows_nor_a_template_as_weights(tmp_path):
+    with ocp.PyTreeCheckpointer() as saver:
+        saver.save(tmp_path / "run", trained(STEP, states(TX)[0], IDS[:3]))
+        only = ocp.args.PyTreeRestore(
+            {"params": twin_runs.start()}, partial_restore=True
+        )
+        with pytest.raises(TypeError, match="params"):
+            saver.restore(tmp_path / "run", args=only)
+
+
+def test_rows_that_wait_under_one_eps_do_not_resume_under_another(tmp_path):
+    pair = both_trained(states(optax.adam(0.01, eps=1e-3)), IDS[:10])
+    target = states(tx := optax.adam(0.01, eps=1e-8))[0]
+    with pytest.raises(ValueError, match=r"eps 0\.001"):
+        flax.serialization.from_bytes(target, flax.serialization.to_bytes(pair[0]))
+    with ocp.StandardCheckpointer() as saver:
+        saver.save(tmp_path / "run", pair[0])
+        saver.wait_until_finished()
+        with pytest.raises(ValueError, match="eps"):
+            saver.restore(tmp_path / "run", target)
+    assert_same_run(both_trained([x.replace(tx=tx) for x in pair], IDS[10:]))

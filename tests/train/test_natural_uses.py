@@ -212,6 +212,11 @@ SHAPES_OF_STEP = {
     "inner_jit": jax.jit(twin_runs.step),
     "two_steps": lambda x, ids: twin_runs.step(twin_runs.step(x, ids[0]), ids[1]),
     "skipping": _skipping,
+    "stop_gradient": lambda x, ids: x.apply_gradients(
+        grads=jax.grad(
+            lambda p: loss(p | {"table": jax.lax.stop_gradient(p["table"])}, ids)
+        )(x.params)
+    ),
 }
 
 
@@ -347,7 +352,7 @@ def test_a_loop_that_reads_the_tables_after_every_step_is_told():
     params = {"table": jnp.zeros((2**20, 4)), "head": jnp.ones((4, 3))}
     state = so.TrainState.create(params=params, tx=optax.sgd(0.1, 0.9))
     with pytest.warns(so.DenseGradientWarning, match="after every step"):
-        for ids in IDS[:20]:
+        for ids in IDS[:5]:
             state = STEPS[0](state, ids)
             assert state.params["head"].shape == (4, 3)
 
@@ -361,3 +366,40 @@ def test_trees_like_a_state_can_be_printed_and_edited(pair):
     assert_alike(
         pickle.loads(pickle.dumps(jax.device_get(pair[0]).params)), pair[1].params
     )
+
+
+def test_containers_that_were_given_or_read_earlier_are_still_the_state_s():
+    given = twin_runs.start()
+    pair = twin_runs.states(TX, given)
+    given["table"] = given["table"] + 1
+    pair = went_on(pair)
+    rates = [x.opt_state.hyperparams for x in pair]
+    pair = [x.replace(step=0) for x in pair]
+    for own in rates:
+        own["learning_rate"] = jnp.float32(0.001)
+    assert_same_run(went_on(pair), given)
+
+
+def test_a_state_that_was_cast_as_a_whole_raises(pair):
+    cast = lambda x: x.astype(jnp.float16) if x.dtype == jnp.float32 else x
+    with pytest.raises(TypeError, match=r"Cast `state\.params`"):
+        loss(jax.tree.map(cast, pair[0]).params, IDS[0])
+
+
+def _new_or_old(state, ids):
+    new = twin_runs.step(state, ids)
+    return jax.lax.cond(ids[0] > 0, lambda: new, lambda: state)
+
+
+def _first_rows(state, ids):
+    grads = jax.grad(lambda params: params["table"][:16].sum())(state.params)
+    return state.apply_gradients(grads=grads)
+
+
+@pytest.mark.in_place
+@pytest.mark.parametrize("step", [_new_or_old, _first_rows])
+def test_whatever_else_costs_a_large_table_is_found_in_the_compiled_step(step):
+    params = {"table": jnp.zeros((2**20, 4)), "head": jnp.ones((4, 3))}
+    state = so.TrainState.create(params=params, tx=optax.sgd(0.1, 0.9))
+    with pytest.warns(so.DenseGradientWarning, match="the whole of"):
+        assert so.jit(step)(state, IDS[0] + 1).step == 1

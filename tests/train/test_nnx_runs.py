@@ -161,6 +161,44 @@ def test_a_loop_that_calls_the_model_outside_our_jit_after_every_step_is_told():
     model = nnx.Embed(2**20, 4, rngs=nnx.Rngs(0), embedding_init=nnx.initializers.ones)
     optimizer = so.nnx.Optimizer(model, optax.sgd(0.1, 0.9), wrt=nnx.Param)
     with pytest.warns(so.DenseGradientWarning, match="after every step"):
-        for ids in IDS[:21, :4]:
+        for ids in IDS[:6, :4]:
             STEPS[0](model, optimizer, ids)
             assert model(ids).shape == (4, 4)
+
+
+@pytest.mark.filterwarnings("ignore::sparse_optax.DenseGradientWarning")
+def test_two_optimizers_take_turns_on_one_model():
+    first, other = runs(), optax.sgd(0.1, 0.9)
+    second = [(model, type(own)(model, other, wrt=nnx.Param)) for model, own in first]
+    for pair, ids in zip(
+        (first, second, first), IDS[:9].reshape(3, 3, -1), strict=True
+    ):
+        train(pair, ids)
+    assert_same_run(first)
+    assert_same_run(second)
+
+
+def test_update_returns_the_changes():
+    def logging_step(model, optimizer, ids):
+        return optax.tree.norm(optimizer.update(model, nnx.grad(loss)(model, ids)))
+
+    ours, stock = train(runs(), IDS[:5])
+    with pytest.warns(so.DenseGradientWarning, match="uses all of a table"):
+        norm = so.nnx.jit(logging_step)(*ours, IDS[5])
+    assert_close(norm, nnx.jit(logging_step)(*stock, IDS[5]), 1e-3)
+
+
+@pytest.mark.in_place
+def test_a_table_that_is_not_trained_is_not_copied():
+    model, wrt = Model(nnx.Rngs(0)), nnx.All(nnx.Param, nnx.PathContains("norm"))
+    optimizer = so.nnx.Optimizer(model, TX, wrt=wrt)
+
+    @so.nnx.jit
+    def step(model, optimizer, ids):
+        optimizer.update(
+            model, nnx.grad(loss, argnums=nnx.DiffState(0, wrt))(model, ids)
+        )
+
+    step(model, optimizer, IDS[0])
+    so.assert_in_place(step, model, optimizer, IDS[0])
+    assert (model.users.embedding[...] == Model(nnx.Rngs(0)).users.embedding[...]).all()

@@ -20,8 +20,6 @@ from sparse_optax._src.autodiff.values import Sparse
 from sparse_optax._src.interception import interceptor
 from sparse_optax._src.jax_internals import Aval, Eqn, Jaxpr
 
-NAME = jaxprs.MARKER_PREFIX + "deferred"
-
 
 class Gradient(NamedTuple):
     """What is known of the leaf that a gradient is for.
@@ -105,6 +103,12 @@ def evaluate(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any]:
         functools.partial(_handed_over, interp), call.gradients, given, avals
     )
     sparse = {i: x for i, x in enumerate(given[:count]) if isinstance(x, Sparse)}
+    for i in (i for i, rows in sparse.items() if rows.ids.size == 0):
+        # A table with no gradient still writes some rows, after the loss has read it.
+        awaited = interp.awaited.copy()
+        for other in given[:count]:
+            awaited.add(getattr(other, "values", other), if_scalar=False)
+        sparse[i] = awaited.before(sparse[i].padded(1))
     if not sparse:
         return interp.run(call.dense, *given)
     form = {i: forms.form_of(x, avals[i]) for i, x in sparse.items()}
@@ -167,7 +171,7 @@ def _batched(operands: tuple, axes: tuple, *, call: Call) -> list[jax.Array]:
 
 
 _deferred_p: jax_internals.Primitive = jax_internals.define_primitive(
-    NAME,
+    jaxprs.DEFERRED_STEP,
     lambda *_, call: call.dense.out_avals,
     run=_densely,
     lower=_densely,

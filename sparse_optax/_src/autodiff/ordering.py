@@ -130,7 +130,11 @@ def reads_first(jaxpr: Jaxpr, is_table: Callable) -> Schedule:
         )
 
     def steps_rows(eqn: Eqn) -> bool:
-        return any((x := dispatch.traced(e)) and x.written for e in with_inner(eqn))
+        return any(
+            e.primitive.name == jaxprs.DEFERRED_STEP
+            or ((x := dispatch.traced(e)) and x.written)
+            for e in with_inner(eqn)
+        )
 
     # An equation's round is the number of gradients in the longest chain before it.
     # A write that follows no gradient counts as one.

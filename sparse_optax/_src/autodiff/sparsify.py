@@ -148,7 +148,9 @@ def _rewrite(traced: Traced, attempt: handover.Attempt) -> tuple[Jaxpr, Interpre
 
     def rewritten(history: History) -> tuple[Jaxpr, Interpreter]:
         evaluators = (
-            EVALUATORS | attempt.evaluators | {deferring.NAME: [deferring.evaluate]}
+            EVALUATORS
+            | attempt.evaluators
+            | {jaxprs.DEFERRED_STEP: [deferring.evaluate]}
         )
         interp = Interpreter(evaluators, frozenset(shapes), survey, history)
         sparse = jax.make_jaxpr(functools.partial(run, interp))(*traced.inputs)

@@ -61,6 +61,8 @@ class Missed(NamedTuple):
             their nodes, in a tree like `factors`.
         is_restarted: Whether the latest step found that error too large, and began
             anew. The rows then still need the factors from before it.
+        holds_for: If it is not watched, the fit needs `eps` to stay as it is. The one
+            key of this dict names it, so that a state with another cannot open this.
     """
 
     now: Any
@@ -70,6 +72,7 @@ class Missed(NamedTuple):
     fading: Any = None
     misfit: Any = None
     is_restarted: Any = None
+    holds_for: Any = None
 
     @property
     def length(self) -> int:

@@ -17,6 +17,10 @@ from sparse_optax._src.train.owning import Shown
 from sparse_optax._src.train.run import Run
 
 _RUN = "params", "opt_state"
+# Rows that wait must not be taken for weights, so they are saved under another name.
+# This boolean is saved as `params`. Without it, a partial restore of that name from
+# Orbax would give its template back.
+_MARKER = "no weights"
 
 
 def _make_state_class(cls: Any) -> None:
@@ -39,6 +43,7 @@ def _make_state_class(cls: Any) -> None:
         vars(self)["tables"] = Choices.of(self.tables, given["params"])
         self._hold(owning.copied(given), lags=False)
         self._restart()
+        self._remember({k: x for k, x in given.items() if k != "opt_state"})
         saving.register_with_flax(self.__class__)
 
     cls.__init__, cls._flax_dataclass = init, True
@@ -101,6 +106,7 @@ class Holder:
     def _dense(self, name: str) -> Any:
         if not (name in _RUN and self._lags and self._has_arrays):
             return self._plain(name)
+        waiting.check_not_cast(self._stored["opt_state"])
         show = Run.dense_params if name == "params" else Run.dense_state
         return self._for_each_replica(lambda run, _: show(run))
 
@@ -123,16 +129,25 @@ class Holder:
         trace = jax_internals.current_trace()
         vars(self).update(_stored=stored, _lags=lags, _shown={}, _trace=trace)
 
+    def _remember(self, given: Mapping[str, Any]) -> None:
+        """As in Flax, a later assignment into these containers changes the state."""
+        for name, tree in given.items():
+            if owning.has_arrays(tree):
+                self._shown[name] = Shown.given(tree, self._shown.get(name))
+
     def _restart(self) -> None:
         """Makes the state that it holds, which is a stock run's, one that can wait."""
         if self._has_arrays:
             self._stored["opt_state"] = self._for_each_replica(Run.started)
             vars(self)["_lags"] = self._run.lags
+            self._stored[_MARKER] = jnp.zeros(jnp.shape(self._stored["step"]), bool)
 
     def _with(self, stored: Mapping[str, Any], **static: Any) -> Self:
         new = object.__new__(type(self))
         vars(new).update({x: vars(self)[x] for x in self._static_names} | static)
         new._hold(self._stored | dict(stored), self._lags)
+        if self._trace == new._trace:
+            new._shown.update({k: x for k, x in self._shown.items() if k not in stored})
         return new
 
     def _with_run(self, run: Run, **stored: Any) -> Self:
@@ -155,15 +170,15 @@ class Holder:
         new = self._with(owning.copied(given), **static)
         if not owning.has_arrays(run) or not (self._has_arrays or len(run) == 2):
             new._stored.update(self._as_stored(run))  # shapes or shardings
+            new._shown.clear()
         elif (new.tx, new.tables) == (self.tx, self.tables) and (
             kept := self._keeping_rows(run)
         ) is not None:
             new._stored.update(self._as_stored(kept))
-            for name in (self._shown.keys() & _RUN) - run.keys():
-                if self._trace == new._trace:
-                    new._shown[name] = self._shown[name].again()
+            new._remember(run)
         else:
             for name in _RUN:
+                new._shown.pop(name, None)
                 new._stored[name] = (
                     owning.copied(run[name]) if name in run else self._dense(name)
                 )
@@ -171,6 +186,8 @@ class Holder:
                 new._stored["opt_state"] = flags.all_changed(new._stored["opt_state"])
             vars(new)["_lags"] = False
             new._restart()
+            new._remember({k: x for k, x in run.items() if k == "params"})
+        new._remember(given)
         return new
 
     def _as_stored(self, fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -190,21 +207,27 @@ class Holder:
         }
         return None if any(x is None for x in kept.values()) else kept
 
+    @classmethod
+    def _child_names(cls, lags: bool) -> tuple[str, ...]:
+        return (*cls._data_names, _MARKER) if lags else cls._data_names
+
     def _flatten(self) -> tuple[list[Any], tuple]:
         state = self._with_edits() if self._shown else self
         static = tuple(map(vars(state).get, self._static_names))
-        return list(map(state._stored.get, self._data_names)), (static, state._lags)
+        children = map(state._stored.get, self._child_names(state._lags))
+        return list(children), (static, state._lags)
 
     def _flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple]:
         children, (static, lags) = self._flatten()
-        # Rows that wait must not be taken for weights, in a checkpoint or elsewhere.
-        name_of = lambda x: saving.STORED_PARAMS if lags and x == "params" else x
-        keys = (jax.tree_util.GetAttrKey(name_of(x)) for x in self._data_names)
+        renamed = {"params": saving.STORED_PARAMS, _MARKER: "params"} if lags else {}
+        keys = (
+            jax.tree_util.GetAttrKey(renamed.get(x, x)) for x in self._child_names(lags)
+        )
         return list(zip(keys, children, strict=True)), (static, lags)
 
     @classmethod
     def _unflatten(cls, layout: tuple, children: Any) -> Self:
         state, (static, lags) = object.__new__(cls), layout
         vars(state).update(zip(cls._static_names, static, strict=True))
-        state._hold(dict(zip(cls._data_names, children, strict=True)), lags)
+        state._hold(dict(zip(cls._child_names(lags), children, strict=True)), lags)
         return state

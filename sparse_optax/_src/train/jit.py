@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from sparse_optax._src import warning
+from sparse_optax._src import jax_internals, warning
 from sparse_optax._src.autodiff import tracing
 from sparse_optax._src.autodiff.graph import Graph, Node, reachable
 from sparse_optax._src.autodiff.sparsify import call_sparsely
+from sparse_optax._src.inspection.findings import findings
 from sparse_optax._src.train import owning
 from sparse_optax._src.train.state import TrainState
 
@@ -115,7 +116,10 @@ class _Jitted:
     def __init__(self, fun: Callable, options: dict[str, Any]) -> None:
         @functools.wraps(fun, updated=())
         def sparse(*args: Any, **kwargs: Any) -> Any:
-            return call_sparsely(fun, args, kwargs, minds_small=False)
+            with warning.noting_dense_work() as noted:
+                result = call_sparsely(fun, args, kwargs, minds_small=False)
+            self._is_unchecked = not noted
+            return result
 
         self._fun, self._options = fun, options
         jax.jit(sparse, **options)  # to refuse wrong options at once
@@ -126,6 +130,7 @@ class _Jitted:
         self._places = functools.cache(self._places_of)
         self._variants = functools.cache(self._compiled)
         self._stepped: dict[Any, frozenset] = {}
+        self._is_unchecked = False
 
     def call(self, args: tuple, kwargs: dict[str, Any]) -> Any:
         may_pass = self._options.get("out_shardings") is None
@@ -204,6 +209,10 @@ class _Jitted:
         except (RuntimeError, ValueError):
             owning.check_alive(list(states.values()), "arrays")
             raise
+        if self._is_unchecked:  # this call has traced the function
+            self._is_unchecked = False
+            stepped = [states[place][i] for place, i in variant.stepped]
+            _warn_of_whole_tables(self._variants(variant), args, kwargs, stepped)
         return (
             result.filled(_kept_leaves(variant, states))
             if isinstance(result, _Partial)
@@ -215,18 +224,24 @@ class _Jitted:
         def checked(*args: Any, **kwargs: Any) -> Any:
             arguments = self._dynamic(args, kwargs)
             states = {place: _states_in(x) for place, x in arguments.items()}
-            if any(states.values()):
-                stepped = _stepped_states(
-                    self._sparse.trace(*args, **kwargs), arguments
-                )
-                if stepped != variant.stepped:
-                    raise _OtherStatesError(stepped)
+            if not any(states.values()):
+                return self._sparse(*args, **kwargs)
+            traced = self._sparse.trace(*args, **kwargs)
+            if (stepped := _stepped_states(traced, arguments)) != variant.stepped:
+                raise _OtherStatesError(stepped)
             result = self._sparse(*args, **kwargs)
-            return (
-                _without(result, _kept_leaves(variant, states))
-                if variant.may_pass
-                else result
+            if not variant.may_pass:
+                return result
+            jaxpr = jax_internals.open_up(traced.jaxpr)[0]
+            given = dict(
+                zip(
+                    map(id, jaxpr.invars),
+                    jax.tree.leaves([*arguments.values()]),
+                    strict=True,
+                )
             )
+            sources = [given.get(id(var)) for var in jaxpr.outvars]
+            return _without(result, sources, _kept_leaves(variant, states))
 
         donated = variant.donated | {place for place, _ in variant.stepped}
         options: dict[str, Any] = self._options | {
@@ -236,22 +251,45 @@ class _Jitted:
         return jax.jit(checked, **options)
 
 
+def _warn_of_whole_tables(
+    jitted: Any, args: tuple, kwargs: dict, stepped: Sequence[TrainState]
+) -> None:
+    """Only the compiled step shows what XLA copies. For large tables we read it."""
+    shapes = {
+        x.shape
+        for state in stepped
+        for x in state._run.tables
+        if owning.is_large_table(x)
+    }
+    if not shapes or jax_internals.is_traced(args, kwargs):
+        return
+    for found in findings(jitted, args, kwargs):
+        if found.cause and found.aval.shape in shapes:
+            return warning.warn_dense(
+                f"Each step will cost the whole of {found.name}: {found.cause} To "
+                "accept the cost, mark the leaf False in `tables=`."
+            )
+
+
 def _kept_leaves(variant: _Variant, states: Mapping[_Place, Any]) -> list[Any]:
     """Those of the states that are not donated."""
     donated = variant.donated | {place for place, _ in variant.stepped}
     return jax.tree.leaves([x for place, x in states.items() if place not in donated])
 
 
-def _without(result: Any, given: Sequence[Any]) -> Any:
-    """XLA would copy the tables of a state that comes back with only new metrics."""
+def _without(result: Any, unchanged: Sequence[Any], given: Sequence[Any]) -> Any:
+    """XLA would copy the tables of a state that comes back with only new metrics.
+
+    `unchanged` has, for each leaf of `result`, the argument that it is, or None.
+    """
     positions = {id(x): i for i, x in enumerate(given)}
-    in_states = {id(x) for x in jax.tree.leaves(_states_in(result))}
     leaves, structure = jax.tree.flatten(result)
-    sources, seen = [], set()
-    for x in leaves:
-        may_pass = id(x) in in_states and id(x) not in seen
-        sources.append(positions.get(id(x)) if may_pass else None)
-        seen.add(id(x))
+    in_states = {id(x) for x in jax.tree.leaves(_states_in(result))}
+    # Each passes only once, since a step could not be given one array twice.
+    sources = [
+        positions.pop(id(argument), None) if id(x) in in_states else None
+        for x, argument in zip(leaves, unchanged, strict=True)
+    ]
     if all(i is None for i in sources):
         return result
     computed = [x for x, i in zip(leaves, sources, strict=True) if i is None]

@@ -55,7 +55,7 @@ class _AfterMissed(Rule):
 
 
 def _part(listed: ProgramRule | None, table: Table, slots: dict[str, Any]) -> step.Part:
-    missed = table.missed._replace(misfit=None, is_restarted=None)
+    missed = table.missed._replace(misfit=None, is_restarted=None, holds_for=None)
     own = _AfterMissed(listed, missed, tuple(slots))
     return step.Part(own, [table.last_step, *slots.values()], None, missed.now, True)
 
@@ -91,21 +91,21 @@ def advanced(table: Table, work: RowWork) -> Missed:
     new = after(missed)
     if missed.misfit is None:
         return new
-    if (
-        (decays := work.decays)
-        and decays[1] < min(decays[0], 0.95)
-        and table.last_step.size >= warning.MANY_ROWS
-    ):
+    decays = work.decays
+    restarts_often = bool(decays and decays[1] < min(decays[0], 0.95))
+    # Its error then grows so fast that most rows come near the limit.
+    limit = _MOST_MISFIT / 10 if restarts_often else _MOST_MISFIT
+    if decays and restarts_often and table.last_step.size >= warning.MANY_ROWS:
         warning.warn_dense(
             f"The optimizer of '{table.name}' forgets its second moment "
             f"({decays[1]:g}) sooner than its first ({decays[0]:g}). So all rows have "
             "to be brought up to date every few steps. Use sparse_optax.lazy to leave "
             "skipped rows alone, or mark the leaf False in `tables=`."
         )
-    is_lost = missed_lib.largest_misfit(new) > _MOST_MISFIT
+    is_lost = missed_lib.largest_misfit(new) > limit
     new = jax.lax.cond(is_lost, lambda: after(missed_lib.cleared(missed)), lambda: new)
     # With next to nothing under the root, not even one step fits. That must show.
-    is_spoiled = missed_lib.largest_misfit(new) > _MOST_MISFIT
+    is_spoiled = missed_lib.largest_misfit(new) > limit
     spoil = lambda x: jnp.where(is_spoiled, jnp.nan, x)
     return new._replace(factors=jax.tree.map(spoil, new.factors), is_restarted=is_lost)
 

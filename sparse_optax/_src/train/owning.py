@@ -20,7 +20,7 @@ from sparse_optax._src.autodiff import tracing
 # In elements. A copy of a smaller array takes about as long as a call of JAX.
 LARGE = 2**22
 # After reads of whole tables at this many steps in a row, a loop is taken to be slow.
-MANY_STEPS = 20
+MANY_STEPS = 5
 
 
 @dataclasses.dataclass
@@ -93,9 +93,12 @@ class Shown:
         leaves = [shown(*pair) for pair in pairs]
         return cls(structure.unflatten(leaves), leaves, structure, waiting)
 
-    def again(self) -> Self:
-        """For another state with the same field."""
-        return dataclasses.replace(self, tree=self.structure.unflatten(self.leaves))
+    @classmethod
+    def given(cls, tree: Any, before: Self | None) -> Self:
+        """For a field that the caller has set, and that was shown as `before`."""
+        return cls(
+            tree, *jax.tree.flatten(tree), before.waiting if before else frozenset()
+        )
 
     @property
     def is_edited(self) -> bool:

@@ -55,6 +55,16 @@ class RowWork(NamedTuple):
         return not (0 <= b1 <= 0.951 and (1 + b1) / 2 <= b2 + 1e-6 and b2 <= 1)
 
     @property
+    def holds_for(self) -> dict[str, jax.Array] | None:
+        """See `Missed`."""
+        if not (divisor := self.idle.divisor) or self.needs_watching:
+            return None
+        name = (
+            f"eps {divisor.beside.number:.3g} and eps_root {divisor.under.number:.3g}"
+        )
+        return {name: jnp.zeros((), bool)}
+
+    @property
     def decays(self) -> tuple[float, float] | None:
         """The slowest decay above the root and that under it, if they are constants."""
         sources = [

@@ -156,6 +156,10 @@ class Run:
         return dataclasses.replace(self, params=params, opt_state=state)
 
     @property
+    def tables(self) -> list[jax.Array]:
+        return list(map(pairing.by_name(self.params).__getitem__, self._table_shapes))
+
+    @property
     def _table_shapes(self) -> dict[str, tuple[int, ...]]:
         arrays = pairing.by_name(self.params)
         return {name: arrays[name].shape for name in self.choices.names_in(self.params)}

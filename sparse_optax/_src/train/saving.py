@@ -25,25 +25,24 @@ def register_with_flax(cls: type) -> None:
 
     def restore(target: Any, saved: dict[str, Any]) -> Any:
         fields, structure = fields_of(target)
-        if STORED_PARAMS in fields and "params" in saved:  # from Flax's TrainState
-            names = (x.replace(STORED_PARAMS, "params") for x in fields)
-            dense = {name: getattr(target, name) for name in names}
+        if STORED_PARAMS in fields.keys() - saved.keys():  # from Flax's TrainState
+            dense = {x: getattr(target, x) for x in fields if x != STORED_PARAMS}
             return target.replace(**flax.from_state_dict(dense, saved))
+        _check_all_read(saved, flax.to_state_dict(fields), "")
         restored = flax.from_state_dict(fields, saved)
-        _check_all_read(saved, flax.to_state_dict(restored), "")
         return structure.unflatten(restored[name] for name in fields)
 
     flax.register_serialization_state(cls, save, restore)
 
 
-def _check_all_read(saved: Any, restored: Any, path: str) -> None:
+def _check_all_read(saved: Any, target: Any, path: str) -> None:
     """Flax drops the keys that its target lacks, and missed steps with them."""
     for key, own in saved.items() if isinstance(saved, dict) else ():
-        if isinstance(restored, dict) and key in restored:
-            _check_all_read(own, restored[key], f"{path}/{key}")
+        if isinstance(target, dict) and key in target:
+            _check_all_read(own, target[key], f"{path}/{key}")
         elif "/missed" in path or key == STORED_PARAMS:
             raise ValueError(
                 f"The checkpoint has '{path}/{key}', which this TrainState lacks. "
                 "Restore it into a state with the optimizer and the `tables` that it "
-                "was saved with."
+                "was saved with, and `replace` those afterwards."
             )

@@ -64,7 +64,8 @@ def stock_stage(tx: optax.GradientTransformation, choices: Choices) -> stages.St
         def start(name: str, work: RowWork) -> Missed:
             shape, dtype = arrays[name].shape, dtypes.wide_dtype(arrays[name].dtype)
             length = ring.length_for(math.prod(shape[: row_axes_of(shape)]))
-            return missed_lib.start(work.idle, 1, length, dtype, work.needs_watching)
+            missed = missed_lib.start(work.idle, 1, length, dtype, work.needs_watching)
+            return missed._replace(holds_for=work.holds_for)
 
         names = jax.tree.map_with_path(lambda path, _: pairing.name_of(path), params)
         return WaitingState(
@@ -181,6 +182,8 @@ class _Step:
                 self._warn(name, "takes gradients that are not like the parameters")
             elif is_sparse(grad) and self._is_worth_listing(name):
                 listed.append(name)
+            elif is_sparse(grad) and grad.num_rows >= warning.MANY_ROWS:
+                warning.note_dense_by_choice()
         if not listed:
             return None
         like = lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype) if is_sparse(x) else x
@@ -214,7 +217,12 @@ class _Step:
         is_watched = table.missed.misfit is not None
         has_slots = table.arrays.keys() <= work.results.keys()
         fits = has_slots and table.missed.can_follow(work.idle)
-        return None if fits and is_watched >= work.needs_watching else _CHANGED
+        is_same = list(table.missed.holds_for or ()) == list(work.holds_for or ())
+        return (
+            None
+            if fits and (is_watched or (is_same and not work.needs_watching))
+            else _CHANGED
+        )
 
     def _warn(self, name: str, fault: str) -> None:
         grad = self._grads[name]
