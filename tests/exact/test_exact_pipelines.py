@@ -292,7 +292,7 @@ def at_current(state):
             lambda _: at_current(optax.contrib.schedule_free(ADAMW, 0.1).init(TABLE)),
             "own copy",
         ),
-        (lambda _: so.exact.adam(0.1, b1=0.99, b2=0.9), "no closed form.*lazy"),
+        (lambda _: so.exact.adam(0.1, b1=0.99, b2=0.9), "no closed form.*TrainState"),
     ],
 )
 def test_mistakes_name_their_cure(call, words):

@@ -118,7 +118,7 @@ def test_what_is_lazy(tx, is_lazy):
 def test_a_large_table_that_goes_dense_is_named_with_the_cure():
     table, grad = jnp.ones((2000, 4)), so.SparseGrad([1], jnp.ones((1, 4)), 2000)
     with pytest.warns(
-        so.DenseGradientWarning, match=r"'words'.*moves rows.*exact.*lazy"
+        so.DenseGradientWarning, match=r"'words'.*moves rows.*TrainState.*lazy"
     ):
         update_of(so.chain(ADAMW), {"words": grad}, {"words": table})
 

@@ -45,8 +45,9 @@ class Shared:
     def number(self) -> Any:
         """Its one element, if that is known while tracing."""
         value = (self.element or self).value
-        is_known = value is not None and not jax_internals.is_traced(value)
-        return np.reshape(value, ()) if is_known and np.size(value) == 1 else None
+        if value is None or jax_internals.is_traced(value) or np.size(value) != 1:
+            return None
+        return np.asarray(value).reshape(()) if _is_number(jax.typeof(value)) else None
 
 
 class _Total(NamedTuple):
