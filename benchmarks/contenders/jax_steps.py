@@ -232,7 +232,8 @@ class WithTrainState(DenseAdamw):
         self.jitted = so.jit(self.step)  # type: ignore[assignment]
 
     def start(self) -> Any:
-        return so.TrainState.create(params=self.tables(), tx=self.tx)
+        state = so.TrainState.create(params=self.tables(), tx=self.tx)
+        return state.replace(step=jnp.int32(0))
 
     def step(self, carry: Any, ids: jax.Array, values: jax.Array) -> Any:
         return carry.apply_gradients(grads=self.gradients(carry.params, ids, values))

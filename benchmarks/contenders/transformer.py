@@ -21,7 +21,7 @@ _NAMES: dict[str, tuple[Any, Callable]] = {
     "stock": (train_state.TrainState, jax.jit),
     "ours": (so.TrainState, so.jit),
 }
-_STEPS_PER_TURN = 10
+_STEPS_PER_TURN = 4
 
 
 class Transformer(nn.Module):
@@ -49,10 +49,10 @@ def _step(state: Any, ids: jax.Array) -> Any:
     return state.apply_gradients(grads=jax.grad(loss)(state.params))
 
 
-def _seconds(work: Callable, *args: Any) -> tuple[Any, float]:
-    gc.collect()
+def _seconds(work: Callable) -> float:
     start = time.perf_counter()
-    return jax.block_until_ready(work(*args)), time.perf_counter() - start
+    jax.block_until_ready(work())
+    return time.perf_counter() - start
 
 
 def compare(kind: str, rounds: int) -> dict[str, float]:
@@ -64,25 +64,34 @@ def compare(kind: str, rounds: int) -> dict[str, float]:
     tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
     params = jax.jit(model.init)(jax.random.key(0), batches[0])
 
-    def train(step: Callable, state: Any) -> Any:
-        for ids in batches:
-            state = step(state, ids)
-        return state
-
-    def turn(state_type: Any, jit: Callable) -> tuple[float, float]:
+    def start(state_type: Any) -> Any:
         own = jax.tree.map(jnp.copy, params)
-        state = state_type.create(apply_fn=model.apply, params=own, tx=tx)
-        jax.clear_caches()
-        step = jit(_step, donate_argnums=0)
-        _, compiling = _seconds(lambda: step.lower(state, batches[0]).compile())
-        return compiling, _seconds(train, step, train(step, state))[1] / len(batches)
+        return state_type.create(apply_fn=model.apply, params=own, tx=tx)
 
+    def compiling(name: str) -> float:
+        jax.clear_caches()
+        gc.collect()
+        return _seconds(lambda: steps[name].lower(states[name], batches[0]).compile())
+
+    def turn(name: str) -> float:
+        def train() -> Any:
+            for ids in batches:
+                states[name] = steps[name](states[name], ids)
+            return states[name]
+
+        return _seconds(train) / len(batches)
+
+    def medians(measure: Callable, count: int) -> list[float]:
+        return np.median([[*map(measure, _NAMES)] for _ in range(count)], 0).tolist()
+
+    states = {name: start(state_type) for name, (state_type, _) in _NAMES.items()}
+    steps = {name: jit(_step, donate_argnums=0) for name, (_, jit) in _NAMES.items()}
     with warnings.catch_warnings(action="ignore", category=so.DenseGradientWarning):
-        turns = [[turn(*names) for names in _NAMES.values()] for _ in range(rounds)]
-    (stock_compiling, stock_step), (compiling, step) = np.median(turns, axis=0).tolist()
+        stock_compiling, our_compiling = medians(compiling, 3)
+        stock_step, step = medians(turn, 5 * rounds)
     return {
         "stock step, ms": 1000 * stock_step,
         "step / stock": step / stock_step,
         "stock tracing and compiling, s": stock_compiling,
-        "tracing and compiling / stock": compiling / stock_compiling,
+        "tracing and compiling / stock": our_compiling / stock_compiling,
     }
