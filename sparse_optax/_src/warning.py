@@ -37,7 +37,8 @@ def library_paths() -> tuple[str, ...]:
 @contextlib.contextmanager
 def noting_dense_work() -> Iterator[list[bool]]:
     """Gives a list that grows if a table's cost is warned of, or is chosen."""
-    token = _dense_work.set(found := [])
+    found: list[bool] = []
+    token = _dense_work.set(found)
     try:
         yield found
     finally:

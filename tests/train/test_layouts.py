@@ -65,11 +65,19 @@ def test_each_back_end_gives_the_dense_run(backend):
 
 def test_a_batch_that_lists_most_of_a_table_takes_the_dense_step_in_silence():
     pair = both_trained(states(TX), IDS[:5])
-    large = batches(2, size=2 * ROWS)
-    assert "dense" in so.explain(STEP, pair[0], large[0]) or "no table" in so.explain(
-        STEP, pair[0], large[0]
-    )
+    large = batches(2, size=ROWS // 2)
+    assert "a quarter of the rows" in so.explain(STEP, pair[0], large[0])
     assert_same_run(both_trained(both_trained(pair, large), IDS))
+
+
+def test_explain_does_not_blame_the_loss_for_a_table_smaller_than_the_batch():
+    model, ids = nn.Embed(672, 32), jnp.zeros(1024, int)
+    state = so.TrainState.create(params=model.init(jax.random.key(0), ids), tx=TX)
+    gradient = jax.grad(lambda params, ids: jnp.sum(model.apply(params, ids) ** 2))
+    step = so.jit(lambda s, ids: s.apply_gradients(grads=gradient(s.params, ids)))
+    report = so.explain(step, state, ids)
+    assert "a leaf that is small" in report
+    assert "the loss uses all of it" not in report
 
 
 @pytest.mark.parametrize("jit", [so.jit, jax.jit])

@@ -17,6 +17,7 @@ from sparse_optax._src.autodiff.survey import Survey
 from sparse_optax._src.catch_up.history import History
 from sparse_optax._src.inspection import hlo, staging
 from sparse_optax._src.inspection.uses import Step, Uses, size
+from sparse_optax._src.rows import dispatch
 
 # An array that is never looked up is taken for a table if it has this many elements,
 # and this many times more rows than columns. One in a matrix product needs as many
@@ -254,9 +255,9 @@ def _why_dense(
             "Use sparse_optax.grad or sparsify, and do not mark it False in `sparse=`. "
             "If you do, write the lookup as `table[ids]` and work on its result."
         )
-    if other := (
-        use if is_in_loss(use) else step.first(x for x in near if x.is_backward)
-    ):
+    # A large batch has arrays that are larger than the table, but are not its gradient.
+    gradients = (x for x in near if x.is_backward and size(x) == size(table.node))
+    if other := use if is_in_loss(use) else step.first(gradients):
         return (
             f"the loss uses all of it, or mixes its rows, at {_at(other)}. Use only "
             "the looked-up rows there."
@@ -275,11 +276,15 @@ def _why_dense(
             "sparse_optax.apply_if_finite, or put sparse_optax.sparsify on the step."
         )
     own = [x.opcode for x in seen if x.origin.endswith(use.made.name)]
+    by_choice = (
+        " A TrainState takes the dense step for a leaf that is small or not in its "
+        "`tables`, and for a batch with as many ids as a quarter of the rows."
+    )
     return (
         f"`{own[0] if own else use.made.name}` at {_at(use)} goes over all of it. Work "
         "on the looked-up rows instead. For a stock optax stage, use "
         "sparse_optax.chain or sparse_optax.lazy."
-    )
+    ) + (by_choice if named(dispatch.NAME) else "")
 
 
 def _fault_in_program(table: _Argument, seen: list[hlo.Instruction]) -> tuple[str, str]:

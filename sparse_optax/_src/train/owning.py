@@ -96,9 +96,8 @@ class Shown:
     @classmethod
     def given(cls, tree: Any, before: Self | None) -> Self:
         """For a field that the caller has set, and that was shown as `before`."""
-        return cls(
-            tree, *jax.tree.flatten(tree), before.waiting if before else frozenset()
-        )
+        leaves, structure = jax.tree.flatten(tree)
+        return cls(tree, leaves, structure, before.waiting if before else frozenset())
 
     @property
     def is_edited(self) -> bool:
