@@ -8,7 +8,7 @@ import contextlib
 import functools
 import inspect
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import jax
@@ -135,9 +135,12 @@ def call_of(fun: Callable, operands: Sequence[Any]) -> Eqn:
     return call.replace(invars=list(operands))
 
 
-def without_dead_code(closed: Jaxpr) -> Jaxpr:
-    """`closed` with the same inputs and outputs, less the equations nothing reads."""
-    keep = [True] * len(closed.out_avals)
+def without_dead_code(closed: Jaxpr, outputs: Container[int] | None = None) -> Jaxpr:
+    """`closed` less the equations that nothing reads.
+
+    It keeps all its inputs, and all its outputs unless `outputs` has their positions.
+    """
+    keep = [outputs is None or i in outputs for i in range(len(closed.out_avals))]
     return _edited(closed, lambda jaxpr: partial_eval.dce_jaxpr(jaxpr, keep, True)[0])
 
 

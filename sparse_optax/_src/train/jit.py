@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from sparse_optax._src import jax_internals, warning
 from sparse_optax._src.autodiff import tracing
-from sparse_optax._src.autodiff.graph import Graph, Node, reachable
+from sparse_optax._src.autodiff.graph import Graph, reachable
 from sparse_optax._src.autodiff.sparsify import call_sparsely
 from sparse_optax._src.inspection.findings import findings
 from sparse_optax._src.train import owning
@@ -315,26 +315,27 @@ def _with_copies_of_others(argument: Any, stepped: Iterable[TrainState]) -> Any:
 def _stepped_states(traced: Any, arguments: Mapping[_Place, Any]) -> frozenset:
     """The states to whose `step` something is added, for a state that is returned."""
 
-    def steps_in(tree: Any, nodes: Iterable[Node]) -> list[Node]:
-        nodes, found = iter(nodes), []
+    def steps_in(tree: Any) -> list[int]:
+        """The position, among the leaves, of each state's `step`."""
+        position, found = 0, []
         for part in jax.tree.leaves(tree, _is_state):
-            own = [next(nodes) for _ in jax.tree.leaves(part)]
-            found += own[:1] if _is_state(part) else []
+            found += [position] if _is_state(part) else []
+            position += len(jax.tree.leaves(part))
         return found
 
-    if not _states_in(traced.out_info):
+    if not (returned := steps_in(traced.out_info)):
         return frozenset()
-    graph = Graph(traced.jaxpr)
+    graph = Graph(jax_internals.without_dead_code(traced.jaxpr, returned))
     is_count = lambda x: jnp.issubdtype(getattr(x.aval, "dtype", bool), jnp.integer)
     earlier = lambda node: filter(is_count, graph.sources(node))
-    counts = reachable(steps_in(traced.out_info, graph.outputs), earlier)
+    counts = reachable(graph.outputs, earlier)
     added_to = reachable(
         (x for x in counts if x.made and x.made.name == "add"), earlier
     )
     places = [
         (place, i) for place, x in arguments.items() for i in range(len(_states_in(x)))
     ]
-    steps = steps_in(list(arguments.values()), graph.inputs)
+    steps = [graph.inputs[i] for i in steps_in(list(arguments.values()))]
     return frozenset(
         x for x, step in zip(places, steps, strict=True) if step in added_to
     )
