@@ -1,5 +1,7 @@
 """Optax optimizers whose cost follows the batch, not the embedding table."""
 
+import importlib as _importlib
+
 from sparse_optax import exact
 from sparse_optax._src.autodiff.gradients import grad, value_and_grad
 from sparse_optax._src.autodiff.lookups import embedding_bag, lookup
@@ -127,3 +129,10 @@ __all__ = [
     "wngrad",
     "write_rows",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Imports `nnx` at its first use, since it needs Flax."""
+    if name == "nnx":
+        return _importlib.import_module("sparse_optax.nnx")
+    raise AttributeError(f"module '{__name__}' has no attribute '{name}'")

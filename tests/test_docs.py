@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import pytest
 
 import sparse_optax as so
-import sparse_optax.nnx
 
 ROOT = pathlib.Path(__file__).parent.parent
 DOCS = ROOT / "docs"

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from sparse_optax._src import warning
+from sparse_optax._src import jax_internals, warning
 from sparse_optax._src.autodiff.sparsify import call_sparsely
 from sparse_optax._src.catch_up.idle import PARAMS
 from sparse_optax._src.catch_up.waiting import Table
@@ -80,6 +80,8 @@ def jit(fun: Callable | None = None, /, **options: Any) -> Any:
 
     def call(method: Callable, args: tuple, kwargs: dict, has_results: bool) -> Any:
         variables = list(_lazy_variables((args, kwargs)))
+        traced = filter(jax_internals.is_traced, map(peek, variables))
+        owning.warn_if_nested("sparse_optax.nnx.jit", traced)
         _settle_edited(variables)
         cells = _take_out(variables)
         reads.note(x for cell in cells for x in cell.shown.values())

@@ -8,7 +8,6 @@ import pytest
 from flax import nnx
 
 import sparse_optax as so
-import sparse_optax.nnx
 from gradient_checks import assert_close, normal, temporary_bytes
 
 EXACT, DENSE = (x.adamw(0.1, weight_decay=0.5) for x in (so.exact, optax))

@@ -10,7 +10,6 @@ import pytest
 from flax import nnx
 
 import sparse_optax as so
-import sparse_optax.nnx
 from gradient_checks import assert_close, checked_grad, normal
 
 IDS = np.array([[1, 4, 9], [-1, 0, 7]], np.int32)

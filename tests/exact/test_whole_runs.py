@@ -10,7 +10,6 @@ from flax import nnx
 from flax.training.train_state import TrainState
 
 import sparse_optax as so
-import sparse_optax.nnx
 from exact.dense_runs import dense_step, distance
 from support import BACKENDS, assert_close, assert_same_bits, normal, on_backend
 

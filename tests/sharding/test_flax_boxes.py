@@ -8,7 +8,6 @@ import pytest
 from flax import nnx
 
 import sparse_optax as so
-import sparse_optax.nnx
 from support import EXACT_OPTIMIZERS, OPTIMIZERS, assert_close, train
 
 IDS = np.array([1, 14, 1, 9])

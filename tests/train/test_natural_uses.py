@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import pickle
+import warnings
 from typing import Any
 
 import jax
@@ -403,3 +404,24 @@ def test_whatever_else_costs_a_large_table_is_found_in_the_compiled_step(step):
     state = so.TrainState.create(params=params, tx=optax.sgd(0.1, 0.9))
     with pytest.warns(so.DenseGradientWarning, match="the whole of"):
         assert so.jit(step)(state, IDS[0] + 1).step == 1
+
+
+def _epoch(step):
+    return lambda state, ids: jax.lax.scan(lambda s, x: (step(s, x), ()), state, ids)[0]
+
+
+@pytest.mark.parametrize(
+    ("around", "warns"),
+    [
+        (lambda step: lambda state, ids: jax.jit(step)(state, ids[0]), True),
+        (_epoch, True),
+        (lambda step: jax.jit(_epoch(step)), True),
+        (lambda step: so.jit(_epoch(step)), False),
+    ],
+)
+def test_a_step_warns_inside_a_jit_or_a_loop_that_is_not_ours(around, warns):
+    params = {"table": jnp.zeros((2**20, 4)), "head": jnp.ones((4, 3))}
+    state = so.TrainState.create(params=params, tx=optax.sgd(0.1, 0.9))
+    with warnings.catch_warnings(record=True, action="always") as found:
+        around(so.jit(twin_runs.step))(state, jnp.stack(IDS[:2]))
+    assert ["outermost function" in str(x.message) for x in found] == [True] * warns

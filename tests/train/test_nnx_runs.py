@@ -11,7 +11,6 @@ import pytest
 from flax import nnx
 
 import sparse_optax as so
-import sparse_optax.nnx
 import support
 import twin_runs
 from support import assert_close
@@ -202,3 +201,16 @@ def test_a_table_that_is_not_trained_is_not_copied():
     step(model, optimizer, IDS[0])
     so.assert_in_place(step, model, optimizer, IDS[0])
     assert (model.users.embedding[...] == Model(nnx.Rngs(0)).users.embedding[...]).all()
+
+
+def test_a_step_warns_inside_the_stock_jit():
+    model = nnx.Embed(2**20, 4, rngs=nnx.Rngs(0), embedding_init=nnx.initializers.ones)
+    optimizer = so.nnx.Optimizer(model, optax.sgd(0.1, 0.9), wrt=nnx.Param)
+
+    @so.nnx.jit
+    def inner(model, optimizer):
+        optimizer.update(model, nnx.grad(lambda m: m(jnp.array([7])).sum())(model))
+
+    so.nnx.jit(lambda *run: inner(*run))(model, optimizer)
+    with pytest.warns(so.DenseGradientWarning, match="outermost function"):
+        nnx.jit(lambda *run: inner(*run))(model, optimizer)

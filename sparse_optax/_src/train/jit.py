@@ -209,9 +209,12 @@ class _Jitted:
         except (RuntimeError, ValueError):
             owning.check_alive(list(states.values()), "arrays")
             raise
+        stepped = [states[place][i] for place, i in variant.stepped]
+        if jax_internals.is_traced([x._stored["step"] for x in stepped]):
+            tables = (x for state in stepped for x in state._run.tables)
+            owning.warn_if_nested("sparse_optax.jit", tables)
         if self._is_unchecked:  # this call has traced the function
             self._is_unchecked = False
-            stepped = [states[place][i] for place, i in variant.stepped]
             _warn_of_whole_tables(self._variants(variant), args, kwargs, stepped)
         return (
             result.filled(_kept_leaves(variant, states))

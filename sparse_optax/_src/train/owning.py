@@ -8,13 +8,14 @@ import collections
 import dataclasses
 import functools
 import operator
+from collections.abc import Iterable
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparse_optax._src import jax_internals, warning
+from sparse_optax._src import interception, jax_internals, warning
 from sparse_optax._src.autodiff import tracing
 
 # In elements. A copy of a smaller array takes about as long as a call of JAX.
@@ -146,6 +147,19 @@ def _recent_reads(tx: Any, field: str) -> collections.deque[int]:
 
 def is_large_table(x: Any) -> bool:
     return isinstance(x, jax.Array) and x.size >= LARGE and max(x.shape) >= 2**16
+
+
+def warn_if_nested(name: str, tables: Iterable[Any]) -> None:
+    """Only the outermost `jit` can donate, so ours has to be that one."""
+    if interception.interceptor.value or not any(map(is_large_table, tables)):
+        return
+    # An operation with no operands is traced by `jit` or a loop, but not by `vmap`.
+    if jax_internals.is_traced(jax.lax.iota(jnp.int32, 1)):
+        warning.warn_dense(
+            f"A function with {name} on it is called inside another jit or a loop of "
+            "JAX's, each call of which may then copy the whole tables. Put "
+            f"{name} on the outermost function."
+        )
 
 
 def note_whole_read(tx: Any, field: str, step: Any, tree: Any) -> None:
