@@ -82,9 +82,9 @@ def jit(fun: Callable | None = None, /, **options: Any) -> Any:
         variables = list(_lazy_variables((args, kwargs)))
         traced = filter(jax_internals.is_traced, map(peek, variables))
         owning.warn_if_nested("sparse_optax.nnx.jit", traced)
-        _settle_edited(variables)
+        settled = _settle_edited(variables)
         cells = _take_out(variables)
-        reads.note(x for cell in cells for x in cell.shown.values())
+        reads.note(x for cell in (*cells, *settled) for x in cell.shown.values())
         try:
             result = method(*args, **kwargs, **{_CELLS: [x.table for x in cells]})
             if has_results:
@@ -150,8 +150,11 @@ class _Reads:
             )
 
 
-def _settle_edited(variables: Sequence[Lazy]) -> None:
-    """Once a table has been assigned to, its state cannot wait with it any more."""
+def _settle_edited(variables: Sequence[Lazy]) -> set[Cell]:
+    """A table that is assigned to, as by `nnx.jit`, no longer waits with its state.
+
+    The result has the cells that this ends.
+    """
     held = {x for x in map(peek, variables) if isinstance(x, Pending)}
     edited = {
         x.cell
@@ -162,6 +165,7 @@ def _settle_edited(variables: Sequence[Lazy]) -> None:
     for variable in variables if edited else ():
         if isinstance(own := peek(variable), Pending) and own.cell in edited:
             put(variable, owning.copy_of(own.cell.show(own.key)))
+    return edited
 
 
 def _lazy_variables(tree: Any) -> Iterator[Lazy]:

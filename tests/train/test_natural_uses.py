@@ -425,3 +425,12 @@ def test_a_step_warns_inside_a_jit_or_a_loop_that_is_not_ours(around, warns):
     with warnings.catch_warnings(record=True, action="always") as found:
         around(so.jit(twin_runs.step))(state, jnp.stack(IDS[:2]))
     assert ["outermost function" in str(x.message) for x in found] == [True] * warns
+
+
+def test_evaluating_a_large_table_warns_only_under_the_stock_jit():
+    params = {"table": jnp.zeros((2**20, 4))}
+    state = so.TrainState.create(params=params, tx=optax.sgd(0.1, 0.9))
+    evaluate = lambda state, ids: state.params["table"][ids].sum()
+    so.jit(evaluate)(state, IDS[0])
+    with pytest.warns(so.DenseGradientWarning, match="a jit that is not ours"):
+        jax.jit(evaluate)(state, IDS[0])

@@ -214,3 +214,22 @@ def test_a_step_warns_inside_the_stock_jit():
     so.nnx.jit(lambda *run: inner(*run))(model, optimizer)
     with pytest.warns(so.DenseGradientWarning, match="outermost function"):
         nnx.jit(lambda *run: inner(*run))(model, optimizer)
+
+
+def test_evaluating_under_the_stock_jit_after_every_step_warns():
+    model = nnx.Embed(2**20, 4, rngs=nnx.Rngs(0), embedding_init=nnx.initializers.ones)
+    optimizer = so.nnx.Optimizer(model, optax.sgd(0.1, 0.9), wrt=nnx.Param)
+    value = lambda model: model(jnp.array([7])).sum()
+
+    @so.nnx.jit
+    def update(model, optimizer):
+        optimizer.update(model, nnx.grad(value)(model))
+
+    def run(evaluate):
+        for _ in range(6):
+            update(model, optimizer)
+            evaluate(model)
+
+    run(so.nnx.jit(value))
+    with pytest.warns(so.DenseGradientWarning, match="after every step"):
+        run(nnx.jit(value))

@@ -80,6 +80,8 @@ class Holder:
             return self._shown[name].tree
         stored = [self._stored[x] for x in (_RUN if name in _RUN else [name])]
         if jax_internals.is_traced(stored):
+            if name in _RUN and self._lags:
+                owning.note_traced_read(name, stored)
             shown = Shown.of(self._dense(name), self._plain(name))
             if self._trace != jax_internals.current_trace():
                 return shown.tree  # kept, it would outlive its trace

@@ -149,16 +149,30 @@ def is_large_table(x: Any) -> bool:
     return isinstance(x, jax.Array) and x.size >= LARGE and max(x.shape) >= 2**16
 
 
+def _is_in_other_jit(tree: Any) -> bool:
+    """Whether large tables are traced by a `jit` or a loop with none of ours around."""
+    has_large = any(map(is_large_table, jax.tree.leaves(tree)))
+    if interception.interceptor.value or not has_large:
+        return False
+    # An operation with no operands is traced by those, but not by `vmap` or `grad`.
+    return jax_internals.is_traced(jax.lax.iota(jnp.int32, 1))
+
+
 def warn_if_nested(name: str, tables: Iterable[Any]) -> None:
     """Only the outermost `jit` can donate, so ours has to be that one."""
-    if interception.interceptor.value or not any(map(is_large_table, tables)):
-        return
-    # An operation with no operands is traced by `jit` or a loop, but not by `vmap`.
-    if jax_internals.is_traced(jax.lax.iota(jnp.int32, 1)):
+    if _is_in_other_jit(list(tables)):
         warning.warn_dense(
             f"A function with {name} on it is called inside another jit or a loop of "
             "JAX's, each call of which may then copy the whole tables. Put "
             f"{name} on the outermost function."
+        )
+
+
+def note_traced_read(field: str, tree: Any) -> None:
+    if _is_in_other_jit(tree):
+        warning.warn_dense(
+            f"`state.{field}` is read under a jit that is not ours, so each call costs "
+            "the whole tables. Use sparse_optax.jit in place of jax.jit."
         )
 
 
