@@ -19,7 +19,7 @@ from sparse_optax._src.catch_up.idle import PARAMS
 from sparse_optax._src.catch_up.waiting import Table
 from sparse_optax._src.train import owning
 from sparse_optax.nnx._gradients import call_purely
-from sparse_optax.nnx._variables import Cell, Lazy, Pending, peek, put
+from sparse_optax.nnx._variables import Cell, Lazy, Pending, peek, put, whole_cells
 
 _CELLS = "sparse_optax_cells"
 
@@ -155,13 +155,8 @@ def _settle_edited(variables: Sequence[Lazy]) -> set[Cell]:
 
     The result has the cells that this ends.
     """
-    held = {x for x in map(peek, variables) if isinstance(x, Pending)}
-    edited = {
-        x.cell
-        for x in held
-        if x.key != PARAMS
-        and not all(Pending(x.cell, key) in held for key in x.cell.table.arrays)
-    }
+    held = [x for x in map(peek, variables) if isinstance(x, Pending)]
+    edited = {x.cell for x in held if x.key != PARAMS} - whole_cells(held)
     for variable in variables if edited else ():
         if isinstance(own := peek(variable), Pending) and own.cell in edited:
             put(variable, owning.copy_of(own.cell.show(own.key)))

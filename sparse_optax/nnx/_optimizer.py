@@ -102,7 +102,7 @@ class Optimizer(nnx.Optimizer):
         grads, extra = _values((nnx.state(grads, self.wrt), kwargs))
         _store(variables, self._run(held).stepped(grads, extra, shown))
         self.step[...] += 1
-        for cell in _whole_cells(held):
+        for cell in _variables.whole_cells(held):
             cell.is_spent = True
         change = lambda new, old: new.get_raw_value() - _dense(old)
         return jax.tree.map(change, variables[0], held[0], is_leaf=is_variable)
@@ -112,7 +112,7 @@ class Optimizer(nnx.Optimizer):
 
     def _run(self, held: tuple) -> Run:
         """A table goes on waiting if nothing was assigned to it or to its state."""
-        whole = _whole_cells(held)
+        whole = _variables.whole_cells(held)
         cells = {
             name: x.cell
             for name, x in pairing.by_name(held[0]).items()
@@ -150,13 +150,6 @@ class Optimizer(nnx.Optimizer):
 
 def _peeked(variables: Any) -> Any:
     return jax.tree.map(_variables.peek, variables, is_leaf=is_variable)
-
-
-def _whole_cells(held: tuple) -> set[Cell]:
-    """Those that have no array in any other variable."""
-    pending = {x for x in jax.tree.leaves(held) if isinstance(x, Pending)}
-    has_all = lambda cell: all(Pending(cell, x) in pending for x in cell.table.arrays)
-    return set(filter(has_all, {x.cell for x in pending}))
 
 
 def _dense(held: Any) -> Any:

@@ -63,6 +63,13 @@ class Pending:
         return self.cell.table.arrays[self.key]
 
 
+def whole_cells(held: Any) -> set[Cell]:
+    """Those that have a `Pending` in the tree `held` for each of their arrays."""
+    pending = {x for x in jax.tree.leaves(held) if isinstance(x, Pending)}
+    has_all = lambda cell: all(Pending(cell, x) in pending for x in cell.table.arrays)
+    return set(filter(has_all, {x.cell for x in pending}))
+
+
 class _Base(NamedTuple):
     """Makes a variable of NNX's own type when it is unpickled."""
 

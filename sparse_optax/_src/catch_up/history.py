@@ -97,17 +97,10 @@ def with_average(history: History) -> History:
 
 
 def _average_cleared(history: History, where: Any) -> History:
-    def clear(array: Any, value: int) -> Any:
-        return (
-            None
-            if array is None
-            else jnp.where(missed_lib.like(where, array), value, array)
-        )
-
     return history._replace(
-        average_kept=clear(history.average_kept, 1),
-        average_shrink=clear(history.average_shrink, 0),
-        average_drift=clear(history.average_drift, 0),
+        average_kept=missed_lib.filled(history.average_kept, where, 1),
+        average_shrink=missed_lib.filled(history.average_shrink, where),
+        average_drift=missed_lib.filled(history.average_drift, where),
     )
 
 

@@ -133,21 +133,25 @@ def like(entries: Any, array: jax.Array) -> jax.Array:
     return jnp.broadcast_to(entries, array.shape)
 
 
+def filled(tree: Any, where: Any, value: int = 0) -> Any:
+    """`tree` with this value in the entries that `where` marks."""
+    return jax.tree.map(lambda x: jnp.where(like(where, x), value, x), tree)
+
+
 def cleared(missed: Missed, where: Any = True) -> Missed:
     """`missed`, with nothing missed in the entries that `where` marks."""
-
-    def clear(tree: Any, value: int = 0) -> Any:
-        return jax.tree.map(lambda x: jnp.where(like(where, x), value, x), tree)
-
     return missed._replace(
         factors={
-            name: {key: clear(x, int(key == name != PARAMS)) for key, x in own.items()}
+            name: {
+                key: filled(x, where, int(key == name != PARAMS))
+                for key, x in own.items()
+            }
             for name, own in missed.factors.items()
         },
-        under_root=clear(missed.under_root),
-        beside_root=clear(missed.beside_root, 1),
-        fading=clear(missed.fading),
-        misfit=clear(missed.misfit),
+        under_root=filled(missed.under_root, where),
+        beside_root=filled(missed.beside_root, where, 1),
+        fading=filled(missed.fading, where),
+        misfit=filled(missed.misfit, where),
     )
 
 

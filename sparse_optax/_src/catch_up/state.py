@@ -103,6 +103,10 @@ def is_waiting(node: Any) -> bool:
     return isinstance(node, WaitingState)
 
 
+def find_waiting(opt_state: Any) -> list[WaitingState]:
+    return list(filter(is_waiting, jax.tree.leaves(opt_state, is_leaf=is_waiting)))
+
+
 def map_waiting(change: Callable[..., Any], opt_state: Any, *others: Any) -> Any:
     """`opt_state` with `change(state, *their parts)` for each `WaitingState` in it."""
     visit = lambda node, *rest: (

@@ -12,7 +12,7 @@ from sparse_optax._src.catch_up import missed as missed_lib
 from sparse_optax._src.catch_up import pairing, ring
 from sparse_optax._src.catch_up.idle import PARAMS
 from sparse_optax._src.catch_up.missed import Missed
-from sparse_optax._src.catch_up.state import WaitingState, is_waiting, map_waiting
+from sparse_optax._src.catch_up.state import WaitingState, find_waiting, map_waiting
 from sparse_optax._src.rows import flags, ops, row_map
 from sparse_optax._src.rows.arrays import per_entry, replacing
 from sparse_optax._src.rows.flags import FreezeRowsState
@@ -76,6 +76,10 @@ class Table(NamedTuple):
         with jax.named_scope(SCOPE):
             return row_map.row_map(show, rows, jax.tree.map(jnp.asarray, self.missed))
 
+    def shown_slots(self) -> dict[str, jax.Array]:
+        """The arrays of its state that missed steps change, as `shown` has them."""
+        return {x: self.shown(x) for x in self.missed.factors if x != PARAMS}
+
 
 @dataclasses.dataclass(frozen=True)
 class _Show:
@@ -113,13 +117,13 @@ def tables_in(params: Any, state: WaitingState) -> Iterator[Table]:
 
 
 def all_tables(params: Any, opt_state: Any) -> list[Table]:
-    states = filter(is_waiting, jax.tree.leaves(opt_state, is_leaf=is_waiting))
-    return [table for state in states for table in tables_in(params, state)]
+    return [
+        table for state in find_waiting(opt_state) for table in tables_in(params, state)
+    ]
 
 
 def check_not_cast(opt_state: Any) -> None:
-    states = filter(is_waiting, jax.tree.leaves(opt_state, is_leaf=is_waiting))
-    if dtypes.has_16_bits([state.missed for state in states]):
+    if dtypes.has_16_bits([state.missed for state in find_waiting(opt_state)]):
         raise TypeError(
             "This TrainState has been cast to 16 bits as a whole, which spoils the "
             "steps that its rows have missed. Cast `state.params` instead."
@@ -136,9 +140,9 @@ def shown_state(params: Any, opt_state: Any) -> Any:
 
     def shown(state: WaitingState) -> Any:
         new = {
-            name: table.shown(name)
+            slot: array
             for table in tables_in(params, state)
-            for name in table.missed.factors.keys() - {PARAMS}
+            for slot, array in table.shown_slots().items()
         }
         return with_slots(state.inner_state, new)
 
@@ -150,10 +154,10 @@ def without_tables(
 ) -> WaitingState:
     """For a dense step, from these tables as they are shown."""
     slots = {
-        slot: table.shown(slot)
+        slot: array
         for table in tables_in(params, state)
         if table.name in names
-        for slot in table.missed.factors.keys() - {PARAMS}
+        for slot, array in table.shown_slots().items()
     }
     return state._replace(
         inner_state=with_slots(state.inner_state, slots),

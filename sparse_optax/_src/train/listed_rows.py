@@ -12,7 +12,7 @@ from sparse_optax._src.catch_up import missed as missed_lib
 from sparse_optax._src.catch_up import pairing, ring, waiting
 from sparse_optax._src.catch_up.idle import PARAMS
 from sparse_optax._src.catch_up.missed import Missed
-from sparse_optax._src.catch_up.state import WaitingState, is_waiting, map_waiting
+from sparse_optax._src.catch_up.state import WaitingState, find_waiting, map_waiting
 from sparse_optax._src.catch_up.waiting import Table, key_of
 from sparse_optax._src.engine import step
 from sparse_optax._src.engine.leaves import Leaf
@@ -112,7 +112,7 @@ def advanced(table: Table, work: RowWork) -> Missed:
 
 def after_restarts(params: Any, before: Any, after: Any) -> tuple[Any, Any]:
     """Ends a step. Where a ring began anew, all rows get what they had missed."""
-    earlier = iter(filter(is_waiting, jax.tree.leaves(before, is_leaf=is_waiting)))
+    earlier = iter(find_waiting(before))
     tables, restarts = {}, {}
 
     def finished(state: WaitingState) -> WaitingState:

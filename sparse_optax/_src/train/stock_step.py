@@ -245,9 +245,7 @@ class _Step:
         changes, slots = {}, dict[str, Any]()
         for name, table in self._waiting.items():
             if name not in rows:
-                slots |= {
-                    x: table.shown(x) for x in table.missed.factors if x != PARAMS
-                }
+                slots |= table.shown_slots()
                 changes[name] = table.caught_up(PARAMS)[PARAMS]
 
         def whole(name: str, grad: Any) -> Any:
