@@ -117,6 +117,7 @@ TRAIN_STATES = {
     ),
     "injected": optax.inject_hyperparams(optax.adam, hyperparam_dtype=jnp.float32)(0.1),
     "frozen_lion": so.freeze_rows(optax.lion(0.1), {"table": np.arange(12) % 4 == 0}),
+    "nadam": optax.nadam(0.1),
     "momentum": optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.1, 0.9)),
 }
 

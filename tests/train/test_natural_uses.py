@@ -381,12 +381,6 @@ def test_containers_that_were_given_or_read_earlier_are_still_the_state_s():
     assert_same_run(went_on(pair), given)
 
 
-def test_a_state_that_was_cast_as_a_whole_raises(pair):
-    cast = lambda x: x.astype(jnp.float16) if x.dtype == jnp.float32 else x
-    with pytest.raises(TypeError, match=r"Cast `state\.params`"):
-        loss(jax.tree.map(cast, pair[0]).params, IDS[0])
-
-
 def _new_or_old(state, ids):
     new = twin_runs.step(state, ids)
     return jax.lax.cond(ids[0] > 0, lambda: new, lambda: state)

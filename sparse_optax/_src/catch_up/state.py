@@ -10,6 +10,7 @@ import optax
 
 from sparse_optax._src.catch_up import ring
 from sparse_optax._src.catch_up.history import History, Stale
+from sparse_optax._src.catch_up.idle import PARAMS
 from sparse_optax._src.catch_up.missed import Missed
 
 # The fields that have an array for each parameter.
@@ -120,6 +121,21 @@ def paused(opt_state: Any, is_paused: jax.Array) -> Any:
     pause = lambda own: ring.paused(own, is_paused)
     in_each = lambda x: x._replace(missed={k: pause(v) for k, v in x.missed.items()})
     return map_waiting(in_each, with_histories(pause, opt_state))
+
+
+def nan_if(opt_state: Any, is_wrong: jax.Array) -> Any:
+    """If `is_wrong`, each row that is caught up from this state is NaN."""
+    nan = lambda x: jnp.where(is_wrong, jnp.nan, x)
+
+    def in_missed(missed: Missed) -> Missed:
+        table = missed.factors[PARAMS] | {PARAMS: nan(missed.factors[PARAMS][PARAMS])}
+        return missed._replace(factors=missed.factors | {PARAMS: table})
+
+    in_each = lambda x: x._replace(
+        missed={k: in_missed(v) for k, v in x.missed.items()}
+    )
+    state = with_histories(lambda x: x._replace(shrink=nan(x.shrink)), opt_state)
+    return map_waiting(in_each, state)
 
 
 def stepped_paths(opt_state: Any) -> set[str]:

@@ -122,14 +122,6 @@ def all_tables(params: Any, opt_state: Any) -> list[Table]:
     ]
 
 
-def check_not_cast(opt_state: Any) -> None:
-    if dtypes.has_16_bits([state.missed for state in find_waiting(opt_state)]):
-        raise TypeError(
-            "This TrainState has been cast to 16 bits as a whole, which spoils the "
-            "steps that its rows have missed. Cast `state.params` instead."
-        )
-
-
 def shown_params(params: Any, opt_state: Any) -> Any:
     shown = {x.name: x.shown(PARAMS) for x in all_tables(params, opt_state)}
     return pairing.with_params(params, shown) if shown else params

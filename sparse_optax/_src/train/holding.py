@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
@@ -11,16 +12,35 @@ import jax.numpy as jnp
 from sparse_optax._src import jax_internals
 from sparse_optax._src.catch_up import waiting
 from sparse_optax._src.rows import flags
-from sparse_optax._src.train import owning, saving
+from sparse_optax._src.train import owning, saving, tripwire
 from sparse_optax._src.train.choices import Choices
 from sparse_optax._src.train.owning import Shown
 from sparse_optax._src.train.run import Run
 
 _RUN = "params", "opt_state"
 # Rows that wait must not be taken for weights, so they are saved under another name.
-# This boolean is saved as `params`. Without it, a partial restore of that name from
-# Orbax would give its template back.
-_MARKER = "no weights"
+# The tripwire is saved as `params`. With nothing there, a partial restore of that name
+# from Orbax would give its template back.
+_TRIPWIRE = "tripwire"
+
+
+class _Origin:
+    """Leads from a flattened state back to that state, and counts in no comparison."""
+
+    def __init__(self, state: "Holder | None" = None) -> None:
+        self.state = (lambda: None) if state is None else weakref.ref(state)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Origin)
+
+    def __hash__(self) -> int:
+        return 0
+
+    def __reduce__(self) -> tuple:
+        return _Origin, ()
+
+    def __repr__(self) -> str:
+        return "origin"
 
 
 def _make_state_class(cls: Any) -> None:
@@ -67,6 +87,7 @@ class Holder:
         _lags: bool  # whether rows of those may wait
         _shown: dict[str, Shown]  # the fields that have been read
         _trace: Any  # the trace that the state was made in
+        _is_mapped: bool  # whether it comes from a `tree.map` outside any trace
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -108,18 +129,37 @@ class Holder:
     def _dense(self, name: str) -> Any:
         if not (name in _RUN and self._lags and self._has_arrays):
             return self._plain(name)
-        waiting.check_not_cast(self._stored["opt_state"])
         show = Run.dense_params if name == "params" else Run.dense_state
-        return self._for_each_replica(lambda run, _: show(run))
+        return self._for_each_replica(lambda run, _: show(run), self._checked_run)
+
+    @property
+    def _checked_run(self) -> Run:
+        """`_run`, to read from. A compiled function cannot raise, so it gets NaN."""
+        if self._lags:
+            tripwire.check(self._wire)
+        if not (self._lags and jax_internals.is_traced(self._wire)):
+            return self._run
+        return self._run.nan_if(tripwire.is_broken(self._wire))
+
+    @property
+    def _wire(self) -> Any:
+        """The tripwire, if rows may wait."""
+        return self._stored.get(_TRIPWIRE)
+
+    def _check_if_mapped(self) -> None:
+        """Other states come from a step, and to look at them would wait for it."""
+        if self._is_mapped and self._has_arrays:
+            tripwire.check(self._wire)
+            vars(self)["_is_mapped"] = False
 
     @property
     def _has_arrays(self) -> bool:
         """False for a tree like a state, which holds shapes or shardings."""
         return owning.has_arrays([self._stored[x] for x in _RUN])
 
-    def _for_each_replica(self, fn: Callable[[Run, Any], Any]) -> Any:
+    def _for_each_replica(self, fn: Callable[[Run, Any], Any], run: Run) -> Any:
         """`fn(run, step)`. Outside `pmap` or `vmap`, all arrays have their axis too."""
-        step, arrays = self._stored["step"], [self._stored[x] for x in _RUN]
+        step, arrays = self._stored["step"], [run.params, run.opt_state]
         call = lambda step, arrays: fn(Run(self.tx, self.tables, *arrays), step)
         batch = getattr(step, "shape", ())
         if all(jnp.shape(x)[: len(batch)] == batch for x in jax.tree.leaves(arrays)):
@@ -130,6 +170,7 @@ class Holder:
     def _hold(self, stored: dict[str, Any], lags: bool) -> None:
         trace = jax_internals.current_trace()
         vars(self).update(_stored=stored, _lags=lags, _shown={}, _trace=trace)
+        vars(self)["_is_mapped"] = False
 
     def _remember(self, given: Mapping[str, Any]) -> None:
         """As in Flax, a later assignment into these containers changes the state."""
@@ -140,9 +181,10 @@ class Holder:
     def _restart(self) -> None:
         """Makes the state that it holds, which is a stock run's, one that can wait."""
         if self._has_arrays:
-            self._stored["opt_state"] = self._for_each_replica(Run.started)
+            self._stored["opt_state"] = self._for_each_replica(Run.started, self._run)
             vars(self)["_lags"] = self._run.lags
-            self._stored[_MARKER] = jnp.zeros(jnp.shape(self._stored["step"]), bool)
+            if self._lags:
+                self._stored[_TRIPWIRE] = tripwire.fresh(self._stored["step"])
 
     def _with(self, stored: Mapping[str, Any], **static: Any) -> Self:
         new = object.__new__(type(self))
@@ -152,7 +194,10 @@ class Holder:
             new._shown.update({k: x for k, x in self._shown.items() if k not in stored})
         return new
 
-    def _with_run(self, run: Run, **stored: Any) -> Self:
+    def _with_run(self, run: Run, digest: Any = 0, **stored: Any) -> Self:
+        """`digest` is `tripwire.digest_of` the gradients, if there were any."""
+        if self._lags:
+            stored[_TRIPWIRE] = tripwire.advanced(self._wire, digest)
         return self._with(dict(params=run.params, opt_state=run.opt_state, **stored))
 
     def _with_edits(self) -> Self:
@@ -211,25 +256,36 @@ class Holder:
 
     @classmethod
     def _child_names(cls, lags: bool) -> tuple[str, ...]:
-        return (*cls._data_names, _MARKER) if lags else cls._data_names
+        return (*cls._data_names, _TRIPWIRE) if lags else cls._data_names
 
     def _flatten(self) -> tuple[list[Any], tuple]:
         state = self._with_edits() if self._shown else self
         static = tuple(map(vars(state).get, self._static_names))
         children = map(state._stored.get, self._child_names(state._lags))
-        return list(children), (static, state._lags)
+        return list(children), (static, state._lags, _Origin(state))
 
     def _flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple]:
-        children, (static, lags) = self._flatten()
-        renamed = {"params": saving.STORED_PARAMS, _MARKER: "params"} if lags else {}
+        children, layout = self._flatten()
+        lags = layout[1]
+        renamed = {"params": saving.STORED_PARAMS, _TRIPWIRE: "params"} if lags else {}
         keys = (
             jax.tree_util.GetAttrKey(renamed.get(x, x)) for x in self._child_names(lags)
         )
-        return list(zip(keys, children, strict=True)), (static, lags)
+        return list(zip(keys, children, strict=True)), layout
 
     @classmethod
     def _unflatten(cls, layout: tuple, children: Any) -> Self:
-        state, (static, lags) = object.__new__(cls), layout
+        state, (static, lags, origin) = object.__new__(cls), layout
         vars(state).update(zip(cls._static_names, static, strict=True))
         state._hold(dict(zip(cls._child_names(lags), children, strict=True)), lags)
+        if lags and (source := origin.state()) is not None:
+            state._note_mapped_from(source)
         return state
+
+    def _note_mapped_from(self, source: "Holder") -> None:
+        vars(self)["_is_mapped"] = not jax_internals.is_traced(source._wire)
+        arrays = [source._stored[x] for x in _RUN], [self._stored[x] for x in _RUN]
+        is_alike = jax.tree.structure(arrays[0]) == jax.tree.structure(arrays[1])
+        if self._wire is source._wire and is_alike and source._has_arrays:
+            old, new = (x._run.waiting_arrays for x in (source, self))
+            self._stored[_TRIPWIRE] = tripwire.broken_if_changed(self._wire, old, new)

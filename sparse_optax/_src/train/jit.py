@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -197,6 +198,8 @@ class _Jitted:
     def _run(
         self, variant: _Variant, states: Mapping, args: tuple, kwargs: dict
     ) -> Any:
+        for state in itertools.chain(*states.values()):
+            state._check_if_mapped()
         for place in {place for place, _ in variant.stepped} - variant.donated:
             own = args[place] if isinstance(place, int) else kwargs[place]
             if not _is_state(own):

@@ -18,7 +18,7 @@ from sparse_optax._src.engine import stages, states
 from sparse_optax._src.pipeline import lazy
 from sparse_optax._src.sparse_grad import is_sparse
 from sparse_optax._src.tables.layout import Shapes
-from sparse_optax._src.train import listed_rows, stock_step
+from sparse_optax._src.train import listed_rows, stock_step, tripwire
 from sparse_optax._src.train.choices import Choices
 from sparse_optax._src.train.reading import row_axes_of
 
@@ -106,6 +106,26 @@ class Run:
     def lags(self) -> bool:
         return bool(exact_state.stepped_paths(self.opt_state))
 
+    @property
+    def waiting_arrays(self) -> list[Any]:
+        """Those that mean something only together: rows, and the steps they missed."""
+        paths = exact_state.stepped_paths(self.opt_state)
+        pairs = jax.tree.leaves_with_path(self.params)
+        tables = waiting.all_tables(self.params, self.opt_state)
+        return jax.tree.leaves(
+            [
+                [x for path, x in pairs if jax.tree_util.keystr(path) in paths],
+                [(x.arrays, x.last_step, x.missed) for x in tables],
+                exact_state.find(self.opt_state),
+            ]
+        )
+
+    def nan_if(self, is_wrong: jax.Array) -> Self:
+        """A run whose tables are shown as NaN if `is_wrong`."""
+        return dataclasses.replace(
+            self, opt_state=exact_state.nan_if(self.opt_state, is_wrong)
+        )
+
     def dense_params(self) -> optax.Params:
         params = waiting.shown_params(self.params, self.opt_state)
         if not exact_state.find(self.opt_state):
@@ -120,8 +140,13 @@ class Run:
         with jax.named_scope(waiting.SCOPE):
             return current.flush(self.params, state)[1]
 
-    def stepped(self, grads: Any, extra: Mapping[str, Any], shown: Any = None) -> Self:
-        """After one step. `shown` is `dense_params()`, if that has been computed."""
+    def stepped(
+        self, grads: Any, extra: Mapping[str, Any], shown: Any = None
+    ) -> tuple[Self, jax.Array]:
+        """The run after one step, and `tripwire.digest_of` its gradients.
+
+        `shown` is `dense_params()`, if that has been computed.
+        """
         plan, intercept = self._plan, interception.interceptor.value
 
         def step(grads: Any, rest: tuple) -> tuple:
@@ -135,7 +160,8 @@ class Run:
             params = optax.apply_updates(params, updates)
             if _has_sparse(updates) or not plan.is_stock:
                 params, new = listed_rows.after_restarts(params, state, new)
-            return params, waiting.with_tables_again(new, before) if whole else new
+            new = waiting.with_tables_again(new, before) if whole else new
+            return params, new, tripwire.digest_of(grads)
 
         was_shown, is_dense = shown is not None, not _has_sparse(grads)
         tables = {}
@@ -149,11 +175,11 @@ class Run:
         if not intercept and (is_dense or (was_shown and self.lags)):
             self._warn_of_dense(_NOT_SPARSIFIED)
         if intercept and plan.is_stock and is_dense:
-            params, state = self._deferred(step, grads, rest)
+            params, state, digest = self._deferred(step, grads, rest)
         else:
             with interception.interceptor(None if plan.is_stock else intercept):
-                params, state = step(grads, rest)
-        return dataclasses.replace(self, params=params, opt_state=state)
+                params, state, digest = step(grads, rest)
+        return dataclasses.replace(self, params=params, opt_state=state), digest
 
     @property
     def tables(self) -> list[jax.Array]:

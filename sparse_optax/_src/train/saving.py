@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 
+from sparse_optax._src.train import tripwire
+
 STORED_PARAMS = "stored_params"
 
 
@@ -28,6 +30,8 @@ def register_with_flax(cls: type) -> None:
         if STORED_PARAMS in fields.keys() - saved.keys():  # from Flax's TrainState
             dense = {x: getattr(target, x) for x in fields if x != STORED_PARAMS}
             return target.replace(**flax.from_state_dict(dense, saved))
+        if STORED_PARAMS in fields and saved["params"].dtype == bool:
+            saved = saved | {"params": tripwire.fresh(saved["step"])}  # it had none
         _check_all_read(saved, flax.to_state_dict(fields), "")
         restored = flax.from_state_dict(fields, saved)
         return structure.unflatten(restored[name] for name in fields)

@@ -129,8 +129,9 @@ class TrainState(Holder):
         """
         state = self._with_edits()
         shown = state._shown.get("params")
-        run = state._run.stepped(grads, extra_args or {}, shown and shown.tree)
-        return state._with_run(run, step=state._stored["step"] + 1).replace(**fields)
+        run, digest = state._run.stepped(grads, extra_args or {}, shown and shown.tree)
+        step = state._stored["step"] + 1
+        return state._with_run(run, digest, step=step).replace(**fields)
 
     def replace(self, **changes: Any) -> Self:
         """A state with these fields changed, from which training goes on.
@@ -142,7 +143,7 @@ class TrainState(Holder):
 
     def read_rows(self, ids: Any, *, row_axes: Any = None) -> dict[str, Any]:
         """`sparse_optax.read_rows`, of this state."""
-        return editing.read(self._with_edits()._run, ids, row_axes)
+        return editing.read(self._with_edits()._checked_run, ids, row_axes)
 
     def write_rows(
         self, ids: Any, rows: Mapping[str, Any], *, row_axes: Any = None
