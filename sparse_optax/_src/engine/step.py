@@ -72,6 +72,11 @@ class _Step:
             values=shard.merge_entries(result.values),
         )
 
+    def result_types(self, given: Arrays) -> Arrays:
+        shape = (*given.ids.shape, *given.values.shape[1:])
+        values = given.values.update(shape=shape, dtype=self.dtype)
+        return Arrays(given.table, given.slots, given.ids, values)
+
     def _unfused(self, site: dispatch.Site, given: Arrays) -> Arrays:
         kernels = site.kernels
         emits = site.wanted.ids or site.wanted.values

@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -58,6 +58,13 @@ class RowOp(Protocol):
     def __call__(self, site: Site, given: Arrays, /) -> Arrays: ...
 
 
+@runtime_checkable
+class TypedRowOp(Protocol):
+    """An operation that is slow to trace, and so states its types on one device."""
+
+    def result_types(self, given: Arrays, /) -> Arrays: ...
+
+
 def _roles(arrays: Arrays) -> list[Role]:
     pairs = zip(_ROLES, arrays, strict=True)
     return [role for role, part in pairs for _ in jax.tree.leaves(part)]
@@ -79,14 +86,17 @@ class _Call:
     def operands(self, flat: Sequence[Any]) -> Arrays:
         return jax.tree.structure(self.given).unflatten(flat)
 
+    def wanted_of(self, results: Arrays) -> list[Any]:
+        select = lambda is_wanted, result: result if is_wanted else None
+        is_none = lambda x: x is None
+        return jax.tree.leaves(
+            jax.tree.map(select, self.wanted, results, is_leaf=is_none)
+        )
+
     def plan(self, kernels: xla.Kernels) -> shards.Plan:
         def per_shard(shard: Shard, *flat: jax.Array) -> list[jax.Array]:
-            results = self.op(Site(kernels, shard, self.wanted), self.operands(flat))
-            select = lambda is_wanted, result: result if is_wanted else None
-            is_none = lambda x: x is None
-            return jax.tree.leaves(
-                jax.tree.map(select, self.wanted, results, is_leaf=is_none)
-            )
+            site = Site(kernels, shard, self.wanted)
+            return self.wanted_of(self.op(site, self.operands(flat)))
 
         roles = _roles(self.given), _roles(self.wanted)
         return shards.Plan(per_shard, *roles, self.row_axes)
@@ -184,7 +194,11 @@ def _result_types(*avals: Aval, call: _Call, jaxpr: Any) -> list[Aval]:
 
     trace = lambda *types: _plain.trace(call, _CPU, *types).jaxpr
     sizes = {x.shape[: call.row_axes] for x in call.operands(avals).stored}
-    if len(sizes) != 1 or any(not x.sharding.mesh.empty for x in avals):
+    is_sharded = any(not x.sharding.mesh.empty for x in avals)
+    if not is_sharded and isinstance(call.op, TypedRowOp):
+        types = call.op.result_types(call.operands(avals))
+        return [x.update(weak_type=False) for x in call.wanted_of(types)]
+    if len(sizes) != 1 or is_sharded:
         return trace(*avals).out_avals
     # One trace then serves tables of every length, of which a model may have hundreds.
     (dims,) = sizes

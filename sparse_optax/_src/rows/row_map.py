@@ -60,6 +60,8 @@ def _run(*operands: jax.Array, call: _Call) -> list[jax.Array]:
 
 
 def _result_types(*avals: Aval, call: _Call) -> list[Aval]:
+    if all(x.sharding.mesh.empty for x in avals):
+        return [avals[0].update(weak_type=False)]
     return jax.make_jaxpr(functools.partial(_run, call=call))(*avals).out_avals
 
 
