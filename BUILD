@@ -37,7 +37,7 @@ py_library(
     deps = [":sparse_optax"],
 )
 
-# One target per file: tests/autodiff/test_grad.py is //:autodiff_test_grad.
+# One target per file: tests/grad/test_grad.py is //:grad_test_grad.
 [
     py_test(
         name = path[len("tests/"):-len(".py")].replace("/", "_"),
@@ -56,7 +56,7 @@ py_library(
         allow_empty = True,
         # These need the installed package, or a checkout.
         exclude = [
-            "tests/test_backend.py",
+            "tests/rows/test_backend.py",
             "tests/test_benchmark.py",
             "tests/test_examples.py",
         ],

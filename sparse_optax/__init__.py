@@ -3,10 +3,14 @@
 import importlib as _importlib
 
 from sparse_optax import exact
-from sparse_optax._src.autodiff.gradients import grad, value_and_grad
-from sparse_optax._src.autodiff.lookups import embedding_bag, lookup
-from sparse_optax._src.autodiff.sparsify import sparsify
+from sparse_optax._src import pickles as _pickles
+from sparse_optax._src.base.warning import DenseGradientWarning
+from sparse_optax._src.grad.gradients import grad, value_and_grad
+from sparse_optax._src.grad.lookups import embedding_bag, lookup
 from sparse_optax._src.inspection.in_place import assert_in_place, explain
+from sparse_optax._src.keys.keys import as_keys, from_keys
+from sparse_optax._src.keys.vocabulary import Vocabulary
+from sparse_optax._src.lazy.lazy import lazy
 from sparse_optax._src.optimizers.adagrad import (
     AdagradState,
     RowwiseAdagradState,
@@ -45,20 +49,19 @@ from sparse_optax._src.pipeline.accumulate import AccumulateState, accumulate
 from sparse_optax._src.pipeline.apply_gradients import apply_gradients
 from sparse_optax._src.pipeline.apply_if_finite import apply_if_finite
 from sparse_optax._src.pipeline.combining import chain, masked, partition
-from sparse_optax._src.pipeline.lazy import lazy
 from sparse_optax._src.pipeline.reductions import global_norm, pmean, psum
-from sparse_optax._src.rows.backend import backend
-from sparse_optax._src.rows.flags import FreezeRowsState, TrackChangesState
-from sparse_optax._src.sparse_grad import SparseGrad, to_dense
+from sparse_optax._src.rows.backends.choice import backend
+from sparse_optax._src.sparse.sparse_grad import SparseGrad, to_dense
+from sparse_optax._src.sparsify.sparsify import sparsify
+from sparse_optax._src.state.flags import FreezeRowsState, TrackChangesState
 from sparse_optax._src.tables.editing import read_rows, reset_rows, write_rows
 from sparse_optax._src.tables.freezing import freeze_rows
-from sparse_optax._src.tables.keys import as_keys, from_keys
 from sparse_optax._src.tables.resizing import resize
 from sparse_optax._src.tables.tracking import take_changes, track_changes
-from sparse_optax._src.tables.vocabulary import Vocabulary
 from sparse_optax._src.train.jit import jit
 from sparse_optax._src.train.state import TrainState
-from sparse_optax._src.warning import DenseGradientWarning
+
+_pickles.register_moved_modules()
 
 __version__ = "0.2.0"
 

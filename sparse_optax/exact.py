@@ -4,8 +4,8 @@ A row that a batch skips still gets every step of momentum and decay, in closed 
 when it is next needed. So the stored parameters lag: evaluate `current`.
 """
 
-from sparse_optax._src.catch_up.current import averaged, current, flush
-from sparse_optax._src.catch_up.state import AverageState, ExactState
+from sparse_optax._src.exact.current import averaged, current, flush
+from sparse_optax._src.exact.state import AverageState, ExactState
 from sparse_optax._src.optimizers.exact.adagrad import rowwise_adagrad
 from sparse_optax._src.optimizers.exact.adam import adam, adamw, rowwise_adam
 from sparse_optax._src.optimizers.exact.average import average

@@ -11,12 +11,12 @@ import numpy as np
 import optax
 
 import sparse_optax as so
-from sparse_optax._src.rows import backend
+from sparse_optax._src.rows.backends import choice
 
 CPU_BACKENDS = ("native", "xla") if so.backend() == "native" else ("xla",)
 # The program that a GPU or TPU gets, run on whatever device there is.
 BACKENDS = (*CPU_BACKENDS, "accelerator")
-on_backend = backend.forced
+on_backend = choice.forced
 
 _RATE = optax.linear_schedule(0.1, 0.05, 8)
 

@@ -14,15 +14,16 @@ SOURCE = pathlib.Path(so.__file__).parent / "_src"
 MODULES = sorted(SOURCE.rglob("*.py"))
 # Lowest first. A part may import the lines above its own, and not its neighbours.
 LAYERS = [
-    ["columns", "dtypes", "interception", "jax_internals", "numerics", "warning"],
-    ["ids", "jaxprs", "sealing"],
-    ["checks", "rows"],
-    ["catch_up", "entries"],
-    ["sparse_grad"],
-    ["autodiff", "engine"],
-    ["inspection", "pipeline"],
+    ["base"],
+    ["rows"],
+    ["jaxpr", "sparse", "state"],
+    ["catch_up", "engine", "keys"],
+    ["exact", "rewrite"],
+    ["grad", "inspection", "lazy", "sparsify"],
+    ["pipeline"],
     ["optimizers", "tables"],
     ["train"],
+    ["pickles"],
 ]
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 each_module = pytest.mark.parametrize(
@@ -76,6 +77,13 @@ def test_a_train_state_needs_no_flax():
     assert output == "[0.5 0.5]\n"
 
 
-def test_autodiff_knows_nothing_of_rounding():
-    paths = sorted((SOURCE / "autodiff").rglob("*.py"))
+def test_the_interpreter_knows_nothing_of_rounding():
+    folders = "grad", "jaxpr", "rewrite", "sparsify"
+    paths = [p for p in MODULES if p.relative_to(SOURCE).parts[0] in folders]
     assert paths and not [p for p in paths if matching(r".*\.rounding\b", p)]
+
+
+def test_the_manual_has_the_same_layers():
+    page = (pathlib.Path(__file__).parents[1] / "docs" / "architecture.md").read_text()
+    rows = re.findall(r"^\| (\d+) \| `(\w+)(?:/|\.py)` \|", page, re.M)
+    assert {part: int(level) for level, part in rows} == LEVELS

@@ -24,7 +24,7 @@ from benchmarks.workload import (
     KeyMap,
     Model,
 )
-from sparse_optax._src.rows import backend
+from sparse_optax._src.rows.backends import choice
 
 AVERAGE_DECAY = 0.999
 
@@ -130,7 +130,7 @@ class Sparse(Contender):
 
     def step(self, carry: tuple, ids: jax.Array, values: jax.Array) -> tuple:
         tables, state = carry
-        with backend.forced(self.forced_backend):
+        with choice.forced(self.forced_backend):
             return self.apply(self.gradients(tables, ids, values), state, tables)
 
     def prepare(self, ids: np.ndarray, values: np.ndarray) -> list[Callable]:

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from flax import nnx
 
-from sparse_optax._src.autodiff import gradients
-from sparse_optax._src.autodiff.sparsify import call_sparsely
-from sparse_optax._src.catch_up.current import chosen_by, current
-from sparse_optax._src.sparse_grad import is_sparse
+from sparse_optax._src.exact.current import chosen_by, current
+from sparse_optax._src.grad import gradients
+from sparse_optax._src.sparse.sparse_grad import is_sparse
+from sparse_optax._src.sparsify.sparsify import call_sparsely
 
 _Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
 

@@ -13,10 +13,10 @@ from typing import Any
 import jax
 from flax import nnx
 
-from sparse_optax._src import jax_internals, warning
-from sparse_optax._src.autodiff.sparsify import call_sparsely
+from sparse_optax._src.base import jax_internals, warning
 from sparse_optax._src.catch_up.idle import PARAMS
-from sparse_optax._src.catch_up.waiting import Table
+from sparse_optax._src.catch_up.waiting import WaitingTable
+from sparse_optax._src.sparsify.sparsify import call_sparsely
 from sparse_optax._src.train import owning
 from sparse_optax.nnx._gradients import call_purely
 from sparse_optax.nnx._variables import Cell, Lazy, Pending, peek, put, whole_cells
@@ -113,7 +113,7 @@ def jit(fun: Callable | None = None, /, **options: Any) -> Any:
 class _Results:
     """The cells after a call. `origins` has the number of each that it was given."""
 
-    tables: list[Table]
+    tables: list[WaitingTable]
     origins: tuple[int | None, ...] = dataclasses.field(metadata=dict(static=True))
 
     @classmethod

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from sparse_optax._src.catch_up import pairing, waiting
-from sparse_optax._src.catch_up import state as exact_state
+from sparse_optax._src.base import trees
+from sparse_optax._src.catch_up import waiting
 from sparse_optax._src.catch_up.idle import PARAMS
-from sparse_optax._src.catch_up.state import WaitingState
-from sparse_optax._src.catch_up.waiting import Table
+from sparse_optax._src.catch_up.waiting import WaitingState, WaitingTable
+from sparse_optax._src.exact import state as exact_state
 from sparse_optax._src.train import owning
 from sparse_optax._src.train.choices import Choices
 from sparse_optax._src.train.run import Run
@@ -67,7 +67,7 @@ class Optimizer(nnx.Optimizer):
         variables = self._variables(model)
         self.tables = nnx.static(Choices.of(tables, nnx.to_pure_dict(variables[0])))
         run = self._run(_peeked(variables))
-        arrays = pairing.by_name(run.params)
+        arrays = trees.by_name(run.params)
         lengths = {arrays[name].shape[:1] for name in self.tables.names_in(run.params)}
         for variable in jax.tree.leaves(variables, is_variable):
             if jnp.shape(variable.get_raw_value())[:1] in lengths:
@@ -115,7 +115,7 @@ class Optimizer(nnx.Optimizer):
         whole = _variables.whole_cells(held)
         cells = {
             name: x.cell
-            for name, x in pairing.by_name(held[0]).items()
+            for name, x in trees.by_name(held[0]).items()
             if isinstance(x, Pending)
             and x.cell.table.missed is not None
             and x.cell in whole
@@ -128,9 +128,9 @@ class Optimizer(nnx.Optimizer):
             return dataclasses.replace(run, opt_state=run.started(self.step[...]))
 
         def resumed(state: WaitingState) -> WaitingState:
-            names = pairing.by_name(state.last_step).keys() & cells.keys()
+            names = trees.by_name(state.last_step).keys() & cells.keys()
             return state._replace(
-                last_step=pairing.changed(
+                last_step=trees.changed(
                     lambda x, _: cells[x].table.last_step, names, state.last_step
                 ),
                 missed=state.missed
@@ -144,7 +144,7 @@ class Optimizer(nnx.Optimizer):
         if any(x not in fresh or form(fresh[x]) != form(cells[x].table) for x in cells):
             return started({})
         return dataclasses.replace(
-            run, opt_state=exact_state.map_waiting(resumed, run.opt_state)
+            run, opt_state=waiting.map_waiting(resumed, run.opt_state)
         )
 
 
@@ -167,7 +167,7 @@ def _if_shown(x: Any) -> Any:
 
 def _alone(array: jax.Array) -> Pending:
     """An array that waits for nothing, but is written in place."""
-    return Pending(Cell(Table(None, {PARAMS: array}, None, None)), PARAMS)  # type: ignore[arg-type]
+    return Pending(Cell(WaitingTable(None, {PARAMS: array}, None, None)), PARAMS)  # type: ignore[arg-type]
 
 
 def _store(variables: tuple, run: Run) -> None:

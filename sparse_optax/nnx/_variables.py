@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import jax
 from flax import nnx
 
-from sparse_optax._src import jax_internals
-from sparse_optax._src.catch_up.waiting import Table
+from sparse_optax._src.base import jax_internals
+from sparse_optax._src.catch_up.waiting import WaitingTable
 from sparse_optax._src.train import owning
 
 _SLOT = vars(nnx.Variable)["_raw_value"]
@@ -30,7 +30,7 @@ class Cell:
         is_spent: Whether a step has taken them all.
     """
 
-    table: Table
+    table: WaitingTable
     shown: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
     is_spent: bool = False
     trace: Any = dataclasses.field(default_factory=jax_internals.current_trace)

@@ -21,7 +21,7 @@ from jax.sharding import AxisType
 
 import sparse_optax as so
 from sparse_optax._src.inspection import hlo
-from sparse_optax._src.rows import backend
+from sparse_optax._src.rows.backends import choice
 
 ROWS, WIDTH, IDS = 1_000_000, 64, 65_536
 # The compute capability, and the number of multiprocessors.
@@ -185,5 +185,5 @@ def main():
 
 
 if __name__ == "__main__":
-    with backend.forced("accelerator"):  # as if the default device were a GPU
+    with choice.forced("accelerator"):  # as if the default device were a GPU
         main()

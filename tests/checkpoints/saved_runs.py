@@ -140,6 +140,17 @@ def train_state_goes_on(name, saved):
     return train_state(name, [3], state).to_dense()
 
 
+def pickled_runs():
+    """By name, the optimizers of the runs in the released pickles."""
+    frozen = {"table": np.arange(12) == 0}
+    average = so.exact.average(so.exact.adamw(0.1), 0.9)
+    return {
+        "adam": so.chain(optax.clip_by_global_norm(1.0), so.adam(0.1)),
+        "accumulate": so.accumulate(so.rowwise_adagrad(0.1), 2, max_ids=2),
+        "exact": so.track_changes(so.freeze_rows(average, frozen)),
+    }
+
+
 def resume(folder):
     """Takes three more steps from each checkpoint, and saves where they end."""
     with ocp.StandardCheckpointer() as orbax:

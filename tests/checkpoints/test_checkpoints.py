@@ -2,12 +2,14 @@
 
 import os
 import pathlib
+import pickle
 import subprocess
 import sys
 
 import chex
 import flax.serialization
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
@@ -27,6 +29,7 @@ from saved_runs import (
     fresh,
     late_rounding,
     on_stack,
+    pickled_runs,
     train_state,
     train_state_goes_on,
 )
@@ -97,6 +100,32 @@ def test_a_released_train_state_opens_whole_and_goes_on_alike(name):
     assert_same_bits(found, expected)
     assert_rounded_as_released(
         train_state_goes_on(name, saved), f"train_state.{name}.next"
+    )
+
+
+@pytest.mark.parametrize(("file", "count"), [("format_1", 2), ("format_2", 4)])
+def test_a_released_pickle_opens_and_goes_on(file, count):
+    runs = pickle.loads((RELEASED / f"{file}.pickle").read_bytes())
+    assert len(runs) == count
+    if vocabulary := runs.pop("vocabulary", None):
+        assert vocabulary.find(so.as_keys(["b", "c"])).tolist() == [1, -1]
+
+    def step(tx, run, t):
+        grads = {"table": so.SparseGrad([t, 11], np.ones((2, 2), np.float32), 12)}
+        return so.apply_gradients(tx, grads, run[1], run[0])
+
+    for name, saved in runs.items():
+        tx, params = pickled_runs()[name], {"table": jnp.arange(24.0).reshape(12, 2)}
+        own, jitted = (params, tx.init(params)), jax.jit(step, static_argnums=0)
+        for t in range(3):
+            own = jitted(tx, own, t)
+        assert_close(jitted(tx, saved, 3), jitted(tx, own, 3))
+
+
+def test_a_released_pickle_opens_before_the_library_is_imported():
+    program = "import pickle, sys; pickle.load(open(sys.argv[1], 'rb'))"
+    subprocess.run(
+        [sys.executable, "-c", program, RELEASED / "format_2.pickle"], check=True
     )
 
 

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import sparse_optax as so
-from sparse_optax._src.catch_up import current
+from sparse_optax._src.exact import current
 from support import assert_close, assert_same_bits, jitted_step, normal, train
 
 

@@ -11,7 +11,7 @@ import pytest
 from absl.testing import parameterized
 
 import sparse_optax as so
-from sparse_optax._src.catch_up import state as exact_state
+from sparse_optax._src.exact import state as exact_state
 from support import (
     ALL_OPTIMIZERS,
     BACKENDS,

@@ -14,8 +14,8 @@ from jax import P
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import sparse_optax as so
+from sparse_optax._src.base.jax_internals import CPU_WRITES_BFLOAT16_IN_PLACE
 from sparse_optax._src.inspection import hlo
-from sparse_optax._src.jax_internals import CPU_WRITES_BFLOAT16_IN_PLACE
 from support import (
     ALL_OPTIMIZERS,
     BACKENDS,

@@ -10,7 +10,7 @@ from flax import nnx
 from jax.sharding import AxisType
 
 import sparse_optax as so
-from sparse_optax._src import jaxprs
+from sparse_optax._src.base import jaxprs
 from support import (
     ALL_OPTIMIZERS,
     BACKENDS,

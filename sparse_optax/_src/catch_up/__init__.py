@@ -1,1 +1,1 @@
-"""What the exact optimizers owe the rows that they skip."""
+"""The closed form of the steps that a skipped row has missed."""

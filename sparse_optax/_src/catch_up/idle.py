@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparse_optax._src import dtypes
+from sparse_optax._src.base import dtypes
 from sparse_optax._src.rows.programs import constants
 from sparse_optax._src.rows.programs.program import Level, Node, Program
 from sparse_optax._src.rows.programs.splitting import Shared

@@ -19,9 +19,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sparse_optax._src.base.numerics import root
 from sparse_optax._src.catch_up import ring
 from sparse_optax._src.catch_up.idle import PARAMS, Divisor, IdleStep, Source
-from sparse_optax._src.numerics import root
 from sparse_optax._src.rows import shards
 
 # Fitted to make the largest error small for all b1 <= b2. They are part of the

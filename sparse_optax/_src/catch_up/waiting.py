@@ -1,24 +1,67 @@
 """The dense run's parameters and state, from those of a `TrainState`, and back."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from sparse_optax._src import dtypes
+from sparse_optax._src.base import dtypes, trees
 from sparse_optax._src.catch_up import missed as missed_lib
-from sparse_optax._src.catch_up import pairing, ring
+from sparse_optax._src.catch_up import ring
 from sparse_optax._src.catch_up.idle import PARAMS
 from sparse_optax._src.catch_up.missed import Missed
-from sparse_optax._src.catch_up.state import WaitingState, find_waiting, map_waiting
-from sparse_optax._src.rows import flags, ops, row_map
-from sparse_optax._src.rows.arrays import per_entry, replacing
-from sparse_optax._src.rows.flags import FreezeRowsState
+from sparse_optax._src.rows import ops, row_map
+from sparse_optax._src.rows.arrays import per_entry
+from sparse_optax._src.rows.order import replacing
+from sparse_optax._src.state import boxes, layout
 
 # Around the work of showing a waiting array, so that `sparsify` can tell what is left.
 SCOPE = "sparse_optax_show"
+
+
+@layout.register_fields(shared=["missed"])
+class WaitingState(NamedTuple):
+    """The state of a stock optimizer in a `TrainState`, some of whose rows wait.
+
+    Attributes:
+        inner_state: The optimizer's own. A row of it is as its last step left it.
+        last_step: A tree like the parameters. A table that waits has an entry of its
+            ring for each vector along its last axis, and other leaves have None.
+        missed: By the `key_of` each such table. Frozen rows have a second ring, in
+            which nothing happens.
+        clocks: Likewise for each 16-bit table, the steps taken, to seed its rounding.
+    """
+
+    inner_state: optax.OptState
+    last_step: Any
+    missed: dict[str, Missed]
+    clocks: dict[str, Any]
+
+
+def is_waiting(node: Any) -> bool:
+    return isinstance(node, WaitingState)
+
+
+def find_waiting(opt_state: optax.OptState) -> list[WaitingState]:
+    return trees.nodes(WaitingState, opt_state)
+
+
+def map_waiting(
+    change: Callable[..., Any], opt_state: optax.OptState, *others: Any
+) -> Any:
+    """`opt_state` with `change(state, *their parts)` for each `WaitingState` in it."""
+    return trees.map_nodes(change, WaitingState, opt_state, *others)
+
+
+def vector_dims(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The axes that number the rows of a table in a `TrainState`.
+
+    A row is a vector along the last axis, or one number of a table with one axis.
+    """
+    return shape[:-1] or shape
 
 
 def is_short(num_ids: Any, num_rows: int) -> bool:
@@ -33,17 +76,17 @@ def key_of(table: str) -> str:
 
 def slots_in(inner_state: Any) -> dict[str, Any]:
     """The leaves of an optimizer's state, by the names that `Missed` has for them."""
-    return {f"state/{name}": x for name, x in pairing.by_name(inner_state).items()}
+    return {f"state/{name}": x for name, x in trees.by_name(inner_state).items()}
 
 
 def with_slots(inner_state: Any, new: Mapping[str, Any]) -> Any:
     named = {
         name.removeprefix("state/"): x for name, x in new.items() if name != PARAMS
     }
-    return pairing.changed(lambda name, _: named[name], named, inner_state)
+    return trees.changed(lambda name, _: named[name], named, inner_state)
 
 
-class Table(NamedTuple):
+class WaitingTable(NamedTuple):
     """A table that waits. `arrays` has it, and the state that waits with it."""
 
     name: str
@@ -92,7 +135,7 @@ class _Show:
 
         def shown(array: jax.Array, turn: Any = 0) -> jax.Array:
             # Unless it depends on the turn, which is 0, XLA takes work out of the loop.
-            table = Table("", others | {target: array}, last_step + turn, missed)
+            table = WaitingTable("", others | {target: array}, last_step + turn, missed)
             new = table.caught_up(target)[target]
             return (array + new if target == PARAMS else new).astype(array.dtype)
 
@@ -106,17 +149,17 @@ class _Show:
         return jax.lax.platform_dependent(array, cpu=once, default=shown)
 
 
-def tables_in(params: Any, state: WaitingState) -> Iterator[Table]:
+def tables_in(params: Any, state: WaitingState) -> Iterator[WaitingTable]:
     arrays = slots_in(state.inner_state)
-    tables = pairing.by_name(params)
-    for name, last_step in pairing.by_name(state.last_step).items():
+    tables = trees.by_name(params)
+    for name, last_step in trees.by_name(state.last_step).items():
         missed = state.missed[key_of(name)]
         needed = set().union(*map(missed.arrays_for, missed.factors)) - {PARAMS}
         own = {PARAMS: tables[name]} | {x: arrays[x] for x in sorted(needed)}
-        yield Table(name, own, last_step, missed)
+        yield WaitingTable(name, own, last_step, missed)
 
 
-def all_tables(params: Any, opt_state: Any) -> list[Table]:
+def all_tables(params: Any, opt_state: Any) -> list[WaitingTable]:
     return [
         table for state in find_waiting(opt_state) for table in tables_in(params, state)
     ]
@@ -124,7 +167,7 @@ def all_tables(params: Any, opt_state: Any) -> list[Table]:
 
 def shown_params(params: Any, opt_state: Any) -> Any:
     shown = {x.name: x.shown(PARAMS) for x in all_tables(params, opt_state)}
-    return pairing.with_params(params, shown) if shown else params
+    return boxes.with_params(params, shown) if shown else params
 
 
 def shown_state(params: Any, opt_state: Any) -> Any:
@@ -153,17 +196,17 @@ def without_tables(
     }
     return state._replace(
         inner_state=with_slots(state.inner_state, slots),
-        last_step=pairing.changed(lambda *_: None, names, state.last_step),
+        last_step=trees.changed(lambda *_: None, names, state.last_step),
         missed={k: x for k, x in state.missed.items() if k not in map(key_of, names)},
     )
 
 
 def with_tables_again(state: WaitingState, before: WaitingState) -> WaitingState:
     """The inverse of `without_tables`. No row of those has missed anything."""
-    times = pairing.by_name(state.last_step)
+    times = trees.by_name(state.last_step)
     cleared = {k: missed_lib.cleared(x) for k, x in before.missed.items()}
     return state._replace(
-        last_step=pairing.changed(lambda name, _: times[name], times, before.last_step),
+        last_step=trees.changed(lambda name, _: times[name], times, before.last_step),
         missed=cleared | state.missed,
     )
 
@@ -180,63 +223,6 @@ def rewrapped(like: Any, opt_state: Any) -> Any:
     return map_waiting(lambda old, new: old._replace(inner_state=new), like, opt_state)
 
 
-def started(shapes: Any, params: Any, opt_state: Any, step: Any) -> Any:
-    """A stock run's `opt_state`, with the `WaitingState`s that `shapes` outlines."""
-    tables = pairing.by_name(params)
-
-    def start(like: WaitingState, inner_state: Any) -> Any:
-        expected, found = slots_in(like.inner_state), slots_in(inner_state)
-        fits = lambda name: (
-            name in found and jnp.shape(found[name]) == expected[name].shape
-        )
-        if not (like.missed or like.clocks) or not all(map(fits, expected)):
-            return inner_state
-        # The moments of a 16-bit table are kept in float32.
-        wide = {
-            k: dtypes.widen(found[k])
-            for k, x in expected.items()
-            if x.dtype == jnp.float32
-        }
-        zeros = lambda tree: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), tree)
-        first = lambda name, x: ops.full_like(
-            jnp.asarray(tables[name]), 0, x.dtype, row_axes=x.ndim
-        )
-        return WaitingState(
-            with_slots(inner_state, wide),
-            pairing.changed(first, tables, like.last_step),
-            {key: missed_lib.cleared(zeros(x)) for key, x in like.missed.items()},
-            {key: jnp.asarray(step).astype(jnp.uint32) for key in like.clocks},
-        )
-
-    def frozen(state: FreezeRowsState) -> FreezeRowsState:
-        masks = pairing.by_name(state.frozen)
-        return FreezeRowsState(
-            state.frozen,
-            map_waiting(lambda x: _with_frozen(x, masks), state.inner_state),
-        )
-
-    return flags.mapped(frozen, FreezeRowsState, map_waiting(start, shapes, opt_state))
-
-
-def _with_frozen(state: WaitingState, masks: Mapping[str, Any]) -> WaitingState:
-    missed = dict(state.missed)
-
-    def on_second_ring(name: str, last_step: jax.Array) -> jax.Array:
-        own, mask = missed[key_of(name)], jnp.asarray(masks[name])
-        if mask.shape != last_step.shape[: mask.ndim]:
-            raise ValueError(
-                f"freeze_rows: the mask for '{name}' has shape {mask.shape}, but the "
-                f"table has {last_step.shape} rows. Give one boolean for each row."
-            )
-        if len(own.now) == 1:
-            twice = jax.tree.map(lambda x: jnp.tile(x, 2) if x.ndim else x, own)
-            missed[key_of(name)] = twice._replace(now=jnp.uint32([0, own.length]))
-        return jnp.where(per_entry(mask, last_step), own.length, last_step)
-
-    last_step = pairing.changed(on_second_ring, masks, state.last_step)
-    return state._replace(last_step=last_step, missed=missed)
-
-
 def with_fresh_rows(opt_state: Any, ids: Mapping[str, tuple[jax.Array, int]]) -> Any:
     """Notes that rows have missed nothing. Each table has ids, and their `row_axes`."""
 
@@ -247,6 +233,6 @@ def with_fresh_rows(opt_state: Any, ids: Mapping[str, tuple[jax.Array, int]]) ->
             new = ring.up_to_date(state.missed[key_of(name)], old)
             return ops.scatter(last_step, own, replacing(own, old, new))
 
-        return state._replace(last_step=pairing.changed(stamped, ids, state.last_step))
+        return state._replace(last_step=trees.changed(stamped, ids, state.last_step))
 
     return map_waiting(noted, opt_state)

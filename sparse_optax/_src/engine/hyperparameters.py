@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from sparse_optax._src import dtypes, jax_internals
+from sparse_optax._src.base import dtypes, jax_internals
 
 Scalar = jax.typing.ArrayLike
 Rounding = Literal["stochastic", "nearest"]

@@ -1,28 +1,135 @@
-"""Walking gradients and parameters side by side, and checking that they agree."""
+"""Gradients beside their parameters, as the flat list that our stages work on."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import optax
 
-from sparse_optax._src import checks, dtypes, sparse_grad
-from sparse_optax._src.entries import Context
-from sparse_optax._src.sparse_grad import is_sparse
+from sparse_optax._src.base import checks, dtypes, trees, warning
+from sparse_optax._src.sparse import sparse_grad
+from sparse_optax._src.sparse.entries import Context, Entries
+from sparse_optax._src.sparse.sparse_grad import is_sparse
+
+# One leaf of a gradient or of an update, sparse or dense.
+Gradient: TypeAlias = Entries | jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
-    """A gradient, sparse or dense, with its parameter if those were given."""
+    """A gradient, with its parameter if the parameters were given."""
 
     path: str
-    grad: Any
+    grad: Any  # a `Gradient`
     param: Any
 
     @property
     def where(self) -> str:
         return describe(self.path)
+
+    @property
+    def is_sparse(self) -> bool:
+        return isinstance(self.grad, Entries)
+
+    def with_grad(self, grad: Gradient) -> Self:
+        return dataclasses.replace(self, grad=grad)
+
+    def over(self, row_axes: int) -> Self:
+        """This leaf, with a sparse gradient's rows numbered over `row_axes` axes."""
+        if not self.is_sparse:
+            return self
+        shape, own = self.grad.shape, self.grad.row_axes
+        if (row_axes := min(row_axes, len(shape))) < own:
+            warning.warn_dense(
+                f"{self.where} is a stack of shape {shape} that is looked up "
+                f"over {own} axes, but row_axes is {row_axes}. So each of its "
+                f"{shape[:row_axes]} tables counts as one row, and each step "
+                f"costs them whole. Pass row_axes={own} for this leaf."
+            )
+        return self.with_grad(self.grad.over(row_axes))
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaves:
+    """All leaves of a gradient. A chain flattens it once, and hands this along.
+
+    Attributes:
+        tree: The structure of the gradient, in which a `SparseGrad` is a leaf.
+        params: The parameters as they were given, or None.
+    """
+
+    items: Sequence[Leaf]
+    tree: Any
+    params: optax.Params | None
+
+    def __iter__(self) -> Iterator[Leaf]:
+        return iter(self.items)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, position: int) -> Leaf:
+        return self.items[position]
+
+    @property
+    def grads(self) -> list[Gradient]:
+        return [leaf.grad for leaf in self]
+
+    @property
+    def sparse(self) -> dict[int, Entries]:
+        """The sparse gradients, by their positions."""
+        return {i: leaf.grad for i, leaf in enumerate(self) if leaf.is_sparse}
+
+    @property
+    def contexts(self) -> dict[str, Context]:
+        """The context of each sparse leaf, by its path."""
+        return {leaf.path: leaf.grad.notes.context for leaf in self if leaf.is_sparse}
+
+    def with_contexts(self, contexts: Mapping[str, Context]) -> Self:
+        """The inverse of `contexts`. A leaf that is left out gets none."""
+        return self.with_grads(
+            x.grad.with_notes(context=contexts.get(x.path, Context.NONE))
+            if x.is_sparse
+            else x.grad
+            for x in self
+        )
+
+    def with_grads(self, grads: Iterable[Gradient]) -> Self:
+        items = [leaf.with_grad(x) for leaf, x in zip(self, grads, strict=True)]
+        return dataclasses.replace(self, items=items)
+
+    def replaced_by(self, updates: optax.Updates) -> "Leaves":
+        """The leaves of what a transformation has returned for these."""
+        try:
+            given = self.tree.flatten_up_to(updates)
+        except ValueError:
+            return flatten(updates, self.params)
+        return self.with_grads(map(as_gradient, given))
+
+    def unflatten(self) -> optax.Updates:
+        """The tree that users and stock transformations see."""
+        public = lambda x: sparse_grad.from_entries(x.grad) if x.is_sparse else x.grad
+        return self.tree.unflatten(map(public, self))
+
+    def arrays_in(self, field: optax.Updates, name: str) -> list[Any]:
+        """What `field`, the state's tree that is called `name`, holds for each leaf.
+
+        They are paired by path, since a box of state may have other metadata than the
+        parameter's.
+        """
+        found = trees.by_path(field, is_leaf=lambda x: x is None)
+        paths = [leaf.path for leaf in self]
+        held = {path for path, x in found.items() if x is not None}
+        if not held <= set(paths) <= found.keys():
+            raise _different_structures(f"state.{name}", paths, sorted(held))
+        return [found[path] for path in paths]
+
+    def put_into(self, field: optax.Updates, arrays: Iterable[Any]) -> optax.Updates:
+        """The inverse of `arrays_in`."""
+        new = {leaf.path: x for leaf, x in zip(self, arrays, strict=True)}
+        return trees.map_by_path(lambda path, _: new[path], field)
 
 
 def describe(path: str) -> str:
@@ -30,50 +137,58 @@ def describe(path: str) -> str:
 
 
 def as_array(x: Any) -> Any:
+    """Python's numbers become arrays."""
     return x if x is None or hasattr(x, "dtype") else jnp.asarray(x)
 
 
-def flatten(grads: Any, params: Any = None) -> tuple[list[Leaf], Any]:
-    """The checked leaves of `grads`, and the tree that has them as leaves."""
+def as_gradient(x: Any) -> Gradient:
+    """A batch of `SparseGrad`s, as a `scan` gives, becomes their sum."""
+    if is_sparse(x):
+        return sparse_grad.entries(x)
+    return jnp.asarray(x) if isinstance(x, int | float | complex) else x
+
+
+def flatten(grads: optax.Updates, params: optax.Params | None = None) -> Leaves:
+    """Raises unless the gradients are well formed, and fit the parameters."""
     pairs, tree = jax.tree.flatten_with_path(grads, is_leaf=is_sparse)
     try:
         tables = [None] * len(pairs) if params is None else tree.flatten_up_to(params)
     except ValueError as error:
-        raise different_structures(
+        raise _different_structures(
             "params", tree, jax.tree.structure(params)
         ) from error
-    leaves = []
-    for (path, grad), param in zip(pairs, tables, strict=True):
-        leaf = Leaf(jax.tree_util.keystr(path), as_array(grad), as_array(param))
-        if is_sparse(grad) or dtypes.is_float(getattr(leaf.param, "dtype", None)):
-            check_floats([leaf], checks.check_inexact)
-        if is_sparse(grad):
-            sparse_grad.check_well_formed(grad, leaf.where)
-            leaf = _summed_if_batched(leaf)
-        if leaf.param is not None:
-            checks.check_fits(leaf.grad, leaf.param, leaf.where)
-        leaves.append(leaf)
-    return leaves, tree
+    items = [
+        _checked(jax.tree_util.keystr(path), as_array(grad), as_array(param))
+        for (path, grad), param in zip(pairs, tables, strict=True)
+    ]
+    return Leaves(items, tree, params)
 
 
-def _summed_if_batched(leaf: Leaf) -> Leaf:
-    grad = sparse_grad.unbatched(leaf.grad)
-    if grad is not leaf.grad and getattr(leaf.param, "shape", None) == leaf.grad.shape:
-        raise ValueError(
-            f"{leaf.where} is a batch of tables and gradients, of shape "
-            f"{leaf.grad.shape}, as `vmap` gives. Put this call under `vmap` too."
-        )
-    return dataclasses.replace(leaf, grad=grad)
+def _checked(path: str, grad: Any, param: Any) -> Leaf:
+    where = describe(path)
+    if is_sparse(grad) or dtypes.is_float(getattr(param, "dtype", None)):
+        check_floats([Leaf(path, grad, param)], checks.check_inexact)
+    if is_sparse(grad):
+        sparse_grad.check_well_formed(grad, where)
+    leaf = Leaf(path, as_gradient(grad), param)
+    if param is not None:
+        if leaf.grad.shape != grad.shape == param.shape:
+            raise ValueError(
+                f"{where} is a batch of tables and gradients, of shape {grad.shape}, "
+                "as `vmap` gives. Put this call under `vmap` too."
+            )
+        checks.check_fits(leaf.grad, param, where)
+    return leaf
 
 
-def different_structures(name: str, of_grads: Any, of_other: Any) -> ValueError:
+def _different_structures(name: str, of_grads: object, of_other: object) -> ValueError:
     return ValueError(
         f"The gradients and {name} have different tree structures:\n  {of_grads}\n  "
         f"{of_other}\nUse one tree for `init`, the gradients and `params`."
     )
 
 
-def check_floats(flat: Sequence[Leaf], check: Callable = checks.check_float) -> None:
+def check_floats(flat: Iterable[Leaf], check: Callable = checks.check_float) -> None:
     """Raises for a dtype that our optimizers cannot train, though stock ones may."""
     for leaf in flat:
         if leaf.param is not None:
@@ -81,20 +196,20 @@ def check_floats(flat: Sequence[Leaf], check: Callable = checks.check_float) -> 
         check(leaf.grad, leaf.where, "the gradient")
 
 
-def check_params(params: Any, *, floats_only: bool = True) -> None:
+def check_params(params: optax.Params, *, floats_only: bool = True) -> None:
     """Raises unless `init` can take every leaf of `params`."""
-    for path, param in jax.tree.leaves_with_path(params, is_leaf=is_sparse):
-        where = describe(jax.tree_util.keystr(path))
+    for path, param in trees.by_path(params, is_sparse).items():
         if is_sparse(param):
-            raise TypeError(f"{where} is a SparseGrad. Give `init` the parameters.")
+            raise TypeError(
+                f"{describe(path)} is a SparseGrad. Give `init` the parameters."
+            )
         if floats_only:
-            checks.check_float(as_array(param), where, "the parameter")
+            checks.check_float(as_array(param), describe(path), "the parameter")
 
 
 def refuse_before_exact(leaf: Leaf, fault: str) -> None:
-    """For a lazy stage that has this `fault`, if an exact optimizer comes after it."""
-    grad = leaf.grad
-    if is_sparse(grad) and sparse_grad.notes(grad).context is Context.BEFORE_EXACT:
+    """Raises for a lazy stage that has this `fault`, if an exact optimizer follows."""
+    if leaf.is_sparse and leaf.grad.notes.context is Context.BEFORE_EXACT:
         raise checks.before_exact(leaf.where, fault)
 
 

@@ -9,24 +9,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src import dtypes, jax_internals, sparse_grad
-from sparse_optax._src.engine import (
-    hyperparameters,
-    leaves,
-    prefixes,
-    round_last,
-    stages,
-    states,
-    step,
-)
-from sparse_optax._src.engine import row_axes as row_axes_lib
+from sparse_optax._src.base import dtypes, jax_internals, prefixes
+from sparse_optax._src.engine import hyperparameters, leaves, round_last, stages, step
 from sparse_optax._src.engine.hyperparameters import Rounding, Scalar
-from sparse_optax._src.engine.leaves import Leaf
+from sparse_optax._src.engine.leaves import Leaf, Leaves
 from sparse_optax._src.engine.queue import Queue
 from sparse_optax._src.engine.rule import Identity, Rule
 from sparse_optax._src.rows import ops
 from sparse_optax._src.rows import rounding as rounding_lib
-from sparse_optax._src.sparse_grad import is_sparse
+from sparse_optax._src.state import boxes, states
+from sparse_optax._src.state import row_axes as row_axes_lib
 
 Mask = Any | Callable[[optax.Params], Any] | None
 
@@ -72,15 +64,14 @@ class WeightDecay:
     def __post_init__(self) -> None:
         hyperparameters.check_range("weight_decay", self.rate)
 
-    def applies_to(self, flat: list[Leaf], tree: Any, params: Any) -> list[bool]:
+    def applies_to(self, flat: Leaves) -> list[bool]:
         is_zero = not jax_internals.is_traced(self.rate) and float(self.rate) == 0  # type: ignore[arg-type]
         if is_zero and not self.even_if_zero:
             return [False] * len(flat)
         if flat and prefixes.is_function(self.mask):
             leaves.require_params(flat[0], "weight_decay")
-        flags = mask_flags(
-            self.mask, params, tree.unflatten([0] * len(flat)), self.mask_name
-        )
+        like = flat.tree.unflatten([0] * len(flat))
+        flags = mask_flags(self.mask, flat.params, like, self.mask_name)
         return [bool(flag) for flag in jax.tree.leaves(flags)]
 
 
@@ -99,7 +90,7 @@ def scalars(params: optax.Params, value: Scalar) -> Any:
     """A tree of state with `value` for each leaf."""
     leaves.check_params(params)
     make = lambda param: jnp.array(value, dtypes.wide_dtype(jnp.result_type(param)))
-    return states.for_each_param(make, params)
+    return boxes.for_each_param(make, params)
 
 
 def next_clock(state: Any) -> jax.Array:
@@ -114,7 +105,9 @@ def _key_maker(state: Any, mode: Rounding, seed: Any) -> Callable[[str, str], An
     def array_key(name: str) -> jax.Array:
         key = rounding_lib.step_key(seed, jnp.asarray(round_last.clock_of(state)))
         # Two stages that round the same table must not use the same bits.
-        return rounding_lib.subkey(rounding_lib.subkey(key, type(state).__name__), name)
+        return rounding_lib.subkey(
+            rounding_lib.subkey(key, states.salt_of(state)), name
+        )
 
     if mode == "nearest":
         return lambda name, path: rounding_lib.NEAREST
@@ -124,9 +117,8 @@ def _key_maker(state: Any, mode: Rounding, seed: Any) -> Callable[[str, str], An
 def apply_rule(
     rule: Rule,
     queue: Queue,
-    grads: Any,
-    state: Any,
-    params: Any,
+    flat: Leaves,
+    state: optax.OptState,
     *,
     rounding: Rounding,
     seed: Any,
@@ -136,26 +128,23 @@ def apply_rule(
     is_direction: bool = False,
     row_axes: Any = None,
     dense_rule: Rule | None = None,
-) -> tuple[Any, Any]:
+) -> tuple[Leaves, optax.OptState]:
     """Steps the dense leaves, and adds the others to `queue`.
 
     `dense_rule` is a quicker form of `rule` for dense leaves. See `optimizer` for the
     other arguments.
     """
     slots = slots or {}
-    flat, tree = leaves.flatten(grads, params)
     leaves.check_floats(flat)
-    arrays = {
-        name: states.arrays_of(getattr(state, name), flat, name) for name in slots
-    }
-    decays = (weight_decay or WeightDecay()).applies_to(flat, tree, params)
+    arrays = {name: flat.arrays_in(getattr(state, name), name) for name in slots}
+    decays = (weight_decay or WeightDecay()).applies_to(flat)
     key_of = _key_maker(state, rounding, seed)
 
     counts = [1] * len(flat)
     if row_axes is not None:
-        counts = row_axes_lib.for_each_leaf(row_axes, tree.unflatten(counts))
+        counts = row_axes_lib.for_each_leaf(row_axes, flat.tree.unflatten(counts))
         counts = jax.tree.leaves(counts)
-        flat = list(map(queue.fitted, flat, counts))
+        flat = flat.with_grads(x.grad for x in map(queue.renumbered, flat, counts))
 
     updates = []
     for i, (leaf, decayed) in enumerate(zip(flat, decays, strict=True)):
@@ -172,16 +161,16 @@ def apply_rule(
 
         keys = None
         may_have_16_bits = leaf.param is None or dtypes.has_16_bits(leaf.param)
-        if dtypes.has_16_bits(own) or (may_have_16_bits and is_sparse(leaf.grad)):
+        if dtypes.has_16_bits(own) or (may_have_16_bits and leaf.is_sparse):
             keys = jnp.stack([key_of(name, leaf.path) for name in ("table", *slots)])
-        own_rule = rule if is_sparse(leaf.grad) else dense_rule or rule
+        own_rule = rule if leaf.is_sparse else dense_rule or rule
         if weight_decay and decayed:
             own_rule = dataclasses.replace(own_rule, weight_decay=weight_decay.rate)  # type: ignore[call-arg]
         clock = round_last.clock_of(state)
         part = step.Part(own_rule, own, keys, clock, reason is not None, is_direction)
-        if is_sparse(leaf.grad):
+        if leaf.is_sparse:
             stamp = None if keys is None else keys[0]
-            stamp = sparse_grad.entries(leaf.grad).stamp if is_direction else stamp
+            stamp = leaf.grad.stamp if is_direction else stamp
             update, new = queue.add(part, leaf, stamp)
         else:
             update, new = step.step_dense(part, leaf, counts[i])  # type: ignore[assignment]
@@ -190,27 +179,22 @@ def apply_rule(
             arrays[name][i] = array
 
     table_key = None if is_direction else functools.partial(key_of, "table")
-    return tree.unflatten(updates), state._replace(
+    return flat.with_grads(updates), state._replace(
         count=optax.safe_increment(state.count),
         clock=round_last.advanced(state.clock, next_clock(state), flat, table_key),
-        **{n: states.with_arrays(getattr(state, n), flat, arrays[n]) for n in slots},
+        **{n: flat.put_into(getattr(state, n), arrays[n]) for n in slots},
     )
 
 
 def finish(
-    updates: Any, state: Any, params: Any, rounding: Rounding, seed: Any
-) -> tuple[Any, Any]:
+    flat: Leaves, state: optax.OptState, rounding: Rounding, seed: Any
+) -> stages.Stepped:
     """Gives updates that no rule made their rounding, and advances the time."""
-    updates, state = apply_rule(
-        Identity(),
-        queue := Queue(),
-        updates,
-        state,
-        params,
-        rounding=rounding,
-        seed=seed,
+    queue = Queue()
+    flat, state = apply_rule(
+        Identity(), queue, flat, state, rounding=rounding, seed=seed
     )
-    return queue.finish(updates, state, params, stages.may_be_last())
+    return stages.finished(queue, flat, state)
 
 
 def optimizer(
@@ -223,46 +207,43 @@ def optimizer(
     weight_decay: WeightDecay | None = None,
     reads_params: str | None = None,
     is_direction: bool = False,
-    is_optimizer: bool = True,
     row_axes: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Builds a transformation from a rule.
 
     Args:
         make_rule: Gives the rule for the next step, from the state before it.
-        state_type: A NamedTuple of `count`, `clock` and the names in `slots`.
+        state_type: A NamedTuple of `count`, `clock` and the names in `slots`, with
+            `states.register` on it.
         slots: The state arrays, in the order that the rule takes them.
         rounding: How 16-bit arrays are rounded.
         seed: Seeds that rounding.
         weight_decay: For a rule with a `weight_decay` field.
         reads_params: If the rule always reads `rows.params`, a name for errors.
         is_direction: Whether later stages must scale the result.
-        is_optimizer: Whether the stock stages in its chain are lazy with it.
         row_axes: For a rule that minds what a row is, `row_axes.checked(...)`.
     """
     if row_axes is None and any(slot.per_row for slot in slots.values()):
         row_axes = 1
     hyperparameters.check_rounding(rounding, seed)
-    (states.register_lazy if is_optimizer else states.register)(state_type)
 
     def init_fn(params: optax.Params) -> Any:
         leaves.check_params(params)
         counts = row_axes_lib.for_each_leaf(1 if row_axes is None else row_axes, params)
         arrays = {
-            name: states.for_each_param(slot.init, params, counts)
+            name: boxes.for_each_param(slot.init, params, counts)
             for name, slot in slots.items()
         }
         return state_type(**start_time(), **arrays)
 
     def update_fn(
-        queue: Queue, updates: Any, state: Any, params: Any, /, **_: Any
-    ) -> tuple:
+        queue: Queue, flat: Leaves, state: optax.OptState, /, **_: Any
+    ) -> tuple[Leaves, optax.OptState]:
         return apply_rule(
             make_rule(state._replace(clock=round_last.clock_of(state))),
             queue,
-            updates,
+            flat,
             state,
-            params,
             rounding=rounding,
             seed=seed,
             slots=slots,

@@ -1,24 +1,25 @@
 """Letting neighbouring stages of a chain share one pass over the rows.
 
-A stage does not step a sparse leaf at once. It adds its `Part` to the queue, and passes
-the gradient on with the update's stamp but its old values, and `_Later` in place of its
-new slots. So only stages that take the queue may see those, until it has run.
+A stage does not step a sparse leaf at once. It adds its `Part` to the queue, and gets
+placeholders back: the gradient, with its old values, stands for the update, and a
+`Later` for each new slot. Only stages that take the queue may see those.
 """
 
 import dataclasses
-import math
-from typing import Any
 
 import jax
+import optax
 
-from sparse_optax._src import sparse_grad
-from sparse_optax._src.engine import leaves, step, together
-from sparse_optax._src.engine import row_axes as row_axes_lib
-from sparse_optax._src.engine.leaves import Leaf
+from sparse_optax._src.base import trees
+from sparse_optax._src.engine import step, together
+from sparse_optax._src.engine.leaves import Leaf, Leaves
 from sparse_optax._src.engine.step import Part
+from sparse_optax._src.sparse.entries import Entries
 
 
-class _Later:
+class Later:
+    """Stands for an array of state, which it holds once the queue has run."""
+
     value: jax.Array
 
 
@@ -26,57 +27,52 @@ class Queue:
     """The parts that have yet to run on each leaf."""
 
     def __init__(self) -> None:
-        self._waiting: dict[str, tuple[list[Part], list[_Later]]] = {}
+        self._queued: dict[str, tuple[list[Part], list[Later]]] = {}
 
-    def add(self, part: Part, leaf: Leaf, stamp: Any) -> tuple[Any, list]:
-        """Returns what stands for the update, and for the new slots."""
-        parts, slots = self._waiting.setdefault(leaf.path, ([], []))
+    def add(
+        self, part: Part, leaf: Leaf, stamp: jax.Array | None
+    ) -> tuple[Entries, list[Later]]:
+        """Returns the placeholders for the update, which has `stamp`, and the slots."""
+        parts, slots = self._queued.setdefault(leaf.path, ([], []))
         parts.append(part)
-        slots += (own := [_Later() for _ in part.slots])
-        listed = dataclasses.replace(sparse_grad.entries(leaf.grad), stamp=stamp)
-        return sparse_grad.from_entries(listed), own
+        slots += (own := [Later() for _ in part.slots])
+        return dataclasses.replace(leaf.grad, stamp=stamp), own
 
     def run_on(self, leaf: Leaf, is_last: bool = False) -> Leaf:
-        """`leaf` with its true update."""
-        if leaf.path not in self._waiting:
+        """`leaf` with its true update. See `step.step_sparse` for `is_last`."""
+        if leaf.path not in self._queued:
             return leaf
-        parts, slots = self._waiting.pop(leaf.path)
+        parts, slots = self._queued.pop(leaf.path)
         update, arrays = step.step_sparse(parts, leaf, is_last)
         for slot, array in zip(slots, arrays, strict=True):
             slot.value = array
-        return dataclasses.replace(leaf, grad=update)
+        return leaf.with_grad(update)
 
     def scale_or_run_on(self, leaf: Leaf) -> Leaf:
-        """`run_on`, but with no pass over the rows if all that waits is a scale."""
-        parts, _ = self._waiting.get(leaf.path, ([], []))
-        factors = [part.rule.factor() for part in parts]
-        if not parts or any(factor is None for factor in factors):
+        """`run_on`, with no pass over the rows if the parts only scale the gradient."""
+        parts, _ = self._queued.get(leaf.path, ([], []))
+        factor, others = step.leading_factor(parts)
+        if factor is None or others:
             return self.run_on(leaf)
-        del self._waiting[leaf.path]
-        listed = sparse_grad.entries(leaf.grad).times(math.prod(factors))  # type: ignore[arg-type]
-        return dataclasses.replace(leaf, grad=sparse_grad.from_entries(listed))
+        del self._queued[leaf.path]
+        return leaf.with_grad(leaf.grad.times(factor))
 
-    def run(self, updates: Any, params: Any, is_last: bool = False) -> Any:
-        if not self._waiting:
-            return updates
-        flat, tree = leaves.flatten(updates, params)
-        return tree.unflatten(leaf.grad for leaf in self.run_on_all(flat, is_last))
+    def run(self, flat: Leaves, is_last: bool = False) -> Leaves:
+        """`run_on` for every leaf."""
+        queued = [leaf for leaf in flat if leaf.path in self._queued]
+        summed = map(Leaf.with_grad, queued, together.with_sums(x.grad for x in queued))
+        done = {leaf.path: self.run_on(leaf, is_last) for leaf in summed}
+        return flat.with_grads(done.get(leaf.path, leaf).grad for leaf in flat)
 
-    def run_on_all(self, flat: list[Leaf], is_last: bool = False) -> list[Leaf]:
-        waiting = together.with_sums([x for x in flat if x.path in self._waiting])
-        done = {leaf.path: self.run_on(leaf, is_last) for leaf in waiting}
-        return [done.get(leaf.path, leaf) for leaf in flat]
-
-    def fitted(self, leaf: Leaf, row_axes: int) -> Leaf:
-        """`row_axes.fitted`. What waits is for the rows as they were numbered."""
-        if sparse_grad.is_sparse(leaf.grad) and leaf.grad.row_axes != row_axes:
+    def renumbered(self, leaf: Leaf, row_axes: int) -> Leaf:
+        """`leaf.over(row_axes)`. Queued parts expect the old ids, so they run first."""
+        if leaf.is_sparse and leaf.grad.row_axes != row_axes:
             leaf = self.run_on(leaf)
-        return row_axes_lib.fitted(leaf, row_axes)
+        return leaf.over(row_axes)
 
-    def finish(self, updates: Any, state: Any, params: Any, is_last: bool) -> tuple:
-        """The true updates and state."""
-        updates = self.run(updates, params, is_last)
-        is_later = lambda x: isinstance(x, _Later)
-        if any(map(is_later, jax.tree.leaves(state))):
-            state = jax.tree.map(lambda x: x.value if is_later(x) else x, state)
-        return updates, state
+
+def filled_in(state: optax.OptState) -> optax.OptState:
+    """`state` with the array of each `Later`, once the queue has run."""
+    if not trees.nodes(Later, state):
+        return state
+    return trees.map_nodes(lambda later: later.value, Later, state)

@@ -3,35 +3,37 @@
 Our optimizers give exact updates. A sparse one carries its rounding key as its stamp,
 and `table + update` rounds. A plain array has no room for a key, so that one goes
 back in the state: while the outermost stage of ours runs, the `clock` of each
-optimizer inside is a `Pending`. Being part of a pytree, it passes through stock
+optimizer inside is a `ClockWithKeys`. Being part of a pytree, it passes through stock
 wrappers, `jit` and `cond`. That stage then makes each update `rounded - param`.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from sparse_optax._src import dtypes, sparse_grad
-from sparse_optax._src.engine import leaves, states
-from sparse_optax._src.engine.leaves import Leaf
-from sparse_optax._src.interception import Unfinished
+from sparse_optax._src.base import dtypes
+from sparse_optax._src.base.interception import Unfinished
+from sparse_optax._src.engine import leaves
+from sparse_optax._src.engine.leaves import Leaf, Leaves
 from sparse_optax._src.rows import rounding
-from sparse_optax._src.sparse_grad import is_sparse
+from sparse_optax._src.sparse import sparse_grad
+from sparse_optax._src.sparse.sparse_grad import is_sparse
+from sparse_optax._src.state import states
 
 _MET_PENDING = (
     "While a sparse_optax stage updates dense 16-bit parameters, the `clock` of each "
-    "optimizer inside it is a `Pending`. Put a wrapper that resets or reads that field "
-    "around sparse_optax.chain, not inside it."
+    "optimizer inside it is a `ClockWithKeys`. Put a wrapper that resets or reads that "
+    "field around sparse_optax.chain, not inside it."
 )
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Pending:
+class ClockWithKeys:
     """An optimizer's clock, and the roundings that it asks for.
 
     Attributes:
@@ -45,12 +47,12 @@ class Pending:
 
 
 def clock_of(state: Any) -> Any:
-    return state.clock.clock if isinstance(state.clock, Pending) else state.clock
+    return state.clock.clock if isinstance(state.clock, ClockWithKeys) else state.clock
 
 
-def advanced(old: Any, clock: jax.Array, flat: Sequence[Leaf], key_of: Any) -> Any:
+def advanced(old: Any, clock: jax.Array, flat: Leaves, key_of: Any) -> Any:
     """The successor of the field `old`. It asks for `key_of(path)` for these leaves."""
-    if not isinstance(old, Pending):
+    if not isinstance(old, ClockWithKeys):
         return clock
     paths = {leaf.path for leaf in flat}
     if not paths <= old.keys.keys():
@@ -65,7 +67,7 @@ def advanced(old: Any, clock: jax.Array, flat: Sequence[Leaf], key_of: Any) -> A
                 "read it. Call `tx.update(grads, state, params)`, or pass "
                 "rounding='nearest'."
             )
-    return Pending(clock, old.keys | asked, old.has_params)
+    return ClockWithKeys(clock, old.keys | asked, old.has_params)
 
 
 def around(
@@ -74,7 +76,6 @@ def around(
     state: Any,
     params: Any,
     hands_over: bool = False,
-    may_repeat: bool = True,
 ) -> tuple[Any, Any]:
     """`update(updates, state, params)`, and the roundings that it asks for."""
     stored = updates if params is None else params
@@ -85,7 +86,7 @@ def around(
     # A stock stage may make a sparse leaf dense, which then needs its key after all.
     plain = lambda x: x.update if isinstance(x, Unfinished) else x
     steps = jax.tree.map(plain, result[0], is_leaf=is_sparse)
-    found = _dense_with_16_bits(steps, params) if may_repeat else set()
+    found = _dense_with_16_bits(steps, params)
     return result if found <= expected else run(expected | found)
 
 
@@ -100,15 +101,15 @@ def _rounded(
     """`around`, if the leaves at `paths` are those that end dense and have 16 bits."""
     keys: dict[str, Any] = {
         leaf.path: rounding.PLAIN if leaf.path in paths else None
-        for leaf in leaves.flatten(updates, params)[0]
+        for leaf in leaves.flatten(updates, params)
     }
 
-    def begin(clock: Any) -> Pending:
+    def begin(clock: Any) -> ClockWithKeys:
         # A wrapper that maps over the state needs them shaped like the clock.
         like_clock = lambda key: jnp.full_like(clock, key) if jnp.ndim(clock) else key
-        return Pending(clock, jax.tree.map(like_clock, keys), params is not None)
+        return ClockWithKeys(clock, jax.tree.map(like_clock, keys), params is not None)
 
-    def end(pending: Pending) -> Any:
+    def end(pending: ClockWithKeys) -> Any:
         for path, key in pending.keys.items():
             if key is not None and key is not rounding.PLAIN:
                 keys[path] = jnp.where(
@@ -117,8 +118,10 @@ def _rounded(
         return pending.clock
 
     def finished(leaf: Leaf) -> Any:
-        if is_sparse(leaf.grad):
-            return sparse_grad.for_table(leaf.grad, leaf.param)
+        if leaf.is_sparse:
+            return sparse_grad.for_table(
+                sparse_grad.from_entries(leaf.grad), leaf.param
+            )
         if (key := keys[leaf.path]) is None or key is rounding.PLAIN:
             return leaf.grad
         if hands_over:
@@ -131,19 +134,19 @@ def _rounded(
         try:
             updates, state = update(updates, _map_clocks(begin, state), params)
         except (TypeError, ValueError, AttributeError) as error:
-            if Pending.__name__ in str(error):
+            if ClockWithKeys.__name__ in str(error):
                 error.add_note(_MET_PENDING)
             raise
         state = _map_clocks(end, state)
     if params is None:
         return updates, state
-    flat, tree = leaves.flatten(updates, params)
-    return tree.unflatten(map(finished, flat)), state
+    flat = leaves.flatten(updates, params)
+    return flat.tree.unflatten(map(finished, flat)), state
 
 
 def _dense_with_16_bits(updates: Any, params: Any) -> set[str]:
     stored = lambda leaf: leaf.grad if leaf.param is None else leaf.param
-    dense = (x for x in leaves.flatten(updates, params)[0] if not is_sparse(x.grad))
+    dense = (x for x in leaves.flatten(updates, params) if not x.is_sparse)
     return {leaf.path for leaf in dense if dtypes.has_16_bits(stored(leaf))}
 
 
@@ -151,7 +154,7 @@ def _is_outermost(state: Any) -> bool:
     """Whether `state` has optimizers, and no stage is waiting for their keys yet."""
     clocks: list[Any] = []
     _map_clocks(clocks.append, state)
-    return bool(clocks) and not isinstance(clocks[0], Pending)
+    return bool(clocks) and not isinstance(clocks[0], ClockWithKeys)
 
 
 def _map_clocks(change: Callable, state: Any) -> Any:

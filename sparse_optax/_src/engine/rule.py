@@ -32,12 +32,12 @@ class Rows:
     def sum(self, x: jax.Array) -> jax.Array:
         """The sum of each whole row, with its axes kept."""
         total = jnp.sum(x, axis=tuple(range(self.row_axes, x.ndim)), keepdims=True)
-        axes = self.shard.all_column_axes
+        axes = self.shard.column_mesh_axes
         return jax.lax.psum(total, axes) if axes else total
 
     def mean(self, x: jax.Array) -> jax.Array:
         """The mean of each whole row, with its axes kept; 0 if it is empty."""
-        parts = [jax.lax.axis_size(axis) for axis in self.shard.all_column_axes]
+        parts = [jax.lax.axis_size(axis) for axis in self.shard.column_mesh_axes]
         return self.sum(x) / max(math.prod((*x.shape[self.row_axes :], *parts)), 1)
 
     def decayed_gradient(self, weight_decay: ArrayLike) -> jax.Array:

@@ -1,20 +1,51 @@
-"""The base of all our transformations."""
+"""The base of all our transformations.
+
+A stage is an optax transformation whose `update` also checks its input, rounds 16-bit
+leaves last, and lets `sparsify` step in. Only the outermost stage has to do those
+things, so a chain calls its queueing stages directly, on leaves that are already flat.
+"""
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
-import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import optax
 
-from sparse_optax._src import sparse_grad
+from sparse_optax._src.base import trees
+from sparse_optax._src.base.interception import interceptor
 from sparse_optax._src.engine import leaves, round_last
+from sparse_optax._src.engine import queue as queue_lib
+from sparse_optax._src.engine.leaves import Leaves
 from sparse_optax._src.engine.queue import Queue
-from sparse_optax._src.entries import Context
-from sparse_optax._src.interception import interceptor
+from sparse_optax._src.sparse import sparse_grad
+
+Init = Callable[[optax.Params], optax.OptState]
+Stepped = tuple[optax.Updates, optax.OptState]
+
+
+class TreeUpdate(Protocol):
+    """An `update` on trees, as optax has it."""
+
+    def __call__(
+        self,
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None,
+        /,
+        **extra: Any,
+    ) -> Stepped: ...
+
+
+class QueueingUpdate(Protocol):
+    """An `update` on flat leaves, which may leave sparse ones to `queue`."""
+
+    def __call__(
+        self, queue: Queue, flat: Leaves, state: optax.OptState, /, **extra: Any
+    ) -> tuple[Leaves, optax.OptState]: ...
 
 
 class Stage(optax.GradientTransformationExtraArgs):
@@ -29,24 +60,37 @@ class WholeOptimizer(Stage):
     __slots__ = ()
 
 
-def stage(
-    init: Callable,
-    update: Callable,
-    kind: type[Stage] = Stage,
-    *,
-    takes_final: bool = False,
-) -> Stage:
-    """Makes a transformation of `update(updates, state, params, **extra_args)`.
+# `change(part, its state)` gives what is to take the place of a wrapper's part.
+Change = Callable[
+    [optax.GradientTransformation, optax.OptState], optax.GradientTransformation
+]
+Rebuild = Callable[[Change, optax.OptState], optax.GradientTransformation]
 
-    With `takes_final`, `update` sees to it that a final update is not changed.
-    """
 
-    def update_fn(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple:
-        if not takes_final:
-            _check_may_change(updates)
-        # A stage that adds to its chain's queue must run only once.
-        own, may_repeat = functools.partial(update, **extra), _QUEUE not in extra
-        run = functools.partial(round_last.around, own, may_repeat=may_repeat)
+@dataclasses.dataclass(eq=False, repr=False)
+class _Update:
+    """The `update` of a stage. See the functions below for its fields."""
+
+    on_trees: TreeUpdate
+    takes_final: bool
+    on_leaves: QueueingUpdate | None = None
+    rebuild: Rebuild | None = None
+
+    __name__ = "update"  # for JAX's messages
+
+    def __call__(
+        self,
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None = None,
+        **extra: Any,
+    ) -> Stepped:
+        if not self.takes_final:
+            for path, x in trees.by_path(updates, sparse_grad.is_sparse).items():
+                sparse_grad.check_may_change(x, leaves.describe(path))
+        run = functools.partial(
+            round_last.around, functools.partial(self.on_trees, **extra)
+        )
         intercept = interceptor.value
         if intercept is None:
             return run(updates, state, params)
@@ -55,14 +99,71 @@ def stage(
                 functools.partial(run, hands_over=True), updates, state, params
             )
 
-    return kind(init, update_fn)
+
+def stage(
+    init: Init,
+    update: TreeUpdate,
+    kind: type[Stage] = Stage,
+    *,
+    takes_final: bool = False,
+) -> Stage:
+    """Makes a transformation of `update`.
+
+    It refuses the final update of an exact optimizer, unless `takes_final` promises
+    that `update` does not change it.
+    """
+    return kind(init, _Update(update, takes_final))
 
 
-# `change(part, its state)` gives what is to take the place of a wrapper's part.
-Change = Callable[[Any, Any], Any]
+def queueing_stage(
+    init: Init,
+    update: QueueingUpdate,
+    kind: type[Stage] = Stage,
+    *,
+    takes_final: bool = False,
+) -> Stage:
+    """A `stage` that can share a pass over the rows with its neighbours in a chain."""
+
+    def on_trees(
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None,
+        /,
+        **extra: Any,
+    ) -> Stepped:
+        queue = Queue()
+        flat, state = update(queue, leaves.flatten(updates, params), state, **extra)
+        return finished(queue, flat, state)
+
+    return kind(init, _Update(on_trees, takes_final, update))
 
 
-def wrapper(result: Stage, rebuild: Callable[[Change, Any], Stage]) -> Stage:
+def finished(queue: Queue, flat: Leaves, state: optax.OptState) -> Stepped:
+    """Runs the queue, and gives the updates and the state as optax returns them."""
+    return queue.run(flat, may_be_last()).unflatten(), queue_lib.filled_in(state)
+
+
+def update_in_turn(
+    tx: Stage,
+    queue: Queue,
+    flat: Leaves,
+    state: optax.OptState,
+    extra: Mapping[str, Any],
+) -> tuple[Leaves, optax.OptState]:
+    """`tx.update`, after the parts in `queue`. If it can, `tx` only joins them."""
+    update = tx.update
+    if not (isinstance(update, _Update) and update.on_leaves):
+        updates, state = update(
+            queue.run(flat).unflatten(), state, flat.params, **extra
+        )
+        return flat.replaced_by(updates), state
+    for leaf in flat:
+        if leaf.is_sparse and not update.takes_final:
+            leaf.grad.check_may_change(leaf.where)
+    return update.on_leaves(queue, flat, state, **extra)
+
+
+def wrapper(result: Stage, rebuild: Rebuild) -> Stage:
     """`result`, of which `rebuild(change, state)` makes another with changed parts.
 
     It may change only those parts whose updates it passes on as they are.
@@ -71,67 +172,28 @@ def wrapper(result: Stage, rebuild: Callable[[Change, Any], Stage]) -> Stage:
     return result
 
 
-def rebuilt(tx: Any, change: Change, state: Any) -> Any:
+def rebuilt(
+    tx: optax.GradientTransformation, change: Change, state: optax.OptState
+) -> optax.GradientTransformation:
     """`tx` with changed parts, if it is a `wrapper`."""
-    rebuild = getattr(tx.update, "rebuild", None) if isinstance(tx, Stage) else None
+    rebuild = (
+        isinstance(tx.update, _Update) and isinstance(tx, Stage) and tx.update.rebuild
+    )
     return rebuild(change, state) if rebuild else tx
 
 
-_QUEUE = "sparse_optax_queue"
-_QUEUEING: weakref.WeakSet[Callable] = weakref.WeakSet()
+# Unlike a context variable of Python's, this also keys the caches of `jax.jit`.
+is_outlining = jax.make_user_context(False)
 
 
-def queueing_stage(
-    init: Callable, update: Callable, *args: Any, **kwargs: Any
-) -> Stage:
-    """A `stage` of `update(queue, updates, state, params, **extra_args)`."""
+def outline(tx: optax.GradientTransformation, params: optax.Params) -> optax.OptState:
+    """The shapes of the state of `tx`, with what a true state does not show.
 
-    def with_queue(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
-        if (queue := extra.pop(_QUEUE, None)) is not None:
-            return update(queue, updates, state, params, **extra)
-        updates, state = update(queue := Queue(), updates, state, params, **extra)
-        return queue.finish(updates, state, params, may_be_last())
-
-    result = stage(init, with_queue, *args, **kwargs)
-    _QUEUEING.add(result.update)
-    return result
-
-
-def update_in_turn(
-    tx: Stage, queue: Queue, updates: Any, state: Any, params: Any, extra: dict
-) -> tuple[Any, Any]:
-    """`tx.update`, after what waits in `queue`. If it can, `tx` only joins that."""
-    if tx.update in _QUEUEING:
-        return tx.update(updates, state, params, **extra | {_QUEUE: queue})
-    return tx.update(queue.run(updates, params), state, params, **extra)
-
-
-def contexts_of(updates: Any) -> dict[str, Context]:
-    """The context of each sparse leaf, by its path."""
-    pairs = jax.tree.leaves_with_path(updates, is_leaf=sparse_grad.is_sparse)
-    return {
-        jax.tree_util.keystr(path): sparse_grad.notes(x).context
-        for path, x in pairs
-        if sparse_grad.is_sparse(x)
-    }
-
-
-def with_contexts(updates: Any, contexts: Mapping[str, Context]) -> Any:
-    """The inverse of `contexts_of`."""
-
-    def noted(path: tuple, x: Any) -> Any:
-        context = contexts.get(jax.tree_util.keystr(path), Context.NONE)
-        # A rebuilt final update is checked again, which outside `jit` waits for it.
-        if not sparse_grad.is_sparse(x) or sparse_grad.notes(x).context is context:
-            return x
-        return sparse_grad.with_notes(x, context=context)
-
-    return jax.tree.map_with_path(noted, updates, is_leaf=sparse_grad.is_sparse)
-
-
-def _check_may_change(updates: Any) -> None:
-    for path, x in jax.tree.leaves_with_path(updates, is_leaf=sparse_grad.is_sparse):
-        sparse_grad.check_may_change(x, leaves.describe(jax.tree_util.keystr(path)))
+    A stock wrapper hides the stages inside it, and only `init` reaches them. So while
+    `is_outlining` is set, `lazy` and `accumulate` describe themselves in their states.
+    """
+    with is_outlining(True):
+        return jax.eval_shape(lambda params: tx.init(params), params)
 
 
 _is_followed = contextvars.ContextVar("sparse_optax_is_followed", default=False)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,25 +10,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparse_optax._src import dtypes, jax_internals, sparse_grad
+from sparse_optax._src.base import dtypes, jax_internals
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.engine.rule import InSequence, Rows, Rule, Scaled
-from sparse_optax._src.entries import Known
-from sparse_optax._src.rows import dispatch, ops, rounding, shards
-from sparse_optax._src.rows.arrays import (
-    Arrays,
-    after,
-    listed_only,
-    per_entry,
-    replacing,
-)
+from sparse_optax._src.rows import dispatch, ops, order, rounding, shards
+from sparse_optax._src.rows.arrays import Arrays, listed_only, per_entry
+from sparse_optax._src.rows.order import replacing
 from sparse_optax._src.rows.shards import Role, Shard
+from sparse_optax._src.sparse.entries import Entries, Known
 
 _WHOLE = Shard()
 
 
 @dataclasses.dataclass(frozen=True)
-class _Step:
+class _RuleOp:
     """A row operation that runs a rule, whose leaves are the given scalars.
 
     It gives the coalesced ids, their exact updates as the values, the new slots,
@@ -57,12 +51,12 @@ class _Step:
             own = own._replace(table=None)
 
         result = None
-        if self.dtype == jnp.float32 and not shard.all_column_axes:
+        if self.dtype == jnp.float32 and not shard.column_mesh_axes:
             kernels, unique = site.kernels, self.unique
             if kernel:
                 result = kernels.fused_step(kernel, own, wanted, unique=unique)
             result = result or kernels.run_in_one_pass(
-                self._exactly, own, wanted, unique=unique, row_axes=shard.row_ndim
+                self._exactly, own, wanted, unique=unique, row_axes=shard.row_axes
             )
         result = result or self._unfused(site, own)
         if not (stored and (wanted.ids or wanted.values)):
@@ -83,7 +77,7 @@ class _Step:
         ids, values = kernels.distinct(
             given, unique=self.unique, in_any_order=not emits
         )
-        gather = lambda array: kernels.gather(array, ids, site.shard.row_ndim)
+        gather = lambda array: kernels.gather(array, ids, site.shard.row_axes)
         old = Arrays(*jax.tree.map(gather, (given.table, given.slots)))
         rows = given._replace(table=old.table, slots=old.slots, ids=ids)
         new = self.on_rows(site.shard, rows.with_values(values))
@@ -137,12 +131,12 @@ def _after_gradient(ids: jax.Array, values: jax.Array, slot: jax.Array) -> jax.A
     if dtypes.is_float(slot.dtype) or not is_alike:
         return ids
     is_nan = jnp.isnan(jax.lax.collapse(values[..., None], 1)[:, :1]).any(1)
-    return after(ids, is_nan)
+    return order.each_after(ids, is_nan)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _dense_step(
-    step: _Step, row_axes: int, given: Arrays
+    step: _RuleOp, row_axes: int, given: Arrays
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     table, slots, values = jax.tree.map(
         jnp.atleast_1d, (given.table, given.slots, given.values)
@@ -178,24 +172,30 @@ class Part:
     is_direction: bool = False
 
 
-def _prepared(parts: Sequence[Part], leaf: Leaf) -> tuple[_Step, Arrays]:
+def leading_factor(parts: Sequence[Part]) -> tuple[jax.Array | None, Sequence[Part]]:
+    """The product of the first parts that only scale, if any, and the other parts."""
+    product = None
+    while parts and (factor := parts[0].rule.factor()) is not None:
+        product, parts = factor if product is None else product * factor, parts[1:]
+    return product, parts
+
+
+def _prepared(parts: Sequence[Part], leaf: Leaf) -> tuple[_RuleOp, Arrays]:
     """The step that runs `parts` in turn, and its operands but for the gradient."""
     slots = tuple(jnp.asarray(x) for part in parts for x in part.slots)
     arrays = (leaf.grad, leaf.param, *slots)
     dtype = dtypes.wide_dtype(*(x.dtype for x in arrays if x is not None))
-    factors: list[jax.Array] = []
-    while len(parts) > 1 and (factor := parts[0].rule.factor()) is not None:
-        parts, factors = parts[1:], [*factors, factor.astype(dtype)]
+    factor, earlier = leading_factor(parts[:-1])
+    parts = [*earlier, parts[-1]]
     rules = tuple(part.rule.with_arrays(dtype) for part in parts)
     reads = tuple(part.reads_table for part in parts)
     counts = tuple(len(part.slots) for part in parts)
     rule = rules[0] if len(parts) == 1 else InSequence(rules, counts, reads)
-    fields, tree = jax.tree.flatten(
-        Scaled(rule, math.prod(factors)) if factors else rule
-    )
+    scaled = rule if factor is None else Scaled(rule, factor.astype(dtype))
+    fields, tree = jax.tree.flatten(scaled)
     table = jnp.asarray(leaf.param) if any(reads) else None
     given = Arrays(table, slots, keys=parts[0].keys, scalars=tuple(fields))
-    return _Step(tree, rule.kernel, dtype, any(reads)), given
+    return _RuleOp(tree, rule.kernel, dtype, any(reads)), given
 
 
 def step_dense(part: Part, leaf: Leaf, row_axes: int) -> tuple[jax.Array, tuple]:
@@ -204,13 +204,18 @@ def step_dense(part: Part, leaf: Leaf, row_axes: int) -> tuple[jax.Array, tuple]
     return _dense_step(step, row_axes, given._replace(values=leaf.grad))
 
 
-def step_sparse(parts: Sequence[Part], leaf: Leaf, is_last: bool) -> tuple[Any, tuple]:
-    """The exact update, with the gradient's stamp, and the new slots of all parts."""
+def step_sparse(
+    parts: Sequence[Part], leaf: Leaf, is_last: bool
+) -> tuple[Entries, tuple[jax.Array, ...]]:
+    """The exact update, with the gradient's stamp, and the new slots of all parts.
+
+    `is_last` says that the update may be added to the table as it is.
+    """
     step, given = _prepared(parts, leaf)
-    grad = sparse_grad.entries(leaf.grad)
+    grad = leaf.grad
     if grad.ids.size == 0:
         empty = grad.replaced(grad.ids, grad.values.astype(step.dtype), unique=True)
-        return sparse_grad.from_entries(empty), given.slots
+        return empty, given.slots
     if len(parts) > 1 or given.keys is None:
         given = given._replace(keys=_joined_keys(parts, grad.stamp))
     # The step can also write the updated table. That saves a pass over the rows if
@@ -236,7 +241,7 @@ def step_sparse(parts: Sequence[Part], leaf: Leaf, is_last: bool) -> tuple[Any, 
     table = leaf.param if offers_table else None
     known = Known(True, summed=summed, table=table, applied=result.table)
     update = dataclasses.replace(grad, ids=ids, values=values, known=known)
-    return sparse_grad.from_entries(update), result.slots
+    return update, result.slots
 
 
 def _joined_keys(parts: Sequence[Part], stamp: jax.Array | None) -> jax.Array | None:

@@ -6,42 +6,39 @@ sum repeats. So gradients with alike rows are laid end to end, as if of one long
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from sparse_optax._src import entries, jax_internals, sparse_grad
-from sparse_optax._src import ids as ids_lib
+from sparse_optax._src.base import ids as ids_lib
+from sparse_optax._src.base import jax_internals
 from sparse_optax._src.engine import leaf_math
-from sparse_optax._src.engine.leaves import Leaf
-from sparse_optax._src.entries import Entries
-from sparse_optax._src.rows import backend, ops, shards
+from sparse_optax._src.engine.leaves import Gradient, Leaves
+from sparse_optax._src.rows import ops, shards
+from sparse_optax._src.rows.backends import choice
+from sparse_optax._src.sparse import entries
+from sparse_optax._src.sparse.entries import Entries
 
 
-def with_sums(flat: Sequence[Leaf]) -> list[Leaf]:
-    """The same leaves, with `Known.summed` for those that can share the work."""
-    flat = list(flat)
-    if not backend.expects_accelerator(backend.backend()):
-        return flat
-    grads = {
-        i: sparse_grad.entries(leaf.grad)
-        for i, leaf in enumerate(flat)
-        if sparse_grad.is_sparse(leaf.grad)
-    }
-    for group in _groups(grads):
-        sums = _sums([grads[i] for i in group]) if len(group) > 1 else ()
+def with_sums(grads: Iterable[Gradient]) -> list[Gradient]:
+    """The same gradients, with `Known.summed` for those that can share the work."""
+    grads = list(grads)
+    if not choice.expects_accelerator(choice.backend()):
+        return grads
+    sparse = {i: grad for i, grad in enumerate(grads) if isinstance(grad, Entries)}
+    for group in _groups(sparse):
+        sums = _sums([sparse[i] for i in group]) if len(group) > 1 else ()
         for i, summed in zip(group, sums, strict=False):
-            known = dataclasses.replace(grads[i].known, summed=summed)
-            grad = sparse_grad.from_entries(dataclasses.replace(grads[i], known=known))
-            flat[i] = dataclasses.replace(flat[i], grad=grad)
-    return flat
+            known = dataclasses.replace(sparse[i].known, summed=summed)
+            grads[i] = dataclasses.replace(sparse[i], known=known)
+    return grads
 
 
-def coalesced(flat: Sequence[Leaf]) -> list[Any]:
-    """`leaf_math.coalesced` of each leaf's gradient."""
-    return [leaf_math.coalesced(leaf.grad) for leaf in with_sums(flat)]
+def coalesced(flat: Leaves) -> Leaves:
+    """The same leaves, with `leaf_math.coalesced` of each gradient."""
+    return flat.with_grads(map(leaf_math.coalesced, with_sums(flat.grads)))
 
 
 def _groups(grads: dict[int, Entries]) -> Iterator[list[int]]:
@@ -87,7 +84,7 @@ def _whole_on_auto_axes(tree: Any) -> Any:
 
     def whole(x: jax.Array) -> jax.Array:
         mesh = shards.mesh_of(x)
-        if not any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
+        if not shards.has_split_auto_axes(mesh):
             return x
         return jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, jax.P()))
 

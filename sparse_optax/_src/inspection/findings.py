@@ -2,29 +2,22 @@
 
 import collections
 import dataclasses
-import math
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from sparse_optax._src import jax_internals, jaxprs
-from sparse_optax._src.autodiff import rowwise
-from sparse_optax._src.autodiff.graph import Graph, Node
-from sparse_optax._src.autodiff.survey import Survey
-from sparse_optax._src.catch_up.history import History
+from sparse_optax._src.base import jax_internals, jaxprs, kinds
+from sparse_optax._src.exact.history import History
+from sparse_optax._src.inspection import arguments as arguments_lib
 from sparse_optax._src.inspection import hlo, staging
-from sparse_optax._src.inspection.uses import Step, Uses, size
+from sparse_optax._src.inspection.arguments import LARGE_IF_COMPUTED_ON, Argument
+from sparse_optax._src.inspection.table_uses import StepGraph, size
+from sparse_optax._src.jaxpr.graph import Graph, Node
 from sparse_optax._src.rows import dispatch
 
-# An array that is never looked up is taken for a table if it has this many elements,
-# and this many times more rows than columns. One in a matrix product needs as many
-# rows.
-_LARGE, _TALL = 2**14, 16
-# One that is looked up only after other work needs this many.
-_LARGE_IF_COMPUTED_ON = 2**10
 _IN_HISTORY = re.compile(rf"\bhistory\W+({'|'.join(History._fields)})\b")
 _COLLECTIVES = ("all-", "collective-", "reduce-scatter")
 _ONE_SHARDING = "Give the table and its state the same sharding, on the way in and out."
@@ -40,25 +33,13 @@ class Finding:
     cause: str = ""
 
 
-@dataclasses.dataclass(eq=False)
-class _Argument:
-    name: str
-    node: Node
-    uses: Uses
-    is_donated: bool
-    is_resharded: bool
-    is_by_column: bool
-    # As the compiled program has it, whole or on one device.
-    shapes: set[hlo.Shape]
-
-
 def findings(jitted_fn: Any, args: tuple, kwargs: dict[str, Any]) -> list[Finding]:
     jaxpr, lowered = staging.staged(jitted_fn, args, kwargs)
-    compiled, step = lowered.compile(), Step(Graph(jaxpr))
-    arguments = list(_arguments(step, lowered, compiled))
+    compiled, step = lowered.compile(), StepGraph(Graph(jaxpr))
+    arguments = list(arguments_lib.arguments_of(step, lowered, compiled))
     is_shared = lambda x: step.is_shared(x.uses) or _IN_HISTORY.search(x.name)
     shared = list(filter(is_shared, arguments))
-    tables = _tables(step, [x for x in arguments if x not in shared])
+    tables = arguments_lib.tables_among(step, [x for x in arguments if x not in shared])
 
     rewrites = collections.defaultdict(list)
     shapes = set().union(*(table.shapes for table in tables))
@@ -80,85 +61,12 @@ def findings(jitted_fn: Any, args: tuple, kwargs: dict[str, Any]) -> list[Findin
     return [Finding(x.name, x.node.aval, *faults.get(x, good(x))) for x in tables]
 
 
-def _arguments(step: Step, lowered: Any, compiled: Any) -> Iterator[_Argument]:
-    result_shares = collections.defaultdict(set)
-    results = map(jax.tree.leaves, (lowered.out_info, compiled.output_shardings))
-    for result, sharding in zip(*results, strict=True):
-        result_shares[result.shape].add(sharding.shard_shape(result.shape))
-    infos, tree = jax.tree.flatten_with_path(lowered.args_info)
-    formats = tree.flatten_up_to(compiled.input_formats)
-    for (path, info), stored, node in zip(
-        infos, formats, step.graph.inputs, strict=True
-    ):
-        if not (info.shape and jnp.issubdtype(info.dtype, jnp.number)):
-            continue
-        sharding, layout = stored.sharding, stored.layout
-        order = list(layout.major_to_minor) if layout else []
-        share = info.shape if sharding is None else sharding.shard_shape(info.shape)
-        returned = result_shares[info.shape]
-        is_resharded = bool(returned) and sharding is not None and share not in returned
-        shapes = {info.shape, share, *(returned if is_resharded else ())}
-        yield _Argument(
-            ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:]),
-            node,
-            step.uses(node),
-            info.donated,
-            is_resharded,
-            order != sorted(order),
-            set(map(hlo.canonical, shapes)),
-        )
-
-
-def _tables(step: Step, arguments: Sequence[_Argument]) -> list[_Argument]:
-    """The arguments that are tables, or state with their rows."""
-    floats = [x for x in arguments if jnp.issubdtype(x.node.aval.dtype, jnp.inexact)]
-    survey = Survey(step.graph, [x.node.position for x in floats])
-    returned = {node.shape for node in step.graph.outputs}
-    is_product = lambda node: node.made.name in ("dot_general", "conv_general_dilated")
-    multiplied = {
-        hlo.canonical(x.shape)
-        for node in step.graph.computed
-        if is_product(node)
-        for x in node.sources
-    }
-
-    def is_table(x: _Argument) -> bool:
-        if any(math.prod(dims) > count for dims, count in x.uses.by_row if dims):
-            return True
-        rows, elements = max(x.node.shape), size(x.node)
-        if x.node.shape not in returned or any(dims for dims, _ in x.uses.by_row):
-            return False
-        if x.node.position in survey.looked_up:
-            return (
-                elements >= _LARGE_IF_COMPUTED_ON
-                and rows > survey.looked_up[x.node.position]
-            )
-        is_layer = hlo.canonical(x.node.shape) in multiplied and rows < _LARGE
-        return elements >= _LARGE and rows >= _TALL * elements // rows and not is_layer
-
-    shapes = set()
-    for shape in (x.node.shape for x in floats if is_table(x)):
-        shapes |= {shape[: i + 1] for i in range(shape.index(max(shape)), len(shape))}
-    is_state = lambda x: x.node.shape in returned or any(x.uses.by_row)
-    vocabularies = {
-        source
-        for node in step.graph.computed
-        if node.made and node.made.name == jaxprs.KEY_OPERATION
-        for source in node.made.operands[:2]
-    }
-    return [
-        x
-        for x in arguments
-        if (x.node.shape in shapes and is_state(x)) or x.uses.versions & vocabularies
-    ]
-
-
 def _at(node: Node) -> str:
     return jaxprs.user_line(node.blamed)
 
 
 def _own_fault(
-    step: Step, table: _Argument, seen: list[hlo.Instruction]
+    step: StepGraph, table: Argument, seen: list[hlo.Instruction]
 ) -> tuple[str, str] | None:
     """A fault that the traced step shows, if what was compiled bears it out."""
     opcodes = {instruction.opcode for instruction in seen}
@@ -198,15 +106,13 @@ def _own_fault(
 
 
 def _work_on_as_many_rows(
-    step: Step, tables: Sequence[_Argument], faults: Container
+    step: StepGraph, tables: Sequence[Argument], faults: Container
 ) -> dict:
     """Faults for arrays that come from no table, such as noise of a table's length."""
     length = lambda table: max(table.node.shape)
     own = {node for table in tables for node in table.uses.versions}
     others = {size for x in step.graph.inputs if x not in own for size in x.shape}
-    free = {
-        length(x) for x in tables if length(x) >= _LARGE_IF_COMPUTED_ON * 4
-    } - others
+    free = {length(x) for x in tables if length(x) >= LARGE_IF_COMPUTED_ON * 4} - others
     free -= {length(x) for x in tables if x in faults}
     found = {}
     for node in step.graph.computed if free else ():
@@ -232,7 +138,7 @@ def _work_on_as_many_rows(
     return found
 
 
-def _changes_places(step: Step, table: _Argument) -> bool:
+def _changes_places(step: StepGraph, table: Argument) -> bool:
     key = lambda node: (node.shape, getattr(node.aval, "dtype", None))
     inputs, outputs = (
         [node for node in nodes if key(node) == key(table.node)]
@@ -243,7 +149,7 @@ def _changes_places(step: Step, table: _Argument) -> bool:
 
 
 def _why_dense(
-    step: Step, table: _Argument, use: Node, seen: list[hlo.Instruction]
+    step: StepGraph, table: Argument, use: Node, seen: list[hlo.Instruction]
 ) -> str:
     assert use.made
     near = [node for node in step.whole_work_near(table.uses) if node.made]
@@ -263,7 +169,7 @@ def _why_dense(
             "the looked-up rows there."
         )
     is_sum = lambda x: (
-        x.made.name not in rowwise.ELEMENTWISE and x.made.name != "broadcast_in_dim"
+        x.made.name not in kinds.ELEMENTWISE and x.made.name != "broadcast_in_dim"
     )
     if not table.uses.by_row and not any(map(is_sum, near)) and near:
         return (
@@ -287,7 +193,7 @@ def _why_dense(
     ) + (by_choice if named(dispatch.NAME) else "")
 
 
-def _fault_in_program(table: _Argument, seen: list[hlo.Instruction]) -> tuple[str, str]:
+def _fault_in_program(table: Argument, seen: list[hlo.Instruction]) -> tuple[str, str]:
     """A fault that only the compiled program shows."""
     sent = [x for x in seen if x.opcode.startswith(_COLLECTIVES)]
     instruction = (sent or seen)[0]

@@ -4,9 +4,8 @@ from typing import Any
 
 import jax
 
-from sparse_optax._src import jaxprs
-from sparse_optax._src.autodiff import tracing
-from sparse_optax._src.jax_internals import Jaxpr
+from sparse_optax._src.base import jaxprs, trees
+from sparse_optax._src.base.jax_internals import Jaxpr
 
 
 def can_stage(step: Any) -> bool:
@@ -20,9 +19,7 @@ def staged(step: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Jaxpr, Any]:
         traced = getattr(traced, "traced", traced)  # `nnx.jit` wraps it
         return traced.jaxpr, traced.lower()
     # A `pmap` cannot be asked for its trace, but it calls one `jit`.
-    skeleton, arrays = tracing.Skeleton.of(
-        (args, kwargs), lambda x: hasattr(x, "shape")
-    )
+    skeleton, arrays = trees.Skeleton.of((args, kwargs), lambda x: hasattr(x, "shape"))
 
     def call(*arrays: jax.Array) -> Any:
         args, kwargs = skeleton.filled(arrays)

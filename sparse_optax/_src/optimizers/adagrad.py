@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src.dtypes import widen
+from sparse_optax._src.base.dtypes import widen
+from sparse_optax._src.base.numerics import denominator, saturate, unsaturated
 from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine import row_axes as row_axes_lib
 from sparse_optax._src.engine.optimizer import (
     Mask,
     Slot,
@@ -17,9 +17,11 @@ from sparse_optax._src.engine.optimizer import (
     optimizer,
 )
 from sparse_optax._src.engine.rule import Rows, Rule, rule
-from sparse_optax._src.numerics import denominator, saturate, unsaturated
+from sparse_optax._src.state import row_axes as row_axes_lib
+from sparse_optax._src.state import states
 
 
+@states.register(salt="AdagradState", is_lazy=True)
 class AdagradState(NamedTuple):
     """State of `adagrad` and `scale_by_adagrad`.
 
@@ -34,6 +36,7 @@ class AdagradState(NamedTuple):
     accumulator: optax.Updates
 
 
+@states.register(salt="RowwiseAdagradState", is_lazy=True)
 class RowwiseAdagradState(NamedTuple):
     """State of `rowwise_adagrad` and `scale_by_rowwise_adagrad`.
 

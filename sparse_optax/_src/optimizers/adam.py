@@ -6,18 +6,20 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine import row_axes as row_axes_lib
-from sparse_optax._src.engine.optimizer import Slot, optimizer
-from sparse_optax._src.engine.rule import Rows, Rule, rule
-from sparse_optax._src.numerics import (
+from sparse_optax._src.base.numerics import (
     denominator,
     saturate,
     unless_overflowed,
     unsaturated,
 )
+from sparse_optax._src.engine import hyperparameters as hp
+from sparse_optax._src.engine.optimizer import Slot, optimizer
+from sparse_optax._src.engine.rule import Rows, Rule, rule
+from sparse_optax._src.state import row_axes as row_axes_lib
+from sparse_optax._src.state import states
 
 
+@states.register(salt="AdamState", is_lazy=True)
 class AdamState(NamedTuple):
     """State of `adam` and `scale_by_adam`.
 
@@ -34,6 +36,7 @@ class AdamState(NamedTuple):
     nu: optax.Updates
 
 
+@states.register(salt="RowwiseAdamState", is_lazy=True)
 class RowwiseAdamState(NamedTuple):
     """State of `rowwise_adam` and `scale_by_rowwise_adam`.
 

@@ -7,21 +7,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from sparse_optax._src.base.numerics import root
 from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine import (
-    leaf_math,
-    leaves,
-    optimizer,
-    stages,
-    states,
-    together,
-)
-from sparse_optax._src.numerics import root
-from sparse_optax._src.pipeline.lazy import as_stage, lazy
+from sparse_optax._src.engine import leaf_math, leaves, optimizer, stages, together
+from sparse_optax._src.engine.leaves import Gradient
+from sparse_optax._src.lazy.lazy import as_stage, lazy
 from sparse_optax._src.rows import shards
+from sparse_optax._src.state import states
 
 
-@states.register_lazy
+@states.register(salt="AdaptLearningRateState", is_lazy=True)
 class AdaptLearningRateState(NamedTuple):
     """State of `adapt_learning_rate`.
 
@@ -82,7 +77,7 @@ def adapt_learning_rate(
     hp.check_rounding(rounding, seed)
     inner = lazy(as_stage(direction))
 
-    def adapted(rate: jax.Array, grad: Any, step: Any) -> jax.Array:
+    def adapted(rate: jax.Array, grad: Gradient, step: Gradient) -> jax.Array:
         # Stages keep each id in its place, so the values line up.
         g, d = leaf_math.values_of(grad), leaf_math.values_of(leaf_math.coalesced(step))
         total = lambda x: shards.sum_over_shards(jnp.sum(x), kept_in=rate)
@@ -98,23 +93,29 @@ def adapt_learning_rate(
             inner_state=inner.init(params),
         )
 
-    def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
-        flat, tree = leaves.flatten(updates, params)
+    def update_fn(
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None,
+        /,
+        **extra: Any,
+    ) -> stages.Stepped:
+        flat = leaves.flatten(updates, params)
         leaves.check_floats(flat)
-        grads = together.coalesced(flat)
+        flat = together.coalesced(flat)
         with stages.followed():
             directions, inner_state = inner.update(
-                tree.unflatten(grads), state.inner_state, params, **extra
+                flat.unflatten(), state.inner_state, params, **extra
             )
-        directions = tree.flatten_up_to(directions)
-        rates = states.arrays_of(state.learning_rate, flat, "learning_rate")
+        directions = flat.replaced_by(directions).grads
+        rates = flat.arrays_in(state.learning_rate, "learning_rate")
         rates = [jnp.asarray(rate) for rate in rates]
-        steps = tree.unflatten(map(leaf_math.scaled, directions, (-r for r in rates)))
-        rates = list(map(adapted, rates, grads, directions))
+        steps = flat.with_grads(map(leaf_math.scaled, directions, (-r for r in rates)))
+        rates = list(map(adapted, rates, flat.grads, directions))
         state = state._replace(
-            learning_rate=states.with_arrays(state.learning_rate, flat, rates),
+            learning_rate=flat.put_into(state.learning_rate, rates),
             inner_state=inner_state,
         )
-        return optimizer.finish(steps, state, params, rounding, seed)
+        return optimizer.finish(steps, state, rounding, seed)
 
     return stages.stage(init_fn, update_fn, stages.WholeOptimizer)

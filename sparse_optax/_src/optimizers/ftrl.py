@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from sparse_optax._src.base.numerics import root, saturate, unless_overflowed
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine.optimizer import Slot, optimizer
 from sparse_optax._src.engine.rule import Rows, Rule, rule
-from sparse_optax._src.numerics import root, saturate, unless_overflowed
+from sparse_optax._src.state import states
 
 
+@states.register(salt="FtrlState", is_lazy=True)
 class FtrlState(NamedTuple):
     """State of `ftrl`.
 

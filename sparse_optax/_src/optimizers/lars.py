@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src import jax_internals
+from sparse_optax._src.base import jax_internals
+from sparse_optax._src.base.numerics import root
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine import leaf_math, leaves, stages, together
-from sparse_optax._src.numerics import root
-from sparse_optax._src.pipeline.lazy import as_stage, lazy
+from sparse_optax._src.engine.leaves import Leaf
+from sparse_optax._src.lazy.lazy import as_stage, lazy
 from sparse_optax._src.rows import shards
-from sparse_optax._src.sparse_grad import is_sparse, listed_rows
 
 
 def with_lars(
@@ -56,33 +56,35 @@ def with_lars(
     hp.check_range("max_scale", max_scale, lowest, ends="[]")
     inner = lazy(as_stage(tx))
 
-    def scale_of(grad: Any, param: Any, counters: list) -> jax.Array:
-        rows = listed_rows(param, grad) if is_sparse(grad) else param
+    def scale_of(leaf: Leaf, counters: list[jax.Array]) -> jax.Array:
+        rows = leaf.grad.rows_of(leaf.param) if leaf.is_sparse else leaf.param
         grad_norm, norm = (
             root(shards.sum_over_shards(leaf_math.sum_of_squares(x), kept_in=counters))
-            for x in (grad, rows)
+            for x in (leaf.grad, rows)
         )
         divisor = grad_norm / jnp.where(norm > 0, norm, 1) + weight_decay + offset
         scale = jnp.where(divisor > 0, trust / jnp.where(divisor > 0, divisor, 1), 1)
         return jnp.clip(jnp.where(norm > 0, scale, 1), min_scale, max_scale)
 
-    def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
-        flat, tree = leaves.flatten(updates, params)
+    def update_fn(
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None,
+        /,
+        **extra: Any,
+    ) -> stages.Stepped:
+        flat = leaves.flatten(updates, params)
         leaves.check_floats(flat)
         for leaf in flat:
             leaves.require_params(leaf, "with_lars")
             leaves.refuse_before_exact(leaf, "reads the stored parameters")
-        grads = together.coalesced(flat)
+        flat = together.coalesced(flat)
         counters = [x for x in jax.tree.leaves(state) if not jnp.ndim(x)]
-        scales = [
-            scale_of(g, x.param, counters) for g, x in zip(grads, flat, strict=True)
-        ]
+        scales = [scale_of(leaf, counters) for leaf in flat]
         with stages.followed():
-            steps, state = inner.update(tree.unflatten(grads), state, params, **extra)
-        scaled = tree.unflatten(
-            map(leaf_math.scaled, tree.flatten_up_to(steps), scales)
-        )
-        return scaled, state
+            steps, state = inner.update(flat.unflatten(), state, params, **extra)
+        scaled = map(leaf_math.scaled, flat.replaced_by(steps).grads, scales)
+        return flat.with_grads(scaled).unflatten(), state
 
     def init_fn(params: optax.Params) -> optax.OptState:
         leaves.check_params(params)

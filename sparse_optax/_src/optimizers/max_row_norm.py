@@ -6,13 +6,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from sparse_optax._src.base.numerics import root
 from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine import row_axes as row_axes_lib
 from sparse_optax._src.engine.optimizer import optimizer
 from sparse_optax._src.engine.rule import Rows, Rule, rule
-from sparse_optax._src.numerics import root
+from sparse_optax._src.state import row_axes as row_axes_lib
+from sparse_optax._src.state import states
 
 
+@states.register(salt="MaxRowNormState")
 class MaxRowNormState(NamedTuple):
     """State of `max_row_norm`.
 
@@ -76,7 +78,6 @@ def max_row_norm(
         MaxRowNormState,
         {},
         reads_params="max_row_norm",
-        is_optimizer=False,
         rounding=rounding,
         seed=seed,
         row_axes=row_axes_lib.checked(row_axes),

@@ -9,8 +9,10 @@ import optax
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine.optimizer import Mask, Slot, WeightDecay, optimizer
 from sparse_optax._src.engine.rule import Rows, Rule, rule
+from sparse_optax._src.state import states
 
 
+@states.register(salt="SgdState", is_lazy=True)
 class SgdState(NamedTuple):
     """State of `sgd`.
 

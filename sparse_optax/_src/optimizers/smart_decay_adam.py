@@ -6,19 +6,21 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine import row_axes as row_axes_lib
-from sparse_optax._src.engine.optimizer import Slot, next_clock, optimizer
-from sparse_optax._src.engine.rule import Rows, Rule, rule
-from sparse_optax._src.numerics import (
+from sparse_optax._src.base.numerics import (
     denominator,
     saturate,
     unless_overflowed,
     unsaturated,
 )
+from sparse_optax._src.engine import hyperparameters as hp
+from sparse_optax._src.engine.optimizer import Slot, next_clock, optimizer
+from sparse_optax._src.engine.rule import Rows, Rule, rule
 from sparse_optax._src.optimizers.adam import check_moments, moment_slots
+from sparse_optax._src.state import row_axes as row_axes_lib
+from sparse_optax._src.state import states
 
 
+@states.register(salt="SmartDecayAdamState", is_lazy=True)
 class SmartDecayAdamState(NamedTuple):
     """State of `smart_decay_adam`.
 

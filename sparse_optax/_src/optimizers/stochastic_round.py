@@ -6,12 +6,14 @@ import jax
 import optax
 
 from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine import leaves, optimizer, stages, states
+from sparse_optax._src.engine import leaves, optimizer, stages
+from sparse_optax._src.engine.leaves import Leaves
 from sparse_optax._src.engine.queue import Queue
 from sparse_optax._src.engine.rule import Identity
+from sparse_optax._src.state import states
 
 
-@states.register
+@states.register(salt="StochasticRoundState")
 class StochasticRoundState(NamedTuple):
     """State of `stochastic_round`.
 
@@ -50,12 +52,12 @@ def stochastic_round(seed: int = 0) -> optax.GradientTransformationExtraArgs:
         return StochasticRoundState(**optimizer.start_time())
 
     def update_fn(
-        queue: Queue, updates: Any, state: Any, params: Any, /, **_: Any
-    ) -> tuple:
-        for leaf in leaves.flatten(updates, params)[0]:
+        queue: Queue, flat: Leaves, state: optax.OptState, /, **_: Any
+    ) -> tuple[Leaves, optax.OptState]:
+        for leaf in flat:
             leaves.require_params(leaf, "stochastic_round")
         return optimizer.apply_rule(
-            Identity(), queue, updates, state, params, rounding="stochastic", seed=seed
+            Identity(), queue, flat, state, rounding="stochastic", seed=seed
         )
 
     return stages.queueing_stage(

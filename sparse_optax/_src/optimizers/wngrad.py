@@ -6,20 +6,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from sparse_optax._src.base.numerics import saturate
 from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine import (
-    leaf_math,
-    leaves,
-    optimizer,
-    stages,
-    states,
-    together,
-)
-from sparse_optax._src.numerics import saturate
+from sparse_optax._src.engine import leaf_math, leaves, optimizer, stages, together
 from sparse_optax._src.rows import shards
+from sparse_optax._src.state import states
 
 
-@states.register_lazy
+@states.register(salt="WngradState", is_lazy=True)
 class WngradState(NamedTuple):
     """State of `wngrad`.
 
@@ -76,16 +70,22 @@ def wngrad(
             **optimizer.start_time(), b=optimizer.scalars(params, initial_b)
         )
 
-    def update_fn(updates: Any, state: Any, params: Any, **_: Any) -> tuple[Any, Any]:
-        flat, tree = leaves.flatten(updates, params)
+    def update_fn(
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None,
+        /,
+        **_: Any,
+    ) -> stages.Stepped:
+        flat = leaves.flatten(updates, params)
         leaves.check_floats(flat)
         rate, steps, new_b = schedule(state.count), [], []
-        old_b = map(jnp.asarray, states.arrays_of(state.b, flat, "b"))
-        for grad, b in zip(together.coalesced(flat), old_b, strict=True):
+        old_b = map(jnp.asarray, flat.arrays_in(state.b, "b"))
+        for grad, b in zip(together.coalesced(flat).grads, old_b, strict=True):
             squares = shards.sum_over_shards(leaf_math.sum_of_squares(grad), kept_in=b)
             steps.append(leaf_math.scaled(grad, -rate / (b + eps)))
             new_b.append(saturate((b + squares / (b + eps)).astype(b.dtype)))
-        state = state._replace(b=states.with_arrays(state.b, flat, new_b))
-        return optimizer.finish(tree.unflatten(steps), state, params, rounding, seed)
+        state = state._replace(b=flat.put_into(state.b, new_b))
+        return optimizer.finish(flat.with_grads(steps), state, rounding, seed)
 
     return stages.stage(init_fn, update_fn, stages.WholeOptimizer)

@@ -1,7 +1,5 @@
 """Averaging the gradients of several micro-batches."""
 
-import contextvars
-import dataclasses
 import math
 import numbers
 from typing import Any
@@ -11,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from sparse_optax._src import dtypes, jax_internals, sparse_grad, warning
-from sparse_optax._src.catch_up.pairing import name_of
-from sparse_optax._src.engine import leaves, prefixes, stages, states
-from sparse_optax._src.engine import row_axes as row_axes_lib
+from sparse_optax._src.base import dtypes, jax_internals, prefixes, warning
+from sparse_optax._src.base.trees import name_of
+from sparse_optax._src.engine import leaves, stages
 from sparse_optax._src.engine.leaves import Leaf
+from sparse_optax._src.lazy.lazy import as_stage
 from sparse_optax._src.pipeline import gating
 from sparse_optax._src.pipeline.gating import AccumulateState
-from sparse_optax._src.pipeline.lazy import as_stage
-from sparse_optax._src.rows import flags, ops, shards
-from sparse_optax._src.sparse_grad import is_sparse
+from sparse_optax._src.rows import ops, shards
+from sparse_optax._src.state import boxes, flags
+from sparse_optax._src.state import row_axes as row_axes_lib
 
 
 def _placeholder_type() -> type:
@@ -39,8 +37,6 @@ _BAD_SCHEDULE = (
     "accumulate: the schedule every_k gave {}. It must give whole numbers from 1 to "
     "max_every_k."
 )
-# While this is set, `init` shows `every_k` as the length of `mini_step`.
-_shows_every_k = contextvars.ContextVar("sparse_optax_shows_every_k", default=False)
 
 
 def accumulate(
@@ -108,12 +104,13 @@ def accumulate(
             indices = values = max_ids
         else:
             limits = prefixes.broadcast(max_ids, params, "max_ids")
-            indices = states.for_each_param(no_ids, params, limits)
+            indices = boxes.for_each_param(no_ids, params, limits)
             counts = row_axes_lib.for_each_leaf(given_axes, params)
             names = jax.tree.map_with_path(lambda path, _: name_of(path), params)
-            values = states.for_each_param(no_values, params, limits, counts, names)
+            values = boxes.for_each_param(no_values, params, limits, counts, names)
         return AccumulateState(
-            mini_step=jnp.zeros(room if _shows_every_k.get() else (), jnp.int32),
+            # In an outline, its length tells `every_k_of` how much room there is.
+            mini_step=jnp.zeros(room if stages.is_outlining.value else (), jnp.int32),
             gradient_step=jnp.zeros((), jnp.int32),
             indices=indices,
             values=values,
@@ -124,10 +121,10 @@ def accumulate(
         """The ids and values of a leaf with this micro-batch added."""
         limit = 0 if ids is None else len(ids) // room
         _check_limit(leaf, limit)
-        if not is_sparse(leaf.grad):
+        if not leaf.is_sparse:
             earlier = jnp.where(mini_step == 0, 0, values)
             return None, earlier + leaf.grad.astype(values.dtype) / k
-        new = sparse_grad.entries(leaf.grad)
+        new = leaf.grad
         new_ids = jnp.pad(new.ids, (0, limit - new.ids.size), constant_values=-1)
         rows = new.values.astype(values.dtype) / k
 
@@ -139,10 +136,16 @@ def accumulate(
             ids = jnp.where(mini_step == 0, -1, ids)
         return write(ids, new_ids), write(values, rows)
 
-    def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
-        flat, tree = leaves.flatten(updates, params)
-        ids = states.arrays_of(state.indices, flat, "indices")
-        values = states.arrays_of(state.values, flat, "values")
+    def update_fn(
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None,
+        /,
+        **extra: Any,
+    ) -> stages.Stepped:
+        flat = leaves.flatten(updates, params)
+        ids = flat.arrays_in(state.indices, "indices")
+        values = flat.arrays_in(state.values, "values")
         k = divisor = every_k
         if callable(every_k):
             k, divisor = _scheduled(
@@ -154,21 +157,20 @@ def accumulate(
             ids[i], values[i] = stored(
                 leaf, ids[i], values[i], state.mini_step, divisor
             )
-            if is_sparse(leaf.grad):
-                held = sparse_grad.entries(leaf.grad).replaced(ids[i], values[i])
-                means.append(sparse_grad.from_entries(held))
+            if leaf.is_sparse:
+                means.append(leaf.grad.replaced(ids[i], values[i]))
             else:
                 means.append(values[i])
         is_full = jnp.asarray(state.mini_step) == k - 1
         updates, inner_state = gating.gated_update(
-            inner, is_full, tree.unflatten(means), state.inner_state, params, extra
+            inner, is_full, flat.with_grads(means), state.inner_state, extra
         )
         steps = optax.safe_increment(state.gradient_step)
         return updates, AccumulateState(
             mini_step=jnp.where(is_full, 0, state.mini_step + 1),
             gradient_step=jnp.where(is_full, steps, state.gradient_step),
-            indices=states.with_arrays(state.indices, flat, ids),
-            values=states.with_arrays(state.values, flat, values),
+            indices=flat.put_into(state.indices, ids),
+            values=flat.put_into(state.values, values),
             inner_state=inner_state,
         )
 
@@ -225,33 +227,29 @@ def _likely_axes(shape: tuple[int, ...], limit: int, room: int) -> int:
 
 def every_k_of(tx: optax.GradientTransformation, params: Any) -> list[int]:
     """The largest of each `accumulate` in `tx`, in the order of `flags.mapped`."""
-    token, found = _shows_every_k.set(True), list[int]()
-    try:
-        state = jax.eval_shape(lambda params: tx.init(params), params)
-    finally:
-        _shows_every_k.reset(token)
+    found, state = list[int](), stages.outline(tx, params)
     flags.mapped(lambda x: found.append(x.mini_step.size), AccumulateState, state)
     return found
 
 
 def _in_held_form(leaf: Leaf, ids: Any, values: jax.Array) -> Leaf:
-    if not is_sparse(leaf.grad):
+    if not leaf.is_sparse:
         return leaf
     if ids is not None:
         axes, own = len(leaf.grad.shape) + 1 - values.ndim, leaf.grad.row_axes
-        fitted = row_axes_lib.fitted(leaf, axes)
-        if own < axes and fitted.grad.indices.size > len(ids):
+        fitted = leaf.over(axes)
+        if own < axes and fitted.grad.ids.size > len(ids):
             raise ValueError(
                 f"{leaf.where} is looked up over {own} axes, but `accumulate` numbers "
                 f"its rows over {axes}. Pass row_axes={own} for this leaf."
             )
         return fitted
     warning.warn_dense(
-        f"{leaf.where} lists {leaf.grad.indices.size} ids, but its max_ids is 0, so it "
+        f"{leaf.where} lists {leaf.grad.ids.size} ids, but its max_ids is 0, so it "
         "is summed densely and each step costs the whole table. Raise max_ids, or mark "
         "the leaf False in `sparse=` to accept this."
     )
-    return dataclasses.replace(leaf, grad=leaf.grad.coalesce().to_dense())
+    return leaf.with_grad(leaf.grad.coalesced().dense())
 
 
 def _check_count(name: str, value: Any, lowest: int) -> None:
@@ -262,13 +260,13 @@ def _check_count(name: str, value: Any, lowest: int) -> None:
 
 
 def _check_limit(leaf: Leaf, limit: int) -> None:
-    if not is_sparse(leaf.grad):
+    if not leaf.is_sparse:
         if limit:
             raise ValueError(
                 f"{leaf.where} has a dense gradient, but its max_ids is {limit}. Set "
                 "max_ids to 0 for this leaf."
             )
-    elif (count := leaf.grad.indices.size) > limit:
+    elif (count := leaf.grad.ids.size) > limit:
         raise ValueError(
             f"{leaf.where} lists {count} ids, but its max_ids is {limit}. Raise "
             f"max_ids for this leaf to at least {count}."

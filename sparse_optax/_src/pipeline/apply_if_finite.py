@@ -12,8 +12,8 @@ from sparse_optax._src.engine import (
     stages,
     together,
 )
+from sparse_optax._src.lazy.lazy import as_stage
 from sparse_optax._src.pipeline import gating
-from sparse_optax._src.pipeline.lazy import as_stage
 from sparse_optax._src.rows import shards
 
 
@@ -42,11 +42,16 @@ def apply_if_finite(
     )
     stage = as_stage(inner)
 
-    def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
-        flat, tree = leaves.flatten(updates, params)
-        grads = together.coalesced(flat)
+    def update_fn(
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None,
+        /,
+        **extra: Any,
+    ) -> stages.Stepped:
+        flat = together.coalesced(leaves.flatten(updates, params))
         faults = sum(
-            (jnp.any(~jnp.isfinite(leaf_math.values_of(grad))) for grad in grads),
+            (jnp.any(~jnp.isfinite(leaf_math.values_of(grad))) for grad in flat.grads),
             jnp.zeros((), jnp.int32),
         )
         is_finite = shards.sum_over_shards(faults, kept_in=state.last_finite) == 0
@@ -54,7 +59,7 @@ def apply_if_finite(
         total = optax.safe_increment(state.total_notfinite)
         is_open = is_finite | (in_a_row > max_consecutive_errors)
         updates, inner_state = gating.gated_update(
-            stage, is_open, tree.unflatten(grads), state.inner_state, params, extra
+            stage, is_open, flat, state.inner_state, extra
         )
         return updates, optax.ApplyIfFiniteState(
             notfinite_count=in_a_row,

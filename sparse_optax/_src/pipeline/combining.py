@@ -7,14 +7,16 @@ from typing import Any
 import jax
 import optax
 
-from sparse_optax._src.catch_up.state import stepped_paths
-from sparse_optax._src.engine import leaves, prefixes, stages, states
+from sparse_optax._src.base import prefixes, trees
+from sparse_optax._src.engine import leaves, stages
+from sparse_optax._src.engine.leaves import Leaves
 from sparse_optax._src.engine.queue import Queue
-from sparse_optax._src.entries import Context
-from sparse_optax._src.pipeline.lazy import as_stage
-from sparse_optax._src.rows import flags
-from sparse_optax._src.rows.flags import FreezeRowsState
-from sparse_optax._src.sparse_grad import is_sparse
+from sparse_optax._src.exact.state import stepped_paths
+from sparse_optax._src.lazy.lazy import as_stage
+from sparse_optax._src.sparse.entries import Context
+from sparse_optax._src.sparse.sparse_grad import is_sparse
+from sparse_optax._src.state import flags, states
+from sparse_optax._src.state.flags import FreezeRowsState
 
 
 def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -38,59 +40,54 @@ def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExt
     parts = [as_stage(tx) for tx in txs]
 
     def update_fn(
-        queue: Queue, updates: Any, state: Any, params: Any, /, **extra: Any
-    ) -> tuple:
+        queue: Queue, flat: Leaves, state: optax.OptState, /, **extra: Any
+    ) -> tuple[Leaves, optax.OptState]:
         if len(state) != len(parts):
             raise ValueError(
                 f"This chain has {len(parts)} stages, but its state has {len(state)} "
                 "parts. Make the state with this chain's `init`."
             )
-        new_state, given = [], stages.contexts_of(updates)
+        new_state, given = [], flat.contexts
         lazy = dict.fromkeys(
             states.lazily_stepped(state, given), Context.LAZY_OPTIMIZER
         )
         inside = lazy | {path: x for path, x in given.items() if x is not Context.NONE}
         for position, (part, own) in enumerate(zip(parts, state, strict=True), 1):
             later = dict.fromkeys(stepped_paths(state[position:]), Context.BEFORE_EXACT)
-            updates = stages.with_contexts(updates, inside | later)
-            was_sparse = stages.contexts_of(updates).keys()
+            before = flat.with_contexts(inside | later)
             with (
                 stages.followed() if position < len(parts) else contextlib.nullcontext()
             ):
-                updates, own = stages.update_in_turn(
-                    part, queue, updates, own, params, extra
-                )
+                flat, own = stages.update_in_turn(part, queue, before, own, extra)
             new_state.append(own)
-            _check_frozen_rows_stay(state[: position - 1], was_sparse, updates)
-        return stages.with_contexts(updates, given), tuple(new_state)
+            turned_dense = before.contexts.keys() - flat.contexts.keys()
+            _check_frozen_rows_stay(state[: position - 1], turned_dense)
+        return flat.with_contexts(given), tuple(new_state)
 
     init_fn = lambda params: tuple(part.init(params) for part in parts)
     result = stages.queueing_stage(init_fn, update_fn, takes_final=True)
 
     def rebuild(change: stages.Change, state: tuple) -> Any:
-        if not txs or states.holds_ours(
-            state[:-1]
-        ):  # the last stage may be lazy with it
+        # After one of our optimizers, the last stage may be lazy with it.
+        if not txs or states.holds_ours(state[:-1]):
             return result
         return chain(*txs[:-1], change(txs[-1], state[-1]))
 
     return stages.wrapper(result, rebuild)
 
 
-def _check_frozen_rows_stay(earlier: Any, was_sparse: Set[str], updates: Any) -> None:
+def _check_frozen_rows_stay(earlier: optax.OptState, turned_dense: Set[str]) -> None:
     """A stage that runs on a whole table would move the rows that one before froze."""
-    if not (turned_dense := was_sparse - stages.contexts_of(updates).keys()):
+    if not turned_dense:
         return
     found: list[FreezeRowsState] = []
     flags.mapped(found.append, FreezeRowsState, earlier)
     for state in found:
-        for path, _ in jax.tree.leaves_with_path(state.frozen):
-            if (name := jax.tree_util.keystr(path)) in turned_dense:
-                raise ValueError(
-                    f"{leaves.describe(name)} has frozen rows, which a stage after "
-                    "freeze_rows would move. Put freeze_rows around the whole "
-                    "optimizer."
-                )
+        for path in turned_dense & trees.by_path(state.frozen).keys():
+            raise ValueError(
+                f"{leaves.describe(path)} has frozen rows, which a stage after "
+                "freeze_rows would move. Put freeze_rows around the whole optimizer."
+            )
 
 
 def _with_choice(
@@ -102,7 +99,13 @@ def _with_choice(
     def shape_of(x: Any) -> Any:
         return jax.ShapeDtypeStruct(x.shape, x.dtype) if is_sparse(x) else x
 
-    def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
+    def update_fn(
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None,
+        /,
+        **extra: Any,
+    ) -> stages.Stepped:
         chosen = choice
         if is_function:
             shapes = jax.tree.map(shape_of, updates, is_leaf=is_sparse)

@@ -4,21 +4,24 @@ A `cond` or a `where` over the state would copy the tables. Here a skipped step
 runs with every id turned into padding, and only the small state is put back.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src import sparse_grad
-from sparse_optax._src.catch_up import state as exact_state
-from sparse_optax._src.engine import leaves, states
-from sparse_optax._src.pipeline import row_state
-from sparse_optax._src.rows import flags
-from sparse_optax._src.sparse_grad import is_sparse
+from sparse_optax._src.base import trees
+from sparse_optax._src.engine import stages
+from sparse_optax._src.engine.leaves import Gradient, Leaves
+from sparse_optax._src.exact import state as exact_state
+from sparse_optax._src.lazy import row_state
+from sparse_optax._src.sparse.entries import Entries
+from sparse_optax._src.sparse.sparse_grad import is_sparse
+from sparse_optax._src.state import flags, states
 
 
-@states.register
+@states.register()
 class AccumulateState(NamedTuple):
     """State of `accumulate`.
 
@@ -50,38 +53,34 @@ def _paused(state: Any, is_paused: jax.Array) -> Any:
 def gated_update(
     tx: optax.GradientTransformationExtraArgs,
     is_open: jax.Array,
-    grads: Any,
-    state: Any,
-    params: Any,
-    extra: dict[str, Any],
-) -> tuple[Any, Any]:
+    flat: Leaves,
+    state: optax.OptState,
+    extra: Mapping[str, Any],
+) -> stages.Stepped:
     """`tx.update` if `is_open`; else updates that change nothing, and `state`."""
-    flat, tree = leaves.flatten(grads, params)
-    owners = row_state.row_owners(tx, flat, tree, state)
+    owners = row_state.row_owners(tx, flat, state)
 
-    def gate(grad: Any) -> Any:
-        if not is_sparse(grad):
+    def gate(grad: Gradient) -> Gradient:
+        if not isinstance(grad, Entries):
             return jnp.where(is_open, grad, 0)
-        listed = sparse_grad.entries(grad)
-        ids = jnp.where(is_open, listed.ids, -1)
-        gated = listed.replaced(ids, listed.values)
-        if listed.known.unique:
-            gated = gated.with_values(gated.values)
-        return sparse_grad.from_entries(gated)
+        gated = grad.replaced(jnp.where(is_open, grad.ids, -1), grad.values)
+        return gated.with_values(gated.values) if grad.known.unique else gated
 
-    grads = tree.unflatten(gate(leaf.grad) for leaf in flat)
-    updates, new_state = tx.update(grads, _paused(state, ~is_open), params, **extra)
+    grads = flat.with_grads(map(gate, flat.grads)).unflatten()
+    updates, new_state = tx.update(
+        grads, _paused(state, ~is_open), flat.params, **extra
+    )
 
     # Padding has not protected a leaf that a stock stage stepped whole.
-    steps = tree.flatten_up_to(updates)
+    steps = flat.tree.flatten_up_to(updates)
     untouched = {path for path, i in owners.items() if is_sparse(steps[i])}
 
-    def kept(path: tuple, new: Any, old: Any) -> Any:
+    def kept(path: str, new: jax.Array, old: jax.Array) -> jax.Array:
         return new if path in untouched or new is old else jnp.where(is_open, new, old)
 
     # Adding -0.0 leaves every bit of a parameter, its sign at zero included.
     silence = lambda u: u if is_sparse(u) else jnp.where(is_open, u, -0.0)
     return (
         jax.tree.map(silence, updates, is_leaf=is_sparse),
-        jax.tree.map_with_path(kept, new_state, state),
+        trees.map_by_path(kept, new_state, state),
     )

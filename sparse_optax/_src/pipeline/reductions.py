@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from sparse_optax._src import dtypes, sparse_grad
-from sparse_optax._src.engine import leaf_math, together
-from sparse_optax._src.engine.leaves import Leaf
-from sparse_optax._src.sparse_grad import is_sparse
+from sparse_optax._src.base import dtypes
+from sparse_optax._src.engine import leaf_math, leaves, together
+from sparse_optax._src.engine.leaves import Gradient
+from sparse_optax._src.sparse import sparse_grad
+from sparse_optax._src.sparse.sparse_grad import is_sparse
 
 
 def global_norm(updates: Any) -> jax.Array:
@@ -20,8 +21,14 @@ def global_norm(updates: Any) -> jax.Array:
         >>> float(so.global_norm({"table": grad, "bias": jnp.array(4.0)}))
         5.0
     """
-    flat = [Leaf("", x, None) for x in jax.tree.leaves(updates, is_leaf=is_sparse)]
-    squares = (leaf_math.sum_of_squares(x.grad) for x in together.with_sums(flat))
+
+    def gradient(x: Any) -> Gradient:
+        # One that `vmap` has batched stands for several arrays, and not for their sum.
+        is_batch = is_sparse(x) and x.shape != sparse_grad.entries(x).shape
+        return x.coalesce().values if is_batch else leaves.as_gradient(x)
+
+    grads = map(gradient, jax.tree.leaves(updates, is_leaf=is_sparse))
+    squares = map(leaf_math.sum_of_squares, together.with_sums(grads))
     return jnp.sqrt(sum(squares, 0.0))
 
 

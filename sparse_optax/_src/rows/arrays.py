@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from sparse_optax._src.ids import MAX_ROWS
-
 
 class Pooled(NamedTuple):
     """A row for each id, in the short form that the gradient of a sum of rows has.
@@ -81,16 +79,3 @@ def listed_only(ids: jax.Array, values: jax.Array, otherwise: Any = 0) -> jax.Ar
     """`values` with `otherwise` in the entries that are padding."""
     otherwise = jnp.asarray(otherwise, values.dtype)
     return jnp.where(per_entry(ids >= 0, values), values, otherwise)
-
-
-def after(ids: jax.Array, flags: jax.Array) -> jax.Array:
-    """The same ids, which XLA can only compute once it has these booleans."""
-    return jnp.minimum(ids, MAX_ROWS - flags.astype(ids.dtype))
-
-
-def replacing(ids: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
-    """`new`, made to depend on the gathered rows `old` that it will overwrite.
-
-    XLA copies a table unless it can see that the read comes before the write.
-    """
-    return listed_only(ids, new.astype(old.dtype), old)

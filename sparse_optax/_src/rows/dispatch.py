@@ -16,11 +16,12 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import jax
 import jax.numpy as jnp
 
-from sparse_optax._src import jax_internals, warning
-from sparse_optax._src.jax_internals import Aval, Eqn, Origin
-from sparse_optax._src.rows import backend, shards, xla, xla_cpu
+from sparse_optax._src.base import jax_internals, warning
+from sparse_optax._src.base.jax_internals import Aval, Eqn, Origin
+from sparse_optax._src.rows import shards
 from sparse_optax._src.rows.arrays import Arrays
-from sparse_optax._src.rows.native import calls
+from sparse_optax._src.rows.backends import choice, xla, xla_cpu
+from sparse_optax._src.rows.backends.native import calls
 from sparse_optax._src.rows.shards import Role, Shard
 
 NAME = "sparse_optax_rows"
@@ -93,13 +94,13 @@ class _Call:
             jax.tree.map(select, self.wanted, results, is_leaf=is_none)
         )
 
-    def plan(self, kernels: xla.Kernels) -> shards.Plan:
+    def sharded(self, kernels: xla.Kernels) -> shards.ShardedOp:
         def per_shard(shard: Shard, *flat: jax.Array) -> list[jax.Array]:
             site = Site(kernels, shard, self.wanted)
             return self.wanted_of(self.op(site, self.operands(flat)))
 
         roles = _roles(self.given), _roles(self.wanted)
-        return shards.Plan(per_shard, *roles, self.row_axes)
+        return shards.ShardedOp(per_shard, *roles, self.row_axes)
 
 
 def run(op: RowOp, given: Arrays, wanted: Arrays, row_axes: int = 1) -> Arrays:
@@ -109,7 +110,7 @@ def run(op: RowOp, given: Arrays, wanted: Arrays, row_axes: int = 1) -> Arrays:
     """
     operands = jax.tree.leaves(given)
     present = jax.tree.map(lambda _: True, given)
-    call = _Call(op, present, wanted, backend.backend(), row_axes)
+    call = _Call(op, present, wanted, choice.backend(), row_axes)
     witness = _partitioning_witness() if shards.has_auto_axes_only(operands) else None
     results = _row_op_p.bind(*operands, call=call, jaxpr=witness)
     return jax.tree.structure(wanted).unflatten(results)
@@ -118,7 +119,7 @@ def run(op: RowOp, given: Arrays, wanted: Arrays, row_axes: int = 1) -> Arrays:
 def gather_op(site: Site, given: Arrays) -> Arrays:
     """The operation of `ops.gather`. It is here because `_look_back` needs it too."""
     table, ids = given.table, site.shard.own_ids(given.ids, given.table)
-    rows = site.kernels.gather(table, ids, site.shard.row_ndim)
+    rows = site.kernels.gather(table, ids, site.shard.row_axes)
     return Arrays(values=site.shard.merge_entries(rows))
 
 
@@ -133,7 +134,7 @@ def scatter(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
     return run(scatter_op, given, Arrays(table=True), row_axes).table
 
 
-class Traced(NamedTuple):
+class RowEquation(NamedTuple):
     """A row operation in a jaxpr, with the position of each operand and result."""
 
     operands: Arrays
@@ -154,12 +155,12 @@ class Traced(NamedTuple):
         return {result: operand for result, operand in pairs if result is not None}
 
 
-def traced(eqn: Eqn) -> Traced | None:
+def traced(eqn: Eqn) -> RowEquation | None:
     """`eqn` as an operation on listed rows, if it is one."""
     if eqn.primitive is not _row_op_p or (call := eqn.params["call"]).given.ids is None:
         return None
     results = jax.tree.structure(call.wanted).unflatten(range(len(eqn.outvars)))
-    return Traced(call.operands(range(len(eqn.invars))), results, call.row_axes)
+    return RowEquation(call.operands(range(len(eqn.invars))), results, call.row_axes)
 
 
 @functools.cache
@@ -176,14 +177,14 @@ def _partitioning_witness() -> Any:
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _plain(call: _Call, kernels: xla.Kernels, *operands: jax.Array) -> list[jax.Array]:
-    return list(shards.on_typed_axes(call.plan(kernels), operands, check_vma=True))
+    return list(shards.on_typed_axes(call.sharded(kernels), operands, check_vma=True))
 
 
 _ACCELERATOR, _CPU = xla.Kernels(), xla_cpu.CpuKernels()
 
 
 def _plain_kernels(call: _Call, cpu_kernels: xla.Kernels) -> xla.Kernels:
-    return _ACCELERATOR if backend.expects_accelerator(call.backend) else cpu_kernels
+    return _ACCELERATOR if choice.expects_accelerator(call.backend) else cpu_kernels
 
 
 def _result_types(*avals: Aval, call: _Call, jaxpr: Any) -> list[Aval]:
@@ -230,8 +231,7 @@ def _lower(
     partitioned = jaxpr is not None and on_cpu and not exporting
     # Left to XLA's partitioner, a native call would gather the table.
     left_to_xla = not partitioned and (
-        any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
-        or (mesh.empty and num_devices > 1)
+        shards.has_split_auto_axes(mesh) or (mesh.empty and num_devices > 1)
     )
     kernels: xla.Kernels
     if not on_cpu:
@@ -243,8 +243,8 @@ def _lower(
     else:
         kernels = xla_cpu.CpuKernels(xla_cpu.scatter_with_numpy)
     if partitioned:
-        return shards.on_auto_axes(call.plan(kernels), operands)
-    return shards.on_typed_axes(call.plan(kernels), operands, check_vma=False)
+        return shards.on_auto_axes(call.sharded(kernels), operands)
+    return shards.on_typed_axes(call.sharded(kernels), operands, check_vma=False)
 
 
 def _look_back(

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from sparse_optax._src import dtypes, jax_internals
-from sparse_optax._src.rows import dispatch, rounding, shards, xla
+from sparse_optax._src.base import dtypes, jax_internals
+from sparse_optax._src.rows import dispatch, rounding, shards
 from sparse_optax._src.rows.arrays import Arrays, Pooled
+from sparse_optax._src.rows.backends import xla
 from sparse_optax._src.rows.dispatch import Site
 
 _TABLE, _VALUES = Arrays(table=True), Arrays(values=True)
@@ -118,7 +119,7 @@ class _Add:
         if fused := kernels.fused_step("add", given, _TABLE, unique=self.unique):
             return fused
         ids, values = kernels.distinct(given, unique=self.unique, in_any_order=True)
-        old = kernels.gather(given.table, ids, site.shard.row_ndim)
+        old = kernels.gather(given.table, ids, site.shard.row_axes)
         return Arrays(table=add_distinct(site, given, ids, values, old))
 
 
@@ -170,7 +171,7 @@ class _Fill:
         filled = site.kernels.sharded_like(filled, table)
         varying = shards.varying_axes(table)
         if self.ndim < table.ndim:
-            varying -= set(site.shard.all_column_axes)
+            varying -= set(site.shard.column_mesh_axes)
         return Arrays(table=shards.vary(filled, varying))
 
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from sparse_optax._src import dtypes
+from sparse_optax._src.base import dtypes
 from sparse_optax._src.rows import shards
 from sparse_optax._src.rows.shards import Shard
 

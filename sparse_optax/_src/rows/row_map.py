@@ -11,8 +11,8 @@ from typing import Any
 
 import jax
 
-from sparse_optax._src import jax_internals
-from sparse_optax._src.jax_internals import Aval, Eqn
+from sparse_optax._src.base import jax_internals
+from sparse_optax._src.base.jax_internals import Aval, Eqn
 
 NAME = "sparse_optax_row_map"
 

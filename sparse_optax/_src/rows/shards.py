@@ -16,8 +16,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from sparse_optax._src.ids import ravel, unravel
-from sparse_optax._src.jax_internals import SdyShardingRule, custom_partitioning
+from sparse_optax._src.base.ids import ravel, unravel
+from sparse_optax._src.base.jax_internals import SdyShardingRule, custom_partitioning
 
 Axes = tuple[str, ...]
 
@@ -48,27 +48,27 @@ class Shard:
     row_dims: tuple[int, ...] = ()
 
     @property
-    def row_ndim(self) -> int:
+    def row_axes(self) -> int:
         return len(self.leading_axes)
 
     @property
-    def row_axes(self) -> Axes:
+    def row_mesh_axes(self) -> Axes:
         return tuple(itertools.chain(*self.leading_axes))
 
     @property
-    def all_column_axes(self) -> Axes:
+    def column_mesh_axes(self) -> Axes:
         return tuple(itertools.chain(*self.column_axes))
 
     @property
     def _splits_ids(self) -> bool:
-        return bool(self.row_axes) and not self.ids_are_local
+        return bool(self.row_mesh_axes) and not self.ids_are_local
 
     def first_row(self, table: jax.Array) -> jax.Array:
         """How many rows the shards before this one hold."""
-        if not self.row_axes:
+        if not self.row_mesh_axes:
             return jnp.zeros((), jnp.int32)
-        count = math.prod(table.shape[: self.row_ndim])
-        return jax.lax.axis_index(self.row_axes) * count
+        count = math.prod(table.shape[: self.row_axes])
+        return jax.lax.axis_index(self.row_mesh_axes) * count
 
     def _corner(self, table: jax.Array) -> list[Any]:
         pairs = zip(self.leading_axes, table.shape, strict=False)
@@ -79,21 +79,21 @@ class Shard:
         if not self._splits_ids:
             return ids
         own = map(operator.sub, unravel(ids, self.row_dims), self._corner(table))
-        return ravel(list(own), table.shape[: self.row_ndim])
+        return ravel(list(own), table.shape[: self.row_axes])
 
     def merge_ids(self, ids: jax.Array, table: jax.Array) -> jax.Array:
         """The inverse of `own_ids`."""
         if not self._splits_ids:
             return ids
-        own = unravel(ids, table.shape[: self.row_ndim])
+        own = unravel(ids, table.shape[: self.row_axes])
         whole = ravel(list(map(operator.add, own, self._corner(table))), self.row_dims)
-        return jax.lax.pmax(jnp.where(ids >= 0, whole, -1), self.row_axes)
+        return jax.lax.pmax(jnp.where(ids >= 0, whole, -1), self.row_mesh_axes)
 
     def merge_entries(self, entries: jax.Array) -> jax.Array:
         """Joins entries that are zero on every shard but their owner."""
         if not self._splits_ids:
             return entries
-        return jax.lax.psum(entries, self.row_axes).astype(entries.dtype)
+        return jax.lax.psum(entries, self.row_mesh_axes).astype(entries.dtype)
 
     def columns(self, row_shape: tuple[int, ...]) -> jax.Array:
         """Where each element of a local row lies in the whole, flattened row."""
@@ -113,21 +113,21 @@ class Shard:
         return PartitionSpec(*(a or None for a in (*leading, *self.column_axes)[:ndim]))
 
 
-class Plan(NamedTuple):
+class ShardedOp(NamedTuple):
     """An operation to run on each shard.
 
     Attributes:
         fn: `(shard, *operands) -> results`.
-        row_ndim: How many leading axes of each table number its rows.
+        row_axes: How many leading axes of each table number its rows.
     """
 
     fn: Callable[..., Sequence[jax.Array]]
     inputs: Sequence[Role]
     outputs: Sequence[Role]
-    row_ndim: int
+    row_axes: int
 
     def on_whole_tables(self, *operands: jax.Array) -> tuple[jax.Array, ...]:
-        return tuple(self.fn(Shard(((),) * self.row_ndim), *operands))
+        return tuple(self.fn(Shard(((),) * self.row_axes), *operands))
 
 
 def mesh_of(*arrays: Any) -> AbstractMesh:
@@ -139,6 +139,10 @@ def mesh_of(*arrays: Any) -> AbstractMesh:
 def has_auto_axes_only(operands: Sequence[Any]) -> bool:
     mesh = mesh_of(*operands)
     return not mesh.empty and mesh.size > 1 and mesh.are_all_axes_auto
+
+
+def has_split_auto_axes(mesh: AbstractMesh) -> bool:
+    return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 
 
 def varying_axes(x: Any) -> frozenset[str]:
@@ -195,12 +199,12 @@ def as_axes(entry: str | Axes | None) -> Axes:
     return (entry,) if isinstance(entry, str) else tuple(entry or ())
 
 
-def _shard_of(plan: Plan, operands: Sequence[Any]) -> Shard:
+def _shard_of(plan: ShardedOp, operands: Sequence[Any]) -> Shard:
     """Reads the split of rows from the tables, and of columns from the widest array."""
     split = lambda x: [*map(as_axes, x.sharding.spec.partitions), *[()] * x.ndim][
         : x.ndim
     ]
-    pairs, ndim = list(zip(plan.inputs, operands, strict=True)), plan.row_ndim
+    pairs, ndim = list(zip(plan.inputs, operands, strict=True)), plan.row_axes
     tables = [x for role, x in pairs if role is Role.TABLE]
     leading = tuple(split(tables[0])[:ndim]) if tables else ((),) * ndim
     rows = [split(x)[ndim:] for x in tables]
@@ -211,7 +215,7 @@ def _shard_of(plan: Plan, operands: Sequence[Any]) -> Shard:
 
 
 def manual_shard(
-    roles: Sequence[Role], operands: Sequence[Any], row_ndim: int = 1
+    roles: Sequence[Role], operands: Sequence[Any], row_axes: int = 1
 ) -> Shard:
     """Inside a caller's `shard_map`, where only the varying axes are known.
 
@@ -221,25 +225,25 @@ def manual_shard(
     pairs = list(zip(roles, operands, strict=True))
     tables = [x for role, x in pairs if role is Role.TABLE]
     if not tables:
-        return Shard(((),) * row_ndim)
+        return Shard(((),) * row_axes)
     ids = [x for role, x in pairs if role is Role.IDS]
-    per_row = [x for x in tables if x.ndim == row_ndim] or ids or tables
+    per_row = [x for x in tables if x.ndim == row_axes] or ids or tables
     axes = [a for a in mesh_of(*operands).axis_names if a in varying_axes(tables[0])]
     rows = tuple(a for a in axes if all(a in varying_axes(x) for x in per_row))
     columns = tuple(a for a in axes if a not in rows)
-    return Shard((rows, *[()] * (row_ndim - 1)), (columns,), ids_are_local=True)
+    return Shard((rows, *[()] * (row_axes - 1)), (columns,), ids_are_local=True)
 
 
 def on_typed_axes(
-    plan: Plan,
+    plan: ShardedOp,
     operands: Sequence[jax.Array],
     *,
     check_vma: bool,
 ) -> Sequence[jax.Array]:
     """Runs `fn` on the shards that the operands' types describe."""
-    mesh, (fn, inputs, outputs, row_ndim) = mesh_of(*operands), plan
+    mesh, (fn, inputs, outputs, row_axes) = mesh_of(*operands), plan
     if not mesh.explicit_axes:
-        return fn(manual_shard(inputs, operands, row_ndim), *operands)
+        return fn(manual_shard(inputs, operands, row_axes), *operands)
     shard = _shard_of(plan, [jax.typeof(x) for x in operands])
     specs = [shard.spec(k, x.ndim) for k, x in zip(inputs, operands, strict=True)]
     whole = NamedSharding(mesh, PartitionSpec())
@@ -258,12 +262,12 @@ def on_typed_axes(
 
 
 def on_auto_axes(
-    plan: Plan,
+    plan: ShardedOp,
     operands: Sequence[jax.Array],
 ) -> Sequence[jax.Array]:
     """Runs `fn` on the shards that the compiler will choose."""
-    fn, inputs, outputs, row_ndim = plan
-    leading = {Role.TABLE: row_ndim, Role.ENTRIES: 1}
+    fn, inputs, outputs, row_axes = plan
+    leading = {Role.TABLE: row_axes, Role.ENTRIES: 1}
 
     def partition(mesh: Any, arguments: tuple, results: tuple) -> tuple:
         shard = _shard_of(plan, arguments)
@@ -294,7 +298,7 @@ def on_auto_axes(
             names = []
             for axis in range(len(array.shape)):
                 if role is Role.TABLE or (role is Role.ENTRIES and axis):
-                    names.append(f"axis{axis + row_ndim - leading[role]}")
+                    names.append(f"axis{axis + row_axes - leading[role]}")
                 else:
                     unshared.append(f"whole{len(unshared)}")
                     names.append(unshared[-1])

@@ -1,1 +1,1 @@
-"""Raw keys, and changing the rows of a table together with their state."""
+"""Reading, writing, freezing and tracking rows together with their state."""

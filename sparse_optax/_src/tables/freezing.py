@@ -6,20 +6,18 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src import sparse_grad
-from sparse_optax._src.catch_up import pairing
-from sparse_optax._src.catch_up import state as exact_state
-from sparse_optax._src.engine import boxes, leaves, stages, states
-from sparse_optax._src.engine import row_axes as row_axes_lib
+from sparse_optax._src.base import trees
+from sparse_optax._src.engine import leaves, stages
 from sparse_optax._src.engine.leaves import Leaf
-from sparse_optax._src.pipeline.lazy import as_stage
-from sparse_optax._src.rows import flags, ops
+from sparse_optax._src.exact import state as exact_state
+from sparse_optax._src.lazy.lazy import as_stage
+from sparse_optax._src.rows import ops
 from sparse_optax._src.rows.arrays import per_entry
-from sparse_optax._src.rows.flags import FreezeRowsState
-from sparse_optax._src.sparse_grad import is_sparse
-from sparse_optax._src.tables import layout
-
-states.register(FreezeRowsState)
+from sparse_optax._src.sparse.sparse_grad import is_sparse
+from sparse_optax._src.state import boxes, flags
+from sparse_optax._src.state.flags import FreezeRowsState
+from sparse_optax._src.tables import arguments
+from sparse_optax._src.tables import owners as owners_lib
 
 
 def freeze_rows(
@@ -52,34 +50,42 @@ def freeze_rows(
     def init_fn(params: optax.Params) -> FreezeRowsState:
         masks = {}
         if jax.tree.leaves(params):  # `optax.tree.map_params` gives none
-            masks = layout.for_tables(frozen, params, "freeze_rows: `frozen`")
+            masks = arguments.for_tables(frozen, params, "freeze_rows: `frozen`")
         place = lambda name, table: _placed(name, masks[name], table)
-        held = pairing.changed(place, masks, params, keep=False)
+        held = trees.changed(place, masks, params, keep=False)
         return FreezeRowsState(boxes.fitted(held, params), inner.init(params))
 
-    def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
-        flat, tree = leaves.flatten(updates, params)
-        held = states.arrays_of(state.frozen, flat, "frozen")
+    def update_fn(
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None,
+        /,
+        **extra: Any,
+    ) -> stages.Stepped:
+        flat = leaves.flatten(updates, params)
+        held = flat.arrays_in(state.frozen, "frozen")
         masks = list(map(leaves.as_array, held))
-        grads = tree.unflatten(map(_without_frozen, flat, masks))
+        grads = flat.with_grads(map(_without_frozen, flat, masks)).unflatten()
         given = exact_state.with_masks(state.inner_state, state.frozen)
         updates, new = inner.update(grads, given, params, **extra)
         new = exact_state.without_masks(new)
 
         # An optimizer steps every row of a dense leaf, so frozen ones are put back.
-        steps = tree.flatten_up_to(updates)
-        is_dense = pairing.by_name(tree.unflatten(not is_sparse(x) for x in steps))
-        dense = {k: x for k, x in pairing.by_name(state.frozen).items() if is_dense[k]}
+        steps = flat.tree.flatten_up_to(updates)
+        is_dense = trees.by_name(flat.tree.unflatten(not is_sparse(x) for x in steps))
+        dense = {k: x for k, x in trees.by_name(state.frozen).items() if is_dense[k]}
         if dense:
-            like = tree.unflatten(map(_stand_in, flat))
+            like = flat.tree.unflatten(map(_stand_in, flat))
             dims = {name: mask.shape for name, mask in dense.items()}
-            owners = layout.owners(inner, like, state.inner_state, dims, "freeze_rows")
-            before = pairing.by_name(state.inner_state)
+            owners = owners_lib.find(
+                inner, like, state.inner_state, dims, "freeze_rows"
+            )
+            before = trees.by_name(state.inner_state)
             still = lambda table, x, old: jnp.where(per_entry(dense[table], x), old, x)
             put_back = lambda name, x: still(owners[name], x, before[name])
-            new = pairing.changed(put_back, owners, new)
+            new = trees.changed(put_back, owners, new)
             # Adding -0.0 leaves every bit of a parameter.
-            updates = pairing.changed(lambda k, x: still(k, x, -0.0), dense, updates)
+            updates = trees.changed(lambda k, x: still(k, x, -0.0), dense, updates)
         return updates, FreezeRowsState(state.frozen, new)
 
     return stages.wrapper(
@@ -97,7 +103,7 @@ def _placed(name: str, mask: Any, table: Any) -> jax.Array:
     mask = jnp.array(mask)
     if mask.dtype != bool or not mask.ndim:
         raise TypeError(
-            f"freeze_rows: the mask for {layout.describe(name)} is {mask.dtype} of "
+            f"freeze_rows: the mask for {arguments.describe(name)} is {mask.dtype} of "
             f"shape {mask.shape}. Give a boolean for each row, such as "
             "`np.isin(np.arange(len(table)), ids)`."
         )
@@ -115,11 +121,8 @@ def _without_frozen(leaf: Leaf, mask: jax.Array | None) -> Any:
             f"{leaf.where} has shape {leaf.grad.shape}, but its mask in freeze_rows "
             f"has shape {mask.shape}. Give one boolean for each row."
         )
-    if not is_sparse(leaf.grad):
+    if not leaf.is_sparse:
         return jnp.where(per_entry(mask, leaf.grad), 0, leaf.grad)
-    leaf = row_axes_lib.fitted(leaf, max(mask.ndim, leaf.grad.row_axes))
-    listed = sparse_grad.entries(leaf.grad)
+    listed = leaf.over(max(mask.ndim, leaf.grad.row_axes)).grad
     ids = flags.unfrozen(listed.ids, listed.row_dims, jnp.asarray(mask))
-    return sparse_grad.from_entries(
-        listed.replaced(ids, listed.values, pooled=listed.known.pooled)
-    )
+    return listed.replaced(ids, listed.values, pooled=listed.known.pooled)

@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src import ids as ids_lib
-from sparse_optax._src.catch_up import pairing
+from sparse_optax._src.base import ids as ids_lib
+from sparse_optax._src.base import trees
 from sparse_optax._src.pipeline.accumulate import AccumulateState, every_k_of
-from sparse_optax._src.rows import flags, ops
-from sparse_optax._src.tables import layout
+from sparse_optax._src.rows import ops
+from sparse_optax._src.state import flags
+from sparse_optax._src.tables import arguments
 
 
 class Held(NamedTuple):
@@ -62,38 +63,38 @@ def visited(
     tx: optax.GradientTransformation,
     params: Any,
     opt_state: Any,
-    row_dims: layout.RowDims,
+    row_dims: arguments.RowDims,
 ) -> Any:
     """`opt_state` with `visit(number of its accumulate, table, buffer)` for each."""
-    tables, numbers = pairing.by_name(params), itertools.count()
+    tables, numbers = trees.by_name(params), itertools.count()
 
     def on_state(state: AccumulateState) -> AccumulateState:
         number = next(numbers)
-        every_k = _every_k_of(tx, layout.Shapes.of(params))[number]
+        every_k = _every_k_of(tx, trees.Shapes.of(params))[number]
         (mini_step,) = jax.tree.leaves(state.mini_step)
-        values, new = pairing.by_name(state.values), {}
-        for name, ids in pairing.by_name(state.indices).items():
+        values, new = trees.by_name(state.values), {}
+        for name, ids in trees.by_name(state.indices).items():
             if name in row_dims:
                 _check_axes(name, tables[name].ndim + 1 - values[name].ndim, row_dims)
                 in_use = jnp.arange(len(ids)) < mini_step * (len(ids) // every_k)
                 new[name] = visit(str(number), name, Held(ids, values[name], in_use))
         return state._replace(
-            indices=pairing.changed(lambda name, _: new[name].ids, new, state.indices),
-            values=pairing.changed(lambda name, _: new[name].values, new, state.values),
+            indices=trees.changed(lambda name, _: new[name].ids, new, state.indices),
+            values=trees.changed(lambda name, _: new[name].values, new, state.values),
         )
 
     return flags.mapped(on_state, AccumulateState, opt_state)
 
 
 @functools.lru_cache(maxsize=32)
-def _every_k_of(tx: optax.GradientTransformation, params: layout.Shapes) -> list[int]:
+def _every_k_of(tx: optax.GradientTransformation, params: trees.Shapes) -> list[int]:
     return every_k_of(tx, params.tree())
 
 
 def _check_axes(name: str, count: int, row_dims: Mapping) -> None:
     if count != len(row_dims[name]):
         raise ValueError(
-            f"`accumulate` numbers the rows of {layout.describe(name)} over {count} "
+            f"`accumulate` numbers the rows of {arguments.describe(name)} over {count} "
             f"axes. Pass row_axes={count} for it here too."
         )
 

@@ -6,14 +6,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src import jax_internals
-from sparse_optax._src.autodiff import placement
-from sparse_optax._src.catch_up import current, pairing
-from sparse_optax._src.catch_up import state as exact_state
-from sparse_optax._src.catch_up.pairing import changed
-from sparse_optax._src.rows import flags, ops
-from sparse_optax._src.rows.flags import FreezeRowsState, TrackChangesState
-from sparse_optax._src.tables import layout, pending
+from sparse_optax._src.base import jax_internals, trees
+from sparse_optax._src.base.trees import changed
+from sparse_optax._src.exact import current
+from sparse_optax._src.exact import state as exact_state
+from sparse_optax._src.rows import ops, placement
+from sparse_optax._src.state import flags
+from sparse_optax._src.state.flags import FreezeRowsState, TrackChangesState
+from sparse_optax._src.tables import arguments, pending
+from sparse_optax._src.tables import owners as owners_lib
 
 
 def resize(
@@ -41,11 +42,11 @@ def resize(
         >>> print(table.round(2), state.accumulator)
         [1.  0.5 0. ] [0. 4. 0.]
     """
-    tables = layout.for_tables(tables, params, "resize: `tables`")
+    tables = arguments.for_tables(tables, params, "resize: `tables`")
     tables = {name: jnp.asarray(table) for name, table in tables.items()}
-    row_dims = layout.row_dims_of(params, opt_state, tables, row_axes, "resize")
-    owners = layout.owners(tx, params, opt_state, row_dims, "resize")
-    for name, old in pairing.by_name(params).items():
+    row_dims = arguments.row_dims_of(params, opt_state, tables, row_axes, "resize")
+    owners = owners_lib.find(tx, params, opt_state, row_dims, "resize")
+    for name, old in trees.by_name(params).items():
         if name in tables:
             _check_fits(name, old, tables[name], len(row_dims[name]))
     if exact_state.find(opt_state):  # its history depends on the number of rows
@@ -58,8 +59,8 @@ def resize(
     opt_state = pending.visited(renumbered, tx, params, opt_state, row_dims)
     params = changed(lambda name, old: _over(tables[name], old), tables, params)
     fresh_state = tx.init(params)
-    fresh = pairing.by_name(fresh_state)
-    if not owners.keys() <= fresh.keys() <= pairing.by_name(opt_state).keys():
+    fresh = trees.by_name(fresh_state)
+    if not owners.keys() <= fresh.keys() <= trees.by_name(opt_state).keys():
         raise ValueError(
             "resize: `tx` has another kind of state for the new sizes. Give its labels "
             "and masks as trees, not as functions of the size."
@@ -87,8 +88,8 @@ def _check_fits(name: str, old: jax.Array, new: jax.Array, row_axes: int) -> Non
     form = lambda x: (x.dtype, x.ndim, x.shape[row_axes:])
     if form(jnp.asarray(old)) != form(new):
         raise ValueError(
-            f"resize: {layout.describe(name)} is {old.dtype} of shape {old.shape}, but "
-            f"its new array is {new.dtype} of shape {new.shape}. Change only the "
+            f"resize: {arguments.describe(name)} is {old.dtype} of shape {old.shape}, "
+            f"but its new array is {new.dtype} of shape {new.shape}. Change only the "
             "number of rows. For a stack of tables, pass `row_axes`."
         )
 

@@ -8,15 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from sparse_optax._src import jax_internals, sparse_grad
-from sparse_optax._src.engine import leaves, stages, states
-from sparse_optax._src.engine import row_axes as row_axes_lib
+from sparse_optax._src.base import jax_internals, trees
+from sparse_optax._src.engine import leaves, stages
 from sparse_optax._src.engine.leaves import Leaf
-from sparse_optax._src.pipeline.lazy import as_stage
-from sparse_optax._src.rows import flags, ops, rounding, shards
-from sparse_optax._src.rows.flags import TrackChangesState
-
-states.register(TrackChangesState)
+from sparse_optax._src.lazy.lazy import as_stage
+from sparse_optax._src.rows import ops, rounding, shards
+from sparse_optax._src.state import boxes, flags
+from sparse_optax._src.state import row_axes as row_axes_lib
+from sparse_optax._src.state.flags import TrackChangesState
 
 
 def track_changes(
@@ -49,15 +48,21 @@ def track_changes(
 
         inner_state = inner.init(params)
         counts = row_axes_lib.for_each_leaf(row_axes, params)
-        changed = states.for_each_param(unchanged, params, counts)
+        changed = boxes.for_each_param(unchanged, params, counts)
         return TrackChangesState(changed, inner_state)
 
-    def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
+    def update_fn(
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None,
+        /,
+        **extra: Any,
+    ) -> stages.Stepped:
         updates, inner_state = inner.update(updates, state.inner_state, params, **extra)
-        flat, _ = leaves.flatten(updates)
-        held = states.arrays_of(state.changed, flat, "changed")
+        flat = leaves.flatten(updates)
+        held = flat.arrays_in(state.changed, "changed")
         noted = list(map(_noted, flat, held))
-        changed = states.with_arrays(state.changed, flat, noted)
+        changed = flat.put_into(state.changed, noted)
         return updates, TrackChangesState(changed, inner_state)
 
     return stages.wrapper(
@@ -75,10 +80,9 @@ def _noted(leaf: Leaf, changed: Any) -> jax.Array | None:
             f"{leaf.where} has shape {leaf.grad.shape}, but track_changes has state "
             f"for {changed.shape} rows. Change a table's size with sparse_optax.resize."
         )
-    if not sparse_grad.is_sparse(leaf.grad):
+    if not leaf.is_sparse:
         return changed | True
-    listed = sparse_grad.entries(leaf.grad)
-    return flags.raised(changed, listed.ids, listed.row_dims)
+    return flags.raised(changed, leaf.grad.ids, leaf.grad.row_dims)
 
 
 def take_changes(
@@ -110,9 +114,8 @@ def take_changes(
     """
     found: list[TrackChangesState] = []
     others = flags.mapped(found.append, TrackChangesState, opt_state)
-    is_masked = lambda node: isinstance(node, optax.MaskedNode)
-    unseen = filter(is_masked, jax.tree.leaves([x.changed for x in found], is_masked))
-    is_outside = list(unseen) or any(map(jnp.ndim, jax.tree.leaves(others)))
+    unseen = trees.nodes(optax.MaskedNode, [x.changed for x in found])
+    is_outside = unseen or any(map(jnp.ndim, jax.tree.leaves(others)))
     if len(found) != 1 or is_outside or _has_later_stage(opt_state):
         raise ValueError(
             f"take_changes: opt_state has {len(found)} states of track_changes, or has "
@@ -140,7 +143,7 @@ def take_changes(
 def _has_later_stage(opt_state: Any) -> bool:
     """Whether a chain, whose state is a plain tuple, goes on after `track_changes`."""
     is_tracking = lambda x: isinstance(x, TrackChangesState)
-    tracks = lambda x: any(map(is_tracking, jax.tree.leaves(x, is_tracking)))
+    tracks = lambda x: bool(trees.nodes(TrackChangesState, x))
     is_chain = lambda x: type(x) is tuple and tracks(x[:-1])
     stops = lambda x: is_tracking(x) or is_chain(x)
     return any(map(is_chain, jax.tree.leaves(opt_state, stops)))

@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparse_optax._src import dtypes, warning
-from sparse_optax._src.catch_up import pairing
-from sparse_optax._src.engine import prefixes
-from sparse_optax._src.ids import MAX_ROWS
+from sparse_optax._src.base import dtypes, prefixes, trees, warning
+from sparse_optax._src.base.ids import MAX_ROWS
+from sparse_optax._src.catch_up import waiting
 
 # Unless its name tells, a table has this many times more rows than columns, or as a
 # vector, this many elements.
@@ -41,7 +40,7 @@ class Choices:
         tables = jax.tree.map(
             lambda x: "guess" if x is None else bool(x), tables, is_leaf=is_none
         )
-        said = pairing.by_name(prefixes.broadcast(tables, params, "`tables`"))
+        said = trees.by_name(prefixes.broadcast(tables, params, "`tables`"))
         having = lambda flag: frozenset(name for name, x in said.items() if x is flag)
         return cls(having(True), having(False))
 
@@ -49,7 +48,7 @@ class Choices:
         """The names of the tables."""
         return [
             name
-            for name, x in pairing.by_name(params).items()
+            for name, x in trees.by_name(params).items()
             if _may_be_table(x)
             and name not in self.dense
             and (name in self.tables or _looks_like_table(name, x.shape))
@@ -59,7 +58,7 @@ class Choices:
 def _may_be_table(x: Any) -> bool:
     if not (dtypes.is_float(getattr(x, "dtype", None)) and jnp.ndim(x) and x.size):
         return False
-    return math.prod(x.shape[:-1] or x.shape) <= MAX_ROWS
+    return math.prod(waiting.vector_dims(x.shape)) <= MAX_ROWS
 
 
 def _looks_like_table(name: str, shape: tuple[int, ...]) -> bool:

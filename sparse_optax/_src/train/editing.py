@@ -8,22 +8,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from sparse_optax._src import ids as ids_lib
-from sparse_optax._src.catch_up import pairing, waiting
-from sparse_optax._src.catch_up import state as exact_state
-from sparse_optax._src.catch_up.state import WaitingState
+from sparse_optax._src.base import ids as ids_lib
+from sparse_optax._src.base import trees
+from sparse_optax._src.catch_up import waiting
+from sparse_optax._src.catch_up.waiting import WaitingState
 from sparse_optax._src.rows import ops
-from sparse_optax._src.tables import editing, layout
+from sparse_optax._src.tables import arguments, editing, row_call
 from sparse_optax._src.train.run import Run
 
 
 def _listed(run: Run, ids: Any, row_axes: Any) -> dict[str, tuple[jax.Array, int]]:
     """The ids of each waiting table, and how many axes they count over."""
     ids, tables = (
-        layout.for_tables(ids, run.params, "ids"),
+        arguments.for_tables(ids, run.params, "ids"),
         waiting.all_tables(run.params, run.opt_state),
     )
-    row_dims = layout.row_dims_of(
+    row_dims = arguments.row_dims_of(
         run.params, waiting.unwrapped(run.opt_state), ids, row_axes, "ids"
     )
     found = {}
@@ -46,10 +46,10 @@ def read(run: Run, ids: Any, row_axes: Any) -> dict[str, Any]:
     def of_rows(state: WaitingState, own: Any) -> WaitingState:
         """The rows are now tables of their own."""
         gather = lambda name, x: ops.gather(jnp.asarray(x), *listed[name])
-        last_step = pairing.changed(gather, listed, state.last_step, keep=False)
+        last_step = trees.changed(gather, listed, state.last_step, keep=False)
         return state._replace(inner_state=own, last_step=last_step)
 
-    state = exact_state.map_waiting(of_rows, run.opt_state, rows["opt_state"])
+    state = waiting.map_waiting(of_rows, run.opt_state, rows["opt_state"])
     return rows | dict(
         params=waiting.shown_params(rows["params"], state),
         opt_state=waiting.shown_state(rows["params"], state),
@@ -68,7 +68,7 @@ def _edited(edit: Any, run: Run, ids: Any, new: Any, row_axes: Any) -> Run:
     plain = waiting.unwrapped(run.opt_state)
     params, plain = edit(run.tx, run.params, plain, ids, new, row_axes=row_axes)
     listed = {
-        k: (editing.distinct_ids(x), axes)
+        k: (row_call.distinct_ids(x), axes)
         for k, (x, axes) in _listed(run, ids, row_axes).items()
     }
     state = waiting.with_fresh_rows(waiting.rewrapped(run.opt_state, plain), listed)

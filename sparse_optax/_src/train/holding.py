@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 import jax
 import jax.numpy as jnp
 
-from sparse_optax._src import jax_internals
+from sparse_optax._src.base import jax_internals
 from sparse_optax._src.catch_up import waiting
-from sparse_optax._src.rows import flags
+from sparse_optax._src.state import flags
 from sparse_optax._src.train import owning, saving, tripwire
 from sparse_optax._src.train.choices import Choices
 from sparse_optax._src.train.owning import Shown

@@ -3,22 +3,18 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from sparse_optax._src import jax_internals, warning
-from sparse_optax._src.autodiff import tracing
-from sparse_optax._src.autodiff.graph import Graph, reachable
-from sparse_optax._src.autodiff.sparsify import call_sparsely
+from sparse_optax._src.base import jax_internals, warning
 from sparse_optax._src.inspection.findings import findings
-from sparse_optax._src.train import owning
+from sparse_optax._src.jaxpr import tracing
+from sparse_optax._src.sparsify.sparsify import call_sparsely
+from sparse_optax._src.train import donation, owning
+from sparse_optax._src.train.donation import Place
 from sparse_optax._src.train.state import TrainState
-
-# An argument's position, or its name.
-_Place = int | str
 
 
 def jit(fun: Callable | None = None, /, **options: Any) -> Any:
@@ -61,18 +57,6 @@ def jit(fun: Callable | None = None, /, **options: Any) -> Any:
     return wrapper
 
 
-def _is_state(x: Any) -> bool:
-    return isinstance(x, TrainState)
-
-
-def _states_in(tree: Any) -> list[TrainState]:
-    return (
-        [tree]
-        if _is_state(tree)
-        else list(filter(_is_state, jax.tree.leaves(tree, _is_state)))
-    )
-
-
 class _Variant(NamedTuple):
     """What differs between the `jit`s of one function.
 
@@ -82,8 +66,8 @@ class _Variant(NamedTuple):
         may_pass: Whether arrays that come back unchanged may pass outside XLA.
     """
 
-    stepped: frozenset[tuple[_Place, int]]
-    donated: frozenset[_Place]
+    stepped: frozenset[tuple[Place, int]]
+    donated: frozenset[Place]
     may_pass: bool
 
 
@@ -149,7 +133,7 @@ class _Jitted:
 
     def _places_of(
         self, kind: str, count: int, names: tuple[str, ...]
-    ) -> frozenset[_Place]:
+    ) -> frozenset[Place]:
         """The arguments that the options of a `kind`, "static" or "donate", name."""
         as_set = lambda x: (
             set() if x is None else {x} if isinstance(x, int | str) else set(x)
@@ -166,7 +150,7 @@ class _Jitted:
             {i for i in range(count) if {i, i - count} & numbers} | (named & {*names})
         )
 
-    def _dynamic(self, args: tuple, kwargs: dict[str, Any]) -> dict[_Place, Any]:
+    def _dynamic(self, args: tuple, kwargs: dict[str, Any]) -> dict[Place, Any]:
         """The arguments that are traced, in the order in which JAX flattens them."""
         static = self._places("static", len(args), tuple(kwargs))
         given: Any = (*enumerate(args), *sorted(kwargs.items()))
@@ -179,7 +163,7 @@ class _Jitted:
         states = {
             place: own
             for place, x in self._dynamic(args, kwargs).items()
-            if (own := _states_in(x))
+            if (own := donation.states_in(x))
         }
         static = (
             args[x] if isinstance(x, int) else kwargs[x]
@@ -202,9 +186,9 @@ class _Jitted:
             state._check_if_mapped()
         for place in {place for place, _ in variant.stepped} - variant.donated:
             own = args[place] if isinstance(place, int) else kwargs[place]
-            if not _is_state(own):
+            if not donation.is_state(own):
                 stepped = [states[place][i] for x, i in variant.stepped if x == place]
-                own = _with_copies_of_others(own, stepped)
+                own = donation.with_copies_of_others(own, stepped)
                 args = tuple(own if i == place else x for i, x in enumerate(args))
                 kwargs = {k: own if k == place else x for k, x in kwargs.items()}
         try:
@@ -229,11 +213,13 @@ class _Jitted:
         @functools.wraps(self._fun, updated=())
         def checked(*args: Any, **kwargs: Any) -> Any:
             arguments = self._dynamic(args, kwargs)
-            states = {place: _states_in(x) for place, x in arguments.items()}
+            states = {place: donation.states_in(x) for place, x in arguments.items()}
             if not any(states.values()):
                 return self._sparse(*args, **kwargs)
             traced = self._sparse.trace(*args, **kwargs)
-            if (stepped := _stepped_states(traced, arguments)) != variant.stepped:
+            if (
+                stepped := donation.stepped_states(traced, arguments)
+            ) != variant.stepped:
                 raise _OtherStatesError(stepped)
             result = self._sparse(*args, **kwargs)
             if not variant.may_pass:
@@ -277,7 +263,7 @@ def _warn_of_whole_tables(
             )
 
 
-def _kept_leaves(variant: _Variant, states: Mapping[_Place, Any]) -> list[Any]:
+def _kept_leaves(variant: _Variant, states: Mapping[Place, Any]) -> list[Any]:
     """Those of the states that are not donated."""
     donated = variant.donated | {place for place, _ in variant.stepped}
     return jax.tree.leaves([x for place, x in states.items() if place not in donated])
@@ -290,7 +276,7 @@ def _without(result: Any, unchanged: Sequence[Any], given: Sequence[Any]) -> Any
     """
     positions = {id(x): i for i, x in enumerate(given)}
     leaves, structure = jax.tree.flatten(result)
-    in_states = {id(x) for x in jax.tree.leaves(_states_in(result))}
+    in_states = {id(x) for x in jax.tree.leaves(donation.states_in(result))}
     # Each passes only once, since a step could not be given one array twice.
     sources = [
         positions.pop(id(argument), None) if id(x) in in_states else None
@@ -300,48 +286,3 @@ def _without(result: Any, unchanged: Sequence[Any], given: Sequence[Any]) -> Any
         return result
     computed = [x for x, i in zip(leaves, sources, strict=True) if i is None]
     return _Partial(computed, structure, tuple(sources))
-
-
-def _with_copies_of_others(argument: Any, stepped: Iterable[TrainState]) -> Any:
-    """JAX donates whole arguments, and this one holds more than the stepped states."""
-
-    def visit(node: Any) -> Any:
-        if any(node is state for state in stepped):
-            return node
-        if any(jnp.size(x) >= owning.LARGE for x in jax.tree.leaves(node)):
-            warning.warn_dense(
-                "Each call copies a large array, which shares its argument with a "
-                "TrainState that is donated. Pass it as an argument of its own."
-            )
-        return owning.copied(node)
-
-    return jax.tree.map(visit, argument, is_leaf=_is_state)
-
-
-def _stepped_states(traced: Any, arguments: Mapping[_Place, Any]) -> frozenset:
-    """The states to whose `step` something is added, for a state that is returned."""
-
-    def steps_in(tree: Any) -> list[int]:
-        """The position, among the leaves, of each state's `step`."""
-        position, found = 0, []
-        for part in jax.tree.leaves(tree, _is_state):
-            found += [position] if _is_state(part) else []
-            position += len(jax.tree.leaves(part))
-        return found
-
-    if not (returned := steps_in(traced.out_info)):
-        return frozenset()
-    graph = Graph(jax_internals.without_dead_code(traced.jaxpr, returned))
-    is_count = lambda x: jnp.issubdtype(getattr(x.aval, "dtype", bool), jnp.integer)
-    earlier = lambda node: filter(is_count, graph.sources(node))
-    counts = reachable(graph.outputs, earlier)
-    added_to = reachable(
-        (x for x in counts if x.made and x.made.name == "add"), earlier
-    )
-    places = [
-        (place, i) for place, x in arguments.items() for i in range(len(_states_in(x)))
-    ]
-    steps = [graph.inputs[i] for i in steps_in(list(arguments.values()))]
-    return frozenset(
-        x for x, step in zip(places, steps, strict=True) if step in added_to
-    )

@@ -7,20 +7,26 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from sparse_optax._src import dtypes, sparse_grad, warning
+from sparse_optax._src.base import dtypes, trees, warning
 from sparse_optax._src.catch_up import missed as missed_lib
-from sparse_optax._src.catch_up import pairing, ring, waiting
+from sparse_optax._src.catch_up import ring, waiting
 from sparse_optax._src.catch_up.idle import PARAMS
 from sparse_optax._src.catch_up.missed import Missed
-from sparse_optax._src.catch_up.state import WaitingState, find_waiting, map_waiting
-from sparse_optax._src.catch_up.waiting import Table, key_of
+from sparse_optax._src.catch_up.waiting import (
+    WaitingState,
+    WaitingTable,
+    find_waiting,
+    key_of,
+    map_waiting,
+)
 from sparse_optax._src.engine import step
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.engine.program_rule import TABLE, ProgramRule
 from sparse_optax._src.engine.rule import Rows, Rule, rule, static
-from sparse_optax._src.entries import Entries, Known
-from sparse_optax._src.rows import flags, ops, rounding, shards
-from sparse_optax._src.rows.flags import TrackChangesState
+from sparse_optax._src.rows import ops, rounding, shards
+from sparse_optax._src.sparse.entries import Entries, Known
+from sparse_optax._src.state import boxes, flags
+from sparse_optax._src.state.flags import TrackChangesState
 from sparse_optax._src.train.reading import RowWork
 
 # For the worst size of gradient. Adam with the usual betas stays near 1e-3.
@@ -54,14 +60,16 @@ class _AfterMissed(Rule):
         return change + update, last_step * 0 + ring.following(self.missed)[0], *new
 
 
-def _part(listed: ProgramRule | None, table: Table, slots: dict[str, Any]) -> step.Part:
+def _part(
+    listed: ProgramRule | None, table: WaitingTable, slots: dict[str, Any]
+) -> step.Part:
     missed = table.missed._replace(misfit=None, is_restarted=None, holds_for=None)
     own = _AfterMissed(listed, missed, tuple(slots))
     return step.Part(own, [table.last_step, *slots.values()], None, missed.now, True)
 
 
 def part_for(
-    work: RowWork, leaf: Leaf, slots: Sequence[Any], table: Table | None
+    work: RowWork, leaf: Leaf, slots: Sequence[Any], table: WaitingTable | None
 ) -> tuple[step.Part, Leaf]:
     """The step, and `leaf` with zeros for the rows whose turn it is to catch up."""
     listed = ProgramRule.of(list(work.results.values()))
@@ -74,12 +82,11 @@ def part_for(
     if len(missed.now) > 1:
         is_frozen = ops.gather(last_step, swept, last_step.ndim) >= missed.length
         swept = jnp.where(is_frozen, -1, swept)
-    grad = sparse_grad.from_entries(sparse_grad.entries(leaf.grad).also_listing(swept))
     part = _part(listed, table, dict(zip(work.slots, slots, strict=True)))
-    return part, dataclasses.replace(leaf, grad=grad)
+    return part, leaf.with_grad(leaf.grad.also_listing(swept))
 
 
-def advanced(table: Table, work: RowWork) -> Missed:
+def advanced(table: WaitingTable, work: RowWork) -> Missed:
     """What the rows of `table` have missed after this step."""
     idle, missed = work.idle.evaluated(), jax.tree.map(jnp.asarray, table.missed)
     is_frozen = jnp.arange(missed.length * len(missed.now)) >= missed.length
@@ -134,7 +141,7 @@ def after_restarts(params: Any, before: Any, after: Any) -> tuple[Any, Any]:
                 missed[key] = table.missed._replace(
                     is_restarted=table.missed.is_restarted & False
                 )
-        last_step = pairing.changed(lambda name, _: times[name], times, state.last_step)
+        last_step = trees.changed(lambda name, _: times[name], times, state.last_step)
         return WaitingState(
             waiting.with_slots(state.inner_state, slots),
             last_step,
@@ -144,10 +151,10 @@ def after_restarts(params: Any, before: Any, after: Any) -> tuple[Any, Any]:
 
     def noted(state: TrackChangesState) -> TrackChangesState:
         note = lambda name, changed: changed | restarts[name]
-        return state._replace(changed=pairing.changed(note, restarts, state.changed))
+        return state._replace(changed=trees.changed(note, restarts, state.changed))
 
     after = flags.mapped(noted, TrackChangesState, map_waiting(finished, after))
-    return pairing.with_params(params, tables) if tables else params, after
+    return boxes.with_params(params, tables) if tables else params, after
 
 
 @jax.jit(inline=True)
@@ -166,10 +173,12 @@ def _catch_all_up(
         array, ids = slots.pop(PARAMS), ring.swept_in(missed, last_step, number)
         zeros = dtypes.widen(jnp.zeros_like(ops.gather(array, ids, last_step.ndim)))
         grad = Entries(ids, zeros, last_step.shape, key, Known(unique=True))
-        part = _part(None, Table("", {}, last_step, missed), slots)
-        leaf = Leaf("", sparse_grad.from_entries(grad), array)
+        part = _part(None, WaitingTable("", {}, last_step, missed), slots)
+        leaf = Leaf("", grad, array)
         update, (last_step, *new) = step.step_sparse([part], leaf, True)
-        return {PARAMS: array + update} | dict(zip(slots, new, strict=True)), last_step
+        return {PARAMS: update.added_to(array)} | dict(
+            zip(slots, new, strict=True)
+        ), last_step
 
     turns = jnp.where(after.is_restarted, missed.length, 0).astype(jnp.uint32)
     first = shards.vary(jnp.uint32(0), shards.varying_axes(turns))

@@ -15,8 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparse_optax._src import interception, jax_internals, warning
-from sparse_optax._src.autodiff import tracing
+from sparse_optax._src.base import interception, jax_internals, trees, warning
 
 # In elements. A copy of a smaller array takes about as long as a call of JAX.
 LARGE = 2**22
@@ -57,7 +56,7 @@ def copied(tree: Any) -> Any:
 def has_arrays(tree: Any) -> bool:
     """Whether it holds arrays and numbers, and not their shapes or shardings."""
     leaves = jax.tree.leaves(tree)
-    others = [x for x in leaves if not tracing.is_array(x)]
+    others = [x for x in leaves if not trees.is_array(x)]
     are_numbers = all(isinstance(x, int | float) for x in others)
     return not others or (are_numbers and len(others) < len(leaves))
 

@@ -10,17 +10,18 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src import interception, warning
-from sparse_optax._src.autodiff import deferring
-from sparse_optax._src.catch_up import current, pairing, waiting
-from sparse_optax._src.catch_up import state as exact_state
-from sparse_optax._src.engine import stages, states
-from sparse_optax._src.pipeline import lazy
-from sparse_optax._src.sparse_grad import is_sparse
-from sparse_optax._src.tables.layout import Shapes
-from sparse_optax._src.train import listed_rows, stock_step, tripwire
+from sparse_optax._src.base import interception, trees, warning
+from sparse_optax._src.base.trees import Shapes
+from sparse_optax._src.catch_up import waiting
+from sparse_optax._src.engine import leaves as leaves_lib
+from sparse_optax._src.engine import stages
+from sparse_optax._src.exact import current
+from sparse_optax._src.exact import state as exact_state
+from sparse_optax._src.sparse.sparse_grad import is_sparse
+from sparse_optax._src.sparsify import deferring
+from sparse_optax._src.state import boxes, states
+from sparse_optax._src.train import listed_rows, starting, stock_step, tripwire
 from sparse_optax._src.train.choices import Choices
-from sparse_optax._src.train.reading import row_axes_of
 
 _NOT_SPARSIFIED = (
     "Put sparse_optax.jit on the step in place of jax.jit, or sparse_optax.nnx.jit in "
@@ -52,14 +53,11 @@ def _plan(tx: Any, choices: Choices, shapes: Shapes) -> _Plan:
     def change(part: Any, state: Any) -> Any:
         if states.holds_ours(state):
             return stages.rebuilt(part, change, state)
-        return stock_step.stock_stage(part, choices)
+        return stock_step.waiting_stage(part, choices)
 
     params = shapes.tree()
-    outline = lazy.outline(tx, params)
-    names = {
-        jax.tree_util.keystr(x): pairing.name_of(x)
-        for x, _ in jax.tree.leaves_with_path(params)
-    }
+    outline = stages.outline(tx, params)
+    names = dict(zip(trees.by_path(params), trees.by_name(params), strict=True))
     lazy_names = frozenset(
         names[x] for x in states.lazily_stepped(outline, names) if x in names
     )
@@ -93,10 +91,10 @@ class Run:
             return self.opt_state
         shapes = _state_shapes(self._plan.tx, Shapes.of(self.params))
         try:
-            exact_state.map_waiting(lambda *_: None, shapes, self.opt_state)
+            waiting.map_waiting(lambda *_: None, shapes, self.opt_state)
         except ValueError:  # it is not the state of `tx`, as between two `replace`s
             return self.opt_state
-        return waiting.started(shapes, self.params, self.opt_state, step)
+        return starting.started(shapes, self.params, self.opt_state, step)
 
     @property
     def _plan(self) -> _Plan:
@@ -110,11 +108,10 @@ class Run:
     def waiting_arrays(self) -> list[Any]:
         """Those that mean something only together: rows, and the steps they missed."""
         paths = exact_state.stepped_paths(self.opt_state)
-        pairs = jax.tree.leaves_with_path(self.params)
         tables = waiting.all_tables(self.params, self.opt_state)
         return jax.tree.leaves(
             [
-                [x for path, x in pairs if jax.tree_util.keystr(path) in paths],
+                [x for path, x in trees.by_path(self.params).items() if path in paths],
                 [(x.arrays, x.last_step, x.missed) for x in tables],
                 exact_state.find(self.opt_state),
             ]
@@ -155,7 +152,7 @@ class Run:
             if whole:
                 # A loss that has read all of a table has caught it up already.
                 state = waiting.without_tables(before, params, whole)
-                params = pairing.with_params(params, whole)
+                params = boxes.with_params(params, whole)
             updates, new = plan.tx.update(grads, state, params, **extra)
             params = optax.apply_updates(params, updates)
             if _has_sparse(updates) or not plan.is_stock:
@@ -165,9 +162,9 @@ class Run:
 
         was_shown, is_dense = shown is not None, not _has_sparse(grads)
         tables = {}
-        if was_shown and exact_state.is_waiting(self.opt_state):
-            arrays = pairing.by_name(shown)
-            names = arrays.keys() & pairing.by_name(self.opt_state.last_step)
+        if was_shown and waiting.is_waiting(self.opt_state):
+            arrays = trees.by_name(shown)
+            names = arrays.keys() & trees.by_name(self.opt_state.last_step)
             tables = {name: arrays[name] for name in names}
         rest = self.params, self.opt_state, dict(extra), tables
         if not intercept and is_dense:
@@ -183,18 +180,18 @@ class Run:
 
     @property
     def tables(self) -> list[jax.Array]:
-        return list(map(pairing.by_name(self.params).__getitem__, self._table_shapes))
+        return list(map(trees.by_name(self.params).__getitem__, self._table_shapes))
 
     @property
     def _table_shapes(self) -> dict[str, tuple[int, ...]]:
-        arrays = pairing.by_name(self.params)
+        arrays = trees.by_name(self.params)
         return {name: arrays[name].shape for name in self.choices.names_in(self.params)}
 
     def _deferred(self, step: Callable, grads: Any, rest: tuple) -> tuple:
         shapes = self._table_shapes
         gradients = [
-            deferring.Gradient(name, shapes.get(name), name in self.choices.dense)
-            for name in pairing.by_name(grads)
+            deferring.LeafInfo(name, shapes.get(name), name in self.choices.dense)
+            for name in trees.by_name(grads)
         ]
         tables = waiting.all_tables(self.params, self.opt_state)
         arrays = jax.tree.leaves([(x.arrays, x.last_step) for x in tables])
@@ -204,7 +201,7 @@ class Run:
 
     def _warn_of_dense(self, cure: str) -> None:
         for name, shape in self._table_shapes.items():
-            if math.prod(shape[: row_axes_of(shape)]) >= warning.MANY_ROWS:
+            if math.prod(waiting.vector_dims(shape)) >= warning.MANY_ROWS:
                 return warning.warn_dense(
                     f"Each step will cost the whole of the table '{name}'. {cure} To "
                     "accept the cost, mark the leaf False in `tables=`."
@@ -212,7 +209,7 @@ class Run:
 
     def _check_lazy_needs_no_ids(self) -> None:
         """A dense gradient does not tell which rows a lazy optimizer should skip."""
-        arrays = pairing.by_name(self.params)
+        arrays = trees.by_name(self.params)
         names = [
             x
             for x in sorted(self._plan.lazy - self.choices.dense)
@@ -236,7 +233,6 @@ def _has_sparse(tree: Any) -> bool:
 
 def _not_listed(grads: Any, tables: Mapping[str, Any]) -> dict[str, Any]:
     leaves, tree = jax.tree.flatten(grads, is_leaf=is_sparse)
-    listed = dict(
-        zip(pairing.names_in(tree), map(stock_step.is_listed, leaves), strict=True)
-    )
+    is_listed = (stock_step.is_listed(leaves_lib.as_gradient(x)) for x in leaves)
+    listed = dict(zip(trees.names_in(tree), is_listed, strict=True))
     return {name: x for name, x in tables.items() if not listed.get(name)}

@@ -15,23 +15,24 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src import dtypes, jax_internals, sparse_grad, warning
-from sparse_optax._src.autodiff import tracing
+from sparse_optax._src.base import dtypes, jax_internals, trees, warning
 from sparse_optax._src.catch_up import missed as missed_lib
-from sparse_optax._src.catch_up import pairing, ring, waiting
+from sparse_optax._src.catch_up import ring, waiting
 from sparse_optax._src.catch_up.idle import PARAMS
 from sparse_optax._src.catch_up.missed import Missed
-from sparse_optax._src.catch_up.state import WaitingState, is_waiting
-from sparse_optax._src.catch_up.waiting import key_of
-from sparse_optax._src.engine import stages, states, together
-from sparse_optax._src.engine.leaves import Leaf
+from sparse_optax._src.catch_up.waiting import WaitingState, is_waiting, key_of
+from sparse_optax._src.engine import leaves as leaves_lib
+from sparse_optax._src.engine import stages, together
+from sparse_optax._src.engine.leaves import Gradient, Leaf, Leaves
 from sparse_optax._src.engine.queue import Queue
-from sparse_optax._src.pipeline import row_state, stock_rules
 from sparse_optax._src.rows import ops, rounding
-from sparse_optax._src.sparse_grad import is_sparse
+from sparse_optax._src.sparse import sparse_grad
+from sparse_optax._src.sparse.entries import Entries
+from sparse_optax._src.sparse.sparse_grad import is_sparse
+from sparse_optax._src.state import boxes, states
 from sparse_optax._src.train import listed_rows
 from sparse_optax._src.train.choices import Choices
-from sparse_optax._src.train.reading import Reading, RowWork, row_axes_of
+from sparse_optax._src.train.reading import Reading, RowWork
 
 _NOT_WAITING = (
     "moves rows that have no gradient, and the leaf was not taken for a table"
@@ -39,7 +40,7 @@ _NOT_WAITING = (
 _CHANGED = "moves rows in another way than when the state was made"
 
 
-def stock_stage(tx: optax.GradientTransformation, choices: Choices) -> stages.Stage:
+def waiting_stage(tx: optax.GradientTransformation, choices: Choices) -> stages.Stage:
     """`tx`, with a `WaitingState`. It also takes the plain state, if no table waits."""
     stock = optax.with_extra_args_support(tx)
     jitted = jax.jit(stock.update)
@@ -47,45 +48,51 @@ def stock_stage(tx: optax.GradientTransformation, choices: Choices) -> stages.St
     def stock_update(*arguments: Any, **extra: Any) -> tuple:
         """Under `jit` if it can be, since a step is traced more than once."""
         leaves = jax.tree.leaves((arguments, extra))
-        may_jit = all(map(tracing.is_array, leaves)) and jax_internals.is_traced(leaves)
+        may_jit = all(map(trees.is_array, leaves)) and jax_internals.is_traced(leaves)
         return (jitted if may_jit else stock.update)(*arguments, **extra)
 
     def init_fn(params: optax.Params) -> WaitingState:
         tables = choices.names_in(params)
-        arrays, wide = pairing.by_name(params), widened(params, tables)
+        arrays, wide = trees.by_name(params), widened(params, tables)
         state = stock.init(wide)
         rows = read_at_start(stock, state, wide, tables)
         moving = {name: x for name, x in rows.items() if not x.idle.is_still}
 
         def last_step(name: str, table: jax.Array) -> jax.Array | None:
-            shape = table.shape[: row_axes_of(table.shape)] if name in moving else None
+            shape = waiting.vector_dims(table.shape) if name in moving else None
             return None if shape is None else jnp.zeros(shape, jnp.uint32)
 
         def start(name: str, work: RowWork) -> Missed:
             shape, dtype = arrays[name].shape, dtypes.wide_dtype(arrays[name].dtype)
-            length = ring.length_for(math.prod(shape[: row_axes_of(shape)]))
+            length = ring.length_for(math.prod(waiting.vector_dims(shape)))
             missed = missed_lib.start(work.idle, 1, length, dtype, work.needs_watching)
             return missed._replace(holds_for=work.holds_for)
 
-        names = jax.tree.map_with_path(lambda path, _: pairing.name_of(path), params)
+        names = jax.tree.map_with_path(lambda path, _: trees.name_of(path), params)
         return WaitingState(
             state,
-            states.for_each_param(lambda x, name: last_step(name, x), params, names),
+            boxes.for_each_param(lambda x, name: last_step(name, x), params, names),
             {key_of(name): start(name, work) for name, work in moving.items()},
             {key_of(x): jnp.uint32(0) for x in tables if dtypes.has_16_bits(arrays[x])},
         )
 
-    def update_fn(grads: Any, state: Any, params: Any, **extra: Any) -> tuple:
+    def update_fn(
+        grads: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None,
+        /,
+        **extra: Any,
+    ) -> stages.Stepped:
         own = state if is_waiting(state) else WaitingState(state, None, {}, {})
         update = functools.partial(stock_update, **sparse_grad.to_dense(extra))
-        updates, new = _Step(update, grads, own, params, choices).run()
+        updates, new = _StockUpdate(update, grads, own, params, choices).run()
         return updates, new if is_waiting(state) else new.inner_state
 
     return stages.stage(init_fn, update_fn)
 
 
 def widened(tree: Any, names: Collection[str]) -> Any:
-    return pairing.changed(lambda _, x: dtypes.widen(x), names, tree)
+    return trees.changed(lambda _, x: dtypes.widen(x), names, tree)
 
 
 def read_at_start(
@@ -113,7 +120,7 @@ def read_at_start(
 
 
 @dataclasses.dataclass
-class _Step:
+class _StockUpdate:
     """One call of a stock `update(grads, state, params)`."""
 
     update: Callable
@@ -123,10 +130,11 @@ class _Step:
     choices: Choices
 
     def __post_init__(self) -> None:
-        state, self._stored = self.state, pairing.by_name(self.params)
+        state, self._stored = self.state, trees.by_name(self.params)
         grads, self._tree = jax.tree.flatten(self.grads, is_leaf=is_sparse)
-        names = pairing.names_in(self._tree)
-        self._grads = dict(zip(names, map(_unbatched, grads), strict=True))
+        names = trees.names_in(self._tree)
+        self._grads = dict(zip(names, map(leaves_lib.as_gradient, grads), strict=True))
+        self._sparse = {k: x for k, x in self._grads.items() if isinstance(x, Entries)}
         self._waiting = {x.name: x for x in waiting.tables_in(self.params, state)}
         self._keys = {
             name: rounding.subkey(
@@ -143,23 +151,21 @@ class _Step:
         missed = {k: missed_lib.cleared(x) for k, x in self.state.missed.items()}
         last_step = self.state.last_step
         if reading and rows:
-            leaves = [Leaf(x, self._grads[x], self._stored[x]) for x in rows]
-            leaves = together.with_sums(leaves) if reading.has_totals else leaves
-            by_name = {leaf.path: leaf for leaf in leaves}
-            total = lambda node: stock_rules.total(
-                node, _by_vectors(by_name[node.table])
-            )
-            updates, inner_state = reading.run(arguments, total)
+            leaves = [self._leaf(name, self._sparse[name]) for name in rows]
+            if reading.has_totals:
+                summed = together.with_sums(leaf.grad for leaf in leaves)
+                leaves = list(map(Leaf.with_grad, leaves, summed))
+            updates, inner_state = reading.run(arguments, {x.path: x for x in leaves})
             steps, slots, times, advanced = self._on_rows(rows)
-            updates = pairing.changed(lambda name, _: steps[name], steps, updates)
+            updates = trees.changed(lambda name, _: steps[name], steps, updates)
             inner_state = waiting.with_slots(inner_state, slots)
-            last_step = pairing.changed(lambda name, _: times[name], times, last_step)
+            last_step = trees.changed(lambda name, _: times[name], times, last_step)
             missed |= advanced
         else:
             updates, inner_state = self.update(*arguments)
 
         def finished(path: tuple, update: Any) -> Any:
-            if (name := pairing.name_of(path)) in changes:
+            if (name := trees.name_of(path)) in changes:
                 update = changes[name] + update
             if name in self._keys and not is_sparse(update):
                 return rounding.rounded_update(
@@ -171,26 +177,31 @@ class _Step:
         updates = jax.tree.map_with_path(finished, updates, is_leaf=is_sparse)
         return updates, WaitingState(inner_state, last_step, missed, clocks)
 
+    def _leaf(self, name: str, grad: Entries) -> Leaf:
+        """With a row for each vector along the last axis."""
+        return Leaf(
+            name, grad.over(len(waiting.vector_dims(grad.shape))), self._stored[name]
+        )
+
     def _reading(self) -> Reading | None:
         """Chooses the tables that step by rows, and warns of the others."""
         listed = []
-        for name, grad in self._grads.items():
-            if (
-                is_sparse(grad)
-                and getattr(self._stored.get(name), "shape", None) != grad.shape
-            ):
+        for name, grad in self._sparse.items():
+            if getattr(self._stored.get(name), "shape", None) != grad.shape:
                 self._warn(name, "takes gradients that are not like the parameters")
-            elif is_sparse(grad) and self._is_worth_listing(name):
+            elif self._is_worth_listing(name):
                 listed.append(name)
-            elif is_sparse(grad) and grad.num_rows >= warning.MANY_ROWS:
+            elif grad.num_rows >= warning.MANY_ROWS:
                 warning.note_dense_by_choice()
         if not listed:
             return None
-        like = lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype) if is_sparse(x) else x
+        like = lambda x: (
+            jax.ShapeDtypeStruct(x.shape, x.dtype) if isinstance(x, Entries) else x
+        )
         wide = lambda _, x: jax.ShapeDtypeStruct(x.shape, jnp.float32)
         grads = self._tree.unflatten(map(like, self._grads.values()))
         grads, params = (
-            pairing.changed(wide, self._keys, x) for x in (grads, self.params)
+            trees.changed(wide, self._keys, x) for x in (grads, self.params)
         )
         reading = Reading(self.update, (grads, self.state.inner_state, params), listed)
         while faults := {
@@ -205,9 +216,9 @@ class _Step:
 
     def _is_worth_listing(self, name: str) -> bool:
         """The dense step is quicker for a small leaf, or for a long list of rows."""
-        grad = self._grads[name]
+        grad = self._sparse[name]
         is_large = name in self._waiting or grad.num_rows >= warning.MANY_ROWS
-        has_vectors = grad.row_axes <= row_axes_of(grad.shape)
+        has_vectors = grad.row_axes <= len(waiting.vector_dims(grad.shape))
         is_real = dtypes.is_float(grad.dtype)
         return is_large and has_vectors and is_real and is_listed(grad)
 
@@ -225,11 +236,11 @@ class _Step:
         )
 
     def _warn(self, name: str, fault: str) -> None:
-        grad = self._grads[name]
+        grad = self._sparse[name]
         if name in self.choices.dense or grad.num_rows < warning.MANY_ROWS:
             return
         cure = "Put sparse_optax.lazy around the optimizer to leave skipped rows alone"
-        kinds = row_state.node_types(self.state.inner_state)
+        kinds = states.node_types(self.state.inner_state)
         if optax.MultiStepsState in kinds or optax.ApplyEvery in kinds:
             cure = "Use sparse_optax.accumulate to sum micro-batches"
         elif fault == _NOT_WAITING:
@@ -249,14 +260,14 @@ class _Step:
                 changes[name] = table.caught_up(PARAMS)[PARAMS]
 
         def whole(name: str, grad: Any) -> Any:
-            if is_sparse(grad) and name not in rows:
+            if isinstance(grad, Entries) and name not in rows:
                 grad = _as_dense(grad, self._stored.get(name))
             return (
                 dtypes.widen(grad) if name in self._keys and name not in rows else grad
             )
 
         params = widened(self.params, self._keys.keys() - set(rows))
-        params = pairing.changed(lambda name, x: x + changes[name], changes, params)
+        params = trees.changed(lambda name, x: x + changes[name], changes, params)
         grads = self._tree.unflatten(whole(*item) for item in self._grads.items())
         return changes, (
             grads,
@@ -269,38 +280,31 @@ class _Step:
         stored, queue = waiting.slots_in(self.state.inner_state), Queue()
         leaves, slots, times, advanced = [], dict[str, Any](), {}, {}
         for name, work in rows.items():
-            leaf = _by_vectors(Leaf(name, self._grads[name], self._stored[name]))
+            leaf = self._leaf(name, self._sparse[name])
             table = self._waiting.get(name)
             part, leaf = listed_rows.part_for(
                 work, leaf, [stored[x] for x in work.slots], table
             )
             grad, new = queue.add(part, leaf, self._keys.get(name))
-            leaves.append(dataclasses.replace(leaf, grad=grad))
+            leaves.append(leaf.with_grad(grad))
             if table:
                 times[name], *new = new
                 advanced[key_of(name)] = listed_rows.advanced(table, work)
             slots |= dict(zip(work.slots, new, strict=True))
-        steps = {x.path: x.grad for x in queue.run_on_all(leaves, stages.may_be_last())}
-        slots, times = jax.tree.map(lambda later: later.value, (slots, times))
+        tree = jax.tree.structure([0] * len(leaves))
+        flat = Leaves(leaves, tree, None)
+        updates, (slots, times) = stages.finished(queue, flat, (slots, times))
+        steps = dict(zip(rows, updates, strict=True))
         return steps, slots, times, advanced
 
 
-def is_listed(grad: Any) -> bool:
+def is_listed(grad: Gradient) -> bool:
     """Whether a gradient is sparse, and short enough to beat the dense step."""
-    return is_sparse(grad) and waiting.is_short(grad.indices.size, grad.num_rows)
+    return isinstance(grad, Entries) and waiting.is_short(grad.ids.size, grad.num_rows)
 
 
-def _unbatched(grad: Any) -> Any:
-    return sparse_grad.unbatched(grad) if is_sparse(grad) else grad
-
-
-def _by_vectors(leaf: Leaf) -> Leaf:
-    listed = sparse_grad.entries(leaf.grad).over(row_axes_of(leaf.grad.shape))
-    return dataclasses.replace(leaf, grad=sparse_grad.from_entries(listed))
-
-
-def _as_dense(grad: sparse_grad.SparseGrad, table: Any) -> jax.Array:
+def _as_dense(grad: Entries, table: jax.Array | None) -> jax.Array:
     """Sharded as its table is."""
     if getattr(table, "shape", None) != grad.shape:
-        return grad.to_dense()
-    return ops.full_like(jnp.asarray(table), 0, grad.dtype) + grad
+        return grad.dense()
+    return grad.added_to(ops.full_like(jnp.asarray(table), 0, grad.dtype))

@@ -16,13 +16,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparse_optax._src import jax_internals, sparse_grad
-from sparse_optax._src.autodiff import tracing
+from sparse_optax._src.base import jax_internals, trees
 from sparse_optax._src.rows import rounding
+from sparse_optax._src.sparse import sparse_grad
 
 # The hash is in the mantissas. One float is large and negative and the other tiny, so
 # that clipping, pruning and noise change them too. They are part of the state's format.
-_SIGNS_AND_EXPONENTS = np.float32([-(2.0**14), 2.0**-20]).view(np.uint32)
+_SIGNS_AND_EXPONENTS = np.array([-(2.0**14), 2.0**-20], np.float32).view(np.uint32)
 _MANTISSA = np.uint32(2**23 - 1)
 
 
@@ -59,10 +59,10 @@ def advanced(wire: jax.Array, digest: jax.Array) -> jax.Array:
 def digest_of(grads: Any) -> jax.Array:
     """A uint32 that tells runs apart, but is the same on any mesh or back end."""
     leaves = jax.tree.leaves(grads, is_leaf=sparse_grad.is_sparse)
-    listed = [sparse_grad.unbatched(x) for x in leaves if sparse_grad.is_sparse(x)]
+    listed = [sparse_grad.entries(x) for x in leaves if sparse_grad.is_sparse(x)]
     if not listed:
         return jnp.uint32(0)
-    longest = sparse_grad.entries(max(listed, key=lambda x: x.indices.size))
+    longest = max(listed, key=lambda x: x.ids.size)
     # Only signs, since the last bits of a gradient depend on the order of sums.
     positive = jnp.real(longest.values[:8]) > 0
     return longest.ids.astype(jnp.uint32).sum() + positive.sum(dtype=jnp.uint32)
@@ -71,7 +71,7 @@ def digest_of(grads: Any) -> jax.Array:
 def broken_if_changed(wire: Any, old: Sequence[Any], new: Sequence[Any]) -> Any:
     """For a `tree.map` that has replaced these arrays and left the tripwire alone."""
     for before, after in zip(old, new, strict=True):
-        if after is before or not tracing.is_array(after):
+        if after is before or not trees.is_array(after):
             continue
         if not jax_internals.is_traced(before, after):
             before = jax.device_put(before, getattr(after, "sharding", None))

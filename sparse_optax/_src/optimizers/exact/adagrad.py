@@ -5,8 +5,8 @@ from typing import Any
 import optax
 
 from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine.exact import Step, exact_optimizer
 from sparse_optax._src.engine.optimizer import Mask
+from sparse_optax._src.exact.optimizer import ExactStep, exact_optimizer
 from sparse_optax._src.optimizers.adagrad import RowwiseAdagrad, accumulator_slot
 
 
@@ -38,7 +38,7 @@ def rowwise_adagrad(
     rate = hp.as_schedule(learning_rate)
     decay = hp.as_decay(rate, weight_decay)
     return exact_optimizer(
-        lambda count: Step(RowwiseAdagrad(-rate(count), eps), decay(count)),
+        lambda count: ExactStep(RowwiseAdagrad(-rate(count), eps), decay(count)),
         {"nu": accumulator_slot(initial_accumulator_value, accumulator_dtype, True)},
         rounding=rounding,
         seed=seed,

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import optax
 
-from sparse_optax._src import jax_internals
+from sparse_optax._src.base import jax_internals
+from sparse_optax._src.base.numerics import denominator
 from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine.exact import Step, exact_optimizer
 from sparse_optax._src.engine.optimizer import Mask
 from sparse_optax._src.engine.rule import Rows, rule
-from sparse_optax._src.numerics import denominator
+from sparse_optax._src.exact.optimizer import ExactStep, exact_optimizer
 from sparse_optax._src.optimizers import adam as lazy_adam
 
 
@@ -131,7 +131,7 @@ def adamw(
     rate = hp.as_schedule(learning_rate)
     decay = hp.as_decay(rate, weight_decay)
 
-    def make_step(count: jax.Array) -> Step:
+    def make_step(count: jax.Array) -> ExactStep:
         # These round as optax's do, which shows in the first steps.
         t = optax.safe_increment(count)
         scale, correction = -rate(count) / (1 - b1**t), 1 / (1 - b2**t)
@@ -139,7 +139,7 @@ def adamw(
         if nesterov:
             scale = -rate(count) * b1 / (1 - b1 ** optax.safe_increment(t))
         moments = b1, 1 - b1, b2, 1 - b2
-        return Step(
+        return ExactStep(
             _OptaxAdam(scale, *moments, eps, None, lookahead, correction, eps_root),
             decay(count),
         )
@@ -181,10 +181,10 @@ def rowwise_adam(
     rate = hp.as_schedule(learning_rate)
     decay = hp.as_decay(rate, weight_decay)
 
-    def make_step(count: jax.Array) -> Step:
+    def make_step(count: jax.Array) -> ExactStep:
         kind = lazy_adam.RowwiseAdam
         listed = lazy_adam.bias_corrected(kind, count, rate, b1, b2, eps, False)
-        return Step(dataclasses.replace(listed, adaptive=None), decay(count))
+        return ExactStep(dataclasses.replace(listed, adaptive=None), decay(count))
 
     return exact_optimizer(
         make_step,

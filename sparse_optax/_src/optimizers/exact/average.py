@@ -2,20 +2,19 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src import dtypes
-from sparse_optax._src.catch_up import history, pairing
-from sparse_optax._src.catch_up import state as state_lib
-from sparse_optax._src.catch_up.state import AverageState, ExactState
+from sparse_optax._src.base import dtypes, trees
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine import stages
-from sparse_optax._src.engine.exact import Step, exact_optimizer
 from sparse_optax._src.engine.rule import Identity
+from sparse_optax._src.exact import history, pairing
+from sparse_optax._src.exact import state as state_lib
+from sparse_optax._src.exact.optimizer import ExactStep, exact_optimizer
+from sparse_optax._src.exact.state import AverageState, ExactState
+from sparse_optax._src.lazy.lazy import as_stage
 from sparse_optax._src.pipeline.combining import masked
-from sparse_optax._src.pipeline.lazy import as_stage
 
 
 def average(
@@ -47,7 +46,7 @@ def average(
     inner, decay_at = as_stage(tx), hp.as_schedule(decay, "decay", highest=1)
     # An exact optimizer that takes the steps of the others, only to keep their average.
     follower = exact_optimizer(
-        lambda _: Step(Identity()),
+        lambda _: ExactStep(Identity()),
         {},
         rounding="nearest",
         seed=0,
@@ -57,8 +56,8 @@ def average(
 
     def on_others(inner_state: Any) -> optax.GradientTransformationExtraArgs:
         taken = state_lib.stepped_paths(inner_state)
-        is_other = lambda path, _: jax.tree_util.keystr(path) not in taken
-        return masked(follower, lambda params: jax.tree.map_with_path(is_other, params))
+        is_other = lambda path, _: path not in taken
+        return masked(follower, lambda params: trees.map_by_path(is_other, params))
 
     def init_fn(params: optax.Params) -> AverageState:
         inner_state = inner.init(params)
@@ -70,7 +69,13 @@ def average(
         pairing.paired(params, state, "average")
         return state_lib.replaced(lambda x: _with_average(x, params), state)
 
-    def update_fn(updates: Any, state: Any, params: Any, **extra: Any) -> tuple:
+    def update_fn(
+        updates: optax.Updates,
+        state: optax.OptState,
+        params: optax.Params | None,
+        /,
+        **extra: Any,
+    ) -> stages.Stepped:
         updates, inner_state = inner.update(updates, state.inner_state, params, **extra)
         updates, (others,) = on_others(inner_state).update(
             updates, optax.MaskedState(state.others), params, **extra
@@ -86,12 +91,12 @@ def average(
 def _with_average(state: ExactState, params: Any) -> ExactState:
     own = state_lib.stepped_paths(state)
 
-    def start(path: tuple, param: Any) -> Any:
-        if jax.tree_util.keystr(path) not in own:
+    def start(path: str, param: Any) -> Any:
+        if path not in own:
             return optax.MaskedNode()
         return jnp.array(param, dtypes.wide_dtype(jnp.result_type(param)), copy=True)
 
     return state._replace(
         history=history.with_average(state.history),
-        average=jax.tree.map_with_path(start, params),
+        average=trees.map_by_path(start, params),
     )

@@ -5,16 +5,16 @@ from typing import Any
 import jax
 import optax
 
-from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine.exact import Step, exact_optimizer
-from sparse_optax._src.engine.optimizer import Slot
-from sparse_optax._src.engine.rule import Rows, Rule, rule, static
-from sparse_optax._src.numerics import (
+from sparse_optax._src.base.numerics import (
     denominator,
     saturate,
     unless_overflowed,
     unsaturated,
 )
+from sparse_optax._src.engine import hyperparameters as hp
+from sparse_optax._src.engine.optimizer import Slot
+from sparse_optax._src.engine.rule import Rows, Rule, rule, static
+from sparse_optax._src.exact.optimizer import ExactStep, exact_optimizer
 
 
 @rule
@@ -103,8 +103,8 @@ def sgd(
     """
     rate = hp.as_schedule(learning_rate)
 
-    def make_step(count: jax.Array) -> Step:
-        return Step(_Trace(-rate(count), momentum, bool(nesterov)))
+    def make_step(count: jax.Array) -> ExactStep:
+        return ExactStep(_Trace(-rate(count), momentum, bool(nesterov)))
 
     slots = _trace_slot(momentum, accumulator_dtype)
     return exact_optimizer(
@@ -163,7 +163,7 @@ def rmsprop(
     trace = _Trace(1.0, momentum, bool(nesterov))
     under_root, beside_root = (eps, 0.0) if eps_in_sqrt else (0.0, eps)
 
-    def make_step(count: jax.Array) -> Step:
+    def make_step(count: jax.Array) -> ExactStep:
         bias = decay ** optax.safe_increment(count) if bias_correction else 0
         listed = _RmsProp(
             -rate(count),
@@ -175,7 +175,7 @@ def rmsprop(
             trace,
             bool(centered),
         )
-        return Step(listed)
+        return ExactStep(listed)
 
     slots |= _trace_slot(momentum, dtype)
     return exact_optimizer(

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from sparse_optax._src import jaxprs
-from sparse_optax._src.jax_internals import Eqn
+from sparse_optax._src.base import jaxprs
+from sparse_optax._src.base.jax_internals import Eqn
 
 FUNCTIONS: dict[str, Callable] = {
     "abs": np.abs,

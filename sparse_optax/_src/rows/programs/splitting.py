@@ -4,15 +4,15 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparse_optax._src import jax_internals, jaxprs
-from sparse_optax._src.jax_internals import Aval, Eqn, Jaxpr
+from sparse_optax._src.base import jax_internals, jaxprs, kinds
+from sparse_optax._src.base.jax_internals import Aval, Eqn, Jaxpr
 from sparse_optax._src.rows.programs import constants
 from sparse_optax._src.rows.programs.program import (
     ELEMENTWISE,
@@ -21,8 +21,9 @@ from sparse_optax._src.rows.programs.program import (
     NotLocalError,
 )
 
-_KEEP_VALUES = ("copy", "pvary", "reshard", "sharding_constraint")
-_REARRANGE = ("broadcast_in_dim", "reshape", "squeeze", *_KEEP_VALUES)
+_REARRANGE = (*kinds.RESHAPES, "copy", "pvary", "reshard", "sharding_constraint")
+# The calls to take apart in a step that nobody differentiates through its program.
+WITH_CUSTOM_JVP = (*kinds.CALLS, "custom_jvp_call")
 # Expressions are walked by recursion.
 _MAX_DEPTH = 100
 _BOOL, _FLOAT = np.dtype(bool), np.dtype(np.float32)
@@ -85,8 +86,8 @@ class Split:
         jaxpr: The function.
         inputs: A `Node` or a `Shared` for each of its arguments.
         inlines: The names of the calls whose bodies are taken apart too.
-        stand_in_length: If it was not traced with the true number of rows, the number
-            that stood in. No shared result may then depend on that.
+        stand_in_lengths: If it was not traced with the true numbers of rows, the
+            numbers that stood in. No shared result may then depend on those.
         row_axes: For each table, how many leading axes number its rows, if not 1.
 
     Attributes:
@@ -102,11 +103,12 @@ class Split:
         jaxpr: Jaxpr,
         inputs: Sequence[Node | Shared],
         inlines: Sequence[str],
-        stand_in_length: int | None = None,
+        stand_in_lengths: Set[int] = frozenset(),
         row_axes: Mapping[Any, int] | None = None,
     ) -> None:
         _require(not jaxpr.effects, "effects")
-        self._stand_in_length, self._inlines = stand_in_length, inlines
+        self._stand_in_lengths, self._inlines = stand_in_lengths, inlines
+        self.out_avals = jaxpr.out_avals
         self._steps: list[tuple[Callable | _Total, Sequence, list[Shared]]] = []
         self._depths: dict[Node, int] = {}
         self._row_dims: dict[Any, tuple[int, ...]] = {}
@@ -132,20 +134,15 @@ class Split:
                 result.value = value
 
     def _walk(self, jaxpr: Jaxpr, inputs: Sequence) -> list:
-        jaxpr, consts = jax_internals.open_up(jaxpr)
-        variables = [*jaxpr.constvars, *jaxpr.invars]
-        env = dict(zip(variables, [*map(Shared, consts), *inputs], strict=True))
-        read = lambda atom: Shared(atom.val) if jaxprs.is_literal(atom) else env[atom]
-        for eqn in jaxpr.eqns:
-            operands = list(map(read, eqn.invars))
+        def apply(eqn: Eqn, operands: list) -> list:
             try:
-                results = self._apply(eqn, operands)
+                return self._apply(eqn, operands)
             except NotLocalError as error:
                 if not error.tables:
                     error.tables, error.eqn = frozenset(_tables_in(operands)), eqn
                 raise
-            env.update(zip(eqn.outvars, results, strict=True))
-        return list(map(read, jaxpr.outvars))
+
+        return jaxprs.walk(jaxpr, inputs, apply, lambda value, _: Shared(value))
 
     def _apply(self, eqn: Eqn, operands: list) -> list:
         name, has_rows = eqn.primitive.name, bool(_tables_in(operands))
@@ -176,7 +173,7 @@ class Split:
         if len(results) == 1 and _is_number(eqn.outvars[0].aval):
             results[0].element = self._element(eqn, operands)
         shapes = (getattr(x.aval, "shape", ()) for x in (*eqn.invars, *eqn.outvars))
-        if any(self._stand_in_length in shape for shape in shapes):
+        if not all(map(self._stand_in_lengths.isdisjoint, shapes)):
             _require(results and results[0].element, "work on the number of rows")
         return results
 
@@ -320,6 +317,16 @@ class Split:
         if isinstance(count, Shared):
             return self._later(lambda x: ELEMENTWISE[test](x, np.float32(0)), count)
         return self._node(test, result, [count, Node.constant(0, _FLOAT)])
+
+
+def of_rule(
+    fn: Callable,
+    rows: Sequence[jax.ShapeDtypeStruct],
+    stand_in_lengths: Set[int] = frozenset(),
+) -> Split:
+    """Traces and splits a function whose arguments all have the rows of one table."""
+    inputs = list(map(input_node, range(len(rows)), rows))
+    return Split(jax.make_jaxpr(fn)(*rows), inputs, WITH_CUSTOM_JVP, stand_in_lengths)
 
 
 def _tables_in(values: Sequence[Node | Shared]) -> set:

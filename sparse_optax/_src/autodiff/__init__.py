@@ -1,1 +1,0 @@
-"""Sparse gradients from unchanged models."""

@@ -1,0 +1,1 @@
+"""Dtypes, ids, trees and checks, and the parts of JAX that may change."""

@@ -1,0 +1,29 @@
+"""Names for the types that all parts of the library pass around.
+
+For parameters, gradients and optimizer states we use optax's own aliases.
+"""
+
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+# A static type cannot describe a pytree, so these only tell the reader what to expect.
+PyTree: TypeAlias = Any
+# A tree with one value for each leaf or subtree of the parameters.
+PrefixTree: TypeAlias = Any
+# A `jax.tree_util.PyTreeDef`, whose own annotation mypy cannot read.
+TreeDef: TypeAlias = Any
+# The length of an axis: an int, or a symbolic dimension in an exported program.
+Size: TypeAlias = Any
+
+Shape: TypeAlias = tuple[int, ...]
+
+
+class Shaped(Protocol):
+    """An array, or what stands for one: its type, or a sparse gradient."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...

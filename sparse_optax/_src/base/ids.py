@@ -1,0 +1,113 @@
+"""Checking ids, and numbering the rows of a stack of tables."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparse_optax._src.base import columns, jax_internals
+
+MAX_ROWS = 2**31 - 1
+_RAW_IDS = "For hashes and other raw ids, see sparse_optax.as_keys and Vocabulary."
+_OUT_OF_RANGE = (
+    "sparse_optax: id {} is out of range for a table of {} rows. Ids must be below "
+    "num_rows; use a negative id for padding. " + _RAW_IDS
+)
+
+
+def as_integers(ids: Any, what: str) -> jax.Array | np.ndarray:
+    """`ids` as an array, with -1 for gaps. Those on the host stay, with all 64 bits."""
+    is_plain = type(ids) is np.ndarray and ids.dtype != object
+    if not (is_plain or isinstance(ids, jax.Array)):
+        ids = jnp.asarray(ids) if jax_internals.is_traced(ids) else _read(ids, what)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise _not_integers(what, f"dtype {ids.dtype}")
+    return ids
+
+
+def _read(x: Any, what: str) -> np.ndarray:
+    values, is_given = columns.read(x, what)
+    if values.dtype.kind not in "iu":
+        for kind in set(map(type, values)):
+            if kind is bool or not issubclass(kind, numbers.Integral):
+                raise _not_integers(what, f"an entry of type {kind.__name__}")
+    for end in (values.min(), values.max()) if values.size else ():
+        if not -(2**63) <= end < 2**63:
+            raise IndexError(f"{what}: {end} is out of range for any table. {_RAW_IDS}")
+    ids = np.full(is_given.shape, -1, np.int64)
+    ids[is_given] = values
+    return ids
+
+
+def _not_integers(what: str, found: str) -> TypeError:
+    return TypeError(
+        f"{what} must be integers, but have {found}. Keep ids in an integer dtype "
+        f"throughout: float32 cannot tell ids apart above 2^24. {_RAW_IDS}"
+    )
+
+
+def as_operand(size: Any, ids: Any) -> Any:
+    """The `size` of a table, for arithmetic with its `ids`, hidden from XLA.
+
+    On the CPU, it would build each constant into a kernel of its own. That is most of
+    the time it takes to compile a model with many tables of different lengths.
+    """
+    is_plain = isinstance(size, int) and size <= MAX_ROWS and ids.dtype == jnp.int32
+    if not (is_plain and jax_internals.is_traced(ids)):
+        return size
+    if jax.default_backend() != "cpu" or not jax.typeof(ids).sharding.mesh.empty:
+        return size
+    # A scalar, or equal elements, would still be folded in.
+    return jax.lax.optimization_barrier(np.array([size, -1], np.int32))[0]
+
+
+def pad_out_of_range(ids: Any, num_rows: int) -> jax.Array:
+    """`ids` as int32, with -1 for any that is outside `[0, num_rows)`."""
+    xp = jnp if isinstance(ids, jax.Array) else np
+    ids = ids.astype(np.int32) if ids.dtype.itemsize < 4 else ids
+    inside = (ids >= 0) & (ids < as_operand(num_rows, ids))
+    return jnp.asarray(xp.where(inside, ids.astype(np.int32), np.int32(-1)))
+
+
+def checked(ids: Any, num_rows: int) -> jax.Array:
+    """`pad_out_of_range`, which first reports an id that is too large."""
+
+    def report(require: Callable, ids: jax.Array) -> None:
+        largest = ids.max().astype(jnp.int32 if ids.dtype.itemsize < 4 else ids.dtype)
+        require(largest < num_rows, _OUT_OF_RANGE.format("{}", num_rows), largest)
+
+    if ids.size != 0 and jax_internals.is_traced(ids):
+        jax_internals.check_under_checkify(report, ids)
+    elif ids.size != 0:
+        with jax.ensure_compile_time_eval():
+            largest = int(ids.max())
+        if largest >= num_rows:
+            raise IndexError(_OUT_OF_RANGE.format(largest, num_rows))
+    return pad_out_of_range(ids, num_rows)
+
+
+def unravel(ids: jax.Array, row_dims: Sequence[int]) -> tuple[jax.Array, ...]:
+    """The index of each id along each axis. The first is negative for padding."""
+    inner = []
+    for size in row_dims[:0:-1]:
+        ids, index = jnp.divmod(ids, size)
+        inner.append(index)
+    return ids, *inner[::-1]
+
+
+def ravel(indices: Sequence[Any], row_dims: Sequence[int]) -> jax.Array:
+    """The inverse of `unravel`. An index outside its axis gives padding."""
+    ids = indices[0]
+    inside = (ids >= 0) & (ids < as_operand(row_dims[0], ids))
+    for index, size in zip(indices[1:], row_dims[1:], strict=True):
+        ids, inside = ids * size + index, inside & (index >= 0) & (index < size)
+    return jnp.where(inside, ids, -1)
+
+
+def subdivided(ids: jax.Array, parts: int) -> jax.Array:
+    """The ids of the parts of each row, once every row is cut into `parts`."""
+    fine = ids[:, None] * parts + jnp.arange(parts, dtype=ids.dtype)[None]
+    return jnp.where(ids[:, None] >= 0, fine, -1).ravel()

@@ -1,0 +1,355 @@
+"""Every interface of JAX that we use and that JAX may change without notice.
+
+No other module imports `jax.extend`, `jax.interpreters`, `jax.core` or
+`jax.experimental`, or asks for JAX's version.
+"""
+
+import contextlib
+import functools
+import inspect
+import traceback
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeAlias
+
+import jax
+from jax.experimental import checkify
+from jax.experimental.buffer_callback import buffer_callback
+from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
+from jax.extend import core, source_info_util
+from jax.extend.random import define_prng_impl
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+__all__ = ["SdyShardingRule", "buffer_callback", "custom_partitioning"]
+
+Aval: TypeAlias = Any
+Atom: TypeAlias = Any  # a variable or a literal of a jaxpr
+Eqn: TypeAlias = Any  # a `core.JaxprEqn`, whose annotations give avals no shape
+Jaxpr: TypeAlias = Any  # open or closed; since JAX 0.11 one class is both
+Literal: TypeAlias = core.Literal
+Primitive: TypeAlias = core.Primitive
+ShapedArray: TypeAlias = jax.core.ShapedArray
+
+CPU_WRITES_BFLOAT16_IN_PLACE = jax.__version_info__ >= (0, 12)
+SAVED_KEY_TYPE = "threefry2x32"  # see `opaque_key_type`
+_HAS_ONE_JAXPR_CLASS = core.ClosedJaxpr is core.Jaxpr  # type: ignore[comparison-overlap]
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(trees))
+
+
+def is_traced_constant(x: Any) -> bool:
+    """Whether the tracer `x` is one number spread over an array, as by `zeros_like`."""
+    while made := getattr(x, "parent", None):
+        if made.primitive.name not in ("broadcast_in_dim", "random_wrap"):
+            return False
+        x = made.in_tracers[0]
+    return isinstance(getattr(x, "val", None), core.Literal)
+
+
+def current_trace() -> Any:
+    """A token that is equal between two calls only if they may share tracers."""
+    return core.get_opaque_trace_state()
+
+
+def outside_traces() -> contextlib.AbstractContextManager:
+    """Inside this, work on concrete arrays is done at once, as at the top level."""
+    return jax.core.eval_context()
+
+
+def larger_size(a: Any, b: Any) -> Any:
+    """`max` for sizes of axes, which may be symbolic."""
+    return jax.core.max_dim(a, b)
+
+
+def opaque_key_type(name: str, shown_as: str) -> Any:
+    """An `impl` for `jax.random.wrap_key_data`, whose keys make no random numbers.
+
+    They have two words. Orbax saves the `str` of a key's type, and can restore only
+    the types that JAX lists. So these are saved as JAX's own keys of two words.
+    """
+
+    class Tag(str):
+        __slots__ = ()
+
+        def __format__(self, spec: str) -> str:
+            return shown_as
+
+    def refuse(*_: Any) -> NoReturn:
+        raise TypeError(f"These are not random keys, but {shown_as}.")
+
+    uses = dict.fromkeys(("seed", "split", "random_bits", "fold_in"), refuse)
+    return define_prng_impl(key_shape=(2,), name=name, tag=Tag(SAVED_KEY_TYPE), **uses)
+
+
+def check_under_checkify(check: Callable, array: jax.Array) -> None:
+    """Runs `check(require, array)` only if `checkify` transforms the program."""
+    jitted = jax.jit(functools.partial(check, checkify.debug_check))
+    if jax.config.jax_enable_checks:  # type: ignore[attr-defined]
+        return jitted(array)
+    # A check's effect takes the whole jitted step off JAX's fast dispatch path,
+    # at 0.1 ms a call. Undeclared, the check is dead code to all but checkify.
+    with jax.disable_jit(False):
+        (call,) = jax.make_jaxpr(lambda array: jitted(array))(array).eqns
+    body = _edited(call.params["jaxpr"], lambda j: j.replace(effects=core.no_effects))
+    call.primitive.bind(array, **{**call.params, "jaxpr": body})
+
+
+def open_up(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[Any]]:
+    """The equations of `jaxpr`, and the values of its constants."""
+    if _HAS_ONE_JAXPR_CLASS:
+        return jaxpr, jaxpr.consts
+    is_closed = isinstance(jaxpr, core.ClosedJaxpr)
+    return (jaxpr.jaxpr, jaxpr.consts) if is_closed else (jaxpr, ())
+
+
+def _edited(closed: Jaxpr, edit: Callable[[Jaxpr], Jaxpr]) -> Jaxpr:
+    jaxpr, consts = open_up(closed)
+    if _HAS_ONE_JAXPR_CLASS:
+        return edit(jaxpr).with_consts(consts)
+    return core.ClosedJaxpr(edit(jaxpr), consts)
+
+
+def with_equations(jaxpr: Jaxpr, eqns: Sequence[Eqn]) -> Jaxpr:
+    edit = lambda opened: opened.replace(eqns=list(eqns))
+    return _edited(jaxpr, edit) if isinstance(jaxpr, core.ClosedJaxpr) else edit(jaxpr)
+
+
+def with_bodies(eqn: Eqn, edit: Callable[[Jaxpr], Jaxpr]) -> Eqn:
+    """`eqn` with `edit` applied to the jaxprs directly inside it."""
+
+    def visit(param: Any) -> Any:
+        if type(param) is tuple:
+            return tuple(map(visit, param))
+        return (
+            edit(param) if isinstance(param, core.Jaxpr | core.ClosedJaxpr) else param
+        )
+
+    return eqn.replace(params={name: visit(x) for name, x in eqn.params.items()})
+
+
+def call_of(fun: Callable, operands: Sequence[Any]) -> Eqn:
+    """A new equation that applies `fun` to variables of a jaxpr."""
+    with jax.disable_jit(False):
+        traced = jax.make_jaxpr(lambda *xs: jax.jit(fun)(*xs))
+        (call,) = traced(*(x.aval for x in operands)).eqns
+    return call.replace(invars=list(operands))
+
+
+def without_dead_code(closed: Jaxpr, outputs: Container[int] | None = None) -> Jaxpr:
+    """`closed` less the equations that nothing reads.
+
+    It keeps all its inputs, and all its outputs unless `outputs` has their positions.
+    """
+    keep = [outputs is None or i in outputs for i in range(len(closed.out_avals))]
+    return _edited(closed, lambda jaxpr: partial_eval.dce_jaxpr(jaxpr, keep, True)[0])
+
+
+def evaluate(closed: Jaxpr, *args: Any) -> list[Any]:
+    return core.jaxpr_as_fun(closed)(*args)
+
+
+def bodies(eqn: Eqn) -> Iterator[Jaxpr]:
+    """The jaxprs directly inside `eqn`."""
+    return core.jaxprs_in_params(eqn.params)
+
+
+def bind(eqn: Eqn, *operands: Any) -> list[Any]:
+    """Applies `eqn` to new operands."""
+    primitive = eqn.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(eqn.params))
+    return list(results) if primitive.multiple_results else [results]
+
+
+@contextlib.contextmanager
+def context_of(eqn: Eqn, line_of: Eqn | None = None) -> Iterator[None]:
+    """Gives new equations the mesh and the names of `eqn`, and its source line."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    source = source_info_util.user_context(
+        (line_of or eqn).source_info.traceback, name_stack=names
+    )
+    with source, eqn.ctx.manager:
+        yield
+
+
+def scope_names(eqn: Eqn) -> list[str]:
+    """The transformations and named scopes that `eqn` was made in, outermost first."""
+    return [scope.name for scope in eqn.source_info.name_stack.stack]
+
+
+def stack_of(eqn: Eqn) -> list[str]:
+    """The frames outside JAX that made `eqn`, as `file:line`, innermost first."""
+    return source_info_util.summarize(eqn.source_info, 64).splitlines()[::-1]
+
+
+def is_from_jax(jaxpr: Jaxpr) -> bool:
+    """Whether `jaxpr` is the trace of one of JAX's own functions."""
+    origin = open_up(jaxpr)[0].debug_info.func_src_info or ""
+    return jax.__path__[0] in origin
+
+
+def marker(name: str, result_types: Callable, misuse: str) -> Primitive:
+    """A primitive that only an interpreter can run. All else raises `misuse`."""
+
+    def refuse(*args: Any, **params: Any) -> NoReturn:
+        raise NotImplementedError(misuse)
+
+    return define_primitive(
+        name, result_types, run=refuse, lower=refuse, for_jvp=refuse, batch=refuse
+    )
+
+
+def define_primitive(
+    name: str,
+    result_types: Callable,
+    *,
+    run: Callable,
+    lower: Callable,
+    for_jvp: Callable | None,
+    batch: Callable,
+    drop_results: Callable | None = None,
+    look_back: Callable | None = None,
+) -> Primitive:
+    """A primitive with a list of results. Each function also takes its parameters.
+
+    Args:
+        name: Its name in a jaxpr.
+        result_types: `(*avals) -> avals`.
+        run: `(*operands) -> results`, outside any trace.
+        lower: `(*operands, on_cpu, exporting, num_devices) -> results`, traced.
+        for_jvp: `(*operands) -> results`, in operations that JAX can differentiate.
+            With None, the one result has the tangent of the first operand.
+        batch: `(operands, axes) -> results`, which have the batch axis first.
+        drop_results: `(is_read) -> parameters` that give only the results read.
+        look_back: `(operands, origins) -> results`, traced, which comes before `lower`
+            and may decline with None. `origins` has an `Origin` for each operand.
+    """
+    primitive = core.Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(result_types)
+    primitive.def_impl(run)
+
+    def lowering(on_cpu: bool, ctx: Any, *values: Any, **params: Any) -> Any:
+        params.pop("twin_results", None)
+        module = ctx.module_context
+        target = dict(
+            on_cpu=on_cpu,
+            exporting=module.lowering_parameters.for_export,
+            num_devices=getattr(module.axis_context, "num_devices", 1),
+        )
+        fun = functools.partial(lower, **target, **params)
+        return mlir.lower_fun(fun, multiple_results=True)(ctx, *values)
+
+    def jvp(primals: tuple, tangents: tuple, **params: Any) -> tuple:
+        if for_jvp is None:
+            return primitive.bind(*primals, **params), [tangents[0]]
+        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+
+        def of_moving(given: dict) -> list[jax.Array]:
+            return for_jvp(*(given.get(i, x) for i, x in enumerate(primals)), **params)
+
+        results, slopes = jax.jvp(
+            of_moving, [{i: primals[i] for i in moving}], [moving]
+        )
+        return results, [
+            ad.Zero(jax.typeof(x).to_tangent_aval()) if t.dtype == jax.float0 else t
+            for x, t in zip(results, slopes, strict=True)
+        ]
+
+    def batched(_: Any, operands: tuple, axes: tuple, **params: Any) -> tuple:
+        if all(axis is None for axis in axes):
+            results = primitive.bind(*operands, **params)
+            return results, [None] * len(results)
+        results = batch(operands, tuple(axes), **params)
+        return results, [0] * len(results)
+
+    def without_unread(is_read: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+        eqn = rest[-1]  # newer JAX passes the live inputs before it
+        if not any(is_read):
+            return [False] * len(eqn.invars), None
+        outvars = [var for var, read in zip(eqn.outvars, is_read, strict=True) if read]
+        params = drop_results(is_read, **eqn.params)  # type: ignore[misc]
+        return [True] * len(eqn.invars), eqn.replace(outvars=outvars, params=params)
+
+    lowered = _with_look_back(primitive, look_back) if look_back else primitive
+    mlir.register_lowering(lowered, functools.partial(lowering, False))
+    mlir.register_lowering(lowered, functools.partial(lowering, True), platform="cpu")
+    ad.primitive_jvps[primitive] = jvp
+    batching.fancy_primitive_batchers[primitive] = batched
+    if drop_results:
+        partial_eval.dce_rules[primitive] = without_unread
+    return primitive
+
+
+class Origin(NamedTuple):
+    """Where an operand comes from, in the program that is being lowered.
+
+    Attributes:
+        uncast: The float array that it is a cast of.
+        unsqueezed: The same array with a leading axis of length 1, if it had one.
+        crosses_pmap: Whether it enters a `jit`, a loop or a branch inside a `pmap`.
+    """
+
+    uncast: Any = None
+    unsqueezed: Any = None
+    crosses_pmap: bool = False
+
+
+_FLOATS = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
+
+
+def _source_of(value: Any, aval: Aval) -> tuple[str, Any, Aval] | None:
+    """The field of `Origin` that a lowered value has, with its value and its type."""
+    made = getattr(value.owner, "operation", None)
+    if made is None or aval.sharding.mesh.explicit_axes:
+        return None
+    if made.name == "stablehlo.convert":
+        (source,) = made.operands
+        if dtype := _FLOATS.get(str(source.type.element_type)):
+            return "uncast", source, aval.update(dtype=jax.numpy.dtype(dtype))
+    elif made.name == "stablehlo.reshape":
+        (source,) = made.operands
+        if tuple(source.type.shape) == (shape := (1, *aval.shape)):
+            sharding = aval.sharding.update(spec=jax.P())
+            return "unsqueezed", source, aval.update(shape=shape, sharding=sharding)
+    return None
+
+
+def _crosses_pmap(value: Any, aval: Aval) -> bool:
+    if hasattr(value.owner, "operation") or not aval.sharding.mesh.manual_axes:
+        return False
+    if value.owner.owner.operation.name == "sdy.manual_computation":
+        return False
+    # A `pmap` is traced as a `shard_map`, so only its being the caller shows it.
+    path = inspect.unwrap(jax.pmap).__code__.co_filename
+    return any(x.f_code.co_filename == path for x, _ in traceback.walk_stack(None))
+
+
+def _with_look_back(primitive: Primitive, look_back: Callable) -> Primitive:
+    """Gives the twin that is to have the ordinary lowering of `primitive`.
+
+    JAX shares a lowering between alike equations, which hides the operands' origins.
+    """
+    twin = core.Primitive(primitive.name)
+    twin.multiple_results = True
+    twin.def_abstract_eval(lambda *_, twin_results, **params: twin_results)
+
+    def lowering(ctx: Any, *values: Any, **params: Any) -> Any:
+        sources = enumerate(map(_source_of, values, ctx.avals_in))
+        found = {i: source for i, source in sources if source}
+
+        def fun(*arrays: jax.Array) -> Sequence[jax.Array]:
+            operands, earlier = arrays[: len(values)], arrays[len(values) :]
+            crossings = map(_crosses_pmap, values, ctx.avals_in)
+            origins = [Origin(crosses_pmap=x) for x in crossings]
+            for (i, (field, _, _)), array in zip(found.items(), earlier, strict=True):
+                origins[i] = Origin(**{field: array})  # type: ignore[arg-type]
+            if (results := look_back(operands, origins, **params)) is not None:
+                return results
+            return twin.bind(*operands, twin_results=tuple(ctx.avals_out), **params)
+
+        wider = ctx.replace(avals_in=[*ctx.avals_in, *(x[2] for x in found.values())])
+        return mlir.lower_fun(fun)(wider, *values, *(x[1] for x in found.values()))
+
+    mlir.register_lowering(primitive, lowering, cacheable=False)
+    return twin

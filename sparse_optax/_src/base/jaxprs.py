@@ -1,0 +1,112 @@
+"""Reading traced programs, whose primitives and parameters differ between releases."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from sparse_optax._src.base import jax_internals, warning
+from sparse_optax._src.base.jax_internals import Aval, Eqn, Jaxpr
+
+# The prefix of our marker primitives, which only the interpreter can run.
+MARKER_PREFIX = "sparsify_"
+MARKER_MISUSE = (
+    "sparsify cannot reach a sparse_optax transformation that the step calls under "
+    "vmap, differentiation or a custom derivative. Put `sparsify` on the function "
+    "inside that, or use `sparse_optax.grad` and `sparse_optax.chain`."
+)
+# The step of a `TrainState`, which the interpreter fills in.
+DEFERRED_STEP = MARKER_PREFIX + "deferred"
+# A `Vocabulary` finds or inserts keys: its arrays come first, and the keys last.
+KEY_OPERATION = "sparse_optax_keys"
+
+
+Value = TypeVar("Value")
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[Eqn]:
+    """Every equation of `jaxpr`, those of the programs it calls included."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for body in jax_internals.bodies(eqn):
+            yield from equations(body)
+
+
+def walk(
+    jaxpr: Jaxpr,
+    inputs: Sequence[Value],
+    apply: Callable[[Eqn, list[Value]], Sequence[Value]],
+    constant: Callable[[Any, Aval], Value],
+    *,
+    consts: Sequence[Value] | None = None,
+    eqns: Sequence[Eqn] | None = None,
+) -> list[Value]:
+    """Evaluates `jaxpr` on values of any kind. All our analyses are such walks.
+
+    Args:
+        jaxpr: The program.
+        inputs: A value for each of its arguments.
+        apply: Gives the values of an equation's results, from those of its operands.
+        constant: Gives the value of a literal or a constant, from its array and type.
+        consts: The values of its constants, to use in place of that.
+        eqns: Its equations in another order.
+    """
+    jaxpr, arrays = jax_internals.open_up(jaxpr)
+    if consts is None:
+        consts = list(map(constant, arrays, (var.aval for var in jaxpr.constvars)))
+    variables = *jaxpr.constvars, *jaxpr.invars
+    env = dict(zip(variables, (*consts, *inputs), strict=True))
+    read = lambda x: constant(x.val, x.aval) if is_literal(x) else env[x]
+    for eqn in jaxpr.eqns if eqns is None else eqns:
+        results = apply(eqn, list(map(read, eqn.invars)))
+        env.update(zip(eqn.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def is_literal(atom: Any) -> bool:
+    return isinstance(atom, jax_internals.Literal)
+
+
+def has_options(eqn: Eqn) -> bool:
+    """Whether an elementwise equation sets a parameter, such as `out_dtype`.
+
+    It then computes something else than the function of its name.
+    """
+    return any(x is not None for name, x in eqn.params.items() if name != "y")
+
+
+def called_jaxpr(eqn: Eqn) -> Jaxpr:
+    """The body of a `jit`, a `checkpoint` or a plain call."""
+    return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
+
+
+def scan_arity(eqn: Eqn) -> tuple[int, int]:
+    """How many constants and how many carries a `scan` has."""
+    if "num_carry" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carries, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carries)
+
+
+def manual_axes(eqn: Eqn) -> frozenset[str]:
+    """The mesh axes that a `shard_map` maps over."""
+    return eqn.params.get("newly_manual_axes") or eqn.params["manual_axes"]
+
+
+def user_line(eqn: Eqn) -> str:
+    """The innermost line of the user's own code that led to `eqn`."""
+    libraries, frames = warning.library_paths(), jax_internals.stack_of(eqn)
+    own = (frame for frame in frames if frame and not frame.startswith(libraries))
+    return next(own, "an unknown line")
+
+
+def is_differentiated(eqn: Eqn) -> bool:
+    """Whether `eqn` belongs to the forward or the backward pass of a gradient."""
+    return "jvp" in jax_internals.scope_names(eqn)
+
+
+def is_backward(eqn: Eqn, is_inside_backward: bool) -> bool:
+    """Whether `eqn` belongs to a backward pass, given that of the call around it."""
+    for name in jax_internals.scope_names(eqn):
+        # `checkpoint` repeats the forward pass inside the backward one.
+        if name in ("transpose", "rematted_computation"):
+            is_inside_backward = name == "transpose"
+    return is_inside_backward

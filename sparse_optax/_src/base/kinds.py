@@ -1,0 +1,100 @@
+"""JAX's primitives by name, in the kinds that our analyses tell apart.
+
+A primitive that is in none of them is unknown, and takes the slow, dense way.
+"""
+
+import numpy as np
+
+CALLS = ("jit", "closed_call", "core_call", "eval_jaxpr")
+
+
+CHECKPOINTS = ("checkpoint", "remat2")
+
+
+CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+
+
+INLINED = (*CALLS, *CHECKPOINTS)
+
+
+# These change where an array is kept or what it is called, but not its values.
+IDENTITIES = ("copy", "device_put", "name", "pvary", "reshard", "sharding_constraint")
+
+
+# These only add, drop or merge axes.
+RESHAPES = ("broadcast_in_dim", "reshape", "squeeze")
+CASTS = (*IDENTITIES, "convert_element_type")
+
+
+_ELEMENTWISE = """
+    abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh
+    atanpi bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj cos cosh cospi digamma
+    div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma
+    igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2
+    log2p1 logistic lt lt_to max min mul mulhi ne neg nextafter not one_minus_square or
+    polygamma population_count pow real reduce_precision regularized_incomplete_beta rem
+    round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin
+    sinh sinpi sqrt square stop_gradient sub tan tanh tanpi xor zeta
+""".split()  # noqa: SIM905
+
+
+ELEMENTWISE = frozenset((*_ELEMENTWISE, *CASTS))
+
+
+REDUCTIONS = (
+    *("argmax", "argmin", "reduce_and", "reduce_max", "reduce_min", "reduce_or"),
+    *("reduce_prod", "reduce_sum", "reduce_xor"),
+)
+
+
+# The parameter that names the one axis along which each of these mixes elements.
+ALONG_ONE_AXIS = {
+    **dict.fromkeys(("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"), "axis"),
+    "sort": "dimension",
+    "top_k": "axis",
+}
+
+
+# These keep each axis, but may move rows along it. See `rowwise.span`.
+SHIFTING = (
+    *("concatenate", "dynamic_slice", "dynamic_update_slice", "pad", "rev", "slice"),
+    "split",
+)
+
+
+# The value that leaves each kind of reduction as it is.
+NEUTRAL = {
+    "dot_general": 0,
+    "reduce_and": True,
+    "reduce_max": -np.inf,
+    "reduce_min": np.inf,
+    "reduce_or": False,
+    "reduce_prod": 1,
+    "reduce_sum": 0,
+}
+
+
+# Each element of their results is one of their operands'.
+REARRANGING = (
+    *("broadcast_in_dim", "concatenate", "cummax", "cummin", "real", "reduce_and"),
+    *("reduce_max", "reduce_min", "reduce_or", "reshape", "rev", "slice", "split"),
+    *("squeeze", "stack", "transpose", "unstack", *CASTS, "stop_gradient"),
+)
+
+
+# These give zero if any operand is zero. As under `sparsify`, that is so times NaN too.
+KEEP_ZERO = (
+    *("cbrt", "conj", "cumsum", "dot_general", "expm1", "log1p", "mul", "reduce_sum"),
+    *("round", "sin"),
+)
+
+
+# Each element of their result mixes many rows of an operand.
+CONTRACTIONS = ("dot_general", "conv_general_dilated")
+
+
+# These take some rows of an array, and those put rows into one.
+READS = ("gather", "dynamic_slice", "slice")
+
+
+WRITES = ("scatter-add", "dynamic_update_slice", "pad")

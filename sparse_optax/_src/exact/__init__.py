@@ -1,0 +1,1 @@
+"""What the optimizers of `sparse_optax.exact` share."""

@@ -1,0 +1,259 @@
+"""`current`, `averaged` and `flush`: parameters with the steps they missed."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sparse_optax._src.base import dtypes, trees
+from sparse_optax._src.catch_up import ring
+from sparse_optax._src.exact import faults, pairing, stamps
+from sparse_optax._src.exact import history as history_lib
+from sparse_optax._src.exact import state as state_lib
+from sparse_optax._src.exact.history import History, Stale
+from sparse_optax._src.exact.state import PER_ROW, ExactState
+from sparse_optax._src.rows import rounding, row_map, shards
+from sparse_optax._src.rows.arrays import per_entry
+from sparse_optax._src.state import boxes, flags
+
+# How many elements of a table `flush` takes at a time.
+_BLOCK = 2**16
+# By the identity of each live result of `current`, an array of the state that it used.
+_CAUGHT_UP: dict[int, weakref.ref] = {}
+
+
+def current(params: optax.Params, opt_state: optax.OptState) -> optax.Params:
+    """The parameters that the dense run would hold now.
+
+    Evaluate and export these. Go on training from `params` and `opt_state` as they
+    are, or from the pair that `flush` gives, but never from this result: its rows
+    would get their missed steps twice.
+
+    A lookup in the result costs only its rows under `sparse_optax.grad` or `sparsify`.
+    The derivative with respect to `params` is the identity.
+
+    Args:
+        params: The stored parameters. Those that no exact optimizer steps pass as
+            they are.
+        opt_state: Any state, with the exact ones anywhere inside it.
+
+    Examples:
+        >>> table, tx = jnp.zeros(100), so.exact.sgd(1.0, momentum=0.5)
+        >>> state = tx.init(table)
+        >>> for row in (0, 1):
+        ...     grad = so.SparseGrad([row], [1.0], num_rows=100)
+        ...     table, state = so.apply_gradients(tx, grad, state, table)
+        >>> print(table[:2], so.exact.current(table, state)[:2])
+        [-1. -1.] [-1.5 -1. ]
+    """
+    return _read(params, opt_state, "current", lambda rows: rows._replace(average=None))
+
+
+def chosen_by(arguments: Sequence[Any], opt_state: optax.OptState) -> int | None:
+    """Which of several differentiated arguments `opt_state` is for; None for all."""
+
+    def fits(params: Any) -> bool:
+        try:
+            pairing.paired(params, opt_state, "current")
+        except pairing.MismatchError:
+            return False
+        return True
+
+    if len(arguments) == 1 or not state_lib.find(opt_state):
+        return 0
+    fitting = [i for i, params in enumerate(arguments) if fits(params)]
+    if len(fitting) > 1:
+        raise ValueError(
+            "The optimizer's state fits more than one of the differentiated arguments. "
+            "Leave it out, and call sparse_optax.exact.current inside the loss, on "
+            "each argument with its own state."
+        )
+    return fitting[0] if fitting else None
+
+
+def is_caught_up(params: Any, opt_state: Any = None) -> bool:
+    """Whether `params` is seen to come from `current`, with `opt_state` if given.
+
+    The edge of a `jit` hides that, so it serves only to point out mistakes.
+    """
+    used = [_CAUGHT_UP[id(x)]() for x in jax.tree.leaves(params) if id(x) in _CAUGHT_UP]
+    if opt_state is None or not used:
+        return bool(used)
+    return not set(map(id, used)).isdisjoint(map(id, jax.tree.leaves(opt_state)))
+
+
+def refuse_caught_up(params: Any, opt_state: Any, where: str) -> None:
+    if is_caught_up(params, opt_state):
+        raise ValueError(
+            f"{where} got the result of sparse_optax.exact.current, whose rows would "
+            "get their missed steps twice. Pass the stored parameters, or go on from "
+            "the pair that sparse_optax.exact.flush gives."
+        )
+
+
+def averaged(params: optax.Params, opt_state: optax.OptState) -> optax.Params:
+    """The moving average that `average` keeps, in the dtypes of `params`.
+
+    Args:
+        params: The stored parameters. Those with no average are as in `current`.
+        opt_state: A state with that of `average` inside it.
+
+    Examples:
+        >>> table, tx = jnp.zeros(2), so.exact.average(so.sgd(1.0), 0.75)
+        >>> grad = so.SparseGrad([1], [1.0], num_rows=2)
+        >>> table, state = so.apply_gradients(tx, grad, tx.init(table), table)
+        >>> print(so.exact.averaged(table, state))
+        [ 0.   -0.25]
+    """
+    result = _read(params, opt_state, "averaged", lambda rows: rows)
+    if all(x.history.average_kept is None for x in state_lib.find(opt_state)):
+        raise ValueError(
+            "exact.averaged: opt_state holds no average. Wrap the optimizer in "
+            "sparse_optax.exact.average, and make the state with its `init`."
+        )
+    return result
+
+
+def _read(params: Any, opt_state: Any, caller: str, select: Callable) -> Any:
+    results = {}
+    refuse_caught_up(params, opt_state, f"exact.{caller}")
+    states = [state for state, _ in pairing.paired(params, opt_state, caller)]
+    pairs = pairing.paired(params, stamps.all_corrected(opt_state), caller)
+    for state, (_, stored) in zip(states, pairs, strict=True):
+        history = jax.lax.stop_gradient(state_lib.history_of(state))
+        for name, rows in stored.items():
+            rest = jax.lax.stop_gradient(select(rows)._replace(params=None))
+            rows = rest._replace(params=rows.params)
+            results[name] = row_map.row_map(_catch_up, rows, history)
+            faults.check_result(results[name], history, f"exact.{caller}", name)
+            _CAUGHT_UP[id(results[name])] = weakref.ref(jax.tree.leaves(state)[-1])
+            weakref.finalize(results[name], _CAUGHT_UP.pop, id(results[name]))
+    return boxes.with_params(params, results)
+
+
+def _loaded(history: History, rows: Stale) -> tuple[History, Stale]:
+    dtype = dtypes.wide_dtype(*(x.dtype for x in jax.tree.leaves(rows)))
+    cast = lambda x: x.astype(dtype) if dtypes.is_float(x.dtype) else x
+    load = lambda x: per_entry(cast(x), rows.params)
+    return jax.tree.map(cast, history), jax.tree.map(load, rows)
+
+
+def _catch_up(rows: Stale, history: History) -> jax.Array:
+    history, wide = _loaded(history, rows)
+    new = history_lib.caught_up(history, wide)
+    result = wide.params + new.params if new.average is None else new.average
+    return result.astype(rows.params.dtype)
+
+
+def flush(
+    params: optax.Params, opt_state: optax.OptState
+) -> tuple[optax.Params, optax.OptState]:
+    """Brings every stored row and its state up to date. It costs the whole table.
+
+    Training can go on from the result, whose parameters and moments are those of the
+    dense run. Flush before you change rows by hand, or hand the state to another
+    optimizer. 16-bit arrays are rounded stochastically.
+
+    Args:
+        params: The stored parameters.
+        opt_state: Any state, with the exact ones anywhere inside it.
+
+    Examples:
+        >>> table, tx = jnp.zeros(100), so.exact.sgd(1.0, momentum=0.5)
+        >>> state = tx.init(table)
+        >>> for row in (0, 1):
+        ...     grad = so.SparseGrad([row], [1.0], num_rows=100)
+        ...     table, state = so.apply_gradients(tx, grad, state, table)
+        >>> table, state = so.exact.flush(table, state)
+        >>> print(table[:2], state.trace[:2])
+        [-1.5 -1. ] [0.5 1. ]
+    """
+    refuse_caught_up(params, opt_state, "exact.flush")
+    pairing.paired(params, opt_state, "flush")
+    return settled(params, stamps.all_corrected(opt_state))
+
+
+def settled(params: Any, opt_state: Any) -> tuple[Any, Any]:
+    """`flush`, for a state whose `last_step` is true for every row."""
+    new_params: dict[str, Any] = {}
+    new_states = []
+    for state, stored in pairing.paired(params, opt_state, "flush"):
+        history, (clock,) = state_lib.history_of(state), jax.tree.leaves(state.clock)
+        key = rounding.subkey(rounding.step_key(0, clock), "flush")
+        flushed = {
+            name: _flushed(history, rows, rounding.subkey(key, name))
+            for name, rows in stored.items()
+        }
+        for name, rows in flushed.items():
+            faults.check_result(rows.params, history, "exact.flush", name)
+            new_params[name] = rows.params
+        new_states.append(_with_rows(state, history_lib.cleared(history), flushed))
+    states = iter(new_states)
+    opt_state = state_lib.replaced(lambda _: next(states), opt_state)
+    return (
+        boxes.with_params(params, new_params),
+        flags.all_changed(opt_state) if new_states else opt_state,
+    )
+
+
+@jax.jit
+def _flushed(history: History, rows: Stale, key: jax.Array) -> Stale:
+    """In blocks, since XLA would copy whole moments to read them while it writes."""
+    count = len(rows.params) if rows.params.ndim else 1
+    size = max(_BLOCK * count // max(rows.params.size, 1), 1)
+    if size >= count or not shards.mesh_of(*jax.tree.leaves(rows)).empty:
+        return _flushed_rows(history, rows, key, None)
+
+    def block_at(rows: Stale, start: Any) -> Stale:
+        return jax.tree.map(
+            lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), rows
+        )
+
+    def advance(number: Any, carry: tuple[Stale, Stale]) -> tuple[Stale, Stale]:
+        rows, old = carry
+        # The last block overlaps the one before.
+        start = jnp.minimum(number * size, count - size)
+        ids = start + jnp.arange(size, dtype=jnp.int32)
+
+        def write(whole: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
+            new = jnp.where(per_entry(ids < number * size, new), old, new)
+            return jax.lax.dynamic_update_slice_in_dim(whole, new, start, 0)
+
+        rows = jax.tree.map(write, rows, old, _flushed_rows(history, old, key, ids))
+        # Read here, a block is seen to come before its write.
+        return rows, block_at(rows, start + size)
+
+    return jax.lax.fori_loop(0, -(-count // size), advance, (rows, block_at(rows, 0)))[
+        0
+    ]
+
+
+def _flushed_rows(history: History, rows: Stale, key: jax.Array, ids: Any) -> Stale:
+    history, wide = _loaded(history, rows)
+    new = history_lib.caught_up(history, wide)
+    new = new._replace(
+        params=wide.params + new.params,
+        last_step=ring.up_to_date(history, wide.last_step),
+    )
+
+    def store(path: tuple, old: jax.Array, new: jax.Array) -> jax.Array:
+        new = new.reshape(old.shape)
+        if dtypes.is_16_bit(old.dtype):
+            own_key, old_wide = rounding.subkey(key, path[0].name), dtypes.widen(old)
+            change = jnp.where(new == old_wide, 0, new - old_wide)
+            new = old_wide + rounding.rounded_update(change, old, own_key, ids)
+        return new.astype(old.dtype)
+
+    return jax.tree.map_with_path(store, rows, new)
+
+
+def _with_rows(state: ExactState, history: History, rows: dict[str, Stale]) -> Any:
+    def field(name: str) -> Any:
+        take = lambda path, _: getattr(rows[trees.name_of(path)], name)
+        return jax.tree.map_with_path(take, getattr(state, name))
+
+    fields = {name: field(name) for name in PER_ROW}
+    return state_lib.with_history(state, history)._replace(**fields)

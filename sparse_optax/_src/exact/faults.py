@@ -1,0 +1,41 @@
+"""Making it loud that rows owe steps which the history cannot give them.
+
+Only values show this, and a compiled step cannot raise. It makes the history NaN, and
+with it the rows. The first call that can see those raises.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from sparse_optax._src.base import jax_internals
+from sparse_optax._src.exact.history import History
+
+_SPOILED = (
+    "{}: the run owes steps that have no closed form, so '{}' is not finite. Either "
+    "a jitted step has met a table that was added, a new `mask`, new frozen rows or an "
+    "`eps` far above the last, or b1 has stayed above b2. Go back to an earlier state, "
+    "and call sparse_optax.exact.flush right before the step that makes the change."
+)
+
+
+def refused_if(is_wrong: Any, history: History, message: str) -> History:
+    """`history`, unless `is_wrong`."""
+    if not jax_internals.is_traced(is_wrong):
+        if is_wrong:
+            raise ValueError(message)
+        return history
+    text = message.replace("{", "{{").replace("}", "}}")
+    jax_internals.check_under_checkify(lambda require, x: require(~x, text), is_wrong)
+    return history._replace(shrink=jnp.where(is_wrong, jnp.nan, history.shrink))
+
+
+def check_result(result: jax.Array, history: History, where: str, name: str) -> None:
+    """Raises if it can be seen that `history` has spoiled rows of `result`."""
+    is_finite = lambda tree: all(jnp.isfinite(x).all() for x in jax.tree.leaves(tree))
+    if jax_internals.is_traced(result, history):
+        return
+    with jax.ensure_compile_time_eval():
+        if not is_finite((history.shrink, history.drift)) and not is_finite(result):
+            raise ValueError(_SPOILED.format(where, name))

@@ -1,0 +1,298 @@
+"""Making an exact optimizer of a rule: listed rows first get the steps they missed."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sparse_optax._src.base import checks, dtypes, trees
+from sparse_optax._src.catch_up import ring as ring_lib
+from sparse_optax._src.catch_up.idle import PARAMS, IdleStep, Reader
+from sparse_optax._src.engine import hyperparameters as hp
+from sparse_optax._src.engine import leaves, optimizer, stages
+from sparse_optax._src.engine.leaves import Gradient, Leaf, Leaves
+from sparse_optax._src.engine.optimizer import Mask, Slot, WeightDecay
+from sparse_optax._src.engine.queue import Queue
+from sparse_optax._src.engine.rule import Rows, Rule, rule, static
+from sparse_optax._src.exact import current, faults, stamps
+from sparse_optax._src.exact import history as history_lib
+from sparse_optax._src.exact import state as state_lib
+from sparse_optax._src.exact.history import History, Stale
+from sparse_optax._src.exact.state import ExactState
+from sparse_optax._src.rows import ops, order, shards
+from sparse_optax._src.rows.programs import splitting
+from sparse_optax._src.state import boxes, flags
+from sparse_optax._src.state import row_axes as row_axes_lib
+
+# In elements. For a smaller leaf, a branch adds more to compiling than it saves.
+_WORTH_A_BRANCH = 2**14
+
+
+class ExactStep(NamedTuple):
+    """One step of an algorithm.
+
+    Attributes:
+        listed: What it does to a row, apart from weight decay.
+        decay: The fraction of each row that weight decay takes.
+    """
+
+    listed: Rule
+    decay: Any = 0.0
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
+def _idle_step(
+    listed: Rule, moments: tuple[tuple[str, bool], ...], dtype: Any
+) -> IdleStep:
+    """Reads a rule, whose `moments` are given by name and whether they are per row."""
+    row = lambda is_one_number: jax.ShapeDtypeStruct(
+        (2, 1 if is_one_number else 3), dtype
+    )
+    rows = [row(False), *(row(is_per_row) for _, is_per_row in moments)]
+    rule = listed.with_arrays(dtype)
+    split = splitting.of_rule(
+        lambda g, *slots: rule(Rows(g, None, shards.Shard()), *slots), rows
+    )
+    names = [PARAMS, *(name for name, _ in moments)]
+    reader = Reader(dict(enumerate(names[1:], 1)), dtype)
+    step = reader.idle_step(dict(zip(names, split.outputs, strict=True)))
+    assert step, "an exact optimizer's idle steps must compose"
+    split.run()
+    return step.evaluated()
+
+
+@rule
+class _CatchUp(Rule):
+    """Its slots are `last_step` and then `moments`, with or without `average`."""
+
+    listed: Rule
+    history: History
+    moments: tuple[str, ...] = static()
+    weight_decay: Any = None
+
+    @property
+    def ring(self) -> int:
+        return len(self.history.now) - 1 if self.weight_decay is None else 0
+
+    def __call__(self, rows: Rows, last_step: jax.Array, *slots: jax.Array) -> tuple:
+        named = dict(zip((*self.moments, "average"), slots, strict=False))
+        # After a change of mask, some rows still name the other ring.
+        history = history_lib.of_one_ring(self.history, self.ring)
+        old = self.caught_up(history, Stale(rows.params, last_step, **named))
+        params = None if rows.params is None else rows.params + old.params
+        update, *moments = self.listed(
+            dataclasses.replace(rows, params=params),
+            *(getattr(old, name) for name in self.moments),
+        )
+        if self.weight_decay is not None:
+            update -= self.weight_decay * params
+        now = ring_lib.following(self.history)[self.ring]
+        average = [] if old.average is None else [old.average]
+        return old.params + update, last_step * 0 + now, *moments, *average
+
+    def caught_up(self, history: History, rows: Stale) -> Stale:
+        return history_lib.caught_up(history, rows)
+
+
+@rule
+class _CatchUpWhole(_CatchUp):
+    """For a dense gradient, whose rows have seldom missed a step.
+
+    On a CPU, catching up takes longer than the step. An accelerator has arithmetic to
+    spare, and would have to wait for the host in order to branch.
+    """
+
+    def caught_up(self, history: History, rows: Stale) -> Stale:
+        arrays = jax.tree.leaves(rows)
+        is_small = max(x.size for x in arrays) < _WORTH_A_BRANCH
+        if history.drift is None or is_small or not shards.mesh_of(*arrays).empty:
+            return history_lib.caught_up(history, rows)
+        # The entries pass through the branch so that the moments are written after it.
+        lagging = lambda: (rows.last_step, history_lib.drifts(history, rows))
+        now = ring_lib.up_to_date(history, rows.last_step)
+        idle = lambda: (now, jax.tree.map(jnp.zeros_like, lagging()[1]))
+        entries, drifts = jax.lax.platform_dependent(
+            cpu=lambda: jax.lax.cond((rows.last_step == now).all(), idle, lagging),
+            default=lagging,
+        )
+        return history_lib.caught_up(history, rows._replace(last_step=entries), drifts)
+
+
+def _checked(
+    history: History, leaf: Leaf, last_step: jax.Array, masks: list, ring: int
+) -> tuple[History, jax.Array]:
+    """The history and `last_step` for a step, in which the leaf is on this ring."""
+    if any(x.ndim > last_step.ndim for x in masks):
+        raise ValueError(
+            f"{leaf.where}: freeze_rows numbers its rows over more axes than the exact "
+            "optimizer does. Give the optimizer `row_axes`."
+        )
+    if not leaf.is_sparse:
+        return history, stamps.corrected(history, last_step, masks)
+    # To put these right would cost the whole table.
+    own = stamps.standing(history, last_step, masks)
+    history = faults.refused_if(
+        own.is_new,
+        history,
+        f"{leaf.where} has fresh state, but its exact optimizer has taken steps, whose "
+        "weight decay it would pay. After you add a table to a saved run, call "
+        "sparse_optax.exact.flush once.",
+    )
+    if len(history.now) == 1:
+        return history, last_step
+    moves = (own.ring != ring * history.length) & ring_lib.is_running(history)
+    history = faults.refused_if(
+        moves & (history.shrink != 0).any(),
+        history,
+        f"{leaf.where} is on the other side of `mask` than in earlier steps, which its "
+        "rows still owe. Call sparse_optax.exact.flush before you change the mask.",
+    )
+    # Two rows, since XLA fuses a write of one into its readers, and then copies.
+    first = jnp.where(moves, ring_lib.first_rows(history, last_step), -1)
+    # The checks above and the loss read `last_step`, so the write has to wait for them.
+    rows = jax.tree.leaves(leaf.grad.shortest_values)[0]
+    first = order.after(
+        first, history.shrink[0], rows, leaf.grad.ids, written=last_step
+    )
+    entry = ops.gather(last_step, first, last_step.ndim) % history.length
+    return history, ops.scatter(last_step, first, entry + ring * history.length)
+
+
+def _with_sweep(leaf: Leaf, last_step: jax.Array, history: History, masks: list) -> Any:
+    """The gradient, with zeros for the rows whose turn it is."""
+    if not leaf.is_sparse:
+        return leaf.grad
+    listed = leaf.over(last_step.ndim).grad
+    # The checks read `last_step`, and their verdict is in the history.
+    swept = order.after(
+        ring_lib.swept(history, last_step), history.shrink[0], written=last_step
+    )
+    for frozen in masks:
+        swept = flags.unfrozen(swept, last_step.shape, frozen)
+    return listed.also_listing(swept)
+
+
+def _as_final(leaf: Leaf) -> Gradient:
+    return (
+        dataclasses.replace(leaf.grad, is_final=True) if leaf.is_sparse else leaf.grad
+    )
+
+
+def _check_state(
+    state: ExactState, idle: IdleStep, rings: int, moments: Mapping
+) -> None:
+    held = [x for x in ("mu", "nu", "trace") if getattr(state, x) is not None]
+    history, is_adaptive = state_lib.history_of(state), idle.divisor is not None
+    if len(history.now) != rings:
+        fault = f"has {'no' if rings == 1 else 'a'} `mask`, unlike its state"
+    elif held != sorted(moments) or (history.under_root is not None) != is_adaptive:
+        fault = f"has the state of another kind of exact optimizer, with {held}"
+    else:
+        return
+    raise ValueError(
+        f"This optimizer {fault}. Flush the state, and move its count and its moments "
+        "into one from this optimizer's `init`."
+    )
+
+
+def exact_optimizer(
+    make_step: Callable[[jax.Array], ExactStep],
+    moments: Mapping[str, Slot],
+    *,
+    rounding: hp.Rounding,
+    seed: Any,
+    row_axes: Any,
+    mask: Mask = None,
+    follows_another: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """Builds an exact optimizer.
+
+    Args:
+        make_step: Gives the next step, from the number of steps taken.
+        moments: The fields of `ExactState` that its rule takes, in that order.
+        rounding: How 16-bit arrays are rounded.
+        seed: Seeds that rounding.
+        row_axes: How many leading axes of each leaf number its rows.
+        mask: Which leaves have weight decay.
+        follows_another: Whether it only passes on another optimizer's updates.
+    """
+    hp.check_rounding(rounding, seed)
+    row_axes, rings = row_axes_lib.checked(row_axes), 1 if mask is None else 2
+    per_row = tuple((name, slot.per_row) for name, slot in moments.items())
+
+    def init_fn(params: optax.Params) -> ExactState:
+        leaves.check_params(params)
+        tables = jax.tree.leaves(params)
+        counts = row_axes_lib.for_each_leaf(row_axes, params)
+        pairs = zip(tables, jax.tree.leaves(counts), strict=True)
+        sizes = [math.prod(jnp.shape(x)[:count]) for x, count in pairs]
+        length = ring_lib.length_for(max(sizes, default=0))
+        dtype = dtypes.wide_dtype(*map(jnp.result_type, tables))
+        time = optimizer.start_time()
+        idle = _idle_step.eval_shape(make_step(time["count"]).listed, per_row, dtype)
+
+        def last_step(param: Any, count: int, decays: Any) -> jax.Array:
+            return Slot(jnp.uint32, 0 if decays else length, True).init(param, count)
+
+        decays = optimizer.mask_flags(mask if tables else None, params, params, "mask")
+        return ExactState(
+            **time,
+            history=history_lib.start(idle, rings, length, dtype),
+            last_step=boxes.for_each_param(last_step, params, counts, decays),
+            **{
+                name: boxes.for_each_param(slot.init, params, counts)
+                for name, slot in moments.items()
+            },
+        )
+
+    def update_fn(
+        queue: Queue, flat: Leaves, state: optax.OptState, /, **extra: Any
+    ) -> tuple[Leaves, optax.OptState]:
+        history = state_lib.history_of(state)
+        step = make_step(state.count)
+        idle = _idle_step(step.listed, per_row, history.shrink.dtype)
+        _check_state(state, idle, rings, moments)
+        current.refuse_caught_up(flat.params, state, "The optimizer's `update`")
+        for leaf in () if follows_another else flat:
+            if leaf.is_sparse and (fault := leaf.grad.notes.caution):
+                raise checks.before_exact(leaf.where, fault)
+        decay = WeightDecay(step.decay, mask, "mask", mask is not None)
+        last_steps = flat.arrays_in(state.last_step, "last_step")
+        masks_for, grads = stamps.masks_by_name(state), []
+        names = trees.names_in(flat.tree)
+        for i, decays in enumerate(decay.applies_to(flat)):
+            # Earlier stages run first, since they must not see the rows that are swept.
+            leaf, masks = queue.scale_or_run_on(flat[i]), masks_for(names[i])
+            own, ring = jnp.asarray(last_steps[i]), 0 if decays else rings - 1
+            history, last_steps[i] = _checked(history, leaf, own, masks, ring)
+            grads.append(_with_sweep(leaf, last_steps[i], history, masks))
+        state = state._replace(last_step=flat.put_into(state.last_step, last_steps))
+        slots = {"last_step": Slot(per_row=True), **moments}
+        reads_params = None if flat.params is None else "catching up"
+        if state.average is not None:
+            slots["average"], reads_params = Slot(), "exact.average"
+        flat, state = optimizer.apply_rule(
+            _CatchUp(step.listed, history, tuple(moments)),
+            queue,
+            flat.with_grads(grads),
+            state,
+            rounding=rounding,
+            seed=seed,
+            slots=slots,
+            weight_decay=decay,
+            reads_params=reads_params,
+            is_direction=follows_another,
+            row_axes=row_axes,
+            dense_rule=_CatchUpWhole(step.listed, history, tuple(moments)),
+        )
+        history = history_lib.advanced(history, idle, step.decay)
+        return flat.with_grads(map(_as_final, flat)), state_lib.with_history(
+            state, history
+        )
+
+    return stages.queueing_stage(init_fn, update_fn, stages.WholeOptimizer)

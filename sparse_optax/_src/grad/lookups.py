@@ -1,0 +1,327 @@
+"""Lookups that know about padding: `lookup` and `embedding_bag`."""
+
+import functools
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+
+from sparse_optax._src.base import checks, dtypes, jax_internals
+from sparse_optax._src.base import ids as ids_lib
+from sparse_optax._src.rows import earlier_reads, ops, placement, repeats, shards
+from sparse_optax._src.rows.arrays import listed_only, per_entry, weighted
+
+_BAD_OFFSETS = (
+    "embedding_bag: offsets must rise from 0 to at most the {} ids, but offset {} is "
+    "{}. Give the position at which each bag starts: `cumsum(lengths) - lengths`."
+)
+
+
+def lookup(table: Any, ids: Any, *, padding_id: int | None = None) -> jax.Array:
+    """The rows of `table` at `ids`, where a negative id is padding.
+
+    Padding reads zeros and trains nothing; in `table[ids]`, -1 is the last row.
+
+    Args:
+        table: A float or complex array with one row per id.
+        ids: Integers of any shape. An id at or past the end raises `IndexError`;
+            under `jit` it counts as padding, and `checkify` reports it. Gaps in a
+            list, a masked array or a dataframe's column are padding.
+        padding_id: An id that counts as padding too, such as 0.
+
+    Returns:
+        An array of shape `ids.shape + table.shape[1:]` and the table's dtype.
+
+    Examples:
+        >>> print(so.lookup(jnp.array([10.0, 20.0, 30.0]), jnp.array([2, -1, 0])))
+        [30.  0. 10.]
+    """
+    rows = _gather(*_checked(table, ids, padding_id, "lookup"))
+    return earlier_reads.noted(table, rows)
+
+
+def embedding_bag(
+    table: Any,
+    ids: Any,
+    *,
+    weights: Any = None,
+    offsets: Any = None,
+    combiner: Literal["sum", "mean", "sqrtn", "max"] = "sum",
+    padding_id: int | None = None,
+) -> jax.Array:
+    """Looks up bags of ids, and combines the rows of each bag into one.
+
+    A bag gives `sum(w * row)`, divided by `sum(w)` for `"mean"` and by
+    `sqrt(sum(w**2))` for `"sqrtn"`; `"max"` gives the largest of each column. A
+    negative id is padding: it adds nothing, is not counted and trains nothing. An
+    empty bag, or one whose divisor is 0, gives zeros. Sums are taken in float32 or
+    wider.
+
+    Args:
+        table: A float or complex array with one row per id.
+        ids: Integers. Each bag lies along the last axis, unless there are
+            `offsets`. Ids past the end are treated as in `lookup`.
+        weights: One weight per id, 1 by default. They can be differentiated.
+        offsets: For a vector of `ids`, the position at which each bag starts.
+            They begin at 0 and never decrease; the last bag runs to the end. Others
+            raise `ValueError`; under `jit`, `checkify` reports them.
+        combiner: `"sum"`, `"mean"`, `"sqrtn"` or `"max"`, which takes no weights.
+        padding_id: An id that counts as padding too, such as 0.
+
+    Returns:
+        One row per bag, in the table's dtype. The leading axes are
+        `ids.shape[:-1]`, or `offsets.shape`.
+
+    Examples:
+        >>> table = jnp.array([10.0, 20.0, 30.0])
+        >>> print(so.embedding_bag(table, [[0, 2], [1, -1]], combiner="mean"))
+        [20. 20.]
+        >>> print(so.embedding_bag(table, [0, 2, 1], offsets=[0, 2, 2]))
+        [40.  0. 20.]
+    """
+    if combiner not in ("sum", "mean", "sqrtn", "max"):
+        raise ValueError(
+            f"embedding_bag: combiner is {combiner!r}. Use 'sum', 'mean', 'sqrtn' or "
+            "'max'."
+        )
+    table, ids = _checked(table, ids, padding_id, "embedding_bag")
+    if not ids.ndim:
+        raise ValueError(
+            "embedding_bag: ids is a scalar, but bags lie along its last axis. "
+            "Use `lookup` for a single row."
+        )
+    if offsets is not None:
+        ids = shards.replicate_leading(ids, 1)
+        offsets = _checked_offsets(offsets, ids)
+    if combiner == "max":
+        return earlier_reads.noted(table, _largest(table, ids, offsets, weights))
+
+    dtype = jnp.finfo(dtypes.wide_dtype(table.dtype)).dtype
+    if weights is not None:
+        weights = jnp.where(ids >= 0, _checked_weights(weights, ids), 0).astype(dtype)
+    total = _pool(table, ids, weights, offsets)
+    if combiner != "sum":
+        factors = (ids >= 0).astype(dtype) if weights is None else weights
+        size = _totals(factors if combiner == "mean" else factors**2, offsets)
+        is_empty = per_entry(size == 0, total)
+        size = jnp.where(is_empty, 1, per_entry(size, total))
+        total = jnp.where(
+            is_empty, 0, total / (size if combiner == "mean" else size**0.5)
+        )
+    return earlier_reads.noted(table, total.astype(table.dtype))
+
+
+def _totals(factors: jax.Array, offsets: Any) -> jax.Array:
+    """The sum in each bag, in an order that is fixed on every device."""
+    if offsets is None:
+        return factors.sum(-1)
+    factors = shards.replicate_leading(factors, 1)
+    only_row = jnp.zeros_like(factors, jnp.int32)
+    return _pool(jnp.ones(1, factors.dtype), only_row, factors, offsets)
+
+
+def _largest(table: jax.Array, ids: jax.Array, offsets: Any, weights: Any) -> jax.Array:
+    if weights is not None or jnp.iscomplexobj(table):
+        raise ValueError(
+            "embedding_bag: combiner='max' takes no weights and no complex table. Use "
+            "`lookup`, and combine the rows yourself."
+        )
+    rows = listed_only(ids, _gather(table, ids), -jnp.inf)
+    largest = _reduce_bags(_max, ids, offsets, rows)
+    counts = _totals((ids >= 0).astype(jnp.float32), offsets)
+    return jnp.where(per_entry(counts > 0, largest), largest, 0)
+
+
+def _max(x: jax.Array, axis: int) -> jax.Array:
+    return jnp.max(x, axis, initial=-jnp.inf)
+
+
+def _checked(
+    table: Any, ids: Any, padding_id: Any, where: str
+) -> tuple[jax.Array, jax.Array]:
+    table = jnp.asarray(table)
+    checks.check_inexact(table, where, "the table")
+    if not table.ndim:
+        raise ValueError(f"{where}: the table is a scalar. Give it one row per id.")
+    ids = ids_lib.as_integers(ids, f"{where}: ids")
+    if padding_id is None:
+        return table, ids_lib.checked(ids, table.shape[0])
+    if not isinstance(padding_id, numbers.Integral):
+        raise TypeError(
+            f"{where}: padding_id must be a Python integer, but is {padding_id!r}."
+        )
+    # It may lie past the end, so it must not reach the check of the range.
+    info, xp = jnp.iinfo(ids.dtype), jnp if isinstance(ids, jax.Array) else np
+    if not info.min <= int(padding_id) <= info.max:
+        return table, ids_lib.checked(ids, table.shape[0])
+    is_padding = ids == ids.dtype.type(padding_id)
+    ids = ids_lib.checked(xp.where(is_padding, 0, ids), table.shape[0])
+    return table, jnp.where(is_padding, -1, ids)
+
+
+def _checked_weights(weights: Any, ids: jax.Array) -> jax.Array:
+    try:
+        weights = jnp.asarray(weights)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"embedding_bag: weights must be an array of the ids' shape {ids.shape}. "
+            "Pad lists of different lengths; the weights of padding are ignored."
+        ) from error
+    if weights.shape != ids.shape:
+        raise ValueError(
+            f"embedding_bag: weights have shape {weights.shape}, but ids have shape "
+            f"{ids.shape}. Give one weight per id."
+        )
+    aval = jax.typeof(ids)
+    return placement.sharded(weights, aval, *placement.partitions(aval))
+
+
+def _checked_offsets(offsets: Any, ids: jax.Array) -> jax.Array:
+    offsets = ids_lib.as_integers(offsets, "embedding_bag: offsets")
+    if ids.ndim != 1 or offsets.ndim != 1:
+        raise ValueError(
+            f"embedding_bag: with offsets, both they and the ids must be vectors, but "
+            f"their shapes are {offsets.shape} and {ids.shape}. Leave out the offsets "
+            "for bags of one length."
+        )
+    check = functools.partial(_check_rising, ids.size)
+    if offsets.size and jax_internals.is_traced(offsets):
+        jax_internals.check_under_checkify(check, shards.replicate_leading(offsets, 1))
+    elif offsets.size:
+        check(_require, np.asarray(offsets))
+    offsets = shards.replicate_leading(jnp.asarray(offsets).astype(jnp.int32), 1)
+    # Under `jit` nothing raises, and the sums must still fit their gradient.
+    return jax.lax.cummax(jnp.maximum(offsets, 0))
+
+
+def _check_rising(count: int, require: Callable, offsets: Any) -> None:
+    xp = jnp if isinstance(offsets, jax.Array) else np
+    offsets = offsets.astype(np.int32) if offsets.dtype.itemsize < 4 else offsets
+    is_bad = xp.concatenate([offsets[:1] != 0, offsets[1:] < offsets[:-1]])
+    is_bad |= offsets > count
+    first = is_bad.argmax()
+    require(
+        ~is_bad.any(), _BAD_OFFSETS.format(count, "{}", "{}"), first, offsets[first]
+    )
+
+
+def _require(holds: Any, message: str, *values: Any) -> None:
+    if not holds:
+        raise ValueError(message.format(*values))
+
+
+def _reduce_bags(
+    reduce: Callable, ids: jax.Array, offsets: Any, entries: jax.Array
+) -> jax.Array:
+    """`jnp.sum` or `_max` over the entries of each bag."""
+    if offsets is None:
+        return reduce(entries, ids.ndim - 1)
+
+    def by_segment(offsets: jax.Array, entries: jax.Array) -> jax.Array:
+        count = entries.shape[0]
+        if count == 0:  # a scatter of nothing would cut the table's gradient off
+            return jnp.broadcast_to(
+                reduce(entries, 0), offsets.shape + entries.shape[1:]
+            )
+        segments = jax.ops.segment_max if reduce is _max else jax.ops.segment_sum
+        return segments(entries, repeats.bags_of(offsets, count), offsets.size)
+
+    spec = placement.partitions(jax.typeof(entries))
+    return _with_result_spec(by_segment, spec, offsets, entries)
+
+
+def _with_result_spec(fn: Any, spec: tuple, *operands: jax.Array) -> jax.Array:
+    """Calls `fn`, for whose result JAX cannot infer an Explicit sharding."""
+    mesh = shards.mesh_of(*operands)
+    if not mesh.explicit_axes:
+        return fn(*operands)
+    with jax.sharding.use_abstract_mesh(mesh):
+        auto = jax.sharding.auto_axes(
+            axes=mesh.explicit_axes, out_sharding=jax.P(*spec)
+        )
+        return auto(fn)(*operands)
+
+
+def _rows_spec(table: jax.Array, ids_spec: tuple) -> tuple:
+    """Looked-up rows are split as the ids are, and as the columns where they can."""
+    taken = placement.axis_names(*ids_spec)
+    columns = [
+        tuple(name for name in placement.axis_names(entry) if name not in taken) or None
+        for entry in placement.partitions(jax.typeof(table))[1:]
+    ]
+    return (*ids_spec, *columns)
+
+
+def _flat(x: jax.Array, kept: int) -> jax.Array:
+    """`x` on every device, with one axis for all but its last `kept` ones."""
+    outer, inner = x.shape[: x.ndim - kept], x.shape[x.ndim - kept :]
+    return shards.replicate_leading(x, x.ndim).reshape(math.prod(outer), *inner)
+
+
+def _laid_out(
+    rows: jax.Array, table: jax.Array, like: jax.Array, ndim: int
+) -> jax.Array:
+    """`rows`, with the first `ndim` axes of `like` and their sharding."""
+    spec = _rows_spec(table, placement.partitions(jax.typeof(like))[:ndim])
+    rows = rows.reshape(like.shape[:ndim] + table.shape[1:])
+    return placement.sharded(rows, jax.typeof(rows), *spec)
+
+
+def _index(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """`_gather` as plain indexing, which JAX can transpose."""
+    row_axes = tuple(range(ids.ndim, ids.ndim + table.ndim - 1))
+
+    def index(table: jax.Array, ids: jax.Array) -> jax.Array:
+        if not len(table):
+            return jnp.zeros(ids.shape + table.shape[1:], table.dtype)
+        dims = jax.lax.GatherDimensionNumbers(row_axes, (0,), (0,))
+        row = (1, *table.shape[1:])
+        return jax.lax.gather(
+            table, ids[..., None], dims, row, mode="fill", fill_value=0
+        )
+
+    spec = _rows_spec(table, placement.partitions(jax.typeof(ids)))
+    return _with_result_spec(index, spec, table, ids)
+
+
+@jax.custom_jvp
+def _gather(table: jax.Array, ids: jax.Array) -> jax.Array:
+    return _laid_out(ops.gather(table, _flat(ids, 0)), table, ids, ids.ndim)
+
+
+@_gather.defjvp
+def _gather_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    return _gather(*primals), _index(tangents[0], primals[1])
+
+
+@jax.custom_jvp
+def _pool(table: jax.Array, ids: jax.Array, weights: Any, offsets: Any) -> jax.Array:
+    kept = int(offsets is None)
+    weights = None if weights is None else _flat(weights, kept)
+    sums = ops.pool(table, _flat(ids, kept), weights, offsets)
+    if offsets is None:
+        return _laid_out(sums, table, ids, ids.ndim - 1)
+    return _laid_out(sums, table, offsets, 1)
+
+
+def _pool_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    table, ids, weights, offsets = primals
+    is_given = lambda x: not (x is None or isinstance(x, SymbolicZero))
+    terms = []
+    if is_given(tangents[0]):
+        terms.append(weighted(dtypes.widen(_index(tangents[0], ids)), weights))
+    if is_given(tangents[2]):
+        terms.append(weighted(dtypes.widen(_gather(table, ids)), tangents[2]))
+    pooled = _pool(*primals)
+    if not terms:
+        return pooled, jnp.zeros_like(pooled)
+    tangent = _reduce_bags(jnp.sum, ids, offsets, functools.reduce(jnp.add, terms))
+    return pooled, placement.like(tangent, jax.typeof(pooled))
+
+
+_pool.defjvp(_pool_jvp, symbolic_zeros=True)

@@ -1,0 +1,108 @@
+"""Which arguments of a compiled step are tables, or state with their rows."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from sparse_optax._src.base import jaxprs, kinds
+from sparse_optax._src.inspection import hlo
+from sparse_optax._src.inspection.table_uses import StepGraph, TableUses, size
+from sparse_optax._src.jaxpr.graph import Node
+from sparse_optax._src.jaxpr.survey import Survey
+
+# An array that is never looked up is taken for a table if it has this many elements,
+# and this many times more rows than columns. One in a matrix product needs as many
+# rows.
+_LARGE, _TALL = 2**14, 16
+# One that is looked up only after other work needs this many.
+LARGE_IF_COMPUTED_ON = 2**10
+
+
+@dataclasses.dataclass(eq=False)
+class Argument:
+    name: str
+    node: Node
+    uses: TableUses
+    is_donated: bool
+    is_resharded: bool
+    is_by_column: bool
+    # As the compiled program has it, whole or on one device.
+    shapes: set[hlo.Shape]
+
+
+def arguments_of(step: StepGraph, lowered: Any, compiled: Any) -> Iterator[Argument]:
+    result_shares = collections.defaultdict(set)
+    results = map(jax.tree.leaves, (lowered.out_info, compiled.output_shardings))
+    for result, sharding in zip(*results, strict=True):
+        result_shares[result.shape].add(sharding.shard_shape(result.shape))
+    infos, tree = jax.tree.flatten_with_path(lowered.args_info)
+    formats = tree.flatten_up_to(compiled.input_formats)
+    for (path, info), stored, node in zip(
+        infos, formats, step.graph.inputs, strict=True
+    ):
+        if not (info.shape and jnp.issubdtype(info.dtype, jnp.number)):
+            continue
+        sharding, layout = stored.sharding, stored.layout
+        order = list(layout.major_to_minor) if layout else []
+        share = info.shape if sharding is None else sharding.shard_shape(info.shape)
+        returned = result_shares[info.shape]
+        is_resharded = bool(returned) and sharding is not None and share not in returned
+        shapes = {info.shape, share, *(returned if is_resharded else ())}
+        yield Argument(
+            ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:]),
+            node,
+            step.uses(node),
+            info.donated,
+            is_resharded,
+            order != sorted(order),
+            set(map(hlo.canonical, shapes)),
+        )
+
+
+def tables_among(step: StepGraph, arguments: Sequence[Argument]) -> list[Argument]:
+    """The arguments that are tables, or state with their rows."""
+    floats = [x for x in arguments if jnp.issubdtype(x.node.aval.dtype, jnp.inexact)]
+    survey = Survey(step.graph, [x.node.position for x in floats])
+    returned = {node.shape for node in step.graph.outputs}
+    is_product = lambda node: node.made.name in kinds.CONTRACTIONS
+    multiplied = {
+        hlo.canonical(x.shape)
+        for node in step.graph.computed
+        if is_product(node)
+        for x in node.sources
+    }
+
+    def is_table(x: Argument) -> bool:
+        if any(math.prod(dims) > count for dims, count in x.uses.by_row if dims):
+            return True
+        rows, elements = max(x.node.shape), size(x.node)
+        if x.node.shape not in returned or any(dims for dims, _ in x.uses.by_row):
+            return False
+        if x.node.position in survey.looked_up:
+            return (
+                elements >= LARGE_IF_COMPUTED_ON
+                and rows > survey.looked_up[x.node.position]
+            )
+        is_layer = hlo.canonical(x.node.shape) in multiplied and rows < _LARGE
+        return elements >= _LARGE and rows >= _TALL * elements // rows and not is_layer
+
+    shapes = set()
+    for shape in (x.node.shape for x in floats if is_table(x)):
+        shapes |= {shape[: i + 1] for i in range(shape.index(max(shape)), len(shape))}
+    is_state = lambda x: x.node.shape in returned or any(x.uses.by_row)
+    vocabularies = {
+        source
+        for node in step.graph.computed
+        if node.made and node.made.name == jaxprs.KEY_OPERATION
+        for source in node.made.operands[:2]
+    }
+    return [
+        x
+        for x in arguments
+        if (x.node.shape in shapes and is_state(x)) or x.uses.versions & vocabularies
+    ]

@@ -1,0 +1,155 @@
+"""A jaxpr as one graph of arrays, which goes through its calls, branches and loops."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from sparse_optax._src.base import jax_internals, jaxprs, kinds
+from sparse_optax._src.base.jax_internals import Aval, Eqn, Jaxpr
+from sparse_optax._src.jaxpr.rowwise import Made
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    """An array.
+
+    Attributes:
+        made: The equation that computes it, with nodes as its operands.
+        aliases: Otherwise, the arrays that it may be, on the other side of the edge
+            of a branch, a loop or a `shard_map`.
+        scanned: For what a `scan` stacks, the arrays that it ran over.
+        position: Otherwise, which input of the program it is, if it is one.
+        literal: Otherwise, its value, if the program spells that out.
+        is_in_loop: Whether it may take several values in one run of the program.
+        caller: The outermost call of one of JAX's own functions that it lies in.
+            Their equations are cached, with the source lines of whoever came first.
+    """
+
+    aval: Aval
+    made: Made | None = None
+    aliases: list["Node"] = dataclasses.field(default_factory=list)
+    scanned: Sequence["Node"] = ()
+    position: int | None = None
+    literal: Any = None
+    is_backward: bool = False
+    is_in_loop: bool = False
+    caller: Eqn | None = None
+
+    @property
+    def shape(self) -> tuple:
+        return getattr(self.aval, "shape", ())
+
+    @property
+    def sources(self) -> Sequence["Node"]:
+        return self.made.operands if self.made else self.aliases
+
+    @property
+    def blamed(self) -> Eqn:
+        """The equation that has the user's line for this array."""
+        return self.caller or (self.made and self.made.eqn)
+
+
+class Graph:
+    """The arrays of a jaxpr.
+
+    Attributes:
+        computed: The nodes that have a `made`, in the order of the program.
+        fed_back: For the carry of a loop, what the loop's body makes of it. This
+            is kept out of `aliases`, so that the graph has no cycle.
+    """
+
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        invars = jax_internals.open_up(jaxpr)[0].invars
+        self.inputs = [Node(var.aval, position=i) for i, var in enumerate(invars)]
+        self.computed: list[Node] = []
+        self.fed_back: dict[Node, Node] = {}
+        self.outputs = self._add(jaxpr, self.inputs, Node(None))
+
+    @functools.cached_property
+    def readers(self) -> dict[Node, list[Node]]:
+        """The nodes that read each one, in loops too, if the outputs need them."""
+        readers = collections.defaultdict(list)
+        for node in reachable(self.outputs, self.sources):
+            for source in dict.fromkeys(self.sources(node)):
+                readers[source].append(node)
+        return readers
+
+    def sources(self, node: Node) -> list[Node]:
+        fed_back = self.fed_back.get(node)
+        return [*node.sources, *([fed_back] if fed_back else [])]
+
+    def _add(self, jaxpr: Jaxpr, inputs: Sequence[Node], scope: Node) -> list[Node]:
+        def apply(eqn: Eqn, operands: list[Node]) -> list[Node]:
+            is_backward = jaxprs.is_backward(eqn, scope.is_backward)
+            own = dataclasses.replace(scope, is_backward=is_backward)
+            return self._results(eqn, operands, own)
+
+        consts = [Node(var.aval) for var in jax_internals.open_up(jaxpr)[0].constvars]
+        literal = lambda value, aval: Node(aval, literal=value)
+        return jaxprs.walk(jaxpr, inputs, apply, literal, consts=consts)
+
+    def _results(self, eqn: Eqn, operands: list[Node], scope: Node) -> list[Node]:
+        name, params, scanned = eqn.primitive.name, eqn.params, []
+        if name in (*kinds.INLINED, *kinds.CUSTOM_DERIVATIVES):
+            body = jaxprs.called_jaxpr(eqn)
+            if jax_internals.is_from_jax(body):
+                scope.caller = scope.caller or eqn
+            return self._add(body, operands, scope)
+        if name == "cond":
+            bodies = [self._add(b, operands[1:], scope) for b in params["branches"]]
+        elif name == "shard_map":
+            inputs = _entering(params["jaxpr"], operands, scope)
+            bodies = [self._add(params["jaxpr"], inputs, scope)]
+        elif name == "scan":
+            consts, carries = jaxprs.scan_arity(eqn)
+            bodies = [self._add_loop(params["jaxpr"], operands, consts, carries, scope)]
+            scanned = operands[consts + carries :]
+        elif name == "while":
+            operands, consts = (
+                operands[params["cond_nconsts"] :],
+                params["body_nconsts"],
+            )
+            body, carries = params["body_jaxpr"], len(eqn.outvars)
+            bodies = [self._add_loop(body, operands, consts, carries, scope)]
+        else:
+            nodes = [
+                dataclasses.replace(scope, aval=var.aval, made=Made(eqn, operands, i))
+                for i, var in enumerate(eqn.outvars)
+            ]
+            self.computed += nodes
+            return nodes
+        pairs = zip(eqn.outvars, *bodies, strict=True)
+        return [
+            Node(
+                var.aval, aliases=results, scanned=scanned, is_in_loop=scope.is_in_loop
+            )
+            for var, *results in pairs
+        ]
+
+    def _add_loop(
+        self, body: Jaxpr, operands: list[Node], consts: int, carries: int, scope: Node
+    ) -> list[Node]:
+        scope = dataclasses.replace(scope, is_in_loop=True)
+        inputs = [*operands[:consts], *_entering(body, operands, scope)[consts:]]
+        results = self._add(body, inputs, scope)
+        self.fed_back.update(zip(inputs[consts:][:carries], results, strict=False))
+        return results
+
+
+def reachable(starts: Iterable[Node], neighbours: Callable) -> set[Node]:
+    found = set(pending := list(starts))
+    while pending:
+        new = [x for x in neighbours(pending.pop()) if x not in found]
+        found.update(new)
+        pending += new
+    return found
+
+
+def _entering(body: Jaxpr, operands: Sequence[Any], scope: Node) -> list[Node]:
+    invars = jax_internals.open_up(body)[0].invars
+    return [
+        Node(var.aval, aliases=[x], is_in_loop=scope.is_in_loop)
+        for var, x in zip(invars, operands, strict=True)
+    ]

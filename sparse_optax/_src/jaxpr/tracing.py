@@ -1,0 +1,76 @@
+"""Tracing a function whose arguments and results need not all be arrays."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from sparse_optax._src.base import dtypes, trees
+from sparse_optax._src.base.jax_internals import Jaxpr
+from sparse_optax._src.base.trees import Skeleton
+
+
+def is_float_array(x: Any) -> bool:
+    return trees.is_array(x) and dtypes.is_inexact(x.dtype)
+
+
+def may_be_table(x: Any) -> bool:
+    return is_float_array(x) and x.ndim > 0
+
+
+@dataclasses.dataclass(frozen=True)
+class TracedCall:
+    """One call of a function, as a jaxpr of the arguments that may be tables.
+
+    The other arguments are closed over, so they stay as concrete as they were.
+    """
+
+    jaxpr: Jaxpr
+    inputs: list[jax.Array]
+    input_names: list[str]
+    results: Skeleton
+
+
+def trace(
+    fun: Callable,
+    args: tuple,
+    kwargs: dict[str, Any],
+    is_input: Callable = may_be_table,
+) -> TracedCall:
+    arguments, inputs = Skeleton.of((args, kwargs), is_input)
+    inputs = [jnp.asarray(x) for x in inputs]
+    skeletons = []
+
+    def flat_fun(*inputs: jax.Array) -> list[jax.Array]:
+        args, kwargs = arguments.filled(inputs)
+        skeleton, results = Skeleton.of(fun(*args, **kwargs), _is_jax_array)
+        skeletons.append(skeleton)
+        return results
+
+    jaxpr = jax.make_jaxpr(flat_fun)(*inputs)
+    named = [*zip(parameter_names(fun, len(args)), args, strict=True), *kwargs.items()]
+    named[len(args) :] = sorted(named[len(args) :], key=lambda item: item[0])
+    names = [
+        name + jax.tree_util.keystr(path)
+        for name, tree in named
+        for path, leaf in jax.tree.leaves_with_path(tree)
+        if is_input(leaf)
+    ]
+    return TracedCall(jaxpr, inputs, names, skeletons[0])
+
+
+def _is_jax_array(x: Any) -> bool:
+    return isinstance(x, jax.Array)
+
+
+def parameter_names(fun: Callable, count: int) -> list[str]:
+    """What `fun` calls its first `count` positional arguments."""
+    try:
+        parameters = list(inspect.signature(fun).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD][:count]
+    return names + [f"args[{i}]" for i in range(len(names), count)]

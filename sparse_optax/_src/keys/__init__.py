@@ -1,0 +1,1 @@
+"""Raw keys, and the vocabulary that gives them rows."""

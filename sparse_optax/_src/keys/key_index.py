@@ -1,0 +1,241 @@
+"""A hash table from keys to rows, in plain JAX. `native/key_index.cc` is its twin.
+
+Each row has a slot of four words: its key's two, the next link, and a score. The keys
+of one hash form a chain, which begins in `heads`. A link is a row plus one, and 0 ends
+a chain. A chain never overflows, so any key can take any row, and keeps it in a larger
+table.
+
+New keys get the free rows in order. After that a hand goes round groups of rows, and
+takes from each the stalest. A score holds, in the bits of `time_mask`, when its key was
+last inserted, and above them how often.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparse_optax._src.keys import keys as keys_lib
+
+_NEXT, _SCORE = 2, 3
+_GROUP_SIZE = 16
+# A higher count earns nothing more. This limit bounds how long keys that are no longer
+# used can keep new ones out, however often they once came.
+_FREQUENT = 4
+_LEAVING = np.uint32(2**31)
+
+
+class Index(NamedTuple):
+    """`counters` are the rows in use, the number of batches so far, and the hand."""
+
+    slots: jax.Array
+    heads: jax.Array
+    counters: jax.Array
+
+    @classmethod
+    def empty(cls, capacity: int) -> "Index":
+        return cls(*(jnp.zeros(x, jnp.uint32) for x in ((capacity, 4), capacity, 3)))
+
+
+def _get(array: jax.Array, rows: jax.Array, *word: int) -> jax.Array:
+    listed = array.at[rows, *map(np.int32, word)]
+    return listed.get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def _set(array: jax.Array, rows: jax.Array, new: jax.Array, *word: int) -> jax.Array:
+    """Negative rows are skipped, and those that repeat must get the same value."""
+    listed = array.at[rows, *map(np.int32, word)]
+    return listed.set(new.astype(array.dtype), mode="drop", wrap_negative_indices=False)
+
+
+def _row(link: jax.Array) -> jax.Array:
+    return link.astype(jnp.int32) - 1
+
+
+def _runs(*columns: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The order that sorts by `columns`, and the starts and ends of equal runs."""
+    positions = jnp.arange(len(columns[0]), dtype=jnp.int32)
+    *columns, order = jax.lax.sort((*columns, positions), num_keys=len(columns))  # type: ignore[assignment]
+    starts = jnp.any(jnp.stack([x != jnp.roll(x, 1) for x in columns]), 0)
+    starts |= positions == 0
+    return order, starts, jnp.roll(starts, -1)
+
+
+def find(slots: jax.Array, heads: jax.Array, keys: jax.Array) -> jax.Array:
+    def follow(carry: tuple) -> tuple:
+        at, rows = carry
+        slot = _get(slots, at)
+        is_found = (at >= 0) & (slot[:, :2] == keys[:, :2]).all(1)
+        following = jnp.where(is_found, -1, _row(slot[:, _NEXT]))
+        return following, jnp.where(is_found, at, rows)
+
+    places = jnp.where(keys_lib.is_key(keys), keys_lib.hashed(keys, len(heads)), -1)
+    start = _row(_get(heads, places)), places * 0 - 1
+    return jax.lax.while_loop(lambda carry: carry[0].max() >= 0, follow, start)[1]
+
+
+def _firsts_and_counts(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """For each entry, where its key is first listed, and how often it is listed."""
+    positions = jnp.arange(len(keys), dtype=jnp.int32)
+    order, starts, ends = _runs(keys_lib.is_key(keys), keys[:, 0], keys[:, 1])
+    start = jax.lax.cummax(jnp.where(starts, positions, 0))
+    end = jax.lax.cummin(jnp.where(ends, positions, len(keys)), reverse=True)
+    as_listed = lambda x: _set(jnp.zeros_like(x), order, x)
+    return as_listed(order[start]), as_listed(end - start + 1)
+
+
+def insert(
+    index: Index, keys: jax.Array, evicts: bool, time_mask: np.uint32
+) -> tuple[Index, jax.Array, jax.Array, jax.Array]:
+    """Also gives each key's row, the rows that change hands, and the keys they had."""
+    slots, heads, (used, clock, hand) = index
+    used, clock = used.astype(jnp.int32), clock + 1
+    positions = jnp.arange(len(keys), dtype=jnp.int32)
+    firsts, counts = _firsts_and_counts(keys)
+    is_first = keys_lib.is_key(keys) & (firsts == positions)
+
+    def touched(scores: jax.Array) -> jax.Array:
+        if not (most := ~time_mask >> 16):
+            return scores * 0 + clock
+        seen = jnp.minimum((scores >> 16) + counts.astype(jnp.uint32), most)
+        return seen << 16 | clock & time_mask
+
+    known = find(slots, heads, jnp.where(is_first[:, None], keys, 0))
+    slots = _set(slots, known, touched(_get(slots, known, _SCORE)), _SCORE)
+
+    is_new = is_first & (known < 0)
+    ranks, wanted = jnp.cumsum(is_new, dtype=jnp.int32) - 1, is_new.sum(dtype=jnp.int32)
+    free = jnp.minimum(len(heads) - used, wanted)
+    places = jnp.where(positions < free, used + positions, -1)
+    if evicts:
+        slots = _set(slots, places, clock & time_mask, _SCORE)
+        start = _Search(slots, places, free, hand, hand, jnp.zeros_like(free))
+        slots, places, _, hand, *_ = _stalest(start, wanted, clock, time_mask)
+    fresh = jnp.where(is_new, _get(places, ranks), -1)
+
+    evicted = jnp.zeros_like(keys)
+    if evicts:
+        leaving = jnp.where(ranks >= free, fresh, -1)
+        slots, heads, evicted = _unlinked(slots, heads, leaving)
+    scores = touched(jnp.zeros_like(keys[:, 0]))
+    slots, heads = _linked(slots, heads, fresh, keys, scores)
+    counters = jnp.stack([(used + free).astype(jnp.uint32), clock, hand])
+    rows = jnp.maximum(known, fresh)[firsts]
+    return Index(slots, heads, counters), rows, fresh, evicted
+
+
+class _Search(NamedTuple):
+    """A search for rows to give to new keys.
+
+    Attributes:
+        places: The rows that are taken so far, and then -1.
+        count: How many those are.
+        hand: The group after the last one that gave a row.
+        cursor: The next group to look at.
+        idle: How many groups in a row had none to give.
+    """
+
+    slots: jax.Array
+    places: jax.Array
+    count: jax.Array  # type: ignore[assignment]
+    hand: jax.Array
+    cursor: jax.Array
+    idle: jax.Array
+
+
+def _staleness(scores: jax.Array, clock: jax.Array, time_mask: np.uint32) -> jax.Array:
+    """The time since a key was inserted, over the square of any count that it has.
+
+    It is 0 only for the keys of this batch. As a ratio of times decides, counts fade
+    alike at any size of batch, and no pass over the rows has to lower them.
+    """
+    ages = (clock - scores) & time_mask
+    if not ~time_mask:
+        return ages
+    return (ages << 16) // jnp.clip(scores >> 16, 1, _FREQUENT) ** 2
+
+
+def _stalest(
+    start: _Search, wanted: jax.Array, clock: jax.Array, time_mask: np.uint32
+) -> _Search:
+    """Takes rows that this batch does not use, up to `wanted` or until none is left."""
+    capacity = len(start.slots)
+    groups = -(-capacity // _GROUP_SIZE)
+    steps = jnp.arange(min(len(start.places), groups), dtype=jnp.uint32)
+
+    def visit(search: _Search) -> _Search:
+        group = (search.cursor + steps) % groups
+        # A group is spread over the table, since neighbours arrived together.
+        strides = groups * jnp.arange(_GROUP_SIZE, dtype=jnp.uint32)
+        members = group[:, None] + strides[None]
+        scores = _get(search.slots, members, _SCORE)
+        stale = jnp.where(members < capacity, _staleness(scores, clock, time_mask), 0)
+        ranks = search.count + jnp.cumsum(stale.any(1), dtype=jnp.int32) - 1
+        gives = stale.any(1) & (ranks < wanted)
+        best = group.astype(jnp.int32) + groups * stale.argmax(1).astype(jnp.int32)
+        rows = jnp.where(gives, best, -1)
+        past = search.cursor + jnp.where(gives, steps + 1, 0).max()
+        return _Search(
+            _set(search.slots, rows, clock & time_mask, _SCORE),
+            _set(search.places, jnp.where(gives, ranks, -1), rows),
+            search.count + gives.sum(dtype=jnp.int32),
+            jnp.where(gives.any(), past % groups, search.hand),
+            (search.cursor + len(steps)) % groups,
+            jnp.where(gives.any(), 0, search.idle + len(steps)),
+        )
+
+    goes_on = lambda search: (search.count < wanted) & (search.idle < groups)
+    return jax.lax.while_loop(goes_on, visit, start)
+
+
+def _unlinked(
+    slots: jax.Array, heads: jax.Array, rows: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Takes `rows` out of their chains. Also gives their keys."""
+    slots = _set(slots, rows, _get(slots, rows, _NEXT) | _LEAVING, _NEXT)
+
+    # Rows of one chain walk it side by side, and write the same links. The keys are
+    # read in the loop, since XLA would else read them late, from a copy of the slots.
+    def follow(carry: tuple) -> tuple:
+        slots, heads, _, before, at = carry
+        link = _get(slots, at, _NEXT)
+        is_leaving, link = link >= _LEAVING, link & ~_LEAVING
+        slots = _set(slots, jnp.where(is_leaving, before, -1), link, _NEXT)
+        keys = keys_lib.with_flags(_get(slots, rows), rows >= 0)
+        heads = _set(heads, jnp.where(is_leaving & (before < 0), chain(keys), -1), link)
+        return slots, heads, keys, jnp.where(is_leaving, before, at), _row(link)
+
+    chain = lambda keys: keys_lib.hashed(keys, len(heads))
+    at = _row(_get(heads, jnp.where(rows >= 0, chain(_get(slots, rows)), -1)))
+    no_keys = jnp.zeros_like(rows, jnp.uint32, shape=(len(rows), keys_lib.WORDS))
+    start = slots, heads, no_keys, at * 0 - 1, at
+    return jax.lax.while_loop(lambda carry: carry[-1].max() >= 0, follow, start)[:3]
+
+
+def _linked(
+    slots: jax.Array,
+    heads: jax.Array,
+    rows: jax.Array,
+    keys: jax.Array,
+    scores: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """Puts `keys` into `rows`, each in turn at the front of its chain."""
+    chains = jnp.where(rows >= 0, keys_lib.hashed(keys, len(heads)), -1)
+    order, starts, ends = _runs(chains)
+    chains, rows, keys, scores = (x[order] for x in (chains, rows, keys, scores))
+    links = (rows + 1).astype(jnp.uint32)
+    following = jnp.where(starts, _get(heads, chains), jnp.roll(links, 1))
+    slots = _set(slots, rows, jnp.stack([keys[:, 0], keys[:, 1], following, scores], 1))
+    # Reading the keys back tells XLA that the old heads are no longer needed.
+    chains = keys_lib.hashed(_get(slots, rows), len(heads))
+    return slots, _set(heads, jnp.where(ends & (rows >= 0), chains, -1), links)
+
+
+@jax.jit(static_argnums=1)
+def grown(index: Index, capacity: int) -> Index:
+    """The same keys in the same rows, with free ones after them."""
+    old, (slots, heads, _) = index.slots, Index.empty(capacity)
+    rows = jnp.arange(len(old), dtype=jnp.int32)
+    rows = jnp.where(rows < index.counters[0].astype(jnp.int32), rows, -1)
+    return Index(*_linked(slots, heads, rows, old, old[:, _SCORE]), index.counters)

@@ -1,0 +1,117 @@
+"""64-bit keys as plain arrays: the low word, the high word, and 1, or 0 for padding."""
+
+import hashlib
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparse_optax._src.base import columns, jax_internals
+from sparse_optax._src.rows import rounding
+
+WORDS = 3
+_WHAT = "as_keys: the ids"
+
+
+def as_keys(x: Any) -> np.ndarray:
+    """Raw ids as keys for a `Vocabulary`, in a form that survives `jit`.
+
+    Call it on the host, before JAX has cut the ids to 32 bits.
+
+    Args:
+        x: An array, nested lists, or a column or frame of pandas, Arrow or polars.
+            Integers of up to 64 bits are kept whole, and a negative one is the key
+            with the same bits. Strings and bytes get a 64-bit BLAKE2b hash, which is
+            the same in every process and release. None, a null and a masked entry are
+            padding. Lists, and those in a column, are padded to the longest.
+
+    Returns:
+        A uint32 array of shape `x.shape + (3,)`. Padding is all zeros, so `np.pad`
+        fills up a batch.
+
+    Examples:
+        >>> so.as_keys([2**40 + 7, None]).tolist()
+        [[7, 256, 1], [0, 0, 0]]
+        >>> so.as_keys([["red", "green"], ["blue"]]).shape
+        (2, 2, 3)
+    """
+    if jax_internals.is_traced(x) or (isinstance(x, jax.Array) and x.itemsize < 8):
+        raise TypeError(
+            "as_keys got a JAX array, whose ids may have been cut to 32 bits. Call it "
+            "outside jit, on the NumPy ids."
+        )
+    values, is_key = columns.read(x, _WHAT)
+    bits = np.zeros(is_key.shape, np.uint64)
+    bits[is_key] = values if values.dtype.kind in "iu" else _all_bits(values.tolist())
+    words = bits, bits >> np.uint64(32), is_key
+    return np.stack(words, -1, dtype=np.uint32, casting="unsafe")
+
+
+def _all_bits(items: list) -> np.ndarray:
+    """Hashes each distinct item once, as a column of categories has few."""
+    # The types come first, since 1.0 and True would pass for a repeat of 1.
+    kinds = set(map(type, items))
+    for kind in kinds:
+        if kind is bool or not issubclass(kind, numbers.Integral | str | bytes):
+            item = next(x for x in items if type(x) is kind)
+            raise TypeError(
+                f"as_keys takes integers, strings and None, but got {item!r:.60}. "
+                f"Floats cannot hold 64-bit ids. {columns.HOW_TO_READ}"
+            )
+    bits = {item: _bits_of(item) for item in set(items)}
+    # Unlike a column, a list may hold several features, so only a clash is refused.
+    if len(kinds) > 1 and (clashes := columns.numerals(bits) & bits.keys()):
+        raise columns.mixed_types(min(clashes), _WHAT)
+    return np.fromiter(map(bits.get, items), np.uint64, len(items))
+
+
+def _bits_of(item: Any) -> int:
+    if isinstance(item, str):
+        item = item.encode("utf-8", "surrogatepass")
+    if isinstance(item, bytes):
+        return int.from_bytes(hashlib.blake2b(item, digest_size=8).digest(), "little")
+    if not -(2**63) <= int(item) < 2**64:
+        raise ValueError(f"as_keys: {item} needs more than 64 bits. Pass it as text.")
+    return int(item) % 2**64
+
+
+def from_keys(keys: Any) -> np.ma.MaskedArray:
+    """The int64 of each key, on the host. Padding is masked; a string gives its hash.
+
+    Examples:
+        >>> so.from_keys(so.as_keys([2**40 + 7, None, -3])).tolist()
+        [1099511627783, None, -3]
+    """
+    low, high, is_key = np.moveaxis(np.asarray(checked(keys, "from_keys")), -1, 0)
+    bits = high.astype(np.uint64) << np.uint64(32) | low
+    return np.ma.masked_array(bits.astype(np.int64), is_key == 0)
+
+
+def checked(keys: Any, where: str) -> Any:
+    dtype, shape = getattr(keys, "dtype", type(keys)), getattr(keys, "shape", ())
+    is_keys = dtype == np.uint32 and shape[-1:] == (WORDS,)
+    if not is_keys or (isinstance(keys, np.ndarray) and (keys[..., 2] > 1).any()):
+        raise TypeError(
+            f"{where} needs the result of sparse_optax.as_keys, but got {dtype} of "
+            f"shape {shape}. Call that on the raw ids, outside jit, which would cut "
+            "them to 32 bits."
+        )
+    return keys
+
+
+def is_key(keys: jax.Array) -> jax.Array:
+    return keys[..., 2] != 0
+
+
+def with_flags(words: jax.Array, is_key: jax.Array) -> jax.Array:
+    """The keys in the first two `words` of each line; padding where not `is_key`."""
+    keys = jnp.concatenate([words[..., :2], jnp.ones_like(words[..., :1])], -1)
+    return jnp.where(is_key[..., None], keys, 0)
+
+
+def hashed(words: jax.Array, size: int, seed: int = 0) -> jax.Array:
+    """A place below `size` for each key. Saved vocabularies depend on these."""
+    mixed = rounding.mix(words[..., 0] + rounding.mix(words[..., 1] + np.uint32(seed)))
+    return (mixed % np.uint32(size)).astype(jnp.int32)

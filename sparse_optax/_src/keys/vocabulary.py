@@ -1,0 +1,182 @@
+"""`Vocabulary`: a row of its own for each raw key."""
+
+import dataclasses
+import functools
+import numbers
+from typing import Any, Literal, Self
+
+import jax
+import jax.numpy as jnp
+
+from sparse_optax._src.base import ids as ids_lib
+from sparse_optax._src.keys import admission, key_index, key_ops
+from sparse_optax._src.keys import keys as keys_lib
+from sparse_optax._src.keys.key_index import Index
+from sparse_optax._src.rows import earlier_reads, ops, shards
+
+_static = functools.partial(dataclasses.field, metadata=dict(static=True))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Vocabulary:
+    """Gives each raw key a row of its own, in a table of `capacity` rows.
+
+    It is a pytree of plain arrays: pass it through `jit`, donate it, and save it with
+    the table. Make one with `create`. It takes 20 bytes a row; 23.5 with `min_count`.
+
+    Two keys never share a row. New keys get the rows in order, and none is evicted
+    until all are in use. Keys of one batch never evict each other. The result
+    is the same on every device.
+
+    Examples:
+        >>> vocabulary = so.Vocabulary.create(1000)
+        >>> keys = so.as_keys([2**60, "new", 2**60, None])
+        >>> vocabulary, rows, fresh = vocabulary.insert(keys)
+        >>> rows.tolist(), fresh.tolist()
+        ([0, 1, 0, -1], [0, 1, -1, -1])
+        >>> vocabulary.find(so.as_keys(["new", "unknown"])).tolist()
+        [1, -1]
+    """
+
+    slots: jax.Array
+    heads: jax.Array
+    counters: jax.Array
+    sightings: jax.Array | None
+    sightings_hand: jax.Array | None
+    eviction: Literal["lru", "lfu"] | None = _static()
+    min_count: int = _static()
+
+    @classmethod
+    def create(
+        cls,
+        capacity: int,
+        eviction: Literal["lru", "lfu"] | None = "lru",
+        min_count: int = 1,
+    ) -> Self:
+        """An empty vocabulary.
+
+        Args:
+            capacity: The number of rows of the table.
+            eviction: Which of 16 candidates gives up its row once all are in use. With
+                "lru" it is the one that has been idle longest. With "lfu", a key that
+                was inserted n times may be idle n² times as long, up to 16. With None,
+                new keys then get no row.
+            min_count: A key gets a row once it has been inserted about this often, up
+                to 255. Hashes collide, so some get one sooner: at 2, up to a quarter of
+                those seen once. Once more than about `capacity` keys are waiting, each
+                loses a sighting for every `capacity` or so sightings of others.
+        """
+        _check_count("capacity", capacity, 1, ids_lib.MAX_ROWS)
+        _check_count("min_count", min_count, 1, admission.MAX_COUNT)
+        if eviction not in ("lru", "lfu", None):
+            raise ValueError(
+                f"Vocabulary: eviction is {eviction!r}. Use 'lru', 'lfu' or None."
+            )
+        cells, hand = admission.empty(capacity) if min_count > 1 else (None, None)
+        return cls(*Index.empty(capacity), cells, hand, eviction, int(min_count))
+
+    @property
+    def capacity(self) -> int:
+        """The number of rows."""
+        return self.heads.shape[-1]
+
+    @property
+    def size(self) -> jax.Array:
+        """How many rows have a key. They are the first ones."""
+        return self.counters[..., 0].astype(jnp.int32)
+
+    def insert(self, keys: Any, *, return_evicted: bool = False) -> tuple:
+        """Gives a row to each key that has none. It copies the arrays unless donated.
+
+        Args:
+            keys: From `as_keys`, of any shape.
+            return_evicted: Whether to give a fourth result: beside each of `fresh`,
+                the key that has lost that row, or else padding.
+
+        Returns:
+            `(vocabulary, rows, fresh)`. `rows` has -1 for padding and for a key that
+            got no row, so read them with `lookup`. `fresh` names once each row that
+            has just changed hands, for `reset_rows`, and is -1 elsewhere.
+        """
+        flat, new = _flat(keys, "Vocabulary.insert"), self
+        if axes := shards.varying_axes(flat) - shards.varying_axes(self.slots):
+            raise ValueError(
+                f"Vocabulary.insert: the keys differ along the axes {set(axes)}, so "
+                "the devices' rows would clash. Insert them before the shard_map."
+            )
+        flat *= earlier_reads.awaited_by(jnp.int32(1), self.slots).astype(flat.dtype)
+        if self.sightings is not None and self.sightings_hand is not None and len(flat):
+            is_known = key_ops.find(self._index, flat) >= 0
+            sketch = jnp.asarray(self.sightings), self.sightings_hand
+            cells, hand, seen = admission.counted(
+                *sketch, jnp.where(is_known[:, None], 0, flat)
+            )
+            flat = jnp.where((is_known | (seen >= self.min_count))[:, None], flat, 0)
+            new = dataclasses.replace(new, sightings=cells, sightings_hand=hand)
+        index, *results = key_ops.insert(self._index, flat, self.eviction)
+        results = [_shaped_as(keys, x) for x in results[: 2 + return_evicted]]
+        return dataclasses.replace(new, **index._asdict()), *results
+
+    def find(self, keys: Any) -> jax.Array:
+        """The row of each key, or -1. It does not count as a use of the key."""
+        flat = _flat(keys, "Vocabulary.find")
+        rows = _shaped_as(keys, key_ops.find(self._index, flat))
+        return earlier_reads.noted(self.slots, rows)
+
+    def keys_at(self, rows: Any) -> jax.Array:
+        """The key of each row, or padding. `from_keys` turns them into integers."""
+        rows = ids_lib.as_integers(rows, "Vocabulary.keys_at: rows")
+        rows = ids_lib.checked(rows, self.capacity)
+        flat = shards.replicate_leading(rows, rows.ndim).ravel()
+        words = ops.gather(self._index.slots, flat)
+        keys = keys_lib.with_flags(words, (flat >= 0) & (flat < self.size))
+        return earlier_reads.noted(
+            self.slots, keys.reshape(*rows.shape, keys_lib.WORDS)
+        )
+
+    def grow(self, capacity: int) -> Self:
+        """This vocabulary with more rows. Keys keep their rows, so `resize` the table.
+
+        The counts of keys that are waiting for `min_count` begin again.
+        """
+        _check_count("capacity", capacity, self.capacity, ids_lib.MAX_ROWS)
+        empty = self.create(capacity, self.eviction, self.min_count)
+        index = key_index.grown(self._index, capacity)
+        return dataclasses.replace(empty, **index._asdict())
+
+    @property
+    def _index(self) -> Index:
+        index = Index(*map(jnp.asarray, (self.slots, self.heads, self.counters)))
+        if any(any(jax.typeof(x).sharding.spec) for x in index):
+            raise ValueError(
+                "This Vocabulary is split between devices. Replicate it, with jax.P(); "
+                "its table may still be split."
+            )
+        return index
+
+    def __repr__(self) -> str:
+        shape = getattr(self.heads, "shape", None) or ["?"]
+        return f"Vocabulary({shape[-1]}, {self.eviction!r}, min_count={self.min_count})"
+
+
+def _flat(keys: Any, where: str) -> jax.Array:
+    keys = jnp.asarray(keys_lib.checked(keys, where))
+    return shards.replicate_leading(keys, keys.ndim).reshape(-1, keys_lib.WORDS)
+
+
+def _shaped_as(keys: Any, flat: jax.Array) -> jax.Array:
+    """A result for each key, in their shape and split between devices as they are."""
+    result = flat.reshape(keys.shape[:-1] + flat.shape[1:])
+    sharding = jax.typeof(keys).sharding
+    if not any(spec := sharding.spec[: keys.ndim - 1]):
+        return result
+    return jax.reshard(result, sharding.update(spec=jax.P(*spec)))
+
+
+def _check_count(name: str, value: Any, lowest: int, highest: int) -> None:
+    if not isinstance(value, numbers.Integral) or not lowest <= int(value) <= highest:
+        raise ValueError(
+            f"Vocabulary: {name} must be a Python integer from {lowest} to {highest}, "
+            f"but is {value!r}."
+        )

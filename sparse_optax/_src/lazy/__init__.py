@@ -1,0 +1,1 @@
+"""Running a stock optax transformation on the rows that a gradient lists."""

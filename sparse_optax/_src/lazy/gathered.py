@@ -1,0 +1,61 @@
+"""Running a stock transformation on gathered copies of the listed rows."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sparse_optax._src.base import dtypes, trees
+from sparse_optax._src.engine import leaf_math, together
+from sparse_optax._src.engine.leaves import Leaves
+from sparse_optax._src.lazy import padding
+from sparse_optax._src.lazy.row_analysis import Reductions
+from sparse_optax._src.lazy.stock_call import StockCall
+from sparse_optax._src.lazy.traced_update import TracedUpdate
+from sparse_optax._src.rows import ops
+from sparse_optax._src.rows.order import replacing
+
+
+def run(call: StockCall, reductions: Reductions) -> tuple[Leaves, optax.OptState]:
+    """Makes the call. Padding is kept out of `reductions`."""
+    flat, owners = together.coalesced(call.flat), call.owners
+    sparse = flat.sparse
+
+    # `update` may tell leaves apart by their number of axes, so a stack keeps it.
+    spare = {i: tuple(range(1, grad.row_axes)) for i, grad in sparse.items()}
+    padded = lambda rows, i: jnp.expand_dims(rows, spare[i]) if spare.get(i) else rows
+    flat_rows = lambda rows, i: jnp.squeeze(rows, spare[i]) if spare.get(i) else rows
+    listed = lambda array, i: (
+        padded(sparse[i].rows_of(array), i) if i in sparse else array
+    )
+
+    params = None
+    if flat.params is not None:
+        rows = (listed(leaf.param, i) for i, leaf in enumerate(flat))
+        params = flat.tree.unflatten(map(dtypes.widen, rows))
+    state = trees.map_by_path(lambda path, x: listed(x, owners.get(path)), call.state)
+    values = (padded(leaf_math.values_of(x), i) for i, x in enumerate(flat.grads))
+    arguments = flat.tree.unflatten(values), state, params
+    if any(map(any, reductions)):
+        traced = TracedUpdate(call.update, arguments)
+        is_padding = {i: grad.ids < 0 for i, grad in sparse.items()}
+        results = padding.evaluate(
+            traced.jaxpr, traced.arrays, iter(reductions), is_padding
+        )
+        steps, new_state = traced.results.filled(results)
+    else:
+        steps, new_state = call.update(*arguments)
+    whole, old = trees.by_path(call.state), trees.by_path(state)
+
+    def written(path: str, rows: jax.Array) -> jax.Array:
+        if path not in owners:
+            return rows
+        ids = sparse[owners[path]].ids
+        rows = flat_rows(replacing(ids, old[path], rows), owners[path])
+        return ops.scatter(jnp.asarray(whole[path]), ids, rows)
+
+    updates = flat.tree.flatten_up_to(steps)
+    for i, grad in sparse.items():
+        updates[i] = (
+            grad if grad.is_final else grad.with_values(flat_rows(updates[i], i))
+        )
+    return flat.with_grads(updates), trees.map_by_path(written, new_state)

@@ -1,0 +1,237 @@
+"""Reading a traced function for what it does to the rows of its tables.
+
+It has been traced with a prime for the length of each axis that numbers rows, so the
+shape of any array tells whose rows it has, and where. Only operations that are known to
+treat all rows alike are accepted. Any other marks its table as one that must be whole.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sparse_optax._src.base import jax_internals, jaxprs, kinds
+from sparse_optax._src.base.jax_internals import Aval, Eqn, Jaxpr
+from sparse_optax._src.jaxpr import rowwise
+from sparse_optax._src.rows.programs.constants import result_of
+
+
+class Skipped(NamedTuple):
+    """What an array holds in the rows that no gradient lists; all else is unknown.
+
+    Attributes:
+        constant: The value of all those elements. For an array without rows, of all.
+        source: Or else, the number of the argument that has the same elements there.
+        is_least: Whether no element of the array is below `constant`.
+    """
+
+    constant: Any = None
+    source: int | None = None
+    is_least: bool = False
+
+    @property
+    def is_zero(self) -> bool:
+        return self.constant is not None and self.constant == 0
+
+
+class RowAxis(NamedTuple):
+    """The axis along which a table's rows lie, and what padding must hold in a sum."""
+
+    table: int
+    axis: int
+    fill: Any = None
+
+
+# For each reduction of a function in turn, the rows that each of its operands loses.
+Reductions = Sequence[Sequence[RowAxis | None]]
+
+
+@dataclasses.dataclass
+class Analysis:
+    """What a function does to each table, by the table's number.
+
+    Attributes:
+        primes: The lengths of the axes that number each table's rows.
+        whole: The tables whose rows it mixes, moves or names, or treats in a way that
+            is not known.
+        summed: Those whose skipped rows would count in a sum or the like.
+        noisy: Those for whose rows it draws random numbers.
+        reductions: For each reduction in turn, the rows that each operand loses.
+    """
+
+    primes: Mapping[int, tuple[int, ...]]
+    whole: set[int] = dataclasses.field(default_factory=set)
+    summed: set[int] = dataclasses.field(default_factory=set)
+    noisy: set[int] = dataclasses.field(default_factory=set)
+    reductions: list[list[RowAxis | None]] = dataclasses.field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        table_of = {p: table for table, own in self.primes.items() for p in own}
+        self._factors = functools.cache(
+            lambda size: [p for p in table_of if size and size % p == 0]
+        )
+        self._table_of = table_of
+
+    def primes_in(self, aval: Aval) -> list[tuple[int, int]]:
+        """Each prime among the sizes of an array, with its axis."""
+        sizes = enumerate(getattr(aval, "shape", ()))
+        fixed = ((axis, size) for axis, size in sizes if isinstance(size, int))
+        return [(p, axis) for axis, size in fixed for p in self._factors(size)]
+
+    def tables_in(self, variables: Iterable[Any]) -> set[int]:
+        return {self._table_of[p] for x in variables for p, _ in self.primes_in(x.aval)}
+
+    def run(self, jaxpr: Jaxpr, inputs: Sequence[Skipped]) -> list[Skipped]:
+        """Notes what `jaxpr` does, and gives what its results hold in skipped rows."""
+        return jaxprs.walk(jaxpr, inputs, self._apply, self._constant)
+
+    def _constant(self, value: Any, aval: Aval) -> Skipped:
+        self.whole |= {self._table_of[p] for p, _ in self.primes_in(aval)}
+        is_number = isinstance(aval.dtype, np.dtype) and not aval.ndim
+        is_known = is_number and not jax_internals.is_traced(value)
+        return Skipped(np.array(value, aval.dtype) if is_known else None)
+
+    def _apply(self, eqn: Eqn, operands: list[Skipped]) -> list[Skipped]:
+        name = eqn.primitive.name
+        if name in kinds.INLINED:
+            return self.run(jaxprs.called_jaxpr(eqn), operands)
+        if name == "cond":
+            branches = [self.run(x, operands[1:]) for x in eqn.params["branches"]]
+            return list(map(_common, zip(*branches, strict=True)))
+        if name == "custom_jvp_call":
+            # It must run as it is to keep its derivative, so padding would count in it.
+            start = len(self.reductions)
+            results = self.run(jaxprs.called_jaxpr(eqn), operands)
+            self.whole |= {x.table for own in self.reductions[start:] for x in own if x}
+            del self.reductions[start:]
+            return results
+
+        for body in jax_internals.bodies(eqn):
+            inner = jaxprs.equations(body)
+            self.whole |= self.tables_in(var for x in inner for var in x.outvars)
+        variables = *eqn.invars, *eqn.outvars
+        tables = self.tables_in(variables)
+        is_total = name in kinds.NEUTRAL and tables and not self.tables_in(eqn.outvars)
+        if name in kinds.NEUTRAL:
+            # No absolute value or square is below zero, so zeros change no maximum.
+            fill = (
+                0
+                if name == "reduce_max" and operands[0].is_least
+                else kinds.NEUTRAL[name]
+            )
+            lost = (is_total and self._rows_of(x.aval, fill) for x in eqn.invars)
+            self.reductions.append([x or None for x in lost])
+        if len(tables) > 1 or not all(map(self._is_sound, variables)):
+            self.whole |= tables
+        elif is_total:
+            self.summed |= set() if fill in [x.constant for x in operands] else tables
+            return [Skipped()]
+        elif name == "random_bits" and not self.tables_in(eqn.invars):
+            self.noisy |= tables
+        elif tables and not self._keeps_rows(eqn, *tables):
+            self.whole |= tables
+        return [_result(eqn, operands) for _ in eqn.outvars]
+
+    def _rows_of(self, aval: Aval, fill: Any = None) -> RowAxis | None:
+        if not (found := self.primes_in(aval)):
+            return None
+        prime, axis = min(found)
+        return RowAxis(self._table_of[prime], axis, fill)
+
+    def _is_sound(self, variable: Any) -> bool:
+        """Whether an array has no rows, or has those of one table, each just once."""
+        if not (found := self._rows_of(variable.aval)):
+            return True
+        own, size = self.primes[found.table], math.prod(variable.aval.shape)
+        return all(size % p == 0 and (size == 0 or size % p**2) for p in own)
+
+    def _keeps_rows(self, eqn: Eqn, table: int) -> bool:
+        """Whether each row of the results comes from that row of the operands alone."""
+        if not eqn.outvars:
+            return False
+        name, result = eqn.primitive.name, eqn.outvars[0].aval
+        if name == "reshape":
+            shapes = eqn.invars[0].aval.shape, result.shape
+            return eqn.params["dimensions"] is None and self._is_same_order(
+                table, shapes
+            )
+        if name == "bitcast_convert_type":
+            return eqn.invars[0].aval.shape == result.shape
+        given = [{axis for _, axis in self.primes_in(x.aval)} for x in eqn.invars]
+        if name == "gather" and not given[0]:  # each row looks something up for itself
+            return True
+        for number, var in enumerate(eqn.outvars):
+            used: list[set[int]] = [set() for _ in given]
+            for _, axis in self.primes_in(var.aval):
+                sources = rowwise.operand_axes(eqn, number, axis)
+                if sources is None or (name, axis) == (
+                    "iota",
+                    eqn.params.get("dimension"),
+                ):
+                    return False
+                for i, own in enumerate(sources):
+                    if own is not None and not _stays(eqn, i, own, number, axis):
+                        return False
+                    used[i] |= {own} - {None}  # type: ignore[arg-type]
+            if used != given:
+                return False
+        return True
+
+    def _is_same_order(self, table: int, shapes: Iterable[tuple]) -> bool:
+        """Whether a reshape between two shapes keeps each row's elements together."""
+        own = self.primes[table]
+        before, after = (tuple(size for size in x if size != 1) for x in shapes)
+        leads = lambda x: x[: len(own)] == own or x[0] % math.prod(own) == 0
+        return before == after or (leads(before) and leads(after))
+
+
+def _stays(eqn: Eqn, operand: int, own: int, result: int, axis: int) -> bool:
+    """Whether the rows along an axis of an operand keep their places in a result."""
+    if eqn.invars[operand].aval.shape[own] != eqn.outvars[result].aval.shape[axis]:
+        return False
+    return (
+        rowwise.span(rowwise.Made(eqn, (), result), operand, axis, lambda x: x) is None
+    )
+
+
+def _common(cases: Sequence[Skipped]) -> Skipped:
+    """What is known of an array that may be any of `cases`."""
+    return cases[0] if all(x == cases[0] for x in cases[1:]) else Skipped()
+
+
+def _result(eqn: Eqn, operands: Sequence[Skipped]) -> Skipped:
+    name, aval = eqn.primitive.name, eqn.outvars[0].aval
+    constants = [x.constant for x in operands]
+    if not operands or not isinstance(getattr(aval, "dtype", None), np.dtype):
+        return Skipped()
+    is_like = lambda i: (
+        (eqn.invars[i].aval.shape, eqn.invars[i].aval.dtype)
+        == (
+            aval.shape,
+            aval.dtype,
+        )
+    )
+    factors = (
+        operands[:1] if name == "div" else operands if name in kinds.KEEP_ZERO else ()
+    )
+    if any(x.is_zero for x in factors):
+        return Skipped(np.zeros((), aval.dtype))
+    if (value := result_of(eqn, constants)) is not None:
+        is_least = name in ("abs", "square") and value == 0
+        return Skipped(value, is_least=bool(is_least))
+    if name == "select_n":
+        which, *cases = operands
+        if which.constant is None:
+            return _common(cases)
+        return cases[int(which.constant)]._replace(is_least=False)
+    if name in kinds.CASTS and len(operands) == 1 and is_like(0):
+        return operands[0]
+    if name in kinds.REARRANGING and (value := _common(operands).constant) is not None:
+        return Skipped(np.real(value).astype(aval.dtype))
+    for kept, other in {"add": [(0, 1), (1, 0)], "sub": [(0, 1)]}.get(name, ()):
+        if operands[other].is_zero and is_like(kept):
+            return Skipped(source=operands[kept].source)
+    return Skipped()

@@ -1,0 +1,76 @@
+"""A call of a stock transformation, traced with other numbers of rows."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import optax
+
+from sparse_optax._src.base import trees
+from sparse_optax._src.engine.leaves import Leaves
+from sparse_optax._src.lazy.row_state import wide_shape
+from sparse_optax._src.lazy.traced_update import TableArrays, TracedUpdate, Update
+
+# By the position of some sparse leaves, the sizes of the axes that number their rows.
+RowDims = Mapping[int, tuple[int, ...]]
+
+
+class Probe(NamedTuple):
+    """A trace, with the arrays of each resized leaf and the paths of its slots."""
+
+    traced: TracedUpdate
+    tables: dict[int, TableArrays]
+    slots: dict[int, list[str]]
+
+
+@dataclasses.dataclass(frozen=True)
+class StockCall:
+    """`update` on these leaves and this state. `owners` is `row_state.row_owners`."""
+
+    update: Update
+    flat: Leaves
+    state: optax.OptState
+    owners: Mapping[str, int]
+
+    def trace(self, row_dims: RowDims) -> Probe:
+        """The other leaves keep their sizes. All gradients are traced as dense ones."""
+
+        def resized(
+            array: jax.Array | jax.ShapeDtypeStruct, table: int | None
+        ) -> jax.ShapeDtypeStruct:
+            dims = () if table is None else row_dims.get(table, ())
+            is_weak = getattr(array, "weak_type", False)
+            shape = (*dims, *array.shape[len(dims) :])
+            return jax.ShapeDtypeStruct(shape, array.dtype, weak_type=is_weak)
+
+        def like_leaves(arrays: list) -> optax.Updates:
+            return tree.unflatten(
+                resized(wide_shape(x), i) for i, x in enumerate(arrays)
+            )
+
+        flat, tree = self.flat, self.flat.tree
+        slot = lambda path, x: (
+            resized(x, self.owners.get(path)) if trees.is_array(x) else x
+        )
+        params = None if flat.params is None else like_leaves([x.param for x in flat])
+        traced = TracedUpdate(
+            self.update,
+            (like_leaves(flat.grads), trees.map_by_path(slot, self.state), params),
+        )
+
+        grads, state, params = map(trees.by_path, traced.inputs)
+        updates, new_state = map(trees.by_path, traced.outputs)
+        slots = {
+            i: [path for path, own in self.owners.items() if own == i] for i in row_dims
+        }
+        tables = {
+            i: TableArrays(
+                [grads[flat[i].path], *(state[path] for path in slots[i])],
+                [updates.get(flat[i].path), *map(new_state.get, slots[i])],
+                params.get(flat[i].path),
+                len(dims),
+            )
+            for i, dims in row_dims.items()
+        }
+        return Probe(traced, tables, slots)

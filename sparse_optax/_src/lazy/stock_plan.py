@@ -1,0 +1,224 @@
+"""Choosing, for each sparse leaf, how a stock transformation runs on it.
+
+It runs on the listed rows if that gives the dense result, or if the user asked for a
+lazy step. Otherwise it runs on the whole table, which is slow and right.
+"""
+
+import itertools
+import math
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from sparse_optax._src.base import jax_internals, jaxprs, kinds, warning
+from sparse_optax._src.base.jax_internals import Eqn, Jaxpr
+from sparse_optax._src.engine.leaves import Leaf, Leaves
+from sparse_optax._src.lazy import row_state
+from sparse_optax._src.lazy.row_analysis import Analysis, Reductions, Skipped
+from sparse_optax._src.lazy.stock_call import Probe, RowDims, StockCall
+from sparse_optax._src.lazy.traced_update import TracedUpdate, Update
+from sparse_optax._src.sparse.entries import Context
+from sparse_optax._src.state import states
+
+MOVES = "moves rows whose gradient is zero, or takes a statistic of them"
+NOISE = "adds noise to every row"
+READS = "reads the stored parameters, which lag under an exact optimizer"
+WHOLE = "names or mixes rows, minds their number, or does something unknown to them"
+
+# Whether these appear depends on the sharding, and on which axes have length 1.
+_LAYOUT = (*kinds.INLINED, *kinds.IDENTITIES, *kinds.RESHAPES)
+_SIZES = ("limit_indices", "new_sizes", "shape", "slice_sizes")
+
+
+class StockPlan(NamedTuple):
+    """How a transformation runs. Leaves are given by their positions.
+
+    Attributes:
+        owners: See `row_state.row_owners`.
+        whole: The sparse leaves that it must get as dense arrays, each with the reason.
+        lazy: Those of them of whose results only the listed rows are kept.
+        cautions: Why no exact optimizer may follow, for leaves that stay sparse.
+        reductions: See `Analysis`.
+        primes: The numbers of rows with which the leaves that stay sparse were traced.
+        probe: That trace, unless the plan has been kept from an earlier call.
+    """
+
+    owners: dict[str, int]
+    whole: dict[int, str]
+    lazy: set[int]
+    cautions: dict[int, str]
+    reductions: Reductions
+    primes: RowDims
+    probe: Probe | None
+
+
+class _Findings(NamedTuple):
+    """For each leaf, how a run on its listed rows would differ from the dense run."""
+
+    faults: dict[int, list[str]]
+    reductions: Reductions = ()
+    primes: RowDims | None = None
+    probe: Probe | None = None
+
+
+def plan(
+    tx: optax.GradientTransformation,
+    update: Update,
+    flat: Leaves,
+    state: optax.OptState,
+) -> StockPlan:
+    """Traces the `update` of `tx` for these leaves, of which some are sparse."""
+    grads = flat.sparse
+    contexts = {i: x.notes.context for i, x in grads.items()}
+    named = {i for i in grads if contexts[i] is Context.LAZY}
+    lazy = named | {i for i in grads if contexts[i] is Context.LAZY_OPTIMIZER}
+    owners = row_state.row_owners(tx, flat, state)
+    if lazy and (reason := row_state.why_never_lazy(tx, flat, state, owners)):
+        if named:
+            raise _refusal(flat[min(named)], state, reason)
+        lazy = set()
+    call = StockCall(update, flat, state, owners)
+    dense = call.trace({i: x.row_dims for i, x in grads.items()})
+    finals = _final_updates(flat, dense)
+
+    whole: dict[int, str] = {}
+    while listed := [i for i in grads if i not in whole]:
+        found = _findings(call, dense.traced, listed)
+        for i in listed:
+            harmless = set() if contexts[i] is Context.BEFORE_EXACT else {READS}
+            harmless |= {MOVES} if i in lazy | finals else set()
+            harmless |= {NOISE} if i in named | finals else set()
+            if left := [x for x in found.faults[i] if x not in harmless]:
+                whole[i] = left[0]
+        if whole.keys().isdisjoint(listed):
+            break
+    else:
+        found = _Findings({})
+    cut = {i for i in whole if i in named | finals or (i in lazy and whole[i] != NOISE)}
+    cautions = {i: whole[i] for i in cut} | {
+        i: x[0] for i, x in found.faults.items() if x
+    }
+    return StockPlan(
+        owners, whole, cut, cautions, found.reductions, found.primes or {}, found.probe
+    )
+
+
+def _final_updates(flat: Leaves, dense: Probe) -> set[int]:
+    """The updates of exact optimizers. Raises unless each is returned as it came."""
+    jaxpr, _ = jax_internals.open_up(dense.traced.jaxpr)
+    for i, ((gradient, *_), (update, *_), _, _) in dense.tables.items():
+        if update is None or jaxpr.outvars[update] is not jaxpr.invars[gradient]:
+            flat[i].grad.check_may_change(flat[i].where)
+    return {i for i, grad in flat.sparse.items() if grad.is_final}
+
+
+def _findings(
+    call: StockCall, dense: TracedUpdate, listed: Collection[int]
+) -> _Findings:
+    """Those for a run in which the `listed` leaves stay sparse."""
+    grads = {i: call.flat[i].grad for i in listed}
+    unused = _primes_apart_from({size for x in dense.arrays for size in x.shape})
+    primes = {i: tuple(itertools.islice(unused, x.row_axes)) for i, x in grads.items()}
+    analysis = Analysis(primes)
+    # A stack keeps its number of axes, by which a transformation may tell leaves apart.
+    gathered = {i: (x.ids.size, *[1] * (x.row_axes - 1)) for i, x in grads.items()}
+    try:
+        probe = call.trace(primes)
+        others = dense, call.trace(gathered).traced
+        is_alike = all(_is_alike(analysis, probe.traced.jaxpr, x.jaxpr) for x in others)
+    except (AssertionError, IndexError, KeyError, TypeError, ValueError):
+        is_alike = False
+    if not is_alike:
+        # Any leaf may be the cause, so those that cost little are made whole first.
+        small = [i for i, x in grads.items() if x.num_rows < warning.MANY_ROWS]
+        return _Findings({i: [WHOLE] if i in (small or listed) else [] for i in listed})
+    return _Findings(_faults(analysis, probe), analysis.reductions, primes, probe)
+
+
+def _faults(analysis: Analysis, probe: Probe) -> dict[int, list[str]]:
+    """Follows a row with no gradient through the trace, to see if it stays as it is."""
+    jaxpr, _ = jax_internals.open_up(probe.traced.jaxpr)
+    gradients = {table.inputs[0] for table in probe.tables.values()}
+    inputs = [
+        Skipped(np.zeros((), var.aval.dtype)) if n in gradients else Skipped(source=n)
+        for n, var in enumerate(jaxpr.invars)
+    ]
+    results = analysis.run(probe.traced.jaxpr, inputs)
+    own = {n for table in probe.tables.values() for n in table.outputs}
+    analysis.whole |= analysis.tables_in(
+        x for n, x in enumerate(jaxpr.outvars) if n not in own
+    )
+    used = {id(x) for eqn in jaxpr.eqns for x in eqn.invars} | {*map(id, jaxpr.outvars)}
+    moved, read = set(analysis.summed), set()
+    for i, table in probe.tables.items():
+        for old, new in zip(table.inputs, table.outputs, strict=True):
+            if (
+                new is None
+                or jaxpr.outvars[new].aval.shape != jaxpr.invars[old].aval.shape
+            ):
+                analysis.whole.add(i)
+            elif not (
+                results[new].is_zero if old in gradients else results[new].source == old
+            ):
+                moved.add(i)
+        if table.param is not None and id(jaxpr.invars[table.param]) in used:
+            read.add(i)
+    found = {NOISE: analysis.noisy, WHOLE: analysis.whole, MOVES: moved, READS: read}
+    return {i: [x for x, own in found.items() if i in own] for i in probe.tables}
+
+
+def _primes_apart_from(sizes: Collection[Any]) -> Iterator[int]:
+    """Large primes that divide none of `sizes`."""
+    fixed = [size for size in sizes if isinstance(size, int) and size]
+    for n in itertools.count(1009, 2):
+        is_prime = all(n % x for x in range(3, math.isqrt(n) + 1, 2))
+        if is_prime and all(size % n for size in fixed):
+            yield n
+
+
+def _is_alike(analysis: Analysis, probe: Jaxpr, other: Jaxpr) -> bool:
+    """Whether two traces differ in nothing but their numbers of rows.
+
+    A mean over rows shows as another constant, and a choice by size as other work.
+    """
+
+    def outline(eqn: Eqn) -> tuple:
+        is_plain = lambda x: isinstance(x, int | float | str | np.dtype | np.generic)
+        params = {k: x for k, x in eqn.params.items() if k not in _SIZES}
+        literals = [x.val for x in eqn.invars if jaxprs.is_literal(x)]
+        plain = filter(is_plain, jax.tree.leaves(params))
+        return eqn.primitive, repr((literals, list(plain)))
+
+    def work(jaxpr: Jaxpr) -> list[Eqn]:
+        has_literal = lambda eqn: any(map(jaxprs.is_literal, eqn.invars))
+        is_work = lambda eqn: eqn.primitive.name not in _LAYOUT or has_literal(eqn)
+        return list(filter(is_work, jaxprs.equations(jaxpr)))
+
+    def is_same_eqn(a: Eqn, b: Eqn) -> bool:
+        shapes = [[getattr(x.aval, "shape", ()) for x in e.outvars] for e in (a, b)]
+        has_rows = bool(analysis.tables_in(a.outvars))
+        return outline(a) == outline(b) and (has_rows or shapes[0] == shapes[1])
+
+    def is_same_constant(a: Any, b: Any) -> bool:
+        is_known = not jax_internals.is_traced(a, b)
+        return a is b or (is_known and np.array_equal(a, b, equal_nan=True))
+
+    return all(
+        len(own) == len(theirs) and all(map(is_same, own, theirs))
+        for is_same, own, theirs in (
+            (is_same_eqn, work(probe), work(other)),
+            (is_same_constant, probe.consts, other.consts),
+        )
+    )
+
+
+def _refusal(leaf: Leaf, state: Any, reason: str) -> ValueError:
+    names = [t.__name__ for t in states.node_types(state) if hasattr(t, "_fields")]
+    return ValueError(
+        f"{leaf.where} is sparse, and sparse_optax.lazy cannot run this transformation "
+        f"(state: {', '.join(dict.fromkeys(names)) or 'none'}) on its listed rows: it "
+        f"{reason}."
+    )

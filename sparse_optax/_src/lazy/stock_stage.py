@@ -1,0 +1,186 @@
+"""A stock optax transformation as one of our stages, which takes sparse gradients."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sparse_optax._src.base import dtypes, jax_internals, trees, warning
+from sparse_optax._src.engine import leaves, stages
+from sparse_optax._src.engine.leaves import Leaf, Leaves
+from sparse_optax._src.engine.queue import Queue
+from sparse_optax._src.exact import state as exact_state
+from sparse_optax._src.lazy import gathered, stock_plan
+from sparse_optax._src.lazy.stock_call import StockCall
+from sparse_optax._src.lazy.stock_plan import StockPlan
+from sparse_optax._src.lazy.stock_rules import StockRules
+from sparse_optax._src.lazy.traced_update import Update
+from sparse_optax._src.rows import ops, shards
+from sparse_optax._src.rows.programs.program import NotLocalError
+from sparse_optax._src.sparse.entries import Entries
+from sparse_optax._src.state import states
+
+
+def stock_stage(tx: optax.GradientTransformation, unless_ours: bool) -> stages.Stage:
+    """With `unless_ours`, a stock wrapper around one of our stages runs as it is."""
+    if not (hasattr(tx, "init") and hasattr(tx, "update")):
+        raise TypeError(
+            f"Expected an optax.GradientTransformation, but got {tx!r}. If that makes "
+            "one, call it, as in optax.adam(1e-3)."
+        )
+    stock = optax.with_extra_args_support(tx)
+    plans: dict[Hashable, StockPlan] = {}
+
+    def update_fn(
+        queue: Queue, flat: Leaves, state: optax.OptState, /, **extra: Any
+    ) -> tuple[Leaves, optax.OptState]:
+        update, is_wrapper = (
+            functools.partial(stock.update, **extra),
+            states.holds_ours(state),
+        )
+        if is_wrapper and not unless_ours:
+            _check_runs_inside_lazy(flat, state)
+        if (is_wrapper and unless_ours) or not flat.sparse:
+            # Our updates are float32, and a wrapper may need gradients to match.
+            widened = (
+                x.grad if x.is_sparse else dtypes.widen(x.grad) for x in queue.run(flat)
+            )
+            params = (
+                flat.params
+                if is_wrapper and unless_ours
+                else jax.tree.map(dtypes.widen, flat.params)
+            )
+            updates, state = update(flat.with_grads(widened).unflatten(), state, params)
+            return flat.replaced_by(updates), state
+        # Outside `jit`, each step would else trace `tx` again.
+        key = None if extra else _types_of(flat, state)
+        if (plan := plans.get(key)) is None:
+            plan = stock_plan.plan(stock, update, flat, state)
+            if key is not None:
+                plans[key] = plan._replace(probe=None)
+        return _follow(plan, update, queue, flat, state)
+
+    init_fn = lambda params: _init(stock, params)
+    return stages.queueing_stage(init_fn, update_fn, takes_final=True)
+
+
+def _types_of(flat: Leaves, state: optax.OptState) -> Hashable | None:
+    """All that a plan depends on, or None if some leaves are not JAX's arrays."""
+    sparse = flat.sparse
+    grads = [(x.grad.ids, x.grad.values) if x.is_sparse else x.grad for x in flat]
+    arrays, structure = jax.tree.flatten((grads, [x.param for x in flat], state))
+    if not all(isinstance(x, jax.Array) for x in arrays):
+        return None
+    forms = ((x.row_dims, x.is_final, x.notes.context) for x in sparse.values())
+    return flat.tree, structure, *forms, *map(jax.typeof, arrays)
+
+
+def _follow(
+    plan: StockPlan, update: Update, queue: Queue, flat: Leaves, state: optax.OptState
+) -> tuple[Leaves, optax.OptState]:
+    """Calls the stock `update`, with the leaves whole that `plan` says must be."""
+    listed = {i: queue.run_on(flat[i]).grad.coalesced() for i in plan.whole}
+    flat = flat.with_grads(
+        _whole(leaf, listed[i], plan.whole[i]) if i in listed else leaf.grad
+        for i, leaf in enumerate(flat)
+    )
+    owners = {path: i for path, i in plan.owners.items() if i not in listed}
+    call = StockCall(update, flat, state, owners)
+    if rules := _as_rules(call, plan):
+        flat, new_state = rules.add_to(queue, flat, state)
+    else:
+        call = dataclasses.replace(call, flat=queue.run(flat))
+        flat, new_state = gathered.run(call, plan.reductions)
+
+    steps: list[Any] = flat.grads
+    for i in plan.lazy:
+        grad = listed[i]
+        steps[i] = grad if grad.is_final else grad.with_values(grad.rows_of(steps[i]))
+    for i, caution in plan.cautions.items():
+        steps[i] = steps[i].with_notes(caution=caution)
+
+    def kept(path: str, new: jax.Array) -> jax.Array:
+        if (i := plan.owners.get(path)) not in plan.lazy:
+            return new
+        return ops.scatter(
+            jnp.asarray(old[path]), listed[i].ids, listed[i].rows_of(new)
+        )
+
+    old = trees.by_path(state)
+    return flat.with_grads(steps), trees.map_by_path(kept, new_state)
+
+
+def _whole(leaf: Leaf, grad: Entries, reason: str) -> jax.Array:
+    """The coalesced `grad` as a dense array, sharded as its table is."""
+    if grad.num_rows >= warning.MANY_ROWS:
+        cure = "Use it in a sparse_optax.TrainState, outside any stock wrapper around "
+        cure += "ours, or use sparse_optax.lazy to leave skipped rows alone"
+        if reason != stock_plan.MOVES:
+            cure = "Keep the stage off this leaf with sparse_optax.masked or partition"
+        warning.warn_dense(
+            f"{leaf.where} is sparse, but a stock optax stage {reason}. So it runs on "
+            f"all {grad.num_rows} rows at each step. {cure}. To accept the cost, mark "
+            "the leaf False in `sparse=`."
+        )
+    grad = dataclasses.replace(grad, stamp=None)
+    if leaf.param is None:
+        return grad.dense()
+    return grad.added_to(ops.full_like(jnp.asarray(leaf.param), 0, grad.dtype))
+
+
+def _as_rules(call: StockCall, plan: StockPlan) -> StockRules | None:
+    """The call as rules, which save work under `jit` on one device, or else None."""
+    grads = call.flat.sparse.values()
+    arrays = jax.tree.leaves(([x.values for x in grads], call.state, call.flat.params))
+    if (
+        not grads
+        or states.holds_ours(call.state)
+        or any(x.is_final for x in grads)
+        or not jax_internals.is_traced(arrays)
+        or not shards.mesh_of(*arrays).empty
+    ):
+        return None
+    try:
+        return StockRules(plan.probe or call.trace(plan.primes))
+    except NotLocalError:
+        return None
+
+
+def _check_runs_inside_lazy(flat: Leaves, state: optax.OptState) -> None:
+    for leaf in flat:
+        if leaf.is_sparse and exact_state.find(state):
+            raise ValueError(
+                f"{leaf.where} is sparse, and inside `lazy` a sparse_optax.exact "
+                "optimizer would see only its listed rows. List the stages in "
+                "sparse_optax.chain."
+            )
+        if leaf.is_sparse and dtypes.has_16_bits(leaf.param):
+            raise ValueError(
+                f"{leaf.where} is {leaf.param.dtype}, and inside `lazy` a sparse_optax "
+                "optimizer cannot round it. List the stages in sparse_optax.chain."
+            )
+
+
+def _init(tx: optax.GradientTransformation, params: optax.Params) -> optax.OptState:
+    """The state of `tx` for widened parameters, sharded as they are."""
+
+    def init(params: optax.Params) -> optax.OptState:
+        tables = dict(jax.tree.leaves_with_path(params))
+
+        def sharded(path: tuple, array: jax.Array) -> jax.Array:
+            for start in range(len(path) + 1):
+                table = tables.get(path[start:])
+                if table is not None and jnp.shape(table) == jnp.shape(array):
+                    return ops.shard_like(table, array)
+            return array
+
+        state = tx.init(jax.tree.map(dtypes.widen, params))
+        return jax.tree.map_with_path(sharded, state)
+
+    leaves.check_params(params, floats_only=False)
+    # Under `jit`, the float32 copy of a 16-bit table is never made.
+    return (jax.jit(init) if dtypes.has_16_bits(params) else init)(params)

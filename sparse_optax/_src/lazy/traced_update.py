@@ -1,0 +1,198 @@
+"""One trace of a stock `update`, and its program for each table's rows."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from typing import Any, NamedTuple, TypeGuard
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sparse_optax._src.base import jax_internals, trees
+from sparse_optax._src.engine import step
+from sparse_optax._src.engine.leaves import Leaf
+from sparse_optax._src.engine.program_rule import (
+    FIRST_SLOT,
+    GRADIENT,
+    TABLE,
+    ProgramRule,
+)
+from sparse_optax._src.engine.stages import Stepped
+from sparse_optax._src.rows.programs import splitting
+from sparse_optax._src.rows.programs.program import Node, NotLocalError, Program
+from sparse_optax._src.rows.programs.splitting import Shared
+
+Arguments = tuple[optax.Updates, optax.OptState, optax.Params | None]
+# `update(grads, state, params)`, with its extra arguments already bound.
+Update = Callable[..., Stepped]
+
+STATISTIC = "takes a statistic of the whole table or its state"
+
+
+class TableArrays(NamedTuple):
+    """Where the arrays of one table are among the inputs and outputs of a trace.
+
+    Attributes:
+        inputs: Its gradient, and then each array of state that has its rows.
+        outputs: Its update, and then those arrays. None for one that is not returned.
+        param: The table itself, if the parameters were given.
+        row_axes: How many leading axes of these arrays number the rows.
+    """
+
+    inputs: Sequence[int]
+    outputs: Sequence[int | None]
+    param: int | None
+    row_axes: int
+
+
+class TracedUpdate:
+    """`update(*arguments)` as a jaxpr, which has an input for each array.
+
+    An argument may have a `jax.ShapeDtypeStruct` in place of an array.
+
+    Attributes:
+        arrays: The arrays of the arguments.
+        inputs: The three arguments, with the position of each array in its place.
+        outputs: Likewise the updates and the new state.
+        results: Makes those two from the outputs of `jaxpr`.
+    """
+
+    def __init__(self, update: Update, arguments: Arguments) -> None:
+        self._arguments, self.arrays = trees.Skeleton.of(arguments, _is_input)
+
+        def call(*arrays: jax.Array) -> list[jax.Array]:
+            results = update(*self._arguments.filled(arrays))
+            self.results, taken = trees.Skeleton.of(results, trees.is_array)
+            return taken
+
+        self.jaxpr = jax_internals.without_dead_code(jax.make_jaxpr(call)(*self.arrays))
+        self.inputs, self.outputs = (
+            self._arguments.positions(),
+            self.results.positions(),
+        )
+
+    def arrays_in(self, arguments: Arguments) -> list[Any]:
+        """What other arguments of the same structure have for each input."""
+        given = self._arguments.treedef.flatten_up_to(arguments)
+        return [
+            x
+            for x, kept in zip(given, self._arguments.kept, strict=True)
+            if kept is None
+        ]
+
+
+def _is_input(x: object) -> bool:
+    return trees.is_array(x) or isinstance(x, jax.ShapeDtypeStruct)
+
+
+class UnfitError(NotLocalError):
+    """An update has a program, but that cannot step a table's listed rows alone."""
+
+
+@dataclasses.dataclass
+class RowPrograms:
+    """A traced update, split into a program for each table and their shared work.
+
+    See `splitting.Split` for the last two arguments.
+
+    Raises:
+        NotLocalError: Unless it treats each row alone, but for sums over all of them.
+    """
+
+    traced: TracedUpdate
+    tables: Mapping[Any, TableArrays]
+    inlines: Sequence[str]
+    stand_in_lengths: Set[int] = frozenset()
+
+    def __post_init__(self) -> None:
+        jaxpr = self.traced.jaxpr
+        self._inputs: list[Node | Shared] = [Shared() for _ in jaxpr.in_avals]
+        for key, ((gradient, *slots), _, param, row_axes) in self.tables.items():
+            numbered = {GRADIENT: gradient, TABLE: param} | dict(
+                enumerate(slots, FIRST_SLOT)
+            )
+            for number, i in numbered.items():
+                if i is not None:
+                    self._inputs[i] = splitting.input_node(
+                        number, jaxpr.in_avals[i], key, row_axes
+                    )
+        counts = {key: table.row_axes for key, table in self.tables.items()}
+        self._split = splitting.Split(
+            jaxpr, self._inputs, self.inlines, self.stand_in_lengths, counts
+        )
+
+    @property
+    def totals(self) -> list[Node]:
+        """The expressions that it sums over all rows of a table."""
+        return self._split.totals
+
+    def results_of(self, key: Hashable) -> list[Node]:
+        """The expressions for a table's `TableArrays.outputs`, or an `UnfitError`."""
+        table, jaxpr, outputs = self.tables[key], self.traced.jaxpr, self._split.outputs
+        others = (x for i, x in enumerate(outputs) if i not in table.outputs)
+        if None in table.outputs or any(
+            getattr(x, "table", None) == key for x in others
+        ):
+            raise UnfitError("keeps state of the table that has no entry for each row")
+        results: list[Node] = []
+        for i, j in zip(table.inputs, filter(_is_position, table.outputs), strict=True):
+            old, new = jaxpr.in_avals[i], jaxpr.out_avals[j]
+            keeps_type = old.shape == new.shape and (
+                not results or old.dtype == new.dtype
+            )
+            try:
+                results.append(splitting.as_node(outputs[j], new))
+            except NotLocalError:
+                raise UnfitError(
+                    "gives each row something of its own, such as noise"
+                ) from None
+            if not keeps_type or results[-1].table not in (key, None):
+                raise UnfitError("changes the type of the table's state")
+        # XLA would copy a stored array that both a sum and the step read.
+        for total in self.totals:
+            if total.table == key and Program.of([total])[0].inputs != {GRADIENT}:
+                raise UnfitError(STATISTIC)
+        return results
+
+    def run(
+        self, arguments: Arguments, leaves: Mapping[Any, Leaf], expressions: Any
+    ) -> Stepped:
+        """Does the shared work. The arrays of the tables are left to their programs.
+
+        Args:
+            arguments: Those of `update`. What they have for the tables is not read.
+            leaves: The sparse gradient of each table, for the sums over its rows.
+            expressions: A tree of the `Node`s that will be evaluated afterwards.
+        """
+        for shared, array in zip(
+            self._inputs, self.traced.arrays_in(arguments), strict=True
+        ):
+            if isinstance(shared, Shared):
+                shared.value = array
+        needed = [x for x in self._split.outputs if isinstance(x, Shared)]
+        needed += Program.of(jax.tree.leaves(expressions))[1]
+        needed = [x for x in needed if x.value is None]
+
+        def shared_work() -> list[jax.Array]:
+            self._split.run(lambda node: _total(node, leaves[node.table]))
+            return [jnp.asarray(x.value) for x in needed]
+
+        # As one equation, the work on all dense leaves is quick to interpret.
+        work = (
+            jax.jit(shared_work) if jax_internals.is_traced(arguments) else shared_work
+        )
+        for shared, result in zip(needed, work(), strict=True):
+            shared.value = result
+        value = lambda x: jnp.asarray(x.value) if isinstance(x, Shared) else x
+        return self.traced.results.filled(list(map(value, self._split.outputs)))
+
+
+def _is_position(position: int | None) -> TypeGuard[int]:
+    return position is not None
+
+
+def _total(node: Node, leaf: Leaf) -> jax.Array:
+    """The sum, over the listed rows, of an expression of a sparse gradient."""
+    part = step.Part(ProgramRule.of([node], is_total=True))
+    sums, _ = step.step_sparse([part], leaf, False)
+    return (sums.known.summed or sums).values.sum()

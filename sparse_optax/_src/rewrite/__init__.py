@@ -1,0 +1,1 @@
+"""The interpreter that keeps the gradients of lookups sparse."""

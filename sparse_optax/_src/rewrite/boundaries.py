@@ -1,0 +1,85 @@
+"""Taking symbolic values out of the body of a loop, a branch or a `shard_map`.
+
+Only arrays can leave a body. An `Exit` keeps the rest of what was known.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from sparse_optax._src.base.jax_internals import Aval, Eqn
+from sparse_optax._src.rewrite import dense_values, values
+from sparse_optax._src.rewrite.dense_values import Computed, Table
+from sparse_optax._src.rewrite.forms import Parts
+from sparse_optax._src.rewrite.interpreter import Interpreter
+from sparse_optax._src.rewrite.values import Leak, Sparse
+from sparse_optax._src.sparse.entries import Known
+
+
+@dataclasses.dataclass
+class Exit:
+    """One result of `eqn`, gathered over all the bodies that can produce it."""
+
+    interp: Interpreter
+    eqn: Eqn
+    aval: Aval
+    _table_names: list[str | None] = dataclasses.field(default_factory=list)
+    _origin: Eqn | None = None
+    _leak: Leak | None = None
+    _is_gradient: bool = True
+    _inner_shape: tuple[int, ...] = ()
+    _axes: tuple[int, ...] = (0,)
+
+    def send_array(self, value: Any) -> Any:
+        """Inside the body: the dense array to return for `value`."""
+        self._table_names.append(value.name if isinstance(value, Table) else None)
+        self._origin = self._origin or getattr(value, "origin", None)
+        self._leak = self._leak or self.interp.leak_of(value, self.eqn)
+        dense_values.keep(value)
+        self._inner_shape = jnp.shape(array := values.dense(value))
+        return array
+
+    def receive_array(self, array: Any) -> Any:
+        """What `send_array` was given, as far as that holds for `array`."""
+        if not self.interp.has_table_shape(self.aval):
+            return array
+        if self._table_names and all(self._table_names):
+            return Table(array, str(self._table_names[0]))
+        if self._leak:
+            self._leak.has_left_body = True
+            if self._leak.shape == self._inner_shape:
+                self._leak.shape = self.aval.shape
+            # Sparse in one branch and dense in another: the dense one is to blame.
+            if self._origin and self._leak.origin is self.interp.blamed(self.eqn):
+                self._leak.origin = self._origin
+        return Computed(array, self._origin or self.interp.blamed(self.eqn), self._leak)
+
+    def send_rows(self, rows: Sparse) -> None:
+        """Inside the body: notes the kind of `rows`, whose arrays are returned."""
+        self._is_gradient &= rows.is_gradient
+        self._axes = rows.axes if rows.ids.size != 0 else self._axes
+
+    def receive_rows(self, parts: Parts, *, unique: bool = False) -> Sparse:
+        known = Known(unique, parts.pooled)
+        return Sparse.of(
+            self.aval,
+            parts.ids,
+            parts.values,
+            known,
+            parts.stamp,
+            is_gradient=self._is_gradient,
+            axes=self._axes,
+        )
+
+
+def exits(interp: Interpreter, eqn: Eqn) -> list[Exit]:
+    return [Exit(interp, eqn, var.aval) for var in eqn.outvars]
+
+
+def arrays(interp: Interpreter, eqn: Eqn, operands: Sequence[Any]) -> list[Any]:
+    """Operands that can only enter the body of `eqn` dense. Their leaks are noted."""
+    for operand in operands:
+        interp.leak_of(operand, eqn)
+    return [values.dense(operand) for operand in operands]

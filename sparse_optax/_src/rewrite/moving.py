@@ -1,0 +1,260 @@
+"""Moving a lookup before the work that made its table: `f(t)[ids]` is `f(t[ids])`.
+
+The interpreter also computes `f(t)` whole. That is dropped as dead code unless
+something else reads it.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from sparse_optax._src.base import dtypes, jax_internals, kinds
+from sparse_optax._src.base.jax_internals import Aval, Eqn
+from sparse_optax._src.catch_up import waiting
+from sparse_optax._src.jaxpr import recursion, rowwise
+from sparse_optax._src.jaxpr.accesses import Access
+from sparse_optax._src.jaxpr.rowwise import Made
+from sparse_optax._src.jaxpr.selection import Selection
+from sparse_optax._src.rewrite import values
+from sparse_optax._src.rewrite.dense_values import Computed, Table, Version, WideSum
+from sparse_optax._src.rewrite.values import Sparse, Uniform
+from sparse_optax._src.rows import ops, placement, row_map
+from sparse_optax._src.rows.arrays import listed_only, per_entry
+
+# Shifted copies of an array, as in `t[1:] - t[:-1]`, can double the lookups in it with
+# each layer. Beyond this many for one lookup of the model's, it is computed whole.
+_MAX_LOOKUPS_PER_ARRAY = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Given:
+    """Stands for an operand whose rows, for the list at hand, are known already."""
+
+    rows: jax.Array
+
+
+def take(value: Any, aval: Aval, rows: Selection) -> jax.Array:
+    """The listed rows of `value`. Those for padding may hold anything."""
+    with placement.on_mesh_of(aval):
+        return recursion.run(functools.partial(_take, {}), value, aval, rows)
+
+
+def compute(made: Made, rows: Selection) -> jax.Array | None:
+    """The listed rows of the result of an equation, or None if it mixes rows."""
+
+    def start(*request: Any) -> recursion.Recursive:
+        return _take(visits, *request) if request else _through(None, made, rows)
+
+    visits: dict[Any, int] = {}
+    with placement.on_mesh_of(made.eqn.outvars[0].aval):
+        taken = recursion.run(start)
+    return None if taken is None else taken.reshape(rows.values_shape)
+
+
+def is_elementwise(value: Any) -> bool:
+    """Whether `take` needs no more than a part of a row to give that part."""
+    pending, seen = [value], set()
+    while pending:
+        if id(value := pending.pop()) in seen:
+            continue
+        seen.add(id(value))
+        match value:
+            case Computed(made=Made() as made):
+                if made.name not in kinds.ELEMENTWISE and made.name != row_map.NAME:
+                    return False
+                pending += made.operands
+            case Sparse() | WideSum() | Table(version=Version(is_transient=True)):
+                return False
+    return True
+
+
+def _take(visits: dict, value: Any, aval: Aval, rows: Selection) -> recursion.Recursive:
+    shape, rows = rows.values_shape, rows.without_unit_axes()
+    taken = None
+    match value:
+        case Given():
+            taken = value.rows
+        case Uniform():
+            taken = jnp.broadcast_to(placement.sharded(value.scalar, aval), shape)
+        case Sparse() if value.selection.without_unit_axes().axes == rows.axes:
+            taken = _of_sparse(value.coalesced(), rows)
+        case Table():
+            taken = yield from _of_table(value, rows)
+        case WideSum(table, update):
+            taken = (yield table, aval, rows) + (yield update, aval, rows)
+        case Computed(made=Made() as made) if _is_worth_moving(made, rows):
+            key, trace = (rows.axes, id(rows.ids)), jax_internals.current_trace()
+            if key not in value.taken or value.taken[key][0] != trace:
+                visits[value] = visits.get(value, 0) + 1
+                if visits[value] <= _MAX_LOOKUPS_PER_ARRAY:
+                    taken = yield from _through(value, made, rows)
+                value.taken[key] = trace, rows.ids, taken
+            taken = value.taken[key][2]
+    if taken is None:
+        taken = _read(values.dense(value), rows)
+    return taken.reshape(shape).astype(aval.dtype)
+
+
+def _is_worth_moving(made: Made, rows: Selection) -> bool:
+    if made.name == row_map.NAME and waiting.SCOPE in jax_internals.scope_names(
+        made.eqn
+    ):
+        return waiting.is_short(rows.ids.size, rows.num_rows)
+    return rows.is_short
+
+
+def _read(array: Any, rows: Selection) -> jax.Array:
+    leading = tuple(range(rows.axes[-1] + 1))
+    # Every concatenated array gets all the ids, so their rows must not each be built.
+    gather = ops.fusible_gather if rows.is_mostly_padding else ops.gather
+    taken = gather(jnp.asarray(array), rows.refined(leading).ids, len(leading))
+    return taken if rows.axes == leading else rows.unrefine(taken, leading)
+
+
+def _of_table(table: Table, rows: Selection) -> recursion.Recursive:
+    stored, version = jax.typeof(table.source), table.version
+    version.is_looked_up = True
+    with placement.on_mesh_of(stored):
+        rows = dataclasses.replace(rows, ids=placement.sharded(rows.ids, stored))
+        if not version.is_transient:
+            taken = _read(table.source, rows)
+    if version.is_transient:
+        before = dtypes.widen((yield version.before, stored, rows))
+        taken = (before + (yield version.update, stored, rows)).astype(stored.dtype)
+    return functools.reduce(lambda x, dtype: x.astype(dtype), table.casts, taken)
+
+
+def _last_matches(ids: jax.Array, among: jax.Array) -> jax.Array:
+    """Where each of `ids` is last found in `among`, or -1."""
+    if among.size == 0:
+        return jnp.full_like(ids, -1)
+    order = jnp.argsort(among, stable=True)
+    last = order[jnp.searchsorted(among[order], ids, side="right") - 1]
+    return jnp.where((among[last] == ids) & (ids >= 0), last, -1).astype(jnp.int32)
+
+
+def _of_sparse(unique: Sparse, rows: Selection) -> jax.Array:
+    return ops.gather(unique.values, _last_matches(rows.ids, unique.ids))
+
+
+@jax.custom_jvp
+def with_derivative_of(quick: jax.Array, slow: jax.Array) -> jax.Array:
+    """`quick`. The equal `slow` is dead code, unless this is differentiated again."""
+    return quick
+
+
+@with_derivative_of.defjvp
+def _take_the_slow_derivative(primals: tuple, tangents: tuple) -> tuple:
+    return with_derivative_of(*primals), tangents[1]
+
+
+def _through(value: Any, made: Made, rows: Selection) -> recursion.Recursive:
+    """Rows of the result of an equation from rows of its operands, or None."""
+    eqn, name, params = made.eqn, made.name, made.eqn.params
+    aval = eqn.outvars[made.result].aval
+    if name in kinds.CUSTOM_DERIVATIVES:  # its one operand is what its body gives
+        taken = yield made.operands[0], aval, rows
+        if not dtypes.is_inexact(aval.dtype):
+            return taken
+        pair = rowwise.alike(eqn, [taken, _read(value.array, rows)])
+        return with_derivative_of(*pair)
+    if name == "reshape" and params["dimensions"] is None:
+        source = eqn.invars[0].aval
+        kept = rowwise.reshaped_axes(aval.shape, rows.axes, source.shape)
+        if kept is None:
+            return None
+        taken = yield made.operands[0], source, Selection(source.shape, kept, rows.ids)
+        return placement.sharded(taken, aval)
+    if name in kinds.IDENTITIES and _changes_mesh(eqn):
+        source = eqn.invars[0].aval
+        rows = dataclasses.replace(rows, ids=placement.sharded(rows.ids, source))
+        return placement.sharded(take(made.operands[0], source, rows), aval)
+    if name == "iota":
+        return _counters(params["dimension"], rows)
+
+    if name in kinds.SHIFTING and not any(isinstance(x, Given) for x in made.operands):
+        rows = rows.with_unit_axes()  # so that `t[k][ids]` reads only table `k`
+    links = {a: rowwise.operand_axes(eqn, made.result, a) for a in rows.axes}
+    if None in links.values():
+        return (yield from _overwritten(made, rows))
+    operands, lists = [], []
+    is_shared_out = name == "concatenate" and params["dimension"] in rows.axes
+    is_thin = rows.is_mostly_padding or (is_shared_out and len(made.operands) > 2)
+    for i, (operand, var) in enumerate(zip(made.operands, eqn.invars, strict=True)):
+        axes = {
+            a: b for a, link in links.items() if link and (b := link[i]) is not None
+        }
+        spans = {a: rowwise.span(made, i, a, values.dense) for a in axes}
+        shifts = {a: span.to_operand for a, span in spans.items() if span}
+        own = rows.carried(var.aval.shape, axes, shifts) if axes else None
+        own = own and dataclasses.replace(own, is_mostly_padding=is_thin)
+        operands.append(
+            (yield operand, var.aval, own) if own else values.dense(operand)
+        )
+        lists.append(own)
+    return _on_lists(made._replace(operands=operands), lists, rows)
+
+
+def _changes_mesh(eqn: Eqn) -> bool:
+    """As `out_sharding=` does, which looks rows up on Auto axes."""
+    return eqn.invars[0].aval.sharding.mesh != eqn.outvars[0].aval.sharding.mesh
+
+
+def _on_lists(made: Made, lists: list[Any], rows: Selection) -> jax.Array:
+    """Runs an equation on operands that have been cut down to `lists` of rows."""
+    name, params, operands = made.name, made.eqn.params, made.operands
+
+    def where_listed(i: int, inside: Any, outside: Any) -> jax.Array:
+        flags = per_entry(lists[i].ids >= 0, inside)
+        flags, inside, outside = rowwise.alike(made.eqn, [flags, inside, outside])
+        return jnp.where(flags, inside, outside)
+
+    if name in kinds.IDENTITIES or (name == "split" and params["axis"] in rows.axes):
+        return operands[0]
+    if name == "concatenate" and params["dimension"] in rows.axes:
+        choose = lambda others, i: where_listed(i, operands[i], others)
+        return functools.reduce(choose, range(1, len(operands)), operands[0])
+    listed = [own.axes if own else () for own in lists]
+    result = rowwise.bind_on_entries(made, listed, rows.axes, rows.ids.size)
+    if name == "pad":
+        return where_listed(0, result, operands[1])
+    if name == "dynamic_update_slice":
+        return where_listed(1, result, operands[0])
+    return result
+
+
+def _counters(axis: int, rows: Selection) -> jax.Array:
+    if axis not in rows.axes:
+        (position,) = rows.positions_of([axis])
+        return jax.lax.broadcasted_iota(jnp.int32, rows.values_shape, position)
+    return jax.lax.broadcast_in_dim(rows.indices()[axis], rows.values_shape, [0])
+
+
+def writes_whole_rows(made: Made, axes: tuple[int, ...]) -> Access | None:
+    """The access, if `made` is a scatter that sets or adds to rows over `axes`."""
+    access = Access.of(made.eqn) if made.name in ("scatter", "scatter-add") else None
+    return access if access and access.spans_rows_of(axes) else None
+
+
+def _overwritten(made: Made, rows: Selection) -> recursion.Recursive:
+    """Rows of `array.at[some].set(...)` or of `.add(...)`."""
+    if not (access := writes_whole_rows(made, rows.axes)):
+        return None
+    aval, (indices, updates) = access.aval, map(values.dense, made.operands[1:])
+    ids = access.covered(access.starts([None, indices], aval), rows.axes).ids
+    windows = placement.sharded(jnp.transpose(updates, access.order), aval)
+    windows = windows.reshape(access.count, *access.window)
+    windows = jnp.moveaxis(
+        windows, [1 + a for a in rows.axes], range(1, 1 + len(rows.axes))
+    )
+    written = windows.reshape(ids.size, *rows.values_shape[1:])
+
+    old = yield made.operands[0], aval, rows
+    if made.name == "scatter-add":
+        ids, written = ops.coalesce(ids, written)
+    matches = _last_matches(rows.ids, ids)
+    new, old = rowwise.alike(made.eqn, [ops.gather(written, matches), old])
+    return old + new if made.name == "scatter-add" else listed_only(matches, new, old)

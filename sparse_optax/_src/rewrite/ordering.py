@@ -1,0 +1,160 @@
+"""Making the update of a table wait for the loss and the other results.
+
+The update waits for the gradient, but the gradient need not wait for a metric, nor for
+the loss if that is linear in the rows or they are rematerialized. See `rows/order.py`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence, Set
+from typing import Any, NamedTuple
+
+import jax
+
+from sparse_optax._src.base import jax_internals, jaxprs
+from sparse_optax._src.base.jax_internals import Aval, Eqn, Jaxpr
+from sparse_optax._src.rewrite import values
+from sparse_optax._src.rewrite.dense_values import Annotated, Computed
+from sparse_optax._src.rewrite.values import Sparse
+from sparse_optax._src.rows import dispatch, order, placement, shards
+
+
+class Awaited:
+    """The results of one jaxpr so far."""
+
+    def __init__(self) -> None:
+        self._waiting: list[jax.Array] = []
+        # One number that depends on them all, for each way to vary in a `shard_map`.
+        self._totals: dict[frozenset[str], jax.Array] = {}
+
+    def copy(self) -> "Awaited":
+        """For a body, whose arrays must not leave it."""
+        copy = Awaited()
+        copy._waiting, copy._totals = list(self._waiting), dict(self._totals)
+        return copy
+
+    def add(self, result: Any, *, if_scalar: bool) -> None:
+        result = result.array if isinstance(result, Annotated | Computed) else result
+        if not (isinstance(result, jax.Array) and jax_internals.is_traced(result)):
+            return
+        aval = jax.typeof(result)
+        is_summable = values.is_numeric(aval) and placement.is_plain(aval)
+        if is_summable and not (if_scalar and aval.ndim):
+            self._waiting.append(result)
+
+    def before(self, rows: Sparse) -> Sparse:
+        """`rows`, with ids that have the same values but depend on these results."""
+        ids = self.ids_after(rows.ids, rows.aval)
+        if ids is rows.ids:
+            return rows
+        if summands := rows.summands:
+            pieces = {
+                key: x._replace(ids=self.ids_after(x.ids, rows.aval))
+                for key, x in summands.pieces.items()
+            }
+            summands = summands._replace(pieces=pieces)
+        return rows.replaced(ids=ids).with_summands(summands)
+
+    def ids_after(self, ids: jax.Array, aval: Aval) -> jax.Array:
+        while self._waiting:
+            total = placement.sharded(order.summary(self._waiting.pop()), aval)
+            axes = shards.varying_axes(total)
+            self._totals[axes] = (
+                placement.sharded(self._totals.get(axes, 0.0), aval) + total
+            )
+        return order.after(
+            ids, *(placement.sharded(x, aval) for x in self._totals.values())
+        )
+
+
+class LateReads:
+    """Products in the backward pass that read rows of a table again."""
+
+    def __init__(self) -> None:
+        self._awaited: list[tuple[Any, Awaited]] = []
+
+    def _of_this_trace(self) -> Awaited:
+        trace = jax_internals.current_trace()
+        if (
+            found := next((x for own, x in self._awaited if own == trace), None)
+        ) is None:
+            self._awaited.append((trace, found := Awaited()))
+        return found
+
+    def add(self, product: Any) -> None:
+        array = product.values if isinstance(product, Sparse) else product
+        self._of_this_trace().add(array, if_scalar=False)
+
+    def before(self, rows: Sparse) -> Sparse:
+        return self._of_this_trace().before(rows)
+
+
+class Schedule(NamedTuple):
+    """The equations of a jaxpr, in the order in which to interpret them.
+
+    Attributes:
+        late: The variables that come of lookups which were moved forward.
+        writers: The `id` of each equation that may write rows without waiting for a
+            gradient of this jaxpr, so that it has to do the waiting itself.
+    """
+
+    eqns: Sequence[Eqn]
+    late: Set[Any] = frozenset()
+    writers: Set[int] = frozenset()
+
+
+def reads_first(jaxpr: Jaxpr, is_table: Callable) -> Schedule:
+    """Moves late lookups before the gradients and the writes that they do not need.
+
+    A step may log a loss at the old table after it has made the new one.
+    """
+
+    def with_inner(eqn: Eqn) -> Iterator[Eqn]:
+        yield eqn
+        for body in jax_internals.bodies(eqn):
+            yield from jaxprs.equations(body)
+
+    def does(eqn: Eqn, names: tuple[str, ...], variables: str) -> bool:
+        return any(
+            e.primitive.name in names and is_table(getattr(e, variables)[0].aval)
+            for e in with_inner(eqn)
+        )
+
+    def steps_rows(eqn: Eqn) -> bool:
+        return any(
+            e.primitive.name == jaxprs.DEFERRED_STEP
+            or ((x := dispatch.traced(e)) and x.written)
+            for e in with_inner(eqn)
+        )
+
+    # An equation's round is the number of gradients in the longest chain before it.
+    # A write that follows no gradient counts as one.
+    rounds: dict[Any, int] = {}
+    ranked, late, writers, begun, last_effect = [], set(), set(), 0, 0
+    for eqn in jaxpr.eqns:
+        operands = [x for x in eqn.invars if not jaxprs.is_literal(x)]
+        own = max((rounds.get(x, 0) for x in operands), default=0)
+        if does(eqn, ("scatter-add",), "outvars") or (not own and steps_rows(eqn)):
+            own += 1
+            if not jaxprs.is_backward(eqn, False):
+                writers.add(id(eqn))
+        if eqn.effects:
+            own = last_effect = max(own, last_effect)
+        if own < begun and (
+            any(x in late and rounds[x] == own for x in operands)
+            or does(eqn, ("gather", "dynamic_slice", dispatch.NAME), "invars")
+        ):
+            late.update(eqn.outvars)
+        begun = max(begun, own)
+        rounds.update(dict.fromkeys(eqn.outvars, own))
+        ranked.append((own, eqn))
+    if not late:
+        return Schedule(jaxpr.eqns, writers=writers)
+    uses = [(x, own) for own, eqn in ranked for x in eqn.invars]
+    uses += [(x, begun + 1) for x in jaxpr.outvars]
+    needed = {
+        x
+        for x, own in uses
+        if not jaxprs.is_literal(x) and x in late and rounds[x] < own
+    }
+    ranked.sort(key=lambda pair: pair[0])
+    needed = {x for x in needed if not is_table(x.aval)}
+    return Schedule([eqn for _, eqn in ranked], needed, writers)

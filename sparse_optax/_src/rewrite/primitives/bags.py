@@ -1,0 +1,182 @@
+"""Sums of looked-up rows and their gradients, without an array of all the rows."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.lax import GatherScatterMode as Mode
+
+from sparse_optax._src.base import dtypes, jax_internals
+from sparse_optax._src.base.jax_internals import Eqn
+from sparse_optax._src.jaxpr.accesses import Access
+from sparse_optax._src.jaxpr.selection import without
+from sparse_optax._src.rewrite import values
+from sparse_optax._src.rewrite.dense_values import (
+    Annotated,
+    Bags,
+    Computed,
+    Repeated,
+    Taken,
+    Weighted,
+)
+from sparse_optax._src.rewrite.interpreter import Evaluator, Interpreter
+from sparse_optax._src.rows import ops, placement, shards
+from sparse_optax._src.rows.arrays import Pooled, per_entry
+
+
+def looked_up(
+    rows: jax.Array, table: jax.Array, ids: jax.Array, axis: int, fill: np.ndarray
+) -> Bags:
+    """`rows`, which are those of `table` at the flat `ids`, and `fill` for padding."""
+
+    def pool(weights: jax.Array | None) -> jax.Array:
+        with placement.on_mesh_of(jax.typeof(table)):
+            bags = ids.reshape(-1, rows.shape[axis])
+            weights = None if weights is None else weights.reshape(bags.shape)
+            sums = ops.pool(table, bags, weights)
+            if fill != 0 or weights is not None:
+                each = fill.astype(sums.dtype) * (1 if weights is None else weights)
+                sums += per_entry(jnp.where(bags < 0, each, 0).sum(1), sums)
+            return sums.reshape(without(rows.shape, [axis]))
+
+    return Bags(rows, axis, pool)
+
+
+def _sum(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
+    result = eqn.outvars[0].aval
+    if not (isinstance(operand, Bags) and placement.is_plain(result)):
+        return None
+    if tuple(eqn.params["axes"]) != (operand.axis,):
+        return None
+    sums = operand.pool(operand.weights)
+    if jnp.finfo(sums.dtype).bits < jnp.finfo(result.dtype).bits:
+        return None
+    return placement.like(sums.astype(result.dtype), result)
+
+
+def _is_on_one_device(eqn: Eqn) -> bool:
+    return all(var.aval.sharding.mesh.empty for var in (*eqn.invars, *eqn.outvars))
+
+
+def _without_repeats(value: Any) -> jax.Array | None:
+    if not isinstance(value, Repeated):
+        return _as_array(value)
+    axes = range(value.array.ndim)
+    return value.array[tuple(slice(1 if a in value.axes else None) for a in axes)]
+
+
+def _for_each_id(weights: jax.Array, batch_shape: tuple) -> jax.Array | None:
+    """`weights` as a vector, unless they differ within a row."""
+    if math.prod(weights.shape[len(batch_shape) :]) != 1:
+        return None
+    leading = weights.reshape(weights.shape[: len(batch_shape)])
+    return jnp.broadcast_to(leading, batch_shape).ravel()
+
+
+def _multiply(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
+    result = eqn.outvars[0].aval
+    # A product in 16 bits is rounded, which the kernels would leave out.
+    if not dtypes.is_float(result.dtype) or dtypes.is_16_bit(result.dtype):
+        return None
+    if interp.has_table_shape(result) or not _is_on_one_device(eqn):
+        return None
+    if any(
+        (x.aval.ndim, x.aval.dtype) != (result.ndim, result.dtype) for x in eqn.invars
+    ):
+        return None
+    for rows, other in operands, operands[::-1]:
+        if not isinstance(rows, Bags | Repeated | Taken | Weighted):
+            continue
+        if rows.array.shape != result.shape or not (
+            interp.is_backward or isinstance(rows, Bags)
+        ):
+            continue
+        if (weights := _without_repeats(other)) is None or weights.shape[-1] != 1:
+            continue
+        (array,) = jax_internals.bind(eqn, *map(values.dense, operands))
+        if isinstance(rows, Weighted):
+            return Weighted(array, rows.shared, rows.weights * weights)
+        if not isinstance(rows, Bags):
+            return Weighted(array, rows, weights)
+        weights = _for_each_id(weights, result.shape[: rows.axis + 1])
+        if weights is not None:
+            weights *= 1 if rows.weights is None else rows.weights
+            return dataclasses.replace(rows, array=array, weights=weights)
+    return None
+
+
+def _take(interp: Interpreter, eqn: Eqn, rows: Any, indices: Any) -> Taken | None:
+    """The transpose of a sum by segments."""
+    access, result = Access.of(eqn), eqn.outvars[0].aval
+    if not (interp.is_backward and access and access.is_of_whole_rows):
+        return None
+    if isinstance(rows, Computed) and not rows.leak:  # as many bags as a table has rows
+        rows = rows.array
+    if (rows := _as_array(rows)) is None or interp.has_table_shape(result):
+        return None
+    is_plain = access.indexed == (0,) and access.order == sorted(access.order)
+    is_longer = isinstance(access.count, int) and access.count > len(rows)
+    if not (is_plain and is_longer and _is_on_one_device(eqn)):
+        return None
+    if not dtypes.is_float(result.dtype):
+        return None
+    indices = values.dense(indices)
+    (array,) = jax_internals.bind(eqn, rows, indices)
+    bags = access.starts([None, indices], access.aval)[0]
+    if eqn.params["mode"] == Mode.FILL_OR_DROP:
+        bags = jnp.where(bags < 0, len(rows), bags)
+        filling = jnp.full_like(rows[:1], eqn.params["fill_value"])
+        rows = jnp.concatenate([rows, filling])
+    return Taken(array, rows, bags)
+
+
+def _as_array(value: Any) -> jax.Array | None:
+    """`value`, unless the interpreter has to follow it further."""
+    value = value.array if isinstance(value, Annotated) else value
+    return None if isinstance(value, values.Symbolic) else jnp.asarray(value)
+
+
+def pooled(access: Access, windows: Any) -> Pooled | None:
+    """The rows that `access` writes, in short form if they have one."""
+    aval, axes = access.aval, access.axes
+    row_shape = without(aval.shape, axes)
+    if without(access.window, axes) != row_shape:
+        return None
+    if isinstance(windows, Repeated):
+        return _once_for_each_bag(access, windows)
+    if access.order != sorted(access.order):
+        return None
+    if isinstance(windows, Taken):
+        fits = windows.bags.size == access.count and windows.rows.shape[1:] == row_shape
+        return Pooled(windows.rows, windows.bags) if fits else None
+    if isinstance(windows, Weighted):
+        shared = pooled(access, windows.shared)
+        weights = _for_each_id(windows.weights, access.batch_shape)
+        return (
+            shared._replace(weights=weights) if shared and weights is not None else None
+        )
+    return None
+
+
+def _once_for_each_bag(access: Access, windows: Repeated) -> Pooled | None:
+    aval, axes = access.aval, access.axes
+    outer = ndim = len(access.batch_shape)
+    while outer and access.order[outer - 1] in windows.axes:
+        outer -= 1
+    count = math.prod(access.batch_shape[:outer])
+    if access.count in (0, count):
+        return None
+    array = shards.replicate_leading(jnp.transpose(windows.array, access.order), ndim)
+    firsts = array[(slice(None),) * outer + (slice(1),) * (ndim - outer)]
+    firsts = firsts.reshape(count, *without(aval.shape, axes))
+    return Pooled(placement.like_rows_of(firsts, aval, axes))
+
+
+EVALUATORS: dict[str, Evaluator] = {
+    "gather": _take,
+    "mul": _multiply,
+    "reduce_sum": _sum,
+}

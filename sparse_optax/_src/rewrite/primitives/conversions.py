@@ -1,0 +1,153 @@
+"""Equations that keep an array's values: broadcasts, casts and moves."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+
+from sparse_optax._src.base import dtypes, jax_internals
+from sparse_optax._src.base.jax_internals import Aval, Eqn
+from sparse_optax._src.jaxpr.rowwise import Made
+from sparse_optax._src.rewrite import values
+from sparse_optax._src.rewrite.dense_values import (
+    Bags,
+    Computed,
+    Narrowed,
+    Repeated,
+    Table,
+    Taken,
+    WideSum,
+)
+from sparse_optax._src.rewrite.interpreter import Evaluator, Interpreter
+from sparse_optax._src.rewrite.primitives import arithmetic
+from sparse_optax._src.rewrite.values import Sparse, Summands, Uniform
+from sparse_optax._src.rows import placement
+
+
+def _broadcast(interp: Interpreter, eqn: Eqn, operand: Any, *sizes: Any) -> Any:
+    before, after = eqn.invars[0].aval, eqn.outvars[0].aval
+    if sizes or not after.ndim:
+        return None
+    if interp.has_table_shape(after) and placement.is_plain(after):
+        if isinstance(operand, Uniform):
+            return dataclasses.replace(operand, aval=after, origin=interp.blamed(eqn))
+        if not before.ndim:
+            return Uniform(after, values.dense(operand), None, interp.blamed(eqn))
+        return None
+    if not dtypes.is_inexact(after.dtype) or isinstance(
+        operand, Sparse | values.Patched
+    ):
+        return None
+    repeated = operand.axes if isinstance(operand, Repeated) else ()
+    changing = {
+        int(axis)
+        for i, axis in enumerate(eqn.params["broadcast_dimensions"])
+        if before.shape[i] != 1 and i not in repeated
+    }
+    (array,) = jax_internals.bind(eqn, values.dense(operand))
+    is_zero = values.is_zero(operand) or getattr(operand, "is_zero", False)
+    return Repeated(array, frozenset(range(after.ndim)) - changing, is_zero)
+
+
+def _empty(interp: Interpreter, eqn: Eqn) -> Uniform | None:
+    aval = eqn.outvars[0].aval
+    if aval.ndim or not dtypes.is_float(aval.dtype):
+        return None
+    return Uniform(aval, jax_internals.bind(eqn)[0], is_junk=True)
+
+
+def _loses_nothing(before: Aval, after: Aval) -> bool:
+    return before.dtype == after.dtype or before.dtype.itemsize < after.dtype.itemsize
+
+
+def _convert_uniform(eqn: Eqn, operand: Uniform) -> Uniform | None:
+    before, after = eqn.invars[0].aval, eqn.outvars[0].aval
+    if before.dtype != after.dtype and not dtypes.is_float(after.dtype):
+        return None
+    constant = (
+        None if operand.constant is None else operand.constant.astype(after.dtype)
+    )
+    if not after.ndim:
+        return Uniform(after, jax_internals.bind(eqn, operand.scalar)[0], constant)
+    if constant is not None:
+        return values.filled(after, constant, operand.origin)
+    scalar = placement.sharded(operand.scalar, after)
+    return Uniform(after, jnp.asarray(scalar, after.dtype), None, operand.origin)
+
+
+def _convert_rows(eqn: Eqn, rows: Sparse) -> Sparse:
+    before, after = eqn.invars[0].aval, eqn.outvars[0].aval
+    if before == after:
+        return rows
+    if not _loses_nothing(before, after):  # cast the sums, not their terms
+        rows = rows.coalesced()
+    dtype = rows.values.dtype if before.dtype == after.dtype else after.dtype
+    if rows.summands and before.update(dtype=after.dtype) == after:
+        pieces, others = rows.summands
+        cast = {
+            k: x._replace(windows=x.windows.astype(dtype)) for k, x in pieces.items()
+        }
+        others = tuple(_convert_rows(eqn, x) for x in others)
+        like = dataclasses.replace(rows, aval=after)
+        return values.of_summands(like, [Summands(cast, others)])
+    rows = rows.map(
+        lambda x: placement.like_rows_of(x, after, rows.axes).astype(dtype), after
+    )
+    return rows.replaced(ids=placement.sharded(rows.ids, after))
+
+
+def _convert(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
+    before, after = eqn.invars[0].aval, eqn.outvars[0].aval
+    if not isinstance(operand, values.Symbolic) or not placement.is_plain(after):
+        return None
+    if isinstance(operand, Uniform):
+        return _convert_uniform(eqn, operand)
+    if (
+        not dtypes.is_inexact(after.dtype)
+        or before.dtype.kind == "c" != after.dtype.kind
+    ):
+        return None
+    match operand:
+        case Sparse():
+            return _convert_rows(eqn, operand)
+        case Table(deferred=()) if before == after:
+            source = jax_internals.bind(eqn, operand.source)[0]
+            return dataclasses.replace(operand, source=source)
+        case Table():
+            return dataclasses.replace(operand, deferred=(*operand.deferred, eqn))
+        case WideSum(table, update) if (
+            table.source.dtype == after.dtype
+            and eqn.primitive.name == "convert_element_type"
+            and _loses_nothing(after, before)
+        ):
+            return arithmetic.add_to_table(interp, eqn, table, update)
+        case Narrowed():
+            array = jax_internals.bind(eqn, operand.wide)[0]
+            wide = operand.wide if before.dtype != after.dtype else array
+            return dataclasses.replace(
+                operand, array=array.astype(after.dtype), wide=wide
+            )
+        case Bags() if not _loses_nothing(before, after):
+            return None
+        case Computed():
+            (array,) = jax_internals.bind(eqn, operand.array)
+            made = Made(eqn, [operand])
+            return Computed(array, operand.origin, operand.leak, made=made)
+        case Taken() if eqn.primitive.name == "convert_element_type":
+            (array,) = jax_internals.bind(eqn, operand.array)
+            return Taken(array, operand.rows.astype(after.dtype), operand.bags)
+        case Bags() | Repeated():
+            return dataclasses.replace(
+                operand, array=jax_internals.bind(eqn, operand.array)[0]
+            )
+    return None
+
+
+EVALUATORS: dict[str, Evaluator] = {
+    "broadcast_in_dim": _broadcast,
+    "empty2": _empty,
+    **dict.fromkeys(
+        ("convert_element_type", "copy", "pvary", "reshard", "sharding_constraint"),
+        _convert,
+    ),
+}

@@ -1,0 +1,212 @@
+"""Lookups, and their transposes, where sparse gradients begin."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.lax import GatherScatterMode as Mode
+
+from sparse_optax._src.base import ids as ids_lib
+from sparse_optax._src.base import jax_internals, jaxprs, kinds
+from sparse_optax._src.base.aliases import Shape
+from sparse_optax._src.base.jax_internals import Aval, Eqn, Jaxpr
+from sparse_optax._src.jaxpr import accesses
+from sparse_optax._src.jaxpr.accesses import Access
+from sparse_optax._src.rewrite import moving, values
+from sparse_optax._src.rewrite.dense_values import Computed, Table
+from sparse_optax._src.rewrite.interpreter import Evaluator, Interpreter
+from sparse_optax._src.rewrite.pieces import Pieces
+from sparse_optax._src.rewrite.primitives import arithmetic, bags
+from sparse_optax._src.rewrite.values import Sparse, Summands
+from sparse_optax._src.rows import placement
+from sparse_optax._src.rows.arrays import listed_only
+from sparse_optax._src.sparse.entries import Known
+
+
+def written_shapes(jaxpr: Jaxpr) -> set[Shape]:
+    """The shapes of the arrays in `jaxpr` that have whole rows written or added."""
+    shapes = set()
+    for eqn in jaxprs.equations(jaxpr):
+        access = Access.of(eqn) if eqn.primitive.name in kinds.WRITES else None
+        if access and access.is_of_whole_rows:
+            shapes.add(access.aval.shape)
+        elif eqn.primitive.name == "shard_map":
+            local = written_shapes(eqn.params["jaxpr"])
+            body, _ = jax_internals.open_up(eqn.params["jaxpr"])
+            pairs = zip(body.outvars, eqn.outvars, strict=True)
+            shapes |= {out.aval.shape for v, out in pairs if v.aval.shape in local}
+    return shapes
+
+
+def _is_lookup(interp: Interpreter, access: Access) -> bool:
+    return (access.aval.shape, access.axes[-1]) in interp.survey.lookups
+
+
+def _access_to_write(interp: Interpreter, eqn: Eqn) -> Access | None:
+    """The access, if the result of `eqn` is worth keeping as a list of rows."""
+    access = Access.of(eqn)
+    if not (access and access.axes and interp.may_be_sparse(access.aval)):
+        return None
+    if interp.is_backward and _is_lookup(interp, access):
+        return access
+    shape = access.aval.shape
+    is_other = (shape, 0) in interp.survey.others and not _is_lookup(interp, access)
+    is_plain = access.is_of_whole_rows and shape in interp.table_shapes
+    return access if is_plain and not is_other else None
+
+
+def _written(
+    interp: Interpreter, access: Access, operands: tuple, windows: Any
+) -> Sparse:
+    """Zeros, with `windows` added where `access` says."""
+    aval, axes = access.aval, access.axes
+    starts = access.starts(_starts_only(access, operands), aval)
+    ids, array = access.rows(starts).ids, jnp.asarray(values.dense(windows))
+    flat = access.flattened(array)
+    entries = accesses.pasted(flat, starts, aval.shape, axes)
+    entries = placement.like_rows_of(entries, aval, axes)
+    is_scatter = access.eqn.primitive.name == "scatter-add"
+    known = Known(not is_scatter, bags.pooled(access, windows))
+    rows = Sparse.of(
+        aval, ids, entries, known, axes=axes, is_gradient=interp.is_backward
+    )
+    if flat.shape == entries.shape or not _is_on_each_device(aval):
+        return rows
+    if (key := interp.survey.row_keys.get(access.eqn.outvars[0])) is None:
+        return rows
+    corners = jnp.stack(accesses.corners(starts, aval.ndim, axes), -1)
+    pieces = Pieces(ids[None], corners[None], flat[None])
+    return rows.with_summands(Summands({key: pieces}))
+
+
+def _is_on_each_device(aval: Aval) -> bool:
+    """False if the compiler may split the columns between devices."""
+    return not (aval.sharding.mesh.explicit_axes or aval.sharding.mesh.auto_axes)
+
+
+def _starts_only(access: Access, operands: tuple) -> list[Any]:
+    """The operands that say where the windows are, with None for the others."""
+    is_start = lambda var: jnp.issubdtype(var.aval.dtype, jnp.integer)
+    pairs = enumerate(zip(operands, access.eqn.invars, strict=True))
+    return [values.dense(x) if i and is_start(var) else None for i, (x, var) in pairs]
+
+
+def _scatter_add(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
+    operand, _, updates = operands
+    is_stored = isinstance(operand, Table) and interp.writes is not None
+    if not (interp.is_backward or is_stored) and isinstance(operand, Computed | Table):
+        return None  # so that a lookup can move before it
+    if isinstance(updates, Sparse) or not (access := _access_to_write(interp, eqn)):
+        return None
+    return arithmetic.add(
+        interp, eqn, operand, _written(interp, access, operands, updates)
+    )
+
+
+def _dynamic_update_slice(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
+    return _one_window(interp, eqn, operands, operands[1], around=operands[0])
+
+
+def _pad(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
+    return _one_window(interp, eqn, operands, operands[0], around=operands[1])
+
+
+def _one_window(
+    interp: Interpreter, eqn: Eqn, operands: tuple, window: Any, around: Any
+) -> Any:
+    if isinstance(window, Sparse) or not values.is_zero(around):
+        return None
+    if not (access := _access_to_write(interp, eqn)):
+        return None
+    rows = _written(interp, access, operands, window)
+    # It may be one table of a stack, whose gradient has turned dense.
+    return dataclasses.replace(rows, leak=getattr(window, "leak", None))
+
+
+def _read_sparse(access: Access, array: Sparse, operands: tuple) -> jax.Array | None:
+    """The transpose of `.at[some].set(rows)`, which gives the gradient of `rows`."""
+    axes, eqn = array.selection.without_unit_axes().axes, access.eqn
+    is_few = any(access.window[axis] < access.aval.shape[axis] for axis in axes)
+    if eqn.primitive.name == "slice" or not (is_few and access.spans_rows_of(axes)):
+        return None
+    if (
+        eqn.primitive.name == "dynamic_slice"
+        and math.prod(access.window[a] for a in axes) > 1
+    ):
+        return None  # which stays sparse
+    result = eqn.outvars[0].aval
+    listed = access.covered(
+        access.starts(_starts_only(access, operands), array.aval), axes
+    )
+    rows = moving.take(array, array.aval, listed)
+    if eqn.params.get("mode") == Mode.FILL_OR_DROP:
+        rows = listed_only(listed.ids, rows, eqn.params["fill_value"])
+    rows = rows.reshape(
+        access.count, *(access.window[a] for a in axes), *rows.shape[1:]
+    )
+    rows = jnp.moveaxis(rows, range(1, 1 + len(axes)), [1 + axis for axis in axes])
+    rows = rows.reshape([result.shape[axis] for axis in access.order])
+    return placement.like(rows.transpose(np.argsort(access.order).tolist()), result)
+
+
+def _read(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
+    array, access = operands[0], Access.of(eqn)
+    if access and isinstance(array, Sparse):
+        return _read_sparse(access, array, operands)
+    if not (access and access.axes and isinstance(array, values.Symbolic)):
+        return None
+    is_plain = isinstance(array, Table) and access.is_of_whole_rows
+    if not (is_plain or _is_lookup(interp, access)):
+        return None
+    if _is_on_each_device(access.aval) and moving.is_elementwise(array):
+        access = dataclasses.replace(access, splits_rows=True)
+    result = eqn.outvars[0].aval
+    stored = jax.typeof(array.source) if isinstance(array, Table) else access.aval
+    fills = eqn.params.get("mode") == Mode.FILL_OR_DROP
+    fill = np.asarray(eqn.params["fill_value"] if fills else 0, result.dtype)
+    shape = [result.shape[axis] for axis in access.order]
+
+    with placement.on_mesh_of(stored):
+        starts = access.starts(_starts_only(access, operands), stored)
+        listed = access.rows(starts)
+        rows = moving.take(array, stored.update(dtype=result.dtype), listed)
+        rows = access.cut(rows, starts)
+        is_zero_already = fill == 0 and isinstance(array, Table)
+        if fills and not is_zero_already:
+            rows = listed_only(listed.ids, rows, fill)
+        rows = rows.reshape(shape).transpose(np.argsort(access.order).tolist())
+    rows = placement.like(rows, result)
+
+    axis = len(access.batch_shape) - 1
+    if axis < 0:  # it may be one table of a stack, and be looked up in turn
+        return interp.computed(rows, result, eqn, operands=operands)
+    is_in_order = access.order == sorted(access.order) and listed.ids.size != 0
+    if not (isinstance(array, Table) and is_plain and is_in_order):
+        return rows
+    if array.casts or array.version.is_transient:
+        return rows
+
+    return bags.looked_up(rows, array.source, listed.ids, axis, fill)
+
+
+def _wrap_around(interp: Interpreter, eqn: Eqn, ids: Any, size: Any) -> Any:
+    """`ids + len(table)`, with which indexing begins, in case they are negative."""
+    is_ids = isinstance(ids, jax.Array) and ids.ndim and ids.dtype == jnp.int32
+    if not (is_ids and isinstance(size, values.Uniform) and size.constant is not None):
+        return None
+    if size.aval.ndim or int(size.constant) not in interp.survey.table_lengths:
+        return None
+    hidden = ids_lib.as_operand(int(size.constant), ids)
+    return None if isinstance(hidden, int) else interp.run_densely(eqn, ids, hidden)[0]
+
+
+EVALUATORS: dict[str, Evaluator] = {
+    "add": _wrap_around,
+    **dict.fromkeys(kinds.READS, _read),
+    "dynamic_update_slice": _dynamic_update_slice,
+    "pad": _pad,
+    "scatter-add": _scatter_add,
+}

@@ -1,0 +1,90 @@
+"""What happens to the tables in a step, so that none has to be copied.
+
+A table can be written in place only if nothing needs its old contents afterwards.
+Whether something does shows only later in the step. So the step is interpreted once
+to find out, and again if that changes anything.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from sparse_optax._src.base.jax_internals import Eqn
+from sparse_optax._src.rewrite import dense_values
+from sparse_optax._src.rewrite.dense_values import Table, Version
+from sparse_optax._src.rewrite.values import Sparse
+from sparse_optax._src.rows import ops, order
+from sparse_optax._src.sparse.entries import Known
+
+
+@dataclasses.dataclass
+class TableWrites:
+    """One pass over a step, with what the pass before it found.
+
+    Attributes:
+        undone: The names of the tables whose writes a `where` may take back.
+        transient: The sums of a table and an update that are only looked up, as the
+            perturbed weights of SAM are. They are never written.
+    """
+
+    undone: frozenset[str] = frozenset()
+    transient: frozenset[Any] = frozenset()
+    _to_undo: set[str] = dataclasses.field(default_factory=set)
+    _sums: list[tuple[Any, Version]] = dataclasses.field(default_factory=list)
+
+    def with_hindsight(self) -> "TableWrites | None":
+        """A history for another pass, or None if this one was as good."""
+        kept = {key for key, version in self._sums if version.is_kept}
+        transient = {key for key, version in self._sums if version.is_looked_up} - kept
+        if not (transient or self._to_undo):
+            return None
+        return TableWrites(frozenset(self._to_undo), frozenset(transient))
+
+    def before_write(
+        self, tables: Sequence[Table], ids: jax.Array, row_axes: int
+    ) -> tuple[jax.Array, list[Version]]:
+        """The ids to write at, and the version of each table after the write."""
+        versions = [Version(table) for table in tables]
+        for table, version in zip(tables, versions, strict=True):
+            if table.name in self.undone:
+                version.overwritten = ids, ops.gather(table.source, ids, row_axes)
+        reads = (x.overwritten[1] for x in versions if x.overwritten)
+        return order.after(ids, *reads), versions
+
+    def add(self, eqn: Eqn, table: Table, update: Sparse) -> Table:
+        """`table + update`, which is the result of `eqn`."""
+        given, update = update, update.over_leading_axes()
+        ids, (version,) = self.before_write([table], update.ids, len(update.axes))
+        if ids is not update.ids:  # the optimizer's own sum would not wait for the ids
+            known = Known(update.known.unique, update.known.pooled)
+            update = update.replaced(ids=ids, known=known)
+        if update.stamp is None:
+            version.update = given
+            version.is_transient = eqn.outvars[0] in self.transient
+            self._sums.append((eqn.outvars[0], version))
+        return Table(
+            table.source + update.as_sparse_grad(), table.name, version=version
+        )
+
+    def choose(self, is_new: Any, new: Table, old: Table) -> Table | None:
+        """`new` or the `old` that it was made from, by putting the old rows back."""
+        writes, version = [], new.version
+        while version is not old.version:
+            if version.before is None:
+                return None
+            writes.append(version)
+            version = version.before.version
+        self._to_undo.add(new.name)
+        dense_values.keep(new)
+        table = new
+        for write in writes:
+            if write.overwritten is None:
+                return None
+            ids, rows = write.overwritten
+            firsts, _ = ops.coalesce(ids, jnp.zeros_like(ids, jnp.float32))
+            source = ops.scatter(table.source, jnp.where(is_new, -1, firsts), rows)
+            table = Table(source, new.name)
+        return table

@@ -1,0 +1,405 @@
+"""What the interpreter knows about an array, in place of the array.
+
+Each kind can turn itself into the array that it stands for, so an equation
+that no evaluator understands still gets the right operands. The kinds here are never
+built unless they must be; those of `dense_values.py` have their array.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparse_optax._src.base import dtypes, jax_internals
+from sparse_optax._src.base.jax_internals import Aval, Eqn
+from sparse_optax._src.jaxpr import accesses, selection
+from sparse_optax._src.jaxpr.selection import Axes, Selection
+from sparse_optax._src.rewrite.pieces import Pieces
+from sparse_optax._src.rows import ops, placement
+from sparse_optax._src.sparse import entries as entries_lib
+from sparse_optax._src.sparse import sparse_grad
+from sparse_optax._src.sparse.entries import (
+    Entries,
+    Known,
+    common_stamp,
+)
+from sparse_optax._src.sparse.sparse_grad import SparseGrad
+
+
+class Symbolic(abc.ABC):
+    @abc.abstractmethod
+    def dense(self) -> Any:
+        """The array that this stands for."""
+
+
+def dense(value: Any) -> Any:
+    return value.dense() if isinstance(value, Symbolic) else value
+
+
+def is_numeric(aval: Aval) -> bool:
+    """False for references, tokens, keys and other types that NumPy lacks."""
+    return isinstance(aval, jax_internals.ShapedArray) and (
+        dtypes.is_inexact(aval.dtype) or getattr(aval.dtype, "kind", "V") in "biu"
+    )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Uniform(Symbolic):
+    """An array of equal elements, or a scalar that is known while tracing.
+
+    Attributes:
+        scalar: The element, which may be traced.
+        constant: The element as a NumPy scalar, if it is known.
+        origin: The equation that made the array.
+        is_junk: JAX made the array to fill a slot, and nothing reads it.
+    """
+
+    aval: Aval
+    scalar: Any
+    constant: Any = None
+    origin: Eqn | None = None
+    is_junk: bool = False
+
+    def dense(self) -> Any:
+        if not self.aval.ndim:
+            return self.scalar
+        with placement.on_mesh_of(self.aval):
+            scalar = placement.sharded(self.scalar, self.aval)
+            return placement.like(jax.lax.broadcast(scalar, self.aval.shape), self.aval)
+
+
+def filled(aval: Aval, constant: Any, origin: Eqn | None = None) -> Uniform:
+    constant = np.asarray(constant).astype(aval.dtype)
+    return Uniform(aval, constant, constant, origin)
+
+
+def is_zero(value: Any) -> bool:
+    if not isinstance(value, Uniform) or value.constant is None:
+        return False
+    return bool(value.constant == 0)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sparse(Symbolic):
+    """A float array that is zero but for the listed rows. Repeats are summed.
+
+    Attributes:
+        entries: Those of the array with `axes` moved to the front. Their values have
+            the dtype of `aval` or, if they come from one of our stages, a wider one.
+        axes: The axes that number the rows, as in `Selection`.
+        leak: Where the rows of a lookup turned dense, if they are part of these.
+        target: The parameters that an update with a stamp is for, if known.
+        summands: The same array in a form that stays short in a sum, if it has one.
+        is_gradient: Whether the other rows stay zero even times NaN, as they must
+            for an optimizer to skip them. Other arrays get JAX's arithmetic.
+    """
+
+    aval: Aval
+    entries: Entries
+    is_gradient: bool = True
+    target: Any = None
+    axes: tuple[int, ...] = (0,)
+    leak: "Leak | None" = None
+    # `dataclasses.replace` drops these two, which other entries would make untrue.
+    summands: "Summands | None" = dataclasses.field(default=None, init=False)
+    _summed: list = dataclasses.field(default_factory=list, init=False, repr=False)
+
+    @classmethod
+    def of(
+        cls,
+        aval: Aval,
+        ids: jax.Array,
+        values: jax.Array,
+        known: Known | None = None,
+        stamp: jax.Array | None = None,
+        axes: Axes = (0,),
+        **fields: Any,
+    ) -> Self:
+        row_dims = tuple(aval.shape[axis] for axis in axes)
+        listed = Entries(ids, values, row_dims, stamp, known or Known())
+        return cls(aval, listed, axes=axes, **fields)
+
+    @property
+    def ids(self) -> jax.Array:
+        return self.entries.ids
+
+    @property
+    def values(self) -> jax.Array:
+        return self.entries.values
+
+    @property
+    def known(self) -> Known:
+        return self.entries.known
+
+    @property
+    def stamp(self) -> jax.Array | None:
+        return self.entries.stamp
+
+    def replaced(self, **changes: Any) -> "Sparse":
+        """The same, but for these fields of its `entries`."""
+        listed = dataclasses.replace(self.entries, **changes)
+        return dataclasses.replace(self, entries=listed)
+
+    def with_summands(self, summands: "Summands | None") -> "Sparse":
+        rows = dataclasses.replace(self)
+        object.__setattr__(rows, "summands", summands)
+        return rows
+
+    @property
+    def selection(self) -> Selection:
+        return Selection(self.aval.shape, self.axes, self.ids)
+
+    def dense(self) -> jax.Array:
+        zeros = filled(self.aval, 0).dense()
+        with placement.on_mesh_of(self.aval):
+            rows = self.over(tuple(range(self.axes[-1] + 1)))
+            total = ops.add(zeros, rows.ids, rows.values, unique=rows.known.unique)
+            return placement.like(total, self.aval)
+
+    def over(self, axes: tuple[int, ...]) -> "Sparse":
+        """The same array, with its rows numbered over `axes`, which include ours."""
+        if axes == self.axes:
+            return self
+        entries = self.selection.refine(placement.sharded(self.values, self.aval), axes)
+        entries = placement.like_rows_of(entries, self.aval, axes)
+        ids = self.selection.refined(axes).ids
+        return derived([self], self.aval, ids, entries, axes, unique=self.known.unique)
+
+    @property
+    def has_rows_of_a_table(self) -> bool:
+        """False if it lists columns."""
+        main = selection.main_axis(self.aval.shape, self.axes)
+        return selection.may_number_rows(self.aval.shape, main)
+
+    def over_leading_axes(self) -> "Sparse":
+        """The same array as a `SparseGrad` has it. Part of a row lists the row."""
+        shape, rows = self.aval.shape, self
+        main = selection.main_axis(shape, self.axes)
+        if main != self.axes[-1]:
+            indices = self.selection.indices()
+            axes = self.axes[: self.axes.index(main) + 1]
+            parts = [1 if a in self.axes else size for a, size in enumerate(shape)]
+            windows = self.values.reshape(
+                self.ids.size, *selection.without(parts, axes)
+            )
+            entries = accesses.pasted(windows, indices, shape, axes)
+            entries = placement.like_rows_of(entries, self.aval, axes)
+            ids = self.selection.carried(shape, {a: a for a in axes}, {}).ids
+            rows = derived([self], self.aval, ids, entries, axes)
+        return rows.over(tuple(range(main + 1)))
+
+    @property
+    def is_compact(self) -> bool:
+        return self.known.unique and self.ids.size == self.selection.num_rows
+
+    def compacted(self) -> "Sparse":
+        """The same array, with no more entries than it has rows."""
+        if self.selection.is_short or self.ids.size == self.selection.num_rows:
+            return self
+        count, dtype = self.selection.num_rows, self.values.dtype
+        none = placement.sharded(jnp.full(count, -1, jnp.int32), self.aval)
+        ids = none.at[self.ids].set(self.ids, mode="drop", wrap_negative_indices=False)
+        summed = self.coalesced()
+        zeros = jnp.zeros_like(summed.values, shape=(count, *self.values.shape[1:]))
+        entries = ops.scatter(zeros, summed.ids, summed.values).astype(dtype)
+        return derived([self], self.aval, ids, entries, unique=True)
+
+    def as_sparse_grad(self) -> SparseGrad:
+        update = sparse_grad.from_entries(self.over_leading_axes().entries)
+        return sparse_grad.for_table(update, self.target)
+
+    def as_shown(self) -> "Sparse":
+        """With the values that the `SparseGrad` shows, for a result of the step."""
+        if self.target is None:
+            return self
+        rows = self.over_leading_axes().coalesced()
+        return Sparse.of(
+            self.aval, rows.ids, rows.as_sparse_grad().values, axes=rows.axes
+        )
+
+    def coalesced(self) -> "Sparse":
+        """The same array with no id repeated."""
+        rows = self.coalesced_if_free()
+        if rows.known.unique:
+            return rows
+        summed = self.entries.coalesced()
+        sums = summed.values.astype(self.values.dtype)
+        rows = derived([self], self.aval, summed.ids, sums, unique=True)
+        self._summed[:] = jax_internals.current_trace(), rows
+        return rows
+
+    def coalesced_if_free(self) -> "Sparse":
+        """`coalesced()` if this trace has computed that already, else `self`."""
+        if self._summed and self._summed[0] == jax_internals.current_trace():
+            return self._summed[1]
+        return self
+
+    def map(self, fn: Callable, aval: Aval) -> "Sparse":
+        """Applies `fn`, which must be linear and treat all rows alike, to each row."""
+        pooled = self.known.pooled
+        if pooled is not None:
+            stays = aval.dtype == self.aval.dtype and aval.sharding.mesh.empty
+            pooled = (
+                pooled._replace(values=fn(pooled.values))
+                if pooled.is_plain or stays
+                else None
+            )
+        facts = dict(unique=self.known.unique, pooled=pooled)
+        return derived([self], aval, self.ids, fn(self.values), **facts)
+
+    def padded(self, count: int) -> "Sparse":
+        """The same array with `count` entries."""
+        extra = count - self.ids.size
+        if extra == 0:
+            return self
+        longer = self.entries.padded(extra)
+        return derived(
+            [self], self.aval, longer.ids, longer.values, unique=self.known.unique
+        )
+
+
+class Summands(NamedTuple):
+    """A sum of parts of rows, by the key of `same_rows`, and of other entries."""
+
+    pieces: dict[Hashable, Pieces]
+    others: tuple[Sparse, ...] = ()
+
+
+def of_summands(like: Sparse, terms: Sequence[Summands]) -> Sparse:
+    """The sum of `terms`, which lists the rows of each key once."""
+    pieces: dict[Hashable, Pieces] = {}
+    for key, new in (item for term in terms for item in term.pieces.items()):
+        pieces[key] = pieces[key].joined(new) if key in pieces else new
+    others = tuple(rows for term in terms for rows in term.others)
+    row_shape = like.values.shape[1:]
+    merged = [derived([like], like.aval, *x.rows(row_shape)) for x in pieces.values()]
+    total = concatenate(like.aval, *merged, *others)
+    return total.with_summands(Summands(pieces, others))
+
+
+def is_sparse(value: Any) -> bool:
+    return isinstance(value, Sparse) or is_zero(value)
+
+
+def no_rows(aval: Aval, axes: tuple[int, ...] = (0,)) -> Sparse:
+    """Zeros, as a list of no entries."""
+    ids = placement.sharded(jnp.zeros(0, jnp.int32), aval)
+    values = jnp.zeros((0, *selection.without(aval.shape, axes)), aval.dtype)
+    values = placement.like_rows_of(values, aval, axes)
+    return Sparse.of(aval, ids, values, Known(unique=True), axes=axes)
+
+
+def derived(
+    sources: Sequence[Sparse],
+    aval: Aval,
+    ids: Any,
+    values: Any,
+    axes: Any = None,
+    **facts: Any,
+) -> Sparse:
+    """A sparse array that was computed from `sources`."""
+    stamp = common_stamp(*(source.stamp for source in sources))
+    is_gradient = all(source.is_gradient for source in sources)
+    targets = (x.target for x in sources if x.target is not None)
+    target = next((x for x in targets if x.shape == aval.shape), None)
+    leak = next((x.leak for x in sources if x.leak), None)
+    known, axes = Known(**facts), axes or sources[0].axes
+    return Sparse.of(
+        aval,
+        ids,
+        values,
+        known,
+        stamp,
+        axes,
+        is_gradient=is_gradient,
+        target=target,
+        leak=leak,
+    )
+
+
+def over_common_axes(terms: Sequence[Sparse]) -> list[Sparse] | None:
+    """`terms` as lists over the same axes; None if some list rows and some columns."""
+    axes = max((rows.axes for rows in terms), key=len)
+    non_unit = lambda rows: set(rows.selection.without_unit_axes().axes)
+    if not all(non_unit(rows) <= set(axes) for rows in terms):
+        return None
+    axes = tuple(sorted({axis for rows in terms for axis in rows.axes}))
+    return [rows.over(axes) for rows in terms]
+
+
+def concatenate(aval: Aval, *terms: Sparse) -> Sparse:
+    """The sum of `terms`, which have the same axes, as one list."""
+    joined = entries_lib.concatenate(*(rows.entries for rows in terms))
+    return derived(terms, aval, joined.ids, joined.values, pooled=joined.known.pooled)
+
+
+def sum_of(aval: Aval, *terms: Sparse) -> Sparse | None:
+    """The sum of `terms`, with no more entries than one has if their ids are one."""
+    first = terms[0]
+    if len(terms) == 1:
+        return first
+    if any(x.summands for x in terms) and len({x.axes for x in terms}) == 1:
+        like = derived(terms, aval, first.ids, first.values)
+        return of_summands(like, [x.summands or Summands({}, (x,)) for x in terms])
+    if len({(id(x.ids), x.selection.without_unit_axes().axes) for x in terms}) == 1:
+        total = sum(x.values.reshape(first.values.shape) for x in terms)
+        is_unique = all(x.known.unique for x in terms)
+        return derived(terms, aval, first.ids, total, unique=is_unique)
+    alike = over_common_axes(terms)
+    return None if alike is None else concatenate(aval, *alike)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Patched(Symbolic):
+    """A constant array but for the listed rows, such as `isfinite(gradient)`.
+
+    Attributes:
+        patches: The rows that differ. No id repeats, and they may be boolean.
+        constant: The value of every other element, as a NumPy scalar.
+        origin: The equation that made the other elements differ from zero.
+    """
+
+    patches: Sparse
+    constant: Any
+    origin: Eqn
+
+    def dense(self) -> jax.Array:
+        aval = self.patches.aval
+        carrier = (
+            aval if dtypes.is_inexact(aval.dtype) else aval.update(dtype=np.dtype("f4"))
+        )
+        rest = filled(carrier, self.constant).dense()
+        rows = self.patches.over(tuple(range(self.patches.axes[-1] + 1)))
+        whole = ops.scatter(rest, rows.ids, rows.values)
+        return placement.like(whole.astype(aval.dtype), aval)
+
+
+@dataclasses.dataclass(eq=False)
+class Leak:
+    """The place where a sparse gradient turned dense.
+
+    Attributes:
+        shape: The shape of the dense result, as seen from outside any `shard_map`
+            that it has left.
+        tables: The names and shapes of the tables that it was added to.
+        has_left_body: Whether the dense result has since left a branch or a loop,
+            outside which the arrays of `rows` cannot be used.
+        is_contracted: Whether it has since gone through a matrix product.
+        is_accepted: Whether it is the gradient of a leaf that may be dense.
+    """
+
+    rows: Sparse
+    shape: tuple[int, ...]
+    origin: Eqn
+    tables: dict[str, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+    has_left_body: bool = False
+    is_contracted: bool = False
+    is_accepted: bool = False
+
+    def is_gradient_of(self, shape: tuple[int, ...]) -> bool:
+        """Whether the dense result is still the gradient of an array of `shape`."""
+        return self.shape == shape and not self.is_contracted

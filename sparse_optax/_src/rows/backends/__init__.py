@@ -1,0 +1,1 @@
+"""The kernels of the row operations, in JAX and in C++."""

@@ -1,0 +1,137 @@
+"""The kernels in plain JAX: they run anywhere, and the others are tested on them."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from sparse_optax._src.base import dtypes
+from sparse_optax._src.base.ids import unravel
+from sparse_optax._src.rows import repeats, shards
+from sparse_optax._src.rows.arrays import Arrays, listed_only, weighted
+
+
+def _at_distinct(
+    method: str, table: jax.Array, ids: jax.Array, rows: jax.Array
+) -> jax.Array:
+    if table.size == 0:
+        return table
+    # Distinct padding lets a scatter promise unique indices: no atomics.
+    ids = jnp.where(ids >= 0, ids, -1 - jnp.arange(ids.size, dtype=ids.dtype))
+    listed = table.at[unravel(ids, table.shape[: table.ndim + 1 - rows.ndim])]
+    return getattr(listed, method)(
+        rows, mode="drop", unique_indices=True, wrap_negative_indices=False
+    )
+
+
+class Kernels:
+    """Kernels for accelerators, with no atomics and a fixed order of sums.
+
+    Each works on one device's part of a table. See `Arrays` for the arguments.
+    """
+
+    def gather(self, table: jax.Array, ids: jax.Array, row_axes: int = 1) -> jax.Array:
+        """The rows at `ids`, which count over `row_axes` axes; zeros for padding."""
+        if table.size == 0:
+            return jnp.zeros_like(table, shape=ids.shape + table.shape[row_axes:])
+        rows = table.at[unravel(ids, table.shape[:row_axes])]
+        return rows.get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+    def scatter(self, table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+        """`table` with `rows` written at `ids`, which do not repeat."""
+        return _at_distinct("set", table, ids, rows)
+
+    def add(self, table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+        """Like `scatter`, but it adds, which saves gathering the old rows first."""
+        return _at_distinct("add", table, ids, rows)
+
+    def pool(self, given: Arrays) -> jax.Array:
+        """The sum of each bag's rows, in float32 or wider. See `ops.pool`."""
+        rows = dtypes.widen(self.gather(given.table, given.ids))
+        if given.weights is not None:
+            weights = listed_only(given.ids, given.weights).astype(rows.dtype)
+            rows = weighted(rows, weights)
+        if given.offsets is None:
+            return rows.sum(axis=1)
+        sums = jnp.zeros_like(rows, shape=given.offsets.shape + rows.shape[1:])
+        if given.ids.size == 0:
+            return sums
+        return self._sum_into(
+            sums, repeats.bags_of(given.offsets, given.ids.size), rows
+        )
+
+    def coalesce(self, given: Arrays) -> tuple[jax.Array, jax.Array]:
+        """Sums repeats into each id's first entry; the others become zero padding."""
+        ids, values = given.ids, self._expand(given)
+        if ids.size == 0:
+            return ids, values
+        runs = repeats.find_runs(ids)
+        is_first = runs.firsts == jnp.arange(ids.size, dtype=jnp.int32)
+        return jnp.where(is_first, ids, -1), self._sum_runs(runs, values)
+
+    def distinct(
+        self, given: Arrays, *, unique: bool, in_any_order: bool
+    ) -> tuple[jax.Array, jax.Array]:
+        """Like `coalesce`, with less work where that is allowed.
+
+        With `unique`, no id repeats. With `in_any_order`, each may end up in any entry,
+        and padding may hold any values.
+        """
+        if unique or given.ids.size == 0:
+            return given.ids, self._expand(given)
+        return self.sum_repeats(given)[:2] if in_any_order else self.coalesce(given)
+
+    def sum_repeats(self, given: Arrays) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The fields of `ops.Summed`."""
+        runs = repeats.find_runs(given.ids)
+        in_order = self._expand(given)[runs.order]
+        return *repeats.sums_of_runs(runs.sorted_ids, in_order), runs.sorted_firsts
+
+    def _expand(self, given: Arrays) -> jax.Array:
+        """One row per id, in float32 or wider."""
+        count, values = given.ids.size, given.values
+        if given.bags is not None:
+            values = values.at[given.bags].get(mode="clip")
+        elif count != values.shape[0]:
+            values = jnp.repeat(values, count // values.shape[0], axis=0)
+        return dtypes.widen(weighted(values, given.weights))
+
+    def sharded_like(self, array: jax.Array, table: jax.Array) -> jax.Array:
+        """`array`, which has leading axes of `table`, split as those are."""
+        if table.size == 0 or not shards.has_auto_axes_only([table]):
+            return array
+        column = table[(..., *[0] * (table.ndim - array.ndim))]
+        # A sharding only spreads to what depends on it, so we add zeros that do.
+        return array + (jnp.isnan(column) & (column == 0)).astype(array.dtype)
+
+    def fused_step(
+        self, kernel: str, given: Arrays, wanted: Arrays, *, unique: bool
+    ) -> Arrays | None:
+        """A whole optimizer step in one pass, or None if there is no such kernel."""
+        return None
+
+    def run_in_one_pass(
+        self,
+        fn: Callable,
+        given: Arrays,
+        wanted: Arrays,
+        *,
+        unique: bool,
+        row_axes: int,
+    ) -> Arrays | None:
+        """Like `fused_step`, for any function that treats each row alone.
+
+        `fn` takes the `Arrays` of the listed rows, and gives their new values, table
+        and slots, before rounding.
+        """
+        return None
+
+    def _sum_runs(self, runs: repeats.Runs, values: jax.Array) -> jax.Array:
+        zeros = jnp.zeros_like(values)
+        return self._sum_into(zeros, runs.sorted_firsts, values[runs.order])
+
+    def _sum_into(
+        self, zeros: jax.Array, targets: jax.Array, values: jax.Array
+    ) -> jax.Array:
+        """Adds `values` at `targets`, where equal ones are neighbours."""
+        return self.scatter(zeros, *repeats.sums_of_runs(targets, values))

@@ -1,0 +1,86 @@
+"""The kernels in the forms that suit XLA's CPU compiler.
+
+Before JAX 0.12, it converts a whole bfloat16 array to float32 and back in order to
+write any part of it. Such writes have to go another way.
+"""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparse_optax._src.base import jax_internals
+from sparse_optax._src.rows import repeats
+from sparse_optax._src.rows.arrays import Arrays
+from sparse_optax._src.rows.backends import xla
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuKernels(xla.Kernels):
+    """Kernels for the CPU.
+
+    Attributes:
+        scatter_bfloat16: Takes the place of `scatter` where XLA would convert.
+    """
+
+    scatter_bfloat16: Callable | None = None
+
+    def scatter(self, table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+        is_slow = (
+            table.dtype == jnp.bfloat16
+            and not jax_internals.CPU_WRITES_BFLOAT16_IN_PLACE
+        )
+        if is_slow and self.scatter_bfloat16 and 0 not in (table.size, ids.size):
+            return self.scatter_bfloat16(table, ids, rows)
+        return super().scatter(table, ids, rows)
+
+    def sum_repeats(self, given: Arrays) -> tuple[jax.Array, jax.Array, jax.Array]:
+        return *self.coalesce(given), jnp.arange(given.ids.size, dtype=jnp.int32)
+
+    def sharded_like(self, array: jax.Array, table: jax.Array) -> jax.Array:
+        return array  # these kernels run on one shard
+
+    def _sum_runs(self, runs: repeats.Runs, values: jax.Array) -> jax.Array:
+        return self._sum_into(jnp.zeros_like(values), runs.firsts, values)
+
+    def _sum_into(
+        self, zeros: jax.Array, targets: jax.Array, values: jax.Array
+    ) -> jax.Array:
+        # On the CPU a scatter-add is a plain loop, so its order is fixed.
+        sums = zeros.at[targets].add(values, mode="drop", wrap_negative_indices=False)
+        # XLA would start them from what is added next, which loses its small digits.
+        return jax.lax.optimization_barrier(sums)
+
+
+def _as_bits(x: jax.Array) -> jax.Array:
+    return jax.lax.bitcast_convert_type(x, jnp.uint16)
+
+
+def _write_rows(_: Any, result: Any, table: Any, ids: Any, rows: Any) -> None:
+    ids, rows = np.asarray(ids), np.asarray(rows)
+    flat = np.asarray(result).view(np.uint16).reshape(-1, *rows.shape[1:])
+    flat[ids[ids >= 0]] = rows[ids >= 0]
+
+
+def scatter_with_numpy(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+    """In place, but a call into Python cannot be exported or partitioned."""
+    result = jax.ShapeDtypeStruct(table.shape, table.dtype)
+    aliases = dict(input_output_aliases={0: 0})
+    call = jax_internals.buffer_callback(_write_rows, result, **aliases)  # type: ignore[arg-type]
+    return call(table, ids, _as_bits(rows))
+
+
+def scatter_with_copy(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+    """Copies the table twice, which is still ten times as fast as converting it."""
+    warnings.warn(
+        "sparse_optax: before JAX 0.12, XLA cannot write bfloat16 rows in place on the "
+        "CPU, so each step of this sharded or exported program will copy its bfloat16 "
+        "tables. Upgrade JAX, or use float16 or float32.",
+        stacklevel=1,
+    )
+    bits = xla.Kernels().scatter(_as_bits(table), ids, _as_bits(rows))
+    return jax.lax.bitcast_convert_type(bits, table.dtype)

@@ -1,0 +1,51 @@
+"""Making the write of some rows wait for the reads of the same array.
+
+XLA writes in place only if it can see that every read of the old array comes first, and
+otherwise copies the array. Some releases drop an optimization barrier too early. So the
+ids of the write get a real dependency on the reads, which leaves their values alone.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from sparse_optax._src.base.ids import MAX_ROWS
+from sparse_optax._src.rows import placement, shards
+from sparse_optax._src.rows.arrays import listed_only
+
+
+def after(ids: jax.Array, *reads: jax.Array, written: Any = 0) -> jax.Array:
+    """The same ids, which XLA can only compute once it has all of `reads`.
+
+    In a `shard_map`, a read is left out if it would make the ids differ between more
+    devices than they, or the array that is to be `written`, already do.
+    """
+    may_vary = shards.varying_axes(ids) | shards.varying_axes(written)
+    for read in reads:
+        if (
+            placement.is_plain(jax.typeof(read))
+            and shards.varying_axes(read) <= may_vary
+        ):
+            total = placement.sharded(summary(read), jax.typeof(ids))
+            ids = each_after(ids, jnp.isnan(total))
+    return ids
+
+
+def summary(read: jax.Array) -> jax.Array:
+    """One float that depends on all of an array."""
+    with placement.on_mesh_of(jax.typeof(read)):
+        return jnp.sum(jnp.real(read), dtype=jnp.float32)
+
+
+def each_after(ids: jax.Array, flags: jax.Array) -> jax.Array:
+    """The same ids, each waiting for its own boolean. That needs no reduction."""
+    return jnp.minimum(ids, MAX_ROWS - flags.astype(ids.dtype))
+
+
+def replacing(ids: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
+    """`new`, made to depend on the gathered rows `old` that it will overwrite.
+
+    XLA copies a table unless it can see that the read comes before the write.
+    """
+    return listed_only(ids, new.astype(old.dtype), old)

@@ -1,0 +1,1 @@
+"""`SparseGrad`, and the flat arrays that we compute with."""

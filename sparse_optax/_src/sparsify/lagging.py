@@ -1,0 +1,185 @@
+"""Giving the loss of a sparsified step the rows of `exact.current`.
+
+The step takes its gradient first, and only then shows which state goes with the
+parameters. So a marker notes that pair, and the traced step is edited afterwards.
+`final_updates` refuses a step in which this does not succeed.
+"""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from sparse_optax._src.base import jax_internals, jaxprs, kinds, trees
+from sparse_optax._src.base.jax_internals import Eqn, Jaxpr
+from sparse_optax._src.exact import state as state_lib
+from sparse_optax._src.exact.current import current
+from sparse_optax._src.jaxpr.graph import Graph, Node, reachable
+from sparse_optax._src.rows import row_map
+
+_SCOPE = "sparsify_current"
+_lag_p = jax_internals.marker(
+    jaxprs.MARKER_PREFIX + "lag", lambda *avals, **_: avals[:1], jaxprs.MARKER_MISUSE
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Layout:
+    """The operands of a marker: `count` arrays of `(params, state)`, then gradients.
+
+    Attributes:
+        times: For the position of each parameter that lags, that of its `last_step`.
+    """
+
+    skeleton: trees.Skeleton
+    count: int
+    times: dict[int, int]
+
+
+class _Request(NamedTuple):
+    """The parameters at the positions `chosen` of `arrays` are to be caught up."""
+
+    marker: Eqn
+    chosen: Sequence[int]
+    arrays: Sequence[Any]
+
+
+def mark(gradients: Sequence[jax.Array], state: Any, params: Any) -> None:
+    """Notes that an optimizer with `state` steps `params`, if it is an exact one."""
+    if params is None or not state_lib.find(state):
+        return
+    skeleton, arrays = trees.Skeleton.of((params, state), trees.is_array)
+    params, state = skeleton.filled(range(len(arrays)))
+    named = trees.by_name(params)
+    times = {
+        named[name]: position
+        for exact in state_lib.find(state)
+        for name, position in trees.by_name(exact.last_step).items()
+        if name in named
+    }
+    _lag_p.bind(*arrays, *gradients, layout=_Layout(skeleton, len(arrays), times))
+
+
+def caught_up(jaxpr: Jaxpr) -> Jaxpr:
+    """`jaxpr` without its markers, and with `current` in place of what they note."""
+    return _edited(jaxpr, _stale(Graph(jaxpr)))[0] if _has_marker(jaxpr) else jaxpr
+
+
+def is_for_the_loss(node: Node) -> bool:
+    """Whether `caught_up` put this table into the step."""
+    if not (node.made and node.made.name == row_map.NAME):
+        return False
+    return _SCOPE in jax_internals.scope_names(node.made.eqn)
+
+
+def caught_up_whole(jaxpr: Jaxpr) -> set[tuple]:
+    """The shapes of the arrays that a rewritten step still catches up as a whole."""
+    return {
+        eqn.outvars[0].aval.shape
+        for eqn in jaxprs.equations(jaxpr)
+        if eqn.primitive.name == row_map.NAME
+        and _SCOPE in jax_internals.scope_names(eqn)
+    }
+
+
+def _has_marker(jaxpr: Jaxpr) -> bool:
+    return any(eqn.primitive is _lag_p for eqn in jaxprs.equations(jaxpr))
+
+
+def _stale(graph: Graph) -> dict[_Layout, list[int]]:
+    """The parameters that each loss reads without a look at their `last_step`."""
+    stale: dict[_Layout, list[int]] = {}
+    differentiated: list[Node] = []
+    for node in graph.computed:
+        assert node.made
+        if node.made.eqn.primitive is _lag_p:
+            layout = node.made.eqn.params["layout"]
+            ends = [*differentiated, *node.sources[layout.count :]]
+            read = reachable(ends, lambda x: x.sources)
+            is_read = [_origin(x) in read for x in node.sources]
+            stale[layout] = [
+                i
+                for i in stale.get(layout, layout.times)  # a body may be called twice
+                if is_read[i] and not is_read[layout.times[i]]
+            ]
+        elif jaxprs.is_differentiated(node.blamed):
+            differentiated.append(node)
+    return stale
+
+
+def _origin(node: Node) -> Node:
+    while len(node.aliases) == 1:
+        (node,) = node.aliases
+    return node
+
+
+def _edited(
+    jaxpr: Jaxpr, stale: Mapping[_Layout, Sequence[int]]
+) -> tuple[Jaxpr, list[_Request]]:
+    """Also gives what was asked for in `jaxpr`, as the loss may lie outside it."""
+    eqns: list[Eqn] = []
+    requests: list[_Request] = []
+    for eqn in jax_internals.open_up(jaxpr)[0].eqns:
+        own: list[_Request] = []
+        if eqn.primitive is _lag_p:
+            layout = eqn.params["layout"]
+            own.append(_Request(eqn, stale[layout], eqn.invars[: layout.count]))
+        elif any(map(_has_marker, jax_internals.bodies(eqn))):
+            edit = functools.partial(_edited_body, eqn, stale, own)
+            eqn = jax_internals.with_bodies(eqn, edit)
+        for request in own:
+            eqns = _with_current(eqns, request, eqn.invars) if request.chosen else eqns
+        requests += own
+        if eqn.primitive is not _lag_p:
+            eqns.append(eqn)
+    return jax_internals.with_equations(jaxpr, eqns), requests
+
+
+def _edited_body(
+    eqn: Eqn, stale: Mapping[_Layout, Sequence[int]], outside: list, body: Jaxpr
+) -> Jaxpr:
+    """Adds to `outside` the requests whose arrays are all operands of `eqn`."""
+    body, requests = _edited(body, stale)
+    if eqn.primitive.name in (*kinds.CALLS, "cond"):
+        invars = jax_internals.open_up(body)[0].invars
+        given = dict(zip(invars[::-1], eqn.invars[::-1], strict=False))
+        for request in requests:
+            arrays = [
+                x if jaxprs.is_literal(x) else given.get(x) for x in request.arrays
+            ]
+            if all(x is not None for x in arrays):
+                outside.append(request._replace(arrays=arrays))
+    return body
+
+
+def _variables(atoms: Sequence[Any]) -> Iterator[Any]:
+    return (x for x in atoms if not jaxprs.is_literal(x))
+
+
+def _with_current(eqns: list[Eqn], request: _Request, ends: Sequence[Any]) -> list[Eqn]:
+    """`eqns`, in which the loss and all that leads to `ends` read `current`."""
+    skeleton = request.marker.params["layout"].skeleton
+
+    def catch_up(*arrays: jax.Array) -> list[jax.Array]:
+        with jax.named_scope(_SCOPE):
+            params = current(*skeleton.filled(arrays))
+        leaves = list(filter(trees.is_array, jax.tree.leaves(params)))
+        return [leaves[i] for i in request.chosen]
+
+    with jax_internals.context_of(request.marker):
+        call = jax_internals.call_of(catch_up, request.arrays)
+    pairs = zip((request.arrays[i] for i in request.chosen), call.outvars, strict=True)
+    new = {old: var for old, var in pairs if not jaxprs.is_literal(old)}
+    operands, needed = set(_variables(request.arrays)), set(_variables(ends))
+    earlier, later = list(eqns), collections.deque[Eqn]()
+    while earlier and operands.isdisjoint(earlier[-1].outvars):
+        eqn = earlier.pop()
+        if jaxprs.is_differentiated(eqn) or not needed.isdisjoint(eqn.outvars):
+            needed.update(_variables(eqn.invars))
+            invars = [x if jaxprs.is_literal(x) else new.get(x, x) for x in eqn.invars]
+            eqn = eqn.replace(invars=invars)
+        later.appendleft(eqn)
+    return [*earlier, call, *later]

@@ -1,0 +1,1 @@
+"""Finding our states, and the arrays of each row, in any optimizer state."""

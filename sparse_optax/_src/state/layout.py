@@ -1,0 +1,119 @@
+"""Finding the arrays of an optimizer's state that have a row for each row of a table.
+
+Nothing in an optax state says which those are. So we call `init` on longer tables, and
+see which arrays get longer with them.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sparse_optax._src.base import trees
+
+_StateType = TypeVar("_StateType", bound=type)
+_SHARED: dict[type, Sequence[str]] = {}
+_POSITIONAL: dict[type, Sequence[str]] = {}
+
+
+def register_fields(
+    *, shared: Sequence[str] = (), positional: Sequence[str] = ()
+) -> Callable[[_StateType], _StateType]:
+    """Names the fields of a state that grow with a table, but are not its rows' own.
+
+    Args:
+        shared: All rows use these together, as they do the history of missed steps.
+        positional: These have an entry for each row, which belongs to the place in the
+            table. It is not copied along with the row.
+    """
+
+    def decorate(state_type: _StateType) -> _StateType:
+        _SHARED[state_type], _POSITIONAL[state_type] = shared, positional
+        return state_type
+
+    return decorate
+
+
+def _without(fields: Mapping[type, Sequence[str]], state: optax.OptState) -> Any:
+    def stripped(node: Any) -> Any:
+        pairs, gone = zip(node._fields, node, strict=True), fields[type(node)]
+        return node._make(None if k in gone else _without(fields, x) for k, x in pairs)
+
+    return trees.map_nodes(stripped, tuple(fields), state)
+
+
+def without_positional(state: optax.OptState) -> optax.OptState:
+    return _without(_POSITIONAL, state)
+
+
+@dataclasses.dataclass(frozen=True)
+class Initial:
+    """An array of the state that `init` gives.
+
+    Attributes:
+        table: The position of the leaf whose rows it has, if any.
+        grows: Whether its shape depends on the number of rows of a table.
+    """
+
+    shape: tuple[int, ...]
+    table: int | None
+    grows: bool
+
+
+def shapes_in(state: optax.OptState) -> dict[str, tuple[int, ...]]:
+    """By path, the shapes of its arrays, but for scalars and what all rows share."""
+    arrays = trees.by_path(_without(_SHARED, state))
+    return {path: jnp.shape(x) for path, x in arrays.items() if jnp.ndim(x)}
+
+
+def grown_state(
+    tx: optax.GradientTransformation,
+    params: optax.Params,
+    growth: Callable[[int, int], int],
+) -> optax.OptState:
+    """The shapes of `tx.init`, once each axis has grown by `growth(leaf, axis)`."""
+    leaves, tree = jax.tree.flatten(params)
+
+    def stand_in(i: int, x: jax.Array) -> jax.ShapeDtypeStruct:
+        shape = [size + growth(i, axis) for axis, size in enumerate(jnp.shape(x))]
+        return jax.ShapeDtypeStruct(shape, jnp.result_type(x))
+
+    return jax.eval_shape(
+        tx.init, tree.unflatten(map(stand_in, range(len(leaves)), leaves))
+    )
+
+
+def probe(
+    tx: optax.GradientTransformation, params: optax.Params, row_axes: Mapping[int, int]
+) -> optax.OptState:
+    """The state of `tx`, with an `Initial` for each array of `shapes_in`, or None.
+
+    `row_axes` has, by the position of each table among the leaves of `params`, how many
+    leading axes number its rows.
+    """
+    # Each table grows by another number, which tells them apart. The numbers are small,
+    # so that labels and masks which go by size stay the same.
+    by_growth = dict(enumerate(row_axes, 1))
+    growths = {table: growth for growth, table in by_growth.items()}
+    growth_of = lambda i, axis: growths[i] if axis < row_axes.get(i, 0) else 0
+    state = grown_state(tx, params, lambda i, axis: 0)
+    shapes, longer = shapes_in(state), shapes_in(grown_state(tx, params, growth_of))
+    tables = jax.tree.leaves(params)
+
+    def described(path: str, _: object) -> Initial | None:
+        if (shape := shapes.get(path)) is None:
+            return None
+        growth = longer[path][0] - shape[0] if path in longer else 0
+        if (table := by_growth.get(growth)) is not None:
+            dims, rest = (
+                jnp.shape(tables[table])[: row_axes[table]],
+                shape[row_axes[table] :],
+            )
+            grown = *(size + growth for size in dims), *rest
+            table = table if (shape, longer[path]) == (dims + rest, grown) else None
+        return Initial(shape, table, longer.get(path) != shape)
+
+    return trees.map_by_path(described, state)

@@ -1,0 +1,82 @@
+"""Telling our optimizer states from others."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import jax
+import optax
+
+from sparse_optax._src.base import trees
+
+_StateType = TypeVar("_StateType", bound=type)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Traits:
+    salt: str | None
+    is_lazy: bool
+
+
+_OURS: dict[type, _Traits] = {}
+
+
+def register(
+    *, salt: str | None = None, is_lazy: bool = False
+) -> Callable[[_StateType], _StateType]:
+    """Marks a state as ours, so that a stock wrapper around it is not made lazy.
+
+    Args:
+        salt: For a state with a `clock`, the text that seeds its stochastic rounding,
+            so that two stages use different random bits. It is part of the saved
+            format: with another salt, a restored run would go on differently.
+        is_lazy: Whether it is that of a lazy optimizer, which makes the stock stages of
+            its chain lazy too.
+    """
+
+    def decorate(state_type: _StateType) -> _StateType:
+        _OURS[state_type] = _Traits(salt, is_lazy)
+        return state_type
+
+    return decorate
+
+
+def salt_of(state: optax.OptState) -> str:
+    salt = _OURS[type(state)].salt
+    assert salt is not None, "a state that rounds must be registered with a salt"
+    return salt
+
+
+def is_ours(node: object) -> bool:
+    return type(node) in _OURS
+
+
+def ours_in(state: optax.OptState) -> list[Any]:
+    """The outermost states of ours."""
+    return trees.nodes(tuple(_OURS), state)
+
+
+def holds_ours(state: optax.OptState) -> bool:
+    return bool(ours_in(state))
+
+
+def lazily_stepped(state: optax.OptState, paths: Iterable[str]) -> set[str]:
+    """The parameters, of those at `paths`, that `state` shows a lazy optimizer for."""
+    found: set[str] = set()
+    for node in trees.nodes((*_OURS, optax.MaskedState), state):
+        if is_ours(node) and _OURS[type(node)].is_lazy:
+            fields = set(node._fields) - {"count", "clock", "inner_state"}
+            own = {x for name in fields for x in trees.by_path(getattr(node, name))}
+            found |= own or set(paths)
+        elif hasattr(node, "inner_state"):
+            # Under a mask, only arrays for each parameter tell which ones it steps.
+            is_masked = isinstance(node, optax.MaskedState)
+            found |= lazily_stepped(node.inner_state, () if is_masked else paths)
+    return found
+
+
+def node_types(state: Any) -> list[type]:
+    """The types of all nodes of `state`, outermost first."""
+    found: list[type] = []
+    jax.tree.structure(state, is_leaf=lambda node: bool(found.append(type(node))))  # type: ignore[func-returns-value]
+    return found

@@ -1,0 +1,165 @@
+"""The compiled parts of `write_rows` and `reset_rows`."""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from sparse_optax._src.base import ids as ids_lib
+from sparse_optax._src.base import jax_internals, trees
+from sparse_optax._src.base.trees import changed
+from sparse_optax._src.catch_up import ring
+from sparse_optax._src.exact import history, stamps
+from sparse_optax._src.exact import state as exact_state
+from sparse_optax._src.exact.history import History
+from sparse_optax._src.rows import ops, placement
+from sparse_optax._src.rows.order import replacing
+from sparse_optax._src.state import flags
+from sparse_optax._src.state.flags import TrackChangesState
+from sparse_optax._src.tables import arguments, pending, row_call
+from sparse_optax._src.tables.row_call import RowCall
+
+
+@jax.jit(static_argnums=0)
+def write(call: RowCall, params: Any, opt_state: Any, ids: dict, rows: dict) -> tuple:
+    owners, lost = call.owners(params, opt_state), []
+
+    def given(field: str, name: str, table: str, row_shape: tuple) -> jax.Array:
+        name = "/".join(filter(None, (field, name)))
+        shape = ids[table].shape + row_shape
+        if name not in rows or rows[name].shape != shape:
+            raise ValueError(
+                f"write_rows: these ids need rows '{name}' of shape {shape}, but got "
+                f"{rows[name].shape if name in rows else 'none'}. Pass what read_rows "
+                "gave for the same optimizer and tables, with as many ids."
+            )
+        return row_call.flat(rows[name], ids[table].ndim)
+
+    def rows_for(field: str, name: str, table: str, array: jax.Array) -> jax.Array:
+        return given(field, name, table, array.shape[len(call.row_dims[table]) :])
+
+    distinct = {table: row_call.distinct_ids(x) for table, x in ids.items()}
+
+    def write_pending(number: str, table: str, held: pending.Held) -> pending.Held:
+        held = held.without(distinct[table])
+        name = functools.partial(row_call.pending_name, number, table)
+        if f"pending/{name('values')}" in rows:
+            held, count = held.with_rows(
+                distinct[table],
+                given("pending", name("is_listed"), table, ()).astype(bool),
+                given("pending", name("values"), table, held.values.shape[1:]),
+            )
+            lost.append(count)
+        return held
+
+    tables = trees.by_name(params)
+    new_params = {x: rows_for("params", x, x, tables[x]) for x in ids}
+    new_state = changed(
+        lambda name, x: rows_for("opt_state", name, owners[name], x), owners, opt_state
+    )
+    new_state = _with_averages(history.as_stored, new_state, new_params)
+    state = call.on_pending(write_pending, params, opt_state)
+    put = lambda table, x: ops.scatter(x, distinct[table], new_params[table])
+    return (
+        changed(put, ids, params),
+        _with_rows(call, state, owners, distinct, new_state),
+        sum(lost) if lost else None,
+    )
+
+
+@jax.jit(static_argnums=0)
+def reset(call: RowCall, params: Any, opt_state: Any, ids: dict, values: dict) -> tuple:
+    owners = call.owners(params, opt_state)
+    distinct = {table: row_call.distinct_ids(x) for table, x in ids.items()}
+
+    def new_rows(table: str, array: jax.Array) -> jax.Array:
+        own, row_shape = ids[table], array.shape[len(call.row_dims[table]) :]
+        shape = values[table].shape if table in values else None
+        if shape not in (own.shape + row_shape, row_shape, ()):
+            raise ValueError(
+                f"reset_rows: the values for {arguments.describe(table)} have shape "
+                f"{shape}. Give {own.shape + row_shape}, or {row_shape} or a number "
+                "for all ids."
+            )
+        rows = row_call.flat(
+            jnp.broadcast_to(values[table], own.shape + row_shape), own.ndim
+        )
+        return rows.astype(array.dtype)
+
+    new_params = trees.by_name(changed(new_rows, ids, params, keep=False))
+    put = lambda table, x: ops.scatter(x, distinct[table], new_params[table])
+    params = changed(put, ids, params)
+    fresh = _fresh(call.tx, params, owners)
+
+    def fresh_rows(name: str, _: jax.Array) -> jax.Array:
+        # With a plain gather, and no kernel of ours, XLA computes only these rows.
+        dims, aval = call.row_dims[owners[name]], jax.typeof(fresh[name])
+        spec = jax.P(None, *placement.partitions(aval)[len(dims) :])
+        is_typed = aval.sharding.mesh.explicit_axes
+        split = aval.sharding.update(spec=spec) if is_typed else None
+        listed = fresh[name].at[ids_lib.unravel(distinct[owners[name]], dims)]
+        return listed.get(mode="clip", wrap_negative_indices=False, out_sharding=split)
+
+    drop = lambda _, table, held: held.without(distinct[table])
+    opt_state = call.on_pending(drop, params, opt_state)
+    new_state = changed(fresh_rows, owners, opt_state)
+    # Read from the table, these would make XLA copy it before its next step.
+    new_state = _with_averages(lambda _, __, rows: rows, new_state, new_params)
+    return params, _with_rows(call, opt_state, owners, distinct, new_state)
+
+
+@jax.jit(static_argnums=0)
+def _init(tx: optax.GradientTransformation, params: Any) -> Any:
+    return tx.init(params)
+
+
+def _fresh(tx: Any, params: Any, names: Collection[str]) -> dict[str, jax.Array]:
+    """These arrays of `tx.init(params)`, which is traced once for all tables."""
+
+    def chosen(params: Any) -> list[jax.Array]:
+        state = trees.by_name(_init(tx, params))
+        return [state[name] for name in names]
+
+    program = jax_internals.without_dead_code(jax.make_jaxpr(chosen)(params))
+    arrays = jax_internals.evaluate(program, *jax.tree.leaves(params))
+    return dict(zip(names, arrays, strict=True))
+
+
+def _with_averages(average_of: Callable, opt_state: Any, rows: dict) -> Any:
+    """`opt_state` with `average_of(history, average, rows)` for each moving average."""
+
+    def replaced(state: Any) -> Any:
+        past = exact_state.history_of(state)
+        own = lambda table, x: average_of(past, x, rows[table])
+        return state._replace(average=changed(own, rows, state.average))
+
+    return exact_state.replaced(replaced, opt_state)
+
+
+def _with_rows(
+    call: RowCall, opt_state: Any, owners: dict, ids: dict, new_state: Any
+) -> Any:
+    """Writes the rows that `new_state` has for `owners`, as up-to-date ones."""
+
+    def stamped(table: str, past: History, last_step: jax.Array, masks: list) -> Any:
+        if table not in ids:
+            return last_step
+        old = call.gather(ids, table, last_step)
+        new = ring.up_to_date(past, old)
+        # A stamp would hide from the next step that the table is new. But a run may
+        # look so too, between taking the history of a delta and writing its rows.
+        if call.where == "reset_rows":
+            new = jnp.where(stamps.standing(past, last_step, masks).is_new, old, new)
+        return ops.scatter(last_step, ids[table], replacing(ids[table], old, new))
+
+    def noted(state: TrackChangesState) -> TrackChangesState:
+        note = lambda table, x: flags.raised(x, ids[table], call.row_dims[table])
+        return state._replace(changed=changed(note, ids, state.changed))
+
+    rows = trees.by_name(new_state)
+    put = lambda name, x: ops.scatter(x, ids[owners[name]], rows[name])
+    opt_state = stamps.mapped(stamped, changed(put, owners, opt_state))
+    return flags.mapped(noted, TrackChangesState, opt_state)

@@ -1,0 +1,78 @@
+"""Making a stock run's optimizer state into one whose rows can wait."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from sparse_optax._src.base import dtypes, trees
+from sparse_optax._src.catch_up import missed as missed_lib
+from sparse_optax._src.catch_up.waiting import (
+    WaitingState,
+    key_of,
+    map_waiting,
+    slots_in,
+    with_slots,
+)
+from sparse_optax._src.rows import ops
+from sparse_optax._src.rows.arrays import per_entry
+from sparse_optax._src.state import flags
+from sparse_optax._src.state.flags import FreezeRowsState
+
+
+def started(shapes: Any, params: Any, opt_state: Any, step: Any) -> Any:
+    """A stock run's `opt_state`, with the `WaitingState`s that `shapes` outlines."""
+    tables = trees.by_name(params)
+
+    def start(like: WaitingState, inner_state: Any) -> Any:
+        expected, found = slots_in(like.inner_state), slots_in(inner_state)
+        fits = lambda name: (
+            name in found and jnp.shape(found[name]) == expected[name].shape
+        )
+        if not (like.missed or like.clocks) or not all(map(fits, expected)):
+            return inner_state
+        # The moments of a 16-bit table are kept in float32.
+        wide = {
+            k: dtypes.widen(found[k])
+            for k, x in expected.items()
+            if x.dtype == jnp.float32
+        }
+        zeros = lambda tree: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), tree)
+        first = lambda name, x: ops.full_like(
+            jnp.asarray(tables[name]), 0, x.dtype, row_axes=x.ndim
+        )
+        return WaitingState(
+            with_slots(inner_state, wide),
+            trees.changed(first, tables, like.last_step),
+            {key: missed_lib.cleared(zeros(x)) for key, x in like.missed.items()},
+            {key: jnp.asarray(step).astype(jnp.uint32) for key in like.clocks},
+        )
+
+    def frozen(state: FreezeRowsState) -> FreezeRowsState:
+        masks = trees.by_name(state.frozen)
+        return FreezeRowsState(
+            state.frozen,
+            map_waiting(lambda x: _with_frozen(x, masks), state.inner_state),
+        )
+
+    return flags.mapped(frozen, FreezeRowsState, map_waiting(start, shapes, opt_state))
+
+
+def _with_frozen(state: WaitingState, masks: Mapping[str, Any]) -> WaitingState:
+    missed = dict(state.missed)
+
+    def on_second_ring(name: str, last_step: jax.Array) -> jax.Array:
+        own, mask = missed[key_of(name)], jnp.asarray(masks[name])
+        if mask.shape != last_step.shape[: mask.ndim]:
+            raise ValueError(
+                f"freeze_rows: the mask for '{name}' has shape {mask.shape}, but the "
+                f"table has {last_step.shape} rows. Give one boolean for each row."
+            )
+        if len(own.now) == 1:
+            twice = jax.tree.map(lambda x: jnp.tile(x, 2) if x.ndim else x, own)
+            missed[key_of(name)] = twice._replace(now=jnp.uint32([0, own.length]))
+        return jnp.where(per_entry(mask, last_step), own.length, last_step)
+
+    last_step = trees.changed(on_second_ring, masks, state.last_step)
+    return state._replace(last_step=last_step, missed=missed)
