@@ -15,6 +15,8 @@ PrefixTree: TypeAlias = Any
 TreeDef: TypeAlias = Any
 # The length of an axis: an int, or a symbolic dimension in an exported program.
 Size: TypeAlias = Any
+# Ids as a user may give them: an array, nested lists, or a dataframe or its column.
+IdsLike: TypeAlias = Any
 
 Shape: TypeAlias = tuple[int, ...]
 

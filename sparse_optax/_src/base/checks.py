@@ -5,6 +5,7 @@ import operator
 from typing import Any
 
 from sparse_optax._src.base import dtypes
+from sparse_optax._src.base.aliases import Shape, Shaped
 from sparse_optax._src.base.ids import MAX_ROWS
 
 
@@ -25,7 +26,7 @@ def checked_row_dims(num_rows: Any) -> tuple[int, ...]:
     return row_dims
 
 
-def check_inexact(x: Any, where: str, what: str) -> None:
+def check_inexact(x: Shaped, where: str, what: str) -> None:
     if not dtypes.is_inexact(x.dtype):
         raise TypeError(
             f"{where}: {what} has dtype {x.dtype}. Cast it to float32, float64, "
@@ -33,7 +34,7 @@ def check_inexact(x: Any, where: str, what: str) -> None:
         )
 
 
-def check_float(x: Any, where: str, what: str) -> None:
+def check_float(x: Shaped, where: str, what: str) -> None:
     check_inexact(x, where, what)
     if not dtypes.is_float(x.dtype):
         raise TypeError(
@@ -42,7 +43,7 @@ def check_float(x: Any, where: str, what: str) -> None:
         )
 
 
-def check_values(ids_shape: tuple[int, ...], values: Any, where: str) -> None:
+def check_values(ids_shape: Shape, values: Shaped, where: str) -> None:
     check_inexact(values, where, "the array of values")
     if values.shape[: len(ids_shape)] != ids_shape:
         raise ValueError(
@@ -52,10 +53,10 @@ def check_values(ids_shape: tuple[int, ...], values: Any, where: str) -> None:
         )
 
 
-def check_fits(grad: Any, table: Any, where: str) -> None:
+def check_fits(grad: Shaped, table: Shaped, where: str) -> None:
     """Raises unless `grad`, sparse or dense, has the shape of `table`."""
     num_rows = getattr(grad, "num_rows", None)
-    if getattr(grad, "row_axes", 0) == 1 and table.ndim and num_rows != table.shape[0]:
+    if getattr(grad, "row_axes", 0) == 1 and table.shape and num_rows != table.shape[0]:
         raise ValueError(
             f"{where}: the gradient has num_rows={num_rows}, but the table has "
             f"{table.shape[0]} rows. Build it with num_rows=table.shape[0]."

@@ -12,6 +12,8 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 
+from sparse_optax._src.base.aliases import IdsLike
+
 _PLAIN_TYPES = {int, str, bytes, type(None)}
 _NUMERAL = re.compile(r"-?[0-9]{1,20}")
 HOW_TO_READ = (
@@ -21,8 +23,8 @@ HOW_TO_READ = (
 )
 
 
-def read(x: Any, what: str) -> tuple[np.ndarray, np.ndarray]:
-    """A vector of the values in `x`, and booleans of its shape that say where they are.
+def read(x: IdsLike, what: str) -> tuple[np.ndarray, np.ndarray]:
+    """The values in `x` as a vector, and a mask of its shape that is False for gaps.
 
     None, a null and a masked entry are gaps, and short lists are filled up with gaps.
     No value changes on the way: a mixture of types gives an array of objects.
@@ -42,7 +44,7 @@ def read(x: Any, what: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def numerals(items: Iterable) -> set[int]:
-    """The integers that text among `items` spells."""
+    """The integers that strings among `items` spell, such as 7 for "7"."""
     return {int(x) for x in items if isinstance(x, str) and _NUMERAL.fullmatch(x)}
 
 
@@ -54,7 +56,7 @@ def mixed_types(number: int, what: str) -> TypeError:
     )
 
 
-def _wrapped(x: Any) -> Any:
+def _wrapped(x: IdsLike) -> IdsLike:
     """`x` as narwhals' series or frame, if it is of a library that narwhals knows."""
     x = nw.from_native(x, allow_series=True, eager_only=True, pass_through=True)
     package: Any = type(x).__module__.partition(".")[0]
@@ -71,13 +73,13 @@ def _read_column(column: nw.Series, what: str) -> tuple[np.ndarray, np.ndarray]:
     dtype, is_null = column.dtype, column.is_null()
     is_given = ~is_null.to_numpy()
     if dtype.is_integer() or dtype.is_float() or dtype == nw.Categorical:
-        # These convert quickly, and without their nulls also exactly.
+        # `to_numpy` is fast for these dtypes, and exact once the nulls are removed.
         values = column.filter(~is_null).to_numpy()
         if values.dtype != object:
             return _whole(values, what) if values.dtype == float else values, is_given
         items = _as_lists(values, is_given)
     else:
-        # A null list is an empty one, so that a column of nulls has two axes as well.
+        # A null list counts as empty, so that an all-null column still gets two axes.
         gap: Any = [] if dtype in (nw.List, nw.Array) else None
         pairs = zip(column.to_list(), is_given.tolist(), strict=True)
         items = [_without_nan(x, what) if given else gap for x, given in pairs]
@@ -89,8 +91,8 @@ def _read_column(column: nw.Series, what: str) -> tuple[np.ndarray, np.ndarray]:
     return _read_items(items, is_given.shape, what)
 
 
-def _without_nan(item: Any, what: str) -> Any:
-    """In a column of lists, pandas has a float array for each list of ids with gaps."""
+def _without_nan(item: object, what: str) -> object:
+    """Restores a list of ids with gaps, which pandas stores as floats with NaN."""
     if not (isinstance(item, np.ndarray) and item.dtype == float):
         return item
     is_given = ~np.isnan(item)
@@ -112,7 +114,7 @@ def _whole(floats: np.ndarray, what: str) -> np.ndarray:
 def _read_items(
     items: list, shape: tuple[int, ...], what: str
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Opens the lists among `items`, one axis at a time."""
+    """`read` for the flat `items` of this `shape`. Each level of lists adds an axis."""
     if not set(map(type, items)) <= _PLAIN_TYPES:
         items = [_plain(x, what) for x in items]
         if lists := [x for x in items if isinstance(x, list)]:
@@ -129,7 +131,7 @@ def _read_items(
     return values[is_given], is_given.reshape(shape)
 
 
-def _plain(x: Any, what: str) -> Any:
+def _plain(x: object, what: str) -> IdsLike:
     """A list for any container, and a Python scalar for NumPy's."""
     if isinstance(x, list | int | str | bytes | None):
         return x
@@ -140,7 +142,8 @@ def _plain(x: Any, what: str) -> Any:
     return _as_lists(*read(x, what)) if hasattr(x, "__array__") else x
 
 
-def _as_lists(values: np.ndarray, is_given: np.ndarray) -> Any:
+def _as_lists(values: np.ndarray, is_given: np.ndarray) -> list:
+    """The inverse of `read`: nested lists, with None for the gaps."""
     items = np.full(is_given.shape, None)
     items[is_given] = values
     return items.tolist()

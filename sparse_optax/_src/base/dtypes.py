@@ -8,22 +8,22 @@ import numpy as np
 from jax.typing import DTypeLike
 
 
-def is_float(dtype: Any) -> bool:
+def is_float(dtype: object) -> bool:
     """Whether our own optimizers can train this dtype."""
     floats = jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64
     return dtype is not None and dtype in floats  # NumPy takes None for float64
 
 
-def is_inexact(dtype: Any) -> bool:
+def is_inexact(dtype: object) -> bool:
     """Whether a table may have this dtype."""
     return is_float(dtype) or dtype in (jnp.complex64, jnp.complex128)
 
 
-def is_16_bit(dtype: Any) -> bool:
+def is_16_bit(dtype: object) -> bool:
     return dtype in (jnp.bfloat16, jnp.float16)
 
 
-def has_16_bits(*trees: Any) -> bool:
+def has_16_bits(*trees: object) -> bool:
     return any(is_16_bit(getattr(x, "dtype", None)) for x in jax.tree.leaves(trees))
 
 

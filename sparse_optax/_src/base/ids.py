@@ -2,13 +2,13 @@
 
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sparse_optax._src.base import columns, jax_internals
+from sparse_optax._src.base.aliases import IdsLike, Size
 
 MAX_ROWS = 2**31 - 1
 _RAW_IDS = "For hashes and other raw ids, see sparse_optax.as_keys and Vocabulary."
@@ -18,8 +18,8 @@ _OUT_OF_RANGE = (
 )
 
 
-def as_integers(ids: Any, what: str) -> jax.Array | np.ndarray:
-    """`ids` as an array, with -1 for gaps. Those on the host stay, with all 64 bits."""
+def as_integers(ids: IdsLike, what: str) -> jax.Array | np.ndarray:
+    """`ids` as an array, with -1 for missing ones. Host ids stay 64-bit, in NumPy."""
     is_plain = type(ids) is np.ndarray and ids.dtype != object
     if not (is_plain or isinstance(ids, jax.Array)):
         ids = jnp.asarray(ids) if jax_internals.is_traced(ids) else _read(ids, what)
@@ -28,7 +28,7 @@ def as_integers(ids: Any, what: str) -> jax.Array | np.ndarray:
     return ids
 
 
-def _read(x: Any, what: str) -> np.ndarray:
+def _read(x: IdsLike, what: str) -> np.ndarray:
     values, is_given = columns.read(x, what)
     if values.dtype.kind not in "iu":
         for kind in set(map(type, values)):
@@ -49,22 +49,22 @@ def _not_integers(what: str, found: str) -> TypeError:
     )
 
 
-def as_operand(size: Any, ids: Any) -> Any:
-    """The `size` of a table, for arithmetic with its `ids`, hidden from XLA.
+def as_operand(size: Size, ids: jax.Array | np.ndarray) -> Size:
+    """The `size` of a table, for arithmetic with its `ids`, as a run-time value.
 
-    On the CPU, it would build each constant into a kernel of its own. That is most of
-    the time it takes to compile a model with many tables of different lengths.
+    On the CPU, XLA compiles a separate kernel for each constant size. That would be
+    most of the compile time of a model with many tables of different lengths.
     """
     is_plain = isinstance(size, int) and size <= MAX_ROWS and ids.dtype == jnp.int32
     if not (is_plain and jax_internals.is_traced(ids)):
         return size
     if jax.default_backend() != "cpu" or not jax.typeof(ids).sharding.mesh.empty:
         return size
-    # A scalar, or equal elements, would still be folded in.
+    # XLA would still fold a scalar, or an array of equal elements, into the kernel.
     return jax.lax.optimization_barrier(np.array([size, -1], np.int32))[0]
 
 
-def pad_out_of_range(ids: Any, num_rows: int) -> jax.Array:
+def pad_out_of_range(ids: jax.Array | np.ndarray, num_rows: int) -> jax.Array:
     """`ids` as int32, with -1 for any that is outside `[0, num_rows)`."""
     xp = jnp if isinstance(ids, jax.Array) else np
     ids = ids.astype(np.int32) if ids.dtype.itemsize < 4 else ids
@@ -72,8 +72,8 @@ def pad_out_of_range(ids: Any, num_rows: int) -> jax.Array:
     return jnp.asarray(xp.where(inside, ids.astype(np.int32), np.int32(-1)))
 
 
-def checked(ids: Any, num_rows: int) -> jax.Array:
-    """`pad_out_of_range`, which first reports an id that is too large."""
+def checked(ids: jax.Array | np.ndarray, num_rows: int) -> jax.Array:
+    """`pad_out_of_range`, but too large an id raises (if traced, under `checkify`)."""
 
     def report(require: Callable, ids: jax.Array) -> None:
         largest = ids.max().astype(jnp.int32 if ids.dtype.itemsize < 4 else ids.dtype)
@@ -98,7 +98,7 @@ def unravel(ids: jax.Array, row_dims: Sequence[int]) -> tuple[jax.Array, ...]:
     return ids, *inner[::-1]
 
 
-def ravel(indices: Sequence[Any], row_dims: Sequence[int]) -> jax.Array:
+def ravel(indices: Sequence[jax.Array], row_dims: Sequence[int]) -> jax.Array:
     """The inverse of `unravel`. An index outside its axis gives padding."""
     ids = indices[0]
     inside = (ids >= 0) & (ids < as_operand(row_dims[0], ids))
@@ -108,6 +108,6 @@ def ravel(indices: Sequence[Any], row_dims: Sequence[int]) -> jax.Array:
 
 
 def subdivided(ids: jax.Array, parts: int) -> jax.Array:
-    """The ids of the parts of each row, once every row is cut into `parts`."""
+    """The ids that cover the same data once each row is cut into `parts` rows."""
     fine = ids[:, None] * parts + jnp.arange(parts, dtype=ids.dtype)[None]
     return jnp.where(ids[:, None] >= 0, fine, -1).ravel()

@@ -1,4 +1,4 @@
-"""The place where `sparsify` meets our transformations."""
+"""The hook through which `sparsify` intercepts calls of our transformations."""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,9 +14,10 @@ interceptor = jax.make_user_context(None)
 
 @dataclasses.dataclass(frozen=True)
 class Unfinished:
-    """A dense update for the interceptor, which can see what the step does to it.
+    """A dense update that is not yet rounded, as it is handed to the interceptor.
 
-    `finish(update, *arguments)` must be the last thing that changes it.
+    The step may still change the update. The interceptor sees those changes, and must
+    apply `finish(update, *arguments)` after the last of them.
     """
 
     update: jax.Array

@@ -19,6 +19,8 @@ from jax.extend import core, source_info_util
 from jax.extend.random import define_prng_impl
 from jax.interpreters import ad, batching, mlir, partial_eval
 
+from sparse_optax._src.base.aliases import Size
+
 __all__ = ["SdyShardingRule", "buffer_callback", "custom_partitioning"]
 
 Aval: TypeAlias = Any
@@ -34,11 +36,11 @@ SAVED_KEY_TYPE = "threefry2x32"  # see `opaque_key_type`
 _HAS_ONE_JAXPR_CLASS = core.ClosedJaxpr is core.Jaxpr  # type: ignore[comparison-overlap]
 
 
-def is_traced(*trees: Any) -> bool:
+def is_traced(*trees: object) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(trees))
 
 
-def is_traced_constant(x: Any) -> bool:
+def is_traced_constant(x: object) -> bool:
     """Whether the tracer `x` is one number spread over an array, as by `zeros_like`."""
     while made := getattr(x, "parent", None):
         if made.primitive.name not in ("broadcast_in_dim", "random_wrap"):
@@ -47,7 +49,7 @@ def is_traced_constant(x: Any) -> bool:
     return isinstance(getattr(x, "val", None), core.Literal)
 
 
-def current_trace() -> Any:
+def current_trace() -> object:
     """A token that is equal between two calls only if they may share tracers."""
     return core.get_opaque_trace_state()
 
@@ -57,7 +59,7 @@ def outside_traces() -> contextlib.AbstractContextManager:
     return jax.core.eval_context()
 
 
-def larger_size(a: Any, b: Any) -> Any:
+def larger_size(a: Size, b: Size) -> Size:
     """`max` for sizes of axes, which may be symbolic."""
     return jax.core.max_dim(a, b)
 
@@ -65,8 +67,9 @@ def larger_size(a: Any, b: Any) -> Any:
 def opaque_key_type(name: str, shown_as: str) -> Any:
     """An `impl` for `jax.random.wrap_key_data`, whose keys make no random numbers.
 
-    They have two words. Orbax saves the `str` of a key's type, and can restore only
-    the types that JAX lists. So these are saved as JAX's own keys of two words.
+    A key is two uint32 words, and JAX's errors format its type as `shown_as`. Orbax
+    saves the `str` of the type and can restore only JAX's own types, so `str` gives
+    `SAVED_KEY_TYPE`.
     """
 
     class Tag(str):
@@ -75,20 +78,20 @@ def opaque_key_type(name: str, shown_as: str) -> Any:
         def __format__(self, spec: str) -> str:
             return shown_as
 
-    def refuse(*_: Any) -> NoReturn:
+    def refuse(*_: object) -> NoReturn:
         raise TypeError(f"These are not random keys, but {shown_as}.")
 
     uses = dict.fromkeys(("seed", "split", "random_bits", "fold_in"), refuse)
     return define_prng_impl(key_shape=(2,), name=name, tag=Tag(SAVED_KEY_TYPE), **uses)
 
 
-def check_under_checkify(check: Callable, array: jax.Array) -> None:
+def check_under_checkify(check: Callable, array: jax.typing.ArrayLike) -> None:
     """Runs `check(require, array)` only if `checkify` transforms the program."""
     jitted = jax.jit(functools.partial(check, checkify.debug_check))
     if jax.config.jax_enable_checks:  # type: ignore[attr-defined]
         return jitted(array)
-    # A check's effect takes the whole jitted step off JAX's fast dispatch path,
-    # at 0.1 ms a call. Undeclared, the check is dead code to all but checkify.
+    # A check's effect takes the whole jitted step off JAX's fast dispatch path, at
+    # 0.1 ms a call. With the effect removed, it is dead code to all but `checkify`.
     with jax.disable_jit(False):
         (call,) = jax.make_jaxpr(lambda array: jitted(array))(array).eqns
     body = _edited(call.params["jaxpr"], lambda j: j.replace(effects=core.no_effects))
@@ -96,7 +99,7 @@ def check_under_checkify(check: Callable, array: jax.Array) -> None:
 
 
 def open_up(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[Any]]:
-    """The equations of `jaxpr`, and the values of its constants."""
+    """`jaxpr` as an open jaxpr, and the values of its constants."""
     if _HAS_ONE_JAXPR_CLASS:
         return jaxpr, jaxpr.consts
     is_closed = isinstance(jaxpr, core.ClosedJaxpr)
@@ -118,17 +121,16 @@ def with_equations(jaxpr: Jaxpr, eqns: Sequence[Eqn]) -> Jaxpr:
 def with_bodies(eqn: Eqn, edit: Callable[[Jaxpr], Jaxpr]) -> Eqn:
     """`eqn` with `edit` applied to the jaxprs directly inside it."""
 
-    def visit(param: Any) -> Any:
+    def visit(param: object) -> object:
         if type(param) is tuple:
             return tuple(map(visit, param))
-        return (
-            edit(param) if isinstance(param, core.Jaxpr | core.ClosedJaxpr) else param
-        )
+        is_body = isinstance(param, core.Jaxpr | core.ClosedJaxpr)
+        return edit(param) if is_body else param
 
     return eqn.replace(params={name: visit(x) for name, x in eqn.params.items()})
 
 
-def call_of(fun: Callable, operands: Sequence[Any]) -> Eqn:
+def call_of(fun: Callable, operands: Sequence[Atom]) -> Eqn:
     """A new equation that applies `fun` to variables of a jaxpr."""
     with jax.disable_jit(False):
         traced = jax.make_jaxpr(lambda *xs: jax.jit(fun)(*xs))
@@ -163,7 +165,7 @@ def bind(eqn: Eqn, *operands: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def context_of(eqn: Eqn, line_of: Eqn | None = None) -> Iterator[None]:
-    """Gives new equations the mesh and the names of `eqn`, and its source line."""
+    """Gives new equations the mesh and scopes of `eqn`, and its or `line_of`'s line."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     source = source_info_util.user_context(
         (line_of or eqn).source_info.traceback, name_stack=names
@@ -189,9 +191,9 @@ def is_from_jax(jaxpr: Jaxpr) -> bool:
 
 
 def marker(name: str, result_types: Callable, misuse: str) -> Primitive:
-    """A primitive that only an interpreter can run. All else raises `misuse`."""
+    """A primitive that only an interpreter can run. Any other use raises `misuse`."""
 
-    def refuse(*args: Any, **params: Any) -> NoReturn:
+    def refuse(*args: object, **params: object) -> NoReturn:
         raise NotImplementedError(misuse)
 
     return define_primitive(
@@ -221,8 +223,8 @@ def define_primitive(
             With None, the one result has the tangent of the first operand.
         batch: `(operands, axes) -> results`, which have the batch axis first.
         drop_results: `(is_read) -> parameters` that give only the results read.
-        look_back: `(operands, origins) -> results`, traced, which comes before `lower`
-            and may decline with None. `origins` has an `Origin` for each operand.
+        look_back: `(operands, origins) -> results`, traced, with an `Origin` for each
+            operand. It is tried before `lower`, which runs if it returns None.
     """
     primitive = core.Primitive(name)
     primitive.multiple_results = True
@@ -230,7 +232,7 @@ def define_primitive(
     primitive.def_impl(run)
 
     def lowering(on_cpu: bool, ctx: Any, *values: Any, **params: Any) -> Any:
-        params.pop("twin_results", None)
+        params.pop("twin_results", None)  # added by `_with_look_back`
         module = ctx.module_context
         target = dict(
             on_cpu=on_cpu,
@@ -248,23 +250,22 @@ def define_primitive(
         def of_moving(given: dict) -> list[jax.Array]:
             return for_jvp(*(given.get(i, x) for i, x in enumerate(primals)), **params)
 
-        results, slopes = jax.jvp(
-            of_moving, [{i: primals[i] for i in moving}], [moving]
-        )
+        inputs = {i: primals[i] for i in moving}
+        results, slopes = jax.jvp(of_moving, [inputs], [moving])
         return results, [
             ad.Zero(jax.typeof(x).to_tangent_aval()) if t.dtype == jax.float0 else t
             for x, t in zip(results, slopes, strict=True)
         ]
 
-    def batched(_: Any, operands: tuple, axes: tuple, **params: Any) -> tuple:
+    def batched(_: object, operands: tuple, axes: tuple, **params: Any) -> tuple:
         if all(axis is None for axis in axes):
             results = primitive.bind(*operands, **params)
             return results, [None] * len(results)
         results = batch(operands, tuple(axes), **params)
         return results, [0] * len(results)
 
-    def without_unread(is_read: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-        eqn = rest[-1]  # newer JAX passes the live inputs before it
+    def without_unread(is_read: list[bool], *rest: Any) -> tuple[list[bool], Eqn]:
+        eqn = rest[-1]  # newer JAX passes the live inputs before the equation
         if not any(is_read):
             return [False] * len(eqn.invars), None
         outvars = [var for var, read in zip(eqn.outvars, is_read, strict=True) if read]
@@ -295,11 +296,12 @@ class Origin(NamedTuple):
     crosses_pmap: bool = False
 
 
+_IrValue: TypeAlias = Any  # an MLIR value, which stands for an array during lowering
 _FLOATS = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 
 
-def _source_of(value: Any, aval: Aval) -> tuple[str, Any, Aval] | None:
-    """The field of `Origin` that a lowered value has, with its value and its type."""
+def _source_of(value: _IrValue, aval: Aval) -> tuple[str, _IrValue, Aval] | None:
+    """For a cast or squeezed `value`: its `Origin` field, the source and its type."""
     made = getattr(value.owner, "operation", None)
     if made is None or aval.sharding.mesh.explicit_axes:
         return None
@@ -315,20 +317,21 @@ def _source_of(value: Any, aval: Aval) -> tuple[str, Any, Aval] | None:
     return None
 
 
-def _crosses_pmap(value: Any, aval: Aval) -> bool:
+def _crosses_pmap(value: _IrValue, aval: Aval) -> bool:
     if hasattr(value.owner, "operation") or not aval.sharding.mesh.manual_axes:
         return False
     if value.owner.owner.operation.name == "sdy.manual_computation":
         return False
-    # A `pmap` is traced as a `shard_map`, so only its being the caller shows it.
+    # A `pmap` is traced as a `shard_map`, so only the Python stack tells them apart.
     path = inspect.unwrap(jax.pmap).__code__.co_filename
     return any(x.f_code.co_filename == path for x, _ in traceback.walk_stack(None))
 
 
 def _with_look_back(primitive: Primitive, look_back: Callable) -> Primitive:
-    """Gives the twin that is to have the ordinary lowering of `primitive`.
+    """Lowers `primitive` through `look_back`, and returns a twin to fall back on.
 
     JAX shares a lowering between alike equations, which hides the operands' origins.
+    So `primitive` is lowered uncached, and the twin is to get the usual, cached rule.
     """
     twin = core.Primitive(primitive.name)
     twin.multiple_results = True

@@ -13,11 +13,10 @@ MARKER_MISUSE = (
     "vmap, differentiation or a custom derivative. Put `sparsify` on the function "
     "inside that, or use `sparse_optax.grad` and `sparse_optax.chain`."
 )
-# The step of a `TrainState`, which the interpreter fills in.
+# A placeholder for the step of a `TrainState`, which the interpreter fills in.
 DEFERRED_STEP = MARKER_PREFIX + "deferred"
-# A `Vocabulary` finds or inserts keys: its arrays come first, and the keys last.
+# `Vocabulary.find` or `insert`. The operands are the index's arrays, then the keys.
 KEY_OPERATION = "sparse_optax_keys"
-
 
 Value = TypeVar("Value")
 
@@ -46,8 +45,8 @@ def walk(
         inputs: A value for each of its arguments.
         apply: Gives the values of an equation's results, from those of its operands.
         constant: Gives the value of a literal or a constant, from its array and type.
-        consts: The values of its constants, to use in place of that.
-        eqns: Its equations in another order.
+        consts: The values of the program's constants, if not those from `constant`.
+        eqns: The program's equations, if they are to run in another order.
     """
     jaxpr, arrays = jax_internals.open_up(jaxpr)
     if consts is None:
@@ -61,14 +60,15 @@ def walk(
     return list(map(read, jaxpr.outvars))
 
 
-def is_literal(atom: Any) -> bool:
+def is_literal(atom: object) -> bool:
     return isinstance(atom, jax_internals.Literal)
 
 
 def has_options(eqn: Eqn) -> bool:
     """Whether an elementwise equation sets a parameter, such as `out_dtype`.
 
-    It then computes something else than the function of its name.
+    Such an equation is not the plain function that its primitive names. The exponent
+    `y` of `integer_pow` does not count.
     """
     return any(x is not None for name, x in eqn.params.items() if name != "y")
 
@@ -104,7 +104,7 @@ def is_differentiated(eqn: Eqn) -> bool:
 
 
 def is_backward(eqn: Eqn, is_inside_backward: bool) -> bool:
-    """Whether `eqn` belongs to a backward pass, given that of the call around it."""
+    """Whether `eqn` is in a backward pass, given whether the call around it is."""
     for name in jax_internals.scope_names(eqn):
         # `checkpoint` repeats the forward pass inside the backward one.
         if name in ("transpose", "rematted_computation"):

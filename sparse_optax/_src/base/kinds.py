@@ -1,30 +1,21 @@
 """JAX's primitives by name, in the kinds that our analyses tell apart.
 
-A primitive that is in none of them is unknown, and takes the slow, dense way.
+A primitive that is in none of them is unknown, and its operands are made dense.
 """
 
 import numpy as np
 
 CALLS = ("jit", "closed_call", "core_call", "eval_jaxpr")
-
-
 CHECKPOINTS = ("checkpoint", "remat2")
-
-
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
-
-
 INLINED = (*CALLS, *CHECKPOINTS)
 
-
-# These change where an array is kept or what it is called, but not its values.
+# Identities change where an array is kept or what it is called, but not its values.
 IDENTITIES = ("copy", "device_put", "name", "pvary", "reshard", "sharding_constraint")
-
+CASTS = (*IDENTITIES, "convert_element_type")
 
 # These only add, drop or merge axes.
 RESHAPES = ("broadcast_in_dim", "reshape", "squeeze")
-CASTS = (*IDENTITIES, "convert_element_type")
-
 
 _ELEMENTWISE = """
     abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh
@@ -36,16 +27,12 @@ _ELEMENTWISE = """
     round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin
     sinh sinpi sqrt square stop_gradient sub tan tanh tanpi xor zeta
 """.split()  # noqa: SIM905
-
-
 ELEMENTWISE = frozenset((*_ELEMENTWISE, *CASTS))
-
 
 REDUCTIONS = (
     *("argmax", "argmin", "reduce_and", "reduce_max", "reduce_min", "reduce_or"),
     *("reduce_prod", "reduce_sum", "reduce_xor"),
 )
-
 
 # The parameter that names the one axis along which each of these mixes elements.
 ALONG_ONE_AXIS = {
@@ -54,15 +41,13 @@ ALONG_ONE_AXIS = {
     "top_k": "axis",
 }
 
-
-# These keep each axis, but may move rows along it. See `rowwise.span`.
+# These keep every axis, but may shift elements along one. See `rowwise.span`.
 SHIFTING = (
     *("concatenate", "dynamic_slice", "dynamic_update_slice", "pad", "rev", "slice"),
     "split",
 )
 
-
-# The value that leaves each kind of reduction as it is.
+# The identity element of each reduction.
 NEUTRAL = {
     "dot_general": 0,
     "reduce_and": True,
@@ -73,28 +58,23 @@ NEUTRAL = {
     "reduce_sum": 0,
 }
 
-
-# Each element of their results is one of their operands'.
+# These compute no new values: each element of a result is an element of an operand.
 REARRANGING = (
     *("broadcast_in_dim", "concatenate", "cummax", "cummin", "real", "reduce_and"),
     *("reduce_max", "reduce_min", "reduce_or", "reshape", "rev", "slice", "split"),
     *("squeeze", "stack", "transpose", "unstack", *CASTS, "stop_gradient"),
 )
 
-
-# These give zero if any operand is zero. As under `sparsify`, that is so times NaN too.
+# These give zero if any operand is zero. As under `sparsify`, 0 * NaN counts as 0.
 KEEP_ZERO = (
     *("cbrt", "conj", "cumsum", "dot_general", "expm1", "log1p", "mul", "reduce_sum"),
     *("round", "sin"),
 )
 
-
 # Each element of their result mixes many rows of an operand.
 CONTRACTIONS = ("dot_general", "conv_general_dilated")
 
-
-# These take some rows of an array, and those put rows into one.
+# These take some rows out of an array.
 READS = ("gather", "dynamic_slice", "slice")
-
-
+# These put rows into an array. They are the transposes of `READS`.
 WRITES = ("scatter-add", "dynamic_update_slice", "pad")

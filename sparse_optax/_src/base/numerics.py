@@ -6,18 +6,18 @@ from jax.typing import ArrayLike
 
 
 def saturate(x: jax.Array) -> jax.Array:
-    """Keeps a stored sum of squares finite. A step divides by `unsaturated` of it."""
-    # XLA would compute a `minimum` twice, and for that copy a dense leaf's old state.
+    """Keeps a sum of squares finite for storage. `unsaturated` undoes this."""
+    # Not `minimum`: XLA would compute it twice, and so copy a dense leaf's old state.
     return jnp.where(x == jnp.inf, jnp.finfo(x.dtype).max, x)
 
 
 def unsaturated(x: jax.Array) -> jax.Array:
-    """The sum as it was: its gradient may be any number of times the root of `x`."""
+    """Makes a saturated sum infinite again, so that dividing by it gives no step."""
     return jnp.where(x == jnp.finfo(x.dtype).max, jnp.inf, x)
 
 
 def unless_overflowed(x: jax.Array, square: jax.Array) -> jax.Array:
-    """Zero for `x`, which holds a gradient, where that gradient's `square` overflows.
+    """`x`, which is computed from a gradient, or zero where its `square` overflows.
 
     Later steps would divide `x` by the root of a saturated sum, which is too small. An
     infinite gradient still shows, as NaN.
@@ -39,6 +39,6 @@ def _root_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
 
 
 def denominator(squares: jax.Array, eps: ArrayLike) -> jax.Array:
-    """`sqrt(squares) + eps`, but infinite where that is zero: 0 / 0 is no step."""
+    """`sqrt(squares) + eps`, but infinite where that is zero, so that 0 / 0 gives 0."""
     total = root(squares) + eps
     return jnp.where(total == 0, jnp.inf, total)

@@ -1,11 +1,11 @@
 """Arguments that give a value for each leaf or subtree of the parameters."""
 
-from typing import Any
-
 import jax
 
+from sparse_optax._src.base.aliases import PrefixTree, PyTree
 
-def broadcast(prefix: Any, params: Any, name: str) -> Any:
+
+def broadcast(prefix: PrefixTree, params: PyTree, name: str) -> PyTree:
     """The tree of `params`, with the value that `prefix` gives each leaf."""
     try:
         return jax.tree.broadcast(prefix, params)
@@ -16,6 +16,6 @@ def broadcast(prefix: Any, params: Any, name: str) -> Any:
         ) from error
 
 
-def is_function(choice: Any) -> bool:
-    """Tells a function from a tree of choices, which as a module may be callable."""
+def is_function(choice: object) -> bool:
+    """Whether `choice` is a plain function, and not a callable pytree (a module)."""
     return callable(choice) and jax.tree.structure(choice).num_nodes == 1

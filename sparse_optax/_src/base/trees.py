@@ -1,35 +1,40 @@
 """Walking pytrees, and naming their leaves.
 
-A leaf has two spellings, and saved states depend on both. Its *path* is JAX's `keystr`.
-That seeds its rounding, and pairs it with the same leaf of a tree of the same kind. Its
-*name* joins the keys with slashes, and so is also the same in a tree with other boxes.
+A leaf is identified in two ways, and saved states depend on both. Its *path* is JAX's
+`keystr`, which seeds its rounding and matches leaves between trees of one structure.
+Its *name* joins the keys with slashes, and is the same with or without NNX's variables.
 """
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Container, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Container, Iterable
+from types import UnionType
+from typing import Any, Self, TypeAlias
 
 import jax
 import numpy as np
 
+from sparse_optax._src.base.aliases import PyTree, TreeDef
+
+Kind: TypeAlias = type | UnionType | tuple  # the second argument of `isinstance`
+
 
 def name_of(path: tuple) -> str:
-    """The same for an NNX module, its `State`, and that without its boxes."""
+    """A leaf's name: the same in an NNX module, its `State` and a pure dict."""
     if path[-1:] == (jax.tree_util.GetAttrKey("value"),):
         path = path[:-1]
     return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
 @functools.lru_cache(maxsize=256)
-def names_in(structure: Any) -> tuple[str, ...]:
-    """The name of each leaf. A step may ask for them once for each of many tables."""
+def names_in(structure: TreeDef) -> tuple[str, ...]:
+    """The name of each leaf. Cached, since a step may ask once for every table."""
     tree = structure.unflatten(range(structure.num_leaves))
     return tuple(name_of(path) for path, _ in jax.tree.leaves_with_path(tree))
 
 
-def by_name(tree: Any) -> dict[str, Any]:
+def by_name(tree: PyTree) -> dict[str, PyTree]:
     leaves, structure = jax.tree.flatten(tree)
     named = dict(zip(names_in(structure), leaves, strict=True))
     if len(named) < len(leaves):
@@ -40,8 +45,13 @@ def by_name(tree: Any) -> dict[str, Any]:
     return named
 
 
-def changed(change: Callable, names: Container, tree: Any, keep: bool = True) -> Any:
-    """`tree` with `change(name, leaf)` for those leaves. Others are kept, or None."""
+def changed(
+    change: Callable, names: Container, tree: PyTree, keep: bool = True
+) -> PyTree:
+    """`tree` with `change(name, leaf)` for the leaves in `names`.
+
+    The other leaves stay as they are, or become None if `keep` is false.
+    """
     leaves, structure = jax.tree.flatten(tree)
     return structure.unflatten(
         change(name, leaf) if name in names else leaf if keep else None
@@ -49,7 +59,7 @@ def changed(change: Callable, names: Container, tree: Any, keep: bool = True) ->
     )
 
 
-def is_array(x: Any) -> bool:
+def is_array(x: object) -> bool:
     return isinstance(x, jax.Array | np.ndarray | np.generic)
 
 
@@ -57,73 +67,68 @@ def is_array(x: Any) -> bool:
 class Skeleton:
     """A pytree with some of its leaves taken out."""
 
-    treedef: Any
+    treedef: TreeDef
     kept: tuple[Any, ...]  # None where a leaf was taken out
 
     @classmethod
-    def of(cls, tree: Any, is_taken: Callable[[Any], bool]) -> tuple[Self, list[Any]]:
+    def of(cls, tree: PyTree, is_taken: Callable[[Any], bool]) -> tuple[Self, list]:
         leaves, treedef = jax.tree.flatten(tree)
         kept = tuple(None if is_taken(x) else x for x in leaves)
         return cls(treedef, kept), list(filter(is_taken, leaves))
 
-    def positions(self) -> Any:
+    def positions(self) -> PyTree:
         """The tree with a number for each leaf that was taken out, else None."""
         numbers = itertools.count()
-        return self.treedef.unflatten(
-            next(numbers) if x is None else None for x in self.kept
-        )
+        leaves = (next(numbers) if x is None else None for x in self.kept)
+        return self.treedef.unflatten(leaves)
 
-    def filled(self, leaves: Sequence[Any]) -> Any:
+    def filled(self, leaves: Iterable[object]) -> PyTree:
+        """The tree with `leaves` in the places of those that were taken out."""
         taken = iter(leaves)
-        return self.treedef.unflatten(
-            next(taken) if x is None else x for x in self.kept
-        )
+        merged = (next(taken) if x is None else x for x in self.kept)
+        return self.treedef.unflatten(merged)
 
 
 @dataclasses.dataclass(frozen=True)
 class Shapes:
     """The types of a tree of arrays, as a key for a cache."""
 
-    structure: Any
+    structure: TreeDef
     types: tuple
 
     @classmethod
-    def of(cls, tree: Any) -> Self:
+    def of(cls, tree: PyTree) -> Self:
         leaves, structure = jax.tree.flatten(tree)
-        return cls(
-            structure, tuple((x.shape, x.dtype) for x in map(jax.typeof, leaves))
-        )
+        types = tuple((x.shape, x.dtype) for x in map(jax.typeof, leaves))
+        return cls(structure, types)
 
-    def tree(self) -> Any:
+    def tree(self) -> PyTree:
         return self.structure.unflatten(jax.ShapeDtypeStruct(*x) for x in self.types)
 
 
-def by_path(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:
+def by_path(tree: PyTree, is_leaf: Callable | None = None) -> dict[str, PyTree]:
     pairs = jax.tree.leaves_with_path(tree, is_leaf)
     return {jax.tree_util.keystr(path): leaf for path, leaf in pairs}
 
 
 def map_by_path(
-    change: Callable[..., Any],
-    tree: Any,
-    *others: Any,
-    is_leaf: Callable[[Any], bool] | None = None,
-) -> Any:
+    change: Callable, tree: PyTree, *others: PyTree, is_leaf: Callable | None = None
+) -> PyTree:
     """`tree` with `change(path, leaf, *the leaves of others)` for each leaf."""
     visit = lambda path, *leaves: change(jax.tree_util.keystr(path), *leaves)
     return jax.tree.map_with_path(visit, tree, *others, is_leaf=is_leaf)
 
 
-def nodes(kind: Any, tree: Any) -> list[Any]:
+def nodes(kind: Kind, tree: PyTree) -> list[PyTree]:
     """The outermost nodes of `tree` that are instances of `kind`."""
     is_kind = lambda node: isinstance(node, kind)
     return list(filter(is_kind, jax.tree.leaves(tree, is_kind)))
 
 
-def map_nodes(change: Callable[..., Any], kind: Any, tree: Any, *others: Any) -> Any:
-    """`tree` with `change(node, *that part of others)` for each of `nodes`.
+def map_nodes(change: Callable, kind: Kind, tree: PyTree, *others: PyTree) -> PyTree:
+    """`tree` with `change(node, *that part of others)` for each node of this `kind`.
 
-    Its other leaves come from the last of the trees.
+    Leaves outside such nodes come from the last of `others`, if there are any.
     """
     is_kind = lambda node: isinstance(node, kind)
     visit = lambda *parts: change(*parts) if is_kind(parts[0]) else parts[-1]

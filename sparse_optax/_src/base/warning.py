@@ -29,14 +29,14 @@ class DenseGradientWarning(UserWarning):
 
 
 def library_paths() -> tuple[str, ...]:
-    """Where the code lies that is not the user's."""
+    """The folders of this and other libraries, whose frames are not the user's."""
     modules = filter(None, map(sys.modules.get, (*_LIBRARIES, *_OURS)))
     return tuple(path + os.sep for module in modules for path in module.__path__)
 
 
 @contextlib.contextmanager
 def noting_dense_work() -> Iterator[list[bool]]:
-    """Gives a list that grows if a table's cost is warned of, or is chosen."""
+    """Yields a list that grows with each `warn_dense` or `note_dense_by_choice`."""
     found: list[bool] = []
     token = _dense_work.set(found)
     try:
@@ -46,6 +46,7 @@ def noting_dense_work() -> Iterator[list[bool]]:
 
 
 def note_dense_by_choice() -> None:
+    """Records work on a whole table that is intended, and so gets no warning."""
     _dense_work.get([]).append(True)
 
 
