@@ -9,12 +9,13 @@ from sparse_optax._src.rows import ops
 
 MAX_COUNT = 255
 _SEEDS = 1, 2
-# A key adds 2. Taking 1 from each of 8 cells, half of which are in use, keeps ahead.
+# Each key adds 1 to two cells. Ageing lowers 8 cells per key once half of them are
+# nonzero, so it removes counts faster than they arrive.
 _AGED_PER_KEY, _FEWEST_AGED = 8, 1024
 
 
 def empty(capacity: int) -> tuple[jax.Array, jax.Array]:
-    """The cells, and the first of those that are next to be aged."""
+    """The cells, and the *hand*: the position of the next cell to be aged."""
     size = min(max(7 * capacity // 2, 64), MAX_ROWS // 2)
     return jnp.zeros(size, jnp.uint8), jnp.zeros((), jnp.int32)
 
@@ -22,7 +23,7 @@ def empty(capacity: int) -> tuple[jax.Array, jax.Array]:
 def counted(
     cells: jax.Array, hand: jax.Array, keys: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Counts `keys`. Also gives how often each has been seen, or somewhat more."""
+    """Counts `keys`. Gives the new cells and hand, and each key's estimated count."""
     cells, hand = _aged(cells, hand, keys)
     places = jnp.concatenate([keys_lib.hashed(keys, len(cells), x) for x in _SEEDS])
     places = jnp.where(jnp.tile(keys_lib.is_key(keys), len(_SEEDS)), places, -1)
@@ -33,15 +34,15 @@ def counted(
 
 
 def _aged(cells: jax.Array, hand: jax.Array, keys: jax.Array) -> tuple:
-    """Lowers some cells if they are crowded, or at last any key would pass.
+    """Lowers the cells at the hand if most are nonzero, so the sketch never fills up.
 
-    To clear them would also forget the frequent keys, which then never got a row.
+    Clearing them would also forget frequent keys, which might then never get a row.
     """
     size = min(max(_AGED_PER_KEY * len(keys), _FEWEST_AGED), len(cells))
     window = (hand + jnp.arange(size, dtype=jnp.int32)) % len(cells)
     old = ops.gather(cells, window)
     is_crowded = 2 * jnp.count_nonzero(old) > size
-    # A batch may be too large for all the cells to make up for it with 1 each.
+    # A batch that is large for the sketch adds more than 1 per cell could remove.
     amount = 1 + keys_lib.is_key(keys).sum(dtype=jnp.int32) // max(size // 4, 1)
     cells = ops.scatter(cells, window, jnp.maximum(old - is_crowded * amount, 0))
     return cells, jnp.where(is_crowded, (hand + size) % len(cells), hand)

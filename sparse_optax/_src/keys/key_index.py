@@ -5,9 +5,9 @@ of one hash form a chain, which begins in `heads`. A link is a row plus one, and
 a chain. A chain never overflows, so any key can take any row, and keeps it in a larger
 table.
 
-New keys get the free rows in order. After that a hand goes round groups of rows, and
-takes from each the stalest. A score holds, in the bits of `time_mask`, when its key was
-last inserted, and above them how often.
+New keys get the free rows in order. After that, a position called the *hand* cycles
+through groups of rows, and evicts the stalest row of each. The `time_mask` bits of a
+score hold the batch in which its key was last inserted, and any higher bits how often.
 """
 
 from typing import NamedTuple
@@ -20,10 +20,10 @@ from sparse_optax._src.keys import keys as keys_lib
 
 _NEXT, _SCORE = 2, 3
 _GROUP_SIZE = 16
-# A higher count earns nothing more. This limit bounds how long keys that are no longer
-# used can keep new ones out, however often they once came.
+# Counts above this give no more protection from eviction, which bounds how long keys
+# that were once frequent can keep new ones out.
 _FREQUENT = 4
-_LEAVING = np.uint32(2**31)
+_LEAVING = np.uint32(2**31)  # set in the link of a row that is being evicted
 
 
 class Index(NamedTuple):
@@ -44,7 +44,7 @@ def _get(array: jax.Array, rows: jax.Array, *word: int) -> jax.Array:
 
 
 def _set(array: jax.Array, rows: jax.Array, new: jax.Array, *word: int) -> jax.Array:
-    """Negative rows are skipped, and those that repeat must get the same value."""
+    """Writes `new` at `rows`, skipping negative ones. Repeats must have one value."""
     listed = array.at[rows, *map(np.int32, word)]
     return listed.set(new.astype(array.dtype), mode="drop", wrap_negative_indices=False)
 
@@ -88,7 +88,7 @@ def _firsts_and_counts(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
 def insert(
     index: Index, keys: jax.Array, evicts: bool, time_mask: np.uint32
 ) -> tuple[Index, jax.Array, jax.Array, jax.Array]:
-    """Also gives each key's row, the rows that change hands, and the keys they had."""
+    """The new index, and per key: its row, that row if new, and the key it evicts."""
     slots, heads, (used, clock, hand) = index
     used, clock = used.astype(jnp.int32), clock + 1
     positions = jnp.arange(len(keys), dtype=jnp.int32)
@@ -130,10 +130,10 @@ class _Search(NamedTuple):
 
     Attributes:
         places: The rows that are taken so far, and then -1.
-        count: How many those are.
+        count: How many rows are taken so far.
         hand: The group after the last one that gave a row.
         cursor: The next group to look at.
-        idle: How many groups in a row had none to give.
+        idle: How many consecutive groups had no row to give.
     """
 
     slots: jax.Array
@@ -145,10 +145,10 @@ class _Search(NamedTuple):
 
 
 def _staleness(scores: jax.Array, clock: jax.Array, time_mask: np.uint32) -> jax.Array:
-    """The time since a key was inserted, over the square of any count that it has.
+    """The time since a key was inserted, divided under "lfu" by its count squared.
 
-    It is 0 only for the keys of this batch. As a ratio of times decides, counts fade
-    alike at any size of batch, and no pass over the rows has to lower them.
+    It is 0 only for the keys of this batch. Only ratios of times matter, so counts fade
+    alike at any batch size, and no pass over the rows has to lower them.
     """
     ages = (clock - scores) & time_mask
     if not ~time_mask:
@@ -166,7 +166,7 @@ def _stalest(
 
     def visit(search: _Search) -> _Search:
         group = (search.cursor + steps) % groups
-        # A group is spread over the table, since neighbours arrived together.
+        # A group is spread over the table, since adjacent rows have similar ages.
         strides = groups * jnp.arange(_GROUP_SIZE, dtype=jnp.uint32)
         members = group[:, None] + strides[None]
         scores = _get(search.slots, members, _SCORE)
@@ -195,8 +195,8 @@ def _unlinked(
     """Takes `rows` out of their chains. Also gives their keys."""
     slots = _set(slots, rows, _get(slots, rows, _NEXT) | _LEAVING, _NEXT)
 
-    # Rows of one chain walk it side by side, and write the same links. The keys are
-    # read in the loop, since XLA would else read them late, from a copy of the slots.
+    # Evicted rows of one chain all walk it in step, and write the same links. The keys
+    # are read inside the loop, or XLA would read them later, from a copy of the slots.
     def follow(carry: tuple) -> tuple:
         slots, heads, _, before, at = carry
         link = _get(slots, at, _NEXT)
@@ -227,7 +227,8 @@ def _linked(
     links = (rows + 1).astype(jnp.uint32)
     following = jnp.where(starts, _get(heads, chains), jnp.roll(links, 1))
     slots = _set(slots, rows, jnp.stack([keys[:, 0], keys[:, 1], following, scores], 1))
-    # Reading the keys back tells XLA that the old heads are no longer needed.
+    # Hashing the keys from the new slots orders the write of `heads` after its read
+    # above, so that XLA does not copy it.
     chains = keys_lib.hashed(_get(slots, rows), len(heads))
     return slots, _set(heads, jnp.where(ends & (rows >= 0), chains, -1), links)
 

@@ -18,6 +18,8 @@ from sparse_optax._src.rows.backends import choice
 
 @dataclasses.dataclass(frozen=True)
 class _Call:
+    """The primitive's one parameter. `name` is "find" or "insert"."""
+
     name: str
     backend: str
     eviction: str | None = None
@@ -58,8 +60,8 @@ def _result_types(*avals: Aval, call: _Call) -> list[Aval]:
 def _lower(
     *operands: jax.Array, call: _Call, on_cpu: bool, exporting: bool, num_devices: int
 ) -> Any:
-    is_typed = not shards.mesh_of(*operands).empty
-    if not on_cpu or exporting or is_typed or call.backend != "native":
+    has_mesh = not shards.mesh_of(*operands).empty
+    if not on_cpu or exporting or has_mesh or call.backend != "native":
         return _plain(*operands, call=call)
     results = _plain.eval_shape(*operands, call=call)
     target = functools.partial(jax.ffi.ffi_call, f"sparse_optax_{call.name}", results)

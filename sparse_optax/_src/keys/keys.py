@@ -2,20 +2,22 @@
 
 import hashlib
 import numbers
-from typing import Any
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sparse_optax._src.base import columns, jax_internals
+from sparse_optax._src.base.aliases import IdsLike
 from sparse_optax._src.rows import rounding
 
+Keys: TypeAlias = jax.Array | np.ndarray  # as `as_keys` gives them
 WORDS = 3
 _WHAT = "as_keys: the ids"
 
 
-def as_keys(x: Any) -> np.ndarray:
+def as_keys(x: IdsLike) -> np.ndarray:
     """Raw ids as keys for a `Vocabulary`, in a form that survives `jit`.
 
     Call it on the host, before JAX has cut the ids to 32 bits.
@@ -50,8 +52,8 @@ def as_keys(x: Any) -> np.ndarray:
 
 
 def _all_bits(items: list) -> np.ndarray:
-    """Hashes each distinct item once, as a column of categories has few."""
-    # The types come first, since 1.0 and True would pass for a repeat of 1.
+    """The 64 bits of each item. Repeated items are hashed only once."""
+    # Check the types before removing repeats, since a set takes 1.0 and True for 1.
     kinds = set(map(type, items))
     for kind in kinds:
         if kind is bool or not issubclass(kind, numbers.Integral | str | bytes):
@@ -61,13 +63,13 @@ def _all_bits(items: list) -> np.ndarray:
                 f"Floats cannot hold 64-bit ids. {columns.HOW_TO_READ}"
             )
     bits = {item: _bits_of(item) for item in set(items)}
-    # Unlike a column, a list may hold several features, so only a clash is refused.
+    # A list may mix features of different types, so only refuse a pair like 7 and "7".
     if len(kinds) > 1 and (clashes := columns.numerals(bits) & bits.keys()):
         raise columns.mixed_types(min(clashes), _WHAT)
     return np.fromiter(map(bits.get, items), np.uint64, len(items))
 
 
-def _bits_of(item: Any) -> int:
+def _bits_of(item: int | str | bytes) -> int:
     if isinstance(item, str):
         item = item.encode("utf-8", "surrogatepass")
     if isinstance(item, bytes):
@@ -77,7 +79,7 @@ def _bits_of(item: Any) -> int:
     return int(item) % 2**64
 
 
-def from_keys(keys: Any) -> np.ma.MaskedArray:
+def from_keys(keys: Keys) -> np.ma.MaskedArray:
     """The int64 of each key, on the host. Padding is masked; a string gives its hash.
 
     Examples:
@@ -89,7 +91,7 @@ def from_keys(keys: Any) -> np.ma.MaskedArray:
     return np.ma.masked_array(bits.astype(np.int64), is_key == 0)
 
 
-def checked(keys: Any, where: str) -> Any:
+def checked(keys: Keys, where: str) -> Keys:
     dtype, shape = getattr(keys, "dtype", type(keys)), getattr(keys, "shape", ())
     is_keys = dtype == np.uint32 and shape[-1:] == (WORDS,)
     if not is_keys or (isinstance(keys, np.ndarray) and (keys[..., 2] > 1).any()):
@@ -106,7 +108,7 @@ def is_key(keys: jax.Array) -> jax.Array:
 
 
 def with_flags(words: jax.Array, is_key: jax.Array) -> jax.Array:
-    """The keys in the first two `words` of each line; padding where not `is_key`."""
+    """Keys made of the first two `words` of each row; padding where not `is_key`."""
     keys = jnp.concatenate([words[..., :2], jnp.ones_like(words[..., :1])], -1)
     return jnp.where(is_key[..., None], keys, 0)
 

@@ -3,15 +3,17 @@
 import dataclasses
 import functools
 import numbers
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import jax
 import jax.numpy as jnp
 
 from sparse_optax._src.base import ids as ids_lib
+from sparse_optax._src.base.aliases import IdsLike
 from sparse_optax._src.keys import admission, key_index, key_ops
 from sparse_optax._src.keys import keys as keys_lib
 from sparse_optax._src.keys.key_index import Index
+from sparse_optax._src.keys.keys import Keys
 from sparse_optax._src.rows import earlier_reads, ops, shards
 
 _static = functools.partial(dataclasses.field, metadata=dict(static=True))
@@ -86,8 +88,8 @@ class Vocabulary:
         """How many rows have a key. They are the first ones."""
         return self.counters[..., 0].astype(jnp.int32)
 
-    def insert(self, keys: Any, *, return_evicted: bool = False) -> tuple:
-        """Gives a row to each key that has none. It copies the arrays unless donated.
+    def insert(self, keys: Keys, *, return_evicted: bool = False) -> tuple:
+        """Gives a row to each key that has none. Donate `self` to avoid a copy.
 
         Args:
             keys: From `as_keys`, of any shape.
@@ -105,35 +107,34 @@ class Vocabulary:
                 f"Vocabulary.insert: the keys differ along the axes {set(axes)}, so "
                 "the devices' rows would clash. Insert them before the shard_map."
             )
+        # Multiplying by this 1 orders the insert after earlier reads of the slots.
         flat *= earlier_reads.awaited_by(jnp.int32(1), self.slots).astype(flat.dtype)
         if self.sightings is not None and self.sightings_hand is not None and len(flat):
             is_known = key_ops.find(self._index, flat) >= 0
             sketch = jnp.asarray(self.sightings), self.sightings_hand
-            cells, hand, seen = admission.counted(
-                *sketch, jnp.where(is_known[:, None], 0, flat)
-            )
+            unknown = jnp.where(is_known[:, None], 0, flat)
+            cells, hand, seen = admission.counted(*sketch, unknown)
             flat = jnp.where((is_known | (seen >= self.min_count))[:, None], flat, 0)
             new = dataclasses.replace(new, sightings=cells, sightings_hand=hand)
         index, *results = key_ops.insert(self._index, flat, self.eviction)
         results = [_shaped_as(keys, x) for x in results[: 2 + return_evicted]]
         return dataclasses.replace(new, **index._asdict()), *results
 
-    def find(self, keys: Any) -> jax.Array:
+    def find(self, keys: Keys) -> jax.Array:
         """The row of each key, or -1. It does not count as a use of the key."""
         flat = _flat(keys, "Vocabulary.find")
         rows = _shaped_as(keys, key_ops.find(self._index, flat))
         return earlier_reads.noted(self.slots, rows)
 
-    def keys_at(self, rows: Any) -> jax.Array:
+    def keys_at(self, rows: IdsLike) -> jax.Array:
         """The key of each row, or padding. `from_keys` turns them into integers."""
         rows = ids_lib.as_integers(rows, "Vocabulary.keys_at: rows")
         rows = ids_lib.checked(rows, self.capacity)
         flat = shards.replicate_leading(rows, rows.ndim).ravel()
         words = ops.gather(self._index.slots, flat)
         keys = keys_lib.with_flags(words, (flat >= 0) & (flat < self.size))
-        return earlier_reads.noted(
-            self.slots, keys.reshape(*rows.shape, keys_lib.WORDS)
-        )
+        keys = keys.reshape(*rows.shape, keys_lib.WORDS)
+        return earlier_reads.noted(self.slots, keys)
 
     def grow(self, capacity: int) -> Self:
         """This vocabulary with more rows. Keys keep their rows, so `resize` the table.
@@ -160,13 +161,13 @@ class Vocabulary:
         return f"Vocabulary({shape[-1]}, {self.eviction!r}, min_count={self.min_count})"
 
 
-def _flat(keys: Any, where: str) -> jax.Array:
+def _flat(keys: Keys, where: str) -> jax.Array:
     keys = jnp.asarray(keys_lib.checked(keys, where))
     return shards.replicate_leading(keys, keys.ndim).reshape(-1, keys_lib.WORDS)
 
 
-def _shaped_as(keys: Any, flat: jax.Array) -> jax.Array:
-    """A result for each key, in their shape and split between devices as they are."""
+def _shaped_as(keys: Keys, flat: jax.Array) -> jax.Array:
+    """Gives `flat`, which has a result for each key, the keys' shape and sharding."""
     result = flat.reshape(keys.shape[:-1] + flat.shape[1:])
     sharding = jax.typeof(keys).sharding
     if not any(spec := sharding.spec[: keys.ndim - 1]):
@@ -174,7 +175,7 @@ def _shaped_as(keys: Any, flat: jax.Array) -> jax.Array:
     return jax.reshard(result, sharding.update(spec=jax.P(*spec)))
 
 
-def _check_count(name: str, value: Any, lowest: int, highest: int) -> None:
+def _check_count(name: str, value: object, lowest: int, highest: int) -> None:
     if not isinstance(value, numbers.Integral) or not lowest <= int(value) <= highest:
         raise ValueError(
             f"Vocabulary: {name} must be a Python integer from {lowest} to {highest}, "

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Self
 
 import jax
@@ -22,15 +22,15 @@ from sparse_optax._src.rows.arrays import Pooled, listed_only
 class Known:
     """Facts that save work. Any of them may be forgotten, and no result changes.
 
-    They are no part of a `SparseGrad`'s pytree, where they would make the branches
-    of a `cond` differ. So they end at the edge of a `jit`.
+    They are not part of a `SparseGrad`'s pytree, where they would make the branches
+    of a `cond` differ. So they are lost on entering or leaving a `jit`.
 
     Attributes:
         unique: No id repeats, and padding holds zeros.
-        pooled: The values in a shorter form.
+        pooled: The values in the short form of a bag's gradient, where ids share rows.
         table: The parameters that an optimizer computed this update for.
         applied: The sum of `table` and this update, which the optimizer's kernel
-            writes on the way.
+            computes along with the update.
         summed: The same array with its repeats summed, if that has been done.
     """
 
@@ -52,7 +52,7 @@ class Context(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Notes:
-    """What stages tell each other of a sparse array. They are part of its pytree.
+    """What stages tell each other about a sparse array, as part of its pytree.
 
     Attributes:
         context: Set by a pipeline for the stages inside it.
@@ -76,8 +76,8 @@ class Entries:
         stamp: A uint32 that an optimizer puts on its update, and that stays on
             whatever is computed from it. `added_to` takes it as the key of
             `rows.rounding`. None means the same as 0.
-        is_final: Whether this is an exact optimizer's update. Its state has settled
-            what the other rows will get, so the update must be added as it is.
+        is_final: Whether this is an exact optimizer's update. Its state already fixes
+            what the skipped rows will get, so the update must be added as it is.
         notes: See `Notes`.
     """
 
@@ -112,22 +112,20 @@ class Entries:
 
     def check_may_change(self, where: str | None = None) -> None:
         if self.is_final:
-            raise checks.changed_after_exact(
-                where or f"A SparseGrad of shape {self.shape}"
-            )
+            where = where or f"A SparseGrad of shape {self.shape}"
+            raise checks.changed_after_exact(where)
 
     def with_notes(self, **changes: Any) -> Self:
-        """The same, with these fields of its `Notes` changed."""
-        return dataclasses.replace(
-            self, notes=dataclasses.replace(self.notes, **changes)
-        )
+        """A copy with these fields of its `Notes` changed."""
+        notes = dataclasses.replace(self.notes, **changes)
+        return dataclasses.replace(self, notes=notes)
 
     def rows_of(self, array: ArrayLike) -> jax.Array:
         """The listed rows of an array with as many rows as this one."""
         return ops.gather(jnp.asarray(array), self.ids, self.row_axes)
 
     def replaced(self, ids: jax.Array, values: jax.Array, **facts: Any) -> Self:
-        """Other entries of an array of this size, with the same stamp."""
+        """A copy with other ids and values, of which only `facts` are `Known`."""
         return dataclasses.replace(self, ids=ids, values=values, known=Known(**facts))
 
     def coalesced(self) -> Self:
@@ -142,12 +140,12 @@ class Entries:
         return self
 
     def with_values(self, values: jax.Array) -> Self:
-        """These coalesced ids with other values, whatever those hold for padding."""
+        """Replaces the values of coalesced entries, and zeroes those of padding."""
         self.check_may_change()
         return self.replaced(self.ids, listed_only(self.ids, values), unique=True)
 
     def times(self, factor: jax.Array) -> Self:
-        """In float32 or wider."""
+        """This array times a scalar, in float32 or wider."""
         scaled = lambda x: dtypes.widen(x) * factor
         pooled = self.known.pooled
         pooled = pooled and pooled._replace(values=scaled(pooled.values))
@@ -171,7 +169,7 @@ class Entries:
     def over(self, row_axes: int) -> "Entries":
         """The same array, with its rows numbered over another count of axes.
 
-        With fewer, every row that is left is built, so it costs the whole table.
+        Going to fewer axes builds the dense array, so it costs the whole table.
         """
         if row_axes == self.row_axes:
             return self
@@ -187,18 +185,16 @@ class Entries:
             values, unique = self.coalesced().dense(), True
         values = shards.replicate_leading(values, values.ndim - len(row_shape))
         values = values.reshape(ids.size, *row_shape)
-        return dataclasses.replace(
-            self.replaced(ids, values, unique=unique), row_dims=row_dims
-        )
+        renumbered = self.replaced(ids, values, unique=unique)
+        return dataclasses.replace(renumbered, row_dims=row_dims)
 
-    def from_all(self, axis_name: Any) -> "Entries":
+    def from_all(self, axis_name: Hashable) -> "Entries":
         """The sum over the devices of an axis, as the list of all their entries."""
         self.check_may_change()
         join = lambda x: shards.gather_from_all(x, axis_name)
         stamp = None if self.stamp is None else join(self.stamp[None]).max()
-        return dataclasses.replace(
-            self.replaced(join(self.ids), join(self.values)), stamp=stamp
-        )
+        joined = self.replaced(join(self.ids), join(self.values))
+        return dataclasses.replace(joined, stamp=stamp)
 
     def dense(self) -> jax.Array:
         zeros = jnp.zeros(self.shape, self.values.dtype)
@@ -222,25 +218,16 @@ class Entries:
         if table is self.known.table and self.known.applied is not None:
             return self.known.applied
         on_host = isinstance(table, np.ndarray)
-        if on_host and table.dtype in (
-            np.float64,
-            np.complex128,
-        ):  # which JAX may narrow
+        # JAX may narrow a 64-bit table, so NumPy does the addition.
+        if on_host and table.dtype in (np.float64, np.complex128):
             summed = self.coalesced()
             if not jax_internals.is_traced(summed.ids, summed.values):
                 ids, values = jax.device_get((summed.ids, summed.values))
-                total = table.copy()
-                total[np.unravel_index(ids[ids >= 0], self.row_dims)] += values[
-                    ids >= 0
-                ]
+                total, listed = table.copy(), ids >= 0
+                total[np.unravel_index(ids[listed], self.row_dims)] += values[listed]
                 return total
-        total = ops.add(
-            jnp.asarray(table),
-            self.ids,
-            self.shortest_values,
-            unique=self.known.unique,
-            key=self.stamp,
-        )
+        table, rows = jnp.asarray(table), self.shortest_values
+        total = ops.add(table, self.ids, rows, unique=self.known.unique, key=self.stamp)
         on_host = on_host and not jax_internals.is_traced(total)
         return np.array(total) if on_host else total
 
@@ -252,7 +239,7 @@ def common_stamp(*stamps: jax.Array | None) -> jax.Array | None:
 
 
 def _joined(parts: Sequence[tuple[jax.Array, Pooled]]) -> Pooled | None:
-    """The values of several lists of ids, end to end. None on a mesh."""
+    """Concatenates pooled values. None on a mesh, for mixed dtypes, or for no ids."""
     if not shards.mesh_of(*jax.tree.leaves(parts)).empty:
         return None
     if len({x.values.dtype for _, x in parts}) != 1:
@@ -262,8 +249,7 @@ def _joined(parts: Sequence[tuple[jax.Array, Pooled]]) -> Pooled | None:
     is_weighted = any(x.weights is not None for _, x in parts)
     bags, weights, first = [], [], 0
     for ids, x in parts:
-        count = x.values.shape[0]
-        own = x.bags
+        count, own = x.values.shape[0], x.bags
         if own is None:
             own = jnp.arange(ids.size, dtype=jnp.int32) // (ids.size // count)
         bags.append(first + own)
@@ -280,7 +266,7 @@ def _joined(parts: Sequence[tuple[jax.Array, Pooled]]) -> Pooled | None:
 
 
 def pooled_together(terms: Sequence[Entries]) -> Pooled | None:
-    """The values of all `terms` in short form, if any of them has one."""
+    """The values of all `terms` as one `Pooled`, if any of them is pooled."""
     if not any(x.known.pooled for x in terms):
         return None
     return _joined([(x.ids, x.known.pooled or Pooled(x.values)) for x in terms])

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NoReturn, Self
 
 import jax
@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from sparse_optax._src.base import checks, dtypes, jax_internals
+from sparse_optax._src.base import checks, dtypes, jax_internals, trees
 from sparse_optax._src.base import ids as ids_lib
+from sparse_optax._src.base.aliases import IdsLike, PyTree, Shape
 from sparse_optax._src.rows import ops, rounding, shards
 from sparse_optax._src.rows.arrays import per_entry
 from sparse_optax._src.sparse import sealing
@@ -19,7 +20,7 @@ from sparse_optax._src.sparse.entries import Entries, Notes, concatenate
 
 
 class _WithAdvice(type):
-    """`jax.numpy` refuses a `SparseGrad` by printing its class, and has no hook."""
+    """Adds advice to `jax.numpy`'s error for a `SparseGrad`, which prints its class."""
 
     def __format__(cls, spec: str) -> str:
         return (
@@ -59,9 +60,9 @@ class SparseGrad(metaclass=_WithAdvice):
         [2. 1. 3. 1.]
     """
 
-    # `_id_ndim` leaves out the axes that `vmap` adds. `_entries` is a copy that
-    # only saves work, and is None once the pytree has been rebuilt. `_stored` holds
-    # the listed rows of the 16-bit table that an update is for, or None.
+    # `_id_ndim` leaves out the axes that `vmap` adds. `_entries` caches the flat form,
+    # and is None once the pytree has been rebuilt. In an update for a 16-bit table,
+    # `_stored` holds the table's listed rows, from which `values` is rounded.
     __slots__ = (
         "_entries",
         "_id_ndim",
@@ -75,7 +76,7 @@ class SparseGrad(metaclass=_WithAdvice):
     __array_ufunc__ = None  # makes NumPy leave `table + self` to us
 
     def __init__(
-        self, indices: Any, values: Any, num_rows: int | tuple[int, ...]
+        self, indices: IdsLike, values: ArrayLike | Sequence, num_rows: int | Shape
     ) -> None:
         indices = ids_lib.as_integers(indices, "The indices of a SparseGrad")
         self._row_dims = checks.checked_row_dims(num_rows)
@@ -85,20 +86,20 @@ class SparseGrad(metaclass=_WithAdvice):
         self._id_ndim: int = indices.ndim
         self._is_final, self._notes = False, Notes()
         self._entries: Entries | None = None
-        self._stored: Any = None
+        self._stored: jax.Array | None = None
 
     @property
     def indices(self) -> jax.Array:
         """The ids, as int32, with -1 for padding and for dropped ids."""
-        return (
-            self._entries.ids if self._entries else sealing.unseal(self._sealed_ids)[0]
-        )
+        if self._entries:
+            return self._entries.ids
+        return sealing.unseal(self._sealed_ids)[0]
 
     @property
     def values(self) -> jax.Array:
         """One row per id.
 
-        Those of an optimizer's update take a 16-bit table to its rounded rows.
+        In an update for a 16-bit table, they are the rounded new rows minus the old.
         """
         if self._stored is None:
             return self._values
@@ -174,19 +175,16 @@ class SparseGrad(metaclass=_WithAdvice):
         listed = entries(self)
         summed = listed.coalesced()
         if reduce == "mean":
-            _, counts = ops.coalesce(
-                listed.ids, jnp.ones(listed.ids.shape, jnp.float32)
-            )
+            ones = jnp.ones(listed.ids.shape, jnp.float32)
+            _, counts = ops.coalesce(listed.ids, ones)
             counts = per_entry(jnp.maximum(counts, 1), summed.values)
             summed = summed.with_values(summed.values / counts)
         return from_entries(summed, self._stored)
 
     def _as_shown(self) -> Entries:
-        """The entries with the public `values`, for a result that cannot round."""
-        listed = entries(self)
-        return (
-            listed if self._stored is None else listed.replaced(listed.ids, self.values)
-        )
+        """The entries with the rounded `values`, for a sum that does no rounding."""
+        flat = entries(self)
+        return flat if self._stored is None else flat.replaced(flat.ids, self.values)
 
     def __add__(self, other: Any) -> Any:
         if isinstance(other, int) and other == 0:  # the start of `sum`
@@ -197,8 +195,8 @@ class SparseGrad(metaclass=_WithAdvice):
             return jax.vmap(operator.add)(self, other)
         if isinstance(other, SparseGrad):
             return from_entries(concatenate(*map(entries, (self, other))))
-        if self._batch_shape:
-            return unbatched(self) + other
+        if self._batch_shape:  # add all of the batch, such as a `scan`'s micro-batches
+            return from_entries(entries(self)) + other
         listed = entries(self) if other.dtype.itemsize == 2 else self._as_shown()
         return listed.added_to(other)
 
@@ -212,7 +210,7 @@ class SparseGrad(metaclass=_WithAdvice):
 
     def __neg__(self) -> "SparseGrad":
         check_may_change(self)
-        return self._with_values(-self._values)
+        return self._with_leaves(self._sealed_ids, -self._values)
 
     def __mul__(self, scalar: ArrayLike) -> "SparseGrad":
         return self._scaled(operator.mul, scalar)
@@ -222,7 +220,7 @@ class SparseGrad(metaclass=_WithAdvice):
     def __truediv__(self, scalar: ArrayLike) -> "SparseGrad":
         return self._scaled(operator.truediv, scalar)
 
-    def _scaled(self, op: Callable, scalar: Any) -> "SparseGrad":
+    def _scaled(self, op: Callable, scalar: ArrayLike) -> "SparseGrad":
         if isinstance(scalar, SparseGrad) or jnp.ndim(scalar) != 0:
             raise TypeError(
                 "A SparseGrad can only be multiplied or divided by a scalar, not by "
@@ -234,21 +232,20 @@ class SparseGrad(metaclass=_WithAdvice):
     def _mapped(self, linear: Callable) -> "SparseGrad":
         values = linear(self._values)
         if values.dtype != jnp.float16:
-            return self._with_values(values)
+            return self._with_leaves(self._sealed_ids, values)
         if self._batch_shape:
             return jax.vmap(lambda grad: grad._mapped(linear))(self)
-        # Each repeat could vanish or overflow where their sum does not.
+        # Sum repeats first: in float16, one may under- or overflow though the sum fits.
         summed = entries(self).coalesced()
         sums = linear(summed.values).astype(values.dtype).reshape(values.shape)
         ids = summed.ids.reshape(self._ids_shape)
-        children = sealing.seal(ids, summed.stamp), sums, self._stored
-        return self.tree_unflatten(self.tree_flatten()[1], children)
+        return self._with_leaves(sealing.seal(ids, summed.stamp), sums)
 
-    def _with_values(self, values: jax.Array) -> "SparseGrad":
-        children = self._sealed_ids, values, self._stored
-        return self.tree_unflatten(self.tree_flatten()[1], children)
+    def _with_leaves(self, sealed_ids: jax.Array, values: jax.Array) -> "SparseGrad":
+        _, static = self.tree_flatten()
+        return self.tree_unflatten(static, (sealed_ids, values, self._stored))
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(
             "A SparseGrad is not an array. Call `to_dense()` to get one, or "
             "`sparse_optax.global_norm` for its norm."
@@ -278,7 +275,7 @@ class SparseGrad(metaclass=_WithAdvice):
         return children, (self._row_dims, self._id_ndim, self._is_final, self._notes)
 
     @classmethod
-    def tree_unflatten(cls, sizes: tuple, children: Any) -> Self:
+    def tree_unflatten(cls, sizes: tuple, children: Sequence[PyTree]) -> Self:
         grad = object.__new__(cls)
         grad._row_dims, grad._id_ndim, grad._is_final, grad._notes = sizes
         sealed, grad._values, grad._stored = children
@@ -289,45 +286,39 @@ class SparseGrad(metaclass=_WithAdvice):
         return grad
 
 
-def _unpickled(sizes: tuple, words: Any, *arrays: Any) -> SparseGrad:
+def _unpickled(sizes: tuple, words: jax.Array, *arrays: object) -> SparseGrad:
     return SparseGrad.tree_unflatten(sizes, (sealing.from_words(words), *arrays))
 
 
-def to_dense(tree: Any) -> Any:
+def to_dense(tree: PyTree) -> PyTree:
     """Replaces each `SparseGrad` in `tree` with its dense array.
 
     Examples:
         >>> so.to_dense({"table": so.SparseGrad([1], [5.0], 3), "bias": 2.0})
         {'bias': 2.0, 'table': Array([0., 5., 0.], dtype=float32)}
     """
-    densify = lambda x: x.to_dense() if is_sparse(x) else x
-    return jax.tree.map(densify, tree, is_leaf=is_sparse)
+    return trees.map_nodes(lambda grad: grad.to_dense(), SparseGrad, tree)
 
 
-def is_sparse(x: Any) -> bool:
+def is_sparse(x: object) -> bool:
     return isinstance(x, SparseGrad)
 
 
-def is_final(x: Any) -> bool:
-    """See `Entries.is_final`."""
-    return is_sparse(x) and x._is_final
+def is_final(x: object) -> bool:
+    """Whether `x` is an exact optimizer's update. See `Entries.is_final`."""
+    return isinstance(x, SparseGrad) and x._is_final
 
 
-def check_may_change(x: Any, where: str | None = None) -> None:
-    if is_final(x):
+def check_may_change(x: object, where: str | None = None) -> None:
+    if isinstance(x, SparseGrad) and x._is_final:
         raise checks.changed_after_exact(where or f"A SparseGrad of shape {x.shape}")
 
 
-def for_table(update: SparseGrad, table: Any) -> SparseGrad:
-    """`update`, which can now show how it will change a 16-bit `table`."""
+def for_table(update: SparseGrad, table: ArrayLike) -> SparseGrad:
+    """Attaches the rows of a 16-bit `table`, so that `update.values` are rounded."""
     if not dtypes.has_16_bits(table):
         return update
     return from_entries(listed := entries(update), listed.rows_of(table))
-
-
-def unbatched(grad: SparseGrad) -> SparseGrad:
-    """The sum of a batch of gradients, such as a `scan` over micro-batches gives."""
-    return from_entries(entries(grad)) if grad._batch_shape else grad
 
 
 def from_entries(listed: Entries, stored: jax.Array | None = None) -> SparseGrad:
@@ -339,7 +330,7 @@ def from_entries(listed: Entries, stored: jax.Array | None = None) -> SparseGrad
 
 
 def entries(grad: SparseGrad) -> Entries:
-    """The exact contents of `grad`, with its Explicit batch axes gathered."""
+    """`grad` flattened and not rounded. Explicitly sharded batch axes are gathered."""
     if grad._entries:
         return grad._entries
     check_well_formed(grad, "SparseGrad")
@@ -353,5 +344,5 @@ def entries(grad: SparseGrad) -> Entries:
 
 
 def check_well_formed(grad: SparseGrad, where: str) -> None:
-    """Raises unless there is a row for each id, which a mapped pytree may lack."""
+    """Raises unless there is a row for each id, which a `tree.map` may have broken."""
     checks.check_values(grad._ids_shape, grad._values, where)

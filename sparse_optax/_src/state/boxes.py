@@ -1,42 +1,49 @@
 """The boxes in which Flax keeps a parameter with the mesh axis of each of its axes.
 
-Mapping over parameters copies those names. For state of another shape, such as one
-number per row, they have to be cut to fit. Flax is optional, so the boxes are known
-by their attributes.
+A `tree.map` over parameters copies those axis names. For state of another shape, such
+as one number per row, they have to be cut to fit. Flax is optional, so boxes are
+recognized by their attributes.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from sparse_optax._src.base import trees
+from sparse_optax._src.base.aliases import PyTree
 
 _NNX_FIELDS = ("out_sharding", "optimizer_sharding", "sharding_names")
+_AxisNames = Sequence | jax.P | jax.NamedSharding
 
 
-def _axis_names(node: Any) -> dict[str, Any]:
+def _is_variable(node: object) -> bool:
+    """Whether `node` is an NNX variable."""
+    return hasattr(type(node), "get_metadata")
+
+
+def _axis_names(node: PyTree) -> dict[str, _AxisNames]:
     """The fields of a box that name mesh axes. Other nodes have none."""
     if hasattr(type(node), "replace_boxed") and hasattr(node, "names"):  # Linen
         return {"names": node.names}
-    if hasattr(type(node), "get_metadata"):  # NNX
+    if _is_variable(node):
         metadata = node.get_metadata()
         return {name: metadata[name] for name in _NNX_FIELDS if metadata.get(name)}
     return {}
 
 
-def _cut(names: Any, is_shared: list[bool]) -> Any:
+def _cut(names: _AxisNames, is_shared: list[bool]) -> _AxisNames:
     if isinstance(names, jax.NamedSharding):
         return names.update(spec=_cut(names.spec, is_shared))
     kept = [name if ok else None for name, ok in zip(names, is_shared, strict=False)]
     return jax.P(*kept) if isinstance(names, jax.P) else tuple(kept)
 
 
-def fitted(state: Any, params: Any) -> Any:
+def fitted(state: PyTree, params: optax.Params) -> PyTree:
     """`state`, whose boxes now name only the axes that they share with `params`."""
 
-    def fit(param: Any, node: Any) -> Any:
+    def fit(param: PyTree, node: PyTree) -> PyTree:
         fields, arrays = _axis_names(param), jax.tree.leaves((param, node))
         if not (fields and arrays):
             return node
@@ -50,24 +57,23 @@ def fitted(state: Any, params: Any) -> Any:
     return jax.tree.map(fit, params, state, is_leaf=lambda x: bool(_axis_names(x)))
 
 
-def with_params(params: Any, new: Mapping[str, Any]) -> Any:
+def with_params(params: optax.Params, new: Mapping[str, object]) -> optax.Params:
     """`params` with the named leaves replaced."""
-    is_variable = lambda x: hasattr(type(x), "get_metadata")
-    # An NNX module may hold one variable at several paths. Its state has only one.
+    # An NNX module may hold one variable at several paths, of which `new` names one.
     shared = {
         id(node): new[trees.name_of(path)]
-        for path, node in jax.tree.leaves_with_path(params, is_leaf=is_variable)
-        if is_variable(node) and trees.name_of(path) in new
+        for path, node in jax.tree.leaves_with_path(params, is_leaf=_is_variable)
+        if _is_variable(node) and trees.name_of(path) in new
     }
 
-    def replace(path: tuple, node: Any) -> Any:
-        if is_variable(node):
+    def replace(path: tuple, node: object) -> object:
+        if _is_variable(node):
             return jax.tree.map(lambda old: shared.get(id(node), old), node)
         return new.get(trees.name_of(path), node)
 
-    return jax.tree.map_with_path(replace, params, is_leaf=is_variable)
+    return jax.tree.map_with_path(replace, params, is_leaf=_is_variable)
 
 
-def for_each_param(make: Callable, params: Any, *others: Any) -> Any:
-    """A tree like `params` of `make(param, *others)`, which may have other shapes."""
+def for_each_param(make: Callable, params: optax.Params, *others: PyTree) -> PyTree:
+    """Maps `make(param, *others)` over `params`, and fits the boxes to the results."""
     return fitted(jax.tree.map(make, params, *others), params)

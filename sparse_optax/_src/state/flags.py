@@ -1,21 +1,22 @@
-"""The states that keep a flag for each row. Exact optimizers have to heed them too."""
+"""The states of `freeze_rows` and `track_changes`, which exact optimizers also read."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from sparse_optax._src.base import trees
+from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.rows import ops
 from sparse_optax._src.state import layout, states
 
 
 class _FreezeRowsFields(NamedTuple):
-    frozen: Any
+    frozen: PyTree
     inner_state: optax.OptState
 
 
@@ -31,23 +32,24 @@ class FreezeRowsState(_FreezeRowsFields):
 
     __slots__ = ()
 
-    def _replace(self, /, **fields: Any) -> Self:  # type: ignore[override]
-        """Also tells the inner state of new masks, which no later step could see."""
+    def _replace(self, /, **fields: PyTree) -> Self:  # type: ignore[override]
+        """Also calls `on_new_masks`, since later steps cannot see a mask change."""
         new = super()._replace(**fields)
         if new.frozen is self.frozen or not _is_same(new.inner_state, self.inner_state):
             return new
-        is_told = lambda node: type(node) in on_new_masks.registry
-        tell = lambda node: on_new_masks(node, self.frozen, new.frozen)
-        return type(self)(new.frozen, jax.tree.map(tell, new[1], is_leaf=is_told))
+        has_hook = lambda node: type(node) in on_new_masks.registry
+        notify = lambda node: on_new_masks(node, self.frozen, new.frozen)
+        inner_state = jax.tree.map(notify, new.inner_state, is_leaf=has_hook)
+        return type(self)(new.frozen, inner_state)
 
 
 @functools.singledispatch
-def on_new_masks(state: Any, old: Any, new: Any) -> Any:
-    """A state inside `freeze_rows`, after the masks `old` have given way to `new`."""
+def on_new_masks(state: optax.OptState, old: PyTree, new: PyTree) -> optax.OptState:
+    """A hook for states inside `freeze_rows`, whose masks go from `old` to `new`."""
     return state
 
 
-def _is_same(tree: Any, other: Any) -> bool:
+def _is_same(tree: PyTree, other: PyTree) -> bool:
     return [*map(id, jax.tree.leaves(tree))] == [*map(id, jax.tree.leaves(other))]
 
 
@@ -61,26 +63,28 @@ class TrackChangesState(NamedTuple):
         inner_state: The state of the inner transformation.
     """
 
-    changed: Any
+    changed: PyTree
     inner_state: optax.OptState
 
 
-def mapped(change: Callable, kind: type, opt_state: Any) -> Any:
-    """`opt_state` with `change(state)` for each wrapper's state of this `kind`."""
-    inside = lambda node: node._replace(
-        inner_state=mapped(change, kind, node.inner_state)
-    )
-    return trees.map_nodes(lambda node: change(inside(node)), kind, opt_state)
+def mapped(change: Callable, kind: type, opt_state: optax.OptState) -> optax.OptState:
+    """`opt_state` with `change(state)` for each state of this `kind`, nested or not."""
+
+    def visit(state: optax.OptState) -> optax.OptState:
+        inner_state = mapped(change, kind, state.inner_state)
+        return change(state._replace(inner_state=inner_state))
+
+    return trees.map_nodes(visit, kind, opt_state)
 
 
-def all_changed(opt_state: Any) -> Any:
-    """`opt_state` after something has written every row."""
+def all_changed(opt_state: optax.OptState) -> optax.OptState:
+    """`opt_state` with every row marked as changed for `track_changes`."""
     mark = lambda x: x._replace(changed=jax.tree.map(lambda y: y | True, x.changed))
     return mapped(mark, TrackChangesState, opt_state)
 
 
 def ids_in(flags: jax.Array, ids: jax.Array, row_dims: Sequence[int]) -> jax.Array:
-    """`ids` as those of `flags`, which may have only the first of `row_dims`."""
+    """Renumbers `ids` for `flags`, which may have only the leading `row_dims`."""
     inner = math.prod(row_dims[flags.ndim :])
     return ids if inner == 1 else ids // inner
 

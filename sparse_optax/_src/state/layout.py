@@ -6,13 +6,14 @@ see which arrays get longer with them.
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from sparse_optax._src.base import trees
+from sparse_optax._src.base.aliases import PyTree
 
 _StateType = TypeVar("_StateType", bound=type)
 _SHARED: dict[type, Sequence[str]] = {}
@@ -22,12 +23,12 @@ _POSITIONAL: dict[type, Sequence[str]] = {}
 def register_fields(
     *, shared: Sequence[str] = (), positional: Sequence[str] = ()
 ) -> Callable[[_StateType], _StateType]:
-    """Names the fields of a state that grow with a table, but are not its rows' own.
+    """Names a state's fields that grow with a table, but do not move with its rows.
 
     Args:
-        shared: All rows use these together, as they do the history of missed steps.
-        positional: These have an entry for each row, which belongs to the place in the
-            table. It is not copied along with the row.
+        shared: Fields that all rows use together, such as the history of missed steps.
+        positional: Fields whose entries belong to a place in the table, and so are not
+            copied along with a row.
     """
 
     def decorate(state_type: _StateType) -> _StateType:
@@ -37,8 +38,8 @@ def register_fields(
     return decorate
 
 
-def _without(fields: Mapping[type, Sequence[str]], state: optax.OptState) -> Any:
-    def stripped(node: Any) -> Any:
+def _without(fields: Mapping[type, Sequence[str]], state: optax.OptState) -> PyTree:
+    def stripped(node: optax.OptState) -> optax.OptState:
         pairs, gone = zip(node._fields, node, strict=True), fields[type(node)]
         return node._make(None if k in gone else _without(fields, x) for k, x in pairs)
 
@@ -64,7 +65,7 @@ class Initial:
 
 
 def shapes_in(state: optax.OptState) -> dict[str, tuple[int, ...]]:
-    """By path, the shapes of its arrays, but for scalars and what all rows share."""
+    """The shapes of the state's arrays by path, without scalars and shared fields."""
     arrays = trees.by_path(_without(_SHARED, state))
     return {path: jnp.shape(x) for path, x in arrays.items() if jnp.ndim(x)}
 
@@ -81,9 +82,8 @@ def grown_state(
         shape = [size + growth(i, axis) for axis, size in enumerate(jnp.shape(x))]
         return jax.ShapeDtypeStruct(shape, jnp.result_type(x))
 
-    return jax.eval_shape(
-        tx.init, tree.unflatten(map(stand_in, range(len(leaves)), leaves))
-    )
+    grown = tree.unflatten(stand_in(i, x) for i, x in enumerate(leaves))
+    return jax.eval_shape(tx.init, grown)
 
 
 def probe(
@@ -94,8 +94,8 @@ def probe(
     `row_axes` has, by the position of each table among the leaves of `params`, how many
     leading axes number its rows.
     """
-    # Each table grows by another number, which tells them apart. The numbers are small,
-    # so that labels and masks which go by size stay the same.
+    # Each table grows by a different amount, which identifies its arrays. The amounts
+    # are small, so that labels and masks that depend on size stay the same.
     by_growth = dict(enumerate(row_axes, 1))
     growths = {table: growth for growth, table in by_growth.items()}
     growth_of = lambda i, axis: growths[i] if axis < row_axes.get(i, 0) else 0
@@ -108,10 +108,8 @@ def probe(
             return None
         growth = longer[path][0] - shape[0] if path in longer else 0
         if (table := by_growth.get(growth)) is not None:
-            dims, rest = (
-                jnp.shape(tables[table])[: row_axes[table]],
-                shape[row_axes[table] :],
-            )
+            axes = row_axes[table]
+            dims, rest = jnp.shape(tables[table])[:axes], shape[axes:]
             grown = *(size + growth for size in dims), *rest
             table = table if (shape, longer[path]) == (dims + rest, grown) else None
         return Initial(shape, table, longer.get(path) != shape)

@@ -2,23 +2,25 @@
 
 import collections
 import numbers
-from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from sparse_optax._src.base import dtypes, prefixes
+from sparse_optax._src.base.aliases import PrefixTree, PyTree
 from sparse_optax._src.base.trees import by_name
 from sparse_optax._src.state import states
 
-# A mask may freeze whole tables of a stack, and the others have no entry for each row.
+# State fields whose shapes say nothing about `row_axes`. A `frozen` mask may cover
+# whole tables of a stack, and the other fields have no entry for each row.
 _NOT_DECLARED = {"frozen", "history", "indices", "values"}
 
 
-def checked(row_axes: Any) -> Any:
-    """The prefix tree, where None stands for 1.
+def checked(row_axes: PrefixTree) -> PrefixTree:
+    """Validates `row_axes`, and gives 1 for None.
 
-    A number as the default would be added to the state of `optax.inject_hyperparams`.
+    The default is None because `optax.inject_hyperparams` would make 1 an array.
     """
     for count in jax.tree.leaves(row_axes):
         if not isinstance(count, numbers.Integral) or int(count) < 1:
@@ -29,15 +31,15 @@ def checked(row_axes: Any) -> Any:
     return 1 if row_axes is None else row_axes
 
 
-def for_each_leaf(row_axes: Any, tree: Any) -> Any:
+def for_each_leaf(row_axes: PrefixTree, tree: PyTree) -> PyTree:
     return prefixes.broadcast(row_axes, tree, "row_axes")
 
 
-def declared(params: Any, opt_state: Any) -> dict[str, set[int]]:
-    """By the name of each leaf, the `row_axes` of the stages with per-row state."""
+def declared(params: optax.Params, opt_state: optax.OptState) -> dict[str, set[int]]:
+    """For each leaf's name, the `row_axes` that our stages' per-row arrays imply."""
     tables, found = by_name(params), collections.defaultdict(set)
 
-    def visit(tree: Any) -> None:
+    def visit(tree: optax.OptState) -> None:
         for state in states.ours_in(tree):
             for field in set(state._fields) - _NOT_DECLARED:
                 if states.holds_ours(value := getattr(state, field)):
@@ -51,8 +53,8 @@ def declared(params: Any, opt_state: Any) -> dict[str, set[int]]:
     return found
 
 
-def _is_per_row(array: Any, table: Any) -> bool:
-    """A float array of the table's shape may be a moment, and tells nothing."""
+def _is_per_row(array: jax.Array, table: jax.Array) -> bool:
+    """Whether `array` has one number per row. Full-size floats may be moments."""
     shape, whole = np.shape(array), np.shape(table)
     if not shape or shape != whole[: len(shape)]:
         return False

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import optax
@@ -29,9 +29,9 @@ def register(
     Args:
         salt: For a state with a `clock`, the text that seeds its stochastic rounding,
             so that two stages use different random bits. It is part of the saved
-            format: with another salt, a restored run would go on differently.
-        is_lazy: Whether it is that of a lazy optimizer, which makes the stock stages of
-            its chain lazy too.
+            format: with another salt, a restored run would continue differently.
+        is_lazy: Whether the state belongs to a lazy optimizer, which makes the stock
+            stages of its chain lazy too.
     """
 
     def decorate(state_type: _StateType) -> _StateType:
@@ -51,7 +51,7 @@ def is_ours(node: object) -> bool:
     return type(node) in _OURS
 
 
-def ours_in(state: optax.OptState) -> list[Any]:
+def ours_in(state: optax.OptState) -> list[optax.OptState]:
     """The outermost states of ours."""
     return trees.nodes(tuple(_OURS), state)
 
@@ -61,7 +61,10 @@ def holds_ours(state: optax.OptState) -> bool:
 
 
 def lazily_stepped(state: optax.OptState, paths: Iterable[str]) -> set[str]:
-    """The parameters, of those at `paths`, that `state` shows a lazy optimizer for."""
+    """The paths of the parameters that a lazy optimizer steps, judging by `state`.
+
+    An optimizer with no array for each parameter is taken to step all of `paths`.
+    """
     found: set[str] = set()
     for node in trees.nodes((*_OURS, optax.MaskedState), state):
         if is_ours(node) and _OURS[type(node)].is_lazy:
@@ -69,13 +72,13 @@ def lazily_stepped(state: optax.OptState, paths: Iterable[str]) -> set[str]:
             own = {x for name in fields for x in trees.by_path(getattr(node, name))}
             found |= own or set(paths)
         elif hasattr(node, "inner_state"):
-            # Under a mask, only arrays for each parameter tell which ones it steps.
+            # A mask hides some of `paths`, so only the inner state's arrays count.
             is_masked = isinstance(node, optax.MaskedState)
             found |= lazily_stepped(node.inner_state, () if is_masked else paths)
     return found
 
 
-def node_types(state: Any) -> list[type]:
+def node_types(state: optax.OptState) -> list[type]:
     """The types of all nodes of `state`, outermost first."""
     found: list[type] = []
     jax.tree.structure(state, is_leaf=lambda node: bool(found.append(type(node))))  # type: ignore[func-returns-value]
