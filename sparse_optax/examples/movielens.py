@@ -12,7 +12,6 @@ terms.
 import functools
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -28,6 +27,7 @@ from sparse_optax.examples.ratings import CREDIT, Ratings, load_ratings
 BATCH_SIZE = 1024
 NUM_TRAIN = 90_003
 REGULARIZATION = 0.1
+DTYPES = "float32", "bfloat16", "float16"
 
 # Each takes the dtype of its state.
 OPTIMIZERS: dict[str, Callable[[str], optax.GradientTransformation]] = {
@@ -44,10 +44,7 @@ _WIDTH = flags.DEFINE_integer("width", 32, "Factors per row.", lower_bound=1)
 _EPOCHS = flags.DEFINE_integer("epochs", 10, "Passes over the data.", lower_bound=1)
 _SEED = flags.DEFINE_integer("seed", 0, "Seeds factors and order.", lower_bound=0)
 _DTYPE = flags.DEFINE_enum(
-    "dtype",
-    "float32",
-    ["float32", "bfloat16", "float16"],
-    "Storage of the tables and of the optimizer's state.",
+    "dtype", "float32", DTYPES, "Storage of the tables and of the optimizer's state."
 )
 
 
@@ -58,7 +55,7 @@ class Factorization(nn.Module):
     num_movies: int
     width: int
     mean: float
-    param_dtype: Any
+    param_dtype: jnp.dtype
 
     @nn.compact
     def __call__(self, users: jax.Array, movies: jax.Array) -> tuple[jax.Array, ...]:
@@ -80,7 +77,7 @@ class Factorization(nn.Module):
 
 @so.jit
 def train_step(state: so.TrainState, batch: Ratings) -> tuple[so.TrainState, jax.Array]:
-    def loss(params: Any) -> jax.Array:
+    def loss(params: optax.Params) -> jax.Array:
         stars, norms = state.apply_fn(params, batch.users, batch.movies)
         return jnp.mean((stars - batch.stars) ** 2 + REGULARIZATION * norms)
 
@@ -128,11 +125,9 @@ def main(argv: Sequence[str]) -> None:
     jax.block_until_ready(state)
     speed = _EPOCHS.value * steps * BATCH_SIZE / (time.perf_counter() - start)
 
-    on_cpu = jax.default_backend() == "cpu"
-    print(
-        f"test RMSE {rmse(state, test):.4f} | {so.backend() if on_cpu else 'xla'} back "
-        f"end | {speed:,.0f} examples/s"
-    )
+    backend = so.backend() if jax.default_backend() == "cpu" else "xla"
+    error = rmse(state, test)
+    print(f"test RMSE {error:.4f} | {backend} back end | {speed:,.0f} examples/s")
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ flags.register_validator(
 
 
 def ngram_ids(text: jax.Array, rows: int) -> jax.Array:
-    """A row for each n-gram that ends at each byte."""
+    """For each byte, the hashed ids of the n-grams that end there."""
     hashes, ids = text.astype(jnp.uint32), []
     for length in range(2, max(NGRAM_LENGTHS) + 1):
         earlier = jnp.pad(text, ((0, 0), (length - 1, 0)))[:, : text.shape[1]]
@@ -72,7 +72,7 @@ def load_text() -> tuple[np.ndarray, np.ndarray]:
     return train, held_out[: len(held_out) // size * size].reshape(-1, size)
 
 
-def loss(params: Any, apply_fn: Callable, windows: jax.Array) -> jax.Array:
+def loss(params: optax.Params, apply_fn: Callable, windows: jax.Array) -> jax.Array:
     logits, targets = apply_fn(params, windows[:, :-1]), windows[:, 1:].astype(int)
     return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean()
 
@@ -91,8 +91,8 @@ def train(name: str, text: np.ndarray, held_out: np.ndarray) -> tuple[float, flo
         ),
     )
 
-    @jit(donate_argnums=0)  # which ours does by itself
-    def step(state: Any, windows: jax.Array) -> Any:
+    @jit(donate_argnums=0)  # `so.jit` would donate the state even without this
+    def step(state: so.TrainState, windows: jax.Array) -> so.TrainState:
         grads = jax.grad(loss)(state.params, state.apply_fn, windows)
         return state.apply_gradients(grads=grads)
 

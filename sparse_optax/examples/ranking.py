@@ -62,7 +62,7 @@ class Examples(NamedTuple):
 
 
 class Task(NamedTuple):
-    """`is_known` marks, for each test example, what its user rated before."""
+    """`is_known` marks, for each test example, the movies its user rated earlier."""
 
     train: Examples
     test: Examples
@@ -109,7 +109,7 @@ def train_epoch(
     order = jax.random.permutation(keys[0], len(examples.movies))[: steps * BATCH_SIZE]
     negatives = jax.random.randint(keys[1], (steps, NEGATIVES), 0, num_movies)
 
-    def loss(params: Any, rows: jax.Array, negatives: jax.Array) -> jax.Array:
+    def loss(params: optax.Params, rows: jax.Array, negatives: jax.Array) -> jax.Array:
         movies = jnp.concatenate([examples.movies[rows], negatives])
         scores = state.apply_fn(params, examples.contexts[rows], movies)
         logits = jnp.column_stack([jnp.diagonal(scores), scores[:, BATCH_SIZE:]])

@@ -52,10 +52,8 @@ def load_ratings(by_time: bool = False) -> Ratings:
         for name in ("userId", "movieId")
     )
     ratings = Ratings(users, movies, frame["rating"].to_numpy(np.float32))
+    if not by_time:
+        return ratings
     # Ties in time are broken at random, since the data lists them by movie.
     ties = np.random.default_rng(0).random(len(users))
-    return (
-        ratings.at(np.lexsort((ties, frame["timestamp"], users)))
-        if by_time
-        else ratings
-    )
+    return ratings.at(np.lexsort((ties, frame["timestamp"], users)))

@@ -15,7 +15,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -91,7 +90,7 @@ def make_state(mesh: Mesh) -> so.TrainState:
         params = model.init(jax.random.key(0), *make_batch(0)[:2])
         return so.TrainState.create(apply_fn=model.apply, params=params, tx=tx)
 
-    def sharding(path: tuple, _: Any) -> NamedSharding:
+    def sharding(path: tuple, _: object) -> NamedSharding:
         return NamedSharding(mesh, jax.P("shards") if is_table(path) else jax.P())
 
     shardings = jax.tree.map_with_path(sharding, jax.eval_shape(create))
@@ -101,12 +100,17 @@ def make_state(mesh: Mesh) -> so.TrainState:
 
 @so.jit
 def train_step(state: so.TrainState, batch: tuple) -> tuple[so.TrainState, jax.Array]:
-    def loss(params: Any) -> jax.Array:
+    def loss(params: optax.Params) -> jax.Array:
         logits = state.apply_fn(params, *batch[:2])
         return optax.sigmoid_binary_cross_entropy(logits, batch[2]).mean()
 
     value, grads = jax.value_and_grad(loss)(state.params)
     return state.apply_gradients(grads=grads), value
+
+
+def say(message: str) -> None:
+    if jax.process_index() == 0:
+        print(message, flush=True)
 
 
 def train() -> None:
@@ -116,7 +120,6 @@ def train() -> None:
             f"{mesh.size} devices cannot share the rows and the batch evenly. Use a "
             "power of two, or make ROW_MULTIPLE and BATCH_SIZE multiples of it."
         )
-    say = functools.partial(print, flush=True) if jax.process_index() == 0 else len
 
     def sharded_batch(step: int) -> tuple:
         sharding = NamedSharding(mesh, jax.P("shards"))
@@ -127,14 +130,13 @@ def train() -> None:
 
     state, manager = make_state(mesh), None
     if _CHECKPOINTS.value:
-        manager = ocp.CheckpointManager(
-            os.path.abspath(_CHECKPOINTS.value),
-            options=ocp.CheckpointManagerOptions(
-                max_to_keep=2,
-                enable_async_checkpointing=False,
-                cleanup_tmp_directories=True,
-            ),
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=2,
+            enable_async_checkpointing=False,
+            cleanup_tmp_directories=True,
         )
+        folder = os.path.abspath(_CHECKPOINTS.value)
+        manager = ocp.CheckpointManager(folder, options=options)
         if (saved := manager.latest_step()) is not None:
             state = manager.restore(saved, args=ocp.args.StandardRestore(state))
             say(f"resumed from step {saved}")
@@ -142,7 +144,7 @@ def train() -> None:
 
     for step in range(int(state.step) + 1, _STEPS.value + 1):
         state, loss = train_step(state, sharded_batch(step))
-        # Waiting keeps CPU devices from running out of threads for collectives.
+        # Wait for each step, or CPU devices may run out of threads for collectives.
         loss = float(loss)
         if step % _SAVE_EVERY.value == 0 or step == _STEPS.value:
             if manager:
@@ -163,9 +165,7 @@ def launch_processes() -> None:
         for i in range(_PROCESSES.value)
     ]
     try:
-        while None in (codes := [worker.poll() for worker in workers]) and not any(
-            codes
-        ):
+        while None in (codes := [x.poll() for x in workers]) and not any(codes):
             time.sleep(0.1)
     finally:
         for worker in workers:
@@ -184,12 +184,9 @@ def main(argv: Sequence[str]) -> None:
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", _CPU_DEVICES.value or 1)
     if _PROCESSES.value > 1:
-        address = f"127.0.0.1:{_PORT.value}"
+        address, count = f"127.0.0.1:{_PORT.value}", _PROCESSES.value
         jax.distributed.initialize(
-            address,
-            _PROCESSES.value,
-            _PROCESS_ID.value,
-            coordinator_bind_address=address,
+            address, count, _PROCESS_ID.value, coordinator_bind_address=address
         )
     train()
 

@@ -38,21 +38,20 @@ _CHECKPOINTS = flags.DEFINE_string(
 
 
 class Run(so.TrainState):
-    vocabulary: Any
+    vocabulary: so.Vocabulary | None
     squared_error: jax.Array
 
 
-def first_rows(seed: Any, shape: tuple) -> jax.Array:
+def first_rows(seed: int | jax.Array, shape: tuple) -> jax.Array:
     rows = 0.02 * jax.random.normal(jax.random.key(seed), (*shape, WIDTH))
     return rows.at[..., 0].set(0)
 
 
 def start(capacity: int, has_vocabulary: bool) -> Run:
-    vocabulary = so.Vocabulary.create(capacity) if has_vocabulary else None
     return Run.create(
+        vocabulary=so.Vocabulary.create(capacity) if has_vocabulary else None,
         params=first_rows(0, (capacity,)),
         tx=TX,
-        vocabulary=vocabulary,
         squared_error=jnp.zeros(()),
     ).replace(step=jnp.int32(0))
 
@@ -74,8 +73,8 @@ def train_step(run: Run, ids: jax.Array, stars: jax.Array) -> Run:
     return run.apply_gradients(grads=grads, squared_error=run.squared_error + error)
 
 
-def without_rows(run: Run) -> dict[str, Any]:
-    """What a delta holds whole: the vocabulary, and the counters."""
+def without_rows(run: Run) -> dict[str, object]:
+    """The vocabulary and counters, which a delta checkpoint saves beside its rows."""
     opt_state = jax.tree.map(lambda x: None if x.ndim else x, run.opt_state)
     names = "step", "vocabulary", "squared_error"
     return {name: getattr(run, name) for name in names} | {"opt_state": opt_state}
@@ -89,16 +88,15 @@ def save(manager: ocp.CheckpointManager, step: int, run: Run, is_full: bool) -> 
         items = dict(changes=jax.device_get(changes), rest=without_rows(run))
     items = {name: ocp.args.StandardSave(x) for name, x in items.items()}
     manager.save(step, args=ocp.args.Composite(**items))
-    print(
-        f"step {step}: saved {len(run.params if is_full else ids):,} rows", flush=True
-    )
+    count = len(run.params if is_full else ids)
+    print(f"step {step}: saved {count:,} rows", flush=True)
     return run
 
 
 def restore(manager: ocp.CheckpointManager, run: Run) -> Run:
     """The last full checkpoint, with the deltas after it."""
 
-    def load(step: int, **targets: Any) -> Any:
+    def load(step: int, **targets: object) -> ocp.args.Composite:
         items = {name: ocp.args.StandardRestore(x) for name, x in targets.items()}
         return manager.restore(step, args=ocp.args.Composite(**items))
 
@@ -129,7 +127,7 @@ def train_on_keys(run: Run, keys: np.ndarray, stars: np.ndarray, folder: str) ->
     return run
 
 
-def size_of(tree: Any) -> int:
+def size_of(tree: object) -> int:
     return sum(x.nbytes for x in jax.tree.leaves(tree))
 
 
@@ -153,10 +151,8 @@ def main(argv: Sequence[str]) -> None:
         hashed = train_step(hashed, ids, stars[step])
 
     for name, x in ("Vocabulary", run), ("key % capacity", hashed):
-        rmse = np.sqrt(x.squared_error / stars.size)
-        print(
-            f"{name}: RMSE {rmse:.4f} | {len(x.params):,} rows | {size_of(x):,} bytes"
-        )
+        rmse, rows = np.sqrt(x.squared_error / stars.size), len(x.params)
+        print(f"{name}: RMSE {rmse:.4f} | {rows:,} rows | {size_of(x):,} bytes")
 
 
 if __name__ == "__main__":
