@@ -60,5 +60,5 @@ def backend() -> str:
 
 
 def expects_accelerator(chosen: str) -> bool:
-    """A guess for what must be settled while tracing. Both choices run anywhere."""
+    """Guesses the platform while tracing. A wrong guess is slower, but still runs."""
     return chosen == "accelerator" or jax.default_backend() != "cpu"

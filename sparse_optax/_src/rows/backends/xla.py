@@ -1,4 +1,4 @@
-"""The kernels in plain JAX: they run anywhere, and the others are tested on them."""
+"""The kernels in plain JAX: they run anywhere, and are the tests' reference."""
 
 from collections.abc import Callable
 
@@ -10,13 +10,16 @@ from sparse_optax._src.base.ids import unravel
 from sparse_optax._src.rows import repeats, shards
 from sparse_optax._src.rows.arrays import Arrays, listed_only, weighted
 
+# Maps the listed rows to their new values, table rows and slots, before rounding.
+RowFn = Callable[[Arrays], Arrays]
+
 
 def _at_distinct(
     method: str, table: jax.Array, ids: jax.Array, rows: jax.Array
 ) -> jax.Array:
     if table.size == 0:
         return table
-    # Distinct padding lets a scatter promise unique indices: no atomics.
+    # Give each padding entry its own negative id. Unique indices need no atomics.
     ids = jnp.where(ids >= 0, ids, -1 - jnp.arange(ids.size, dtype=ids.dtype))
     listed = table.at[unravel(ids, table.shape[: table.ndim + 1 - rows.ndim])]
     return getattr(listed, method)(
@@ -56,9 +59,8 @@ class Kernels:
         sums = jnp.zeros_like(rows, shape=given.offsets.shape + rows.shape[1:])
         if given.ids.size == 0:
             return sums
-        return self._sum_into(
-            sums, repeats.bags_of(given.offsets, given.ids.size), rows
-        )
+        bags = repeats.bags_of(given.offsets, given.ids.size)
+        return self._sum_into(sums, bags, rows)
 
     def coalesce(self, given: Arrays) -> tuple[jax.Array, jax.Array]:
         """Sums repeats into each id's first entry; the others become zero padding."""
@@ -74,15 +76,15 @@ class Kernels:
     ) -> tuple[jax.Array, jax.Array]:
         """Like `coalesce`, with less work where that is allowed.
 
-        With `unique`, no id repeats. With `in_any_order`, each may end up in any entry,
-        and padding may hold any values.
+        `unique` promises that no id repeats. With `in_any_order`, an id may end up in
+        any entry, and padding may hold any values.
         """
         if unique or given.ids.size == 0:
             return given.ids, self._expand(given)
         return self.sum_repeats(given)[:2] if in_any_order else self.coalesce(given)
 
     def sum_repeats(self, given: Arrays) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The fields of `ops.Summed`."""
+        """Sums repeats in any order, and returns the fields of `ops.Summed`."""
         runs = repeats.find_runs(given.ids)
         in_order = self._expand(given)[runs.order]
         return *repeats.sums_of_runs(runs.sorted_ids, in_order), runs.sorted_firsts
@@ -97,11 +99,11 @@ class Kernels:
         return dtypes.widen(weighted(values, given.weights))
 
     def sharded_like(self, array: jax.Array, table: jax.Array) -> jax.Array:
-        """`array`, which has leading axes of `table`, split as those are."""
+        """`array`, sharded like the leading axes of `table`, whose shape it has."""
         if table.size == 0 or not shards.has_auto_axes_only([table]):
             return array
         column = table[(..., *[0] * (table.ndim - array.ndim))]
-        # A sharding only spreads to what depends on it, so we add zeros that do.
+        # XLA propagates shardings along data flow, so add zeros computed from `table`.
         return array + (jnp.isnan(column) & (column == 0)).astype(array.dtype)
 
     def fused_step(
@@ -111,19 +113,9 @@ class Kernels:
         return None
 
     def run_in_one_pass(
-        self,
-        fn: Callable,
-        given: Arrays,
-        wanted: Arrays,
-        *,
-        unique: bool,
-        row_axes: int,
+        self, fn: RowFn, given: Arrays, wanted: Arrays, *, unique: bool, row_axes: int
     ) -> Arrays | None:
-        """Like `fused_step`, for any function that treats each row alone.
-
-        `fn` takes the `Arrays` of the listed rows, and gives their new values, table
-        and slots, before rounding.
-        """
+        """Like `fused_step`, for any function that treats each row alone."""
         return None
 
     def _sum_runs(self, runs: repeats.Runs, values: jax.Array) -> jax.Array:
@@ -133,5 +125,5 @@ class Kernels:
     def _sum_into(
         self, zeros: jax.Array, targets: jax.Array, values: jax.Array
     ) -> jax.Array:
-        """Adds `values` at `targets`, where equal ones are neighbours."""
+        """Adds `values` into `zeros` at `targets`. Equal targets must be adjacent."""
         return self.scatter(zeros, *repeats.sums_of_runs(targets, values))

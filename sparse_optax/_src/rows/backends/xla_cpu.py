@@ -1,7 +1,7 @@
 """The kernels in the forms that suit XLA's CPU compiler.
 
-Before JAX 0.12, it converts a whole bfloat16 array to float32 and back in order to
-write any part of it. Such writes have to go another way.
+Before JAX 0.12, that compiler converts a whole bfloat16 array to float32 and back to
+write any part of it. `scatter_with_numpy` and `scatter_with_copy` avoid that.
 """
 
 import dataclasses
@@ -24,16 +24,14 @@ class CpuKernels(xla.Kernels):
     """Kernels for the CPU.
 
     Attributes:
-        scatter_bfloat16: Takes the place of `scatter` where XLA would convert.
+        scatter_bfloat16: Replaces `scatter` where XLA would convert the whole table.
     """
 
     scatter_bfloat16: Callable | None = None
 
     def scatter(self, table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
-        is_slow = (
-            table.dtype == jnp.bfloat16
-            and not jax_internals.CPU_WRITES_BFLOAT16_IN_PLACE
-        )
+        converts = not jax_internals.CPU_WRITES_BFLOAT16_IN_PLACE
+        is_slow = converts and table.dtype == jnp.bfloat16
         if is_slow and self.scatter_bfloat16 and 0 not in (table.size, ids.size):
             return self.scatter_bfloat16(table, ids, rows)
         return super().scatter(table, ids, rows)
@@ -42,7 +40,7 @@ class CpuKernels(xla.Kernels):
         return *self.coalesce(given), jnp.arange(given.ids.size, dtype=jnp.int32)
 
     def sharded_like(self, array: jax.Array, table: jax.Array) -> jax.Array:
-        return array  # these kernels run on one shard
+        return array  # on the CPU, `shards.on_auto_axes` shards the result
 
     def _sum_runs(self, runs: repeats.Runs, values: jax.Array) -> jax.Array:
         return self._sum_into(jnp.zeros_like(values), runs.firsts, values)
@@ -52,7 +50,7 @@ class CpuKernels(xla.Kernels):
     ) -> jax.Array:
         # On the CPU a scatter-add is a plain loop, so its order is fixed.
         sums = zeros.at[targets].add(values, mode="drop", wrap_negative_indices=False)
-        # XLA would start them from what is added next, which loses its small digits.
+        # Otherwise XLA turns `x + sums` into a scatter-add onto `x`, and loses digits.
         return jax.lax.optimization_barrier(sums)
 
 
@@ -60,14 +58,14 @@ def _as_bits(x: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(x, jnp.uint16)
 
 
-def _write_rows(_: Any, result: Any, table: Any, ids: Any, rows: Any) -> None:
+def _write_rows(_: object, result: object, table: object, ids: Any, rows: Any) -> None:
     ids, rows = np.asarray(ids), np.asarray(rows)
     flat = np.asarray(result).view(np.uint16).reshape(-1, *rows.shape[1:])
     flat[ids[ids >= 0]] = rows[ids >= 0]
 
 
 def scatter_with_numpy(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
-    """In place, but a call into Python cannot be exported or partitioned."""
+    """Writes in place from a Python callback, so cannot be exported or partitioned."""
     result = jax.ShapeDtypeStruct(table.shape, table.dtype)
     aliases = dict(input_output_aliases={0: 0})
     call = jax_internals.buffer_callback(_write_rows, result, **aliases)  # type: ignore[arg-type]

@@ -1,7 +1,8 @@
 """The kernels as calls into `handlers.cc`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,8 @@ import numpy as np
 from sparse_optax._src.rows import rounding
 from sparse_optax._src.rows.arrays import Arrays
 from sparse_optax._src.rows.backends import xla_cpu
-from sparse_optax._src.rows.backends.native.encoding import Encoder
+from sparse_optax._src.rows.backends.native.encoding import Encoder, Target
+from sparse_optax._src.rows.backends.xla import RowFn
 from sparse_optax._src.rows.programs import splitting
 from sparse_optax._src.rows.programs.program import NotLocalError, Program
 
@@ -23,14 +25,14 @@ def _has_kernel(*arrays: jax.Array) -> bool:
     return all(x.dtype in (jnp.float32, jnp.bfloat16, jnp.float16) for x in arrays)
 
 
-def _is_plain_bytes(x: jax.Array) -> bool:
+def _can_copy_rows(x: jax.Array) -> bool:
     return jnp.issubdtype(x.dtype, jnp.number) and x.dtype.itemsize > 1
 
 
 def _encoded(
-    fn: Callable, given: Arrays, wanted: Arrays, row_axes: int
+    fn: RowFn, given: Arrays, wanted: Arrays, row_axes: int
 ) -> tuple[Encoder, tuple[int, ...]]:
-    """The program of `fn`, and the shape of each row that it emits."""
+    """The encoded program of `fn`, and the shape of one row of its updates."""
     arrays = [(given.values, 1), *((x, row_axes) for x in given.stored)]
     length = splitting.unused_length(given)
     rows = [jax.ShapeDtypeStruct((length, *x.shape[n:]), x.dtype) for x, n in arrays]
@@ -39,7 +41,7 @@ def _encoded(
         arrays = jax.tree.structure(Arrays(given.table, given.slots)).unflatten(stored)
         new = fn(arrays._replace(values=values, scalars=given.scalars))
         written = Arrays(new.table if wanted.table else None, new.slots).stored
-        return [new.values] * _emits(wanted) + written
+        return [new.values, *written] if _emits(wanted) else written
 
     split = splitting.of_rule(on_rows, rows, {length})
     if split.totals:
@@ -48,15 +50,14 @@ def _encoded(
     split.run()
     program, shared = Program.of(outputs)
     first = split.out_avals[0]
-    targets: list = [(None, splitting.input_node(0, first).level)] * _emits(wanted)
-    targets += [
-        (i, splitting.input_node(0, rows[1 + i]).level) for i in _written(given, wanted)
-    ]
+    level_of = lambda like: splitting.input_node(0, like).level
+    targets: list[Target] = [(None, level_of(first))] if _emits(wanted) else []
+    targets += [(i, level_of(rows[1 + i])) for i in _written(given, wanted)]
     return Encoder(program, [x.value for x in shared], targets), first.shape[1:]
 
 
 def _keys(given: Arrays, count: int) -> jax.Array:
-    """The keys, with `PLAIN` in front up to `count`."""
+    """The rounding keys, padded in front with `PLAIN` to a length of `count`."""
     if given.keys is None:
         return jnp.full(count, rounding.PLAIN)
     return jnp.pad(given.keys, (count - len(given.keys), 0))
@@ -71,11 +72,12 @@ def _optional(integers: jax.Array | None, weights: jax.Array | None) -> tuple:
 
 
 def _emits(wanted: Arrays) -> bool:
+    """Whether the kernel must return the ids and their updates."""
     return bool(wanted.ids or wanted.values)
 
 
 def _written(given: Arrays, wanted: Arrays) -> range:
-    """Their positions among the stored arrays. Slots are written all or none."""
+    """Which of `given.stored` the kernel writes. It writes all slots or none."""
     first_slot = len(given.stored) - len(given.slots)
     end = first_slot + len(wanted.slots)
     return range(0 if wanted.table else first_slot, end)
@@ -83,18 +85,18 @@ def _written(given: Arrays, wanted: Arrays) -> range:
 
 def _call_in_place(
     name: str,
-    first: list,
     given: Arrays,
     wanted: Arrays,
     row_shape: tuple,
-    *last: jax.Array,
-    **attributes: object,
+    numbers: Sequence[jax.Array],
+    vectors: Sequence[jax.Array],
+    attributes: dict[str, Any],
 ) -> Arrays:
-    """Calls a kernel with the gradient, `first`, the stored arrays, and `last`.
+    """Calls a kernel with the gradient, `numbers`, the stored arrays, and `vectors`.
 
-    No list of numbers may be empty: XLA can lose the attributes of such a call.
+    No array in `numbers` may be empty: XLA can lose the attributes of such a call.
     """
-    first = [given.ids, given.values, *_optional(given.bags, given.weights), *first]
+    first = [given.ids, given.values, *_optional(given.bags, given.weights), *numbers]
     updates = jax.ShapeDtypeStruct(given.ids.shape + row_shape, jnp.float32)
     emitted = dict(ids=_like(given.ids), values=updates) if _emits(wanted) else {}
     written = _written(given, wanted)
@@ -103,7 +105,7 @@ def _call_in_place(
         f"sparse_optax_{name}",
         [*emitted.values(), *(_like(given.stored[i]) for i in written)],
         input_output_aliases=aliases,
-    )(*first, *given.stored, *last, **attributes)
+    )(*first, *given.stored, *vectors, **attributes)
     arrays = list(results[len(emitted) :])
     table = arrays.pop(0) if wanted.table else None
     return Arrays(table, tuple(arrays), **dict(zip(emitted, results, strict=False)))
@@ -113,7 +115,7 @@ class NativeKernels(xla_cpu.CpuKernels):
     """Native kernels. Dtypes that they lack, such as float64, use XLA."""
 
     def gather(self, table: jax.Array, ids: jax.Array, row_axes: int = 1) -> jax.Array:
-        if not _is_plain_bytes(table):
+        if not _can_copy_rows(table):
             return super().gather(table, ids, row_axes)
         row_shape = table.shape[row_axes:]
         result = jax.ShapeDtypeStruct((ids.size, *row_shape), table.dtype)
@@ -121,7 +123,7 @@ class NativeKernels(xla_cpu.CpuKernels):
         return rows.reshape(ids.shape + row_shape)
 
     def scatter(self, table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
-        if not _is_plain_bytes(table):
+        if not _can_copy_rows(table):
             return super().scatter(table, ids, rows)
         return jax.ffi.ffi_call(
             "sparse_optax_scatter", _like(table), input_output_aliases={0: 0}
@@ -148,34 +150,20 @@ class NativeKernels(xla_cpu.CpuKernels):
         """Runs a kernel of `rules.h`, or returns None if a dtype has none.
 
         It always updates the slots in place, and the table if that is wanted. The
-        ids and values that it gives are the coalesced updates. One scalar more than the
-        kernel has multiplies the gradient.
+        ids and values that it gives are the coalesced updates. If `given.scalars` has
+        an extra one after the kernel's hyperparameters, that one scales the gradient.
         """
         if not _has_kernel(given.values, *given.scalars, *given.stored):
             return None
         hyper = jnp.hstack(given.scalars or [jnp.float32(1)])
-        keys = _keys(given, 1 + len(given.slots))
-        return _call_in_place(
-            "step",
-            [hyper, keys],
-            given,
-            wanted,
-            given.values.shape[1:],
-            kernel=kernel,
-            unique=unique,
-            has_table=given.table is not None,
-            write_table=bool(wanted.table),
-            emit=_emits(wanted),
-        )
+        numbers = hyper, _keys(given, 1 + len(given.slots))
+        table = dict(has_table=given.table is not None, write_table=bool(wanted.table))
+        attributes = dict(kernel=kernel, unique=unique, **table, emit=_emits(wanted))
+        row_shape = given.values.shape[1:]
+        return _call_in_place("step", given, wanted, row_shape, numbers, (), attributes)
 
     def run_in_one_pass(
-        self,
-        fn: Callable,
-        given: Arrays,
-        wanted: Arrays,
-        *,
-        unique: bool,
-        row_axes: int,
+        self, fn: RowFn, given: Arrays, wanted: Arrays, *, unique: bool, row_axes: int
     ) -> Arrays | None:
         floats = [x for x in given.stored if x.dtype not in (jnp.int32, jnp.uint32)]
         sizes = {math.prod(x.shape[row_axes:]) for x in given.stored}
@@ -187,15 +175,9 @@ class NativeKernels(xla_cpu.CpuKernels):
         except NotLocalError:
             return None
         keys = _keys(given, 1 + len(given.stored))
+        numbers = encoder.scalars(), keys
+        code = dict(code=encoder.code, num_short=np.int64(encoder.num_short))
+        attributes = dict(**code, unique=unique, row_axes=np.int64(row_axes))
         return _call_in_place(
-            "program",
-            [encoder.scalars(), keys],
-            given,
-            wanted,
-            row_shape,
-            *encoder.vectors,
-            code=encoder.code,
-            num_short=np.int64(encoder.num_short),
-            unique=unique,
-            row_axes=np.int64(row_axes),
+            "program", given, wanted, row_shape, numbers, encoder.vectors, attributes
         )

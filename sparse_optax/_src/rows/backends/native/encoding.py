@@ -17,22 +17,24 @@ from sparse_optax._src.rows.programs.program import (
 )
 
 _FLOATS, _INTEGERS = ("float32", "bfloat16", "float16"), ("int32", "uint32")
-_SIGN, _TRUE = 2**31, 2**32 - 1
+_SIGN, _TRUE = 2**31, 2**32 - 1  # the sign bit, and a register's bits for True
+# Where an output goes: the number of a stored array, or None to return it as the
+# update. With it comes that array's level.
+Target = tuple[int | None, Level]
 
 
 class Encoder:
-    """Encodes `program`, whose input 0 is the values and `i + 1` the array `i`.
+    """Encodes a `Program` for the native interpreter.
 
     Args:
-        program: Its shared arrays are `shared`.
-        shared: Scalars, and vectors to take from.
-        targets: For each output, the array to store it in or None to emit it, and the
-            level of that array.
+        program: Its input 0 is the gradient, and input `i + 1` the stored array `i`.
+        shared: The scalars and vectors that `program` reads.
+        targets: A `Target` for each output.
 
     Attributes:
-        code: The instructions.
-        num_short: How many of their registers hold one chunk.
-        vectors: What they take from.
+        code: The instructions, as int32 words.
+        num_short: How many short registers they use; see `registers.py`.
+        vectors: The shared vectors that the "take" instructions index.
 
     Raises:
         NotLocalError: For a dtype or an operation that the kernels lack.
@@ -47,19 +49,14 @@ class Encoder:
                 raise NotLocalError(x.dtype)
             types = [program.instructions[i].dtype for i in x.args]
             values.append(self._lower(x, [values[i] for i in x.args], types))
-        ends = [
-            Value(
-                "emit" if i is None else "store",
-                level,
-                (self._at(values[x], level),),
-                i,
-            )
-            for x, (i, level) in zip(program.outputs, targets, strict=True)
-        ]
-        self.code, self._scalars, self.num_short = assembled(ends)
+        writes = []
+        for output, (array, level) in zip(program.outputs, targets, strict=True):
+            op = "emit" if array is None else "store"
+            writes.append(Value(op, level, (self._at(values[output], level),), array))
+        self.code, self._scalars, self.num_short = assembled(writes)
 
     def scalars(self) -> jax.Array:
-        """The bits of the first registers."""
+        """The program's scalars as uint32 bits, which fill the first registers."""
 
         def bits(x: Value) -> jax.Array:
             if x.op == "constant":
@@ -75,28 +72,29 @@ class Encoder:
         return jnp.hstack(list(map(bits, self._scalars)))
 
     def _once(self, *fields: Any) -> Value:
+        """`Value(*fields)`, reusing an equal one so that it is computed only once."""
         return self._values.setdefault(fields, Value(*fields))
 
     def _constant(self, value: float | int) -> Value:
-        """A Python integer stands for its bits."""
+        """A constant. A float becomes float32, and an int is taken as the raw bits."""
         bits = value if isinstance(value, int) else np.float32(value).view(np.uint32)
         return self._once("constant", Level.TABLE, (), int(bits))
 
     def _at(self, value: Value, level: Level) -> Value:
+        """Broadcasts `value` to `level`. A scalar is copied there by `x | x`."""
         if value.level == level:
             return value
         if value.level == Level.TABLE:
             return self._once("or", level, (value, value))
         return self._once("spread", level, (value,))
 
-    def _op(self, op: str, *operands: Any) -> Value:
+    def _op(self, op: str, *operands: Value | float) -> Value:
         args = [x if isinstance(x, Value) else self._constant(x) for x in operands]
         level = max(Level.ROW, *(x.level for x in args))
-        # Dividing is several times slower, and this differs by one rounding.
+        # Multiplying by a reciprocal is several times faster, for one more rounding.
         if op == "div" and (args[1].level, level) == (Level.TABLE, Level.ELEMENT):
-            return self._op(
-                "mul", args[0], self._once("reciprocal", Level.TABLE, (), args[1])
-            )
+            reciprocal = self._once("reciprocal", Level.TABLE, (), args[1])
+            return self._op("mul", args[0], reciprocal)
         op, args = _combined(op, args, level)
         args = [x if x.level == Level.TABLE else self._at(x, level) for x in args]
         return self._once(op, level, tuple(args))
@@ -112,9 +110,8 @@ class Encoder:
                 (value,) = np.frombuffer(x.param, x.dtype)
                 if x.dtype.name in _FLOATS:
                     return self._constant(float(value))
-                return self._constant(
-                    int(value) * (_TRUE if x.dtype == bool else 1) % 2**32
-                )
+                bits = int(value) * (_TRUE if x.dtype == bool else 1)
+                return self._constant(bits % 2**32)
             case "take":
                 return self._take(x, args[0], types[0])
             case "spread":
@@ -128,21 +125,18 @@ class Encoder:
             case "not":
                 return self._op("xor", *args, _TRUE)
             case "ne":
-                return self._op(
-                    "xor", self._lower(x._replace(op="eq"), args, types), _TRUE
-                )
+                is_equal = self._lower(x._replace(op="eq"), args, types)
+                return self._op("xor", is_equal, _TRUE)
             case "gt" | "ge":
-                return self._lower(x._replace(op="l" + x.op[1]), args[::-1], types)
+                mirrored = x._replace(op="lt" if x.op == "gt" else "le")
+                return self._lower(mirrored, args[::-1], types)
             case "convert":
                 result = self._convert(args[0], types[0].name, x.dtype.name)
             case "sum":
                 result = self._once("sum", x.level, (self._at(args[0], Level.ELEMENT),))
             case _ if types[0].name in _FLOATS:
-                floats = (
-                    self._convert(a, t.name, "float32")
-                    for a, t in zip(args, types, strict=True)
-                )
-                result = self._on_floats(x, *floats)
+                to_float = lambda arg, dtype: self._convert(arg, dtype.name, "float32")
+                result = self._on_floats(x, *map(to_float, args, types))
             case _:
                 result = self._on_integers(x.op, types[0].name, *args)
         if dtypes.is_16_bit(x.dtype):
@@ -160,7 +154,7 @@ class Encoder:
 
     def _convert(self, value: Value, source: str, target: str) -> Value:
         op, is_float = self._op, source in _FLOATS
-        if source == "bool" != target:
+        if source == "bool" and target != "bool":
             return op("and", value, 1.0 if target in _FLOATS else 1)
         if target == "bool":
             return op("xor", op("eq" if is_float else "int_eq", value, 0), _TRUE)
@@ -213,15 +207,15 @@ class Encoder:
                     return is_less(*args)
                 case "le":
                     return op("xor", is_less(*args[::-1]), _TRUE)
-                case "max" | "min":
-                    return op(
-                        "select_n", is_less(*args), *args[:: 1 if name == "max" else -1]
-                    )
+                case "max":
+                    return op("select_n", is_less(*args), *args)
+                case "min":
+                    return op("select_n", is_less(*args), *args[::-1])
         raise NotLocalError(name)
 
 
 def _combined(op: str, args: list[Value], level: Level) -> tuple[str, list[Value]]:
-    """One instruction for two or three, with the same roundings."""
+    """Fuses `op` with the instructions that make its operands. It rounds the same."""
     made_by = [x.op if x.level == level else None for x in args]
     match op, *made_by:
         case "add", "mul", "mul":

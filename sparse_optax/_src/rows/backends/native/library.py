@@ -18,11 +18,9 @@ class UnavailableError(RuntimeError):
 
 
 def _source_hash() -> str | None:
-    """As `CMakeLists.txt` computes it. A wheel has no sources, and cannot be stale."""
+    """Hashes the C++ as `CMakeLists.txt` does. None in a wheel, which has no C++."""
     sha256 = lambda data: hashlib.sha256(data).hexdigest()
-    sources = sorted(
-        path for path in _SOURCES.iterdir() if path.suffix in (".cc", ".h")
-    )
+    sources = sorted(x for x in _SOURCES.iterdir() if x.suffix in (".cc", ".h"))
     hashes = "".join(sha256(path.read_bytes()) for path in sources)
     return sha256(hashes.encode()) if sources else None
 
@@ -53,7 +51,7 @@ def register() -> str:
         library = ctypes.CDLL(spec.origin)
         if _source_hash() not in (None, _text(library, "source_hash")):
             raise RuntimeError(f"they were built from other sources than {_SOURCES}")
-        # Until the CPU client exists, XLA would defer a refusal and raise it there.
+        # Start the CPU client, or XLA would defer a registration error until it starts.
         jax.devices("cpu")
         for name in _HANDLERS:
             target = f"sparse_optax_{name}"

@@ -1,4 +1,10 @@
-"""Putting the instructions of `program.h` in order, and giving them registers."""
+"""Putting the instructions of `program.h` in order, and giving them registers.
+
+The interpreter works on a *block* of rows at a time. Instructions in `_ON_BLOCKS` go
+over all of it. Consecutive others of one level form a *run*, which goes over the block
+one *chunk* of a few vectors at a time. A *long* register holds a block. A *short* one
+holds a chunk, which is enough for a scalar or a value that stays within one run.
+"""
 
 import collections
 import dataclasses
@@ -22,17 +28,18 @@ OPS = (
     *("int_sub", "int_mul", "int_eq", "int_lt", "from_int32", "from_uint32"),
     *("round_to_bfloat16", "round_to_float16"),
 )
-# Their first two operands may change places.
+# The instructions whose first two operands may be swapped.
 _COMMUTING = ("add", "mul", "mul_add", "mul_add_mul", "max", "min", "eq", "select_eq")
 _LAST_RESULT, _MAX_REGISTERS = -1, 256
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Value:
-    """What one instruction gives, or at `Level.TABLE` a scalar.
+    """The result of one instruction or, at `Level.TABLE`, a scalar operand.
 
     Attributes:
-        source: The number of the array that it reads or writes, or what the scalar is.
+        source: The number of the array that it reads or writes. For a constant, its
+            bits, and for a reciprocal, the `Value` to invert.
     """
 
     op: str
@@ -41,23 +48,23 @@ class Value:
     source: Any = None
 
 
-def assembled(ends: Sequence[Value]) -> tuple[np.ndarray, list[Value], int]:
-    """The code that does `ends`, its scalars, and how many registers are short."""
-    needed = _in_order([end.args[0] for end in ends])
+def assembled(writes: Sequence[Value]) -> tuple[np.ndarray, list[Value], int]:
+    """The code that ends in `writes`, its scalars, and its count of short registers."""
+    needed = _in_order([write.args[0] for write in writes])
     scalars = [x for x in needed if x.level == Level.TABLE]
     scalars = scalars or [Value("constant", Level.TABLE, (), 0)]
-    steps = [x for x in needed if x.level != Level.TABLE] + list(ends)
+    steps = [x for x in needed if x.level != Level.TABLE] + list(writes)
     runs: dict[Value, int] = {}
     operands: dict[Value, list] = {}
     readers = collections.defaultdict(list)
-    for last, x in itertools.pairwise([ends[0], *steps]):
-        goes_on = last.level == x.level and not {last.op, x.op} & {*_ON_BLOCKS}
-        runs[x] = runs[last] if goes_on else len(runs)
-        operands[x] = _after(last, x) if goes_on else list(x.args)
+    for last, x in itertools.pairwise([writes[0], *steps]):
+        in_same_run = last.level == x.level and not {last.op, x.op} & {*_ON_BLOCKS}
+        runs[x] = runs[last] if in_same_run else len(runs)
+        operands[x] = _operands_after(last, x) if in_same_run else list(x.args)
         for operand in operands[x]:
             readers[operand].append(x)
 
-    # A register is known by whether it is long, and its number among those like it.
+    # A place is `(is_long, number)`. Short and long registers are numbered apart.
     places = {x: (False, i) for i, x in enumerate(scalars)}
     counts, free = [len(scalars), 0], ([], [])  # type: ignore[var-annotated]
     for x in steps:
@@ -67,14 +74,10 @@ def assembled(ends: Sequence[Value]) -> tuple[np.ndarray, list[Value], int]:
                 free[is_long].append(counts[is_long])
                 counts[is_long] += 1
             places[x] = is_long, free[is_long].pop()
+        if x.op == "spread":
+            continue  # do not free the operand: every chunk of the run reads it again
         for y in dict.fromkeys(operands[x]):
-            # Every chunk of a run reads the rows that it spreads.
-            if (
-                y
-                and y.level != Level.TABLE
-                and readers[y][-1] is x
-                and x.op != "spread"
-            ):
+            if y and y.level != Level.TABLE and readers[y][-1] is x:
                 free[places[y][0]].append(places[y][1])
     if sum(counts) > _MAX_REGISTERS:
         raise NotLocalError("too many registers")
@@ -84,20 +87,16 @@ def assembled(ends: Sequence[Value]) -> tuple[np.ndarray, list[Value], int]:
 
     code = np.zeros((len(steps), 7), np.int32)
     for words, x in zip(code, steps, strict=True):
-        own = [*map(register, operands[x])]
-        words[: 3 + len(own)] = (
-            OPS.index(x.op),
-            x.level == Level.ELEMENT,
-            register(x),
-            *own,
-        )
+        registers = list(map(register, (x, *operands[x])))
+        words[:2] = OPS.index(x.op), x.level == Level.ELEMENT
+        words[2 : 2 + len(registers)] = registers
         if x.source is not None:
-            words[4] = x.source
+            words[4] = x.source  # the field `b` of an `Instruction`
     return code.ravel(), scalars, counts[0]
 
 
-def _after(last: Value, x: Value) -> list[Value | None]:
-    """The operands of `x`, the first of them None if it can be the result of `last`."""
+def _operands_after(last: Value, x: Value) -> list[Value | None]:
+    """The operands of `x`. If `last` can be the first, None takes its place there."""
     args: list = list(x.args)
     if x.op == "mul_add_mul" and last in args[2:]:
         args = args[2:] + args[:2]
@@ -107,17 +106,17 @@ def _after(last: Value, x: Value) -> list[Value | None]:
 
 
 def _in_order(results: Sequence[Value]) -> list[Value]:
-    """What `results` need, such that runs are few and long."""
+    """The values that `results` need, ordered so that runs are few and long."""
     order: list[Value] = []
 
     @functools.cache
-    def turn(x: Value) -> int:
-        """Turns go round: work on blocks, a run for rows, and one for elements."""
-        earliest = max(map(turn, x.args[::-1]), default=0)
+    def phase(x: Value) -> int:
+        """When `x` runs. Phases cycle: block work, a run on rows, a run on elements."""
+        earliest = max(map(phase, x.args[::-1]), default=0)
         order.append(x)
         own = 0 if x.op in _ON_BLOCKS else x.level - Level.TABLE
         return earliest + (own - earliest) % 3
 
     for result in results:
-        turn(result)
-    return sorted(order, key=turn)
+        phase(result)
+    return sorted(order, key=phase)
