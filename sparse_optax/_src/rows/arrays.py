@@ -4,15 +4,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 
 class Pooled(NamedTuple):
-    """A row for each id, in the short form that the gradient of a sum of rows has.
+    """The gradient of sums of rows (*bags*), stored once for each bag, not each id.
 
     Attributes:
-        values: The rows that the ids share.
-        bags: For each id, which of them it has. Without, each serves equally many
-            consecutive ids.
+        values: One row for each bag.
+        bags: For each id, the index of its bag. If None, the bags are equally long
+            runs of consecutive ids.
         weights: For each id, what its row is multiplied by, in the same dtype.
     """
 
@@ -22,7 +23,7 @@ class Pooled(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Whether it has no array with a number for each id."""
+        """Whether the bags are equally long and unweighted."""
         return self.bags is None and self.weights is None
 
 
@@ -30,16 +31,16 @@ class Arrays(NamedTuple):
     """The operands or the results of a row operation, of which most are absent.
 
     Attributes:
-        table: The parameters, or any array with a row for each id there is.
+        table: The parameters, or any other array whose rows the ids select.
         slots: The table's state, with a row or one number for each of its rows.
         ids: int32 in `[-1, rows)`, where -1 is padding.
         values: A row for each id. In operands, they may be `Pooled`.
         keys: For `rounding`, the table's key and then one for each slot.
         scalars: Hyperparameters.
         bags: See `Pooled`.
-        weights: Likewise. In a sum of table rows, what each is multiplied by.
-        offsets: In such a sum, where in the vector of ids each bag starts. As a
-            result, where in it each id is first listed.
+        weights: See `Pooled`. For `ops.pool`, what each id's row is multiplied by.
+        offsets: For `ops.pool`, where in `ids` each bag starts. As a result of
+            `ops.sum_repeats`, where each id is first listed.
     """
 
     table: Any = None
@@ -75,7 +76,9 @@ def weighted(rows: jax.Array, weights: jax.Array | None) -> jax.Array:
     return rows if weights is None else rows * per_entry(weights, rows)
 
 
-def listed_only(ids: jax.Array, values: jax.Array, otherwise: Any = 0) -> jax.Array:
+def listed_only(
+    ids: jax.Array, values: jax.Array, otherwise: ArrayLike = 0
+) -> jax.Array:
     """`values` with `otherwise` in the entries that are padding."""
     otherwise = jnp.asarray(otherwise, values.dtype)
     return jnp.where(per_entry(ids >= 0, values), values, otherwise)

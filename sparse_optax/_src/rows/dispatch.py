@@ -1,10 +1,9 @@
 """The JAX primitive that all row operations go through.
 
-It puts off two choices until they can be made well. The kernels are chosen at
-lowering, when the platform and the devices are known, so no CPU call reaches a
-GPU, TPU or exported program. And results that nobody reads are never computed,
-which lets one optimizer step offer both its updates and the updated table.
-Under `vmap` and differentiation an operation is its plain JAX form.
+The kernels are chosen at lowering, when the platform and the devices are known, so no
+CPU call reaches a GPU, TPU or exported program. Results that nobody reads are never
+computed, which lets one optimizer step offer both its updates and the updated table.
+Under `vmap` and differentiation, an operation runs as plain JAX.
 """
 
 import dataclasses
@@ -17,7 +16,7 @@ import jax
 import jax.numpy as jnp
 
 from sparse_optax._src.base import jax_internals, warning
-from sparse_optax._src.base.jax_internals import Aval, Eqn, Origin
+from sparse_optax._src.base.jax_internals import Aval, Eqn, Jaxpr, Origin
 from sparse_optax._src.rows import shards
 from sparse_optax._src.rows.arrays import Arrays
 from sparse_optax._src.rows.backends import choice, xla, xla_cpu
@@ -25,17 +24,8 @@ from sparse_optax._src.rows.backends.native import calls
 from sparse_optax._src.rows.shards import Role, Shard
 
 NAME = "sparse_optax_rows"
-_ROLES = Arrays(
-    table=Role.TABLE,
-    slots=Role.TABLE,
-    ids=Role.IDS,
-    values=Role.ENTRIES,
-    keys=Role.WHOLE,
-    scalars=Role.WHOLE,
-    bags=Role.WHOLE,
-    weights=Role.WHOLE,
-    offsets=Role.WHOLE,
-)
+_ROLES = dict(table=Role.TABLE, slots=Role.TABLE, ids=Role.IDS, values=Role.ENTRIES)
+_ACCELERATOR, _CPU = xla.Kernels(), xla_cpu.CpuKernels()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +33,7 @@ class Site:
     """Where an operation runs.
 
     Attributes:
-        kernels: Those of the device.
+        kernels: The back end's kernels for this device.
         shard: The part of the table that the device holds.
         wanted: True for each result that is read, and None for the others.
     """
@@ -61,19 +51,19 @@ class RowOp(Protocol):
 
 @runtime_checkable
 class TypedRowOp(Protocol):
-    """An operation that is slow to trace, and so states its types on one device."""
+    """An operation that is slow to trace, so it states its unsharded result types."""
 
     def result_types(self, given: Arrays, /) -> Arrays: ...
 
 
 def _roles(arrays: Arrays) -> list[Role]:
-    pairs = zip(_ROLES, arrays, strict=True)
-    return [role for role, part in pairs for _ in jax.tree.leaves(part)]
+    fields = (name for name, x in arrays._asdict().items() for _ in jax.tree.leaves(x))
+    return [_ROLES.get(name, Role.WHOLE) for name in fields]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Call:
-    """An operation, with True for each operand that it has and result that is read."""
+    """The primitive's parameter. `given` and `wanted` hold True in place of arrays."""
 
     op: RowOp
     given: Arrays
@@ -84,15 +74,13 @@ class _Call:
     def __repr__(self) -> str:
         return getattr(self.op, "__name__", type(self.op).__name__)
 
-    def operands(self, flat: Sequence[Any]) -> Arrays:
+    def operands(self, flat: Sequence[object]) -> Arrays:
         return jax.tree.structure(self.given).unflatten(flat)
 
     def wanted_of(self, results: Arrays) -> list[Any]:
         select = lambda is_wanted, result: result if is_wanted else None
-        is_none = lambda x: x is None
-        return jax.tree.leaves(
-            jax.tree.map(select, self.wanted, results, is_leaf=is_none)
-        )
+        kept = jax.tree.map(select, self.wanted, results, is_leaf=lambda x: x is None)
+        return jax.tree.leaves(kept)
 
     def sharded(self, kernels: xla.Kernels) -> shards.ShardedOp:
         def per_shard(shard: Shard, *flat: jax.Array) -> list[jax.Array]:
@@ -147,11 +135,9 @@ class RowEquation(NamedTuple):
 
     @property
     def written(self) -> dict[int, int]:
-        """For each result that is an operand with some rows replaced, that operand."""
-        table = [] if self.results.table is None else [self.operands.table]
-        sources = [*table, *self.operands.slots]
-        slots = self.results.slots or ()
-        pairs = zip([self.results.table] * len(table) + [*slots], sources, strict=False)
+        """Maps each result that is an updated table or slot to its operand."""
+        results = self.results.table, *(self.results.slots or ())
+        pairs = zip(results, (self.operands.table, *self.operands.slots), strict=False)
         return {result: operand for result, operand in pairs if result is not None}
 
 
@@ -164,11 +150,11 @@ def traced(eqn: Eqn) -> RowEquation | None:
 
 
 @functools.cache
-def _partitioning_witness() -> Any:
-    """A jaxpr that is never run, and only shows JAX a `custom_partitioning`.
+def _partitioning_witness() -> Jaxpr:
+    """A jaxpr with a `custom_partitioning`, for the primitive's `jaxpr` parameter.
 
-    JAX hands the devices to a lowering only if it finds one in the program, and
-    ours does not appear until the lowering itself.
+    It never runs. JAX tells a lowering the devices only if the program already holds a
+    `custom_partitioning`, and our real one is not made until the lowering itself.
     """
     identity = jax_internals.custom_partitioning(lambda x: x)
     identity.def_partition(None, sharding_rule="->")
@@ -180,14 +166,11 @@ def _plain(call: _Call, kernels: xla.Kernels, *operands: jax.Array) -> list[jax.
     return list(shards.on_typed_axes(call.sharded(kernels), operands, check_vma=True))
 
 
-_ACCELERATOR, _CPU = xla.Kernels(), xla_cpu.CpuKernels()
-
-
 def _plain_kernels(call: _Call, cpu_kernels: xla.Kernels) -> xla.Kernels:
     return _ACCELERATOR if choice.expects_accelerator(call.backend) else cpu_kernels
 
 
-def _result_types(*avals: Aval, call: _Call, jaxpr: Any) -> list[Aval]:
+def _result_types(*avals: Aval, call: _Call, jaxpr: Jaxpr) -> list[Aval]:
     def with_rows(dims: tuple, types: Sequence[Aval], roles: Arrays) -> list[Aval]:
         resized = lambda x: x.update(shape=(*dims, *x.shape[len(dims) :]))
         pairs = zip(_roles(roles), types, strict=True)
@@ -201,14 +184,14 @@ def _result_types(*avals: Aval, call: _Call, jaxpr: Any) -> list[Aval]:
         return [x.update(weak_type=False) for x in call.wanted_of(types)]
     if len(sizes) != 1 or is_sharded:
         return trace(*avals).out_avals
-    # One trace then serves tables of every length, of which a model may have hundreds.
+    # Trace with two rows, so that one cached trace serves tables of every length.
     (dims,) = sizes
     results = trace(*with_rows((2,) * len(dims), avals, call.given)).out_avals
     return with_rows(dims, results, call.wanted)
 
 
 @functools.partial(jax.jit, static_argnames=("call", "jaxpr"))
-def _compiled(*operands: jax.Array, call: _Call, jaxpr: Any) -> list[jax.Array]:
+def _compiled(*operands: jax.Array, call: _Call, jaxpr: Jaxpr) -> list[jax.Array]:
     return _row_op_p.bind(*operands, call=call, jaxpr=jaxpr)
 
 
@@ -220,20 +203,19 @@ def _run_eagerly(*operands: jax.Array, **params: Any) -> list[jax.Array]:
 def _lower(
     *operands: jax.Array,
     call: _Call,
-    jaxpr: Any,
+    jaxpr: Jaxpr,
     on_cpu: bool,
     exporting: bool,
     num_devices: int,
 ) -> Sequence[jax.Array]:
     mesh = shards.mesh_of(*operands)
     on_cpu = on_cpu and call.backend != "accelerator"
-    # Plain JAX needs no partitioning of ours, and a TPU's compiler may not call it.
+    # Only the CPU uses `custom_partitioning`. XLA can partition an accelerator's plain
+    # JAX kernels itself, and a TPU's compiler may never call our partitioner.
     partitioned = jaxpr is not None and on_cpu and not exporting
-    # Left to XLA's partitioner, a native call would gather the table.
-    left_to_xla = not partitioned and (
-        shards.has_split_auto_axes(mesh) or (mesh.empty and num_devices > 1)
-    )
-    kernels: xla.Kernels
+    may_be_split = shards.has_split_auto_axes(mesh) or (mesh.empty and num_devices > 1)
+    # XLA cannot partition a native call, and would copy the table to every device.
+    left_to_xla = may_be_split and not partitioned
     if not on_cpu:
         kernels = _ACCELERATOR
     elif call.backend == "native" and not (exporting or left_to_xla):
@@ -248,15 +230,15 @@ def _lower(
 
 
 def _look_back(
-    operands: Sequence[jax.Array], origins: Sequence[Origin], *, call: _Call, jaxpr: Any
+    operands: Sequence[jax.Array], origins: Sequence[Origin], call: _Call, jaxpr: Jaxpr
 ) -> Sequence[jax.Array] | None:
-    """Works on the arrays that the tables were made from, where XLA would copy those.
+    """Runs the operation on a table as it was before a cast or a reshape, if it can.
 
-    It can neither fuse a cast into a kernel of ours, nor let one write through the
-    reshapes that `pmap` puts around a function.
+    Otherwise XLA copies the table: it can neither fuse a cast into our kernels, nor let
+    them write through the reshapes that `pmap` puts around a function.
     """
-    given, at = call.operands(operands), call.operands(range(len(operands)))
-    stored: Any = at.stored
+    given = call.operands(operands)
+    stored = range(len(given.stored))  # the table and its slots are the first operands
     if given.ids is None or not stored:
         return None
     count, rows = given.ids.size, math.prod(operands[stored[0]].shape[: call.row_axes])
@@ -284,24 +266,24 @@ def _look_back(
 
 
 def _lookup_before_cast(
-    call: _Call, jaxpr: Any, given: Arrays, uncast: jax.Array
+    call: _Call, jaxpr: Jaxpr, given: Arrays, uncast: jax.Array
 ) -> Sequence[jax.Array]:
+    """Gathers the rows from `uncast`, casts only those, and runs `call` on them."""
     ids, present = given.ids.ravel(), Arrays(True, ids=True)
     gather = dataclasses.replace(call, op=gather_op, given=present)
     (rows,) = _row_op_p.bind(uncast, ids, call=gather, jaxpr=jaxpr)
     positions = jnp.where(ids >= 0, jnp.arange(ids.size, dtype=ids.dtype), -1)
-    given = given._replace(
-        table=rows.astype(given.table.dtype), ids=positions.reshape(given.ids.shape)
-    )
+    rows = rows.astype(given.table.dtype)
+    given = given._replace(table=rows, ids=positions.reshape(given.ids.shape))
     call = dataclasses.replace(call, row_axes=1)
     return _row_op_p.bind(*jax.tree.leaves(given), call=call, jaxpr=jaxpr)
 
 
-def _for_jvp(*operands: jax.Array, call: _Call, jaxpr: Any) -> list[jax.Array]:
+def _for_jvp(*operands: jax.Array, call: _Call, jaxpr: Jaxpr) -> list[jax.Array]:
     return _plain(call, _plain_kernels(call, _CPU), *operands)
 
 
-def _batch(operands: tuple, axes: tuple, *, call: _Call, jaxpr: Any) -> list[jax.Array]:
+def _batch(operands: tuple, axes: tuple, call: _Call, jaxpr: Jaxpr) -> list[jax.Array]:
     if call.op is not scatter_op:
         kernels = xla_cpu.CpuKernels(scatter_bfloat16=scatter)
     elif jaxpr is None and not shards.mesh_of(*operands).explicit_axes:
@@ -314,7 +296,7 @@ def _batch(operands: tuple, axes: tuple, *, call: _Call, jaxpr: Any) -> list[jax
 
 
 def _scatter_in_stack(given: Arrays) -> jax.Array:
-    """Writes to a stack of tables at once. XLA would copy it around a reshape."""
+    """Scatters into a batch of tables without reshaping it, as XLA would copy it."""
     count, *row_axes = given.table.shape[: given.table.ndim + 2 - given.values.ndim]
     rows = math.prod(row_axes)
     if count * rows > jnp.iinfo(jnp.int32).max:
@@ -324,7 +306,7 @@ def _scatter_in_stack(given: Arrays) -> jax.Array:
     return scatter(given.table, ids.ravel(), jax.lax.collapse(given.values, 0, 2))
 
 
-def _drop_results(is_read: list[bool], *, call: _Call, jaxpr: Any) -> dict[str, Any]:
+def _drop_results(is_read: list[bool], call: _Call, jaxpr: Jaxpr) -> dict[str, object]:
     wanted = jax.tree.structure(call.wanted).unflatten(x or None for x in is_read)
     return dict(call=dataclasses.replace(call, wanted=wanted), jaxpr=jaxpr)
 

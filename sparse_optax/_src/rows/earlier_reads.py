@@ -1,10 +1,10 @@
-"""Making a write wait for what one of our functions has read from the same array.
+"""Recording our functions' reads of an array, so that a later write can wait for them.
 
-XLA would else copy the array; see `order`. A note that is lost changes no result.
+Otherwise XLA copies the array; see `order`. A missed read costs time, not correctness.
 """
 
 import weakref
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 
@@ -12,12 +12,12 @@ from sparse_optax._src.base import jax_internals
 from sparse_optax._src.rows import order
 
 Result = TypeVar("Result")
-# By the identity of each live array, its traces and weak references to their results.
-_READS: dict[int, list[tuple[Any, weakref.ref]]] = {}
+# Maps `id(array)` to a `(trace, weak reference to the result)` for each read of it.
+_READS: dict[int, list[tuple[object, weakref.ref]]] = {}
 
 
-def noted(array: Any, results: Result) -> Result:
-    """`results`, once it is noted that they were read from `array`."""
+def noted(array: object, results: Result) -> Result:
+    """Records that `results` were read from `array`, and returns them."""
     if jax_internals.is_traced(array):
         if id(array) not in _READS:
             weakref.finalize(array, _READS.pop, id(array))
@@ -27,8 +27,8 @@ def noted(array: Any, results: Result) -> Result:
     return results
 
 
-def awaited_by(ids: jax.Array, array: Any) -> jax.Array:
-    """The same `ids`, which now depend on the reads of `array`."""
+def awaited_by(ids: jax.Array, array: object) -> jax.Array:
+    """Returns `ids`, made to depend on this trace's recorded reads of `array`."""
     trace, noted_reads = jax_internals.current_trace(), _READS.get(id(array), ())
     reads = (reference() for own, reference in noted_reads if own == trace)
     return order.after(ids, *(x for x in reads if x is not None))

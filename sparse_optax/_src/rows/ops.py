@@ -36,12 +36,12 @@ def coalesce(ids: jax.Array, values: jax.Array | Pooled) -> tuple[jax.Array, jax
 
 
 class Summed(NamedTuple):
-    """A list's sums of repeats, in the order that is quickest to find them in.
+    """Ids with their repeats summed, in whichever order the back end finds quickest.
 
     Attributes:
-        ids: No id repeats.
-        values: Their sums. Padding may hold anything.
-        firsts: Where the list first has each id; negative for no place.
+        ids: The distinct ids, with padding among them.
+        values: The sum for each id. Padding may hold anything.
+        firsts: Where the original list first has each id. May be negative for padding.
     """
 
     ids: jax.Array
@@ -49,7 +49,7 @@ class Summed(NamedTuple):
     firsts: jax.Array
 
     def in_listed_order(self) -> tuple[jax.Array, jax.Array]:
-        """What `coalesce` gives."""
+        """Moves each id and its sum to where it was first listed, like `coalesce`."""
         firsts = jnp.where(self.ids >= 0, self.firsts, -1)
         ids = scatter(jnp.full_like(self.ids, -1), firsts, self.ids)
         return ids, scatter(jnp.zeros_like(self.values), firsts, self.values)
@@ -61,7 +61,7 @@ def _sum_repeats(site: Site, given: Arrays) -> Arrays:
 
 
 def sum_repeats(ids: jax.Array, values: jax.Array | Pooled) -> Summed:
-    """Like `coalesce`, but entries may move as far as sorting the ids moves them."""
+    """Like `coalesce`, but the sums may be left where sorting the ids puts them."""
     wanted = Arrays(ids=True, values=True, offsets=True)
     result = dispatch.run(_sum_repeats, Arrays(ids=ids).with_values(values), wanted)
     return Summed(result.ids, result.values, result.offsets)
@@ -78,7 +78,7 @@ def _fusible_gather(site: Site, given: Arrays) -> Arrays:
 
 
 def fusible_gather(table: jax.Array, ids: jax.Array, row_axes: int = 1) -> jax.Array:
-    """`gather` in plain XLA, which need not build the rows for what reads them next."""
+    """`gather` in plain JAX, so that XLA can fuse it into whatever reads the rows."""
     given = Arrays(table, ids=ids)
     return dispatch.run(_fusible_gather, given, _VALUES, row_axes).values
 
@@ -96,8 +96,8 @@ def pool(
 ) -> jax.Array:
     """The sum of each bag's rows, in float32 or wider. Padding adds nothing.
 
-    Each line of `ids` is a bag, unless they are a vector with `offsets`, which must not
-    decrease or be negative. `weights` have the shape of `ids`.
+    A bag is a row of the matrix `ids` or, with `offsets`, a slice of the vector `ids`.
+    `offsets` must not decrease or be negative. `weights` have the shape of `ids`.
     """
     given = Arrays(table, ids=ids, weights=weights, offsets=offsets)
     return dispatch.run(_pool, given, _VALUES).values
@@ -126,7 +126,7 @@ class _Add:
 def add_distinct(
     site: Site, given: Arrays, ids: jax.Array, values: jax.Array, old: jax.Array
 ) -> jax.Array:
-    """The table plus `values`. Its `old` rows are only read in order to round."""
+    """Adds `values` at distinct `ids`. The `old` rows are only used for rounding."""
     table = given.table
     if table.dtype == values.dtype:
         return site.kernels.add(table, ids, values)
@@ -143,7 +143,7 @@ def add(
     unique: bool = False,
     key: jax.Array | None = None,
 ) -> jax.Array:
-    """`table` plus `values` at `ids`, summed first and rounded once, as `key` says."""
+    """Adds `values` at `ids`. Repeats are summed, then rounded once with `key`."""
     if ids.size == 0:
         return table
     keys = key[None] if key is not None and dtypes.is_16_bit(table.dtype) else None
@@ -178,14 +178,13 @@ class _Fill:
 def full_like(
     table: jax.Array, value: ArrayLike, dtype: DTypeLike, *, row_axes: int | None = None
 ) -> jax.Array:
-    """`value` for each element of `table`, or each of its rows, sharded as it is."""
+    """An array of `value`, sharded like `table`. With `row_axes`, one for each row."""
     ndim = table.ndim if row_axes is None else min(table.ndim, row_axes)
     if ndim == 0 or shards.mesh_of(table).empty:
         return jnp.full_like(table, value, dtype, shape=table.shape[:ndim])
     given = Arrays(table, scalars=(jnp.asarray(value),))
-    return dispatch.run(
-        _Fill(ndim, jnp.dtype(dtype)), given, _TABLE, min(ndim, row_axes or 1)
-    ).table
+    fill = _Fill(ndim, jnp.dtype(dtype))
+    return dispatch.run(fill, given, _TABLE, min(ndim, row_axes or 1)).table
 
 
 def _shard_like(site: Site, given: Arrays) -> Arrays:

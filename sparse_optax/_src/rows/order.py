@@ -5,8 +5,6 @@ otherwise copies the array. Some releases drop an optimization barrier too early
 ids of the write get a real dependency on the reads, which leaves their values alone.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -15,18 +13,16 @@ from sparse_optax._src.rows import placement, shards
 from sparse_optax._src.rows.arrays import listed_only
 
 
-def after(ids: jax.Array, *reads: jax.Array, written: Any = 0) -> jax.Array:
-    """The same ids, which XLA can only compute once it has all of `reads`.
+def after(ids: jax.Array, *reads: jax.Array, written: object = 0) -> jax.Array:
+    """Returns `ids` unchanged, but XLA must compute all of `reads` before them.
 
-    In a `shard_map`, a read is left out if it would make the ids differ between more
-    devices than they, or the array that is to be `written`, already do.
+    In a `shard_map`, a read is left out if it varies along a mesh axis along which
+    neither `ids` nor the array to be `written` varies.
     """
     may_vary = shards.varying_axes(ids) | shards.varying_axes(written)
     for read in reads:
-        if (
-            placement.is_plain(jax.typeof(read))
-            and shards.varying_axes(read) <= may_vary
-        ):
+        is_finished = placement.is_plain(jax.typeof(read))
+        if is_finished and shards.varying_axes(read) <= may_vary:
             total = placement.sharded(summary(read), jax.typeof(ids))
             ids = each_after(ids, jnp.isnan(total))
     return ids
@@ -39,7 +35,7 @@ def summary(read: jax.Array) -> jax.Array:
 
 
 def each_after(ids: jax.Array, flags: jax.Array) -> jax.Array:
-    """The same ids, each waiting for its own boolean. That needs no reduction."""
+    """Returns `ids` unchanged, but each depends on its own entry of `flags`."""
     return jnp.minimum(ids, MAX_ROWS - flags.astype(ids.dtype))
 
 

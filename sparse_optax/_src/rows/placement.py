@@ -10,19 +10,19 @@ from sparse_optax._src.base.jax_internals import Aval
 from sparse_optax._src.rows import shards
 
 
-def partitions(aval: Aval) -> tuple[Any, ...]:
+def partitions(aval: Aval) -> tuple[shards.SpecEntry, ...]:
     """The Explicit mesh axes of each axis of `aval`."""
     spec = tuple(aval.sharding.spec.partitions)
     return spec + (None,) * (aval.ndim - len(spec))
 
 
-def axis_names(*entries: Any) -> tuple[str, ...]:
+def axis_names(*entries: shards.SpecEntry) -> tuple[str, ...]:
     """The mesh axes in some entries of a `PartitionSpec`."""
     return tuple(name for entry in entries for name in shards.as_axes(entry))
 
 
 def on_mesh_of(aval: Aval) -> contextlib.AbstractContextManager:
-    """A context for work on `aval`, whose axes may be typed unlike the current ones."""
+    """Enters the mesh of `aval`, if either it or the current one has Explicit axes."""
     mesh = aval.sharding.mesh
     if mesh.explicit_axes or (not mesh.empty and shards.mesh_of().explicit_axes):
         return jax.sharding.use_abstract_mesh(mesh)
@@ -42,14 +42,13 @@ def sharded(x: Any, aval: Aval, *spec: Any) -> Any:
 
 
 def like(x: Any, aval: Aval) -> Any:
-    """`x`, which has the shape of `aval`, placed as `aval` is."""
-    return shards.vary(
-        sharded(x, aval, *partitions(aval)), aval.manual_axis_type.varying
-    )
+    """`x`, which has the shape of `aval`, with its sharding and varying axes too."""
+    x = sharded(x, aval, *partitions(aval))
+    return shards.vary(x, aval.manual_axis_type.varying)
 
 
 def like_rows_of(values: Any, aval: Aval, axes: tuple[int, ...] = (0,)) -> Any:
-    """A list of rows, with its columns placed as those of the table `aval` are."""
+    """Shards the columns of `values` like the table `aval`, whose rows are `axes`."""
     columns = (x for axis, x in enumerate(partitions(aval)) if axis not in axes)
     values = sharded(values, aval, None, *columns)
     return shards.vary(values, aval.manual_axis_type.varying)

@@ -14,8 +14,8 @@ class Runs(NamedTuple):
     Attributes:
         sorted_ids: The ids, in ascending order.
         order: Their positions in the list.
-        sorted_firsts: In that order, where each id is first listed; -1 for padding.
-        firsts: The same in the order of the list.
+        sorted_firsts: Where the list first has each of `sorted_ids`; -1 for padding.
+        firsts: Like `sorted_firsts`, but in the order of the list.
     """
 
     sorted_ids: jax.Array
@@ -25,7 +25,7 @@ class Runs(NamedTuple):
 
 
 def _starts(ids: jax.Array) -> jax.Array:
-    """Whether a run of equal ids begins at each."""
+    """For each position, whether a run of equal ids begins there."""
     return (jnp.arange(ids.size) == 0) | (ids != jnp.roll(ids, 1))
 
 
@@ -40,19 +40,19 @@ def find_runs(ids: jax.Array) -> Runs:
 
 @jax.jit(static_argnums=1)
 def bags_of(offsets: jax.Array, count: int) -> jax.Array:
-    """The bag of each of `count` ids, from where each starts; -1 before the first."""
+    """The bag of each of `count` ids. Those before the first of `offsets` get -1."""
     starts = jnp.zeros(count, jnp.int32).at[offsets].add(1, mode="drop")
     return jax.lax.platform_dependent(starts, cpu=_running_sum, default=jnp.cumsum) - 1
 
 
 def _running_sum(x: jax.Array) -> jax.Array:
-    """XLA's `cumsum` is a tree, which takes three times as long on the CPU."""
+    """`cumsum` as a loop. On the CPU, XLA's tree of sums takes three times as long."""
     add = lambda total, term: (total + term,) * 2
     return jax.lax.scan(add, jnp.zeros_like(x, shape=()), x)[1]
 
 
 def sums_of_runs(targets: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Sums each run of equal `targets` into its last entry. The others get -1."""
+    """Sums each run of equal `targets` into its last entry. Other targets become -1."""
     is_symbolic = jax.export.is_symbolic_dim(targets.size)
     totals = (_by_doubling if is_symbolic else _by_blocks)(targets, values)
     return jnp.where(jnp.roll(_starts(targets), -1), targets, -1), totals
@@ -61,9 +61,9 @@ def sums_of_runs(targets: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.
 def _by_blocks(targets: jax.Array, values: jax.Array, size: int = 16) -> jax.Array:
     """For each entry, the sum of its run up to there.
 
-    It adds those before it in its block, and the sum that the blocks before carry. That
-    takes a few kernels, where a scan takes one or two for each doubling. A product with
-    a mask would spread one row's NaN to its whole block.
+    Each entry adds the earlier ones in its block of `size`, and a carry from earlier
+    blocks. That takes a few kernels, where a scan takes log(n). It masks with `where`,
+    because multiplying by a mask would spread one row's NaN to its whole block.
     """
     count, size = len(targets), min(size, len(targets))
 
@@ -86,7 +86,7 @@ def _by_blocks(targets: jax.Array, values: jax.Array, size: int = 16) -> jax.Arr
 
 
 def _by_doubling(targets: jax.Array, values: jax.Array) -> jax.Array:
-    """The same for a length that is not known. It ends once all runs are summed."""
+    """`_by_blocks` for a symbolic length. Each round doubles the summed span."""
 
     def double(carry: tuple) -> tuple:
         shift, is_whole, sums = carry

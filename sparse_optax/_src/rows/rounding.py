@@ -1,7 +1,7 @@
 """Rounding float32 values to 16-bit storage.
 
 A uint32 key says how: it is `PLAIN`, `NEAREST`, or the seed of the random bits for
-stochastic rounding. `native/storage.h` computes the same bits and roundings.
+stochastic rounding. `backends/native/storage.h` must compute the same bits.
 """
 
 import functools
@@ -17,13 +17,13 @@ from sparse_optax._src.base import dtypes
 from sparse_optax._src.rows import shards
 from sparse_optax._src.rows.shards import Shard
 
-PLAIN = np.uint32(0)  # to nearest, and too large becomes infinite, as in a cast
-NEAREST = np.uint32(1)  # to nearest; like stochastic rounding, it saturates
+PLAIN = np.uint32(0)  # round to nearest, and overflow to infinity, as a cast does
+NEAREST = np.uint32(1)  # round to nearest, but saturate, as stochastic rounding does
 
 _ROW_STRIDE = np.uint32(0x9E3779B1)
 _COLUMN_STRIDE = np.uint32(0x85EBCA77)
 _FLOAT16_MAX = 65504.0
-# The smallest sizes that a cast makes infinite.
+# The smallest magnitudes that a cast makes infinite.
 _OVERFLOWS_AT = {"float16": 65520.0, "bfloat16": (2 - 2**-8) * 2.0**127}
 
 
@@ -85,7 +85,10 @@ def _round_to_float16(x: jax.Array, key: jax.Array, bits: jax.Array) -> jax.Arra
 def round_with_bits(
     dtype: np.dtype, x: jax.Array, key: jax.Array, bits: jax.Array
 ) -> jax.Array:
-    """Spelled out in bits, because XLA may drop a cast down and up again."""
+    """Rounds `x` to values that `dtype` holds, with the random `bits` if `key` says so.
+
+    It uses bit operations, because XLA may drop a cast to 16 bits and back.
+    """
     overflows = (key == PLAIN) & (jnp.abs(x) >= _OVERFLOWS_AT[dtype.name])
     x = jnp.where(overflows, x * jnp.inf, x)
     round_to = _round_to_bfloat16 if dtype == jnp.bfloat16 else _round_to_float16
@@ -93,19 +96,17 @@ def round_with_bits(
 
 
 @round_with_bits.defjvp
-def _round_jvp(
-    dtype: np.dtype, primals: tuple, tangents: tuple
-) -> tuple[jax.Array, jax.Array]:
+def _round_jvp(dtype: np.dtype, primals: tuple, tangents: tuple) -> tuple:
     return round_with_bits(dtype, *primals), tangents[0]
 
 
 def round_rows(
     rows: jax.Array, dtype: DTypeLike, key: Any, ids: jax.Array, shard: Shard
 ) -> jax.Array:
-    """The wide rows `ids` of a table, ready for a cast to `dtype`.
+    """Rounds the `rows` at `ids`, so that a cast to `dtype` then loses nothing.
 
-    With a key, that cast loses nothing. Stochastic rounding goes up with a chance
-    equal to the fraction lost.
+    With no key, the rounding is left to that cast. Stochastic rounding goes up with a
+    chance equal to the fraction lost.
     """
     if key is None or not dtypes.is_16_bit(dtype):
         return rows
@@ -117,7 +118,7 @@ def round_rows(
 def rounded_update(
     update: jax.Array, stored: jax.Array, key: jax.Array, ids: jax.Array | None = None
 ) -> jax.Array:
-    """What takes `stored`, the rows `ids` or all of them, to their rounded sum."""
+    """Returns `round(stored + update) - stored`, for the rows `ids` or for all rows."""
     old = jnp.atleast_1d(dtypes.widen(stored))
     shard = shards.manual_shard([shards.Role.TABLE], [old])
     if ids is None:

@@ -1,17 +1,17 @@
-"""A function that corrects each row of a table alone, as one JAX primitive.
+"""A function that is applied to each row of a table alone, as one JAX primitive.
 
-`autodiff/` can move a lookup before it whatever the function does, and has only one
-equation to interpret for each table.
+`rewrite/` can move a lookup before the primitive whatever the function does, and has
+only one equation to interpret for each table.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
 from sparse_optax._src.base import jax_internals
+from sparse_optax._src.base.aliases import PyTree, TreeDef
 from sparse_optax._src.base.jax_internals import Aval, Eqn
 
 NAME = "sparse_optax_row_map"
@@ -22,15 +22,15 @@ class _Call:
     """`batch_ndim` counts the leading axes that `vmap` has given every operand."""
 
     fn: Callable
-    operands: Any
+    operands: TreeDef  # of `(rows, shared)`
     batch_ndim: int = 0
 
     def __repr__(self) -> str:
         return getattr(self.fn, "__name__", type(self.fn).__name__)
 
 
-def row_map(fn: Callable, rows: Any, shared: Any) -> jax.Array:
-    """`fn(rows, shared)`, with the type and the derivative of the first of `rows`.
+def row_map(fn: Callable, rows: PyTree, shared: PyTree) -> jax.Array:
+    """`fn(rows, shared)`, which takes the type and the tangent of `rows`' first leaf.
 
     Args:
         fn: Elementwise in `rows`.

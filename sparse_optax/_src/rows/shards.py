@@ -10,25 +10,27 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from sparse_optax._src.base.aliases import PyTree, Shaped
 from sparse_optax._src.base.ids import ravel, unravel
 from sparse_optax._src.base.jax_internals import SdyShardingRule, custom_partitioning
 
 Axes = tuple[str, ...]
+SpecEntry: TypeAlias = str | Axes | None  # what a `PartitionSpec` has for one axis
 
 
 class Role(enum.Enum):
     """What the axes of an operand or result mean."""
 
-    TABLE = enum.auto()  # a table's rows, then none or all of its columns
+    TABLE = enum.auto()  # a table's row axes, then either all or none of its columns
     ENTRIES = enum.auto()  # one entry per id, then the table's columns
-    IDS = enum.auto()  # every device has all of them
-    WHOLE = enum.auto()  # scalars and keys, likewise
+    IDS = enum.auto()  # the ids, replicated on every device
+    WHOLE = enum.auto()  # other replicated arrays, such as scalars and keys
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,8 +38,8 @@ class Shard:
     """The part of a table that this device holds. By default, all of it.
 
     Attributes:
-        leading_axes: The mesh axes of each axis that numbers the rows.
-        column_axes: Those of each axis of a row.
+        leading_axes: For each axis that numbers the rows, the mesh axes that split it.
+        column_axes: For each axis within a row, the mesh axes that split it.
         ids_are_local: Whether ids count from this shard's first row already.
         row_dims: The sizes of the whole table's leading axes, if they are split.
     """
@@ -70,7 +72,7 @@ class Shard:
         count = math.prod(table.shape[: self.row_axes])
         return jax.lax.axis_index(self.row_mesh_axes) * count
 
-    def _corner(self, table: jax.Array) -> list[Any]:
+    def _first_indices(self, table: jax.Array) -> list[jax.Array | int]:
         pairs = zip(self.leading_axes, table.shape, strict=False)
         return [jax.lax.axis_index(axes) * size if axes else 0 for axes, size in pairs]
 
@@ -78,7 +80,7 @@ class Shard:
         """Ids counted from this shard's first row; other shards' become padding."""
         if not self._splits_ids:
             return ids
-        own = map(operator.sub, unravel(ids, self.row_dims), self._corner(table))
+        own = map(operator.sub, unravel(ids, self.row_dims), self._first_indices(table))
         return ravel(list(own), table.shape[: self.row_axes])
 
     def merge_ids(self, ids: jax.Array, table: jax.Array) -> jax.Array:
@@ -86,7 +88,8 @@ class Shard:
         if not self._splits_ids:
             return ids
         own = unravel(ids, table.shape[: self.row_axes])
-        whole = ravel(list(map(operator.add, own, self._corner(table))), self.row_dims)
+        indices = list(map(operator.add, own, self._first_indices(table)))
+        whole = ravel(indices, self.row_dims)
         return jax.lax.pmax(jnp.where(ids >= 0, whole, -1), self.row_mesh_axes)
 
     def merge_entries(self, entries: jax.Array) -> jax.Array:
@@ -117,7 +120,7 @@ class ShardedOp(NamedTuple):
     """An operation to run on each shard.
 
     Attributes:
-        fn: `(shard, *operands) -> results`.
+        fn: `(shard, *operands) -> results`, whose roles are `inputs` and `outputs`.
         row_axes: How many leading axes of each table number its rows.
     """
 
@@ -130,13 +133,13 @@ class ShardedOp(NamedTuple):
         return tuple(self.fn(Shard(((),) * self.row_axes), *operands))
 
 
-def mesh_of(*arrays: Any) -> AbstractMesh:
+def mesh_of(*arrays: object) -> AbstractMesh:
     """The mesh that `arrays` live on, which may be empty."""
     meshes = (jax.typeof(x).sharding.mesh for x in arrays)
     return next((m for m in meshes if not m.empty), jax.sharding.get_abstract_mesh())
 
 
-def has_auto_axes_only(operands: Sequence[Any]) -> bool:
+def has_auto_axes_only(operands: Sequence[object]) -> bool:
     mesh = mesh_of(*operands)
     return not mesh.empty and mesh.size > 1 and mesh.are_all_axes_auto
 
@@ -145,7 +148,7 @@ def has_split_auto_axes(mesh: AbstractMesh) -> bool:
     return any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 
 
-def varying_axes(x: Any) -> frozenset[str]:
+def varying_axes(x: object) -> frozenset[str]:
     """The `shard_map` axes along which `x` differs between devices."""
     return jax.typeof(x).manual_axis_type.varying
 
@@ -156,7 +159,7 @@ def vary(x: Any, axes: Iterable[str]) -> Any:
     return jax.lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
 
 
-def sum_over_shards(x: jax.Array, kept_in: Any) -> jax.Array:
+def sum_over_shards(x: jax.Array, kept_in: PyTree) -> jax.Array:
     """Sums `x` along the `shard_map` axes where it varies and `kept_in` does not."""
     axes = varying_axes(x).difference(*map(varying_axes, jax.tree.leaves(kept_in)))
     return jax.lax.psum(x, tuple(sorted(axes))) if axes else x
@@ -165,8 +168,7 @@ def sum_over_shards(x: jax.Array, kept_in: Any) -> jax.Array:
 def gather_from_all(x: jax.Array, axis_name: Any) -> jax.Array:
     """Joins every device's `x` along its first axis; all then hold the same."""
     names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
-    is_typed = set(names) <= set(jax.sharding.get_abstract_mesh().manual_axes)
-    if not is_typed:
+    if not set(names) <= set(jax.sharding.get_abstract_mesh().manual_axes):
         return jax.lax.all_gather(x, axis_name, tiled=True)
     return jax.lax.all_gather(vary(x, names), axis_name, tiled=True, to="invarying")
 
@@ -181,7 +183,7 @@ def replicate_leading(x: jax.Array, count: int) -> jax.Array:
 
 
 def take(whole: jax.Array, indices: jax.Array) -> jax.Array:
-    """`whole[indices]` for indices in range, split as they are."""
+    """`whole[indices]` for indices in range, sharded like `indices`."""
     sharding = jax.typeof(indices).sharding
     split = sharding if sharding.mesh.explicit_axes else None
     return whole.at[indices].get(mode="clip", out_sharding=split)
@@ -195,15 +197,14 @@ def alike(*arrays: jax.Array) -> Sequence[jax.Array]:
     return jax.reshard(arrays, NamedSharding(mesh, spec))
 
 
-def as_axes(entry: str | Axes | None) -> Axes:
+def as_axes(entry: SpecEntry) -> Axes:
     return (entry,) if isinstance(entry, str) else tuple(entry or ())
 
 
 def _shard_of(plan: ShardedOp, operands: Sequence[Any]) -> Shard:
     """Reads the split of rows from the tables, and of columns from the widest array."""
-    split = lambda x: [*map(as_axes, x.sharding.spec.partitions), *[()] * x.ndim][
-        : x.ndim
-    ]
+    padded = lambda x: [*map(as_axes, x.sharding.spec.partitions), *[()] * x.ndim]
+    split = lambda x: padded(x)[: x.ndim]
     pairs, ndim = list(zip(plan.inputs, operands, strict=True)), plan.row_axes
     tables = [x for role, x in pairs if role is Role.TABLE]
     leading = tuple(split(tables[0])[:ndim]) if tables else ((),) * ndim
@@ -215,12 +216,12 @@ def _shard_of(plan: ShardedOp, operands: Sequence[Any]) -> Shard:
 
 
 def manual_shard(
-    roles: Sequence[Role], operands: Sequence[Any], row_axes: int = 1
+    roles: Sequence[Role], operands: Sequence[jax.Array], row_axes: int = 1
 ) -> Shard:
-    """Inside a caller's `shard_map`, where only the varying axes are known.
+    """Infers the shard inside a user's `shard_map`, where only varying axes are known.
 
-    An axis along which a table varies splits its rows if what is per row varies
-    too: its row-wise state, or failing that the ids. Else it splits the columns.
+    A mesh axis along which the table varies splits its rows if the row-wise state (or,
+    with no such state, the ids) varies along it too. Otherwise it splits the columns.
     """
     pairs = list(zip(roles, operands, strict=True))
     tables = [x for role, x in pairs if role is Role.TABLE]
@@ -235,23 +236,18 @@ def manual_shard(
 
 
 def on_typed_axes(
-    plan: ShardedOp,
-    operands: Sequence[jax.Array],
-    *,
-    check_vma: bool,
+    plan: ShardedOp, operands: Sequence[jax.Array], *, check_vma: bool
 ) -> Sequence[jax.Array]:
-    """Runs `fn` on the shards that the operands' types describe."""
+    """Runs `plan` on the shards that the operands' Explicit or Manual axes describe."""
     mesh, (fn, inputs, outputs, row_axes) = mesh_of(*operands), plan
     if not mesh.explicit_axes:
         return fn(manual_shard(inputs, operands, row_axes), *operands)
     shard = _shard_of(plan, [jax.typeof(x) for x in operands])
     specs = [shard.spec(k, x.ndim) for k, x in zip(inputs, operands, strict=True)]
     whole = NamedSharding(mesh, PartitionSpec())
+    types = (jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole) for x in operands)
     with jax.sharding.use_abstract_mesh(mesh):
-        results = jax.eval_shape(
-            plan.on_whole_tables,
-            *(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole) for x in operands),
-        )
+        results = jax.eval_shape(plan.on_whole_tables, *types)
         return jax.shard_map(
             lambda *xs: tuple(fn(shard, *xs)),
             in_specs=tuple(specs),
@@ -261,17 +257,14 @@ def on_typed_axes(
         )(*map(jax.reshard, operands, specs))
 
 
-def on_auto_axes(
-    plan: ShardedOp,
-    operands: Sequence[jax.Array],
-) -> Sequence[jax.Array]:
-    """Runs `fn` on the shards that the compiler will choose."""
+def on_auto_axes(plan: ShardedOp, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """Runs `plan` on the shards that the compiler will choose."""
     fn, inputs, outputs, row_axes = plan
     leading = {Role.TABLE: row_axes, Role.ENTRIES: 1}
 
-    def partition(mesh: Any, arguments: tuple, results: tuple) -> tuple:
+    def partition(mesh: Mesh, arguments: tuple, results: tuple) -> tuple:
         shard = _shard_of(plan, arguments)
-        # The compiler pads an uneven split, which would spoil a row's mean.
+        # Split columns only evenly: the compiler's padding would spoil a row's mean.
         pairs = zip(inputs, arguments, strict=True)
         widest = max((x.shape[leading[k] :] for k, x in pairs if k in leading), key=len)
         even = [
@@ -284,17 +277,13 @@ def on_auto_axes(
             specs = map(shard.spec, roles, (x.ndim for x in arrays))
             return tuple(NamedSharding(mesh, spec) for spec in specs)
 
-        return (
-            mesh,
-            lambda *xs: tuple(fn(shard, *xs)),
-            shardings(outputs, results),
-            shardings(inputs, arguments),
-        )
+        on_one = lambda *xs: tuple(fn(shard, *xs))
+        return mesh, on_one, shardings(outputs, results), shardings(inputs, arguments)
 
-    def sharding_rule(_: Any, arguments: list, results: list) -> SdyShardingRule:
+    def sharding_rule(_: object, arguments: list, results: list) -> SdyShardingRule:
         unshared: list[str] = []
 
-        def factors(role: Role, array: Any) -> tuple[str, ...]:
+        def factors(role: Role, array: Shaped) -> tuple[str, ...]:
             names = []
             for axis in range(len(array.shape)):
                 if role is Role.TABLE or (role is Role.ENTRIES and axis):

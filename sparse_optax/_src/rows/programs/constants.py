@@ -1,7 +1,6 @@
 """Elementwise primitives on numbers that are known while tracing."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -40,9 +39,9 @@ FUNCTIONS: dict[str, Callable] = {
 
 
 def apply(
-    name: str, numbers: Sequence[Any], dtype: np.dtype, exponent: int | None = None
+    name: str, numbers: Sequence[object], dtype: np.dtype, exponent: int | None = None
 ) -> np.ndarray | None:
-    """The result of a primitive, or None if it or one of `numbers` is unknown."""
+    """Applies the primitive `name` in NumPy. None if it or any number is unknown."""
     if name not in FUNCTIONS or any(x is None for x in numbers):
         return None
     with np.errstate(all="ignore"):
@@ -50,8 +49,8 @@ def apply(
         return np.asarray(value).astype(dtype)
 
 
-def result_of(eqn: Eqn, numbers: Sequence[Any]) -> np.ndarray | None:
-    """`apply`, for an equation."""
+def result_of(eqn: Eqn, numbers: Sequence[object]) -> np.ndarray | None:
+    """Applies the primitive of `eqn` to `numbers`, or returns None as `apply` does."""
     if eqn.primitive.name not in FUNCTIONS or jaxprs.has_options(eqn):
         return None
     dtype = eqn.outvars[0].aval.dtype

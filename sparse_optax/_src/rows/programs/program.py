@@ -3,17 +3,18 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike, DTypeLike
 
 from sparse_optax._src.rows import shards
 
-# By the name of their primitives.
+# The elementwise functions that a program may use, by the names of their primitives.
 ELEMENTWISE: dict[str, Callable] = {
     name: getattr(lax, name)
     for name in (
@@ -24,22 +25,17 @@ ELEMENTWISE: dict[str, Callable] = {
     )
 } | {name: getattr(lax, f"bitwise_{name}") for name in ("and", "not", "or", "xor")}
 
-# These give a multiple of an array, from such multiples (x) and shared numbers (c).
-_SCALINGS = (
-    ("mul", "xc"),
-    ("mul", "cx"),
-    ("div", "xc"),
-    ("neg", "x"),
-    ("select_n", "cxx"),
-)
+# The operations whose result is a multiple of the input, with the operands for which
+# that holds: "x" is another such multiple, and "c" a number that all rows share.
+_SCALINGS = {"mul": ("xc", "cx"), "div": ("xc",), "neg": ("x",), "select_n": ("cxx",)}
 
 
 class NotLocalError(Exception):
     """Some work cannot be a program. The caller then does it on gathered rows.
 
     Attributes:
-        tables: Those whose rows the work is on, if that is known.
-        eqn: Likewise, the equation that does it.
+        tables: The tables whose rows the work is on, if they are known.
+        eqn: The equation that does the work, if it is known.
     """
 
     tables: frozenset = frozenset()
@@ -47,7 +43,7 @@ class NotLocalError(Exception):
 
 
 class Level(enum.IntEnum):
-    """What a value has one number for."""
+    """Whether a value has one number for the whole table, each row or each element."""
 
     TABLE = enum.auto()
     ROW = enum.auto()
@@ -56,11 +52,11 @@ class Level(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Node:
-    """An expression.
+    """An expression on the rows of a table, as a node in a graph of operations.
 
     Attributes:
         op: One of `ELEMENTWISE`, or "convert", "integer_pow", "spread" (from a row to
-            its elements), "sum" (back), "take" (from a shared vector), or a leaf:
+            its elements), "sum" (of a row), "take" (from a shared vector), or a leaf:
             "input", "shared" or "constant".
         param: The exponent, the number of the input, the shared array, or the
             constant's bytes.
@@ -72,10 +68,10 @@ class Node:
     level: Level
     args: tuple["Node", ...] = ()
     param: Any = None
-    table: Any = None
+    table: Hashable = None
 
     @classmethod
-    def constant(cls, value: Any, dtype: Any) -> Self:
+    def constant(cls, value: ArrayLike, dtype: DTypeLike) -> Self:
         bits = np.asarray(value).astype(dtype).tobytes()
         return cls("constant", np.dtype(dtype), Level.TABLE, param=bits)
 
@@ -98,7 +94,7 @@ class Instruction(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """Expressions in order, each once. Equal work gives equal programs."""
+    """Distinct instructions in running order. Equal work gives equal programs."""
 
     instructions: tuple[Instruction, ...]
     outputs: tuple[int, ...]
@@ -133,14 +129,14 @@ class Program:
             kinds = "".join(
                 "x" if x in scaled else "c" if x in shared else "?" for x in args
             )
-            if (op, param) == ("input", 0) or (op, kinds) in _SCALINGS:
+            if (op, param) == ("input", 0) or kinds in _SCALINGS.get(op, ()):
                 scaled.add(i)
             elif op not in ("input", "take", "spread", "sum") and set(kinds) <= {"c"}:
                 shared.add(i)
         return len(self.outputs) == 1 and self.outputs[0] in scaled
 
     def evaluate(self, inputs: Sequence, shared: Sequence, row_sum: Callable) -> list:
-        """The first of `inputs` has whole rows, with which the others broadcast."""
+        """Runs the program in JAX. `inputs[0]` must have the full shape of the rows."""
         values: list[jax.Array] = []
         for op, dtype, _, positions, param in self.instructions:
             args = [values[i] for i in positions]

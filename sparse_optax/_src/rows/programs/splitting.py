@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparse_optax._src.base import jax_internals, jaxprs, kinds
-from sparse_optax._src.base.jax_internals import Aval, Eqn, Jaxpr
+from sparse_optax._src.base.aliases import PyTree
+from sparse_optax._src.base.jax_internals import Atom, Aval, Eqn, Jaxpr
 from sparse_optax._src.rows.programs import constants
 from sparse_optax._src.rows.programs.program import (
     ELEMENTWISE,
@@ -22,9 +23,9 @@ from sparse_optax._src.rows.programs.program import (
 )
 
 _REARRANGE = (*kinds.RESHAPES, "copy", "pvary", "reshard", "sharding_constraint")
-# The calls to take apart in a step that nobody differentiates through its program.
+# The calls that may be inlined if the program will never be differentiated.
 WITH_CUSTOM_JVP = (*kinds.CALLS, "custom_jvp_call")
-# Expressions are walked by recursion.
+# Expressions are walked by recursion, so deeper ones could overflow Python's stack.
 _MAX_DEPTH = 100
 _BOOL, _FLOAT = np.dtype(bool), np.dtype(np.float32)
 
@@ -51,25 +52,28 @@ class Shared:
         return np.asarray(value).reshape(()) if _is_number(jax.typeof(value)) else None
 
 
+_Value = Node | Shared  # what a variable of the jaxpr stands for
+
+
 class _Total(NamedTuple):
     """The sum of an expression over all rows."""
 
     rows: Node
 
 
-def unused_length(*trees: Any) -> int:
-    """A number of rows to trace with, by which arrays of rows can then be told."""
+def unused_length(*trees: PyTree) -> int:
+    """A length that no axis in `trees` has, so that it marks the rows in a trace."""
     sizes = {size for x in jax.tree.leaves(trees) for size in jnp.shape(x)}
     return next(size for size in itertools.count(1009) if size not in sizes)
 
 
-def input_node(number: int, like: Any, table: Any = 0, row_axes: int = 1) -> Node:
+def input_node(number: int, like: Aval, table: Hashable = 0, row_axes: int = 1) -> Node:
     level = Level.ROW if math.prod(like.shape[row_axes:]) == 1 else Level.ELEMENT
     return Node("input", np.dtype(like.dtype), level, param=number, table=table)
 
 
-def as_node(value: Node | Shared, aval: Aval) -> Node:
-    """`value` as an expression, which a shared array is if its elements are equal."""
+def as_node(value: _Value, aval: Aval) -> Node:
+    """`value` as an expression. For a shared array, all its elements must be equal."""
     if isinstance(value, Node):
         return value
     is_single = math.prod(aval.shape) == 1 or value.element
@@ -80,14 +84,14 @@ def as_node(value: Node | Shared, aval: Aval) -> Node:
 
 
 class Split:
-    """The two parts of `jaxpr`. Making it runs nothing.
+    """`jaxpr` split into expressions on rows, and shared work that waits for `run`.
 
     Args:
         jaxpr: The function.
         inputs: A `Node` or a `Shared` for each of its arguments.
-        inlines: The names of the calls whose bodies are taken apart too.
-        stand_in_lengths: If it was not traced with the true numbers of rows, the
-            numbers that stood in. No shared result may then depend on those.
+        inlines: The names of the calls whose bodies are split too.
+        stand_in_lengths: The made-up numbers of rows that `jaxpr` was traced with, if
+            any. No shared result may depend on them.
         row_axes: For each table, how many leading axes number its rows, if not 1.
 
     Attributes:
@@ -101,7 +105,7 @@ class Split:
     def __init__(
         self,
         jaxpr: Jaxpr,
-        inputs: Sequence[Node | Shared],
+        inputs: Sequence[_Value],
         inlines: Sequence[str],
         stand_in_lengths: Set[int] = frozenset(),
         row_axes: Mapping[Any, int] | None = None,
@@ -152,7 +156,7 @@ class Split:
         if not has_rows:
             return self._shared(eqn, operands)
         if name == "cond" and not eqn.params.get("branches_platforms"):
-            return self._either(eqn, *operands)
+            return self._cond(eqn, *operands)
         return [self._on_rows(eqn, operands)]
 
     def _is_like_rows(self, aval: Aval) -> bool:
@@ -160,11 +164,12 @@ class Split:
         return any(shape[: len(dims)] == dims for dims in self._row_dims.values())
 
     def _later(self, work: Callable, *operands: Shared) -> Shared:
+        """A `Shared` whose value `run` will compute as `work(*operands)`."""
         self._steps.append((lambda *xs: [work(*xs)], operands, [result := Shared()]))
         return result
 
     def _shared(self, eqn: Eqn, operands: list[Shared]) -> list[Shared]:
-        def bind(*values: Any) -> list[Any]:
+        def bind(*values: jax.Array) -> list[jax.Array]:
             with jax_internals.context_of(eqn):
                 return jax_internals.bind(eqn, *values)
 
@@ -183,17 +188,14 @@ class Split:
         is_cast = name == "convert_element_type"
         if not (is_cast or name in (*_REARRANGE, *ELEMENTWISE, "integer_pow")):
             return None
-        pairs = list(zip(operands, eqn.invars, strict=True))
+        pairs = zip(operands, eqn.invars, strict=True)
         if not all(x.element or math.prod(var.aval.shape) == 1 for x, var in pairs):
             return None
         elements = [x.element or x for x in operands]
         if name in _REARRANGE:
             return elements[0]
-        numbers = [x.number for x in elements]
-        numbers = [
-            None if x is None else np.asarray(x).astype(var.aval.dtype)
-            for x, var in zip(numbers, eqn.invars, strict=True)
-        ]
+        typed = lambda x, var: None if x is None else x.astype(var.aval.dtype)
+        numbers = list(map(typed, (x.number for x in elements), eqn.invars))
         if is_cast and numbers[0] is not None:
             return Shared(numbers[0].astype(aval.dtype))
         if (number := constants.result_of(eqn, numbers)) is not None:
@@ -202,36 +204,31 @@ class Split:
             return None
         if is_cast:
             return self._later(lambda x: jnp.asarray(x).astype(aval.dtype), *elements)
-        scalars = lambda xs: (jnp.reshape(x, ()) for x in xs)
-        return self._later(
-            lambda *xs: jax_internals.bind(eqn, *scalars(xs))[0], *elements
-        )
+        work = lambda *xs: jax_internals.bind(eqn, *(jnp.reshape(x, ()) for x in xs))[0]
+        return self._later(work, *elements)
 
-    def _either(self, eqn: Eqn, index: Node | Shared, *operands: Any) -> list:
-        """A `cond`, as the work of both its branches and a choice of the results."""
+    def _cond(self, eqn: Eqn, index: _Value, *operands: _Value) -> list:
+        """Computes both branches of a `cond`, and selects between their results."""
         branches = eqn.params["branches"]
         _require(isinstance(index, Shared) and len(branches) == 2, "a switch")
         is_second = self._later(lambda x: jnp.asarray(x) > 0, index)  # type: ignore[arg-type]
         flag = Node("shared", _BOOL, Level.TABLE, param=is_second)
 
-        def chosen(var: Any, first: Any, second: Any) -> Node | Shared:
+        def chosen(var: Atom, first: Any, second: Any) -> _Value:
             if _tables_in([first, second]):
                 cases = [as_node(x, var.aval) for x in (first, second)]
                 return self._node("select_n", var.aval, [flag, *cases])
             choose = lambda flag, first, second: jax.lax.select(flag, second, first)
             result = self._later(choose, is_second, first, second)
             if first.element and second.element:
-                result.element = self._later(
-                    lambda flag, *xs: jnp.where(flag, xs[1], xs[0]),
-                    *(is_second, first.element, second.element),
-                )
+                elements = second.element, first.element
+                result.element = self._later(jnp.where, is_second, *elements)
             return result
 
-        return list(
-            map(chosen, eqn.outvars, *(self._walk(x, operands) for x in branches))
-        )
+        results = [self._walk(branch, operands) for branch in branches]
+        return list(map(chosen, eqn.outvars, *results))
 
-    def _on_rows(self, eqn: Eqn, operands: list) -> Node | Shared:
+    def _on_rows(self, eqn: Eqn, operands: list) -> _Value:
         name, params = eqn.primitive.name, eqn.params
         avals = [var.aval for var in eqn.invars]
         _require(len(eqn.outvars) == 1, name)
@@ -260,7 +257,7 @@ class Split:
         _require(not jaxprs.has_options(eqn), name)
         return self._node(name, result, args, params.get("y"))
 
-    def _row_size(self, aval: Aval, table: Any) -> int:
+    def _row_size(self, aval: Aval, table: Hashable) -> int:
         dims = self._row_dims[table]
         _require(aval.shape[: len(dims)] == dims, "the rows are not first")
         return math.prod(aval.shape[len(dims) :])
@@ -282,9 +279,7 @@ class Split:
         self._depths[node] = 1 + max(self._depths.get(x, 0) for x in args)
         _require(self._depths[node] <= _MAX_DEPTH, "too long")
 
-    def _sum(
-        self, node: Node, source: Aval, result: Aval, axes: tuple
-    ) -> Node | Shared:
+    def _sum(self, node: Node, source: Aval, result: Aval, axes: tuple) -> _Value:
         size = self._row_size(source, node.table)
         is_total = min(axes, default=math.inf) < len(self._row_dims[node.table])
         if not is_total and self._row_size(result, node.table) == size:
@@ -307,8 +302,8 @@ class Split:
 
     def _count(
         self, name: str, flags: Node, source: Aval, result: Aval, axes: tuple
-    ) -> Node | Shared:
-        """`all` or `any`, from the number of elements that are false or true."""
+    ) -> _Value:
+        """Computes `all` by counting the false elements, or `any` the true ones."""
         is_all = name == "reduce_and"
         flags = self._node("not", source, [flags]) if is_all else flags
         ones = self._node("convert", source.update(dtype=_FLOAT), [flags])
@@ -329,7 +324,7 @@ def of_rule(
     return Split(jax.make_jaxpr(fn)(*rows), inputs, WITH_CUSTOM_JVP, stand_in_lengths)
 
 
-def _tables_in(values: Sequence[Node | Shared]) -> set:
+def _tables_in(values: Sequence[_Value]) -> set:
     return {x.table for x in values if isinstance(x, Node)} - {None}
 
 
@@ -337,6 +332,6 @@ def _is_number(aval: Aval) -> bool:
     return isinstance(getattr(aval, "dtype", None), np.dtype)
 
 
-def _require(holds: Any, fault: str) -> None:
+def _require(holds: object, fault: str) -> None:
     if not holds:
         raise NotLocalError(fault)
