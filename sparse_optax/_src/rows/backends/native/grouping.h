@@ -1,5 +1,5 @@
 // Finding repeated ids. Whether an id is new cannot be predicted, so nothing here branches
-// on one. Each loop does one small thing to a whole list, so many of its steps run at once.
+// on one. Each loop does one small thing to a whole list, so the CPU overlaps its iterations.
 #pragma once
 
 #include "kernels.h"
@@ -13,7 +13,7 @@ struct Pairs {
   uint32_t *left, *right;
   uint32_t count = 0;
 
-  // Adds the lanes that `flags` marks. It may overwrite as many places as there are lanes.
+  // Appends the lanes that `flags` marks. It may write a whole vector past the old end.
   template <typename L, typename Flags>
   void Keep(L, Flags flags, typename L::Bits x, typename L::Bits y) {
     const uint32_t mask = L::Mask(flags);
@@ -33,13 +33,13 @@ typename L::Bits Counting(L, int64_t from) {
   return L::Iota() + static_cast<uint32_t>(from);
 }
 
-// `to` may be `at`.
+// `to` and `at` may be the same array.
 inline void Gather(const uint32_t* from, const uint32_t* at, uint32_t count, uint32_t* to) {
 #pragma GCC unroll 4
   for (int64_t i = 0; i < count; ++i) to[i] = from[at[i]];
 }
 
-// The ids at the positions from `begin` to `end` that are in the table and `is_wanted`.
+// Appends to `to` each id in `[begin, end)` that is in the table and wanted, with its position.
 template <typename IsWanted>
 __attribute__((flatten)) uint32_t Select(const Ids& ids, int64_t begin, int64_t end, Pairs to,
                                          IsWanted is_wanted) {
@@ -112,8 +112,9 @@ class RepeatFinder {
     return later;
   }
 
-  // Each open entry writes its index to the place of its row, such that the earliest stays.
-  // Those that find another row there remain open, to try again with another `salt`.
+  // One round of matching. Each unmatched entry writes its index to the hash table slot of its row,
+  // and the earliest wins. An entry that finds its own row there is matched. One that finds another
+  // row stays in `open_`, to try again with another `salt`.
   Pairs Match(const uint32_t* rows, uint32_t salt, Pairs later) {
     const uint32_t count = open_.count, *indices = open_.right;
     uint32_t *firsts = firsts_, *first_rows = first_rows_, *table = table_;

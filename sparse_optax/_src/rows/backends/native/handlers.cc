@@ -38,7 +38,8 @@ Step StepOn(const Matrix& values, const Ids& ids, const IdBuffer& bags,
   return step;
 }
 
-// Has `step` write rows of `width` to the second result. Returns the first, for their ids.
+// Makes `step` write its updates, of `width` floats each, to the second result. Returns the first
+// result, which is for their ids.
 int32_t* Emit(Step& step, const Ids& ids, int64_t width, const ffi::RemainingRets& results) {
   const Matrix new_ids(Nth(results, 0)), updates = Fresh(Nth(results, 1));
   Require(new_ids.Is(ffi::S32, ids.count, 1) && updates.Is(ffi::F32, ids.count, width),
@@ -121,9 +122,9 @@ int64_t CheckRegisters(const Program& program) {
   return count;
 }
 
-// `operands` are the arrays that have a row for each id, and then the shared vectors.
-// `keys` has one that is not used, and one for each of those arrays. `results` are the ids and rows
-// that the program emits, if any, and then what it stores, in that order.
+// `operands` are the table and its slots, and then the shared vectors. `keys` has an unused entry,
+// and then a rounding key for the table and each slot. `results` are the ids and updates that the
+// program emits, if any, and then the arrays that it stores, in the order of its instructions.
 ffi::Error ProgramImpl(ffi::ThreadPool pool, IdBuffer id_buffer, ffi::AnyBuffer value_buffer,
                        IdBuffer bags, FloatBuffer weights, ffi::Buffer<ffi::U32> scalars,
                        ffi::Buffer<ffi::U32> keys, ffi::RemainingArgs operands,
@@ -201,7 +202,7 @@ ffi::Error ScatterImpl(ffi::ThreadPool pool, ffi::AnyBuffer table_buffer, IdBuff
   });
 }
 
-// Each bag is a line of the ids, unless `offsets` is a vector.
+// Each bag is a row of the matrix of ids, unless `offsets` is a vector that says where bags start.
 ffi::Error PoolImpl(ffi::ThreadPool pool, ffi::AnyBuffer table_buffer, IdBuffer id_buffer,
                     IdBuffer offsets, FloatBuffer weights, ffi::Result<ffi::AnyBuffer> result) {
   return Guarded([&] {
@@ -244,7 +245,7 @@ ffi::Error FindImpl(ffi::ThreadPool pool, ffi::AnyBuffer slots, ffi::AnyBuffer h
   });
 }
 
-// `results` are the first three operands, and then those of an `Insertion`.
+// `results` are the first three operands, updated in place, and then an `Insertion`'s results.
 ffi::Error InsertImpl(ffi::ThreadPool pool, ffi::AnyBuffer slots, ffi::AnyBuffer heads,
                       ffi::AnyBuffer counters, ffi::AnyBuffer keys, ffi::RemainingRets results,
                       bool evicts, uint32_t time_mask) {

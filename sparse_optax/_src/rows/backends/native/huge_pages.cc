@@ -26,9 +26,10 @@ constexpr int kCollapse = 25;  // MADV_COLLAPSE, which older headers lack
 // followed by a pause this many times as long, for all arrays together.
 constexpr Clock::duration kTurn = 1ms;
 constexpr int kPausePerTurn = 7;
-// An array that is not donated is a new one at each step, so we wait to see it again.
+// An array that is not donated is new at each step. Only move one that was seen this often before.
 constexpr int kStepsBeforeFirst = 2;
-// A new array may come to lie at an old address, and a forked child may exit.
+// Each array is gone over again after this long: a new array may have taken its address, or a
+// forked child that shared its pages may have exited.
 constexpr Clock::duration kBetweenSweeps = 30s;
 constexpr size_t kMaxRemembered = 4096;
 
@@ -41,12 +42,12 @@ Range WholePagesIn(char* data, int64_t bytes) {
   return {(start + kHugePage - 1) & -kHugePage, (start + bytes) & -kHugePage};
 }
 
-// A refusal only costs speed.
+// Errors are ignored, since a refusal only costs speed.
 void Advise(Range range, int advice) {
   madvise(reinterpret_cast<void*>(range.first), range.second - range.first, advice);
 }
 
-// MADV_COLLAPSE itself ignores this setting.
+// MADV_COLLAPSE ignores the system's setting, so we check it ourselves.
 bool SystemAllowsHugePages() {
   std::string setting;
   std::getline(std::ifstream("/sys/kernel/mm/transparent_hugepage/enabled"), setting);
@@ -64,7 +65,7 @@ bool IsHeldAlone(int pagemap, uintptr_t huge_page) {
          });
 }
 
-// How far one array has been moved.
+// The progress of one pass that moves an array into huge pages.
 struct Sweep {
   int sightings = 0;
   uintptr_t bytes_done = 0;
@@ -74,7 +75,7 @@ struct Sweep {
 class Mover {
  public:
   void TakeTurn(Range range) {
-    // No step waits for another's turn.
+    // If another thread is moving pages, skip this turn rather than hold up the step.
     const std::unique_lock<std::mutex> lock(mutex_, std::try_to_lock);
     const Clock::time_point start = Clock::now();
     if (!lock || start < pause_ends_) return;
@@ -86,7 +87,7 @@ class Mover {
       return;
     }
 
-    // Opened anew each time, or a forked child would read its parent's.
+    // Opened anew each time, or a forked child would read its parent's page map.
     const int pagemap = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
     uintptr_t page = range.first + sweep.bytes_done;
     for (; page < range.second && Clock::now() - start < kTurn; page += kHugePage) {

@@ -1,5 +1,5 @@
-// Runs a `Program` on blocks of rows that stay in the first cache. The rows of the
-// next block are asked for between chunks, so that they arrive meanwhile.
+// Runs a `Program` on blocks of rows that fit in the L1 cache. The rows of the next block are
+// prefetched between chunks, so that they arrive while this block is computed.
 #pragma once
 
 #include <math.h>
@@ -29,7 +29,7 @@ class Interpreter {
                       *end = begin + program_.instructions.count;
     int64_t num_wide = 1;
     for (const Instruction* x = begin; x < end; ++x) num_wide += x->is_wide && IsInRun(*x);
-    // The rows to ask for after each instruction on a chunk, in 65,536ths.
+    // How many rows to prefetch for each instruction on a chunk, in 16.16 fixed point.
     const int64_t pace = (kChunk << 16) / (num_wide * Max<int64_t>(step_.width, 1)) + 1;
     for (first_ = 0; first_ < entries_.count; first_ += rows_) {
       rows_ = Min(program_.block_rows, entries_.count - first_);

@@ -47,9 +47,9 @@ __attribute__((flatten)) void SumRepeats(const Step& shared, const Repeats& shar
   });
 }
 
-// What is known of a step when compiling, which spares it branches. A usual one writes the
-// table, rounds stochastically and emits nothing. A plain one is also all float32, in rows of
-// whole cache lines.
+// What is known of a step at compile time, which removes branches. `kUsual` writes the table,
+// rounds stochastically and returns no updates. `kPlain` is also all float32, in rows of whole
+// cache lines.
 enum class Kind { kAny, kUsual, kPlain };
 
 template <typename R, typename Policy, Kind kKind>

@@ -9,7 +9,7 @@ namespace sparse_optax {
 
 enum class Type { kFloat32, kBfloat16, kFloat16 };
 
-// The keys that do not round stochastically. Only `kPlain` overflows to infinity.
+// The rounding keys that round to nearest. Only `kPlain` overflows to infinity.
 constexpr uint32_t kPlain = 0, kNearest = 1;
 
 // A row-major array. `data` is null for one that is absent.
@@ -17,7 +17,7 @@ struct Array {
   char* data = nullptr;
   Type type = Type::kFloat32;
   int64_t row_bytes = 0;
-  uint32_t key = kPlain;  // how to round, as in `../rounding.py`
+  uint32_t key = kPlain;  // how to round, as in `rows/rounding.py`
 };
 
 constexpr int kMaxSlots = 2;
@@ -25,13 +25,13 @@ constexpr int kMaxHyper = 8;
 
 struct Program;
 
-// One optimizer step on one table. A `program` takes the place of a kernel of `rules.h`,
-// and has the arrays and numbers that the fields after it would.
+// One optimizer step on one table. If `program` is set, it runs in place of a kernel of `rules.h`,
+// and the fields after it are unused: the program has its own arrays and numbers.
 struct Step {
   int64_t width = 0;
   Array values;
-  // The ids of a bag share a row of `values`: as `bags` says, or in runs of one length.
-  uint64_t inverse_length = 0;  // 2^64 over that, rounded up, which wraps to 0 for 1
+  // The ids of a bag share a row of `values`. Without `bags`, all bags have the same length.
+  uint64_t inverse_length = 0;  // 2^64 over that length, rounded up; wraps to 0 for length 1
   const uint32_t* bags = nullptr;
   uint32_t last_value_row = 0;
   const float* weights = nullptr;  // for each id, what its row is multiplied by
@@ -41,7 +41,7 @@ struct Step {
   Array table;
   Array slots[kMaxSlots];
   float hyper[kMaxHyper] = {};
-  float scale = 1;  // of the gradient, once repeats are summed
+  float scale = 1;  // multiplies the gradient, once repeats are summed
   bool write_table = false;
   bool stochastic = false;
 };
@@ -69,13 +69,13 @@ struct Entries {
 // The rows that are listed more than once.
 struct Repeats {
   Entries firsts;
-  Entries later;  // each row's in the order listed; `rows` are indices into `firsts`
+  Entries later;  // each row's repeats, in the order listed; `rows` are indices into `firsts`
 };
 
-// How the id at a position is listed.
+// Whether the id at a position is listed only once, or is the first or a later one of its repeats.
 enum Listing : uint16_t { kOnce, kFirst, kLater };
 
-// Six lists, and a table of up to four places.
+// The scratch that `find_repeats` needs per entry: six lists, and up to four hash table slots.
 constexpr int64_t kFinderWordsPerEntry = 10;
 
 // Steps distinct rows, each in range. `sums` has a gradient for each, or is null if
@@ -111,7 +111,7 @@ struct KernelSet {
   void (*sum_repeats)(const Step& step, const Repeats& repeats, float* sums);
   void (*pool)(const Pooling& pooling, int64_t first_bag, int64_t end_bag);
   // These two pick ids out of a range of positions, in order, and return how many.
-  // The results need room for the whole range. Equal ids belong to the same part.
+  // The results need room for the whole range. Ids are hashed into parts, so equal ones share one.
   uint32_t (*select_part)(const Ids& ids, int64_t begin, int64_t end, int part, int num_parts,
                           uint32_t* rows, uint32_t* positions);
   uint32_t (*select_singles)(const Ids& ids, int64_t begin, int64_t end, const Listing* listing,

@@ -36,7 +36,7 @@ void RequireWhole(bool holds) {
   if (!holds) throw std::invalid_argument("a vocabulary whose arrays are as `insert` left them");
 }
 
-// Calls `visit(i)` for each of `count` items, well after it has asked for `address(i)`.
+// Calls `visit(i)` for each of `count` items, well after it has prefetched `address(i)`.
 template <typename Address, typename Visit>
 void Prefetching(int64_t count, Address address, Visit visit) {
   for (int64_t i = -kLookAhead; i < count; ++i) {
@@ -45,7 +45,8 @@ void Prefetching(int64_t count, Address address, Visit visit) {
   }
 }
 
-// Walks all chains a link at a time, so that their misses overlap. False if one is broken.
+// Walks the chains of all keys together, a link at a time, so that their cache misses overlap.
+// Returns false if a chain is corrupt.
 bool FindBlock(const KeyIndex& index, const Key* keys, int64_t count, int32_t* rows) {
   const uint32_t* links[kKeysPerBlock];
   uint32_t open[kKeysPerBlock], at[kKeysPerBlock];
@@ -85,7 +86,7 @@ class Inserter {
   Inserter(const KeyIndex& index, Counters& counters, const Insertion& insertion)
       : index_(index), counters_(counters), batch_(insertion) {}
 
-  // `rows` holds what `FindKeys` gave.
+  // `batch_.rows` must already hold the row of each known key, and -1 for the others.
   void Run() {
     ++counters_.clock;
     TouchKnownKeys();
@@ -102,7 +103,7 @@ class Inserter {
 
  private:
   struct Unknown {
-    uint32_t position, rank;  // the rank is that of its key among the new ones
+    uint32_t position, rank;  // `rank` is the index of its key in `new_keys_`
   };
   struct NewKey {
     uint32_t position, count;
@@ -169,7 +170,7 @@ class Inserter {
     const uint32_t groups = CeilDiv(index_.capacity, kGroupSize);
     uint32_t group = counters_.hand % groups;
     for (uint32_t idle = 0; places_.size() < new_keys_.size() && idle < groups; ++idle) {
-      uint64_t stalest = 0;  // the staleness, and then the inverted row, so that the first wins
+      uint64_t stalest = 0;  // staleness in the high half, `~row` in the low: ties go to low rows
       for (uint32_t row = group; row < index_.capacity; row += groups) {
         __builtin_prefetch(index_.slots + std::min(row + 8, index_.capacity - 1));
         stalest = std::max(stalest, uint64_t{Staleness(index_.slots[row].score)} << 32 | ~row);
@@ -221,7 +222,7 @@ class Inserter {
   const Insertion batch_;
   std::vector<Unknown> unknown_;
   std::vector<NewKey> new_keys_;  // in the order in which they first appear
-  std::vector<uint32_t> places_;  // the rows of the first of those
+  std::vector<uint32_t> places_;  // the row given to each new key, for as many as have one
 };
 
 // `also(begin, end)` runs on each range of keys once it is found.

@@ -1,4 +1,4 @@
-// The twin of `tables/key_index.py`, which explains the format. Both leave the same bytes.
+// The C++ version of `keys/key_index.py`, which explains the format. Both leave the same bytes.
 #pragma once
 
 #include <cstdint>

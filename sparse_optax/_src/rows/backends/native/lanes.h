@@ -51,7 +51,7 @@ struct VectorOf {
 
 constexpr uint32_t kIota[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
-// For each mask of eight lanes, those that it marks, in four bits each.
+// For each 8-bit mask, the indices of its set bits, packed into four bits each.
 struct MarkedLanes {
   uint32_t of[256] = {};
 

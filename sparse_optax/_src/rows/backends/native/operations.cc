@@ -15,7 +15,7 @@ void ForRanges(const Workers& workers, int64_t count, int64_t per_task, Visit vi
   });
 }
 
-// Calls `visit(position)` for every id, with the table's rows on their way.
+// Calls `visit(position)` for every id, and prefetches the table's rows ahead of it.
 template <typename Visit>
 void ForRows(const Workers& workers, const char* table, int64_t row_bytes, const Ids& ids,
              Visit visit) {

@@ -26,7 +26,7 @@ std::vector<const KernelSet*> SupportedKernels();
 inline uint64_t InverseOf(uint64_t length) { return ~uint64_t{0} / length + 1; }
 
 // Chooses the size of the blocks of `program`, which uses this many registers in all.
-// It then refers to the result.
+// `program.row_of_element` then points into the result, which the caller must keep alive.
 std::vector<int32_t> LayOut(Program& program, int64_t num_registers, int64_t width);
 
 // Sums repeats and applies `rule` once to each listed row. With `step.updates`,
@@ -37,7 +37,7 @@ void RunStep(const Workers& workers, const KernelSet& kernels, RowLoop rule, con
 void GatherRows(const Workers& workers, const char* table, int64_t row_bytes, const Ids& ids,
                 char* rows);
 
-// `ids` must not repeat, or it is open which of their rows is written.
+// `ids` must not repeat, or it is unspecified which of their rows is written.
 void ScatterRows(const Workers& workers, char* table, int64_t row_bytes, const Ids& ids,
                  const char* rows);
 

@@ -10,7 +10,7 @@
 namespace sparse_optax {
 namespace {
 
-// Outlives the call: a pool thread may start after all the work is done.
+// A job may outlive `ParallelFor`, since a pool thread may start after all the work is done.
 struct Job {
   const std::function<void(int64_t)>* task;
   int64_t num_tasks;
@@ -43,7 +43,7 @@ struct Job {
 
 void ParallelFor(const Workers& workers, int64_t num_tasks,
                  const std::function<void(int64_t)>& task) {
-  // Waking a thread takes about as long as a task, so each should get two.
+  // Waking a thread takes about as long as a task, so each thread should get at least two.
   const int64_t helpers = std::min(workers.count, num_tasks / 2) - 1;
   if (helpers <= 0) {
     for (int64_t i = 0; i < num_tasks; ++i) task(i);

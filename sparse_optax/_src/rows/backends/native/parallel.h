@@ -12,7 +12,7 @@ struct Workers {
   std::function<void(std::function<void()>)> schedule;
 };
 
-// Enough ids to hide the start of a task, few enough to share out evenly.
+// Enough ids to amortise the start of a task, and few enough to balance the threads.
 inline int64_t IdsPerTask(int64_t bytes_per_id) {
   return std::clamp<int64_t>((128 << 10) / (bytes_per_id + 1), 16, 512);
 }

@@ -1,4 +1,4 @@
-// Asking for rows before they are needed: the kernels wait on memory, not maths.
+// Prefetching rows. The kernels spend their time waiting on memory, not computing.
 #pragma once
 
 #include "kernels.h"
@@ -7,7 +7,7 @@ namespace sparse_optax {
 namespace {
 
 constexpr int64_t kLineBytes = 64;
-// Beyond this much of a row, the hardware has caught on.
+// After this much of a row, the hardware prefetcher takes over.
 constexpr int64_t kMaxPrefetchBytes = 1024;
 
 inline bool IsListed(const Ids& ids, int64_t position) {
@@ -19,7 +19,7 @@ inline void PrefetchRow(const char* rows, int64_t row, int64_t row_bytes) {
   asm volatile("");
   const char* start = rows + row * row_bytes;
   __builtin_prefetch(start);
-  // XLA aligns arrays to lines, so most short rows lie within one.
+  // XLA aligns arrays to cache lines, so a short row whose size is a power of two lies within one.
   if (row_bytes < kLineBytes && (row_bytes & (row_bytes - 1)) == 0) return;
   const int64_t bytes = row_bytes < kMaxPrefetchBytes ? row_bytes : kMaxPrefetchBytes;
   for (int64_t at = kLineBytes; at < bytes; at += kLineBytes) __builtin_prefetch(start + at);

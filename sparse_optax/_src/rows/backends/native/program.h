@@ -1,4 +1,6 @@
 // Any rule as a short program, which `encoding.py` writes and `interpreter.h` runs.
+// The interpreter takes a *block* of rows at a time. Consecutive arithmetic instructions form a
+// *run*, which goes over the block one *chunk* of a few vectors at a time.
 // Like `kernels.h`, this holds plain data only.
 #pragma once
 
@@ -26,14 +28,14 @@ enum class Op : int32_t {
   kCbrt,
   kFloor,
   kCeil,
-  // Neighbours among the rest make a run, which goes over a block chunk by chunk.
+  // The operations from here on can be part of a run.
   kSpread,  // from each row to its elements
   kAdd,
   kSub,
   kMul,
   kDiv,
   kMulAdd,     // `a * b + c`, rounded twice
-  kMulAddMul,  // `a * b + c * d`, likewise
+  kMulAddMul,  // `a * b + c * d`, rounded three times
   kMax,
   kMin,
   kSqrt,
@@ -57,7 +59,8 @@ enum class Op : int32_t {
   kCount,
 };
 
-// In a run, the last result stays in the processor. It can be `a`, and need not be stored.
+// Within a run, the previous result stays in CPU registers. As `a`, this reads that result. As
+// `result`, it says that the value need not be stored.
 constexpr int32_t kLastResult = -1;
 
 struct Instruction {
@@ -66,11 +69,12 @@ struct Instruction {
   int32_t result, a, b, c, d;
 };
 
-// The floats of the longest chunk. A register holds whole chunks, and starts a cache line.
+// The most floats in a chunk. A register holds whole chunks, and is aligned to a cache line.
 constexpr int64_t kMaxChunk = 128;
 constexpr int64_t kMaxRegisters = 256;
 
-// The first `num_short` registers hold one chunk: scalars, and then what only one run needs.
+// The first `num_short` registers are short: they hold one chunk, of a scalar or of a value that
+// only one run needs. The others are long, and hold a whole block.
 struct Program {
   Span<Instruction> instructions;
   Span<Array> arrays;        // the table and its state; integers count as float32
@@ -78,9 +82,9 @@ struct Program {
   Span<float> scalars;
   int64_t num_short = 0;
   int64_t block_rows = 0;
-  int64_t long_floats = 0;                  // of each other register
-  int64_t scratch_floats = 0;               // of all of them
-  const int32_t* row_of_element = nullptr;  // for each of `long_floats`
+  int64_t long_floats = 0;                  // the size of a long register
+  int64_t scratch_floats = 0;               // the size of all registers together
+  const int32_t* row_of_element = nullptr;  // the row of each float of a long register
 };
 
 }  // namespace sparse_optax

@@ -6,7 +6,7 @@
 namespace sparse_optax {
 namespace {
 
-// `Policy` finds the storage of the table and of its full-width slots.
+// `Policy` is the `FixedType` or `AnyType` of the table and of its full-width slots.
 template <typename Policy>
 class Row {
  public:

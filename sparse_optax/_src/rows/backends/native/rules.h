@@ -1,4 +1,4 @@
-// The fused twins of the rules in `optimizers/`, which tests hold them to.
+// Fused versions of the rules in `optimizers/`. Tests check that the two agree.
 // `Hyper` lists a rule's hyperparameters in the order of its Python class.
 #pragma once
 
@@ -12,6 +12,7 @@ V Saturate(V x) {
   return Min(x, V{} + __FLT_MAX__);
 }
 
+// Zero for `x` where the gradient's `square` overflows, as in `base/numerics.py`.
 template <typename V>
 V UnlessOverflowed(V x, V square) {
   return square == __builtin_inff() ? 0.0f * x : x;

@@ -1,4 +1,4 @@
-// The instructions that treat each number alone, on one chunk of a block.
+// Running elementwise instructions on one chunk of a block. `program.h` defines these words.
 #pragma once
 
 #include "program.h"
@@ -7,7 +7,7 @@
 namespace sparse_optax {
 namespace {
 
-// Where a register lies. A short one has a stride of 0, so every chunk finds it alike.
+// A register's memory. A short register has a stride of 0, so every chunk uses the same floats.
 struct Register {
   float* data = nullptr;
   int64_t stride = 0;
@@ -15,7 +15,7 @@ struct Register {
   float* At(int64_t position) const { return data + (position & -stride); }
 };
 
-// Runs `code` on `kVectors` vectors from `position` on. `registers[kLastResult]` is valid.
+// Runs `code` on `kVectors` vectors from `position` on.
 template <int kVectors>
 __attribute__((flatten)) void RunChunk(Span<Instruction> code, const Register* registers,
                                        const int32_t* row_of_element, int64_t width,

@@ -1,5 +1,6 @@
-// One optimizer step. Rows that repeat go first, part by part. The others follow
-// in the order listed, so that their gradients are read as one stream.
+// One optimizer step. The ids are split into *parts* by a hash, and one task steps the repeated
+// rows of each part. The rows that are listed once follow in the order listed, so that their
+// gradients are read as one stream.
 #include <algorithm>
 #include <atomic>
 #include <thread>
@@ -35,7 +36,7 @@ Scratch& OwnScratch() {
   return scratch;
 }
 
-// Every part scans all ids, so there are no more than threads and caches need.
+// Every part scans all ids, so use only enough parts to fill the threads and to fit in the cache.
 int PartCount(const Workers& workers, int64_t num_ids, int64_t num_ranges) {
   const int64_t enough = std::max(workers.count, std::min<int64_t>(num_ids / 8192, 32));
   return static_cast<int>(std::min(num_ranges, enough));
@@ -90,7 +91,7 @@ class StepTasks {
     return Aligned(scratch.registers, step_.program ? step_.program->scratch_floats : step_.width);
   }
 
-  // Piece by piece, since a part may have any number of the ids.
+  // Grows the scratch piece by piece, since the number of ids in a part is not known beforehand.
   Entries SelectPart(int part, Scratch& scratch) const {
     constexpr int64_t kPiece = 4096;
     uint32_t *rows = nullptr, *positions = nullptr, count = 0;
@@ -104,7 +105,7 @@ class StepTasks {
   }
 
   Repeats MarkRepeats(int part, Scratch& scratch) {
-    // Also if memory runs out, or the other tasks would wait for ever.
+    // Count this part as done even if an allocation throws, or `StepSingles` would wait for ever.
     struct Done {
       std::atomic<int>& left;
       ~Done() { left.fetch_sub(1, std::memory_order_release); }
@@ -134,7 +135,7 @@ class StepTasks {
 }  // namespace
 
 std::vector<int32_t> LayOut(Program& program, int64_t num_registers, int64_t width) {
-  // Long enough to hide the start of an instruction, and short enough for the cache.
+  // A block is long enough to amortise the dispatch of an instruction, and fits in the L1 cache.
   constexpr int64_t kBlockFloats = 1024;
   width = std::max<int64_t>(width, 1);
   program.block_rows = std::clamp<int64_t>(kBlockFloats / width, 1, 64);

@@ -1,5 +1,5 @@
-// Reading, rounding and writing each storage type. Arithmetic never sees them.
-// `../rounding.py` computes the same random bits and the same roundings.
+// Reading, rounding and writing each storage type. All arithmetic is in float32.
+// `rows/rounding.py` computes the same random bits and the same roundings.
 #pragma once
 
 #include "kernels.h"
@@ -24,15 +24,15 @@ typename L::Bits Noise(uint32_t row_key, int64_t column) {
   return ((x ^ (x >> 15)) * 0x846ca68bu) >> 16;
 }
 
-// `x`, but infinite where the bits of its size reach `limit`.
+// `x`, but infinite where the bits of its magnitude reach `limit`.
 template <typename L>
 typename L::Floats InfiniteFrom(int32_t limit, typename L::Floats x) {
   return (typename L::Ints(x) & 0x7fffffff) >= limit ? x * __builtin_inff() : x;
 }
 
 // `Round` gives a float that the type holds exactly, which `Store` requires.
-// It saturates, and is stochastic if there is a `row_key`. `Overflow` makes
-// infinite what a cast to the type would.
+// It saturates, and is stochastic if there is a `row_key`. `Overflow` returns
+// infinity for the values that a cast to the type would overflow.
 template <Type kType, typename L>
 struct Storage;
 
@@ -175,14 +175,15 @@ void Accumulate(Policy, const Array& array, int64_t row, int64_t width, float* s
   scaled_by([weight = weights[position]](auto x) { return x * weight; });
 }
 
-// Most rows are whole cache lines of float32. Loops over those need no remainders, and are
-// a quarter faster on narrow rows, so they are compiled apart.
+// Most rows are whole cache lines of float32. Loops over such rows need no remainder handling,
+// and are a quarter faster on narrow rows, so they are compiled separately.
 inline bool IsWholeLines(int64_t width) { return width % 16 == 0 && 0 < width && width <= 1 << 20; }
 
-// `width` in a form that shows the compiler as much.
+// `width` unchanged, in a form from which the compiler can tell that `IsWholeLines` holds.
 inline int64_t AsWholeLines(int64_t width) { return (uint16_t(width / 16 - 1) + int64_t{1}) * 16; }
 
-// `WithFixedType` for a loop that reads `array` and `width`, both local variables.
+// `WithFixedType`, with a separate case for rows of whole cache lines. `array` and `width` must be
+// the local variables that `use` reads, so that the compiler can specialise its loop.
 template <typename Use>
 void WithRowsOf(Array& array, int64_t& width, Use use) {
   if (array.type != Type::kFloat32 || !IsWholeLines(width)) return WithFixedType(array.type, use);
