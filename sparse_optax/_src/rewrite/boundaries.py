@@ -5,8 +5,8 @@ Only arrays can leave a body. An `Exit` keeps the rest of what was known.
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from sparse_optax._src.base.jax_internals import Aval, Eqn
@@ -14,7 +14,7 @@ from sparse_optax._src.rewrite import dense_values, values
 from sparse_optax._src.rewrite.dense_values import Computed, Table
 from sparse_optax._src.rewrite.forms import Parts
 from sparse_optax._src.rewrite.interpreter import Interpreter
-from sparse_optax._src.rewrite.values import Leak, Sparse
+from sparse_optax._src.rewrite.values import Leak, Sparse, Value
 from sparse_optax._src.sparse.entries import Known
 
 
@@ -32,7 +32,7 @@ class Exit:
     _inner_shape: tuple[int, ...] = ()
     _axes: tuple[int, ...] = (0,)
 
-    def send_array(self, value: Any) -> Any:
+    def send_array(self, value: Value) -> jax.Array:
         """Inside the body: the dense array to return for `value`."""
         self._table_names.append(value.name if isinstance(value, Table) else None)
         self._origin = self._origin or getattr(value, "origin", None)
@@ -41,8 +41,8 @@ class Exit:
         self._inner_shape = jnp.shape(array := values.dense(value))
         return array
 
-    def receive_array(self, array: Any) -> Any:
-        """What `send_array` was given, as far as that holds for `array`."""
+    def receive_array(self, array: jax.Array) -> Value:
+        """Outside the body: `array`, with what is still known of the value sent."""
         if not self.interp.has_table_shape(self.aval):
             return array
         if self._table_names and all(self._table_names):
@@ -62,24 +62,22 @@ class Exit:
         self._axes = rows.axes if rows.ids.size != 0 else self._axes
 
     def receive_rows(self, parts: Parts, *, unique: bool = False) -> Sparse:
-        known = Known(unique, parts.pooled)
-        return Sparse.of(
-            self.aval,
-            parts.ids,
-            parts.values,
-            known,
-            parts.stamp,
-            is_gradient=self._is_gradient,
-            axes=self._axes,
-        )
+        ids, stamp, known = parts.ids, parts.stamp, Known(unique, parts.pooled)
+        rows = Sparse.of(self.aval, ids, parts.values, known, stamp, self._axes)
+        return dataclasses.replace(rows, is_gradient=self._is_gradient)
 
 
 def exits(interp: Interpreter, eqn: Eqn) -> list[Exit]:
     return [Exit(interp, eqn, var.aval) for var in eqn.outvars]
 
 
-def arrays(interp: Interpreter, eqn: Eqn, operands: Sequence[Any]) -> list[Any]:
-    """Operands that can only enter the body of `eqn` dense. Their leaks are noted."""
+def inside(outside: Value, array: jax.Array) -> Value:
+    """`array`, a body's argument, as a table if the operand `outside` is one."""
+    return Table(array, outside.name) if isinstance(outside, Table) else array
+
+
+def arrays(interp: Interpreter, eqn: Eqn, operands: Sequence[Value]) -> list[jax.Array]:
+    """`operands` made dense to enter the body of `eqn`, with their leaks noted."""
     for operand in operands:
         interp.leak_of(operand, eqn)
     return [values.dense(operand) for operand in operands]

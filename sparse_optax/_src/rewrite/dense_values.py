@@ -1,7 +1,6 @@
 """Arrays that exist, with what the interpreter knows of where they come from."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from sparse_optax._src.base import dtypes, jax_internals
 from sparse_optax._src.base.jax_internals import Eqn
 from sparse_optax._src.jaxpr.rowwise import Made
-from sparse_optax._src.rewrite.values import Leak, Sparse, Symbolic
+from sparse_optax._src.rewrite.values import Leak, Sparse, Symbolic, Value
 
 
 @dataclasses.dataclass(eq=False)
@@ -21,8 +20,9 @@ class Version:
     Attributes:
         before: The table that a write turned into this one.
         update: What that write added, if it was a plain sum.
-        overwritten: Its ids and the rows that were there, if it may be undone.
+        overwritten: The write's ids and the old rows there, if it may be undone.
         is_transient: Whether lookups should read `before` and `update` instead.
+        is_kept: Whether the step needs the whole array, so that it must be written.
     """
 
     before: "Table | None" = None
@@ -33,14 +33,14 @@ class Version:
     is_kept: bool = False
 
 
-def keep(value: Any) -> None:
+def keep(value: object) -> None:
     """Notes that the step needs all of `value`, and so the writes that led to it."""
     while isinstance(value, Table) and not value.version.is_kept:
         value.version.is_kept, value = True, value.version.before
 
 
-def has_quicker_rows(value: Any) -> bool:
-    """Whether a lookup in `value` may be able to do without the array."""
+def has_quicker_rows(value: Value) -> bool:
+    """Whether rows of `value` may be had without building the whole array."""
     if isinstance(value, Table):
         return bool(value.casts) or value.version.update is not None
     return isinstance(value, WideSum) or getattr(value, "made", None) is not None
@@ -66,12 +66,12 @@ class Table(Symbolic):
         changes = ((e.invars[0].aval, e.outvars[0].aval) for e in self.deferred)
         return [new.dtype for old, new in changes if new.dtype != old.dtype]
 
-    def dense(self) -> Any:
-        def apply(array: Any, eqn: Eqn) -> Any:
+    def dense(self) -> jax.Array:
+        array = self.source
+        for eqn in self.deferred:
             with jax_internals.context_of(eqn):
-                return jax_internals.bind(eqn, array)[0]
-
-        return functools.reduce(apply, self.deferred, self.source)
+                (array,) = jax_internals.bind(eqn, array)
+        return array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -84,19 +84,18 @@ class WideSum(Symbolic):
     def dense(self) -> jax.Array:
         if self.update.stamp is None or not dtypes.has_16_bits(self.table.source):
             return self.table.dense() + self.update.as_sparse_grad()
-        total = (
-            self.table.source + self.update.as_sparse_grad()
-        )  # which reads the stamp
+        # Add in the stored dtype, so that the sum is rounded with the update's stamp.
+        total = self.table.source + self.update.as_sparse_grad()
         return dataclasses.replace(self.table, source=total).dense()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Computed(Symbolic):
-    """A dense array with as many rows as a table, and whom to blame for it.
+    """A dense array of a tracked shape, and the equation that warnings blame for it.
 
     Attributes:
-        made: How it was computed, so that some of its rows can be without the rest.
-        taken: The rows that have been, by their axes and ids.
+        made: How it was computed, so that a lookup can compute only the rows it needs.
+        taken: A cache of the rows that lookups have computed, by their axes and ids.
     """
 
     array: Any
@@ -105,7 +104,7 @@ class Computed(Symbolic):
     made: Made | None = dataclasses.field(default=None, kw_only=True, repr=False)
     taken: dict = dataclasses.field(default_factory=dict, init=False, repr=False)
 
-    def dense(self) -> Any:
+    def dense(self) -> jax.Array:
         return self.array
 
 
@@ -126,13 +125,13 @@ class Narrowed(Computed):
     def finished(self) -> jax.Array:
         return self.finish(self.wide) if self.finish else self.wide
 
-    def dense(self) -> Any:
+    def dense(self) -> jax.Array:
         return self.finished.astype(self.array.dtype)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Annotated(Symbolic):
-    """An array of a batch's size, with a way to do without building it."""
+    """An array with a row for each id, and a shorter form that may make it unused."""
 
     array: jax.Array
 
@@ -158,7 +157,7 @@ class Taken(Annotated):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Weighted(Annotated):
-    """A product, whose `weights` have length 1 wherever they can."""
+    """`shared * weights`, where `weights` has length 1 on axes it is constant along."""
 
     shared: Repeated | Taken
     weights: jax.Array

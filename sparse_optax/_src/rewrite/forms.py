@@ -6,29 +6,31 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from sparse_optax._src.base import dtypes, jax_internals
+from sparse_optax._src.base.aliases import Shape, Size
 from sparse_optax._src.base.jax_internals import Aval
 from sparse_optax._src.jaxpr.selection import without
 from sparse_optax._src.rewrite import values
 from sparse_optax._src.rewrite.dense_values import Narrowed
-from sparse_optax._src.rewrite.values import Sparse
+from sparse_optax._src.rewrite.values import Sparse, Value
 from sparse_optax._src.rows import placement
 from sparse_optax._src.rows.arrays import Pooled
 
 
 @dataclasses.dataclass(frozen=True)
 class Form:
-    """All that is static about a value of a given shape.
+    """What decides the types of a value's `Parts`, besides the value's own shape.
 
     Attributes:
-        dtype: That of its values.
+        dtype: The dtype of its values.
         count: The number of its entries, or None if it is dense.
-        pooled: If it has that form, the length of each of its arrays.
+        pooled: If its values are also known as `Pooled`, the length of each array.
     """
 
     dtype: np.dtype
-    count: Any = None
+    count: Size | None = None
     pooled: Pooled | None = None
     unique: bool = False
     stamped: bool = False
@@ -44,17 +46,12 @@ class Parts(NamedTuple):
     stamp: Any = None
 
 
-def form_of(value: Any, aval: Aval) -> Form:
+def form_of(value: Value, aval: Aval) -> Form:
     if not isinstance(value, Sparse):
         return Form(value.wide.dtype if isinstance(value, Narrowed) else aval.dtype)
-    return Form(
-        value.values.dtype,
-        value.ids.size,
-        jax.tree.map(lambda x: x.shape[0], value.known.pooled),
-        value.known.unique,
-        value.stamp is not None,
-        value.axes,
-    )
+    dtype, known, stamped = value.values.dtype, value.known, value.stamp is not None
+    lengths = jax.tree.map(lambda x: x.shape[0], known.pooled)
+    return Form(dtype, value.ids.size, lengths, known.unique, stamped, value.axes)
 
 
 def covering(a: Form, b: Form) -> Form:
@@ -66,10 +63,8 @@ def covering(a: Form, b: Form) -> Form:
         return Form(dtype)
     if a.axes != b.axes and a.count != 0 != b.count:
         return Form(dtype)
-    count, axes = (
-        jax_internals.larger_size(a.count, b.count),
-        (b if a.count == 0 else a).axes,
-    )
+    count = jax_internals.larger_size(a.count, b.count)
+    axes = b.axes if a.count == 0 else a.axes
     return Form(dtype, count, None, a.unique and b.unique, a.stamped or b.stamped, axes)
 
 
@@ -77,18 +72,17 @@ def part_types(aval: Aval, form: Form) -> Parts:
     if form.count is None:
         return Parts(aval.update(dtype=form.dtype))
 
-    def part(shape: tuple, dtype: Any, *spec: Any) -> Aval:
+    def part(shape: Shape, dtype: DTypeLike, *spec: object) -> Aval:
         sharding = aval.sharding.update(spec=jax.P(*spec))
         dtype = np.dtype(dtype)
         return aval.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
 
-    def rows(count: Any) -> Aval:
+    def rows(count: Size) -> Aval:
         columns = without(placement.partitions(aval), form.axes)
-        return part(
-            (count, *without(aval.shape, form.axes)), form.dtype, None, *columns
-        )
+        shape = count, *without(aval.shape, form.axes)
+        return part(shape, form.dtype, None, *columns)
 
-    def for_each_id(count: Any, dtype: Any) -> Aval | None:
+    def for_each_id(count: Size | None, dtype: DTypeLike) -> Aval | None:
         return None if count is None else part((count,), dtype, None)
 
     pooled = form.pooled and Pooled(
@@ -96,27 +90,24 @@ def part_types(aval: Aval, form: Form) -> Parts:
         for_each_id(form.pooled.bags, np.int32),
         for_each_id(form.pooled.weights, form.dtype),
     )
-    return Parts(
-        rows(form.count),
-        for_each_id(form.count, np.int32),
-        pooled,
-        part((), np.uint32) if form.stamped else None,
-    )
+    ids = for_each_id(form.count, np.int32)
+    stamp = part((), np.uint32) if form.stamped else None
+    return Parts(rows(form.count), ids, pooled, stamp)
 
 
-def take_apart(value: Any, aval: Aval, form: Form) -> Parts:
+def take_apart(value: Value, aval: Aval, form: Form) -> Parts:
     """The arrays of `value`, given a `form` that covers it."""
     if form.count is None:
         if form.dtype == aval.dtype:
             return Parts(value)
         array = value.wide if isinstance(value, Narrowed) else values.dense(value)
         return Parts(jnp.asarray(array, form.dtype))
+    assert isinstance(value, Sparse)
     rows = value if value.axes == form.axes else values.no_rows(aval, form.axes)
     rows = rows.padded(form.count)
-    parts = Parts(
-        rows.values.astype(form.dtype),
-        rows.ids,
-        form.pooled and rows.known.pooled,
-        (jnp.uint32(0) if rows.stamp is None else rows.stamp) if form.stamped else None,
-    )
+    entries, pooled = rows.values.astype(form.dtype), form.pooled and rows.known.pooled
+    parts = Parts(entries, rows.ids, pooled)
+    if form.stamped:
+        stamp = jnp.uint32(0) if rows.stamp is None else rows.stamp
+        parts = parts._replace(stamp=stamp)
     return jax.tree.map(placement.like, parts, part_types(aval, form))

@@ -7,7 +7,7 @@ never a part of the gradient.
 
 import dataclasses
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any
+from typing import Concatenate, Self, TypeAlias
 
 import jax
 import numpy as np
@@ -21,12 +21,15 @@ from sparse_optax._src.jaxpr.survey import Survey
 from sparse_optax._src.jaxpr.tracing import TracedCall
 from sparse_optax._src.rewrite import dense_values, ordering, values
 from sparse_optax._src.rewrite.dense_values import Computed
+from sparse_optax._src.rewrite.ordering import Awaited, LateReads
 from sparse_optax._src.rewrite.table_writes import TableWrites
-from sparse_optax._src.rewrite.values import Leak, Patched, Sparse, Uniform
+from sparse_optax._src.rewrite.values import Leak, Patched, Sparse, Uniform, Value
 from sparse_optax._src.rows import placement
 
-# `evaluator(interpreter, eqn, *operands)` gives what `bind` would, or None to decline.
-Evaluator = Callable[..., Any]
+# The results of an equation, as a list or as the only one. None declines the equation.
+Results: TypeAlias = Value | list[Value] | None
+# Takes over the equations of a primitive: `evaluator(interpreter, eqn, *operands)`.
+Evaluator: TypeAlias = Callable[Concatenate["Interpreter", Eqn, ...], Results]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,16 +37,16 @@ class Interpreter:
     """The evaluators, and what they share.
 
     Attributes:
-        evaluators: Those for each primitive, by name.
-        table_shapes: Arrays of these shapes are tracked, and those that have as many
-            rows as something on the way to a lookup.
+        evaluators: For each primitive's name, the evaluators to try in turn.
+        table_shapes: Arrays of these shapes are *tracked*: they may get stand-ins. So
+            are arrays with an axis of one of the `survey.lengths`.
         survey: The lookups of the program.
         writes: If the program is a whole step, what happens to its tables.
         leaks: Grows by one for each sparse array that is made dense.
-        late_reads: What a finished gradient has to wait for.
-        awaited: What a write has to wait for, if no gradient has done so for it.
-        caller: The call of the JAX function that is being inlined. Its own
-            equations are cached, with the source lines of whoever came first.
+        late_reads: The backward pass's reads of tables, which gradients wait for.
+        awaited: The results that a write must wait for, unless its gradient has.
+        caller: The call of the JAX function that is being inlined. Warnings name this
+            line, since JAX caches the body with the lines of its first caller.
         is_backward: Whether the equations belong to a backward pass.
     """
 
@@ -52,26 +55,28 @@ class Interpreter:
     survey: Survey
     writes: TableWrites | None = None
     leaks: list[Leak] = dataclasses.field(default_factory=list)
-    late_reads: ordering.LateReads = dataclasses.field(
-        default_factory=ordering.LateReads
-    )
-    awaited: ordering.Awaited = dataclasses.field(default_factory=ordering.Awaited)
+    late_reads: LateReads = dataclasses.field(default_factory=LateReads)
+    awaited: Awaited = dataclasses.field(default_factory=Awaited)
     caller: Eqn | None = None
     is_backward: bool = False
 
     def run(
-        self, jaxpr: Jaxpr, *args: Any, metrics: Container[int] = (), consts: Any = None
-    ) -> list[Any]:
+        self,
+        jaxpr: Jaxpr,
+        *args: Value,
+        metrics: Container[int] = (),
+        consts: Sequence[Value] = (),
+    ) -> list[Value]:
         """Evaluates `jaxpr`. Arguments and results may be `Symbolic`.
 
         Gradients wait for earlier results that are scalars, or listed in `metrics`.
-        `consts` stand in for those of `jaxpr`.
+        `consts`, if given, replace the constants of `jaxpr`.
         """
         opened, own_consts = jax_internals.open_up(jaxpr)
         # A result as long as a table is taken for optimizer state, not for a metric:
         # waiting for it would mean reading all of it.
         lengths = {shape[:1] for shape in self.table_shapes}
-        returned = {
+        is_metric = {
             atom: i in metrics
             and getattr(atom.aval, "shape", ())[:1] not in lengths
             and not self.has_table_shape(atom.aval)
@@ -80,85 +85,79 @@ class Interpreter:
         }
         awaited = self.awaited.copy()
         for_writers = dataclasses.replace(self, awaited=awaited)
-        for_others = dataclasses.replace(self, awaited=ordering.Awaited())
-        eqns, late, writers = (
-            ordering.reads_first(opened, self.has_table_shape)
-            if self.writes
-            else ordering.Schedule(opened.eqns)
-        )
+        for_others = dataclasses.replace(self, awaited=Awaited())
+        eqns, late, writers = ordering.Schedule(opened.eqns)
+        if self.writes:
+            eqns, late, writers = ordering.reads_first(opened, self.has_table_shape)
 
-        def apply(eqn: Eqn, operands: list[Any]) -> list[Any]:
+        def apply(eqn: Eqn, operands: list[Value]) -> list[Value]:
             with jax_internals.context_of(eqn, self.caller):
                 interp = for_writers if id(eqn) in writers else for_others
-                results = list(interp._apply(eqn, *operands))
-                for i, (var, result) in enumerate(
-                    zip(eqn.outvars, results, strict=True)
-                ):
+                results = interp._apply(eqn, *operands)
+                for i, var in enumerate(eqn.outvars):
+                    result = results[i]
                     if isinstance(result, Sparse) and _begins_gradient(eqn, operands):
                         results[i] = awaited.before(result)
                     elif var in late:
                         awaited.add(result, if_scalar=False)
-                    elif var in returned:
-                        awaited.add(result, if_scalar=not returned[var])
+                    elif var in is_metric:
+                        awaited.add(result, if_scalar=not is_metric[var])
             return results
 
         consts = consts or own_consts
         return jaxprs.walk(jaxpr, args, apply, _literal, consts=consts, eqns=eqns)
 
-    def inputs_for(self, call: TracedCall, arrays: Sequence[jax.Array]) -> list[Any]:
+    def inputs_for(self, call: TracedCall, arrays: Sequence[jax.Array]) -> list[Value]:
         """`arrays`, which stand for the inputs of `call`, with the tables marked."""
         return [
             dense_values.Table(x, name) if self.has_table_shape(jax.typeof(x)) else x
             for x, name in zip(arrays, call.input_names, strict=True)
         ]
 
-    def run_instead(
-        self, fun: Callable, eqn: Eqn, operands: Sequence[Any]
-    ) -> list[Any]:
-        """Evaluates `fun`, which computes what `eqn` does."""
-        jaxpr = jax.make_jaxpr(fun)(*(var.aval for var in eqn.invars))
-        return dataclasses.replace(self, caller=self.blamed(eqn)).run(jaxpr, *operands)
+    def inlining(self, eqn: Eqn) -> Self:
+        """The interpreter for equations that stand for `eqn`, and take its line."""
+        return dataclasses.replace(self, caller=self.blamed(eqn))
 
-    def _apply(self, eqn: Eqn, *operands: Any) -> Sequence[Any]:
+    def _apply(self, eqn: Eqn, *operands: Value) -> list[Value]:
         interp, is_backward = self, jaxprs.is_backward(eqn, self.is_backward)
         if is_backward != self.is_backward:
             interp = dataclasses.replace(self, is_backward=is_backward)
         for evaluator in self.evaluators.get(eqn.primitive.name, ()):
             if (results := evaluator(interp, eqn, *operands)) is not None:
-                return results if eqn.primitive.multiple_results else [results]
+                return list(results) if isinstance(results, list) else [results]
         return self.run_densely(eqn, *operands)
 
-    def run_densely(self, eqn: Eqn, *operands: Any) -> list[Any]:
+    def run_densely(self, eqn: Eqn, *operands: Value) -> list[Value]:
         """Runs `eqn` as it is."""
         leaks = [leak for x in operands if (leak := self.leak_of(x, eqn))]
         for leak in leaks if eqn.primitive.name in kinds.CONTRACTIONS else ():
             leak.is_contracted = True
         results = jax_internals.bind(eqn, *map(values.dense, operands))
-        if eqn.primitive.name in kinds.CUSTOM_DERIVATIVES:
-            operands = None  # type: ignore[assignment]
+        # Running such a call on rows is up to its evaluator, in `control_flow.py`.
+        sources = None if eqn.primitive.name in kinds.CUSTOM_DERIVATIVES else operands
         return [
-            self.computed(array, var.aval, eqn, *leaks, operands=operands, result=i)
+            self.computed(array, var.aval, eqn, *leaks, operands=sources, result=i)
             for i, (array, var) in enumerate(zip(results, eqn.outvars, strict=True))
         ]
 
     def computed(
         self,
-        array: Any,
+        array: jax.Array,
         aval: Aval,
         eqn: Eqn,
         *leaks: Leak,
-        operands: Any = None,
+        operands: Sequence[Value] | None = None,
         result: int = 0,
-    ) -> Any:
-        """Notes that `eqn` made `array`, from `operands` that had `leaks`."""
+    ) -> Value:
+        """`array`, with a note of how `eqn` made it if its shape is tracked."""
         if not self.has_table_shape(aval):
             return array
         leak = min(leaks, key=lambda leak: leak.shape != aval.shape, default=None)
         made = None if operands is None else Made(eqn, operands, result)
         return Computed(array, self.blamed(eqn), leak, made=made)
 
-    def leak_of(self, value: Any, eqn: Eqn) -> Leak | None:
-        """Where `value` turned dense, given that `eqn` needs it so."""
+    def leak_of(self, value: Value, eqn: Eqn) -> Leak | None:
+        """Where `value` turned dense. If it is still sparse, `eqn` makes it dense."""
         if isinstance(value, Sparse):
             return self.new_leak(value, self.blamed(eqn))
         if isinstance(value, Patched):
@@ -170,15 +169,13 @@ class Interpreter:
         return self.leaks[-1]
 
     def blamed(self, eqn: Eqn) -> Eqn:
-        """The equation that has the user's line for `eqn`."""
+        """The equation whose source line a warning about `eqn` should name."""
         return self.caller or eqn
 
     def has_table_shape(self, aval: Aval) -> bool:
         shape = getattr(aval, "shape", ())
-        is_tracked = shape in self.table_shapes or not self.survey.lengths.isdisjoint(
-            shape
-        )
-        return is_tracked and values.is_numeric(aval)
+        has_length = not self.survey.lengths.isdisjoint(shape)
+        return (shape in self.table_shapes or has_length) and values.is_numeric(aval)
 
     def may_be_sparse(self, aval: Aval) -> bool:
         return (
@@ -189,22 +186,19 @@ class Interpreter:
 
     def has_work_in(self, eqn: Eqn) -> bool:
         """Whether any evaluator could apply inside `eqn`, which has jaxprs."""
-        inner = [
-            e for body in jax_internals.bodies(eqn) for e in jaxprs.equations(body)
-        ]
         return any(
             e.primitive.name.startswith(MARKER_PREFIX)
             or any(self.has_table_shape(v.aval) for v in (*e.invars, *e.outvars))
-            for e in (eqn, *inner)
+            for e in ordering.with_inner(eqn)
         )
 
 
-def _literal(value: Any, aval: Aval) -> Any:
+def _literal(value: jax.Array, aval: Aval) -> Value:
     if aval.ndim or not values.is_numeric(aval):
         return value
     return Uniform(aval, value, np.asarray(value, aval.dtype))
 
 
-def _begins_gradient(eqn: Eqn, operands: Sequence[Any]) -> bool:
+def _begins_gradient(eqn: Eqn, operands: Sequence[Value]) -> bool:
     is_marker = eqn.primitive.name.startswith(MARKER_PREFIX)
     return not is_marker and not any(isinstance(x, Sparse | Patched) for x in operands)

@@ -16,11 +16,12 @@ from sparse_optax._src.base.jax_internals import Aval, Eqn
 from sparse_optax._src.catch_up import waiting
 from sparse_optax._src.jaxpr import recursion, rowwise
 from sparse_optax._src.jaxpr.accesses import Access
+from sparse_optax._src.jaxpr.recursion import Recursive
 from sparse_optax._src.jaxpr.rowwise import Made
 from sparse_optax._src.jaxpr.selection import Selection
 from sparse_optax._src.rewrite import values
 from sparse_optax._src.rewrite.dense_values import Computed, Table, Version, WideSum
-from sparse_optax._src.rewrite.values import Sparse, Uniform
+from sparse_optax._src.rewrite.values import Sparse, Uniform, Value
 from sparse_optax._src.rows import ops, placement, row_map
 from sparse_optax._src.rows.arrays import listed_only, per_entry
 
@@ -31,13 +32,13 @@ _MAX_LOOKUPS_PER_ARRAY = 8
 
 @dataclasses.dataclass(frozen=True)
 class Given:
-    """Stands for an operand whose rows, for the list at hand, are known already."""
+    """Stands for an operand whose rows at the ids being looked up are known already."""
 
     rows: jax.Array
 
 
-def take(value: Any, aval: Aval, rows: Selection) -> jax.Array:
-    """The listed rows of `value`. Those for padding may hold anything."""
+def take(value: Value, aval: Aval, rows: Selection) -> jax.Array:
+    """The listed rows of `value`. Where an id is padding, the row may hold anything."""
     with placement.on_mesh_of(aval):
         return recursion.run(functools.partial(_take, {}), value, aval, rows)
 
@@ -45,17 +46,18 @@ def take(value: Any, aval: Aval, rows: Selection) -> jax.Array:
 def compute(made: Made, rows: Selection) -> jax.Array | None:
     """The listed rows of the result of an equation, or None if it mixes rows."""
 
-    def start(*request: Any) -> recursion.Recursive:
+    def start(*request: Any) -> Recursive:
+        # The outermost call has no arguments. Later ones ask for rows of an operand.
         return _take(visits, *request) if request else _through(None, made, rows)
 
-    visits: dict[Any, int] = {}
+    visits: dict[Computed, int] = {}
     with placement.on_mesh_of(made.eqn.outvars[0].aval):
         taken = recursion.run(start)
     return None if taken is None else taken.reshape(rows.values_shape)
 
 
-def is_elementwise(value: Any) -> bool:
-    """Whether `take` needs no more than a part of a row to give that part."""
+def is_elementwise(value: Value) -> bool:
+    """Whether `take` can compute part of a row of `value` without the rest of it."""
     pending, seen = [value], set()
     while pending:
         if id(value := pending.pop()) in seen:
@@ -71,12 +73,15 @@ def is_elementwise(value: Any) -> bool:
     return True
 
 
-def _take(visits: dict, value: Any, aval: Aval, rows: Selection) -> recursion.Recursive:
+def _take(
+    visits: dict[Computed, int], value: Value | Given, aval: Aval, rows: Selection
+) -> Recursive:
+    """`take`, which yields `(value, aval, rows)` in place of calling itself."""
     shape, rows = rows.values_shape, rows.without_unit_axes()
     taken = None
     match value:
         case Given():
-            taken = value.rows
+            return value.rows.reshape(shape).astype(aval.dtype)
         case Uniform():
             taken = jnp.broadcast_to(placement.sharded(value.scalar, aval), shape)
         case Sparse() if value.selection.without_unit_axes().axes == rows.axes:
@@ -99,22 +104,21 @@ def _take(visits: dict, value: Any, aval: Aval, rows: Selection) -> recursion.Re
 
 
 def _is_worth_moving(made: Made, rows: Selection) -> bool:
-    if made.name == row_map.NAME and waiting.SCOPE in jax_internals.scope_names(
-        made.eqn
-    ):
+    is_row_map = made.name == row_map.NAME
+    if is_row_map and waiting.SCOPE in jax_internals.scope_names(made.eqn):
         return waiting.is_short(rows.ids.size, rows.num_rows)
     return rows.is_short
 
 
-def _read(array: Any, rows: Selection) -> jax.Array:
+def _read(array: jax.Array, rows: Selection) -> jax.Array:
     leading = tuple(range(rows.axes[-1] + 1))
-    # Every concatenated array gets all the ids, so their rows must not each be built.
+    # Each part of a concatenation is read at all the ids. Let XLA fuse those reads.
     gather = ops.fusible_gather if rows.is_mostly_padding else ops.gather
     taken = gather(jnp.asarray(array), rows.refined(leading).ids, len(leading))
     return taken if rows.axes == leading else rows.unrefine(taken, leading)
 
 
-def _of_table(table: Table, rows: Selection) -> recursion.Recursive:
+def _of_table(table: Table, rows: Selection) -> Recursive:
     stored, version = jax.typeof(table.source), table.version
     version.is_looked_up = True
     with placement.on_mesh_of(stored):
@@ -142,7 +146,7 @@ def _of_sparse(unique: Sparse, rows: Selection) -> jax.Array:
 
 @jax.custom_jvp
 def with_derivative_of(quick: jax.Array, slow: jax.Array) -> jax.Array:
-    """`quick`. The equal `slow` is dead code, unless this is differentiated again."""
+    """Returns `quick`. The equal `slow` is dead code unless this is differentiated."""
     return quick
 
 
@@ -151,11 +155,11 @@ def _take_the_slow_derivative(primals: tuple, tangents: tuple) -> tuple:
     return with_derivative_of(*primals), tangents[1]
 
 
-def _through(value: Any, made: Made, rows: Selection) -> recursion.Recursive:
+def _through(value: Computed | None, made: Made, rows: Selection) -> Recursive:
     """Rows of the result of an equation from rows of its operands, or None."""
     eqn, name, params = made.eqn, made.name, made.eqn.params
     aval = eqn.outvars[made.result].aval
-    if name in kinds.CUSTOM_DERIVATIVES:  # its one operand is what its body gives
+    if value and name in kinds.CUSTOM_DERIVATIVES:  # the operand is the body's result
         taken = yield made.operands[0], aval, rows
         if not dtypes.is_inexact(aval.dtype):
             return taken
@@ -168,12 +172,13 @@ def _through(value: Any, made: Made, rows: Selection) -> recursion.Recursive:
             return None
         taken = yield made.operands[0], source, Selection(source.shape, kept, rows.ids)
         return placement.sharded(taken, aval)
+    # A lookup with `out_sharding=` moves its table to a mesh of Auto axes.
     if name in kinds.IDENTITIES and _changes_mesh(eqn):
         source = eqn.invars[0].aval
         rows = dataclasses.replace(rows, ids=placement.sharded(rows.ids, source))
         return placement.sharded(take(made.operands[0], source, rows), aval)
     if name == "iota":
-        return _counters(params["dimension"], rows)
+        return _rows_of_iota(params["dimension"], rows)
 
     if name in kinds.SHIFTING and not any(isinstance(x, Given) for x in made.operands):
         rows = rows.with_unit_axes()  # so that `t[k][ids]` reads only table `k`
@@ -181,33 +186,30 @@ def _through(value: Any, made: Made, rows: Selection) -> recursion.Recursive:
     if None in links.values():
         return (yield from _overwritten(made, rows))
     operands, lists = [], []
-    is_shared_out = name == "concatenate" and params["dimension"] in rows.axes
-    is_thin = rows.is_mostly_padding or (is_shared_out and len(made.operands) > 2)
+    is_joined = name == "concatenate" and params["dimension"] in rows.axes
+    is_thin = rows.is_mostly_padding or (is_joined and len(made.operands) > 2)
     for i, (operand, var) in enumerate(zip(made.operands, eqn.invars, strict=True)):
-        axes = {
-            a: b for a, link in links.items() if link and (b := link[i]) is not None
-        }
+        own_axes = {a: link[i] for a, link in links.items() if link}
+        axes = {a: b for a, b in own_axes.items() if b is not None}
         spans = {a: rowwise.span(made, i, a, values.dense) for a in axes}
         shifts = {a: span.to_operand for a, span in spans.items() if span}
         own = rows.carried(var.aval.shape, axes, shifts) if axes else None
         own = own and dataclasses.replace(own, is_mostly_padding=is_thin)
-        operands.append(
-            (yield operand, var.aval, own) if own else values.dense(operand)
-        )
+        taken = (yield operand, var.aval, own) if own else values.dense(operand)
+        operands.append(taken)
         lists.append(own)
     return _on_lists(made._replace(operands=operands), lists, rows)
 
 
 def _changes_mesh(eqn: Eqn) -> bool:
-    """As `out_sharding=` does, which looks rows up on Auto axes."""
     return eqn.invars[0].aval.sharding.mesh != eqn.outvars[0].aval.sharding.mesh
 
 
-def _on_lists(made: Made, lists: list[Any], rows: Selection) -> jax.Array:
-    """Runs an equation on operands that have been cut down to `lists` of rows."""
+def _on_lists(made: Made, lists: list, rows: Selection) -> jax.Array:
+    """Runs an equation on rows. `lists` has each operand's `Selection`, or None."""
     name, params, operands = made.name, made.eqn.params, made.operands
 
-    def where_listed(i: int, inside: Any, outside: Any) -> jax.Array:
+    def where_listed(i: int, inside: jax.Array, outside: jax.Array) -> jax.Array:
         flags = per_entry(lists[i].ids >= 0, inside)
         flags, inside, outside = rowwise.alike(made.eqn, [flags, inside, outside])
         return jnp.where(flags, inside, outside)
@@ -226,7 +228,7 @@ def _on_lists(made: Made, lists: list[Any], rows: Selection) -> jax.Array:
     return result
 
 
-def _counters(axis: int, rows: Selection) -> jax.Array:
+def _rows_of_iota(axis: int, rows: Selection) -> jax.Array:
     if axis not in rows.axes:
         (position,) = rows.positions_of([axis])
         return jax.lax.broadcasted_iota(jnp.int32, rows.values_shape, position)
@@ -239,7 +241,7 @@ def writes_whole_rows(made: Made, axes: tuple[int, ...]) -> Access | None:
     return access if access and access.spans_rows_of(axes) else None
 
 
-def _overwritten(made: Made, rows: Selection) -> recursion.Recursive:
+def _overwritten(made: Made, rows: Selection) -> Recursive:
     """Rows of `array.at[some].set(...)` or of `.add(...)`."""
     if not (access := writes_whole_rows(made, rows.axes)):
         return None
@@ -247,9 +249,8 @@ def _overwritten(made: Made, rows: Selection) -> recursion.Recursive:
     ids = access.covered(access.starts([None, indices], aval), rows.axes).ids
     windows = placement.sharded(jnp.transpose(updates, access.order), aval)
     windows = windows.reshape(access.count, *access.window)
-    windows = jnp.moveaxis(
-        windows, [1 + a for a in rows.axes], range(1, 1 + len(rows.axes))
-    )
+    row_axes = [1 + a for a in rows.axes]
+    windows = jnp.moveaxis(windows, row_axes, range(1, 1 + len(row_axes)))
     written = windows.reshape(ids.size, *rows.values_shape[1:])
 
     old = yield made.operands[0], aval, rows

@@ -5,33 +5,33 @@ the loss if that is linear in the rows or they are rematerialized. See `rows/ord
 """
 
 from collections.abc import Callable, Iterator, Sequence, Set
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
 from sparse_optax._src.base import jax_internals, jaxprs
-from sparse_optax._src.base.jax_internals import Aval, Eqn, Jaxpr
+from sparse_optax._src.base.jax_internals import Atom, Aval, Eqn, Jaxpr
 from sparse_optax._src.rewrite import values
 from sparse_optax._src.rewrite.dense_values import Annotated, Computed
-from sparse_optax._src.rewrite.values import Sparse
+from sparse_optax._src.rewrite.values import Sparse, Value
 from sparse_optax._src.rows import dispatch, order, placement, shards
 
 
 class Awaited:
-    """The results of one jaxpr so far."""
+    """The results of a jaxpr so far, which later writes to tables must wait for."""
 
     def __init__(self) -> None:
         self._waiting: list[jax.Array] = []
-        # One number that depends on them all, for each way to vary in a `shard_map`.
+        # Sums that depend on those results, by the `shard_map` axes they vary over.
         self._totals: dict[frozenset[str], jax.Array] = {}
 
     def copy(self) -> "Awaited":
-        """For a body, whose arrays must not leave it."""
+        """A copy for the body of a loop or a branch, whose tracers must stay in it."""
         copy = Awaited()
         copy._waiting, copy._totals = list(self._waiting), dict(self._totals)
         return copy
 
-    def add(self, result: Any, *, if_scalar: bool) -> None:
+    def add(self, result: object, *, if_scalar: bool) -> None:
         result = result.array if isinstance(result, Annotated | Computed) else result
         if not (isinstance(result, jax.Array) and jax_internals.is_traced(result)):
             return
@@ -57,29 +57,27 @@ class Awaited:
         while self._waiting:
             total = placement.sharded(order.summary(self._waiting.pop()), aval)
             axes = shards.varying_axes(total)
-            self._totals[axes] = (
-                placement.sharded(self._totals.get(axes, 0.0), aval) + total
-            )
-        return order.after(
-            ids, *(placement.sharded(x, aval) for x in self._totals.values())
-        )
+            earlier = placement.sharded(self._totals.get(axes, 0.0), aval)
+            self._totals[axes] = earlier + total
+        totals = (placement.sharded(x, aval) for x in self._totals.values())
+        return order.after(ids, *totals)
 
 
 class LateReads:
     """Products in the backward pass that read rows of a table again."""
 
     def __init__(self) -> None:
-        self._awaited: list[tuple[Any, Awaited]] = []
+        self._by_trace: list[tuple[object, Awaited]] = []
 
     def _of_this_trace(self) -> Awaited:
         trace = jax_internals.current_trace()
-        if (
-            found := next((x for own, x in self._awaited if own == trace), None)
-        ) is None:
-            self._awaited.append((trace, found := Awaited()))
-        return found
+        for own, awaited in self._by_trace:
+            if own == trace:
+                return awaited
+        self._by_trace.append((trace, awaited := Awaited()))
+        return awaited
 
-    def add(self, product: Any) -> None:
+    def add(self, product: Value) -> None:
         array = product.values if isinstance(product, Sparse) else product
         self._of_this_trace().add(array, if_scalar=False)
 
@@ -91,30 +89,33 @@ class Schedule(NamedTuple):
     """The equations of a jaxpr, in the order in which to interpret them.
 
     Attributes:
-        late: The variables that come of lookups which were moved forward.
-        writers: The `id` of each equation that may write rows without waiting for a
-            gradient of this jaxpr, so that it has to do the waiting itself.
+        late: Variables computed from lookups that were moved earlier. Gradients and
+            writes must wait for them.
+        writers: The `id` of each equation that may write rows but follows no gradient
+            of this jaxpr, and so must itself wait for the earlier results.
     """
 
     eqns: Sequence[Eqn]
-    late: Set[Any] = frozenset()
+    late: Set[Atom] = frozenset()
     writers: Set[int] = frozenset()
 
 
-def reads_first(jaxpr: Jaxpr, is_table: Callable) -> Schedule:
+def with_inner(eqn: Eqn) -> Iterator[Eqn]:
+    """`eqn`, and every equation in its bodies."""
+    yield eqn
+    for body in jax_internals.bodies(eqn):
+        yield from jaxprs.equations(body)
+
+
+def reads_first(jaxpr: Jaxpr, is_table: Callable[[Aval], bool]) -> Schedule:
     """Moves late lookups before the gradients and the writes that they do not need.
 
     A step may log a loss at the old table after it has made the new one.
     """
 
-    def with_inner(eqn: Eqn) -> Iterator[Eqn]:
-        yield eqn
-        for body in jax_internals.bodies(eqn):
-            yield from jaxprs.equations(body)
-
-    def does(eqn: Eqn, names: tuple[str, ...], variables: str) -> bool:
+    def has_on_table(eqn: Eqn, names: tuple[str, ...]) -> bool:
         return any(
-            e.primitive.name in names and is_table(getattr(e, variables)[0].aval)
+            e.primitive.name in names and is_table(e.invars[0].aval)
             for e in with_inner(eqn)
         )
 
@@ -127,12 +128,12 @@ def reads_first(jaxpr: Jaxpr, is_table: Callable) -> Schedule:
 
     # An equation's round is the number of gradients in the longest chain before it.
     # A write that follows no gradient counts as one.
-    rounds: dict[Any, int] = {}
+    rounds: dict[Atom, int] = {}
     ranked, late, writers, begun, last_effect = [], set(), set(), 0, 0
     for eqn in jaxpr.eqns:
         operands = [x for x in eqn.invars if not jaxprs.is_literal(x)]
         own = max((rounds.get(x, 0) for x in operands), default=0)
-        if does(eqn, ("scatter-add",), "outvars") or (not own and steps_rows(eqn)):
+        if has_on_table(eqn, ("scatter-add",)) or (not own and steps_rows(eqn)):
             own += 1
             if not jaxprs.is_backward(eqn, False):
                 writers.add(id(eqn))
@@ -140,7 +141,7 @@ def reads_first(jaxpr: Jaxpr, is_table: Callable) -> Schedule:
             own = last_effect = max(own, last_effect)
         if own < begun and (
             any(x in late and rounds[x] == own for x in operands)
-            or does(eqn, ("gather", "dynamic_slice", dispatch.NAME), "invars")
+            or has_on_table(eqn, ("gather", "dynamic_slice", dispatch.NAME))
         ):
             late.update(eqn.outvars)
         begun = max(begun, own)
@@ -150,11 +151,7 @@ def reads_first(jaxpr: Jaxpr, is_table: Callable) -> Schedule:
         return Schedule(jaxpr.eqns, writers=writers)
     uses = [(x, own) for own, eqn in ranked for x in eqn.invars]
     uses += [(x, begun + 1) for x in jaxpr.outvars]
-    needed = {
-        x
-        for x, own in uses
-        if not jaxprs.is_literal(x) and x in late and rounds[x] < own
-    }
+    is_late = lambda x: not jaxprs.is_literal(x) and x in late and not is_table(x.aval)
+    needed = {x for x, own in uses if is_late(x) and rounds[x] < own}
     ranked.sort(key=lambda pair: pair[0])
-    needed = {x for x in needed if not is_table(x.aval)}
     return Schedule([eqn for _, eqn in ranked], needed, writers)

@@ -11,7 +11,9 @@ from sparse_optax._src.rows.arrays import listed_only
 
 
 class Pieces(NamedTuple):
-    """Each array has an axis for the lookups, and then one for the ids of each.
+    """The gradients of several lookups, each of which read a window of each row.
+
+    Every field has an axis for the lookups, and then one for the ids of each.
 
     Attributes:
         ids: The same for all lookups, except that any of them may have padding.

@@ -1,12 +1,13 @@
-"""Taking a row-by-row function of tables out of a body without computing it.
+"""Recomputing a table-sized array outside the loop or branch that made it.
 
-A branch or a loop saves such arrays for the backward pass. Only their small inputs
-leave the body, and the same equations are applied to those where they are needed.
+A body may return `f(table, x)` for the backward pass, which reads only a few rows of
+it. So the body returns the small `x` instead, and a `Recipe` repeats the equations of
+`f` outside, where lookups can move before them.
 """
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,23 +19,26 @@ from sparse_optax._src.jaxpr.rowwise import Made
 from sparse_optax._src.rewrite import values
 from sparse_optax._src.rewrite.dense_values import Computed, Table
 from sparse_optax._src.rewrite.interpreter import Interpreter
-from sparse_optax._src.rewrite.values import Uniform
+from sparse_optax._src.rewrite.values import Uniform, Value
 from sparse_optax._src.rows import placement
 
 
 class _Input(NamedTuple):
-    """The next of the arrays that leave. If `spread`, it is all one element."""
+    """A step that takes the next of the arrays that the body returns.
+
+    With `spread`, that is a scalar, and the step gives a `Uniform` of that type.
+    """
 
     aval: Aval
     spread: Aval | None = None
 
 
 class _Known(NamedTuple):
-    """The next of the values that exist outside the body."""
+    """A step that takes the next of `Recipe.known`."""
 
 
 class _Restack(NamedTuple):
-    """A `Stacked`, with the positions of the steps that give its parts."""
+    """A step that rebuilds `like`, from the earlier steps at these positions."""
 
     like: "Stacked"
     inputs: list[int]
@@ -43,43 +47,40 @@ class _Restack(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """How to compute an array.
+    """The steps that compute an array of a body again, outside it.
 
     Attributes:
-        steps: Each is one of the above, or a `Made` whose operands are the positions
-            of earlier steps.
-        known: The values for the `_Known` steps.
+        steps: The last gives the array. The operands of a `Made` here are the
+            positions of earlier steps.
+        known: The constants and the values from outside the body that the steps use.
     """
 
-    steps: list[Any]
-    known: list[Any]
+    steps: list[_Input | _Known | _Restack | Made]
+    known: list[Value]
 
     @classmethod
-    def of(cls, value: Any, outside: Sequence[Any]) -> tuple["Recipe", list[Any]]:
-        """The recipe for `value`, and the arrays that it needs from the body."""
-        recipe, inputs, positions = cls([], []), list[Any](), dict[int, int]()
+    def of(cls, value: Value, outside: Sequence[Value]) -> tuple[Self, list[jax.Array]]:
+        """The recipe for `value`, and the arrays that the body must return for it."""
+        recipe, inputs, positions = cls([], []), list[jax.Array](), dict[int, int]()
         is_outside = {id(x) for x in outside}
         sources = {id(x.source) for x in outside if isinstance(x, Table)}
 
-        def add_all(parts: Sequence[Any]) -> recursion.Recursive:
+        def add_all(parts: Sequence[Value]) -> recursion.Recursive:
             found = []
             for part in parts:
                 found.append((yield (part,)))
             return found
 
-        def add(value: Any) -> recursion.Recursive:
+        def add(value: Value) -> recursion.Recursive:
             if id(value) in positions:
                 return positions[id(value)]
             made = getattr(value, "made", None)
-            step: Any
+            is_table_outside = isinstance(value, Table) and id(value.source) in sources
+            step: _Input | _Known | _Restack | Made = _Known()
             if isinstance(value, Uniform) and value.constant is not None:
                 recipe.known.append(values.filled(value.aval, value.constant))
-                step = _Known()
-            elif (
-                id(value) in is_outside or id(getattr(value, "source", None)) in sources
-            ):
+            elif id(value) in is_outside or is_table_outside:
                 recipe.known.append(value)
-                step = _Known()
             elif isinstance(value, Stacked):
                 own = yield from add_all(value.inputs)
                 step = _Restack(value, own, (yield from add_all(value.recipe.known)))
@@ -87,10 +88,12 @@ class Recipe:
                 return (yield (made.operands[0],))
             elif made and not made.eqn.effects:
                 step = made._replace(operands=(yield from add_all(made.operands)))
+            elif isinstance(value, Uniform):
+                inputs.append(value.scalar)
+                step = _Input(jax.typeof(value.scalar), value.aval)
             else:
-                spread = value.aval if isinstance(value, Uniform) else None
-                inputs.append(value.scalar if spread else values.dense(value))
-                step = _Input(jax.typeof(inputs[-1]), spread)
+                inputs.append(values.dense(value))
+                step = _Input(jax.typeof(inputs[-1]))
             recipe.steps.append(step)
             return positions.setdefault(id(value), len(recipe.steps) - 1)
 
@@ -98,12 +101,13 @@ class Recipe:
         return recipe, inputs
 
     def zeros(self) -> list[jax.Array]:
-        """Inputs from another branch, after which the result is never read."""
+        """Placeholders for the inputs, which the other branches of a `cond` return."""
         avals = (step.aval for step in self.steps if isinstance(step, _Input))
         return [placement.like(jnp.zeros(x.shape, x.dtype), x) for x in avals]
 
-    def follow(self, interp: Interpreter, inputs: Sequence[jax.Array]) -> Any:
-        given, known, done = iter(inputs), iter(self.known), list[Any]()
+    def follow(self, interp: Interpreter, inputs: Sequence[jax.Array]) -> Value:
+        """Computes the array, from the `inputs` that the body returned."""
+        given, known, done = iter(inputs), iter(self.known), list[Value]()
         at = lambda positions: [done[position] for position in positions]
         for step in self.steps:
             match step:
@@ -121,7 +125,7 @@ class Recipe:
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Stacked(Computed):
-    """What a `scan` stacks, where `recipe` gives each part from a slice of `inputs`."""
+    """A `scan`'s stacked result, whose slice `i` is `recipe` on each `inputs[i]`."""
 
     recipe: Recipe
     inputs: list[jax.Array]
@@ -131,32 +135,32 @@ class Stacked(Computed):
 class Chosen(Computed):
     """The result of a `cond`, which is `cases[index]`."""
 
-    index: Any
-    cases: list[Any]
+    index: Value
+    cases: list[Value]
 
 
-def in_branch(value: Any, index: Any, branch: int) -> Any:
+def in_branch(value: Value, index: Value, branch: int) -> Value:
     """What `value` is inside a branch of a `cond` on `index`."""
-    is_known = isinstance(value, Chosen) and value.index is index
-    return value.cases[branch] if is_known else value
+    if isinstance(value, Chosen) and value.index is index:
+        return value.cases[branch]
+    return value
 
 
-def chosen(interp: Interpreter, eqn: Eqn, aval: Aval, index: Any, cases: list) -> Any:
-    """The result of the `cond` in `eqn`. A case is None if nothing reads it."""
+def chosen(
+    interp: Interpreter, eqn: Eqn, aval: Aval, index: Value, cases: list
+) -> Value:
+    """`cases[index]`, for the `cond` in `eqn`. A case that is never read is None."""
     first, *others = (case for case in cases if case is not None)
     if not others:
         return first
     cases = [first if case is None else case for case in cases]
-    select = lambda index, *xs: jax.lax.select_n(
-        jnp.broadcast_to(index, aval.shape), *xs
-    )
+    select = lambda i, *xs: jax.lax.select_n(jnp.broadcast_to(i, aval.shape), *xs)
     jaxpr = jax.make_jaxpr(select)(eqn.invars[0].aval, *[aval] * len(cases))
     (result,) = interp.run(jaxpr, index, *cases)
     if not isinstance(result, Computed):
         return result
-    return Chosen(
-        result.array, interp.blamed(eqn), made=result.made, index=index, cases=cases
-    )
+    origin = interp.blamed(eqn)
+    return Chosen(result.array, origin, made=result.made, index=index, cases=cases)
 
 
 def _restacked(
@@ -168,6 +172,8 @@ def _restacked(
     return Stacked(array, like.origin, recipe=recipe, inputs=arrays)
 
 
-def has_recipe(value: Any) -> bool:
-    is_made = isinstance(value, Stacked) or getattr(value, "made", None) is not None
-    return is_made and value.leak is None
+def has_recipe(value: Value) -> bool:
+    """Whether `value` can be recomputed from its operands, and is no dense gradient."""
+    if not isinstance(value, Computed) or value.leak:
+        return False
+    return isinstance(value, Stacked) or value.made is not None

@@ -7,12 +7,11 @@ to find out, and again if that changes anything.
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from sparse_optax._src.base.jax_internals import Eqn
+from sparse_optax._src.base.jax_internals import Atom, Eqn
 from sparse_optax._src.rewrite import dense_values
 from sparse_optax._src.rewrite.dense_values import Table, Version
 from sparse_optax._src.rewrite.values import Sparse
@@ -31,12 +30,12 @@ class TableWrites:
     """
 
     undone: frozenset[str] = frozenset()
-    transient: frozenset[Any] = frozenset()
+    transient: frozenset[Atom] = frozenset()
     _to_undo: set[str] = dataclasses.field(default_factory=set)
-    _sums: list[tuple[Any, Version]] = dataclasses.field(default_factory=list)
+    _sums: list[tuple[Atom, Version]] = dataclasses.field(default_factory=list)
 
     def with_hindsight(self) -> "TableWrites | None":
-        """A history for another pass, or None if this one was as good."""
+        """What to start a second pass with, or None if that would change nothing."""
         kept = {key for key, version in self._sums if version.is_kept}
         transient = {key for key, version in self._sums if version.is_looked_up} - kept
         if not (transient or self._to_undo):
@@ -58,19 +57,18 @@ class TableWrites:
         """`table + update`, which is the result of `eqn`."""
         given, update = update, update.over_leading_axes()
         ids, (version,) = self.before_write([table], update.ids, len(update.axes))
-        if ids is not update.ids:  # the optimizer's own sum would not wait for the ids
+        if ids is not update.ids:  # drop `known.applied`, which does not wait for them
             known = Known(update.known.unique, update.known.pooled)
             update = update.replaced(ids=ids, known=known)
         if update.stamp is None:
             version.update = given
             version.is_transient = eqn.outvars[0] in self.transient
             self._sums.append((eqn.outvars[0], version))
-        return Table(
-            table.source + update.as_sparse_grad(), table.name, version=version
-        )
+        total = table.source + update.as_sparse_grad()
+        return Table(total, table.name, version=version)
 
-    def choose(self, is_new: Any, new: Table, old: Table) -> Table | None:
-        """`new` or the `old` that it was made from, by putting the old rows back."""
+    def choose(self, is_new: jax.Array, new: Table, old: Table) -> Table | None:
+        """`where(is_new, new, old)`, by undoing the writes that led to `new`."""
         writes, version = [], new.version
         while version is not old.version:
             if version.before is None:

@@ -1,18 +1,19 @@
-"""What the interpreter knows about an array, in place of the array.
+"""The stand-ins that the interpreter holds in place of arrays.
 
-Each kind can turn itself into the array that it stands for, so an equation
-that no evaluator understands still gets the right operands. The kinds here are never
-built unless they must be; those of `dense_values.py` have their array.
+Each can build the array that it stands for, so an equation that no evaluator
+understands still gets the right operands. Those here build it only on demand, while
+those of `dense_values.py` have it already.
 """
 
 import abc
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from sparse_optax._src.base import dtypes, jax_internals
 from sparse_optax._src.base.jax_internals import Aval, Eqn
@@ -22,21 +23,22 @@ from sparse_optax._src.rewrite.pieces import Pieces
 from sparse_optax._src.rows import ops, placement
 from sparse_optax._src.sparse import entries as entries_lib
 from sparse_optax._src.sparse import sparse_grad
-from sparse_optax._src.sparse.entries import (
-    Entries,
-    Known,
-    common_stamp,
-)
+from sparse_optax._src.sparse.entries import Entries, Known, common_stamp
 from sparse_optax._src.sparse.sparse_grad import SparseGrad
 
 
 class Symbolic(abc.ABC):
     @abc.abstractmethod
-    def dense(self) -> Any:
+    def dense(self) -> jax.Array:
         """The array that this stands for."""
 
 
-def dense(value: Any) -> Any:
+# What a variable of the interpreter holds: an array, or a stand-in for one. As in any
+# jaxpr, a constant may be a NumPy array or a number, and is used like a `jax.Array`.
+Value: TypeAlias = jax.Array | Symbolic
+
+
+def dense(value: Value) -> jax.Array:
     return value.dense() if isinstance(value, Symbolic) else value
 
 
@@ -64,7 +66,7 @@ class Uniform(Symbolic):
     origin: Eqn | None = None
     is_junk: bool = False
 
-    def dense(self) -> Any:
+    def dense(self) -> jax.Array:
         if not self.aval.ndim:
             return self.scalar
         with placement.on_mesh_of(self.aval):
@@ -72,15 +74,13 @@ class Uniform(Symbolic):
             return placement.like(jax.lax.broadcast(scalar, self.aval.shape), self.aval)
 
 
-def filled(aval: Aval, constant: Any, origin: Eqn | None = None) -> Uniform:
+def filled(aval: Aval, constant: ArrayLike, origin: Eqn | None = None) -> Uniform:
     constant = np.asarray(constant).astype(aval.dtype)
     return Uniform(aval, constant, constant, origin)
 
 
-def is_zero(value: Any) -> bool:
-    if not isinstance(value, Uniform) or value.constant is None:
-        return False
-    return bool(value.constant == 0)
+def is_zero(value: object) -> bool:
+    return isinstance(value, Uniform) and bool(value.constant == 0)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -88,13 +88,13 @@ class Sparse(Symbolic):
     """A float array that is zero but for the listed rows. Repeats are summed.
 
     Attributes:
-        entries: Those of the array with `axes` moved to the front. Their values have
+        entries: The listed rows, with `axes` moved to the front. Their values have
             the dtype of `aval` or, if they come from one of our stages, a wider one.
         axes: The axes that number the rows, as in `Selection`.
-        leak: Where the rows of a lookup turned dense, if they are part of these.
-        target: The parameters that an update with a stamp is for, if known.
-        summands: The same array in a form that stays short in a sum, if it has one.
-        is_gradient: Whether the other rows stay zero even times NaN, as they must
+        leak: Where a gradient that these values contain turned dense, if one did.
+        target: If this is an update with a stamp, the table that it is for, if known.
+        summands: The same array in a form whose sums list shared rows only once.
+        is_gradient: Whether the skipped rows stay zero even times NaN, as they must
             for an optimizer to skip them. Other arrays get JAX's arithmetic.
     """
 
@@ -104,7 +104,7 @@ class Sparse(Symbolic):
     target: Any = None
     axes: tuple[int, ...] = (0,)
     leak: "Leak | None" = None
-    # `dataclasses.replace` drops these two, which other entries would make untrue.
+    # `dataclasses.replace` resets these two, as they hold only for the same entries.
     summands: "Summands | None" = dataclasses.field(default=None, init=False)
     _summed: list = dataclasses.field(default_factory=list, init=False, repr=False)
 
@@ -171,21 +171,20 @@ class Sparse(Symbolic):
 
     @property
     def has_rows_of_a_table(self) -> bool:
-        """False if it lists columns."""
+        """False if the ids number the columns of the array, not its rows."""
         main = selection.main_axis(self.aval.shape, self.axes)
         return selection.may_number_rows(self.aval.shape, main)
 
     def over_leading_axes(self) -> "Sparse":
-        """The same array as a `SparseGrad` has it. Part of a row lists the row."""
+        """The same array as a list of whole rows, the form that `SparseGrad` needs."""
         shape, rows = self.aval.shape, self
         main = selection.main_axis(shape, self.axes)
         if main != self.axes[-1]:
             indices = self.selection.indices()
             axes = self.axes[: self.axes.index(main) + 1]
             parts = [1 if a in self.axes else size for a, size in enumerate(shape)]
-            windows = self.values.reshape(
-                self.ids.size, *selection.without(parts, axes)
-            )
+            window = selection.without(parts, axes)
+            windows = self.values.reshape(self.ids.size, *window)
             entries = accesses.pasted(windows, indices, shape, axes)
             entries = placement.like_rows_of(entries, self.aval, axes)
             ids = self.selection.carried(shape, {a: a for a in axes}, {}).ids
@@ -213,13 +212,12 @@ class Sparse(Symbolic):
         return sparse_grad.for_table(update, self.target)
 
     def as_shown(self) -> "Sparse":
-        """With the values that the `SparseGrad` shows, for a result of the step."""
+        """The update with the values that its `SparseGrad` shows, to be returned."""
         if self.target is None:
             return self
         rows = self.over_leading_axes().coalesced()
-        return Sparse.of(
-            self.aval, rows.ids, rows.as_sparse_grad().values, axes=rows.axes
-        )
+        shown = rows.as_sparse_grad().values
+        return Sparse.of(self.aval, rows.ids, shown, axes=rows.axes)
 
     def coalesced(self) -> "Sparse":
         """The same array with no id repeated."""
@@ -240,30 +238,25 @@ class Sparse(Symbolic):
 
     def map(self, fn: Callable, aval: Aval) -> "Sparse":
         """Applies `fn`, which must be linear and treat all rows alike, to each row."""
-        pooled = self.known.pooled
+        pooled, unique = self.known.pooled, self.known.unique
         if pooled is not None:
             stays = aval.dtype == self.aval.dtype and aval.sharding.mesh.empty
-            pooled = (
-                pooled._replace(values=fn(pooled.values))
-                if pooled.is_plain or stays
-                else None
-            )
-        facts = dict(unique=self.known.unique, pooled=pooled)
-        return derived([self], aval, self.ids, fn(self.values), **facts)
+            is_kept = pooled.is_plain or stays
+            pooled = pooled._replace(values=fn(pooled.values)) if is_kept else None
+        mapped = fn(self.values)
+        return derived([self], aval, self.ids, mapped, unique=unique, pooled=pooled)
 
     def padded(self, count: int) -> "Sparse":
         """The same array with `count` entries."""
         extra = count - self.ids.size
         if extra == 0:
             return self
-        longer = self.entries.padded(extra)
-        return derived(
-            [self], self.aval, longer.ids, longer.values, unique=self.known.unique
-        )
+        longer, unique = self.entries.padded(extra), self.known.unique
+        return derived([self], self.aval, longer.ids, longer.values, unique=unique)
 
 
 class Summands(NamedTuple):
-    """A sum of parts of rows, by the key of `same_rows`, and of other entries."""
+    """The terms of a sum: `Pieces` by their key from `same_rows.py`, and the rest."""
 
     pieces: dict[Hashable, Pieces]
     others: tuple[Sparse, ...] = ()
@@ -281,7 +274,7 @@ def of_summands(like: Sparse, terms: Sequence[Summands]) -> Sparse:
     return total.with_summands(Summands(pieces, others))
 
 
-def is_sparse(value: Any) -> bool:
+def is_sparse(value: object) -> bool:
     return isinstance(value, Sparse) or is_zero(value)
 
 
@@ -296,9 +289,9 @@ def no_rows(aval: Aval, axes: tuple[int, ...] = (0,)) -> Sparse:
 def derived(
     sources: Sequence[Sparse],
     aval: Aval,
-    ids: Any,
-    values: Any,
-    axes: Any = None,
+    ids: jax.Array,
+    values: jax.Array,
+    axes: Axes | None = None,
     **facts: Any,
 ) -> Sparse:
     """A sparse array that was computed from `sources`."""
@@ -308,17 +301,8 @@ def derived(
     target = next((x for x in targets if x.shape == aval.shape), None)
     leak = next((x.leak for x in sources if x.leak), None)
     known, axes = Known(**facts), axes or sources[0].axes
-    return Sparse.of(
-        aval,
-        ids,
-        values,
-        known,
-        stamp,
-        axes,
-        is_gradient=is_gradient,
-        target=target,
-        leak=leak,
-    )
+    inherited = dict(is_gradient=is_gradient, target=target, leak=leak)
+    return Sparse.of(aval, ids, values, known, stamp, axes, **inherited)
 
 
 def over_common_axes(terms: Sequence[Sparse]) -> list[Sparse] | None:
@@ -338,7 +322,7 @@ def concatenate(aval: Aval, *terms: Sparse) -> Sparse:
 
 
 def sum_of(aval: Aval, *terms: Sparse) -> Sparse | None:
-    """The sum of `terms`, with no more entries than one has if their ids are one."""
+    """The sum of `terms`, which lists shared ids once. None if their axes clash."""
     first = terms[0]
     if len(terms) == 1:
         return first
@@ -346,7 +330,7 @@ def sum_of(aval: Aval, *terms: Sparse) -> Sparse | None:
         like = derived(terms, aval, first.ids, first.values)
         return of_summands(like, [x.summands or Summands({}, (x,)) for x in terms])
     if len({(id(x.ids), x.selection.without_unit_axes().axes) for x in terms}) == 1:
-        total = sum(x.values.reshape(first.values.shape) for x in terms)
+        total: Any = sum(x.values.reshape(first.values.shape) for x in terms)
         is_unique = all(x.known.unique for x in terms)
         return derived(terms, aval, first.ids, total, unique=is_unique)
     alike = over_common_axes(terms)
@@ -369,9 +353,8 @@ class Patched(Symbolic):
 
     def dense(self) -> jax.Array:
         aval = self.patches.aval
-        carrier = (
-            aval if dtypes.is_inexact(aval.dtype) else aval.update(dtype=np.dtype("f4"))
-        )
+        is_inexact = dtypes.is_inexact(aval.dtype)
+        carrier = aval if is_inexact else aval.update(dtype=np.dtype("f4"))
         rest = filled(carrier, self.constant).dense()
         rows = self.patches.over(tuple(range(self.patches.axes[-1] + 1)))
         whole = ops.scatter(rest, rows.ids, rows.values)
@@ -385,7 +368,7 @@ class Leak:
     Attributes:
         shape: The shape of the dense result, as seen from outside any `shard_map`
             that it has left.
-        tables: The names and shapes of the tables that it was added to.
+        tables: The names and shapes of the tables that the dense result was added to.
         has_left_body: Whether the dense result has since left a branch or a loop,
             outside which the arrays of `rows` cannot be used.
         is_contracted: Whether it has since gone through a matrix product.

@@ -1,9 +1,7 @@
 """Element-wise arithmetic on sparse arrays, and adding them to tables."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,28 +9,28 @@ import numpy as np
 
 from sparse_optax._src.base import dtypes, jax_internals
 from sparse_optax._src.base.jax_internals import Aval, Eqn
+from sparse_optax._src.jaxpr.selection import Axes
 from sparse_optax._src.rewrite import values
 from sparse_optax._src.rewrite.dense_values import Computed, Narrowed, Table, WideSum
-from sparse_optax._src.rewrite.interpreter import Evaluator, Interpreter
-from sparse_optax._src.rewrite.values import Patched, Sparse, Uniform
+from sparse_optax._src.rewrite.interpreter import Evaluator, Interpreter, Results
+from sparse_optax._src.rewrite.values import Patched, Sparse, Uniform, Value
 from sparse_optax._src.rows import placement
 from sparse_optax._src.rows.arrays import listed_only
 from sparse_optax._src.rows.programs import constants
 
+# The result of one of these on an update is still an update, to be rounded as one.
 _KEEP_UPDATES = ("clamp", "div", "max", "min", "mul", "neg", "select_n")
 
 
-def add(interp: Interpreter, eqn: Eqn, left: Any, right: Any) -> Any:
-    """`left + right`, one of which is `Sparse`, with the type of `eqn`'s result."""
+def add(interp: Interpreter, eqn: Eqn, other: Value, rows: Sparse) -> Value:
+    """`other + rows`, with the type of `eqn`'s result."""
     aval = eqn.outvars[0].aval
-    other, rows = (left, right) if isinstance(right, Sparse) else (right, left)
     if values.is_zero(other):
         return rows
     if isinstance(other, Sparse):
-        if (total := values.sum_of(aval, left, right)) is not None:
-            # Or sums on the way back through many layers would grow with each.
-            is_full = any(x.is_compact for x in (left, right))
-            return total.compacted() if is_full else total
+        if (both := values.sum_of(aval, other, rows)) is not None:
+            # Compact, or the list would grow with each layer of the backward pass.
+            return both.compacted() if other.is_compact or rows.is_compact else both
         other = Computed(other.dense(), interp.blamed(eqn), interp.leak_of(other, eqn))
     if isinstance(other, Table):
         if len(other.deferred) == len(other.casts) == 1:
@@ -41,11 +39,10 @@ def add(interp: Interpreter, eqn: Eqn, left: Any, right: Any) -> Any:
         return add_to_table(interp, eqn, table, rows)
 
     array = values.dense(other)
-    if array is rows.known.table:  # a table that the step computed: no warning
+    if array is rows.known.table:  # an update added to its own table is not a leak
         return interp.computed(array + rows.as_sparse_grad(), aval, eqn)
-    leak = interp.leak_of(other, eqn) or interp.new_leak(
-        rows, getattr(other, "origin", None) or interp.blamed(eqn)
-    )
+    origin = getattr(other, "origin", None) or interp.blamed(eqn)
+    leak = interp.leak_of(other, eqn) or interp.new_leak(rows, origin)
     if jnp.shape(array) != aval.shape:
         return Computed(array + rows.dense(), leak.origin, leak)
     total = jnp.asarray(array) + rows.as_sparse_grad()
@@ -61,8 +58,8 @@ def add_to_table(interp: Interpreter, eqn: Eqn, table: Table, update: Sparse) ->
     return Table(table.source + update.as_sparse_grad(), table.name)
 
 
-def _with_its_stamp(update: Computed, table: Table, aval: Aval) -> Any:
-    """An update that has turned dense, with all its rows listed if it had a stamp."""
+def _with_its_stamp(update: Computed, table: Table, aval: Aval) -> Value:
+    """Lists all rows of an update that turned dense, if rounding needs its stamp."""
     leak = update.leak
     if not leak or leak.rows.stamp is None or not dtypes.has_16_bits(table.source):
         return update
@@ -78,8 +75,10 @@ def _with_its_stamp(update: Computed, table: Table, aval: Aval) -> Any:
     return values.derived([leak.rows], aval, ids, rows, (0,), unique=True)
 
 
-def _add_or_subtract(interp: Interpreter, eqn: Eqn, left: Any, right: Any) -> Any:
-    def as_update(value: Any, other: Any) -> Any:
+def _add_or_subtract(
+    interp: Interpreter, eqn: Eqn, left: Value, right: Value
+) -> Results:
+    def as_update(value: Value, other: Value) -> Value:
         if not isinstance(other, Table):
             return value
         if isinstance(value, Patched):
@@ -91,89 +90,84 @@ def _add_or_subtract(interp: Interpreter, eqn: Eqn, left: Any, right: Any) -> An
         return _with_its_stamp(value, other, eqn.outvars[0].aval)
 
     left, right = as_update(left, right), as_update(right, left)
-    is_sparse = isinstance(left, Sparse), isinstance(right, Sparse)
-    if not any(is_sparse):
-        return _elementwise(interp, eqn, left, right)
+    is_sub = eqn.primitive.name == "sub"
+    if isinstance(right, Sparse) and not _is_offset(left):
+        rows = _scaled(right, jnp.negative, right.aval) if is_sub else right
+        return add(interp, eqn, left, rows)
+    if isinstance(left, Sparse) and not _is_offset(right):
+        if is_sub and not values.is_zero(right):
+            right = interp.computed(-values.dense(right), eqn.invars[1].aval, eqn)
+        return add(interp, eqn, right, left)
+    return _elementwise(interp, eqn, left, right)
 
-    other = right if is_sparse[0] else left
-    is_constant = isinstance(other, Uniform) and other.constant is not None
-    if isinstance(other, Patched) or (is_constant and not values.is_zero(other)):
-        return _elementwise(interp, eqn, left, right)
 
-    if eqn.primitive.name == "sub" and is_sparse[1]:
-        right = _scaled(right, jnp.negative, right.aval)
-    elif eqn.primitive.name == "sub" and not values.is_zero(right):
-        right = interp.computed(-values.dense(right), eqn.invars[1].aval, eqn)
-    return add(interp, eqn, left, right)
+def _is_offset(value: Value) -> bool:
+    """Whether adding `value` to a sparse array gives skipped rows a known constant."""
+    is_constant = isinstance(value, Uniform) and value.constant is not None
+    return isinstance(value, Patched) or (is_constant and not values.is_zero(value))
 
 
 def _scaled(rows: Sparse, scale: Callable, aval: Aval) -> Sparse:
     rows = rows.coalesced_if_free().map(scale, aval)
     entries = rows.values
-    if rows.known.unique:  # which promises zeros in the padding, even times NaN
+    if rows.known.unique:  # its padding must hold zeros, even if the scale is NaN
         entries = listed_only(rows.ids, entries)
     return rows.replaced(values=entries)
 
 
-def _scale(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
+def _scale(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
     """A product with a scalar is linear, so repeats can stay as they are."""
-    aval = eqn.outvars[0].aval
-    scalars = [_scalar(x, v.aval) for x, v in zip(operands, eqn.invars, strict=True)]
-    for i, rows in enumerate(operands[:1] if eqn.primitive.name == "div" else operands):
-        others = scalars[:i] + scalars[i + 1 :]
-        if isinstance(rows, Sparse) and all(x is not None for x in others):
-            if not interp.may_be_sparse(aval):
-                return None
-            if others and not rows.is_gradient:
-                break
-            if others and rows.values.dtype == jnp.float16:
-                rows = (
-                    rows.coalesced()
-                )  # each repeat could vanish where the sum does not
-            return _scaled(
-                rows, functools.partial(_bind_at, eqn, others, i, rows.axes), aval
-            )
-    return _elementwise(interp, eqn, *operands)
+    aval, name = eqn.outvars[0].aval, eqn.primitive.name
+    scalars, arrays = _split(eqn, operands)
+    is_by_array = name == "div" and scalars[1] is None
+    if len(arrays) != 1 or not isinstance(rows := arrays[0], Sparse) or is_by_array:
+        return _elementwise(interp, eqn, *operands)
+    if not interp.may_be_sparse(aval):
+        return None
+    if name != "neg" and not rows.is_gradient:
+        return _elementwise(interp, eqn, *operands)
+    if name != "neg" and rows.values.dtype == jnp.float16:
+        rows = rows.coalesced()  # a repeat may underflow where the sum does not
+    return _scaled(rows, lambda x: _on_entries(eqn, scalars, [x], rows.axes), aval)
 
 
-def _bind_at(
-    eqn: Eqn, others: list, position: int, axes: tuple, entries: jax.Array
-) -> jax.Array:
-    operands = [*others[:position], entries, *others[position:]]
-    return _bind_on_entries(eqn, operands, entries.shape, axes)
-
-
-def _bind_on_entries(
-    eqn: Eqn, operands: Sequence[Any], shape: tuple, axes: tuple
-) -> jax.Array:
-    aval = eqn.outvars[0].aval
+def _on_entries(eqn: Eqn, scalars: list, entries: list, axes: Axes) -> jax.Array:
+    """Runs `eqn` on `scalars`, with the next of `entries` in place of each None."""
+    aval, shape, remaining = eqn.outvars[0].aval, entries[0].shape, iter(entries)
+    operands = (next(remaining) if x is None else x for x in scalars)
     whole = _in_one_dtype([jnp.broadcast_to(x, shape) for x in operands])
-    return jax_internals.bind(
-        eqn, *(placement.like_rows_of(x, aval, axes) for x in whole)
-    )[0]
+    placed = (placement.like_rows_of(x, aval, axes) for x in whole)
+    return jax_internals.bind(eqn, *placed)[0]
 
 
-def _in_one_dtype(arrays: list[Any]) -> list[Any]:
+def _in_one_dtype(arrays: list[jax.Array]) -> list[jax.Array]:
     """Widens the 16-bit operands of an equation if others are kept wide."""
     has_wide = any(x.dtype == jnp.float32 for x in arrays)
     return list(map(dtypes.widen, arrays)) if has_wide else arrays
 
 
-def _scalar(value: Any, aval: Aval) -> Any:
-    """The one element of `value`, or None if there may be several."""
-    if isinstance(value, Uniform):
-        return value.scalar
-    return None if aval.ndim else values.dense(value)
+def _split(eqn: Eqn, operands: Sequence[Value]) -> tuple[list, list[Value]]:
+    """The one element of each operand, or None, and the operands that have several."""
+    scalars, arrays = [], []
+    for x, var in zip(operands, eqn.invars, strict=True):
+        if isinstance(x, Uniform):
+            scalars.append(x.scalar)
+        elif var.aval.ndim:
+            scalars.append(None)
+            arrays.append(x)
+        else:
+            scalars.append(values.dense(x))
+    return scalars, arrays
 
 
-def _unlisted(value: Any, aval: Aval) -> Any:
+def _unlisted(value: Value, aval: Aval) -> np.ndarray | None:
     """What `value` holds in the rows that are not listed, or None if unknown."""
     if isinstance(value, Sparse):
         return np.zeros((), aval.dtype)
     return value.constant if isinstance(value, Uniform | Patched) else None
 
 
-def _unlisted_result(eqn: Eqn, operands: Sequence[Any]) -> Any:
+def _unlisted_result(eqn: Eqn, operands: Sequence[Value]) -> np.ndarray | None:
     name = eqn.primitive.name
     known = [_unlisted(x, v.aval) for x, v in zip(operands, eqn.invars, strict=True)]
     if name == "select_n" and all(x is not None and x == known[1] for x in known[1:]):
@@ -181,9 +175,9 @@ def _unlisted_result(eqn: Eqn, operands: Sequence[Any]) -> Any:
     return constants.result_of(eqn, known)
 
 
-def _aligned(operands: Sequence[Any]) -> list[Sparse] | None:
-    """`operands` without repeats, over one list of ids. None if there is none."""
-    if len({getattr(x, "patches", x).axes for x in operands}) > 1:
+def _aligned(operands: Sequence[Sparse | Patched]) -> list[Sparse] | None:
+    """`operands` without repeats, over one list of ids. None if they share no list."""
+    if len({(x if isinstance(x, Sparse) else x.patches).axes for x in operands}) > 1:
         return None
     terms = [x.coalesced() if isinstance(x, Sparse) else x.patches for x in operands]
     if all(rows.ids is terms[0].ids for rows in terms):
@@ -198,14 +192,14 @@ def _aligned(operands: Sequence[Any]) -> list[Sparse] | None:
     return [over_all_ids(rows) for rows in terms]
 
 
-def _on_narrowed(interp: Interpreter, eqn: Eqn, operands: Sequence[Any]) -> Any:
-    """Computes in float32. A sum is finished at once, as it may be a new parameter."""
+def _on_narrowed(interp: Interpreter, eqn: Eqn, operands: Sequence[Value]) -> Results:
+    """Runs `eqn` in float32. A sum may be the new parameter, so it uses `finished`."""
     aval, name = eqn.outvars[0].aval, eqn.primitive.name
     if not dtypes.is_float(aval.dtype):
         return None
     is_sum = name in ("add", "add_any", "sub")
 
-    def array_of(x: Any) -> jax.Array:
+    def array_of(x: Value) -> jax.Array:
         if not isinstance(x, Narrowed):
             return jnp.asarray(values.dense(x))
         return x.finished if is_sum else x.wide
@@ -222,7 +216,7 @@ def _on_narrowed(interp: Interpreter, eqn: Eqn, operands: Sequence[Any]) -> Any:
     return Narrowed(*result, wide, first.finish if is_update else None)
 
 
-def _elementwise(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
+def _elementwise(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
     aval = eqn.outvars[0].aval
     if any(isinstance(x, Narrowed) for x in operands):
         return _on_narrowed(interp, eqn, operands)
@@ -230,9 +224,9 @@ def _elementwise(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
         return None
     if aval.ndim and not (interp.has_table_shape(aval) and placement.is_plain(aval)):
         return None
-    scalars = [_scalar(x, v.aval) for x, v in zip(operands, eqn.invars, strict=True)]
-    arrays = [x for x, scalar in zip(operands, scalars, strict=True) if scalar is None]
-    if not all(isinstance(x, Sparse | Patched) for x in arrays):
+    scalars, others = _split(eqn, operands)
+    arrays = [x for x in others if isinstance(x, Sparse | Patched)]
+    if len(arrays) < len(others):
         return None
     if not arrays and any(getattr(x, "constant", None) is None for x in operands):
         return None
@@ -245,20 +239,19 @@ def _elementwise(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
     if (terms := _aligned(arrays)) is None:
         return None
 
-    ids, listed = terms[0].ids, (rows.values for rows in terms)
-    inputs = [next(listed) if scalar is None else scalar for scalar in scalars]
-    entries = _bind_on_entries(eqn, inputs, terms[0].values.shape, terms[0].axes)
+    ids = terms[0].ids
+    entries = _on_entries(eqn, scalars, [x.values for x in terms], terms[0].axes)
     rows = values.derived(terms, aval, ids, listed_only(ids, entries), unique=True)
     if constant == 0 and aval.dtype != bool:
         return rows
-    origins = (x.origin for x in operands if getattr(x, "origin", None))
+    origins = filter(None, (getattr(x, "origin", None) for x in operands))
     return Patched(rows, constant, next(origins, interp.blamed(eqn)))
 
 
 def _unless_broadcasting(evaluator: Evaluator) -> Evaluator:
-    """Axes of length 1 stretch, which would give `Sparse` more rows or columns."""
+    """Declines operands of different shapes, as `Sparse` cannot be broadcast."""
 
-    def checked_evaluator(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
+    def checked_evaluator(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
         shapes = {var.aval.shape for var in eqn.invars} - {()}
         return evaluator(interp, eqn, *operands) if len(shapes) <= 1 else None
 

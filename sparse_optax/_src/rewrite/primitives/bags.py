@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +21,8 @@ from sparse_optax._src.rewrite.dense_values import (
     Taken,
     Weighted,
 )
-from sparse_optax._src.rewrite.interpreter import Evaluator, Interpreter
+from sparse_optax._src.rewrite.interpreter import Interpreter, Results
+from sparse_optax._src.rewrite.values import Value
 from sparse_optax._src.rows import ops, placement, shards
 from sparse_optax._src.rows.arrays import Pooled, per_entry
 
@@ -30,7 +30,7 @@ from sparse_optax._src.rows.arrays import Pooled, per_entry
 def looked_up(
     rows: jax.Array, table: jax.Array, ids: jax.Array, axis: int, fill: np.ndarray
 ) -> Bags:
-    """`rows`, which are those of `table` at the flat `ids`, and `fill` for padding."""
+    """Wraps `rows`, read from `table` at the flat `ids` with `fill` for padding."""
 
     def pool(weights: jax.Array | None) -> jax.Array:
         with placement.on_mesh_of(jax.typeof(table)):
@@ -45,7 +45,7 @@ def looked_up(
     return Bags(rows, axis, pool)
 
 
-def _sum(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
+def _sum(interp: Interpreter, eqn: Eqn, operand: Value) -> Results:
     result = eqn.outvars[0].aval
     if not (isinstance(operand, Bags) and placement.is_plain(result)):
         return None
@@ -61,7 +61,8 @@ def _is_on_one_device(eqn: Eqn) -> bool:
     return all(var.aval.sharding.mesh.empty for var in (*eqn.invars, *eqn.outvars))
 
 
-def _without_repeats(value: Any) -> jax.Array | None:
+def _without_repeats(value: Value) -> jax.Array | None:
+    """`value` as an array, with length 1 along the axes on which it repeats."""
     if not isinstance(value, Repeated):
         return _as_array(value)
     axes = range(value.array.ndim)
@@ -76,23 +77,21 @@ def _for_each_id(weights: jax.Array, batch_shape: tuple) -> jax.Array | None:
     return jnp.broadcast_to(leading, batch_shape).ravel()
 
 
-def _multiply(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
+def _multiply(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
     result = eqn.outvars[0].aval
     # A product in 16 bits is rounded, which the kernels would leave out.
     if not dtypes.is_float(result.dtype) or dtypes.is_16_bit(result.dtype):
         return None
     if interp.has_table_shape(result) or not _is_on_one_device(eqn):
         return None
-    if any(
-        (x.aval.ndim, x.aval.dtype) != (result.ndim, result.dtype) for x in eqn.invars
-    ):
+    types = ((x.aval.ndim, x.aval.dtype) for x in eqn.invars)
+    if any(own != (result.ndim, result.dtype) for own in types):
         return None
     for rows, other in operands, operands[::-1]:
         if not isinstance(rows, Bags | Repeated | Taken | Weighted):
             continue
-        if rows.array.shape != result.shape or not (
-            interp.is_backward or isinstance(rows, Bags)
-        ):
+        may_weigh = interp.is_backward or isinstance(rows, Bags)
+        if rows.array.shape != result.shape or not may_weigh:
             continue
         if (weights := _without_repeats(other)) is None or weights.shape[-1] != 1:
             continue
@@ -108,14 +107,14 @@ def _multiply(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
     return None
 
 
-def _take(interp: Interpreter, eqn: Eqn, rows: Any, indices: Any) -> Taken | None:
-    """The transpose of a sum by segments."""
+def _take(interp: Interpreter, eqn: Eqn, source: Value, indices: Value) -> Results:
+    """Marks a gather in the backward pass as the transpose of a sum by segments."""
     access, result = Access.of(eqn), eqn.outvars[0].aval
     if not (interp.is_backward and access and access.is_of_whole_rows):
         return None
-    if isinstance(rows, Computed) and not rows.leak:  # as many bags as a table has rows
-        rows = rows.array
-    if (rows := _as_array(rows)) is None or interp.has_table_shape(result):
+    if isinstance(source, Computed) and not source.leak:
+        source = source.array  # tracked only for having as many bags as a table's rows
+    if (rows := _as_array(source)) is None or interp.has_table_shape(result):
         return None
     is_plain = access.indexed == (0,) and access.order == sorted(access.order)
     is_longer = isinstance(access.count, int) and access.count > len(rows)
@@ -133,14 +132,14 @@ def _take(interp: Interpreter, eqn: Eqn, rows: Any, indices: Any) -> Taken | Non
     return Taken(array, rows, bags)
 
 
-def _as_array(value: Any) -> jax.Array | None:
-    """`value`, unless the interpreter has to follow it further."""
+def _as_array(value: Value) -> jax.Array | None:
+    """`value` as an array, or None for a stand-in that the interpreter still needs."""
     value = value.array if isinstance(value, Annotated) else value
     return None if isinstance(value, values.Symbolic) else jnp.asarray(value)
 
 
-def pooled(access: Access, windows: Any) -> Pooled | None:
-    """The rows that `access` writes, in short form if they have one."""
+def pooled(access: Access, windows: Value) -> Pooled | None:
+    """The rows that `access` writes, as `Pooled` if they have that short form."""
     aval, axes = access.aval, access.axes
     row_shape = without(aval.shape, axes)
     if without(access.window, axes) != row_shape:
@@ -155,9 +154,8 @@ def pooled(access: Access, windows: Any) -> Pooled | None:
     if isinstance(windows, Weighted):
         shared = pooled(access, windows.shared)
         weights = _for_each_id(windows.weights, access.batch_shape)
-        return (
-            shared._replace(weights=weights) if shared and weights is not None else None
-        )
+        if shared and weights is not None:
+            return shared._replace(weights=weights)
     return None
 
 
@@ -175,8 +173,4 @@ def _once_for_each_bag(access: Access, windows: Repeated) -> Pooled | None:
     return Pooled(placement.like_rows_of(firsts, aval, axes))
 
 
-EVALUATORS: dict[str, Evaluator] = {
-    "gather": _take,
-    "mul": _multiply,
-    "reduce_sum": _sum,
-}
+EVALUATORS = {"gather": _take, "mul": _multiply, "reduce_sum": _sum}

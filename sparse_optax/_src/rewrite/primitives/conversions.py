@@ -1,7 +1,6 @@
 """Equations that keep an array's values: broadcasts, casts and moves."""
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
 
@@ -18,13 +17,15 @@ from sparse_optax._src.rewrite.dense_values import (
     Taken,
     WideSum,
 )
-from sparse_optax._src.rewrite.interpreter import Evaluator, Interpreter
+from sparse_optax._src.rewrite.interpreter import Evaluator, Interpreter, Results
 from sparse_optax._src.rewrite.primitives import arithmetic
-from sparse_optax._src.rewrite.values import Sparse, Summands, Uniform
+from sparse_optax._src.rewrite.values import Patched, Sparse, Summands, Uniform, Value
 from sparse_optax._src.rows import placement
 
+_MOVES = ("copy", "pvary", "reshard", "sharding_constraint")
 
-def _broadcast(interp: Interpreter, eqn: Eqn, operand: Any, *sizes: Any) -> Any:
+
+def _broadcast(interp: Interpreter, eqn: Eqn, operand: Value, *sizes: Value) -> Results:
     before, after = eqn.invars[0].aval, eqn.outvars[0].aval
     if sizes or not after.ndim:
         return None
@@ -34,9 +35,7 @@ def _broadcast(interp: Interpreter, eqn: Eqn, operand: Any, *sizes: Any) -> Any:
         if not before.ndim:
             return Uniform(after, values.dense(operand), None, interp.blamed(eqn))
         return None
-    if not dtypes.is_inexact(after.dtype) or isinstance(
-        operand, Sparse | values.Patched
-    ):
+    if not dtypes.is_inexact(after.dtype) or isinstance(operand, Sparse | Patched):
         return None
     repeated = operand.axes if isinstance(operand, Repeated) else ()
     changing = {
@@ -64,9 +63,8 @@ def _convert_uniform(eqn: Eqn, operand: Uniform) -> Uniform | None:
     before, after = eqn.invars[0].aval, eqn.outvars[0].aval
     if before.dtype != after.dtype and not dtypes.is_float(after.dtype):
         return None
-    constant = (
-        None if operand.constant is None else operand.constant.astype(after.dtype)
-    )
+    known = operand.constant
+    constant = None if known is None else known.astype(after.dtype)
     if not after.ndim:
         return Uniform(after, jax_internals.bind(eqn, operand.scalar)[0], constant)
     if constant is not None:
@@ -84,70 +82,58 @@ def _convert_rows(eqn: Eqn, rows: Sparse) -> Sparse:
     dtype = rows.values.dtype if before.dtype == after.dtype else after.dtype
     if rows.summands and before.update(dtype=after.dtype) == after:
         pieces, others = rows.summands
-        cast = {
-            k: x._replace(windows=x.windows.astype(dtype)) for k, x in pieces.items()
-        }
+        cast_one = lambda x: x._replace(windows=x.windows.astype(dtype))
+        cast = {key: cast_one(x) for key, x in pieces.items()}
         others = tuple(_convert_rows(eqn, x) for x in others)
         like = dataclasses.replace(rows, aval=after)
         return values.of_summands(like, [Summands(cast, others)])
-    rows = rows.map(
-        lambda x: placement.like_rows_of(x, after, rows.axes).astype(dtype), after
-    )
+    convert = lambda x: placement.like_rows_of(x, after, rows.axes).astype(dtype)
+    rows = rows.map(convert, after)
     return rows.replaced(ids=placement.sharded(rows.ids, after))
 
 
-def _convert(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
+def _convert(interp: Interpreter, eqn: Eqn, operand: Value) -> Results:
     before, after = eqn.invars[0].aval, eqn.outvars[0].aval
     if not isinstance(operand, values.Symbolic) or not placement.is_plain(after):
         return None
     if isinstance(operand, Uniform):
         return _convert_uniform(eqn, operand)
-    if (
-        not dtypes.is_inexact(after.dtype)
-        or before.dtype.kind == "c" != after.dtype.kind
-    ):
+    if not dtypes.is_inexact(after.dtype):
         return None
+    if before.dtype.kind == "c" and after.dtype.kind != "c":
+        return None
+    is_cast = eqn.primitive.name == "convert_element_type"
+    convert = lambda array: jax_internals.bind(eqn, array)[0]
     match operand:
         case Sparse():
             return _convert_rows(eqn, operand)
         case Table(deferred=()) if before == after:
-            source = jax_internals.bind(eqn, operand.source)[0]
-            return dataclasses.replace(operand, source=source)
+            return dataclasses.replace(operand, source=convert(operand.source))
         case Table():
             return dataclasses.replace(operand, deferred=(*operand.deferred, eqn))
-        case WideSum(table, update) if (
-            table.source.dtype == after.dtype
-            and eqn.primitive.name == "convert_element_type"
-            and _loses_nothing(after, before)
-        ):
-            return arithmetic.add_to_table(interp, eqn, table, update)
+        case WideSum(table, update) if is_cast and table.source.dtype == after.dtype:
+            if _loses_nothing(after, before):
+                return arithmetic.add_to_table(interp, eqn, table, update)
         case Narrowed():
-            array = jax_internals.bind(eqn, operand.wide)[0]
+            array = convert(operand.wide)
             wide = operand.wide if before.dtype != after.dtype else array
-            return dataclasses.replace(
-                operand, array=array.astype(after.dtype), wide=wide
-            )
+            array = array.astype(after.dtype)
+            return dataclasses.replace(operand, array=array, wide=wide)
         case Bags() if not _loses_nothing(before, after):
             return None
         case Computed():
-            (array,) = jax_internals.bind(eqn, operand.array)
-            made = Made(eqn, [operand])
+            array, made = convert(operand.array), Made(eqn, [operand])
             return Computed(array, operand.origin, operand.leak, made=made)
-        case Taken() if eqn.primitive.name == "convert_element_type":
-            (array,) = jax_internals.bind(eqn, operand.array)
+        case Taken() if is_cast:
+            array = convert(operand.array)
             return Taken(array, operand.rows.astype(after.dtype), operand.bags)
         case Bags() | Repeated():
-            return dataclasses.replace(
-                operand, array=jax_internals.bind(eqn, operand.array)[0]
-            )
+            return dataclasses.replace(operand, array=convert(operand.array))
     return None
 
 
 EVALUATORS: dict[str, Evaluator] = {
     "broadcast_in_dim": _broadcast,
     "empty2": _empty,
-    **dict.fromkeys(
-        ("convert_element_type", "copy", "pvary", "reshard", "sharding_constraint"),
-        _convert,
-    ),
+    **dict.fromkeys(("convert_element_type", *_MOVES), _convert),
 }

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +16,10 @@ from sparse_optax._src.jaxpr import accesses
 from sparse_optax._src.jaxpr.accesses import Access
 from sparse_optax._src.rewrite import moving, values
 from sparse_optax._src.rewrite.dense_values import Computed, Table
-from sparse_optax._src.rewrite.interpreter import Evaluator, Interpreter
+from sparse_optax._src.rewrite.interpreter import Evaluator, Interpreter, Results
 from sparse_optax._src.rewrite.pieces import Pieces
 from sparse_optax._src.rewrite.primitives import arithmetic, bags
-from sparse_optax._src.rewrite.values import Sparse, Summands
+from sparse_optax._src.rewrite.values import Sparse, Summands, Value
 from sparse_optax._src.rows import placement
 from sparse_optax._src.rows.arrays import listed_only
 from sparse_optax._src.sparse.entries import Known
@@ -59,20 +58,19 @@ def _access_to_write(interp: Interpreter, eqn: Eqn) -> Access | None:
 
 
 def _written(
-    interp: Interpreter, access: Access, operands: tuple, windows: Any
+    interp: Interpreter, access: Access, operands: tuple, windows: Value
 ) -> Sparse:
     """Zeros, with `windows` added where `access` says."""
     aval, axes = access.aval, access.axes
-    starts = access.starts(_starts_only(access, operands), aval)
+    starts = _starts(access, operands, aval)
     ids, array = access.rows(starts).ids, jnp.asarray(values.dense(windows))
     flat = access.flattened(array)
     entries = accesses.pasted(flat, starts, aval.shape, axes)
     entries = placement.like_rows_of(entries, aval, axes)
     is_scatter = access.eqn.primitive.name == "scatter-add"
     known = Known(not is_scatter, bags.pooled(access, windows))
-    rows = Sparse.of(
-        aval, ids, entries, known, axes=axes, is_gradient=interp.is_backward
-    )
+    is_gradient = interp.is_backward
+    rows = Sparse.of(aval, ids, entries, known, axes=axes, is_gradient=is_gradient)
     if flat.shape == entries.shape or not _is_on_each_device(aval):
         return rows
     if (key := interp.survey.row_keys.get(access.eqn.outvars[0])) is None:
@@ -87,42 +85,35 @@ def _is_on_each_device(aval: Aval) -> bool:
     return not (aval.sharding.mesh.explicit_axes or aval.sharding.mesh.auto_axes)
 
 
-def _starts_only(access: Access, operands: tuple) -> list[Any]:
-    """The operands that say where the windows are, with None for the others."""
+def _starts(access: Access, operands: tuple, aval: Aval) -> dict[int, jax.Array]:
+    """Where the windows begin. Only the integer operands are made dense for that."""
     is_start = lambda var: jnp.issubdtype(var.aval.dtype, jnp.integer)
     pairs = enumerate(zip(operands, access.eqn.invars, strict=True))
-    return [values.dense(x) if i and is_start(var) else None for i, (x, var) in pairs]
+    given = [values.dense(x) if i and is_start(var) else None for i, (x, var) in pairs]
+    return access.starts(given, aval)
 
 
-def _scatter_add(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
+def _scatter_add(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
     operand, _, updates = operands
     is_stored = isinstance(operand, Table) and interp.writes is not None
     if not (interp.is_backward or is_stored) and isinstance(operand, Computed | Table):
-        return None  # so that a lookup can move before it
+        return None  # computed densely, so that a later lookup can move before it
     if isinstance(updates, Sparse) or not (access := _access_to_write(interp, eqn)):
         return None
-    return arithmetic.add(
-        interp, eqn, operand, _written(interp, access, operands, updates)
-    )
+    rows = _written(interp, access, operands, updates)
+    return arithmetic.add(interp, eqn, operand, rows)
 
 
-def _dynamic_update_slice(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
-    return _one_window(interp, eqn, operands, operands[1], around=operands[0])
-
-
-def _pad(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
-    return _one_window(interp, eqn, operands, operands[0], around=operands[1])
-
-
-def _one_window(
-    interp: Interpreter, eqn: Eqn, operands: tuple, window: Any, around: Any
-) -> Any:
+def _one_window(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
+    """A `pad` or a `dynamic_update_slice` that puts a window into zeros."""
+    first, second = operands[:2]
+    window, around = (first, second) if eqn.primitive.name == "pad" else (second, first)
     if isinstance(window, Sparse) or not values.is_zero(around):
         return None
     if not (access := _access_to_write(interp, eqn)):
         return None
     rows = _written(interp, access, operands, window)
-    # It may be one table of a stack, whose gradient has turned dense.
+    # The window may be the gradient of one table of a stack, and have turned dense.
     return dataclasses.replace(rows, leak=getattr(window, "leak", None))
 
 
@@ -132,27 +123,21 @@ def _read_sparse(access: Access, array: Sparse, operands: tuple) -> jax.Array | 
     is_few = any(access.window[axis] < access.aval.shape[axis] for axis in axes)
     if eqn.primitive.name == "slice" or not (is_few and access.spans_rows_of(axes)):
         return None
-    if (
-        eqn.primitive.name == "dynamic_slice"
-        and math.prod(access.window[a] for a in axes) > 1
-    ):
-        return None  # which stays sparse
+    window = [access.window[axis] for axis in axes]
+    if eqn.primitive.name == "dynamic_slice" and math.prod(window) > 1:
+        return None  # `linear.py` keeps a slice of several rows sparse
     result = eqn.outvars[0].aval
-    listed = access.covered(
-        access.starts(_starts_only(access, operands), array.aval), axes
-    )
+    listed = access.covered(_starts(access, operands, array.aval), axes)
     rows = moving.take(array, array.aval, listed)
     if eqn.params.get("mode") == Mode.FILL_OR_DROP:
         rows = listed_only(listed.ids, rows, eqn.params["fill_value"])
-    rows = rows.reshape(
-        access.count, *(access.window[a] for a in axes), *rows.shape[1:]
-    )
+    rows = rows.reshape(access.count, *window, *rows.shape[1:])
     rows = jnp.moveaxis(rows, range(1, 1 + len(axes)), [1 + axis for axis in axes])
     rows = rows.reshape([result.shape[axis] for axis in access.order])
     return placement.like(rows.transpose(np.argsort(access.order).tolist()), result)
 
 
-def _read(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
+def _read(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
     array, access = operands[0], Access.of(eqn)
     if access and isinstance(array, Sparse):
         return _read_sparse(access, array, operands)
@@ -170,7 +155,7 @@ def _read(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
     shape = [result.shape[axis] for axis in access.order]
 
     with placement.on_mesh_of(stored):
-        starts = access.starts(_starts_only(access, operands), stored)
+        starts = _starts(access, operands, stored)
         listed = access.rows(starts)
         rows = moving.take(array, stored.update(dtype=result.dtype), listed)
         rows = access.cut(rows, starts)
@@ -181,7 +166,7 @@ def _read(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
     rows = placement.like(rows, result)
 
     axis = len(access.batch_shape) - 1
-    if axis < 0:  # it may be one table of a stack, and be looked up in turn
+    if axis < 0:  # a single slice may be one table of a stack, to be looked up in turn
         return interp.computed(rows, result, eqn, operands=operands)
     is_in_order = access.order == sorted(access.order) and listed.ids.size != 0
     if not (isinstance(array, Table) and is_plain and is_in_order):
@@ -192,8 +177,8 @@ def _read(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
     return bags.looked_up(rows, array.source, listed.ids, axis, fill)
 
 
-def _wrap_around(interp: Interpreter, eqn: Eqn, ids: Any, size: Any) -> Any:
-    """`ids + len(table)`, with which indexing begins, in case they are negative."""
+def _wrap_around(interp: Interpreter, eqn: Eqn, ids: Value, size: Value) -> Results:
+    """Indexing adds `len(table)` to negative ids. This hides that constant from XLA."""
     is_ids = isinstance(ids, jax.Array) and ids.ndim and ids.dtype == jnp.int32
     if not (is_ids and isinstance(size, values.Uniform) and size.constant is not None):
         return None
@@ -206,7 +191,6 @@ def _wrap_around(interp: Interpreter, eqn: Eqn, ids: Any, size: Any) -> Any:
 EVALUATORS: dict[str, Evaluator] = {
     "add": _wrap_around,
     **dict.fromkeys(kinds.READS, _read),
-    "dynamic_update_slice": _dynamic_update_slice,
-    "pad": _pad,
+    **dict.fromkeys(("dynamic_update_slice", "pad"), _one_window),
     "scatter-add": _scatter_add,
 }

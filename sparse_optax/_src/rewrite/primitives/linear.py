@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.lax import GatherScatterMode as Mode
 
 from sparse_optax._src.base import dtypes, jax_internals, kinds
 from sparse_optax._src.base.jax_internals import Aval, Eqn
@@ -14,89 +14,84 @@ from sparse_optax._src.jaxpr.rowwise import Made
 from sparse_optax._src.jaxpr.selection import Selection
 from sparse_optax._src.rewrite import moving, values
 from sparse_optax._src.rewrite.dense_values import Computed, Repeated, Table, WideSum
-from sparse_optax._src.rewrite.interpreter import Evaluator, Interpreter
-from sparse_optax._src.rewrite.values import Sparse
+from sparse_optax._src.rewrite.interpreter import Evaluator, Interpreter, Results
+from sparse_optax._src.rewrite.values import Sparse, Value
 from sparse_optax._src.rows import placement
 from sparse_optax._src.rows.arrays import listed_only
 
 _ALL, _FIRST = slice(None), slice(1)
-# Each of these is linear in these operands together.
+# For each primitive, the operands in which it is jointly linear.
 _LINEAR_IN = {
     **dict.fromkeys(("add", "add_any", "complex", "concatenate", "sub"), _ALL),
     **dict.fromkeys(("dynamic_update_slice", "pad"), slice(2)),
     **dict.fromkeys(("scatter", "scatter-add"), slice(0, 3, 2)),
-    **dict.fromkeys(("broadcast_in_dim", "reshape", "squeeze", "transpose"), _FIRST),
-    **dict.fromkeys(
-        ("dynamic_slice", "gather", "rev", "slice", "split", "tile"), _FIRST
-    ),
+    **dict.fromkeys((*kinds.RESHAPES, "transpose"), _FIRST),
+    **dict.fromkeys((*kinds.READS, "rev", "split", "tile"), _FIRST),
     **dict.fromkeys(("conj", "convert_element_type", "imag", "name", "real"), _FIRST),
     **dict.fromkeys(("cumsum", "div", "fft", "neg", "reduce_sum"), _FIRST),
     "select_n": slice(1, None),
 }
 # These are linear in either operand.
 _PRODUCTS = ("dot_general", "mul")
-_MAX_COPIES = 8  # of a `tile` that is taken for a `concatenate`
+_MAX_COPIES = 8  # a `tile` of up to this many copies is rewritten as a `concatenate`
 _SUMS = ("dot_general", "reduce_sum")
 
 
-def _is_zero(value: Any) -> bool:
+def _is_zero(value: Value) -> bool:
     return values.is_zero(value) or (isinstance(value, Repeated) and value.is_zero)
 
 
-def _keeps_zeros(eqn: Eqn, operands: Sequence[Any], sparse: list[int]) -> bool:
+def _keeps_zeros(eqn: Eqn, operands: Sequence[Value], sparse: list[int]) -> bool:
+    """Whether rows that are zero in the operands at `sparse` give rows of zeros."""
     name = eqn.primitive.name
     if name in (*_PRODUCTS, "div"):
         # Only a gradient stays zero times NaN.
         is_numerator = name != "div" or sparse == [0]
-        return len(sparse) == 1 and is_numerator and operands[sparse[0]].is_gradient
-    if (
-        name == "gather"
-        and eqn.params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP
-    ):
+        is_gradient = getattr(operands[sparse[0]], "is_gradient", False)
+        return len(sparse) == 1 and is_numerator and is_gradient
+    if name == "gather" and eqn.params["mode"] == Mode.FILL_OR_DROP:
         return sparse == [0] and eqn.params["fill_value"] == 0
     linear = range(len(operands))[_LINEAR_IN[name]]
-    return set(sparse) <= set(linear) and all(
-        i in sparse or _is_zero(operands[i]) for i in linear
-    )
+    are_others_zero = all(i in sparse or _is_zero(operands[i]) for i in linear)
+    return set(sparse) <= set(linear) and are_others_zero
 
 
-def _linear(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
-    """Takes the sparse operands one at a time, with zeros for the others."""
-    sparse = [i for i, x in enumerate(operands) if isinstance(x, Sparse)]
+def _linear(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
+    """Sums the result for each sparse operand, computed with zeros for the others."""
+    sparse = {i: x for i, x in enumerate(operands) if isinstance(x, Sparse)}
     avals = [var.aval for var in eqn.outvars]
-    if not sparse or not _keeps_zeros(eqn, operands, sparse):
+    if not sparse or not _keeps_zeros(eqn, operands, list(sparse)):
         return None
     if not all(dtypes.is_inexact(x.dtype) and _has_fixed_rows(x) for x in avals):
         return None
-    others = [
-        values.filled(x.aval, 0) if isinstance(x, Sparse) else x for x in operands
-    ]
-    listed = {i: _worth_working_on(operands[i]) for i in sparse}
+    zeroed = lambda x: values.filled(x.aval, 0) if isinstance(x, Sparse) else x
+    others = list(map(zeroed, operands))
+    listed = {i: _shortened(rows) for i, rows in sparse.items()}
     results = []
     for result, aval in enumerate(avals):
-        terms = [
-            _term(Made(eqn, others, result), i, rows) for i, rows in listed.items()
-        ]
+        made = Made(eqn, others, result)
+        terms: list = [_term(made, i, rows) for i, rows in listed.items()]
         if any(term is None for term in terms):
             return None
         if not all(isinstance(term, Sparse) for term in terms):
-            results.append(_summed_away(interp, eqn, terms[0], listed[sparse[0]]))
+            results.append(_summed_away(interp, eqn, terms[0], listed[min(listed)]))
         elif (total := values.sum_of(aval, *terms)) is None:
             return None
         else:
-            # Such as the gradient of a few extra rows, which needs no list.
+            # A small untracked result, such as a few extra rows, is cheaper dense.
             is_small = not total.selection.is_short or eqn.primitive.name in _SUMS
             is_kept = interp.may_be_sparse(aval) or not is_small
             results.append(total if is_kept else total.dense())
-    if eqn.primitive.name in (*_PRODUCTS, "div", "select_n") and any(
-        isinstance(x, Table | Computed | WideSum) for x in operands
-    ):
+    reads_table = any(isinstance(x, Table | Computed | WideSum) for x in operands)
+    if reads_table and eqn.primitive.name in (*_PRODUCTS, "div", "select_n"):
         interp.late_reads.add(results[0])
-    return results if eqn.primitive.multiple_results else results[0]
+    return results
 
 
-def _summed_away(interp: Interpreter, eqn: Eqn, array: jax.Array, rows: Sparse) -> Any:
-    """A sum over the rows. If it has as many, as `graph @ table` does, it leaks."""
+def _summed_away(
+    interp: Interpreter, eqn: Eqn, array: jax.Array, rows: Sparse
+) -> Value:
+    """Wraps a sum over `rows`. One of a table's size, as in `graph @ t`, is a leak."""
     aval = eqn.outvars[0].aval
     if not interp.has_table_shape(aval):
         return array
@@ -110,15 +105,15 @@ def _has_fixed_rows(aval: Aval) -> bool:
     return is_fixed and placement.is_plain(aval)
 
 
-def _worth_working_on(rows: Sparse) -> Sparse:
+def _shortened(rows: Sparse) -> Sparse:
     rows = rows.coalesced_if_free()
-    if rows.values.dtype == jnp.float16:  # a repeat could vanish where the sum does not
+    if rows.values.dtype == jnp.float16:  # a repeat may underflow where a sum does not
         rows = rows.coalesced()
     return rows.compacted()
 
 
-def _term(made: Made, position: int, rows: Sparse) -> Any:
-    """The result if operand `position` is `rows`. None if it mixes them."""
+def _term(made: Made, position: int, rows: Sparse) -> Value | None:
+    """The result of `made` with `rows` as operand `position`. None if rows mix."""
     aval = made.eqn.outvars[made.result].aval
     own = rows.selection.without_unit_axes()
     own = own.with_unit_axes() if made.name in kinds.SHIFTING else own
@@ -145,7 +140,7 @@ def _term(made: Made, position: int, rows: Sparse) -> Any:
 
 
 def _result_axes(made: Made, position: int, own: Selection) -> dict[int, int]:
-    """For those axes of `own` that the result has too, where it has them."""
+    """Maps each row axis of `own` that the result keeps to its place in the result."""
     ndim = made.eqn.outvars[made.result].aval.ndim
     links = (rowwise.operand_axes(made.eqn, made.result, axis) for axis in range(ndim))
     found = {link[position]: axis for axis, link in enumerate(links) if link}
@@ -173,7 +168,7 @@ def _summed(
 ) -> tuple[Selection | None, jax.Array]:
     """A sum or a product over axes that number the rows. Repeats then add up.
 
-    Gives the rows of the result and their values, or None and all of it.
+    Gives the result's rows and their values, or None and the whole dense result.
     """
     eqn, entries = made.eqn, listed_only(own.ids, entries)
     new = own.carried(eqn.outvars[0].aval.shape, axes, {}) if axes else None
@@ -201,14 +196,13 @@ def _summed(
     return None, jax_internals.bind(eqn.replace(params=params), *operands)[0]
 
 
-def _as_simpler_primitives(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
-    """Spells out a primitive that is a few others in one."""
+def _as_simpler_primitives(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
+    """Interprets `stack`, `tile` and the like as the simpler primitives they equal."""
     name, params, shape = eqn.primitive.name, eqn.params, eqn.outvars[0].aval.shape
     if not any(interp.has_table_shape(var.aval) for var in eqn.invars):
         return None
-    if name == "reshape" and params["dimensions"] is None:
-        return _linear(interp, eqn, *operands)
-    if name == "tile" and math.prod(params["reps"]) > _MAX_COPIES:
+    is_plain = name == "reshape" and params["dimensions"] is None
+    if is_plain or (name == "tile" and math.prod(params["reps"]) > _MAX_COPIES):
         return _linear(interp, eqn, *operands)
 
     def spelled_out(array: jax.Array, *others: jax.Array) -> list[jax.Array]:
@@ -220,14 +214,13 @@ def _as_simpler_primitives(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any
             return [array]
         axis = params["axis"]
         if name == "stack":
-            parts = [jnp.expand_dims(x, axis) for x in (array, *others)]
-            return [jax.lax.concatenate(parts, axis)]
-        return [
-            x.squeeze(axis) for x in jax.lax.split(array, [1] * len(eqn.outvars), axis)
-        ]
+            slices = [jnp.expand_dims(x, axis) for x in (array, *others)]
+            return [jax.lax.concatenate(slices, axis)]
+        parts = jax.lax.split(array, [1] * len(eqn.outvars), axis)
+        return [x.squeeze(axis) for x in parts]
 
-    results = interp.run_instead(spelled_out, eqn, operands)
-    return results if eqn.primitive.multiple_results else results[0]
+    jaxpr = jax.make_jaxpr(spelled_out)(*(var.aval for var in eqn.invars))
+    return interp.inlining(eqn).run(jaxpr, *operands)
 
 
 EVALUATORS: dict[str, Evaluator] = {

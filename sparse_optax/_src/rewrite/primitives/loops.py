@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from sparse_optax._src.base import jaxprs
+from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.base.ids import MAX_ROWS
 from sparse_optax._src.base.jax_internals import Aval, Eqn, Jaxpr
 from sparse_optax._src.jaxpr import carries
@@ -16,16 +16,17 @@ from sparse_optax._src.rewrite import boundaries, recipes, values
 from sparse_optax._src.rewrite.boundaries import Exit
 from sparse_optax._src.rewrite.dense_values import Table
 from sparse_optax._src.rewrite.forms import Parts
-from sparse_optax._src.rewrite.interpreter import Interpreter
-from sparse_optax._src.rewrite.values import Sparse, Summands
+from sparse_optax._src.rewrite.interpreter import Interpreter, Results
+from sparse_optax._src.rewrite.recipes import Stacked
+from sparse_optax._src.rewrite.values import Sparse, Summands, Value
 
 
-def _carry_in(initial: Any, array: Any) -> Any:
-    """What a loop's body may assume of a carry that started as `initial`."""
-    return Table(array, initial.name) if isinstance(initial, Table) else array
+def _end_to_end(stacked: PyTree) -> PyTree:
+    """Joins the lists of all iterations, by merging the first two axes of each leaf."""
+    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), stacked)
 
 
-def _scan(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | None:
+def _scan(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
     """Turns each carry that only sums up rows into a stack of those rows."""
     if not interp.has_work_in(eqn):
         return None
@@ -39,21 +40,21 @@ def _scan(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | None:
         and carries.carry_only_sums(eqn, i)
     }
 
-    def survey() -> None:
+    def drop_dense_sums() -> None:
         _run_scan(interp, eqn, operands, sums)
 
     if sums:
-        jax.eval_shape(survey)
+        jax.eval_shape(drop_dense_sums)
     return _run_scan(interp, eqn, operands, sums)
 
 
 def _run_scan(
-    interp: Interpreter, eqn: Eqn, operands: Sequence[Any], sums: set[int]
-) -> list[Any]:
+    interp: Interpreter, eqn: Eqn, operands: Sequence[Value], sums: set[int]
+) -> list[Value]:
     """Runs `eqn` with the carries in `sums` stacked.
 
-    Those whose terms turn out to be dense are removed from `sums`. The results
-    are then wrong, and the caller must run it again.
+    A carry whose terms turn out to be dense is removed from `sums`. The results are
+    then wrong, and the caller must run this again.
     """
     num_consts, num_carries = jaxprs.scan_arity(eqn)
     consts, rest = operands[:num_consts], operands[num_consts:]
@@ -65,14 +66,11 @@ def _run_scan(
     stacks = [_Stack(exit, [*consts, *xs.values]) for exit in ys]
     keys: dict[int, tuple] = {}
 
-    def body(carry: dict[int, Any], slices: Any) -> tuple[dict, Any]:
-        inputs = [
-            _carry_in(start, carry[i])
-            if i in carry
-            else values.filled(exits[i].aval, 0)
-            for i, start in enumerate(initial)
-        ]
-        results = interp.run(eqn.params["jaxpr"], *consts, *inputs, *xs.parts(slices))
+    def body(carry: dict[int, jax.Array], slices: list) -> tuple[dict, tuple]:
+        inputs = {i: boundaries.inside(initial[i], carry[i]) for i in carried}
+        inputs |= {i: values.filled(exits[i].aval, 0) for i in stacked}
+        starts = [inputs[i] for i in range(num_carries)]
+        results = interp.run(eqn.params["jaxpr"], *consts, *starts, *xs.parts(slices))
         terms, pieces = {}, {}
         for i in stacked:
             if isinstance(rows := results[i], Sparse):
@@ -95,7 +93,7 @@ def _run_scan(
         **{name: eqn.params[name] for name in ("length", "reverse", "unroll")},
     )
 
-    def final(i: int) -> Any:
+    def final(i: int) -> Value:
         if i in carry:
             return exits[i].receive_array(carry[i])
         if i not in terms:
@@ -105,25 +103,19 @@ def _run_scan(
             steps, count = pooled.values.shape[:2]
             bags = pooled.bags + jnp.arange(steps, dtype=jnp.int32)[:, None] * count
             stacked = stacked._replace(pooled=pooled._replace(bags=bags))
-        parts = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), stacked)._replace(
-            stamp=None if stamps is None else stamps.max(initial=0)
-        )
-        rows = exits[i].receive_rows(
-            parts._replace(pooled=None) if parts.ids.size == 0 else parts
-        )
+        parts = _end_to_end(stacked)
+        parts = parts._replace(stamp=None if stamps is None else stamps.max(initial=0))
+        parts = parts._replace(pooled=None) if parts.ids.size == 0 else parts
+        rows = exits[i].receive_rows(parts)
         if i in pieces and eqn.params["length"]:
-            joined = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), pieces[i])
-            summands = Summands(dict(zip(keys[i], joined, strict=True)), (rows,))
-            rows = values.of_summands(rows, [summands])
-        if values.is_zero(initial[i]):
+            joined = dict(zip(keys[i], _end_to_end(pieces[i]), strict=True))
+            rows = values.of_summands(rows, [Summands(joined, (rows,))])
+        if not isinstance(start := initial[i], Sparse):  # it is all zeros
             return rows
-        total = values.sum_of(rows.aval, initial[i], rows)
-        if total is None:
-            leak = interp.new_leak(rows, interp.blamed(eqn))
-            return interp.computed(
-                initial[i].dense() + rows.dense(), rows.aval, eqn, leak
-            )
-        return total
+        if (total := values.sum_of(rows.aval, start, rows)) is not None:
+            return total
+        leak = interp.new_leak(rows, interp.blamed(eqn))
+        return interp.computed(start.dense() + rows.dense(), rows.aval, eqn, leak)
 
     return [*map(final, range(num_carries)), *map(_Stack.receive, stacks, sent)]
 
@@ -135,13 +127,13 @@ class _Scanned:
     `scan` stacked is computed again from its recipe.
     """
 
-    def __init__(self, interp: Interpreter, eqn: Eqn, xs: Sequence[Any]) -> None:
+    def __init__(self, interp: Interpreter, eqn: Eqn, xs: Sequence[Value]) -> None:
         self._interp, self._eqn, self.values = interp, eqn, xs
         self._avals = [var.aval for var in eqn.invars[len(eqn.invars) - len(xs) :]]
 
-    def arrays(self) -> list[Any]:
-        def array(value: Any, aval: Aval) -> Any:
-            if isinstance(value, recipes.Stacked):
+    def arrays(self) -> list[PyTree]:
+        def array(value: Value, aval: Aval) -> PyTree:
+            if isinstance(value, Stacked):
                 return value.inputs
             if self._stays_whole(value, aval):
                 return jnp.arange(self._eqn.params["length"])
@@ -149,20 +141,21 @@ class _Scanned:
 
         return list(map(array, self.values, self._avals))
 
-    def parts(self, slices: Sequence[Any]) -> list[Any]:
-        """Inside the body: each one's part, from the slices of `arrays()`."""
+    def parts(self, slices: Sequence[PyTree]) -> list[Value]:
+        """Inside the body: this iteration's values, from its slices of `arrays()`."""
 
-        def part(value: Any, aval: Aval, given: Any) -> Any:
-            if isinstance(value, recipes.Stacked):
+        def part(value: Value, aval: Aval, given: PyTree) -> Value:
+            if isinstance(value, Stacked):
                 return value.recipe.follow(self._interp, given)
             if not self._stays_whole(value, aval):
                 return given
-            jaxpr = jax.make_jaxpr(_part_of_stack)(aval, given)
+            index = lambda x, i: jax.lax.dynamic_index_in_dim(x, i, keepdims=False)
+            jaxpr = jax.make_jaxpr(index)(aval, given)
             return self._interp.run(jaxpr, value, given)[0]
 
         return list(map(part, self.values, self._avals, slices))
 
-    def _stays_whole(self, value: Any, aval: Aval) -> bool:
+    def _stays_whole(self, value: Value, aval: Aval) -> bool:
         has_rows = isinstance(value, Table | Sparse) or recipes.has_recipe(value)
         return has_rows and not self._interp.survey.lengths.isdisjoint(aval.shape[1:])
 
@@ -172,51 +165,42 @@ class _Stack:
     """One of the results that a `scan` stacks."""
 
     exit: Exit
-    outside: Sequence[Any]
+    outside: Sequence[Value]
     _recipe: recipes.Recipe | None = None
 
-    def send(self, value: Any) -> tuple[Parts, list[jax.Array]]:
-        interp, aval, inputs = self.exit.interp, self.exit.aval, list[Any]()
-        is_listed = isinstance(value, Sparse) and value.stamp is None
-        if is_listed and interp.may_be_sparse(aval) and _fits_ids(aval):
+    def send(self, value: Value) -> tuple[Parts, list[jax.Array]]:
+        interp, inputs = self.exit.interp, list[jax.Array]()
+        if isinstance(value, Sparse) and value.stamp is None and _may_list(self.exit):
             self.exit.send_rows(value)
             return Parts(value.values, value.ids), inputs
         if interp.survey.lengths and recipes.has_recipe(value):
             self._recipe, inputs = recipes.Recipe.of(value, self.outside)
         return Parts(self.exit.send_array(value)), inputs
 
-    def receive(self, sent: tuple[Parts, list[jax.Array]]) -> Any:
+    def receive(self, sent: tuple[Parts, list[jax.Array]]) -> Value:
         (parts, inputs), shape = sent, self.exit.aval.shape
         if self._recipe:
             origin = self.exit.interp.blamed(self.exit.eqn)
-            return recipes.Stacked(
-                parts.values, origin, recipe=self._recipe, inputs=inputs
-            )
+            return Stacked(parts.values, origin, recipe=self._recipe, inputs=inputs)
         if parts.ids is None:
             return self.exit.receive_array(parts.values)
-        rows = self.exit.receive_rows(
-            jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), parts)
-        )
-        own = Selection(
-            shape, tuple(1 + axis for axis in rows.axes), rows.ids
-        ).indices()
+        rows = self.exit.receive_rows(_end_to_end(parts))
+        own = Selection(shape, tuple(1 + a for a in rows.axes), rows.ids).indices()
         steps = jax.lax.broadcasted_iota(jnp.int32, parts.ids.shape, 0).ravel()
         listed = Selection.at(shape, {0: steps} | own)
         rows = rows.replaced(ids=listed.ids, row_dims=listed.row_dims)
         return dataclasses.replace(rows, axes=listed.axes)
 
 
-def _part_of_stack(stack: jax.Array, step: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_index_in_dim(stack, step, keepdims=False)
+def _may_list(exit: Exit) -> bool:
+    """Whether a stacked result may be sparse, and int32 ids can number all its rows."""
+    aval = exit.aval
+    if not (exit.interp.may_be_sparse(aval) and isinstance(aval.size, int)):
+        return False
+    return aval.size // max(aval.shape[-1], 1) <= MAX_ROWS
 
 
-def _fits_ids(aval: Aval) -> bool:
-    return (
-        isinstance(aval.size, int) and aval.size // max(aval.shape[-1], 1) <= MAX_ROWS
-    )
-
-
-def _while(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | None:
+def _while(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
     if not interp.has_work_in(eqn):
         return None
     params, exits = eqn.params, boundaries.exits(interp, eqn)
@@ -225,13 +209,14 @@ def _while(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | None:
     split = params["cond_nconsts"]
     start = split + params["body_nconsts"]
 
-    def run(jaxpr: Jaxpr, consts: Sequence[Any], carry: list[Any]) -> list[Any]:
-        return interp.run(jaxpr, *consts, *map(_carry_in, operands[start:], carry))
+    def run(jaxpr: Jaxpr, consts: Sequence[Value], carry: list) -> list[Value]:
+        inputs = map(boundaries.inside, operands[start:], carry)
+        return interp.run(jaxpr, *consts, *inputs)
 
-    def goes_on(carry: list[Any]) -> Any:
+    def goes_on(carry: list[jax.Array]) -> jax.Array:
         return values.dense(run(params["cond_jaxpr"], operands[:split], carry)[0])
 
-    def body(carry: list[Any]) -> list[Any]:
+    def body(carry: list[jax.Array]) -> list[jax.Array]:
         results = run(params["body_jaxpr"], operands[split:start], carry)
         return list(map(Exit.send_array, exits, results))
 

@@ -1,7 +1,6 @@
 """`one_hot(ids, n) @ table` is a lookup, and the transposed product a scatter."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +10,13 @@ from sparse_optax._src.base.jax_internals import Aval, Eqn
 from sparse_optax._src.jaxpr import one_hot
 from sparse_optax._src.jaxpr.selection import Selection, without
 from sparse_optax._src.rewrite import moving, values
-from sparse_optax._src.rewrite.interpreter import Evaluator, Interpreter
-from sparse_optax._src.rewrite.values import Sparse
+from sparse_optax._src.rewrite.interpreter import Evaluator, Interpreter, Results
+from sparse_optax._src.rewrite.values import Sparse, Value
 from sparse_optax._src.rows import placement
 from sparse_optax._src.rows.arrays import listed_only
 
 
-def _hot_ids(value: Any, aval: Aval, axis: int) -> jax.Array | None:
+def _hot_ids(value: Value, aval: Aval, axis: int) -> jax.Array | None:
     """If `value` is a one-hot along `axis`, its ids, shaped like its other axes."""
     if not (found := one_hot.find(value, aval.ndim, axis)):
         return None
@@ -40,35 +39,32 @@ def _rows(shape: tuple, ids: jax.Array, axis: int, batch: dict[int, int]) -> Sel
     return Selection.at(shape, indices | {axis: ids.ravel()})
 
 
-def _lookup(interp: Interpreter, eqn: Eqn, operands: Sequence[Any], hot: int) -> Any:
+def _lookup(
+    interp: Interpreter, eqn: Eqn, operands: Sequence[Value], hot: int
+) -> Results:
     (contracted, batch), other = eqn.params["dimension_numbers"], 1 - hot
     aval, table = eqn.invars[hot].aval, eqn.invars[other].aval
-    if (
-        len(contracted[hot]) != 1
-        or (table.shape, contracted[other][0]) not in interp.survey.lookups
-    ):
+    if len(contracted[hot]) != 1:
+        return None
+    if (table.shape, axis := contracted[other][0]) not in interp.survey.lookups:
         return None
     if (ids := _hot_ids(operands[hot], aval, contracted[hot][0])) is None:
         return None
     own = without(range(aval.ndim), contracted[hot])
-    leading = [own.index(axis) for axis in batch[hot]]
-    listed = _rows(
-        table.shape,
-        ids,
-        contracted[other][0],
-        dict(zip(batch[other], leading, strict=True)),
-    )
+    leading = [own.index(a) for a in batch[hot]]
+    paired = dict(zip(batch[other], leading, strict=True))
+    listed = _rows(table.shape, ids, axis, paired)
     rows = listed_only(listed.ids, moving.take(operands[other], table, listed))
     rows = rows.reshape(ids.shape + rows.shape[1:])
     free = without(range(ids.ndim), leading), range(ids.ndim, rows.ndim)
-    rows, result = (
-        rows.transpose(*leading, *free[hot], *free[other]),
-        eqn.outvars[0].aval,
-    )
+    rows = rows.transpose(*leading, *free[hot], *free[other])
+    result = eqn.outvars[0].aval
     return placement.like(rows.astype(result.dtype), result)
 
 
-def _scatter(interp: Interpreter, eqn: Eqn, operands: Sequence[Any], hot: int) -> Any:
+def _scatter(
+    interp: Interpreter, eqn: Eqn, operands: Sequence[Value], hot: int
+) -> Results:
     (contracted, batch), other = eqn.params["dimension_numbers"], 1 - hot
     aval, result = eqn.invars[hot].aval, eqn.outvars[0].aval
     paired = [(*contracted[i], *batch[i]) for i in (hot, other)]
@@ -88,7 +84,7 @@ def _scatter(interp: Interpreter, eqn: Eqn, operands: Sequence[Any], hot: int) -
     return Sparse.of(result, listed.ids, rows, axes=listed.axes)
 
 
-def _product(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
+def _product(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
     for way, hot in ((_lookup, 0), (_lookup, 1), (_scatter, 0), (_scatter, 1)):
         if (result := way(interp, eqn, operands, hot)) is not None:
             return result

@@ -1,15 +1,14 @@
 """Reductions over the rows of a sparse array."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from sparse_optax._src.base import dtypes, jax_internals
 from sparse_optax._src.base.jax_internals import Eqn
-from sparse_optax._src.rewrite.interpreter import Interpreter
-from sparse_optax._src.rewrite.values import Patched, Sparse
+from sparse_optax._src.rewrite.interpreter import Interpreter, Results
+from sparse_optax._src.rewrite.values import Patched, Sparse, Value
 from sparse_optax._src.rows import placement
 from sparse_optax._src.rows.arrays import listed_only
 
@@ -22,7 +21,7 @@ _EXTREMES: dict[str, tuple] = {
 }
 
 
-def _sum(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
+def _sum(interp: Interpreter, eqn: Eqn, operand: Value) -> Results:
     axes, result = tuple(eqn.params["axes"]), eqn.outvars[0].aval
     if not placement.is_plain(result):
         return None
@@ -38,7 +37,7 @@ def _sum(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
     return placement.like(total.astype(result.dtype), result)
 
 
-def _extreme(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
+def _extreme(interp: Interpreter, eqn: Eqn, operand: Value) -> Results:
     axes, result = tuple(eqn.params["axes"]), eqn.outvars[0].aval
     if not isinstance(operand, Sparse | Patched):
         return None
@@ -50,13 +49,10 @@ def _extreme(interp: Interpreter, eqn: Eqn, operand: Any) -> Any:
     reduce, combine, identity = _EXTREMES[eqn.primitive.name]
     if isinstance(identity, bool) != (result.dtype == bool):
         return None
-    rows = operand.patches.padded(
-        jax_internals.larger_size(operand.patches.ids.size, 1)
-    )
-    listed = reduce(
-        listed_only(rows.ids, rows.values, identity),
-        (0, *rows.selection.positions_of(axes)),
-    )
+    rows = operand.patches
+    rows = rows.padded(jax_internals.larger_size(rows.ids.size, 1))
+    entries = listed_only(rows.ids, rows.values, identity)
+    listed = reduce(entries, (0, *rows.selection.positions_of(axes)))
     lists_all = (rows.ids >= 0).sum() == rows.selection.num_rows
     extreme = jnp.where(lists_all, listed, combine(listed, operand.constant))
     return placement.like(extreme.astype(result.dtype), result)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +11,9 @@ from sparse_optax._src.base.jax_internals import Eqn
 from sparse_optax._src.jaxpr.selection import without
 from sparse_optax._src.rewrite import boundaries, ordering, values
 from sparse_optax._src.rewrite.boundaries import Exit
-from sparse_optax._src.rewrite.dense_values import Table
 from sparse_optax._src.rewrite.forms import Parts
-from sparse_optax._src.rewrite.interpreter import Interpreter
-from sparse_optax._src.rewrite.values import Sparse
+from sparse_optax._src.rewrite.interpreter import Interpreter, Results
+from sparse_optax._src.rewrite.values import Sparse, Value
 from sparse_optax._src.rows import placement, shards
 from sparse_optax._src.rows.arrays import per_entry
 from sparse_optax._src.sparse.entries import Known
@@ -38,7 +36,7 @@ def _on_all_devices(stamp: jax.Array | None) -> jax.Array | None:
     return jax.lax.pmax(stamp, axes) if axes else stamp
 
 
-def _psum(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
+def _psum(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
     """The sum of sparse arrays over devices is the list of all their entries."""
     axes = eqn.params["axes"]
     if len(operands) != 1 or not isinstance(rows := operands[0], Sparse):
@@ -48,28 +46,26 @@ def _psum(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
 
     join = functools.partial(shards.gather_from_all, axis_name=tuple(axes))
     joined = rows.map(join, eqn.outvars[0].aval)
-    pooled = joined.known.pooled  # whose bags and weights would be one device's
-    total = joined.replaced(
+    pooled = joined.known.pooled  # its bags and weights, if any, are only one device's
+    return joined.replaced(
         ids=join(rows.ids),
         known=Known(pooled=pooled if pooled and pooled.is_plain else None),
         stamp=_on_all_devices(rows.stamp),
     )
-    return [total] if eqn.primitive.multiple_results else total
 
 
-def _shard_map(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | None:
+def _shard_map(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
     params, (body, _) = eqn.params, jax_internals.open_up(eqn.params["jaxpr"])
     if not interp.has_work_in(eqn):
         return None
     pairs = zip([*eqn.invars, *eqn.outvars], [*body.invars, *body.outvars], strict=True)
     local = {v.aval.shape for whole, v in pairs if interp.has_table_shape(whole.aval)}
-    # The body cannot close over sharded arrays, so it waits for none.
-    inner = dataclasses.replace(
-        interp, table_shapes=interp.table_shapes | local, awaited=ordering.Awaited()
-    )
+    # The body cannot close over sharded arrays, so it waits for no outer results.
+    shapes = interp.table_shapes | local
+    inner = dataclasses.replace(interp, table_shapes=shapes, awaited=ordering.Awaited())
     exits = boundaries.exits(interp, eqn)
 
-    def send(exit: Exit, spec: jax.P, value: Any) -> Parts:
+    def send(exit: Exit, spec: jax.P, value: Value) -> Parts:
         if not isinstance(value, Sparse) or not interp.may_be_sparse(exit.aval):
             return Parts(exit.send_array(value))
         split = [placement.axis_names(x) for x in spec.partitions]
@@ -88,7 +84,7 @@ def _shard_map(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | Non
             ids = jnp.where(ids >= 0, ids + first, -1)
         return Parts(value.values, ids, stamp=_on_all_devices(value.stamp))
 
-    def receive(exit: Exit, result: Parts) -> Any:
+    def receive(exit: Exit, result: Parts) -> Value:
         if result.ids is None:
             return exit.receive_array(result.values)
         ids = placement.sharded(result.ids, exit.aval)
@@ -96,21 +92,16 @@ def _shard_map(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any] | Non
         entries = placement.like_rows_of(rows.values, exit.aval, rows.axes)
         return rows.replaced(values=entries)
 
-    def per_shard(*arrays: Any) -> list[Parts]:
-        inputs = [
-            Table(array, x.name) if isinstance(x, Table) else array
-            for x, array in zip(operands, arrays, strict=True)
-        ]
+    def per_shard(*arrays: jax.Array) -> list[Parts]:
+        inputs = map(boundaries.inside, operands, arrays)
         return list(map(send, exits, params["out_specs"], inner.run(body, *inputs)))
 
+    parts_spec = lambda spec: Parts(spec, jax.P(*spec.partitions[:1]), stamp=jax.P())
     results = jax.shard_map(
         per_shard,
         mesh=params["mesh"],
         in_specs=tuple(params["in_specs"]),
-        out_specs=[
-            Parts(s, jax.P(*s.partitions[:1]), stamp=jax.P())
-            for s in params["out_specs"]
-        ],
+        out_specs=list(map(parts_spec, params["out_specs"])),
         axis_names=jaxprs.manual_axes(eqn),
         check_vma=params["check_vma"],
     )(*boundaries.arrays(interp, eqn, operands))

@@ -1,6 +1,6 @@
 """Our own row operations inside a step, and choices between versions of a table."""
 
-from typing import Any
+from typing import TypeGuard
 
 import jax.numpy as jnp
 
@@ -8,29 +8,30 @@ from sparse_optax._src.base.jax_internals import Eqn
 from sparse_optax._src.jaxpr.selection import Selection
 from sparse_optax._src.rewrite import dense_values, moving, values
 from sparse_optax._src.rewrite.dense_values import Table
-from sparse_optax._src.rewrite.interpreter import Evaluator, Interpreter
-from sparse_optax._src.rewrite.values import Uniform
+from sparse_optax._src.rewrite.interpreter import Evaluator, Interpreter, Results
+from sparse_optax._src.rewrite.values import Uniform, Value
 from sparse_optax._src.rows import dispatch, ops, placement
 from sparse_optax._src.rows.arrays import listed_only
 
 
-def _row_operation(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
+def _is_stored(value: Value) -> TypeGuard[Table]:
+    return isinstance(value, Table) and not value.deferred
+
+
+def _row_operation(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
     if not (traced := dispatch.traced(eqn)):
         return None
     if traced.is_lookup:
         return _lookup(eqn, traced, operands)
-    tables = {i: operands[j] for i, j in traced.written.items()}
-    tables = {
-        i: x for i, x in tables.items() if isinstance(x, Table) and not x.deferred
-    }
+    written = {i: operands[j] for i, j in traced.written.items()}
+    tables = {i: x for i, x in written.items() if _is_stored(x)}
     if not (tables and interp.writes):
         return None
     position, inputs = traced.operands.ids, list(operands)
     ids = values.dense(operands[position])
     ids = interp.awaited.ids_after(ids, eqn.invars[position].aval)
-    inputs[position], versions = interp.writes.before_write(
-        list(tables.values()), ids, traced.row_axes
-    )
+    old = list(tables.values())
+    inputs[position], versions = interp.writes.before_write(old, ids, traced.row_axes)
     results = interp.run_densely(eqn, *inputs)
     for (i, table), version in zip(tables.items(), versions, strict=True):
         dense_values.keep(table)
@@ -38,35 +39,32 @@ def _row_operation(interp: Interpreter, eqn: Eqn, *operands: Any) -> Any:
     return results
 
 
-def _lookup(eqn: Eqn, traced: dispatch.RowEquation, operands: tuple) -> Any:
-    table, aval = (
-        operands[traced.operands.table],
-        eqn.invars[traced.operands.table].aval,
-    )
+def _lookup(eqn: Eqn, traced: dispatch.RowEquation, operands: tuple) -> Results:
+    at = traced.operands
+    table, aval = operands[at.table], eqn.invars[at.table].aval
     if not dense_values.has_quicker_rows(table):
         return None
-    ids, result = values.dense(operands[traced.operands.ids]), eqn.outvars[0].aval
+    ids, result = values.dense(operands[at.ids]), eqn.outvars[0].aval
     listed = Selection(aval.shape, tuple(range(traced.row_axes)), ids.ravel())
     rows = listed_only(listed.ids, moving.take(table, aval, listed))
-    weights, offsets = (
-        None if i is None else values.dense(operands[i])
-        for i in (traced.operands.weights, traced.operands.offsets)
-    )
+    optional = lambda i: None if i is None else values.dense(operands[i])
+    weights, offsets = optional(at.weights), optional(at.offsets)
     if ids.ndim == 2 or offsets is not None:
         positions = jnp.arange(ids.size, dtype=ids.dtype).reshape(ids.shape)
         rows = ops.pool(rows, listed_only(ids, positions, -1), weights, offsets)
     return [placement.like(rows, result)]
 
 
-def _select(interp: Interpreter, eqn: Eqn, which: Any, *cases: Any) -> Any:
-    """`where(is_finite, new, old)`, which would otherwise need both tables."""
+def _select(interp: Interpreter, eqn: Eqn, which: Value, *cases: Value) -> Results:
+    """A choice between two versions of a table, made without keeping both of them."""
     var = eqn.invars[0]
     is_one_choice = isinstance(which, Uniform) or not var.aval.ndim
-    are_tables = all(isinstance(x, Table) and not x.deferred for x in cases)
+    tables = [x for x in cases if _is_stored(x)]
+    are_tables = len(tables) == len(cases)
     if not (interp.writes and is_one_choice and are_tables and var.aval.dtype == bool):
         return None
     flag = which.scalar if isinstance(which, Uniform) else values.dense(which)
-    flag, (if_false, if_true) = jnp.asarray(flag), cases
+    flag, (if_false, if_true) = jnp.asarray(flag), tables
     choose = interp.writes.choose
     return choose(flag, if_true, if_false) or choose(~flag, if_false, if_true)
 
