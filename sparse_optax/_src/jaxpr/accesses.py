@@ -15,8 +15,7 @@ from sparse_optax._src.base import ids as ids_lib
 from sparse_optax._src.base import kinds
 from sparse_optax._src.base.aliases import Shape
 from sparse_optax._src.base.jax_internals import Aval, Eqn
-from sparse_optax._src.jaxpr import selection
-from sparse_optax._src.jaxpr.selection import Axes, Selection
+from sparse_optax._src.jaxpr.selection import Axes, Selection, main_axis, without
 from sparse_optax._src.rows import placement, shards
 
 _MODES = (Mode.CLIP, Mode.FILL_OR_DROP, Mode.PROMISE_IN_BOUNDS)
@@ -24,14 +23,17 @@ _MODES = (Mode.CLIP, Mode.FILL_OR_DROP, Mode.PROMISE_IN_BOUNDS)
 
 @dataclasses.dataclass(frozen=True)
 class Access:
-    """Windows of one shape into an array, each at a start of its own.
+    """The windows of an array that a gather, a slice or its transpose reads or writes.
+
+    All windows have one shape. The *windows' array* holds their contents: it is the
+    result of a read, or the updates of a write.
 
     Attributes:
-        aval: The array's type.
-        indexed: The axes along which `eqn` is given a start.
-        window_axes: Those axes of the windows' array that lie within a window.
+        aval: The type of the array that is indexed.
+        indexed: The axes along which `eqn` is given a start for each window.
+        window_axes: The axes of the windows' array that lie within a window.
         batch_shape: The sizes of its other axes, which count the windows.
-        splits_rows: Whether to take each part for a row, in `t[ids, part]`.
+        splits_rows: Whether each part in `t[ids, part]` counts as a row of its own.
     """
 
     eqn: Eqn
@@ -52,12 +54,13 @@ class Access:
             return None
         if "dimension_numbers" in params:
             return cls._of_indices(eqn, aval) if params["mode"] in _MODES else None
-        part = eqn.outvars[0] if name in kinds.READS else eqn.invars[name != "pad"]
+        written = 0 if name == "pad" else 1
+        part = eqn.outvars[0] if name in kinds.READS else eqn.invars[written]
         window, axes = part.aval.shape, tuple(range(aval.ndim))
-        if name == "pad" and any(min(x[:2]) < 0 for x in params["padding_config"]):
+        padding = params.get("padding_config", ())
+        if any(min(low, high) < 0 for low, high, _ in padding):
             return None
-        strides = [1 + x[2] for x in params.get("padding_config", ())]
-        strides = params.get("strides") or strides
+        strides = params.get("strides") or [1 + gap for _, _, gap in padding]
         if any(s != 1 and size != 1 for s, size in zip(strides, window, strict=False)):
             return None
         return cls(eqn, aval, window, axes, axes)
@@ -69,10 +72,8 @@ class Access:
             window, indexed = eqn.params["slice_sizes"], dims.start_index_map
             window_axes = dims.offset_dims
         else:
-            indexed, window_axes = (
-                dims.scatter_dims_to_operand_dims,
-                dims.update_window_dims,
-            )
+            indexed = dims.scatter_dims_to_operand_dims
+            window_axes = dims.update_window_dims
             sizes = (eqn.invars[2].aval.shape[axis] for axis in window_axes)
             units = (*dims.inserted_window_dims, *dims.operand_batching_dims)
             window = [1 if axis in units else next(sizes) for axis in range(aval.ndim)]
@@ -85,18 +86,18 @@ class Access:
 
     @property
     def is_of_whole_rows(self) -> bool:
-        """Whether it is `array[ids]`, the plainest of lookups."""
+        """Whether the access takes whole rows by the first axis, as `array[ids]`."""
         return self.axes == (0,) and self.window[1:] == self.aval.shape[1:]
 
     @property
     def axes(self) -> Axes:
-        """The axes that number the rows. If there are none, it is no lookup."""
+        """The axes that number the rows. Empty if the access is not by rows."""
         shape = self.aval.shape
         single = [a for a in sorted(self.indexed) if self.window[a] == 1 < shape[a]]
         if not single:
             is_only_row = shape[:1] == (1,) and self.window == shape
             return (0,) if is_only_row and 0 in self.indexed else ()
-        main = selection.main_axis(shape, single)
+        main = main_axis(shape, single)
         if self.splits_rows and math.prod(shape[: single[-1] + 1]) <= ids_lib.MAX_ROWS:
             main = single[-1]
         if math.prod(shape[: main + 1]) > ids_lib.MAX_ROWS:
@@ -109,9 +110,9 @@ class Access:
 
     @property
     def order(self) -> list[int]:
-        """The axes of the windows' array that count them, and then the others."""
+        """The axes of the windows' array, with those that count the windows first."""
         ndim = len(self.batch_shape) + len(self.window_axes)
-        return [*selection.without(range(ndim), self.window_axes), *self.window_axes]
+        return [*without(range(ndim), self.window_axes), *self.window_axes]
 
     def starts(self, operands: Sequence[Any], aval: Aval) -> dict[int, jax.Array]:
         """For each indexed axis, where each window begins; -1 if it is dropped.
@@ -123,7 +124,7 @@ class Access:
             mode == Mode.PROMISE_IN_BOUNDS and self.eqn.primitive.name == "gather"
         )
 
-        def checked(axis: int, start: Any) -> jax.Array:
+        def checked(axis: int, start: jax.Array) -> jax.Array:
             start = start.astype(jnp.int32) if start.dtype.itemsize < 4 else start
             last = self.aval.shape[axis] - self.window[axis]
             if clips:
@@ -145,17 +146,15 @@ class Access:
         indices, dims = place(operands[1]), params["dimension_numbers"]
         flat = indices.reshape(self.count, indices.shape[-1])
         batching = getattr(dims, "start_indices_batching_dims", None)
-        counters = (
-            place(jax.lax.broadcasted_iota(jnp.int32, self.batch_shape, axis)).ravel()
-            for axis in (
-                dims.scatter_indices_batching_dims if batching is None else batching
-            )
-        )
+        if batching is None:
+            batching = dims.scatter_indices_batching_dims
+        iota = functools.partial(jax.lax.broadcasted_iota, jnp.int32, self.batch_shape)
+        counters = (place(iota(axis)).ravel() for axis in batching)
         return [*(flat[:, i] for i in range(flat.shape[1])), *counters]
 
     def rows(self, starts: Mapping[int, jax.Array]) -> Selection:
         """The row that each window lies in."""
-        listed: Any = True
+        listed: bool | jax.Array = True
         axes = self.axes
         if len(starts) == 1:
             return Selection(self.aval.shape, axes, starts[axes[0]])
@@ -165,9 +164,7 @@ class Access:
 
     def spans_rows_of(self, axes: Axes) -> bool:
         """Whether each window holds whole rows over `axes`, however many."""
-        return selection.without(self.window, axes) == selection.without(
-            self.aval.shape, axes
-        )
+        return without(self.window, axes) == without(self.aval.shape, axes)
 
     def covered(self, starts: Mapping[int, jax.Array], axes: Axes) -> Selection:
         """The rows over `axes` that the windows hold, window by window."""
@@ -183,14 +180,14 @@ class Access:
         return Selection(self.aval.shape, axes, ids.ravel())
 
     def flattened(self, windows: jax.Array) -> jax.Array:
-        """The windows' array with one leading axis, less the axes of the rows."""
+        """The windows' array as a list of windows, each without its row axes."""
         windows = jnp.transpose(windows, self.order)
         windows = shards.replicate_leading(windows, len(self.batch_shape))
-        return windows.reshape(self.count, *selection.without(self.window, self.axes))
+        return windows.reshape(self.count, *without(self.window, self.axes))
 
     def cut(self, rows: jax.Array, starts: Mapping[int, jax.Array]) -> jax.Array:
-        """The window in each of `rows`."""
-        window = selection.without(self.window, self.axes)
+        """Cuts each window out of its row, given one row for each window."""
+        window = without(self.window, self.axes)
         if window == rows.shape[1:]:
             return rows
         cut_one = lambda row, corner: jax.lax.dynamic_slice(row, corner, window)
@@ -202,11 +199,11 @@ def pasted(
     windows: jax.Array, starts: Mapping[int, jax.Array], shape: Shape, axes: Axes
 ) -> jax.Array:
     """The transpose of `Access.cut`: each window in a row of zeros."""
-    row_shape = selection.without(shape, axes)
+    row_shape = without(shape, axes)
     if windows.shape[1:] == row_shape:
         return windows
 
-    def paste(window: jax.Array, corner: list) -> jax.Array:
+    def paste(window: jax.Array, corner: list[jax.Array]) -> jax.Array:
         zeros = jnp.zeros_like(window, shape=row_shape)
         return jax.lax.dynamic_update_slice(zeros, window, corner)
 
@@ -217,4 +214,4 @@ def pasted(
 def corners(starts: Mapping[int, jax.Array], ndim: int, axes: Axes) -> list[jax.Array]:
     """Where each window begins in its row."""
     zero = jnp.zeros_like(starts[axes[0]])
-    return [starts.get(axis, zero) for axis in selection.without(range(ndim), axes)]
+    return [starts.get(axis, zero) for axis in without(range(ndim), axes)]

@@ -1,29 +1,28 @@
-"""Following an input of a jaxpr to the equations that use it."""
+"""Recognising the carries of a `scan` that only accumulate a sum."""
 
 import collections
 import weakref
-from typing import Any
 
 from sparse_optax._src.base import jax_internals, jaxprs, kinds
-from sparse_optax._src.base.jax_internals import Eqn, Jaxpr
+from sparse_optax._src.base.jax_internals import Atom, Eqn, Jaxpr
 
 
 def carry_only_sums(scan: Eqn, carry: int) -> bool:
     """Whether terms are added to this carry of `scan`, and nothing else reads it.
 
     JAX sums the gradient of whatever a loop's body closes over in such a carry.
-    Started at zero, the body gives just one iteration's term for it.
+    If the body is given zero for the carry, it returns the term of one iteration.
     """
     num_consts, _ = jaxprs.scan_arity(scan)
     return _sum_output(scan.params["jaxpr"], num_consts + carry) == carry
 
 
-# Read once per table, so without this the work would be quadratic in their number.
+# A body is searched once for each table, which without this cache takes quadratic time.
 _READERS: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
 
 
-def _readers(jaxpr: Jaxpr) -> dict[Any, list[tuple[Eqn | None, int]]]:
-    """Where each variable is an operand, or with None, an output of `jaxpr`."""
+def _readers(jaxpr: Jaxpr) -> dict[Atom, list[tuple[Eqn | None, int]]]:
+    """Each `(equation, position)` that reads a variable. An output has None there."""
     if jaxpr not in _READERS:
         readers = collections.defaultdict(list)
         for eqn in (*jaxpr.eqns, None):
@@ -35,11 +34,11 @@ def _readers(jaxpr: Jaxpr) -> dict[Any, list[tuple[Eqn | None, int]]]:
 
 
 def _sum_output(jaxpr: Jaxpr, position: int) -> int | None:
-    """The output that is input `position` plus terms, if that is its only use."""
+    """Which output is input `position` plus terms, if nothing else reads that input."""
     jaxpr, _ = jax_internals.open_up(jaxpr)
     total = jaxpr.invars[position]
-    while len(uses := _readers(jaxpr)[total]) == 1:
-        ((eqn, position),) = uses
+    while len(readers := _readers(jaxpr)[total]) == 1:
+        ((eqn, position),) = readers
         if eqn is None:
             return position
         if (result := _sum_result(eqn, position)) is None:
@@ -49,12 +48,11 @@ def _sum_output(jaxpr: Jaxpr, position: int) -> int | None:
 
 
 def _sum_result(eqn: Eqn, position: int) -> int | None:
-    """The result that is operand `position` plus terms, if that is its only use."""
+    """Which result is operand `position` plus terms, if `eqn` only adds to it."""
     name = eqn.primitive.name
     if name in ("add", "add_any") or (name in ("sub", "scatter-add") and position == 0):
-        return (
-            0 if eqn.invars[position].aval.shape == eqn.outvars[0].aval.shape else None
-        )
+        is_broadcast = eqn.invars[position].aval.shape != eqn.outvars[0].aval.shape
+        return None if is_broadcast else 0
     if name in kinds.INLINED:
         return _sum_output(jaxprs.called_jaxpr(eqn), position)
     if name == "cond" and position:
@@ -63,7 +61,6 @@ def _sum_result(eqn: Eqn, position: int) -> int | None:
     if name == "scan":
         num_consts, num_carries = jaxprs.scan_arity(eqn)
         carry = position - num_consts
-        return (
-            carry if 0 <= carry < num_carries and carry_only_sums(eqn, carry) else None
-        )
+        if 0 <= carry < num_carries and carry_only_sums(eqn, carry):
+            return carry
     return None

@@ -3,28 +3,30 @@
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from sparse_optax._src.base import jax_internals, jaxprs, kinds
 from sparse_optax._src.base.jax_internals import Aval, Eqn, Jaxpr
 from sparse_optax._src.jaxpr.rowwise import Made
+from sparse_optax._src.rows import dispatch
 
 
 @dataclasses.dataclass(eq=False)
 class Node:
-    """An array.
+    """One array of a traced program.
 
     Attributes:
-        made: The equation that computes it, with nodes as its operands.
-        aliases: Otherwise, the arrays that it may be, on the other side of the edge
-            of a branch, a loop or a `shard_map`.
-        scanned: For what a `scan` stacks, the arrays that it ran over.
-        position: Otherwise, which input of the program it is, if it is one.
-        literal: Otherwise, its value, if the program spells that out.
-        is_in_loop: Whether it may take several values in one run of the program.
+        made: The equation that computes the array, with nodes as its operands.
+        aliases: For an array that enters or leaves a branch, a loop or a `shard_map`,
+            the arrays on the other side that it may be. It then has no `made`.
+        scanned: For a result of a `scan`, the arrays that the `scan` ran over.
+        position: For an input of the program, its index among the inputs.
+        literal: For a literal of the program, its value.
+        is_in_loop: Whether the array may take several values in one run.
         caller: The outermost call of one of JAX's own functions that it lies in.
-            Their equations are cached, with the source lines of whoever came first.
+            JAX caches their equations, with the source lines of their first caller.
     """
 
     aval: Aval
@@ -42,13 +44,34 @@ class Node:
         return getattr(self.aval, "shape", ())
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def eqn(self) -> Eqn:
+        return self.made and self.made.eqn
+
+    @property
+    def name(self) -> str:
+        """The name of the primitive that computes the array, or "" if none does."""
+        return self.made.name if self.made else ""
+
+    @property
+    def row_op(self) -> dispatch.RowEquation | None:
+        """Our operation on listed rows that computes the array, if one does."""
+        return self.made and dispatch.traced(self.eqn)
+
+    @property
     def sources(self) -> Sequence["Node"]:
         return self.made.operands if self.made else self.aliases
 
     @property
     def blamed(self) -> Eqn:
-        """The equation that has the user's line for this array."""
-        return self.caller or (self.made and self.made.eqn)
+        """The equation whose source line a message about this array should name."""
+        return self.caller or self.eqn
+
+
+Neighbours = Callable[[Node], Iterable[Node]]
 
 
 class Graph:
@@ -56,8 +79,8 @@ class Graph:
 
     Attributes:
         computed: The nodes that have a `made`, in the order of the program.
-        fed_back: For the carry of a loop, what the loop's body makes of it. This
-            is kept out of `aliases`, so that the graph has no cycle.
+        fed_back: For a carry that enters a loop's body, the body's new value for it.
+            This is kept out of `aliases`, so that `Node.sources` has no cycle.
     """
 
     def __init__(self, jaxpr: Jaxpr) -> None:
@@ -69,18 +92,24 @@ class Graph:
 
     @functools.cached_property
     def readers(self) -> dict[Node, list[Node]]:
-        """The nodes that read each one, in loops too, if the outputs need them."""
+        """The inverse of `sources`, among the nodes that the outputs depend on."""
         readers = collections.defaultdict(list)
         for node in reachable(self.outputs, self.sources):
             for source in dict.fromkeys(self.sources(node)):
                 readers[source].append(node)
         return readers
 
+    def named(self, *names: str) -> list[Node]:
+        """The results of the primitives with these names, in the program's order."""
+        return [node for node in self.computed if node.name in names]
+
     def sources(self, node: Node) -> list[Node]:
         fed_back = self.fed_back.get(node)
         return [*node.sources, *([fed_back] if fed_back else [])]
 
     def _add(self, jaxpr: Jaxpr, inputs: Sequence[Node], scope: Node) -> list[Node]:
+        """Adds a body, whose nodes are copies of `scope`, and returns its outputs."""
+
         def apply(eqn: Eqn, operands: list[Node]) -> list[Node]:
             is_backward = jaxprs.is_backward(eqn, scope.is_backward)
             own = dataclasses.replace(scope, is_backward=is_backward)
@@ -107,10 +136,8 @@ class Graph:
             bodies = [self._add_loop(params["jaxpr"], operands, consts, carries, scope)]
             scanned = operands[consts + carries :]
         elif name == "while":
-            operands, consts = (
-                operands[params["cond_nconsts"] :],
-                params["body_nconsts"],
-            )
+            operands = operands[params["cond_nconsts"] :]
+            consts = params["body_nconsts"]
             body, carries = params["body_jaxpr"], len(eqn.outvars)
             bodies = [self._add_loop(body, operands, consts, carries, scope)]
         else:
@@ -121,12 +148,8 @@ class Graph:
             self.computed += nodes
             return nodes
         pairs = zip(eqn.outvars, *bodies, strict=True)
-        return [
-            Node(
-                var.aval, aliases=results, scanned=scanned, is_in_loop=scope.is_in_loop
-            )
-            for var, *results in pairs
-        ]
+        leaving = functools.partial(Node, scanned=scanned, is_in_loop=scope.is_in_loop)
+        return [leaving(var.aval, aliases=results) for var, *results in pairs]
 
     def _add_loop(
         self, body: Jaxpr, operands: list[Node], consts: int, carries: int, scope: Node
@@ -138,7 +161,7 @@ class Graph:
         return results
 
 
-def reachable(starts: Iterable[Node], neighbours: Callable) -> set[Node]:
+def reachable(starts: Iterable[Node], neighbours: Neighbours) -> set[Node]:
     found = set(pending := list(starts))
     while pending:
         new = [x for x in neighbours(pending.pop()) if x not in found]
@@ -147,7 +170,7 @@ def reachable(starts: Iterable[Node], neighbours: Callable) -> set[Node]:
     return found
 
 
-def _entering(body: Jaxpr, operands: Sequence[Any], scope: Node) -> list[Node]:
+def _entering(body: Jaxpr, operands: Sequence[Node], scope: Node) -> list[Node]:
     invars = jax_internals.open_up(body)[0].invars
     return [
         Node(var.aval, aliases=[x], is_in_loop=scope.is_in_loop)

@@ -13,9 +13,9 @@ class OneHot(NamedTuple):
     """`ids == arange(n)`, cast and transposed.
 
     Attributes:
-        ids: The operand of the comparison that holds them.
-        aval: Its type.
-        order: For each axis of the array, that of the comparison.
+        ids: The operand of the comparison that holds the ids.
+        aval: The type of that operand.
+        order: For each axis of the one-hot, the matching axis of the comparison.
     """
 
     ids: Any
@@ -24,7 +24,7 @@ class OneHot(NamedTuple):
 
 
 def find(value: Any, ndim: int, axis: int) -> OneHot | None:
-    """`value` as a one-hot along `axis`. It has a `made`, if it is one."""
+    """`value`, a `Node` or an interpreter's value, if it is a one-hot along `axis`."""
     order = list(range(ndim))
     while (made := getattr(value, "made", None)) and made.name != "eq":
         if made.name == "transpose":
@@ -35,15 +35,15 @@ def find(value: Any, ndim: int, axis: int) -> OneHot | None:
     if not made or not jnp.issubdtype(made.eqn.invars[0].aval.dtype, jnp.integer):
         return None
     axes = rowwise.operand_axes(made.eqn, 0, order[axis]) or []
-    sources = list(map(_source, made.operands, axes))
-    if sorted(sources) != ["counter", "none"]:
+    variations = list(map(_variation, made.operands, axes))
+    if sorted(variations) != ["counter", "none"]:
         return None
-    position = sources.index("none")
+    position = variations.index("none")
     return OneHot(made.operands[position], made.eqn.invars[position].aval, order)
 
 
-def _source(value: Any, axis: int | None) -> str:
-    """How an array changes along `axis`: not at all, as a counter, or otherwise."""
+def _variation(value: object, axis: int | None) -> str:
+    """How an array varies along `axis`: "none", "counter" for `arange`, or "other"."""
     while axis is not None:
         if not (made := getattr(value, "made", None)):
             return "other"

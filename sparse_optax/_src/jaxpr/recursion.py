@@ -7,7 +7,7 @@ Recursive = Generator[tuple, Any, Any]
 
 
 def run(function: Callable[..., Recursive], *arguments: Any) -> Any:
-    """Calls a generator that yields the arguments of each call to itself."""
+    """Calls the generator `function`, which recurses by `result = yield arguments`."""
     calls, result = [function(*arguments)], None
     while calls:
         try:

@@ -27,7 +27,7 @@ class Made(NamedTuple):
 
 
 def operand_axes(eqn: Eqn, result: int, axis: int) -> list[int | None] | None:
-    """The axis of each operand that this axis of a result runs along, if it has one.
+    """For each operand, the axis that this axis of a result runs along, or None.
 
     Gives None if a row of the result may depend on several rows of an operand.
     """
@@ -40,11 +40,8 @@ def operand_axes(eqn: Eqn, result: int, axis: int) -> list[int | None] | None:
     if name in kinds.SHIFTING:
         return [axis if x else None for x in shapes]
     if name in kinds.ALONG_ONE_AXIS:
-        return (
-            None
-            if axis == params[kinds.ALONG_ONE_AXIS[name]] % len(shape)
-            else [axis] * len(shapes)
-        )
+        mixed = params[kinds.ALONG_ONE_AXIS[name]] % len(shape)
+        return None if axis == mixed else [axis] * len(shapes)
     if name in (*kinds.REDUCTIONS, "squeeze", "unstack"):
         gone = params.get("axes", params.get("dimensions", [params.get("axis")]))
         return [without(range(len(shapes[0])), gone)[axis]]
@@ -72,7 +69,7 @@ def operand_axes(eqn: Eqn, result: int, axis: int) -> list[int | None] | None:
     return _scatter_axes(eqn, axis) if name.startswith("scatter") else None
 
 
-def _dot_axes(dimension_numbers: Any, shapes: Sequence[Shape]) -> list[list]:
+def _dot_axes(dimension_numbers: tuple, shapes: Sequence[Shape]) -> list[list]:
     contracted, batch = dimension_numbers
     left, right = (
         without(range(len(shapes[i])), (*contracted[i], *batch[i])) for i in (0, 1)
@@ -91,21 +88,17 @@ def _gather_axes(eqn: Eqn, axis: int) -> list[int | None] | None:
         own = without(range(len(shape)), units)[dims.offset_dims.index(axis)]
         return [own, None] if eqn.params["slice_sizes"][own] == shape[own] else None
     of_indices = without(range(eqn.outvars[0].aval.ndim), dims.offset_dims).index(axis)
-    pairs = zip(
-        dims.operand_batching_dims, dims.start_indices_batching_dims, strict=True
-    )
-    return next((list(pair) for pair in pairs if pair[1] == of_indices), None)
+    if of_indices not in (batching := dims.start_indices_batching_dims):
+        return None
+    return [dims.operand_batching_dims[batching.index(of_indices)], of_indices]
 
 
 def _scatter_axes(eqn: Eqn, axis: int) -> list[int | None] | None:
     dims, (operand, _, updates) = eqn.params["dimension_numbers"], eqn.invars
     if axis in dims.operand_batching_dims:
         own = dims.scatter_indices_batching_dims[dims.operand_batching_dims.index(axis)]
-        return [
-            axis,
-            own,
-            without(range(updates.aval.ndim), dims.update_window_dims)[own],
-        ]
+        of_updates = without(range(updates.aval.ndim), dims.update_window_dims)[own]
+        return [axis, own, of_updates]
     units = (*dims.inserted_window_dims, *dims.operand_batching_dims)
     if axis in units:
         return None
@@ -119,7 +112,7 @@ def reshaped_axes(shape: Shape, axes: Axes, new_shape: Shape) -> Axes | None:
     bounds = lambda s: [math.prod(s[:axis]) for axis in range(len(s) + 1)]
     old, new = bounds(shape), bounds(new_shape)
     starts, ends = {old[axis] for axis in axes}, {old[axis + 1] for axis in axes}
-    # Neighbouring axes share a bound, which the reshape need not keep.
+    # Adjacent axes may merge, so only the ends of each run of `axes` must survive.
     edges = sorted(starts ^ ends)
     if not edges or not set(edges) <= set(new):
         return None
@@ -132,8 +125,8 @@ class Span(NamedTuple):
     """`count` rows, evenly spaced along an axis of an operand and of a result."""
 
     count: int  # type: ignore[assignment]
-    in_operand: tuple[Any, int] = (0, 1)  # the first, and the step
-    in_result: tuple[Any, int] = (0, 1)
+    in_operand: tuple[int | jax.Array, int] = (0, 1)  # the first row, and the stride
+    in_result: tuple[int | jax.Array, int] = (0, 1)
 
     def to_operand(self, index: jax.Array) -> jax.Array:
         return self._moved(index, self.in_result, self.in_operand)
@@ -175,8 +168,8 @@ def span(made: Made, operand: int, axis: int, array_of: Callable) -> Span | None
         case "split":
             return Span(new_size, (int(sum(params["sizes"][: made.result])), 1))
         case "slice":
-            step = params["strides"][axis] if params["strides"] else 1
-            return Span(new_size, (int(params["start_indices"][axis]), int(step)))
+            stride = params["strides"][axis] if params["strides"] else 1
+            return Span(new_size, (int(params["start_indices"][axis]), int(stride)))
         case "dynamic_slice":
             return Span(new_size, (clamped_start(1), 1))
     return Span(size, in_result=(clamped_start(2), 1))
@@ -184,9 +177,10 @@ def span(made: Made, operand: int, axis: int, array_of: Callable) -> Span | None
 
 def _for_one_row(eqn: Eqn, axes: Axes, first_operands: Axes) -> Eqn:
     """`eqn` for a result whose `axes` have length 1, on no particular sharding."""
-    put = lambda sizes, where, new: tuple(
-        new if axis in where else x for axis, x in enumerate(sizes)
-    )
+
+    def put(sizes: Sequence, where: Axes, new: object) -> tuple:
+        return tuple(new if axis in where else x for axis, x in enumerate(sizes))
+
     edits = {
         "shape": lambda x: put(x, axes, 1),
         "start_indices": lambda x: put(x, axes, 0),
@@ -201,7 +195,7 @@ def _for_one_row(eqn: Eqn, axes: Axes, first_operands: Axes) -> Eqn:
 
 
 def alike(eqn: Eqn, arrays: Sequence[Any]) -> list[Any]:
-    """Operands for `eqn` that are whole on each device, and vary alike."""
+    """`arrays` replicated on the mesh of `eqn`, and varying over the same mesh axes."""
     arrays = [placement.sharded(x, eqn.outvars[0].aval) for x in arrays]
     varying = frozenset().union(*map(shards.varying_axes, arrays))
     return [shards.vary(x, varying) for x in arrays]
@@ -215,18 +209,16 @@ def bind_on_entries(
     Args:
         made: The equation. An operand is a list of rows, or whole.
         listed: For each operand, the axes that number its rows; none if it is whole.
-        axes: Those of the result.
+        axes: The axes that number the rows of the result.
         count: The length of the lists.
     """
     eqn = _for_one_row(made.eqn, axes, listed[0])
     if made.name in kinds.ELEMENTWISE:
-        shapes = (var.aval.shape for var in eqn.invars)
-        if all(
-            own == axes or not shape for own, shape in zip(listed, shapes, strict=True)
-        ):
+        pairs = zip(listed, eqn.invars, strict=True)
+        if all(own == axes or not var.aval.shape for own, var in pairs):
             return jax_internals.bind(eqn, *alike(eqn, made.operands))[0]
 
-    def on_one(*operands: Any) -> jax.Array:
+    def on_one(*operands: jax.Array) -> jax.Array:
         pairs = zip(operands, listed, strict=True)
         rows = (jax.lax.expand_dims(x, own) if own else x for x, own in pairs)
         return jax.lax.squeeze(jax_internals.bind(eqn, *rows)[made.result], axes)

@@ -1,41 +1,40 @@
 """Proving that two lookups list the same rows, as `t[ids, 0]` and `t[ids, 1]` do.
 
-Each computes its indices anew, so the proof compares how they do that.
+Each lookup computes its own indices, so we compare the equations that compute them.
 """
 
 from collections.abc import Hashable
-from typing import Any
 
 import numpy as np
 
 from sparse_optax._src.base import kinds
+from sparse_optax._src.base.jax_internals import Atom
 from sparse_optax._src.jaxpr.accesses import Access
 from sparse_optax._src.jaxpr.graph import Graph, Node
 
 _PLAIN = (*kinds.ELEMENTWISE, *kinds.RESHAPES, "slice")
-_MAX_DEPTH = 32  # of the recursion, which Python limits
+_MAX_DEPTH = 32  # keeps `_Values.number` well within Python's limit on recursion
 
 
-def keys(graph: Graph) -> dict[Any, Hashable | None]:
+def keys(graph: Graph) -> dict[Atom, Hashable | None]:
     """A key for the result of each scatter-add to parts of rows, or None.
 
-    Those with one key write parts of one shape to the same list of rows, in every
-    iteration of every loop.
+    Scatters with equal keys write parts of one shape to the same list of rows, in
+    every iteration of every loop.
     """
-    found: dict[Any, Hashable | None] = {}
+    found: dict[Atom, Hashable | None] = {}
     values = _Values()
-    for node in graph.computed:
-        if node.made and node.made.name == "scatter-add":
-            access, var = Access.of(node.made.eqn), node.made.eqn.outvars[0]
-            if access and access.axes and not access.spans_rows_of(access.axes):
-                key = _key(access, _before_loops(graph, node.sources[1]), values)
-                # A jitted function has the same equations in all its calls.
-                found[var] = key if found.get(var, key) == key else None
+    for node in graph.named("scatter-add"):
+        access, var = Access.of(node.eqn), node.eqn.outvars[0]
+        if access and access.axes and not access.spans_rows_of(access.axes):
+            key = _key(access, _before_loops(graph, node.sources[1]), values)
+            # The calls of a jitted function share `var`, so their keys must agree.
+            found[var] = key if found.get(var, key) == key else None
     return found
 
 
 def _before_loops(graph: Graph, node: Node) -> Node:
-    """Follows indices that one `scan` has stacked, and another has sliced again."""
+    """The origin of indices that one `scan` has stacked and another slices again."""
     earlier = node
     while len(earlier.aliases) == 1 and earlier not in graph.fed_back:
         if earlier.aliases[0].aval.sharding.mesh != node.aval.sharding.mesh:
@@ -45,10 +44,9 @@ def _before_loops(graph: Graph, node: Node) -> Node:
 
 
 def _key(access: Access, indices: Node, values: "_Values") -> Hashable | None:
-    made, columns = indices.made, [indices]
-    if made and made.name == "concatenate":
-        is_by_column = made.eqn.params["dimension"] == len(indices.shape) - 1
-        columns = list(made.operands) if is_by_column else columns
+    is_joined, last = indices.name == "concatenate", len(indices.shape) - 1
+    is_by_column = is_joined and indices.eqn.params["dimension"] == last
+    columns = indices.sources if is_by_column else [indices]
     if not len(columns) == indices.shape[-1] == len(access.indexed):
         return None
     rows = [values.number(columns[access.indexed.index(a)]) for a in access.axes]
@@ -57,7 +55,7 @@ def _key(access: Access, indices: Node, values: "_Values") -> Hashable | None:
 
 
 class _Values:
-    """Gives arrays one number if they are computed alike, and none if they vary."""
+    """Gives arrays that are computed alike one number, or None if a loop varies it."""
 
     def __init__(self) -> None:
         self._by_node: dict[Node, int | None] = {}
@@ -73,7 +71,7 @@ class _Values:
     def _recipe(self, node: Node, depth: int) -> Hashable | None:
         if node.literal is not None:
             return node.aval, np.asarray(node.literal).tobytes()
-        if node.made and node.made.name in _PLAIN and depth < _MAX_DEPTH:
+        if node.made and node.name in _PLAIN and depth < _MAX_DEPTH:
             eqn, operands, result = node.made
             numbers = [self.number(x, depth + 1) for x in operands]
             if None not in numbers:

@@ -3,10 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from sparse_optax._src.base import ids as ids_lib
 from sparse_optax._src.base.aliases import Shape
@@ -25,11 +26,11 @@ def main_axis(shape: Shape, axes: Sequence[int]) -> int:
 
 
 def may_number_rows(shape: Shape, axis: int) -> bool:
-    """Whether a stored array that is indexed along `axis` is a table or a stack."""
+    """Whether indexing a parameter along `axis` picks rows, rather than columns."""
     return main_axis(shape, range(axis + 1)) == axis
 
 
-def without(shape: Sequence[Any], axes: Sequence[int]) -> tuple:
+def without(shape: Sequence[object], axes: Sequence[int]) -> tuple:
     return tuple(size for axis, size in enumerate(shape) if axis not in axes)
 
 
@@ -41,7 +42,8 @@ class Selection:
         axes: The axes that number the rows, in order.
         ids: A vector of int32 that count over those axes in row-major order, with -1
             for padding.
-        is_mostly_padding: A hint, for the list of one of many concatenated arrays.
+        is_mostly_padding: A hint for speed. It is set when the ids of a lookup in a
+            concatenation are shared out among many arrays.
     """
 
     shape: Shape
@@ -50,7 +52,9 @@ class Selection:
     is_mostly_padding: bool = False
 
     @classmethod
-    def at(cls, shape: Shape, indices: Mapping[int, Any], listed: Any = True) -> Self:
+    def at(
+        cls, shape: Shape, indices: Mapping[int, jax.Array], listed: ArrayLike = True
+    ) -> Self:
         """The rows with these indices on each axis; padding where not `listed`."""
         axes = tuple(sorted(indices))
         ids = ids_lib.ravel([indices[a] for a in axes], [shape[a] for a in axes])
@@ -79,7 +83,7 @@ class Selection:
         return dict(zip(self.axes, indices, strict=True))
 
     def without_unit_axes(self) -> Self:
-        """The same rows. Axes of length 1 do not change their numbers."""
+        """The same rows and ids, with the axes of length 1 left out of `axes`."""
         axes = tuple(axis for axis in self.axes if self.shape[axis] != 1)
         return dataclasses.replace(self, axes=axes or self.axes)
 
@@ -96,13 +100,14 @@ class Selection:
         """
         new = tuple(axes[axis] for axis in self.axes if axis in axes)
         if not shifts and len(new) == len(self.axes) and list(new) == sorted(new):
-            return Selection(shape, new, self.ids)  # the very same ids save work
+            # Lists that share one array of ids can be summed without joining them.
+            return Selection(shape, new, self.ids)
         own = self.indices()
         moved = {axes[a]: shifts[a](own[a]) if a in shifts else own[a] for a in axes}
         return Selection.at(shape, moved, self.ids >= 0)
 
     def refined(self, axes: Axes) -> "Selection":
-        """The same elements as rows over more axes, each entry's parts together."""
+        """The same elements, with each row split into smaller rows over more `axes`."""
         if axes == self.axes:
             return self
         extra = [axis for axis in axes if axis not in self.axes]
@@ -114,7 +119,7 @@ class Selection:
         return Selection(self.shape, axes, grid.ids.ravel())
 
     def positions_of(self, axes: Sequence[int]) -> list[int]:
-        """Where the values have those of `axes` that do not number the rows."""
+        """Where `axes` lie in `values_shape`, leaving out those that number rows."""
         rest = without(range(len(self.shape)), self.axes)
         return [1 + rest.index(axis) for axis in axes if axis in rest]
 

@@ -10,53 +10,50 @@ import enum
 import functools
 import math
 from collections.abc import Container, Hashable, Iterator, Sequence
-from typing import Any
 
 from sparse_optax._src.base import jaxprs, kinds, warning
-from sparse_optax._src.base.aliases import Shape
-from sparse_optax._src.base.jax_internals import Eqn
+from sparse_optax._src.base.aliases import Shape, Size
+from sparse_optax._src.base.jax_internals import Atom
 from sparse_optax._src.base.jaxprs import MARKER_PREFIX
-from sparse_optax._src.jaxpr import (
-    one_hot,
-    recursion,
-    rowwise,
-    same_rows,
-    selection,
-)
+from sparse_optax._src.jaxpr import one_hot, recursion, rowwise, same_rows, selection
 from sparse_optax._src.jaxpr.accesses import Access
 from sparse_optax._src.jaxpr.graph import Graph, Node
 from sparse_optax._src.jaxpr.selection import Selection
 from sparse_optax._src.rows import dispatch
 
 
-class _Met(enum.Flag):
-    """What lies on the ways back from an axis."""
+class _Upstream(enum.Flag):
+    """What is found by following an axis of an array back to the program's inputs."""
 
     NOTHING = 0
-    TABLE = enum.auto()
-    PRODUCT = enum.auto()
-    MIXING = enum.auto()
-    ENSEMBLE = enum.auto()  # a product of its own for each of a few rows
+    TABLE = enum.auto()  # the rows of an input that may be a table
+    PRODUCT = enum.auto()  # a matrix product
+    MIXING = enum.auto()  # an equation that may combine several rows into one
+    ENSEMBLE = enum.auto()  # a batched product, with a matrix for each of a few rows
 
 
-# Fewer rows than these may be the members of an ensemble, or the features of a layer.
-_FEWEST_WITH_OWN_LAYERS, _FEWEST_AS_COLUMNS = 16, 1024
+_PRODUCT_OR_MIXING = _Upstream.PRODUCT, _Upstream.MIXING
+# A batched product with fewer rows than this is taken for the layers of an ensemble.
+_ENSEMBLE_LIMIT = 16
+# A last axis this long may hold a score for each item. A shorter one holds features.
+_MIN_SCORED_ITEMS = 1024
 
 
 @dataclasses.dataclass(frozen=True)
 class Read:
-    """`count` rows are read from `node`, along `axis`.
+    """An equation reads `count` rows of `node`, along `axis`. It may be a lookup.
 
     Attributes:
-        telling: Any of these, met on the way, makes it part of a dense model.
-        is_product: Whether it is written as a product with a one-hot.
-        part: The number of elements read from each row, if that is not all.
+        ruled_out_by: If any of these is upstream of `node`, the read is no lookup, but
+            a dense model that indexes its activations.
+        is_product: Whether the read is written as a product with a one-hot.
+        part: The number of elements read from each row, if that is not the whole row.
     """
 
     node: Node
     axis: int
     count: int
-    telling: tuple[_Met, ...] = ()
+    ruled_out_by: tuple[_Upstream, ...] = ()
     is_product: bool = False
     part: int | None = None
 
@@ -70,14 +67,16 @@ class Survey:
 
     Attributes:
         lookups: The shape and the main axis of each array that is looked up.
-        others: The same for the outputs of dense layers that are indexed.
-        lengths: The numbers of rows of what is computed on the way to a lookup.
-        looked_up: For each input that is a table, the most ids of one lookup.
-        trained: For those that get a gradient from one, its result.
-        parts: For each array that is looked up by parts of rows, the size of a part.
-        unmovable: Large arrays on the way to a lookup that it cannot move before,
-            such as noise of a table's shape.
-        across_edges: Likewise, those that enter or leave a loop or a `shard_map`.
+        others: The same for each output of a dense layer that is indexed.
+        lengths: The numbers of rows of the arrays between a table and its lookups.
+        looked_up: For the position of each table, the most ids of one of its lookups.
+        trained: For the position of each table that gets a gradient through a lookup,
+            the result of that lookup.
+        parts: For each shape that is looked up by parts of rows, the size of a part.
+        unmovable: Large arrays that feed a lookup and cannot be computed for the
+            listed rows alone, such as noise of a table's shape.
+        across_edges: Large arrays that are computed from a table, and enter or leave
+            a loop or a `shard_map` before their lookup.
     """
 
     def __init__(self, graph: Graph, tables: Container) -> None:
@@ -90,24 +89,23 @@ class Survey:
         self.unmovable: list[Node] = []
         self.across_edges: list[Node] = []
         self._graph, self._tables = graph, tables
-        self._met: dict[tuple, _Met] = {}
-        self._marked: set[tuple] = set()
-        reads = [(read, node) for node in graph.computed for read in reads_of(node)]
-        for read, result in sorted(reads, key=lambda x: _size(x[0]), reverse=True):
+        self._upstream: dict[tuple, _Upstream] = {}
+        self._recorded: set[tuple] = set()
+        reads = [(read, node) for node in graph.computed for read in _reads_of(node)]
+        for read, result in sorted(reads, key=lambda x: _num_ids(x[0]), reverse=True):
             key = read.node.shape, read.axis
-            met = functools.partial(recursion.run, self._meets, read.node, read.axis)
-            # A parameter that is repeated for each example, as a position embedding is,
-            # counts only where there is no sign of a dense layer.
-            is_plain = met(True) == _Met.TABLE
-            telling = (*read.telling, _Met.ENSEMBLE)
-            if is_plain or (
-                _Met.TABLE in met(False) and not any(x in met(False) for x in telling)
-            ):
+            # A parameter that is broadcast over the batch, as a position embedding is,
+            # counts as looked up only if nothing but tables is upstream.
+            found = recursion.run(self._find_upstream, read.node, read.axis, True)
+            if not (is_plain := found == _Upstream.TABLE):
+                found = recursion.run(self._find_upstream, read.node, read.axis, False)
+            is_dense = any(x in found for x in (*read.ruled_out_by, _Upstream.ENSEMBLE))
+            if _Upstream.TABLE in found and not is_dense:
                 self.lookups.add(key)
                 if read.part:
                     self.parts[read.node.shape] = read.part
-                self._mark(read, result, through_repeats=is_plain)
-            elif met(False) & (_Met.PRODUCT | _Met.MIXING):
+                self._record(read, result, via_broadcasts=is_plain)
+            elif any(x in found for x in _PRODUCT_OR_MIXING):
                 self.others.add(key)
 
     @functools.cached_property
@@ -115,7 +113,7 @@ class Survey:
         return {shape[axis] for shape, axis in self.lookups}
 
     @functools.cached_property
-    def row_keys(self) -> dict[Any, Hashable | None]:
+    def row_keys(self) -> dict[Atom, Hashable | None]:
         return same_rows.keys(self._graph)
 
     def warn_of_parts(self, rows: Selection) -> None:
@@ -135,179 +133,181 @@ class Survey:
         is_input = node.position is not None and node.position in self._tables
         return is_input and selection.may_number_rows(node.shape, axis)
 
-    def _meets(
-        self, node: Node, axis: int, through_repeats: bool
+    def _find_upstream(
+        self, node: Node, axis: int, via_broadcasts: bool
     ) -> recursion.Recursive:
-        if (key := (node, axis, through_repeats)) not in self._met:
-            sources, met = _steps_back(*key)
+        if (key := (node, axis, via_broadcasts)) not in self._upstream:
+            sources, found = _axis_sources(*key)
             for source in sources:
-                met |= yield *source, through_repeats
-            self._met[key] = _Met.TABLE if self._is_table(node, axis) else met
-        return self._met[key]
+                found |= yield *source, via_broadcasts
+            is_table = self._is_table(node, axis)
+            self._upstream[key] = _Upstream.TABLE if is_table else found
+        return self._upstream[key]
 
-    def _mark(self, read: Read, result: Node, through_repeats: bool) -> None:
-        ways = [(read.node, read.axis, True)]
-        while ways:
-            node, axis, is_trained = way = ways.pop()
-            if (*way, through_repeats) in self._marked:
+    def _record(self, read: Read, result: Node, via_broadcasts: bool) -> None:
+        """Notes the tables, the lengths and the costly work upstream of a lookup."""
+        pending = [(read.node, read.axis, True)]
+        while pending:
+            node, axis, is_trained = pending.pop()
+            if (key := (node, axis, is_trained, via_broadcasts)) in self._recorded:
                 continue
-            self._marked.add((*way, through_repeats))
+            self._recorded.add(key)
             if self._is_table(node, axis) and node.position is not None:
-                self.looked_up.setdefault(node.position, _size(read))
+                self.looked_up.setdefault(node.position, _num_ids(read))
                 if is_trained:
                     self.trained.setdefault(node.position, result)
-            sources, met = _steps_back(node, axis, through_repeats)
+            sources, own = _axis_sources(node, axis, via_broadcasts)
             is_sliced = any(len(x.shape) != len(node.shape) for x in node.aliases)
             if is_sliced or _does_work(node):
                 self.lengths |= {x.shape[a] for x, a in [(node, axis), *sources]} - {1}
-            if (
-                isinstance(node.shape[axis], int)
-                and node.shape[axis] >= warning.MANY_ROWS
-            ):
-                self._note_cost(node, axis, through_repeats, met)
-            is_trained &= not node.made or node.made.name != "stop_gradient"
-            ways += [(*source, is_trained) for source in sources]
+            if is_many(node.shape[axis]):
+                self._note_cost(node, axis, via_broadcasts, own)
+            is_trained &= node.name != "stop_gradient"
+            pending += [(*source, is_trained) for source in sources]
         if read.is_product:
             self.lengths.add(read.node.shape[read.axis])
 
     def _note_cost(
-        self, node: Node, axis: int, through_repeats: bool, own: _Met
+        self, node: Node, axis: int, via_broadcasts: bool, own: _Upstream
     ) -> None:
-        has_table = lambda x: _Met.TABLE in self._met[x, axis, through_repeats]
-        if node.made and _Met.MIXING in own and not has_table(node):
-            is_free = node.made.name.startswith((MARKER_PREFIX, dispatch.NAME, "empty"))
+        has_table = lambda x: _Upstream.TABLE in self._upstream[x, axis, via_broadcasts]
+        if node.made and _Upstream.MIXING in own and not has_table(node):
+            is_free = node.name.startswith((MARKER_PREFIX, dispatch.NAME, "empty"))
             self.unmovable += [] if is_free or node.is_backward else [node]
         elif len(node.aliases) == 1 and len(node.aliases[0].shape) == len(node.shape):
-            self.across_edges += (
-                x for x in node.aliases if _does_work(x) and has_table(x)
-            )
+            self.across_edges += filter(has_table, filter(_does_work, node.aliases))
+
+
+def is_many(rows: Size) -> bool:
+    """Whether work on this many rows is worth a warning. A symbolic size is not."""
+    return isinstance(rows, int) and rows >= warning.MANY_ROWS
 
 
 def _does_work(node: Node) -> bool:
-    return bool(node.made and node.made.name not in (*kinds.CASTS, "stop_gradient"))
+    return bool(node.made) and node.name not in (*kinds.CASTS, "stop_gradient")
 
 
-def _size(read: Read) -> int:
+def _num_ids(read: Read) -> int:
     return read.count if isinstance(read.count, int) else 0
 
 
-def reads_of(node: Node) -> Iterator[Read]:
+def _reads_of(node: Node) -> Iterator[Read]:
     """The rows that the forward pass reads to compute `node`."""
     if not node.made or node.is_backward or node.made.result:
         return
     eqn, operands, _ = node.made
-    if (traced := dispatch.traced(eqn)) and traced.is_lookup:
-        count = math.prod(operands[traced.operands.ids].shape)
-        yield Read(operands[traced.operands.table], traced.row_axes - 1, count)
-    elif node.made.name == "dot_general":
+    if (row_op := node.row_op) and row_op.is_lookup:
+        count = operands[row_op.operands.ids].size
+        yield Read(operands[row_op.operands.table], row_op.row_axes - 1, count)
+    elif node.name == "dot_general":
         contracted, batch = eqn.params["dimension_numbers"]
         for i in (0, 1) if len(contracted[0]) == 1 else ():
-            hot, axis = operands[i], contracted[i][0]
+            hot, axis, other = operands[i], contracted[i][0], operands[1 - i]
             if one_hot.find(hot, len(hot.shape), axis):
                 count = math.prod(selection.without(hot.shape, [axis]))
-                # One element for each example may be the logit of its label.
-                is_pick = (
-                    len(operands[1 - i].shape) == len(hot.shape) == len(batch[0]) + 1
-                )
-                telling = (_Met.PRODUCT, _Met.MIXING) if is_pick else ()
-                yield Read(operands[1 - i], contracted[1 - i][0], count, telling, True)
-    elif node.made.name in kinds.READS and (access := Access.of(eqn)) and access.axes:
-        signs = _telling(access, operands[-1])
+                # Picking one element for each example may be picking its label's logit.
+                is_pick = len(other.shape) == len(hot.shape) == len(batch[0]) + 1
+                signs = _PRODUCT_OR_MIXING if is_pick else ()
+                yield Read(other, contracted[1 - i][0], count, signs, is_product=True)
+    elif node.name in kinds.READS and (access := Access.of(eqn)) and access.axes:
+        ruled_out_by = _signs_of_dense_model(access, operands[-1])
         part = None if access.spans_rows_of(access.axes) else math.prod(access.window)
-        yield Read(operands[0], access.axes[-1], access.count, signs, part=part)
+        yield Read(operands[0], access.axes[-1], access.count, ruled_out_by, part=part)
 
 
 def _has_fixed_column(indices: Node) -> bool:
     """Whether these are the indices of `t[ids, j]`, with one `j` for all ids."""
-    if not indices.made or indices.made.name != "concatenate":
+    if indices.name != "concatenate":
         return False
     column = indices.sources[-1]
-    while math.prod(column.shape) != 1 and column.made and len(column.sources) == 1:
+    while column.size != 1 and column.made and len(column.sources) == 1:
         (column,) = column.sources
-    return math.prod(column.shape) == 1 != math.prod(indices.shape[:-1])
+    return column.size == 1 != math.prod(indices.shape[:-1])
 
 
-def _telling(access: Access, indices: Node) -> tuple[_Met, ...]:
-    """Dense models also take fixed rows, columns and single elements of activations."""
+def _signs_of_dense_model(access: Access, indices: Node) -> tuple[_Upstream, ...]:
+    """The `Read.ruled_out_by` of an access.
+
+    Dense models take fixed rows, columns and single elements of their activations. The
+    more an access looks like one of those, the less it takes to rule it out.
+    """
     shape, main, is_single = access.aval.shape, access.axes[-1], not access.batch_shape
     is_column = main == len(shape) - 1 and (len(shape) > 1 or is_single)
-    is_for_each = len(access.axes) > 1 or (
-        len(shape) > 1
-        and access.batch_shape == shape[1:]
-        and not _has_fixed_column(indices)
-    )
-    is_pick = is_for_each and math.prod(access.window) == 1
+    has_id_per_column = len(shape) > 1 and access.batch_shape == shape[1:]
+    is_per_column = has_id_per_column and not _has_fixed_column(indices)
+    is_pick = (len(access.axes) > 1 or is_per_column) and math.prod(access.window) == 1
     if access.eqn.primitive.name == "slice" or is_pick:
-        return _Met.PRODUCT, _Met.MIXING
-    if is_column:  # a few of very many are sampled scores, not features
+        return _PRODUCT_OR_MIXING
+    if is_column:
+        # A few of very many columns are the scores of sampled items, not features.
         is_few = isinstance(access.count, int) and 4 * access.count <= shape[main]
-        is_sampled = is_few and not is_single and shape[main] >= _FEWEST_AS_COLUMNS
-        return (_Met.MIXING,) if is_sampled else (_Met.PRODUCT, _Met.MIXING)
-    return (_Met.PRODUCT | _Met.MIXING,) if is_single else ()  # such as attention
+        is_sampled = is_few and not is_single and shape[main] >= _MIN_SCORED_ITEMS
+        return (_Upstream.MIXING,) if is_sampled else _PRODUCT_OR_MIXING
+    # One row after both a product and mixing may be the last token after attention.
+    return (_Upstream.PRODUCT | _Upstream.MIXING,) if is_single else ()
 
 
-def _steps_back(
-    node: Node, axis: int, through_repeats: bool
-) -> tuple[list[tuple[Node, int]], _Met]:
-    """The axes of other arrays that this axis of `node` comes from."""
+def _axis_sources(
+    node: Node, axis: int, via_broadcasts: bool
+) -> tuple[list[tuple[Node, int]], _Upstream]:
+    """The arrays and axes that `axis` of `node` comes from, and what lies between.
+
+    Without `via_broadcasts`, operands that are broadcast over earlier axes are omitted.
+    """
     if not node.made:
         # A loop slices its inputs along their first axis, and stacks its outputs.
         sources = [(x, axis + len(x.shape) - len(node.shape)) for x in node.aliases]
         if any(own < 0 for _, own in sources):
-            return [(x, 0) for x in node.scanned], _Met.MIXING
-        return sources, _Met.NOTHING
-    (eqn, operands, result), name = node.made, node.made.name
+            return [(x, 0) for x in node.scanned], _Upstream.MIXING
+        return sources, _Upstream.NOTHING
+    (eqn, operands, result), name, rows = node.made, node.name, node.shape[axis]
     if name == "reshape":
         order = eqn.params["dimensions"] or range(len(operands[0].shape))
-        found = _overlapping(
-            node.shape, axis, tuple(operands[0].shape[a] for a in order)
-        )
-        return [(operands[0], order[own]) for own in found], _Met.NOTHING
+        old_shape = tuple(operands[0].shape[a] for a in order)
+        own_axes = _axis_before_reshape(node.shape, axis, old_shape)
+        return [(operands[0], order[own]) for own in own_axes], _Upstream.NOTHING
     if (axes := rowwise.operand_axes(eqn, result, axis)) is not None:
         pairs = zip(operands, axes, strict=True)
         sources = [(x, own) for x, own in pairs if own is not None]
         if name == "dot_general":
-            mixed = _contracted_like(eqn, node.shape[axis], operands, axes)
-            met = _Met.PRODUCT | _Met.MIXING if mixed else _Met.PRODUCT
-            is_few = (
-                isinstance(rows := node.shape[axis], int)
-                and rows < _FEWEST_WITH_OWN_LAYERS
-            )
-            is_layer = all(len(x.shape) > 1 for x in operands) and len(node.shape) > 1
-            is_ensemble = is_few and is_layer and len(sources) == 2
-            return sources + mixed, met | _Met.ENSEMBLE if is_ensemble else met
-        if name in (*kinds.ELEMENTWISE, "broadcast_in_dim") and not through_repeats:
+            mixed = _mixed_by_product(node, rows, axes)
+            found = _Upstream.PRODUCT | _Upstream.MIXING if mixed else _Upstream.PRODUCT
+            is_few = isinstance(rows, int) and rows < _ENSEMBLE_LIMIT
+            is_layer = all(len(x.shape) > 1 for x in (*operands, node))
+            if is_few and is_layer and len(sources) == 2:
+                found |= _Upstream.ENSEMBLE
+            return sources + mixed, found
+        if name in (*kinds.ELEMENTWISE, "broadcast_in_dim") and not via_broadcasts:
             before = math.prod(node.shape[:axis])
-            sources = [x for x in sources if math.prod(x[0].shape[: x[1]]) == before]
-        return sources, _Met.NOTHING
-    if name == "gather" or ((traced := dispatch.traced(eqn)) and traced.is_lookup):
-        return [], _Met.NOTHING
+            sources = [(x, a) for x, a in sources if math.prod(x.shape[:a]) == before]
+        return sources, _Upstream.NOTHING
+    if name == "gather" or ((row_op := node.row_op) and row_op.is_lookup):
+        return [], _Upstream.NOTHING
     if name.startswith("scatter") or name == "tile":
-        return [(operands[0], axis)], _Met.NOTHING
-    is_like = lambda x: x.shape[axis : axis + 1] == (node.shape[axis],)
-    return [(x, axis) for x in operands if is_like(x)], _Met.MIXING
+        return [(operands[0], axis)], _Upstream.NOTHING
+    is_as_long = lambda x: x.shape[axis : axis + 1] == (rows,)
+    return [(x, axis) for x in operands if is_as_long(x)], _Upstream.MIXING
 
 
-def _contracted_like(eqn: Eqn, size: int, operands: Sequence, axes: list) -> list:
-    """The rows that a product with a square matrix, as of a graph, mixes."""
-    contracted = eqn.params["dimension_numbers"][0]
+def _mixed_by_product(product: Node, rows: Size, axes: list) -> list[tuple[Node, int]]:
+    """The contracted axes of length `rows`, as that of `x` in `adjacency @ x`."""
+    contracted = product.eqn.params["dimension_numbers"][0]
     return [
-        (operands[i], axis)
-        for i in (0, 1)
-        for axis in (contracted[i] if axes[i] is None else ())
-        if operands[i].shape[axis] == size
+        (operand, axis)
+        for i, operand in enumerate(product.sources)
+        for axis in contracted[i]
+        if axes[i] is None and operand.shape[axis] == rows
     ]
 
 
-def _overlapping(shape: Shape, axis: int, source: Shape) -> list[int]:
-    """The main one of the axes of `source` that a reshape makes `axis` from."""
+def _axis_before_reshape(shape: Shape, axis: int, source: Shape) -> list[int]:
+    """The main axis of `source`, if any, that a reshape to `shape` puts in `axis`."""
     if not all(isinstance(size, int) for size in (*shape, *source)):
         return []
     low, high = math.prod(shape[:axis]), math.prod(shape[: axis + 1])
     bound = lambda own: math.prod(source[:own])
-    axes = [
-        a for a in range(len(source)) if max(low, bound(a)) < min(high, bound(a + 1))
-    ]
+    overlaps = lambda a: max(low, bound(a)) < min(high, bound(a + 1))
+    axes = list(filter(overlaps, range(len(source))))
     return [selection.main_axis(source, axes)] if axes else []
 
 

@@ -2,13 +2,14 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from sparse_optax._src.base import dtypes, trees
+from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.base.jax_internals import Jaxpr
 from sparse_optax._src.base.trees import Skeleton
 
@@ -35,10 +36,7 @@ class TracedCall:
 
 
 def trace(
-    fun: Callable,
-    args: tuple,
-    kwargs: dict[str, Any],
-    is_input: Callable = may_be_table,
+    fun: Callable, args: tuple, kwargs: dict, is_input: Callable = may_be_table
 ) -> TracedCall:
     arguments, inputs = Skeleton.of((args, kwargs), is_input)
     inputs = [jnp.asarray(x) for x in inputs]
@@ -46,24 +44,25 @@ def trace(
 
     def flat_fun(*inputs: jax.Array) -> list[jax.Array]:
         args, kwargs = arguments.filled(inputs)
-        skeleton, results = Skeleton.of(fun(*args, **kwargs), _is_jax_array)
+        is_result = lambda x: isinstance(x, jax.Array)
+        skeleton, results = Skeleton.of(fun(*args, **kwargs), is_result)
         skeletons.append(skeleton)
         return results
 
     jaxpr = jax.make_jaxpr(flat_fun)(*inputs)
-    named = [*zip(parameter_names(fun, len(args)), args, strict=True), *kwargs.items()]
-    named[len(args) :] = sorted(named[len(args) :], key=lambda item: item[0])
-    names = [
-        name + jax.tree_util.keystr(path)
-        for name, tree in named
-        for path, leaf in jax.tree.leaves_with_path(tree)
-        if is_input(leaf)
-    ]
+    positional = zip(parameter_names(fun, len(args)), args, strict=True)
+    leaves = named_leaves([*positional, *sorted(kwargs.items())])
+    names = [name for name, leaf in leaves if is_input(leaf)]
     return TracedCall(jaxpr, inputs, names, skeletons[0])
 
 
-def _is_jax_array(x: Any) -> bool:
-    return isinstance(x, jax.Array)
+def named_leaves(arguments: Iterable[tuple[str, PyTree]]) -> list[tuple[str, object]]:
+    """Each leaf of some named arguments, with a name such as `params['table']`."""
+    return [
+        (name + jax.tree_util.keystr(path), leaf)
+        for name, tree in arguments
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    ]
 
 
 def parameter_names(fun: Callable, count: int) -> list[str]:
