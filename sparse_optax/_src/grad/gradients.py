@@ -3,37 +3,41 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+from jax.typing import ArrayLike
 
 from sparse_optax._src.base import dtypes, interception, jax_internals, jaxprs, warning
-from sparse_optax._src.base.jax_internals import Aval
-from sparse_optax._src.exact.current import (
-    chosen_by,
-    current,
-    is_caught_up,
-    refuse_caught_up,
-)
+from sparse_optax._src.base.aliases import PrefixTree, PyTree
+from sparse_optax._src.base.jax_internals import Aval, Eqn
+from sparse_optax._src.exact import current as current_lib
 from sparse_optax._src.jaxpr import tracing
 from sparse_optax._src.jaxpr.graph import Graph
 from sparse_optax._src.jaxpr.survey import Survey, warn_of_whole_work
+from sparse_optax._src.jaxpr.tracing import TracedCall
 from sparse_optax._src.rewrite import values
 from sparse_optax._src.rewrite.interpreter import Interpreter
 from sparse_optax._src.rewrite.primitives import EVALUATORS, indexing
 from sparse_optax._src.rewrite.values import Leak, Patched, Sparse
 from sparse_optax._src.rows import placement
+from sparse_optax._src.sparse.sparse_grad import SparseGrad
+
+_Argnums: TypeAlias = int | Sequence[int]
+# What the interpreter gives for a result: an array, or a stand-in such as `Sparse`.
+_Value: TypeAlias = ArrayLike | values.Symbolic
 
 
 def value_and_grad(
     fun: Callable,
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
-    sparse: Any = None,
+    sparse: PrefixTree = None,
     *,
-    opt_state: Any = None,
+    opt_state: optax.OptState | None = None,
 ) -> Callable:
     """`jax.value_and_grad`, with a `SparseGrad` for each table.
 
@@ -48,7 +52,7 @@ def value_and_grad(
         has_aux: Whether `fun` returns `(scalar, aux)`.
         sparse: A prefix of the gradient's tree that pins the choice. `True`
             demands a `SparseGrad` and raises `ValueError` if there is none,
-            `False` keeps the gradient dense, and `None` leaves it to the rule.
+            `False` keeps the gradient dense, and `None` decides as above.
         opt_state: The optimizer's state. With it, `fun` gets the parameters of
             `exact.current`, as an exact optimizer needs. Others need none.
 
@@ -71,9 +75,9 @@ def grad(
     fun: Callable,
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
-    sparse: Any = None,
+    sparse: PrefixTree = None,
     *,
-    opt_state: Any = None,
+    opt_state: optax.OptState | None = None,
 ) -> Callable:
     """`jax.grad`, with a `SparseGrad` for each table.
 
@@ -85,7 +89,7 @@ def grad(
         argnums: The positional argument to differentiate, or several.
         has_aux: Whether `fun` returns `(scalar, aux)`.
         sparse: A prefix of the gradient's tree: `True` demands a `SparseGrad`,
-            `False` keeps the gradient dense, and `None` leaves it to the rule.
+            `False` keeps the gradient dense, and `None` decides as above.
         opt_state: The optimizer's state. With it, `fun` gets the parameters of
             `exact.current`, as an exact optimizer needs. Others need none.
 
@@ -102,26 +106,25 @@ def grad(
     """
     fun = _at_current(fun, argnums, opt_state)
     dense_fun = without_value(jax.value_and_grad(fun, argnums, has_aux), has_aux)
-    return grads_first(
-        _with_sparse_grads(fun, dense_fun, argnums, sparse, opt_state), has_aux
-    )
+    sparse_fun = _with_sparse_grads(fun, dense_fun, argnums, sparse, opt_state)
+    return grads_first(sparse_fun, has_aux)
 
 
-def _at_current(
-    fun: Callable, argnums: int | Sequence[int], opt_state: Any
-) -> Callable:
-    if opt_state is None:
+def _at_current(fun: Callable, argnums: _Argnums, state: optax.OptState) -> Callable:
+    """`fun`, given `exact.current` of the parameters that the optimizer state fits."""
+    if state is None:
         return fun
 
     @functools.wraps(fun)
     def fun_at_current(*args: Any, **kwargs: Any) -> Any:
         positions, given = np.ravel(argnums).tolist(), list(args)
         arguments = tuple(args[i] for i in positions)
-        if (chosen := chosen_by(arguments, opt_state)) is None:
-            for i, params in zip(positions, current(arguments, opt_state), strict=True):
+        if (chosen := current_lib.chosen_by(arguments, state)) is None:
+            caught_up = current_lib.current(arguments, state)
+            for i, params in zip(positions, caught_up, strict=True):
                 given[i] = params
         else:
-            given[positions[chosen]] = current(arguments[chosen], opt_state)
+            given[positions[chosen]] = current_lib.current(arguments[chosen], state)
         return fun(*given, **kwargs)
 
     return fun_at_current
@@ -130,16 +133,17 @@ def _at_current(
 def _with_sparse_grads(
     fun: Callable,
     dense_fun: Callable,
-    argnums: int | Sequence[int],
-    sparse: Any,
-    opt_state: Any,
+    argnums: _Argnums,
+    sparse: PrefixTree,
+    opt_state: optax.OptState,
 ) -> Callable:
     @functools.wraps(fun)
     def sparse_fun(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         if opt_state is not None:
-            refuse_caught_up(args, opt_state, "A gradient with `opt_state=`")
+            caller = "A gradient with `opt_state=`"
+            current_lib.refuse_caught_up(args, opt_state, caller)
         elif interception.interceptor.value is None and any(
-            jax_internals.is_traced(x) and is_caught_up(x) for x in args
+            jax_internals.is_traced(x) and current_lib.is_caught_up(x) for x in args
         ):
             warning.warn_dense(
                 "sparse_optax.grad got the result of exact.current, which is computed "
@@ -151,7 +155,7 @@ def _with_sparse_grads(
 
 
 def without_value(value_and_grad_fun: Callable, has_aux: bool) -> Callable:
-    """Returns `(aux, grads)` only, so that nothing waits for a loss nobody reads."""
+    """Makes the function return `(aux, grads)`, so that the loss can be dead code."""
 
     @functools.wraps(value_and_grad_fun)
     def aux_and_grad_fun(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -170,77 +174,64 @@ def grads_first(aux_and_grad_fun: Callable, has_aux: bool) -> Callable:
     return grad_fun
 
 
-def _argument_names(
-    fun: Callable, argnums: int | Sequence[int], count: int
-) -> str | tuple[str, ...]:
-    """The name of each differentiated argument, in the structure of `argnums`."""
-    names = dict(enumerate(tracing.parameter_names(fun, count)))
-    name = lambda i: names.get(i + count if i < 0 else i, "")
-    return tuple(map(name, argnums)) if np.ndim(argnums) else name(argnums)  # type: ignore[arg-type]
-
-
 def call_with_sparse_grads(
-    fun: Callable, args: tuple, kwargs: dict, sparse: Any, argnums: int | Sequence[int]
-) -> tuple[Any, Any]:
+    fun: Callable, args: tuple, kwargs: dict, sparse: PrefixTree, argnums: _Argnums
+) -> tuple[PyTree, optax.Updates]:
     """Calls `fun`, which returns `(anything, grads)`, and keeps `grads` sparse."""
-    names = _argument_names(fun, argnums, len(args))
     traced = _trace(fun, args, kwargs, argnums)
     avals = traced.jaxpr.out_avals
+    # Below, a leaf of the gradient goes by its position among the jaxpr's results.
     _, positions = traced.results.filled(range(len(avals)))
-    pins = _pins(sparse, positions)
-    indices, leaf_names = jax.tree.leaves(positions), _leaf_names(names, positions)
-    leaves = dict(zip(indices, zip(leaf_names, pins, strict=True), strict=True))
-    leaf_at = _results_by_input(traced.input_names, leaves)
+    pins = dict(zip(jax.tree.leaves(positions), _pins(sparse, positions), strict=True))
+    names = _leaf_names(fun, argnums, len(args), positions)
+    allowed = {names[i]: i for i, pin in pins.items() if pin is not False}
+    leaf_at = _results_by_input(traced.input_names, allowed)
     survey = Survey(Graph(traced.jaxpr), leaf_at)
     looked_up = {leaf_at[position] for position in survey.looked_up}
     trained = {leaf_at[position]: node for position, node in survey.trained.items()}
-    wanted = {avals[i].shape for i, (_, pin) in leaves.items() if pin is not False}
-    tables = {avals[i].shape for i, (_, pin) in leaves.items() if pin or i in looked_up}
+    wanted = {avals[i].shape for i, pin in pins.items() if pin is not False}
+    tables = {avals[i].shape for i, pin in pins.items() if pin or i in looked_up}
     shapes = frozenset(wanted & (indexing.written_shapes(traced.jaxpr) | tables) - {()})
     interp = Interpreter(EVALUATORS, shapes, survey)
 
-    def finished(i: int, result: Any) -> Any:
-        if i not in leaves:
+    def finished(i: int, result: _Value) -> jax.Array | SparseGrad:
+        if i not in pins:
             return _array(result)
-        name, pin = leaves[i]
+        name, pin = names[i], pins[i]
         is_frozen = pin is None and i in looked_up and values.is_zero(result)
         origin = _leak_origin(result, avals[i], interp.leaks if i in trained else None)
         is_dense = not values.is_sparse(result)
         if is_dense and i in trained and not survey.lengths.isdisjoint(avals[i].shape):
-            origin = origin or trained[i].blamed  # a lookup that could not be moved
+            origin = origin or trained[i].blamed  # blame the lookup that did not move
         if isinstance(result, Sparse):
             result = interp.late_reads.before(result)
             if pin is None:
                 survey.warn_of_parts(result.selection)
         return _gradient(result, avals[i], name, is_frozen or pin, origin)
 
-    def run(*inputs: jax.Array) -> list[Any]:
-        results = interp.run(
-            traced.jaxpr,
-            *interp.inputs_for(traced, inputs),
-            metrics=set(range(len(avals))) - leaves.keys(),
-        )
+    def run(*inputs: jax.Array) -> list[jax.Array | SparseGrad]:
+        tagged = interp.inputs_for(traced, inputs)
+        metrics = set(range(len(avals))) - pins.keys()
+        results = interp.run(traced.jaxpr, *tagged, metrics=metrics)
         if any(isinstance(results[i], Sparse) for i in trained):
             warn_of_whole_work(survey.unmovable + survey.across_edges)
         return list(itertools.starmap(finished, enumerate(results)))
 
     if survey.lengths and not jax_internals.is_traced(traced.inputs):
-        run = _without_dead_code(run)  # no `jit` will drop the work on whole tables
+        # Outside `jit`, nothing else drops the unused work on whole tables.
+        run = _without_dead_code(run)
     return traced.results.filled(run(*traced.inputs))
 
 
-def _results_by_input(
-    input_names: list[str], leaves: dict[int, tuple]
-) -> dict[int, int]:
-    """Which result is the gradient of each input, unless that is pinned as dense."""
-    by_name = {name: i for i, (name, pin) in leaves.items() if pin is not False}
-    # NNX adds `.value` to the name of an argument.
+def _results_by_input(input_names: list[str], by_name: dict) -> dict[int, int]:
+    """For the position of each input in `by_name`, the position of its gradient."""
+    # The name of an NNX input ends in `.value`, which that of its gradient lacks.
     names = (x if x in by_name else x.rpartition(".")[0] for x in input_names)
     return {position: by_name[x] for position, x in enumerate(names) if x in by_name}
 
 
 def _without_dead_code(fun: Callable) -> Callable:
-    def pruned(*args: Any) -> Any:
+    def pruned(*args: jax.Array) -> PyTree:
         jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
         results = jax_internals.evaluate(jax_internals.without_dead_code(jaxpr), *args)
         return jax.tree.structure(shapes).unflatten(results)
@@ -248,10 +239,8 @@ def _without_dead_code(fun: Callable) -> Callable:
     return pruned
 
 
-def _trace(
-    fun: Callable, args: tuple, kwargs: dict, argnums: int | Sequence[int]
-) -> tracing.TracedCall:
-    """As under `jax.grad`, NumPy arguments that are not differentiated stay NumPy."""
+def _trace(fun: Callable, args: tuple, kwargs: dict, argnums: _Argnums) -> TracedCall:
+    """Traces `fun`. As in `jax.grad`, undifferentiated NumPy arguments stay NumPy."""
     chosen = np.ravel(argnums).tolist()
     to_jax = lambda x: jnp.asarray(x) if tracing.may_be_table(x) else x
     args = tuple(
@@ -262,24 +251,21 @@ def _trace(
     return tracing.trace(fun, args, kwargs, is_input)
 
 
-def _array(value: Any) -> jax.Array:
+def _array(value: _Value) -> jax.Array:
     array = values.dense(value)
     return array if isinstance(array, jax.Array) else jnp.asarray(array)
 
 
-def _leaf_names(names: str | tuple[str, ...], grads: Any) -> list[str]:
-    pairs = (
-        [(names, grads)] if isinstance(names, str) else zip(names, grads, strict=True)
-    )
-    return [
-        name + jax.tree_util.keystr(path)
-        for name, tree in pairs
-        for path, _ in jax.tree.leaves_with_path(tree)
-    ]
+def _leaf_names(fun: Callable, argnums: _Argnums, count: int, grads: PyTree) -> dict:
+    """A name for each leaf of `grads`, after the argument of `fun` that it is for."""
+    names = dict(enumerate(tracing.parameter_names(fun, count)))
+    own = [names.get(i + count if i < 0 else i, "") for i in np.ravel(argnums).tolist()]
+    arguments = zip(own, grads if np.ndim(argnums) else [grads], strict=True)
+    return {leaf: name for name, leaf in tracing.named_leaves(arguments)}
 
 
-def _pins(sparse: Any, grads: Any) -> list[bool | None]:
-    """The entry of the prefix tree `sparse` for each leaf of `grads`."""
+def _pins(sparse: PrefixTree, grads: PyTree) -> list[bool | None]:
+    """The *pin* of each leaf of `grads`: its entry in the prefix tree `sparse`."""
     pins, treedef = jax.tree.flatten(sparse, is_leaf=lambda x: x is None)
     for pin in pins:
         if not isinstance(pin, bool | np.bool_ | None):
@@ -299,11 +285,14 @@ def _pins(sparse: Any, grads: Any) -> list[bool | None]:
     ]
 
 
-def _gradient(value: Any, aval: Aval, name: str, pin: bool | None, origin: Any) -> Any:
+def _gradient(
+    value: _Value, aval: Aval, name: str, pin: bool | None, origin: Eqn | None
+) -> jax.Array | SparseGrad:
+    """One leaf of the gradient. `origin` is where it turned dense, if it did."""
     if pin is False:
         return _array(value)
-    is_sparse = isinstance(value, Sparse) and value.has_rows_of_a_table
-    if pin and not is_sparse:
+    rows = value if isinstance(value, Sparse) and value.has_rows_of_a_table else None
+    if pin and rows is None:
         return _demanded_rows(value, aval, name, origin).as_sparse_grad()
     if origin and aval.shape[0] > 1:
         warning.warn_dense(
@@ -313,25 +302,25 @@ def _gradient(value: Any, aval: Aval, name: str, pin: bool | None, origin: Any) 
             "update every row. Use only the looked-up rows there, or mark the leaf "
             "False in `sparse=` to accept this."
         )
-    return value.as_sparse_grad() if is_sparse else _array(value)
+    return _array(value) if rows is None else rows.as_sparse_grad()
 
 
-def _leak_origin(value: Any, aval: Aval, leaks: list[Leak] | None) -> Any:
-    """Where a gradient turned dense. `leaks` are all there are, if it is a table's."""
+def _leak_origin(value: _Value, aval: Aval, leaks: list[Leak] | None) -> Eqn | None:
+    """Where a gradient turned dense. `leaks` is given only for a trained table."""
     if isinstance(value, Patched):
         return value.origin if value.patches.is_gradient else None
     leak = getattr(value, "leak", None)
     if leaks is None:
         leak = leak if leak and leak.is_gradient_of(aval.shape) else None
     elif not (leak or isinstance(value, Sparse) or values.is_zero(value)):
-        # It went through something that is not tracked, such as a loop over its rows.
+        # The value lost its leak, as in a loop over its rows, so match one by length.
         is_like = lambda x: x.rows.is_gradient and aval.shape[0] in x.shape
         leak = next(filter(is_like, leaks), None)
     return leak.origin if leak and leak.rows.is_gradient else None
 
 
-def _demanded_rows(value: Any, aval: Aval, name: str, origin: Any) -> Sparse:
-    """The gradient of a leaf that is unused, or whose only row is all of it."""
+def _demanded_rows(value: _Value, aval: Aval, name: str, origin: Eqn | None) -> Sparse:
+    """A sparse gradient for a leaf that is unused or has one row. Others raise."""
     if aval.ndim and dtypes.is_inexact(aval.dtype):
         if values.is_zero(value):
             return values.no_rows(aval)

@@ -3,26 +3,31 @@
 import functools
 import math
 import numbers
-from collections.abc import Callable
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
+from numpy.typing import ArrayLike
 
 from sparse_optax._src.base import checks, dtypes, jax_internals
 from sparse_optax._src.base import ids as ids_lib
 from sparse_optax._src.rows import earlier_reads, ops, placement, repeats, shards
 from sparse_optax._src.rows.arrays import listed_only, per_entry, weighted
 
+# Ids as the user gives them. A list may have gaps, such as None.
+Ids: TypeAlias = ArrayLike | Sequence[object]
+
 _BAD_OFFSETS = (
     "embedding_bag: offsets must rise from 0 to at most the {} ids, but offset {} is "
     "{}. Give the position at which each bag starts: `cumsum(lengths) - lengths`."
 )
+_max = functools.partial(jnp.max, initial=-jnp.inf)
 
 
-def lookup(table: Any, ids: Any, *, padding_id: int | None = None) -> jax.Array:
+def lookup(table: ArrayLike, ids: Ids, *, padding_id: int | None = None) -> jax.Array:
     """The rows of `table` at `ids`, where a negative id is padding.
 
     Padding reads zeros and trains nothing; in `table[ids]`, -1 is the last row.
@@ -46,11 +51,11 @@ def lookup(table: Any, ids: Any, *, padding_id: int | None = None) -> jax.Array:
 
 
 def embedding_bag(
-    table: Any,
-    ids: Any,
+    table: ArrayLike,
+    ids: Ids,
     *,
-    weights: Any = None,
-    offsets: Any = None,
+    weights: ArrayLike | None = None,
+    offsets: ArrayLike | None = None,
     combiner: Literal["sum", "mean", "sqrtn", "max"] = "sum",
     padding_id: int | None = None,
 ) -> jax.Array:
@@ -99,7 +104,12 @@ def embedding_bag(
         ids = shards.replicate_leading(ids, 1)
         offsets = _checked_offsets(offsets, ids)
     if combiner == "max":
-        return earlier_reads.noted(table, _largest(table, ids, offsets, weights))
+        if weights is not None or jnp.iscomplexobj(table):
+            raise ValueError(
+                "embedding_bag: combiner='max' takes no weights and no complex table. "
+                "Use `lookup`, and combine the rows yourself."
+            )
+        return earlier_reads.noted(table, _largest(table, ids, offsets))
 
     dtype = jnp.finfo(dtypes.wide_dtype(table.dtype)).dtype
     if weights is not None:
@@ -110,14 +120,13 @@ def embedding_bag(
         size = _totals(factors if combiner == "mean" else factors**2, offsets)
         is_empty = per_entry(size == 0, total)
         size = jnp.where(is_empty, 1, per_entry(size, total))
-        total = jnp.where(
-            is_empty, 0, total / (size if combiner == "mean" else size**0.5)
-        )
+        divisor = size if combiner == "mean" else size**0.5
+        total = jnp.where(is_empty, 0, total / divisor)
     return earlier_reads.noted(table, total.astype(table.dtype))
 
 
-def _totals(factors: jax.Array, offsets: Any) -> jax.Array:
-    """The sum in each bag, in an order that is fixed on every device."""
+def _totals(factors: jax.Array, offsets: jax.Array | None) -> jax.Array:
+    """The sum of `factors` in each bag, added in a deterministic order."""
     if offsets is None:
         return factors.sum(-1)
     factors = shards.replicate_leading(factors, 1)
@@ -125,24 +134,15 @@ def _totals(factors: jax.Array, offsets: Any) -> jax.Array:
     return _pool(jnp.ones(1, factors.dtype), only_row, factors, offsets)
 
 
-def _largest(table: jax.Array, ids: jax.Array, offsets: Any, weights: Any) -> jax.Array:
-    if weights is not None or jnp.iscomplexobj(table):
-        raise ValueError(
-            "embedding_bag: combiner='max' takes no weights and no complex table. Use "
-            "`lookup`, and combine the rows yourself."
-        )
+def _largest(table: jax.Array, ids: jax.Array, offsets: jax.Array | None) -> jax.Array:
     rows = listed_only(ids, _gather(table, ids), -jnp.inf)
     largest = _reduce_bags(_max, ids, offsets, rows)
     counts = _totals((ids >= 0).astype(jnp.float32), offsets)
     return jnp.where(per_entry(counts > 0, largest), largest, 0)
 
 
-def _max(x: jax.Array, axis: int) -> jax.Array:
-    return jnp.max(x, axis, initial=-jnp.inf)
-
-
 def _checked(
-    table: Any, ids: Any, padding_id: Any, where: str
+    table: ArrayLike, ids: Ids, padding_id: object, where: str
 ) -> tuple[jax.Array, jax.Array]:
     table = jnp.asarray(table)
     checks.check_inexact(table, where, "the table")
@@ -155,7 +155,7 @@ def _checked(
         raise TypeError(
             f"{where}: padding_id must be a Python integer, but is {padding_id!r}."
         )
-    # It may lie past the end, so it must not reach the check of the range.
+    # `padding_id` may lie past the end, so hide it from the check of the range.
     info, xp = jnp.iinfo(ids.dtype), jnp if isinstance(ids, jax.Array) else np
     if not info.min <= int(padding_id) <= info.max:
         return table, ids_lib.checked(ids, table.shape[0])
@@ -164,7 +164,7 @@ def _checked(
     return table, jnp.where(is_padding, -1, ids)
 
 
-def _checked_weights(weights: Any, ids: jax.Array) -> jax.Array:
+def _checked_weights(weights: ArrayLike, ids: jax.Array) -> jax.Array:
     try:
         weights = jnp.asarray(weights)
     except (TypeError, ValueError) as error:
@@ -195,28 +195,30 @@ def _checked_offsets(offsets: Any, ids: jax.Array) -> jax.Array:
     elif offsets.size:
         check(_require, np.asarray(offsets))
     offsets = shards.replicate_leading(jnp.asarray(offsets).astype(jnp.int32), 1)
-    # Under `jit` nothing raises, and the sums must still fit their gradient.
+    # Bad offsets do not raise under `jit`. Make them rise, so that the sums and their
+    # gradient still agree on the bags.
     return jax.lax.cummax(jnp.maximum(offsets, 0))
 
 
-def _check_rising(count: int, require: Callable, offsets: Any) -> None:
+def _check_rising(
+    count: int, require: Callable, offsets: jax.Array | np.ndarray
+) -> None:
     xp = jnp if isinstance(offsets, jax.Array) else np
     offsets = offsets.astype(np.int32) if offsets.dtype.itemsize < 4 else offsets
     is_bad = xp.concatenate([offsets[:1] != 0, offsets[1:] < offsets[:-1]])
     is_bad |= offsets > count
     first = is_bad.argmax()
-    require(
-        ~is_bad.any(), _BAD_OFFSETS.format(count, "{}", "{}"), first, offsets[first]
-    )
+    message = _BAD_OFFSETS.format(count, "{}", "{}")
+    require(~is_bad.any(), message, first, offsets[first])
 
 
-def _require(holds: Any, message: str, *values: Any) -> None:
+def _require(holds: np.bool_, message: str, *values: object) -> None:
     if not holds:
         raise ValueError(message.format(*values))
 
 
 def _reduce_bags(
-    reduce: Callable, ids: jax.Array, offsets: Any, entries: jax.Array
+    reduce: Callable, ids: jax.Array, offsets: jax.Array | None, entries: jax.Array
 ) -> jax.Array:
     """`jnp.sum` or `_max` over the entries of each bag."""
     if offsets is None:
@@ -224,10 +226,9 @@ def _reduce_bags(
 
     def by_segment(offsets: jax.Array, entries: jax.Array) -> jax.Array:
         count = entries.shape[0]
-        if count == 0:  # a scatter of nothing would cut the table's gradient off
-            return jnp.broadcast_to(
-                reduce(entries, 0), offsets.shape + entries.shape[1:]
-            )
+        if count == 0:  # JAX skips an empty scatter, which would lose the gradient
+            shape = offsets.shape + entries.shape[1:]
+            return jnp.broadcast_to(reduce(entries, 0), shape)
         segments = jax.ops.segment_max if reduce is _max else jax.ops.segment_sum
         return segments(entries, repeats.bags_of(offsets, count), offsets.size)
 
@@ -235,20 +236,18 @@ def _reduce_bags(
     return _with_result_spec(by_segment, spec, offsets, entries)
 
 
-def _with_result_spec(fn: Any, spec: tuple, *operands: jax.Array) -> jax.Array:
+def _with_result_spec(fn: Callable, spec: tuple, *operands: jax.Array) -> jax.Array:
     """Calls `fn`, for whose result JAX cannot infer an Explicit sharding."""
     mesh = shards.mesh_of(*operands)
     if not mesh.explicit_axes:
         return fn(*operands)
     with jax.sharding.use_abstract_mesh(mesh):
-        auto = jax.sharding.auto_axes(
-            axes=mesh.explicit_axes, out_sharding=jax.P(*spec)
-        )
-        return auto(fn)(*operands)
+        axes, sharding = mesh.explicit_axes, jax.P(*spec)
+        return jax.sharding.auto_axes(axes=axes, out_sharding=sharding)(fn)(*operands)
 
 
 def _rows_spec(table: jax.Array, ids_spec: tuple) -> tuple:
-    """Looked-up rows are split as the ids are, and as the columns where they can."""
+    """The spec of looked-up rows: as the ids, and as the columns on other mesh axes."""
     taken = placement.axis_names(*ids_spec)
     columns = [
         tuple(name for name in placement.axis_names(entry) if name not in taken) or None
@@ -258,7 +257,7 @@ def _rows_spec(table: jax.Array, ids_spec: tuple) -> tuple:
 
 
 def _flat(x: jax.Array, kept: int) -> jax.Array:
-    """`x` on every device, with one axis for all but its last `kept` ones."""
+    """`x` replicated, with all but its last `kept` axes merged into one."""
     outer, inner = x.shape[: x.ndim - kept], x.shape[x.ndim - kept :]
     return shards.replicate_leading(x, x.ndim).reshape(math.prod(outer), *inner)
 
@@ -266,7 +265,7 @@ def _flat(x: jax.Array, kept: int) -> jax.Array:
 def _laid_out(
     rows: jax.Array, table: jax.Array, like: jax.Array, ndim: int
 ) -> jax.Array:
-    """`rows`, with the first `ndim` axes of `like` and their sharding."""
+    """Gives a flat list of `rows` the first `ndim` axes of `like`, sharded alike."""
     spec = _rows_spec(table, placement.partitions(jax.typeof(like))[:ndim])
     rows = rows.reshape(like.shape[:ndim] + table.shape[1:])
     return placement.sharded(rows, jax.typeof(rows), *spec)
@@ -281,9 +280,8 @@ def _index(table: jax.Array, ids: jax.Array) -> jax.Array:
             return jnp.zeros(ids.shape + table.shape[1:], table.dtype)
         dims = jax.lax.GatherDimensionNumbers(row_axes, (0,), (0,))
         row = (1, *table.shape[1:])
-        return jax.lax.gather(
-            table, ids[..., None], dims, row, mode="fill", fill_value=0
-        )
+        starts = ids[..., None]
+        return jax.lax.gather(table, starts, dims, row, mode="fill", fill_value=0)
 
     spec = _rows_spec(table, placement.partitions(jax.typeof(ids)))
     return _with_result_spec(index, spec, table, ids)
@@ -300,7 +298,12 @@ def _gather_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
 
 
 @jax.custom_jvp
-def _pool(table: jax.Array, ids: jax.Array, weights: Any, offsets: Any) -> jax.Array:
+def _pool(
+    table: jax.Array,
+    ids: jax.Array,
+    weights: jax.Array | None,
+    offsets: jax.Array | None,
+) -> jax.Array:
     kept = int(offsets is None)
     weights = None if weights is None else _flat(weights, kept)
     sums = ops.pool(table, _flat(ids, kept), weights, offsets)
