@@ -1,19 +1,20 @@
-"""Putting off a step until the interpreter knows which of its gradients are sparse.
+"""Putting off an optimizer's update until the interpreter knows its sparse gradients.
 
-`handover` traces a whole program again for that. A step that is a function of its
-arguments alone can wait instead, as one equation. Anything but the interpreter runs
-that equation as it was traced, with dense gradients.
+`handover` traces the whole step again for that. An update that closes over no tracer
+can instead become one equation, which the interpreter fills in. Anything else that runs
+the equation runs the update as it was traced, with dense gradients.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from sparse_optax._src.base import jax_internals, jaxprs, trees, warning
+from sparse_optax._src.base.aliases import PyTree, Shape
 from sparse_optax._src.base.interception import interceptor
 from sparse_optax._src.base.jax_internals import Aval, Eqn, Jaxpr
 from sparse_optax._src.rewrite import forms, values
@@ -21,38 +22,40 @@ from sparse_optax._src.rewrite.interpreter import Interpreter
 from sparse_optax._src.rewrite.values import Sparse
 from sparse_optax._src.sparse import sparse_grad
 from sparse_optax._src.sparsify import handover
+from sparse_optax._src.sparsify.handover import Value
 
 
 class LeafInfo(NamedTuple):
     """What is known of the leaf that a gradient is for.
 
     Attributes:
-        name: For a warning.
+        name: The leaf's name, for warnings.
         table_shape: The leaf's shape, if it is taken for a table.
         may_be_dense: Whether the user accepts the cost of a dense gradient.
     """
 
     name: str
-    table_shape: tuple[int, ...] | None
+    table_shape: Shape | None
     may_be_dense: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Call:
-    """A step of flat arrays, of which the first are gradients.
+    """A deferred update.
 
     Attributes:
-        step: It also takes a `SparseGrad` for a gradient.
-        dense: Its trace with dense ones.
-        gradients: One for each of those.
-        written_shapes: Those of the arrays that it may write by rows.
-        if_unreached: Called if the interpreter does not get to run it.
+        update: A function of flat arrays, of which the first are gradients. It also
+            takes a `SparseGrad` for a gradient.
+        dense: The trace of `update` with dense gradients.
+        gradients: What is known of the leaf of each gradient.
+        written_shapes: The shapes of the arrays that `update` may write by rows.
+        if_unreached: Called if anything but the interpreter runs the equation.
     """
 
-    step: Callable[..., list[jax.Array]]
+    update: Callable[..., list[jax.Array]]
     dense: Jaxpr
     gradients: Sequence[LeafInfo]
-    written_shapes: frozenset[tuple[int, ...]]
+    written_shapes: frozenset[Shape]
     if_unreached: Callable[[], None]
 
     def __repr__(self) -> str:
@@ -60,22 +63,22 @@ class Call:
 
 
 def deferred(
-    step: Callable,
-    grads: Any,
-    rest: Any,
+    update: Callable,
+    grads: optax.Updates,
+    rest: PyTree,
     gradients: Sequence[LeafInfo],
-    written_shapes: frozenset[tuple[int, ...]],
+    written_shapes: frozenset[Shape],
     if_unreached: Callable[[], None],
-) -> Any:
-    """`step(grads, rest)`. `gradients` has an entry for each leaf of `grads`."""
+) -> PyTree:
+    """`update(grads, rest)` as one equation. `gradients` describes `grads` by leaf."""
     arguments, arrays = trees.Skeleton.of((grads, rest), trees.is_array)
     results = []
 
-    def on_arrays(*arrays: Any) -> list[jax.Array]:
-        # The interpreter names the mesh too. Both traces then share JAX's caches.
+    def on_arrays(*arrays: object) -> list[jax.Array]:
+        # Set the mesh as the interpreter does, so that both traces share JAX's caches.
         mesh = jax.sharding.use_abstract_mesh(jax.sharding.get_abstract_mesh())
         with interceptor(None), mesh:
-            result = step(*arguments.filled(arrays))
+            result = update(*arguments.filled(arrays))
         skeleton, taken = trees.Skeleton.of(result, trees.is_array)
         results.append(skeleton)
         return taken
@@ -89,10 +92,9 @@ def deferred(
     return results[0].filled(_deferred_p.bind(*arrays, call=call))
 
 
-def written_shapes(jaxpr: Jaxpr) -> set[tuple[int, ...]]:
-    calls = (
-        x.params["call"] for x in jaxprs.equations(jaxpr) if x.primitive is _deferred_p
-    )
+def written_shapes(jaxpr: Jaxpr) -> set[Shape]:
+    eqns = jaxprs.equations(jaxpr)
+    calls = (eqn.params["call"] for eqn in eqns if eqn.primitive is _deferred_p)
     return {shape for call in calls for shape in call.written_shapes}
 
 
@@ -101,12 +103,12 @@ def evaluate(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any]:
     interp = dataclasses.replace(interp, caller=interp.blamed(eqn))
     avals, given = [var.aval for var in eqn.invars], list(operands)
     count = len(call.gradients)
-    given[:count] = map(
-        functools.partial(_handed_over, interp), call.gradients, given, avals
-    )
+    for i, leaf in enumerate(call.gradients):
+        given[i] = _as_given(interp, leaf, given[i], avals[i])
     sparse = {i: x for i, x in enumerate(given[:count]) if isinstance(x, Sparse)}
     for i in (i for i, rows in sparse.items() if rows.ids.size == 0):
-        # A table with no gradient still writes some rows, after the loss has read it.
+        # The update writes rows of a table even if its gradient lists none. Make that
+        # write wait for the other gradients, and so for the loss's reads of the table.
         awaited = interp.awaited.copy()
         for other in given[:count]:
             awaited.add(getattr(other, "values", other), if_scalar=False)
@@ -124,7 +126,7 @@ def evaluate(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any]:
         take = lambda i, aval: (
             handover.assemble(left, aval, form[i]) if i in form else next(left)
         )
-        results = call.step(*map(take, range(len(avals)), avals))
+        results = call.update(*map(take, range(len(avals)), avals))
         assert not any(map(sparse_grad.is_sparse, results))
         return [
             jnp.asarray(x, var.aval.dtype) if x.dtype != var.aval.dtype else x
@@ -135,20 +137,16 @@ def evaluate(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any]:
     return interp.run(jax_internals.without_dead_code(jaxpr), *jax.tree.leaves(given))
 
 
-def _handed_over(
-    interp: Interpreter, gradient: LeafInfo, value: Any, aval: Aval
-) -> Any:
-    name, shape, may_be_dense = gradient
+def _as_given(interp: Interpreter, leaf: LeafInfo, value: Value, aval: Aval) -> Value:
+    """The gradient that the update gets for `leaf`. Warns if a table's is dense."""
+    name, shape, may_be_dense = leaf
     if values.is_zero(value) and aval.shape == shape:
         return values.no_rows(aval)
     value = handover.for_a_stage(interp, value)
     if isinstance(value, Sparse) and not shape:
         rows = value.selection.num_rows
-        return (
-            value.dense()
-            if isinstance(rows, int) and rows < warning.MANY_ROWS
-            else value
-        )
+        is_small = isinstance(rows, int) and rows < warning.MANY_ROWS
+        return value.dense() if is_small else value
     if leak := getattr(value, "leak", None):
         leak.is_accepted |= may_be_dense
     elif shape and not isinstance(value, Sparse):
@@ -163,7 +161,7 @@ def _handed_over(
     return value
 
 
-def _densely(*operands: jax.Array, call: Call, **_: Any) -> list[jax.Array]:
+def _densely(*operands: jax.Array, call: Call, **_: object) -> list[jax.Array]:
     call.if_unreached()
     return jax_internals.evaluate(call.dense, *operands)
 

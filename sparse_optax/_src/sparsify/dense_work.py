@@ -7,50 +7,45 @@ from sparse_optax._src.base.aliases import Shape
 from sparse_optax._src.base.jax_internals import Jaxpr
 from sparse_optax._src.catch_up import waiting
 from sparse_optax._src.jaxpr.graph import Graph, reachable
-from sparse_optax._src.jaxpr.survey import warn_of_whole_work
+from sparse_optax._src.jaxpr.survey import is_many, warn_of_whole_work
 from sparse_optax._src.jaxpr.tracing import TracedCall
 from sparse_optax._src.rewrite.interpreter import Interpreter
 from sparse_optax._src.rewrite.values import Leak
 from sparse_optax._src.rows import dispatch
-from sparse_optax._src.sparsify import (
-    lagging,
-)
+from sparse_optax._src.sparsify import lagging
 
 
-def stepped_shapes(jaxpr: Jaxpr, with_state: bool = False) -> set[Shape]:
-    """The shapes of the arrays that our optimizers write rows of."""
+def updated_shapes(jaxpr: Jaxpr, with_state: bool = False) -> set[Shape]:
+    """The shapes that our row operations write; `with_state`, only those with slots."""
     return {
         eqn.outvars[result].aval.shape
         for eqn in jaxprs.equations(jaxpr)
-        if (traced := dispatch.traced(eqn))
-        and (traced.operands.slots or not with_state)
-        for result in traced.written
+        if (row_op := dispatch.traced(eqn))
+        and (row_op.operands.slots or not with_state)
+        for result in row_op.written
     }
 
 
 def warn_of_catching_up(jaxpr: Jaxpr) -> None:
-    stepped = stepped_shapes(jaxpr)
-    is_large = lambda x: (
-        isinstance(n := math.prod(waiting.vector_dims(x)), int)
-        and n >= warning.MANY_ROWS
-    )
-    for shape in filter(is_large, lagging.caught_up_whole(jaxpr) & stepped):
+    """Warns if a rewritten step still catches up all rows of a table that it trains."""
+    updated = updated_shapes(jaxpr)
+    is_large = lambda shape: is_many(math.prod(waiting.vector_dims(shape)))
+    for shape in filter(is_large, lagging.caught_up_whole(jaxpr) & updated):
         warning.warn_dense(
             f"sparsify: a stage before the exact optimizer reads all of a table of "
             f"shape {shape}, so each step brings all its rows up to date. Keep the "
             "stage off the table with optax.masked."
         )
-    stepped = set(filter(is_large, stepped_shapes(jaxpr, with_state=True)))
-    is_shown = lambda eqn: waiting.SCOPE in jax_internals.scope_names(eqn)
-    is_whole = lambda eqn: (
-        is_shown(eqn) and any(x.aval.shape in stepped for x in eqn.outvars)
-    )
+    updated = set(filter(is_large, updated_shapes(jaxpr, with_state=True)))
+    catches_up = lambda eqn: waiting.SCOPE in jax_internals.scope_names(eqn)
+    gives_table = lambda eqn: any(x.aval.shape in updated for x in eqn.outvars)
+    is_whole = lambda eqn: catches_up(eqn) and gives_table(eqn)
     if not any(map(is_whole, jaxprs.equations(jaxpr))):
         return
-    # The graph also knows what a custom derivative takes and does not use.
+    # A custom derivative keeps its unused operands in the jaxpr, but not in the graph.
     graph = Graph(jaxpr)
     for node in reachable(graph.outputs, graph.sources):
-        if node.made and is_whole(node.made.eqn):
+        if node.made and is_whole(node.eqn):
             return warning.warn_dense(
                 f"The step uses all of a table of shape {node.shape} or of its "
                 f"optimizer state, which {jaxprs.user_line(node.blamed)} takes from a "
@@ -65,8 +60,7 @@ def warn_of_leaks(interp: Interpreter, traced: TracedCall, minds_small: bool) ->
 
     def is_costly(leak: Leak) -> bool:
         rows = leak.rows.selection
-        is_large = isinstance(rows.num_rows, int) and rows.num_rows >= warning.MANY_ROWS
-        return minds_small or (is_large and rows.is_short)
+        return minds_small or (is_many(rows.num_rows) and rows.is_short)
 
     leaks = [x for x in interp.leaks if not x.is_accepted and is_costly(x)]
     trained = {traced.input_names[position] for position in interp.survey.trained}
@@ -79,6 +73,7 @@ def warn_of_leaks(interp: Interpreter, traced: TracedCall, minds_small: bool) ->
         for name, shape in leak.tables.items():
             if name in trained or leak.is_gradient_of(shape):
                 tables.setdefault(name, leak)
+        # A leak that was never added to a table can only be named by its shape.
         is_loose = not (leak.tables or leak.is_contracted)
         if is_loose and leak.shape in first_of_shape and leak.shape not in named:
             tables.setdefault(f"a table shaped like {first_of_shape[leak.shape]}", leak)

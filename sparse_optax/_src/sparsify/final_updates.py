@@ -1,7 +1,8 @@
 """Refusing a sparsified step that changes an exact optimizer's update.
 
-Such a step sees the update as a plain array, which it may measure, cast or drop. So we
-follow that array, and look at what reaches the parameters.
+That update is *final*: the optimizer's state assumes that it is applied as it is. But
+the step sees it as a plain array, which it may measure, cast or drop. So we follow that
+array through the graph, and look at what reaches the parameters.
 """
 
 import collections
@@ -9,23 +10,23 @@ import enum
 import functools
 from collections.abc import Iterable, Sequence
 
-from sparse_optax._src.base import checks, jaxprs
-from sparse_optax._src.base import kinds as kinds_lib
-from sparse_optax._src.base.jaxprs import MARKER_PREFIX
-from sparse_optax._src.jaxpr.graph import Graph, Node, reachable
+from sparse_optax._src.base import checks, jaxprs, kinds
+from sparse_optax._src.base.aliases import Shape
+from sparse_optax._src.jaxpr.graph import Graph, Neighbours, Node, reachable
 from sparse_optax._src.rows import dispatch, row_map
 from sparse_optax._src.sparsify import lagging
+from sparse_optax._src.sparsify.handover import ENTER, LEAVE
 
-_KEEP_VALUES = (*kinds_lib.CASTS, "optimization_barrier", "select_n", "stop_gradient")
+_KEEP_VALUES = (*kinds.CASTS, "optimization_barrier", "select_n", "stop_gradient")
 
 
 class _Kind(enum.IntEnum):
-    """Of an array that may be either of two, the later kind counts."""
+    """What an array holds. If it may be of two kinds, the later one counts."""
 
     OTHER = enum.auto()
-    STORED = enum.auto()
-    UPDATE = enum.auto()
-    CHANGED = enum.auto()
+    STORED = enum.auto()  # an input of the step, or that plus updates
+    UPDATE = enum.auto()  # a final update
+    CHANGED = enum.auto()  # the result of arithmetic on a final update
 
 
 def check(graph: Graph) -> None:
@@ -35,54 +36,42 @@ def check(graph: Graph) -> None:
         _check_kept_with_state(graph, finals)
         _check_caught_up_once(graph, finals)
         _check_earlier_stages(graph, finals)
-        aware = {x: _aware_of_times(graph, x) for x in {x.shape for x in finals}}
+        aware = {x: _after_last_step(graph, x) for x in {x.shape for x in finals}}
         for update in finals:
             _check_not_edited_after(graph, update, aware[update.shape])
 
 
 def _check_unchanged(graph: Graph) -> None:
-    kinds: dict[Node, _Kind] = {}
+    found: dict[Node, _Kind] = {}
 
     def kind_of(node: Node) -> _Kind:
-        if node not in kinds:
-            kinds[node] = max(map(kind_of, node.aliases), default=_Kind.STORED)
-        return kinds[node]
+        if node not in found:
+            found[node] = max(map(kind_of, node.aliases), default=_Kind.STORED)
+        return found[node]
 
     for node in graph.computed:
         alike = [x for x in node.sources if x.shape == node.shape]
-        kinds[node] = _result(node, [kind_of(x) for x in alike])
-        is_entering = _name(node) == MARKER_PREFIX + "enter"
-        if is_entering and any(kind_of(x) >= _Kind.UPDATE for x in node.sources):
+        found[node] = _result(node, [kind_of(x) for x in alike])
+        if node.name == ENTER and any(kind_of(x) >= _Kind.UPDATE for x in node.sources):
             raise _refusal(node)
 
 
-class _Fate(enum.IntEnum):
-    """Whether an array goes into the results of the step."""
-
-    DROPPED = enum.auto()
-    SOMETIMES = enum.auto()
-    KEPT = enum.auto()
-
-
 def _check_kept_with_state(graph: Graph, finals: Sequence[Node]) -> None:
-    """Skipped rows follow the state, so it may not go on without the update."""
-    readers, outputs = graph.readers, set(graph.outputs)
+    """Raises if the step keeps an optimizer's new state, but may drop its update."""
+    outputs = set(graph.outputs)
 
-    def fate(start: Node) -> _Fate:
-        onward = lambda x: [y for y in readers[x] if y.shape == start.shape]
+    def fate(start: Node) -> tuple[bool, bool]:
+        """Whether `start` may reach the step's results, and whether it always does."""
+        onward = _readers_of_shape(graph, start.shape)
         reached = reachable([start], onward)
-        cases = lambda x: x.sources[1:] if _name(x) == "select_n" else x.aliases
+        cases = lambda x: x.sources[1:] if x.name == "select_n" else x.aliases
         is_sure = lambda x: reached.issuperset(cases(x))
         sure = reachable([start], lambda x: filter(is_sure, onward(x)))
-        return _Fate(1 + bool(reached & outputs) + bool(sure & outputs))
+        return bool(reached & outputs), bool(sure & outputs)
 
-    first_slots = {
-        id(x.sources): x
-        for x in reversed(graph.computed)
-        if x.made
-        and (traced := dispatch.traced(x.made.eqn))
-        and x.made.result in traced.results.slots
-    }
+    # The results of one equation share their list of operands, whose `id` is the key.
+    is_slot = lambda x: (op := x.row_op) and x.made.result in op.results.slots
+    first_slots = {id(x.sources): x for x in reversed(graph.computed) if is_slot(x)}
     for update in finals:
         ancestors = collections.deque(update.sources)
         while ancestors and id(ancestors[0].sources) not in first_slots:
@@ -98,33 +87,29 @@ def _check_kept_with_state(graph: Graph, finals: Sequence[Node]) -> None:
 
 
 def _check_caught_up_once(graph: Graph, finals: Sequence[Node]) -> None:
-    """Refuses the steps that `lagging` could not put right."""
-    keeps_values = lambda x: not x.made or _name(x) in _KEEP_VALUES
-    is_update = lambda x: _name(x) == MARKER_PREFIX + "leave"
+    """Raises if `lagging` has not made the loss read the caught-up rows, just once."""
+    keeps_values = lambda x: not x.made or x.name in _KEEP_VALUES
 
     def readers(starts: Iterable[Node]) -> set[Node]:
         same = reachable(starts, lambda x: filter(keeps_values, graph.readers[x]))
         return {reader for x in same for reader in graph.readers[x]} - same
 
     def earlier(node: Node) -> Sequence[Node]:
-        return () if is_update(node) or _name(node) == row_map.NAME else node.sources
+        return () if node.name in (LEAVE, row_map.NAME) else node.sources
+
+    earlier_of_shape = lambda shape, x: [y for y in earlier(x) if y.shape == shape]
 
     @functools.cache
     def read_as_stored(call: int) -> set[Node]:
-        is_entering = lambda x: _name(x) == MARKER_PREFIX + "enter"
-        entered = filter(is_entering, graph.computed)
-        starts = (x for x in entered if x.made and x.made.eqn.params["call"] == call)
+        starts = (x for x in graph.named(ENTER) if x.eqn.params["call"] == call)
         return {x for x in reachable(starts, earlier) if earlier(x) or not x.made}
 
     given_current = readers(filter(lagging.is_for_the_loss, graph.computed))
-    is_wrong = any(_name(x) == row_map.NAME for x in given_current)
+    is_wrong = any(x.name == row_map.NAME for x in given_current)
     for update in finals:
-        sums = {x for x in readers([update]) if _name(x) == "add"}
-        alike = lambda x, shape=update.shape: [
-            y for y in earlier(x) if y.shape == shape
-        ]
-        versions = reachable(sums, alike)
-        call, _ = update.made.eqn.params["entered"]  # type: ignore[union-attr]
+        sums = {x for x in readers([update]) if x.name == "add"}
+        versions = reachable(sums, functools.partial(earlier_of_shape, update.shape))
+        call, _ = update.eqn.params["entered"]
         if is_wrong or sums & given_current or versions & read_as_stored(call):
             raise ValueError(
                 "sparsify: the loss reads the stored rows of a table of shape "
@@ -135,23 +120,24 @@ def _check_caught_up_once(graph: Graph, finals: Sequence[Node]) -> None:
             )
 
 
-def _aware_of_times(graph: Graph, shape: tuple) -> set[Node]:
-    """What reads the new `last_step` of such a table: a flush, or a later step."""
-
-    def is_times(x: Node) -> bool:
-        is_per_row = bool(x.shape) and x.shape == shape[: len(x.shape)]
-        return _name(x) == dispatch.NAME and is_per_row and x.aval.dtype == "uint32"
-
-    return reachable(filter(is_times, graph.computed), lambda x: graph.readers[x])
+def _after_last_step(graph: Graph, shape: Shape) -> set[Node]:
+    """What depends on the new `last_step` of a table of `shape`, as a flush does."""
+    is_per_row = lambda x: x.shape and x.shape == shape[: len(x.shape)]
+    per_row = filter(is_per_row, graph.named(dispatch.NAME))
+    last_steps = (x for x in per_row if x.aval.dtype == "uint32")
+    return reachable(last_steps, lambda x: graph.readers[x])
 
 
 def _check_not_edited_after(graph: Graph, update: Node, aware: set[Node]) -> None:
-    """An edit of the new table, such as clipping it, would miss the steps it owes."""
-    onward = lambda x: [y for y in graph.readers[x] if y.shape == update.shape]
-    harmless = (*_KEEP_VALUES, *kinds_lib.IDENTITIES, dispatch.NAME, "")
-    cast = reachable([update], lambda x: (y for y in onward(x) if _name(y) in harmless))
-    sums = {y for x in cast for y in onward(x) if _name(y) == "add"}
-    keeps = lambda x: x in aware or _name(x) in harmless
+    """Raises if the step edits the updated table, whose skipped rows still lag.
+
+    The nodes in `aware` have read `last_step`, and so may change the table.
+    """
+    onward = _readers_of_shape(graph, update.shape)
+    harmless = (*_KEEP_VALUES, dispatch.NAME, "")
+    cast = reachable([update], lambda x: (y for y in onward(x) if y.name in harmless))
+    sums = {y for x in cast for y in onward(x) if y.name == "add"}
+    keeps = lambda x: x in aware or x.name in harmless
     kept = reachable(sums, lambda x: filter(keeps, onward(x)))
     edits = [y for x in kept for y in onward(x) if y not in kept]
     outputs = set(graph.outputs)
@@ -165,40 +151,32 @@ def _check_not_edited_after(graph: Graph, update: Node, aware: set[Node]) -> Non
 
 
 def _check_earlier_stages(graph: Graph, finals: Sequence[Node]) -> None:
-    """Raises if an exact optimizer's gradient is an update that has a caution."""
-    params = lambda node: node.made.eqn.params
-    calls = {
-        params(x)["call"]: x
-        for x in graph.computed
-        if _name(x) == MARKER_PREFIX + "enter"
-    }
+    """Raises if an exact optimizer follows a stage whose `Notes.caution` forbids it."""
+    calls = {x.eqn.params["call"]: x for x in graph.named(ENTER)}
 
     def earlier(node: Node) -> Sequence[Node]:
-        if _name(node) == MARKER_PREFIX + "leave":
-            call, position = params(node)["entered"]
+        if node.name == LEAVE:
+            call, position = node.eqn.params["entered"]
             return [calls[call].sources[position]]
-        is_plain = _name(node) != "gather" and not _name(node).startswith("scatter")
+        is_plain = node.name != "gather" and not node.name.startswith("scatter")
         return [x for x in node.sources if x.shape == node.shape and is_plain]
 
     for node in reachable(finals, earlier):
-        is_update = _name(node) == MARKER_PREFIX + "leave" and not _is_final_update(
-            node
-        )
-        if is_update and (fault := params(node)["caution"]):
+        is_update = node.name == LEAVE and not _is_final_update(node)
+        if is_update and (fault := node.eqn.params["caution"]):
             raise checks.before_exact(f"A table of shape {node.shape}", fault)
 
 
-def _name(node: Node) -> str:
-    return node.made.eqn.primitive.name if node.made else ""
+def _readers_of_shape(graph: Graph, shape: Shape) -> Neighbours:
+    return lambda node: [x for x in graph.readers[node] if x.shape == shape]
 
 
 def _is_final_update(node: Node) -> bool:
-    is_leaving = _name(node) == MARKER_PREFIX + "leave"
-    return is_leaving and node.made.eqn.params["is_final"]  # type: ignore[union-attr]
+    return node.name == LEAVE and node.eqn.params["is_final"]
 
 
 def _result(node: Node, operands: Sequence[_Kind]) -> _Kind:
-    name, latest = _name(node), max(operands, default=_Kind.OTHER)
+    name, latest = node.name, max(operands, default=_Kind.OTHER)
     if _is_final_update(node):
         return _Kind.UPDATE
     if name in _KEEP_VALUES:

@@ -6,14 +6,18 @@ it may close over tracers. So the step is traced again: each trace runs the
 transformations on what the last one found, until that stays the same.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
 
 from sparse_optax._src.base import dtypes, jax_internals, trees
+from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.base.interception import Unfinished
 from sparse_optax._src.base.jax_internals import Aval, Eqn
 from sparse_optax._src.base.jaxprs import MARKER_MISUSE, MARKER_PREFIX
@@ -28,8 +32,12 @@ from sparse_optax._src.sparse import sparse_grad
 from sparse_optax._src.sparse.entries import Entries, Known
 from sparse_optax._src.sparsify import lagging
 
-# For the n-th call of a transformation, the form of each leaf of its gradient.
+# A *plan*: for the n-th call of a transformation, the form of each of its gradients.
 KnownForms = dict[int, tuple[Form, ...]]
+# What the interpreter holds for a variable: an array, or a stand-in such as `Sparse`.
+Value: TypeAlias = ArrayLike | values.Symbolic
+# The names of the marker primitives before and after a call of a transformation.
+ENTER, LEAVE = MARKER_PREFIX + "enter", MARKER_PREFIX + "leave"
 
 
 def _enter_types(*avals: Aval, call: int, planned: tuple[Form, ...]) -> list[Aval]:
@@ -38,11 +46,9 @@ def _enter_types(*avals: Aval, call: int, planned: tuple[Form, ...]) -> list[Ava
 
 
 # Takes each gradient apart, in its planned form. Further operands pass through.
-_enter_p = jax_internals.marker(MARKER_PREFIX + "enter", _enter_types, MARKER_MISUSE)
+_enter_p = jax_internals.marker(ENTER, _enter_types, MARKER_MISUSE)
 # Joins the arrays of an update into one of the type `aval`.
-_leave_p = jax_internals.marker(
-    MARKER_PREFIX + "leave", lambda *_, aval, **params: [aval], MARKER_MISUSE
-)
+_leave_p = jax_internals.marker(LEAVE, lambda *_, aval, **__: [aval], MARKER_MISUSE)
 
 
 class Attempt:
@@ -50,8 +56,9 @@ class Attempt:
 
     Args:
         plan: What earlier traces found.
-        rehearses: Whether a call that has no plan yet runs on dense gradients. It
-            is quicker to skip it, but the step may read what it adds to its state.
+        rehearses: Whether to run a call that has no plan yet on dense gradients.
+            Skipping it is quicker, but fails if the step reads a field that the call
+            adds to its state.
     """
 
     def __init__(self, plan: KnownForms, *, rehearses: bool = False) -> None:
@@ -62,14 +69,16 @@ class Attempt:
 
     @property
     def evaluators(self) -> dict[str, list[Evaluator]]:
-        return {_enter_p.name: [self._enter], _leave_p.name: [_leave]}
+        return {ENTER: [self._enter], LEAVE: [_leave]}
 
     @property
     def next_plan(self) -> KnownForms:
         """`plan`, corrected by what the interpreter found."""
         return self._plan | self._found
 
-    def intercept(self, update: Callable, updates: Any, state: Any, params: Any) -> Any:
+    def intercept(
+        self, update: Callable, updates: optax.Updates, state: PyTree, params: PyTree
+    ) -> tuple[optax.Updates, optax.OptState]:
         """Stands in for `update(updates, state, params)` while the step is traced."""
         leaves, treedef = jax.tree.flatten(updates, is_leaf=sparse_grad.is_sparse)
         floats = {i: x for i, x in enumerate(leaves) if tracing.is_float_array(x)}
@@ -80,9 +89,11 @@ class Attempt:
         if len(planned) != len(arrays):
             self.has_skipped = True
             if self._rehearses:
-                state = _rehearsed(update, updates, state, params)
-            # The state passes through the marker too, which is then dead code only
-            # if the whole call is.
+                # Some stages, such as `accumulate`, refuse dense gradients.
+                with contextlib.suppress(ValueError):
+                    state = update(updates, state, params)[1]
+            # Pass the state through the marker too. The marker then stays in the trace
+            # even if the step keeps only the state, and drops the update.
             skeleton, stored = trees.Skeleton.of(state, trees.is_array)
             planned = tuple(Form(aval.dtype) for aval in avals)
             parts = iter(_enter_p.bind(*arrays, *stored, call=call, planned=planned))
@@ -95,95 +106,76 @@ class Attempt:
             leaves[i] = assemble(parts, aval, form)
         updates, state = update(treedef.unflatten(leaves), state, params)
         results = treedef.flatten_up_to(updates)
-        tables = (
-            [None] * len(leaves) if params is None else treedef.flatten_up_to(params)
-        )
+        tables = None if params is None else treedef.flatten_up_to(params)
         for position, (i, aval) in enumerate(zip(floats, avals, strict=True)):
-            results[i] = _disguise(results[i], aval, tables[i], (call, position))
+            table = None if tables is None else tables[i]
+            results[i] = _disguise(results[i], aval, table, (call, position))
         return treedef.unflatten(results), state
 
-    def _enter(self, interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any]:
+    def _enter(self, interp: Interpreter, eqn: Eqn, *operands: Value) -> list[Value]:
         call, planned = eqn.params["call"], eqn.params["planned"]
         avals = [var.aval for var in eqn.invars[: len(planned)]]
-        operands = (
-            *(for_a_stage(interp, x) for x in operands[: len(planned)]),
-            *operands[len(planned) :],
-        )
-        found = tuple(map(forms.form_of, operands, avals))
+        gradients = [for_a_stage(interp, x) for x in operands[: len(planned)]]
+        found = tuple(map(forms.form_of, gradients, avals))
         # A jitted function may be called twice, with gradients of two forms.
-        self._found[call] = tuple(
-            map(forms.covering, found, self._found.get(call, found))
-        )
-        parts = list(map(_planned_parts, operands, avals, planned))
+        earlier = self._found.get(call, found)
+        self._found[call] = tuple(map(forms.covering, found, earlier))
+        parts = list(map(_planned_parts, gradients, avals, planned))
         return [*jax.tree.leaves(parts), *operands[len(planned) :]]
 
 
-def for_a_stage(interp: Interpreter, gradient: Any) -> Any:
+def for_a_stage(interp: Interpreter, gradient: Value) -> Value:
+    """`gradient` as our stages take it: sparse over its leading axes, or dense."""
     if not isinstance(gradient, Sparse):
         return gradient
     interp.survey.warn_of_parts(gradient.selection)
     gradient = interp.late_reads.before(gradient)
-    return (
-        gradient.over_leading_axes()
-        if gradient.has_rows_of_a_table
-        else gradient.dense()
-    )
+    is_by_row = gradient.has_rows_of_a_table
+    return gradient.over_leading_axes() if is_by_row else gradient.dense()
 
 
-def _rehearsed(update: Callable, updates: Any, state: Any, params: Any) -> Any:
-    """A state with the structure that the call will give."""
-    try:
-        return update(updates, state, params)[1]
-    except ValueError:  # it needs its sparse gradients, as `accumulate` does
-        return state
-
-
-def _planned_parts(value: Any, aval: Aval, form: Form) -> forms.Parts:
+def _planned_parts(value: Value, aval: Aval, form: Form) -> forms.Parts:
     if forms.covering(forms.form_of(value, aval), form) == form:
         return forms.take_apart(value, aval, form)
     # The plan is wrong, so this trace is thrown away. Only the types matter.
+    if form.count is None:
+        return forms.Parts(value)
     zeros = lambda t: placement.like(jnp.zeros(t.shape, t.dtype), t)
-    is_dense = form.count is None
-    return (
-        forms.Parts(value)
-        if is_dense
-        else jax.tree.map(zeros, forms.part_types(aval, form))
-    )
+    return jax.tree.map(zeros, forms.part_types(aval, form))
 
 
-def assemble(arrays: Iterator[Any], aval: Aval, form: Form) -> Any:
+def assemble(arrays: Iterator[jax.Array], aval: Aval, form: Form) -> optax.Updates:
+    """Builds one gradient, an array or a `SparseGrad`, from the next of `arrays`."""
     parts = jax.tree.map(lambda _: next(arrays), forms.part_types(aval, form))
     if form.count is None:
         return parts.values
-    known = Known(form.unique, parts.pooled)
-    listed = Entries(
-        parts.ids, parts.values, aval.shape[: len(form.axes)], parts.stamp, known
-    )
+    known, row_dims = Known(form.unique, parts.pooled), aval.shape[: len(form.axes)]
+    listed = Entries(parts.ids, parts.values, row_dims, parts.stamp, known)
     return sparse_grad.from_entries(listed)
 
 
-def _disguise(update: Any, given: Aval, table: Any, entered: tuple[int, int]) -> Any:
-    """An array that the rest of the step can use, and the interpreter sees through.
+def _disguise(update: Any, given: Aval, table: PyTree, entered: tuple) -> jax.Array:
+    """`update` as a plain array for the step, which `_leave` turns back into rows.
 
-    Like the result of a stock stage, it has 16 bits if the gradient `given` had.
+    As from a stock stage, the array has 16 bits if the gradient's type, `given`, has.
     `entered` is the number of the call, and that of this leaf among its operands.
     """
-    finish, arguments = None, ()
+    finish, arguments, caution = None, (), None
     parts: dict[str, Any]
     if isinstance(update, Unfinished):
         update, finish, arguments = update.update, update.finish, update.arguments
+    is_narrowed = dtypes.is_16_bit(given.dtype) and update.dtype == jnp.float32
     if sparse_grad.is_sparse(update):
         listed = sparse_grad.entries(update)
-        known, like = listed.known, given
+        known, like, caution = listed.known, given, listed.notes.caution
         parts = dict(values=listed.values, ids=listed.ids, stamp=listed.stamp)
         parts |= dict(table=known.table, applied=known.applied)
         parts |= dict(target=table if dtypes.has_16_bits(table) else None)
-    elif finish or (dtypes.is_16_bit(given.dtype) and update.dtype == jnp.float32):
+    elif finish or is_narrowed:
         known, like = Known(), jax.typeof(update)
         parts = dict(values=update, arguments=arguments)
     else:
         return update
-    is_narrowed = dtypes.is_16_bit(given.dtype) and update.dtype == jnp.float32
     manual = like.manual_axis_type
     varying = manual.varying | shards.varying_axes(parts["values"])
     aval = like.update(
@@ -193,13 +185,11 @@ def _disguise(update: Any, given: Aval, table: Any, entered: tuple[int, int]) ->
     )
     arrays, names = jax.tree.flatten(parts)
     params = dict(aval=aval, names=names, unique=known.unique, finish=finish)
-    caution = listed.notes.caution if sparse_grad.is_sparse(update) else None
     params |= dict(is_final=sparse_grad.is_final(update), caution=caution)
-    params |= dict(entered=entered)
-    return _leave_p.bind(*arrays, **params)[0]
+    return _leave_p.bind(*arrays, **params, entered=entered)[0]
 
 
-def _leave(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any]:
+def _leave(interp: Interpreter, eqn: Eqn, *operands: Value) -> list[Value]:
     aval = eqn.params["aval"]
     parts = eqn.params["names"].unflatten(map(values.dense, operands))
     if "ids" not in parts:
@@ -207,20 +197,10 @@ def _leave(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any]:
         wide, leak = parts["values"], getattr(given, "leak", None)
         finish = eqn.params["finish"]
         bound = finish and (lambda update: finish(update, *parts["arguments"]))
-        return [
-            Narrowed(wide.astype(aval.dtype), interp.blamed(eqn), leak, wide, bound)
-        ]
+        narrow = wide.astype(aval.dtype)
+        return [Narrowed(narrow, interp.blamed(eqn), leak, wide, bound)]
     known = Known(eqn.params["unique"], None, parts["table"], parts["applied"])
     axes = tuple(range(aval.ndim + 1 - parts["values"].ndim))
     rows = placement.like_rows_of(parts["values"], aval, axes)
-    return [
-        Sparse.of(
-            aval,
-            parts["ids"],
-            rows,
-            known,
-            parts["stamp"],
-            target=parts["target"],
-            axes=axes,
-        )
-    ]
+    ids, stamp, target = parts["ids"], parts["stamp"], parts["target"]
+    return [Sparse.of(aval, ids, rows, known, stamp, axes=axes, target=target)]

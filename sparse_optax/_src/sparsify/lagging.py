@@ -1,6 +1,7 @@
 """Giving the loss of a sparsified step the rows of `exact.current`.
 
-The step takes its gradient first, and only then shows which state goes with the
+An exact optimizer's stored rows *lag*: they lack the steps that have skipped them. A
+step takes its gradient first, and only then shows which state goes with the
 parameters. So a marker notes that pair, and the traced step is edited afterwards.
 `final_updates` refuses a step in which this does not succeed.
 """
@@ -9,12 +10,13 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+import optax
 
 from sparse_optax._src.base import jax_internals, jaxprs, kinds, trees
-from sparse_optax._src.base.jax_internals import Eqn, Jaxpr
+from sparse_optax._src.base.jax_internals import Atom, Eqn, Jaxpr
 from sparse_optax._src.exact import state as state_lib
 from sparse_optax._src.exact.current import current
 from sparse_optax._src.jaxpr.graph import Graph, Node, reachable
@@ -44,11 +46,13 @@ class _Request(NamedTuple):
 
     marker: Eqn
     chosen: Sequence[int]
-    arrays: Sequence[Any]
+    arrays: Sequence[Atom]
 
 
-def mark(gradients: Sequence[jax.Array], state: Any, params: Any) -> None:
-    """Notes that an optimizer with `state` steps `params`, if it is an exact one."""
+def mark(
+    gradients: Sequence[jax.Array], state: optax.OptState, params: optax.Params
+) -> None:
+    """Notes that an optimizer with `state` updates `params`, if it is an exact one."""
     if params is None or not state_lib.find(state):
         return
     skeleton, arrays = trees.Skeleton.of((params, state), trees.is_array)
@@ -64,25 +68,24 @@ def mark(gradients: Sequence[jax.Array], state: Any, params: Any) -> None:
 
 
 def caught_up(jaxpr: Jaxpr) -> Jaxpr:
-    """`jaxpr` without its markers, and with `current` in place of what they note."""
+    """`jaxpr` without its markers, and with each loss reading caught-up tables."""
     return _edited(jaxpr, _stale(Graph(jaxpr)))[0] if _has_marker(jaxpr) else jaxpr
 
 
 def is_for_the_loss(node: Node) -> bool:
     """Whether `caught_up` put this table into the step."""
-    if not (node.made and node.made.name == row_map.NAME):
-        return False
-    return _SCOPE in jax_internals.scope_names(node.made.eqn)
+    return bool(node.made) and _catches_up(node.eqn)
 
 
 def caught_up_whole(jaxpr: Jaxpr) -> set[tuple]:
     """The shapes of the arrays that a rewritten step still catches up as a whole."""
-    return {
-        eqn.outvars[0].aval.shape
-        for eqn in jaxprs.equations(jaxpr)
-        if eqn.primitive.name == row_map.NAME
-        and _SCOPE in jax_internals.scope_names(eqn)
-    }
+    eqns = filter(_catches_up, jaxprs.equations(jaxpr))
+    return {eqn.outvars[0].aval.shape for eqn in eqns}
+
+
+def _catches_up(eqn: Eqn) -> bool:
+    is_row_map = eqn.primitive.name == row_map.NAME
+    return is_row_map and _SCOPE in jax_internals.scope_names(eqn)
 
 
 def _has_marker(jaxpr: Jaxpr) -> bool:
@@ -90,13 +93,12 @@ def _has_marker(jaxpr: Jaxpr) -> bool:
 
 
 def _stale(graph: Graph) -> dict[_Layout, list[int]]:
-    """The parameters that each loss reads without a look at their `last_step`."""
+    """For each marker, the parameters that the loss reads without their `last_step`."""
     stale: dict[_Layout, list[int]] = {}
     differentiated: list[Node] = []
     for node in graph.computed:
-        assert node.made
-        if node.made.eqn.primitive is _lag_p:
-            layout = node.made.eqn.params["layout"]
+        if node.eqn.primitive is _lag_p:
+            layout = node.eqn.params["layout"]
             ends = [*differentiated, *node.sources[layout.count :]]
             read = reachable(ends, lambda x: x.sources)
             is_read = [_origin(x) in read for x in node.sources]
@@ -119,7 +121,7 @@ def _origin(node: Node) -> Node:
 def _edited(
     jaxpr: Jaxpr, stale: Mapping[_Layout, Sequence[int]]
 ) -> tuple[Jaxpr, list[_Request]]:
-    """Also gives what was asked for in `jaxpr`, as the loss may lie outside it."""
+    """The edited `jaxpr`, and its requests, as the loss may lie in its caller."""
     eqns: list[Eqn] = []
     requests: list[_Request] = []
     for eqn in jax_internals.open_up(jaxpr)[0].eqns:
@@ -141,26 +143,25 @@ def _edited(
 def _edited_body(
     eqn: Eqn, stale: Mapping[_Layout, Sequence[int]], outside: list, body: Jaxpr
 ) -> Jaxpr:
-    """Adds to `outside` the requests whose arrays are all operands of `eqn`."""
+    """Edits `body`, and adds to `outside` its requests that need only its inputs."""
     body, requests = _edited(body, stale)
     if eqn.primitive.name in (*kinds.CALLS, "cond"):
         invars = jax_internals.open_up(body)[0].invars
         given = dict(zip(invars[::-1], eqn.invars[::-1], strict=False))
+        outer = lambda x: x if jaxprs.is_literal(x) else given.get(x)
         for request in requests:
-            arrays = [
-                x if jaxprs.is_literal(x) else given.get(x) for x in request.arrays
-            ]
+            arrays = list(map(outer, request.arrays))
             if all(x is not None for x in arrays):
                 outside.append(request._replace(arrays=arrays))
     return body
 
 
-def _variables(atoms: Sequence[Any]) -> Iterator[Any]:
+def _variables(atoms: Sequence[Atom]) -> Iterator[Atom]:
     return (x for x in atoms if not jaxprs.is_literal(x))
 
 
-def _with_current(eqns: list[Eqn], request: _Request, ends: Sequence[Any]) -> list[Eqn]:
-    """`eqns`, in which the loss and all that leads to `ends` read `current`."""
+def _with_current(eqns: list[Eqn], request: _Request, ends: list[Atom]) -> list[Eqn]:
+    """`eqns`, edited so that the loss and all that feeds `ends` read `current`."""
     skeleton = request.marker.params["layout"].skeleton
 
     def catch_up(*arrays: jax.Array) -> list[jax.Array]:

@@ -6,69 +6,68 @@ from typing import Any
 
 import jax
 
-# A call's arguments, by position or by name. Keys of one type can be sorted.
+from sparse_optax._src.base.aliases import PyTree
+
+# The arguments of a call. The key of a positional one is its position, such as "0002",
+# since JAX cannot sort a mix of integers and strings.
 _Arguments = dict[str, Any]
 
 
 @jax.tree_util.register_pytree_node_class
 class _Unhashable:
-    """`jit` refuses this as a static argument. Otherwise the function gets `value`."""
+    """A probe that `jit` refuses as a static argument, or else unwraps to `value`."""
 
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
     def tree_flatten(self) -> tuple[tuple, None]:
         return (self.value,), None
 
     @classmethod
-    def tree_unflatten(cls, _: None, children: tuple) -> Any:
+    def tree_unflatten(cls, _: None, children: tuple) -> object:
         return children[0]
 
 
-def rejitted(jitted: Any, call: Callable, tracer: Callable) -> Callable:
+def rejitted(jitted: jax.stages.Wrapped, call: Callable, tracer: Callable) -> Callable:
     """A `jit` of `call(jitted, args, kwargs)`, static and donating as `jitted` is.
 
     Args:
         jitted: The result of `jax.jit`.
-        call: Runs it in the transformed way.
-        tracer: Runs a function that traces `jitted`, and returns its result.
+        call: Runs `jitted` with the transformation applied.
+        tracer: Calls the function that it is given, in a context fit to trace `jitted`.
     """
     # A `jit` does not tell what it keeps static or donates, but its traces show it.
     signatures: dict[tuple, tuple[set[str], set[str]]] = {}
 
-    def run(donated: _Arguments, kept: _Arguments, static: tuple) -> Any:
+    def run(donated: _Arguments, kept: _Arguments, static: tuple) -> PyTree:
         arguments = donated | kept | {key: value for key, _, value in static}
         return call(jitted, *_as_call(arguments))
 
     compiled = jax.jit(run, donate_argnums=0, static_argnums=2)
 
-    def trace(arguments: _Arguments) -> Any:
+    def trace(arguments: _Arguments) -> jax.stages.Traced:
         args, kwargs = _as_call(arguments)
         return tracer(lambda: jitted.trace(*args, **kwargs))
 
     @functools.wraps(jitted, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        # Donated arguments are paired with results in the order of their keys.
+        # Pad with zeros, as JAX pairs donated arguments with results in key order.
         arguments = {f"{i:04}": x for i, x in enumerate(args)} | kwargs
         signature = tuple((key, type(x)) for key, x in arguments.items())
         if signature not in signatures:
             signatures[signature] = _static_and_donated(trace, arguments)
         static, donated = signatures[signature]
         rest = arguments.keys() - static - donated
-        return compiled(
-            {key: arguments[key] for key in donated},
-            {key: arguments[key] for key in rest},
-            tuple(
-                (key, type(arguments[key]), arguments[key]) for key in sorted(static)
-            ),
-        )
+        pick = lambda keys: {key: arguments[key] for key in keys}
+        typed = tuple((key, type(x), x) for key, x in pick(sorted(static)).items())
+        return compiled(pick(donated), pick(rest), typed)
 
     return wrapper
 
 
-def _as_call(arguments: _Arguments) -> tuple[tuple, dict[str, Any]]:
+def _as_call(arguments: _Arguments) -> tuple[tuple, _Arguments]:
     args = tuple(arguments[key] for key in sorted(arguments) if key.isdigit())
     return args, {key: x for key, x in arguments.items() if not key.isdigit()}
 

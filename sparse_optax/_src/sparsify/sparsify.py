@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
 from sparse_optax._src.base import interception, jax_internals, jaxprs
+from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.base.jax_internals import Jaxpr
 from sparse_optax._src.jaxpr import tracing
 from sparse_optax._src.jaxpr.graph import Graph
@@ -29,6 +30,7 @@ from sparse_optax._src.sparsify import (
 )
 
 _MAX_TRACES = 32
+_Trace = TypeVar("_Trace")
 
 
 def sparsify(step: Callable) -> Callable:
@@ -73,9 +75,9 @@ def sparsify(step: Callable) -> Callable:
 
 
 def call_sparsely(
-    step: Callable, args: tuple, kwargs: dict[str, Any], *, minds_small: bool = True
-) -> Any:
-    """Without `minds_small`, there is no warning where dense work costs little."""
+    step: Callable, args: tuple, kwargs: dict, *, minds_small: bool = True
+) -> PyTree:
+    """Runs `step` sparsely. Only with `minds_small` does cheap dense work warn too."""
     plan: handover.KnownForms = {}
     for _ in range(_MAX_TRACES):
         traced, attempt = _attempt(plan, lambda: tracing.trace(step, args, kwargs))
@@ -93,11 +95,11 @@ def call_sparsely(
 
 
 def _attempt(
-    plan: handover.KnownForms, trace: Callable
-) -> tuple[Any, handover.Attempt]:
+    plan: handover.KnownForms, trace: Callable[[], _Trace]
+) -> tuple[_Trace, handover.Attempt]:
     """Calls `trace` with our transformations intercepted."""
 
-    def run(attempt: handover.Attempt) -> tuple[Any, handover.Attempt]:
+    def run(attempt: handover.Attempt) -> tuple[_Trace, handover.Attempt]:
         # A new context also keeps inner `jit`s from reusing their last trace.
         with interception.interceptor(attempt.intercept):
             return trace(), attempt
@@ -120,23 +122,22 @@ def _rewrite(
     graph = Graph(traced.jaxpr)
     # A table is an array that the step both takes and returns, or that it catches up.
     returned = {var.aval.shape for var in body.outvars}
-    caught_up = {
-        x.shape for x in graph.computed if x.made and x.made.name == row_map.NAME
-    }
+    caught_up = {x.shape for x in graph.named(row_map.NAME)}
     tables = {i for i, x in enumerate(traced.inputs) if x.shape in returned | caught_up}
     final_updates.check(graph)
     survey = Survey(graph, tables)
     ends = returned | {var.aval.shape for var in (*body.constvars, *body.invars)}
-    stepped = dense_work.stepped_shapes(jaxpr) | deferring.written_shapes(jaxpr)
-    shapes = (indexing.written_shapes(jaxpr) | stepped) & ends
+    updated = dense_work.updated_shapes(jaxpr) | deferring.written_shapes(jaxpr)
+    shapes = (indexing.written_shapes(jaxpr) | updated) & ends
     shapes |= {traced.inputs[position].shape for position in survey.looked_up}
 
-    def run(interp: Interpreter, *inputs: jax.Array) -> list[Any]:
+    def run(interp: Interpreter, *inputs: jax.Array) -> list[jax.Array]:
         tagged = interp.inputs_for(traced, inputs)
-        # State that counts steps is closed over, as all integers are.
+        # Integer state, such as `last_step`, is among the constants of the trace. It is
+        # written by rows too, so mark it as a table.
         closed_over = [
             dense_values.Table(x, f"closed over {i}")
-            if var.aval.shape in stepped and var.aval.dtype == "uint32"
+            if var.aval.shape in updated and var.aval.dtype == "uint32"
             else x
             for i, (x, var) in enumerate(zip(consts, body.constvars, strict=True))
         ]
@@ -148,15 +149,13 @@ def _rewrite(
         return list(map(values.dense, shown))
 
     def rewritten(writes: TableWrites) -> tuple[Jaxpr, Interpreter]:
-        evaluators = (
-            EVALUATORS
-            | attempt.evaluators
-            | {jaxprs.DEFERRED_STEP: [deferring.evaluate]}
-        )
+        deferred = {jaxprs.DEFERRED_STEP: [deferring.evaluate]}
+        evaluators = {**EVALUATORS, **attempt.evaluators, **deferred}
         interp = Interpreter(evaluators, frozenset(shapes), survey, writes)
         sparse = jax.make_jaxpr(functools.partial(run, interp))(*traced.inputs)
         return jax_internals.without_dead_code(sparse), interp
 
+    # The first pass shows which versions of a table are needed. A second may use that.
     first = rewritten(writes := TableWrites())
     better = None if attempt.has_skipped else writes.with_hindsight()
     return rewritten(better) if better else first
