@@ -4,22 +4,21 @@ import collections
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.stages import Compiled, Lowered
 
 from sparse_optax._src.base import jaxprs, kinds
 from sparse_optax._src.inspection import hlo
-from sparse_optax._src.inspection.table_uses import StepGraph, TableUses, size
+from sparse_optax._src.inspection.table_uses import StepGraph, TableUses
 from sparse_optax._src.jaxpr.graph import Node
 from sparse_optax._src.jaxpr.survey import Survey
 
-# An array that is never looked up is taken for a table if it has this many elements,
-# and this many times more rows than columns. One in a matrix product needs as many
-# rows.
+# An array that is never looked up counts as a table if it has `_LARGE` elements, and
+# `_TALL` times more rows than columns. In a matrix product, it needs `_LARGE` rows.
 _LARGE, _TALL = 2**14, 16
-# One that is looked up only after other work needs this many.
+# An array that is looked up only after other work is a table from this many elements.
 LARGE_IF_COMPUTED_ON = 2**10
 
 
@@ -31,20 +30,20 @@ class Argument:
     is_donated: bool
     is_resharded: bool
     is_by_column: bool
-    # As the compiled program has it, whole or on one device.
+    # Its `hlo.canonical` shapes: the whole array's, and that of one device's shard.
     shapes: set[hlo.Shape]
 
 
-def arguments_of(step: StepGraph, lowered: Any, compiled: Any) -> Iterator[Argument]:
+def arguments_of(
+    graph: StepGraph, lowered: Lowered, compiled: Compiled
+) -> Iterator[Argument]:
     result_shares = collections.defaultdict(set)
     results = map(jax.tree.leaves, (lowered.out_info, compiled.output_shardings))
     for result, sharding in zip(*results, strict=True):
         result_shares[result.shape].add(sharding.shard_shape(result.shape))
     infos, tree = jax.tree.flatten_with_path(lowered.args_info)
     formats = tree.flatten_up_to(compiled.input_formats)
-    for (path, info), stored, node in zip(
-        infos, formats, step.graph.inputs, strict=True
-    ):
+    for (path, info), stored, node in zip(infos, formats, graph.inputs, strict=True):
         if not (info.shape and jnp.issubdtype(info.dtype, jnp.number)):
             continue
         sharding, layout = stored.sharding, stored.layout
@@ -56,7 +55,7 @@ def arguments_of(step: StepGraph, lowered: Any, compiled: Any) -> Iterator[Argum
         yield Argument(
             ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:]),
             node,
-            step.uses(node),
+            graph.uses(node),
             info.donated,
             is_resharded,
             order != sorted(order),
@@ -64,30 +63,23 @@ def arguments_of(step: StepGraph, lowered: Any, compiled: Any) -> Iterator[Argum
         )
 
 
-def tables_among(step: StepGraph, arguments: Sequence[Argument]) -> list[Argument]:
+def tables_among(graph: StepGraph, arguments: Sequence[Argument]) -> list[Argument]:
     """The arguments that are tables, or state with their rows."""
     floats = [x for x in arguments if jnp.issubdtype(x.node.aval.dtype, jnp.inexact)]
-    survey = Survey(step.graph, [x.node.position for x in floats])
-    returned = {node.shape for node in step.graph.outputs}
-    is_product = lambda node: node.made.name in kinds.CONTRACTIONS
-    multiplied = {
-        hlo.canonical(x.shape)
-        for node in step.graph.computed
-        if is_product(node)
-        for x in node.sources
-    }
+    survey = Survey(graph, [x.node.position for x in floats])
+    returned = {node.shape for node in graph.outputs}
+    products = graph.named(*kinds.CONTRACTIONS)
+    multiplied = {hlo.canonical(x.shape) for node in products for x in node.sources}
 
     def is_table(x: Argument) -> bool:
         if any(math.prod(dims) > count for dims, count in x.uses.by_row if dims):
             return True
-        rows, elements = max(x.node.shape), size(x.node)
+        rows, elements = max(x.node.shape), x.node.size
         if x.node.shape not in returned or any(dims for dims, _ in x.uses.by_row):
             return False
         if x.node.position in survey.looked_up:
-            return (
-                elements >= LARGE_IF_COMPUTED_ON
-                and rows > survey.looked_up[x.node.position]
-            )
+            num_ids = survey.looked_up[x.node.position]
+            return elements >= LARGE_IF_COMPUTED_ON and rows > num_ids
         is_layer = hlo.canonical(x.node.shape) in multiplied and rows < _LARGE
         return elements >= _LARGE and rows >= _TALL * elements // rows and not is_layer
 
@@ -95,14 +87,7 @@ def tables_among(step: StepGraph, arguments: Sequence[Argument]) -> list[Argumen
     for shape in (x.node.shape for x in floats if is_table(x)):
         shapes |= {shape[: i + 1] for i in range(shape.index(max(shape)), len(shape))}
     is_state = lambda x: x.node.shape in returned or any(x.uses.by_row)
-    vocabularies = {
-        source
-        for node in step.graph.computed
-        if node.made and node.made.name == jaxprs.KEY_OPERATION
-        for source in node.made.operands[:2]
-    }
-    return [
-        x
-        for x in arguments
-        if (x.node.shape in shapes and is_state(x)) or x.uses.versions & vocabularies
-    ]
+    has_table_rows = lambda x: x.node.shape in shapes and is_state(x)
+    key_operations = graph.named(jaxprs.KEY_OPERATION)
+    vocabularies = {x for node in key_operations for x in node.sources[:2]}
+    return [x for x in arguments if has_table_rows(x) or x.uses.versions & vocabularies]

@@ -3,43 +3,46 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Container, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Sequence
 
 import jax
 import jax.numpy as jnp
 
 from sparse_optax._src.base import jax_internals, jaxprs, kinds
+from sparse_optax._src.base.jax_internals import Aval
 from sparse_optax._src.exact.history import History
 from sparse_optax._src.inspection import arguments as arguments_lib
 from sparse_optax._src.inspection import hlo, staging
 from sparse_optax._src.inspection.arguments import LARGE_IF_COMPUTED_ON, Argument
-from sparse_optax._src.inspection.table_uses import StepGraph, size
-from sparse_optax._src.jaxpr.graph import Graph, Node
+from sparse_optax._src.inspection.table_uses import StepGraph
+from sparse_optax._src.jaxpr.graph import Node
 from sparse_optax._src.rows import dispatch
 
+# Matches the names of the arguments that are fields of an exact optimizer's `History`.
 _IN_HISTORY = re.compile(rf"\bhistory\W+({'|'.join(History._fields)})\b")
 _COLLECTIVES = ("all-", "collective-", "reduce-scatter")
 _ONE_SHARDING = "Give the table and its state the same sharding, on the way in and out."
+_Fault = tuple[str, str]  # the kind and the cause of a `Finding`
 
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """One parameter. Only the kinds "dense" and "copied" have a cause."""
+    """The verdict on one table. Only the kinds "dense" and "copied" have a cause."""
 
     name: str
-    aval: Any
+    aval: Aval
     kind: str
     cause: str = ""
 
 
-def findings(jitted_fn: Any, args: tuple, kwargs: dict[str, Any]) -> list[Finding]:
+def findings(jitted_fn: Callable, args: tuple, kwargs: dict) -> list[Finding]:
     jaxpr, lowered = staging.staged(jitted_fn, args, kwargs)
-    compiled, step = lowered.compile(), StepGraph(Graph(jaxpr))
-    arguments = list(arguments_lib.arguments_of(step, lowered, compiled))
-    is_shared = lambda x: step.is_shared(x.uses) or _IN_HISTORY.search(x.name)
+    compiled, graph = lowered.compile(), StepGraph(jaxpr)
+    arguments = list(arguments_lib.arguments_of(graph, lowered, compiled))
+    is_shared = lambda x: graph.is_shared(x.uses) or _IN_HISTORY.search(x.name)
     shared = list(filter(is_shared, arguments))
-    tables = arguments_lib.tables_among(step, [x for x in arguments if x not in shared])
+    unshared = [x for x in arguments if x not in shared]
+    tables = arguments_lib.tables_among(graph, unshared)
 
     rewrites = collections.defaultdict(list)
     shapes = set().union(*(table.shapes for table in tables))
@@ -47,14 +50,14 @@ def findings(jitted_fn: Any, args: tuple, kwargs: dict[str, Any]) -> list[Findin
         rewrites[hlo.canonical(shape)].append(instruction)
     seen = {x: [i for shape in x.shapes for i in rewrites[shape]] for x in tables}
 
-    faults = {x: fault for x in tables if (fault := _own_fault(step, x, seen[x]))}
-    faults |= _work_on_as_many_rows(step, tables, faults)
-    # The compiled program tells arrays apart only by their shapes.
+    faults = {x: fault for x in tables if (fault := _own_fault(graph, x, seen[x]))}
+    faults |= _work_on_as_many_rows(graph, tables, faults)
+    # The compiled program shows only shapes, so blame a table for a whole write only if
+    # no other array of its shape explains the write.
     explained = set().union(*(x.shapes for x in (*faults, *shared)))
     for table in tables:
-        is_suspect = table.uses.writes or not any(
-            x.uses.writes for x in tables if x.shapes & table.shapes
-        )
+        alike = (x for x in tables if x.shapes & table.shapes)
+        is_suspect = table.uses.writes or not any(x.uses.writes for x in alike)
         if seen[table] and is_suspect and explained.isdisjoint(table.shapes):
             faults[table] = _fault_in_program(table, seen[table])
     good = lambda table: ("sparse" if table.uses.writes else "read only",)
@@ -66,28 +69,24 @@ def _at(node: Node) -> str:
 
 
 def _own_fault(
-    step: StepGraph, table: Argument, seen: list[hlo.Instruction]
-) -> tuple[str, str] | None:
-    """A fault that the traced step shows, if what was compiled bears it out."""
+    graph: StepGraph, table: Argument, seen: list[hlo.Instruction]
+) -> _Fault | None:
+    """A fault that shows in the graph, if the whole writes in `seen` bear it out."""
     opcodes = {instruction.opcode for instruction in seen}
-    is_returned = any(node.shape == table.node.shape for node in step.graph.outputs)
-    whole = [
-        x
-        for x in table.uses.whole
-        if seen or (is_returned and not step.is_only_looked_up(x))
-    ]
-    if use := step.first(whole):
-        return "dense", _why_dense(step, table, use, seen)
+    is_returned = any(node.shape == table.node.shape for node in graph.outputs)
+    is_costly = lambda x: seen or (is_returned and not graph.is_only_looked_up(x))
+    if use := graph.first(filter(is_costly, table.uses.whole)):
+        return "dense", _why_dense(graph, table, use, seen)
     if table.is_resharded and seen:
         return _fault_in_program(table, seen)
     if "copy" not in opcodes:
         return None
-    if not table.is_donated and not table.uses.versions.isdisjoint(step.graph.outputs):
+    if not table.is_donated and not table.uses.versions.isdisjoint(graph.outputs):
         return "copied", (
             "it is not donated, so every step copies it. Name its argument in "
             "jax.jit(..., donate_argnums=...)."
         )
-    if _changes_places(step, table):
+    if _changes_places(graph, table):
         return "copied", (
             "it changes places with another array. Return the parameters and the state "
             "in the order in which the step takes them, since JAX pairs donated "
@@ -95,7 +94,7 @@ def _own_fault(
         )
     if table.is_by_column:
         return _fault_in_program(table, seen)
-    if late := step.late_reader(table.uses):
+    if late := graph.late_reader(table.uses):
         return "copied", (
             f"its old value is still needed, at {_at(late)}, when its rows are "
             "written. Return what you read there from the loss, with `has_aux`, or "
@@ -106,94 +105,81 @@ def _own_fault(
 
 
 def _work_on_as_many_rows(
-    step: StepGraph, tables: Sequence[Argument], faults: Container
-) -> dict:
+    graph: StepGraph, tables: Sequence[Argument], faults: Container
+) -> dict[Argument, _Fault]:
     """Faults for arrays that come from no table, such as noise of a table's length."""
     length = lambda table: max(table.node.shape)
     own = {node for table in tables for node in table.uses.versions}
-    others = {size for x in step.graph.inputs if x not in own for size in x.shape}
+    others = {size for x in graph.inputs if x not in own for size in x.shape}
     free = {length(x) for x in tables if length(x) >= LARGE_IF_COMPUTED_ON * 4} - others
     free -= {length(x) for x in tables if x in faults}
-    found = {}
-    for node in step.graph.computed if free else ():
-        is_live = step.readers.get(node) or node in step.graph.outputs
-        if (
-            is_live
-            and node not in own
-            and not free.isdisjoint(node.shape)
-            and not step.is_only_looked_up(node)
-        ):
-            for table in (
-                x for x in tables if length(x) in free.intersection(node.shape)
-            ):
-                found[table] = (
-                    "dense",
-                    (
-                        f"{_at(node)} computes an array with as many rows. Do that "
-                        "work on the looked-up rows, and do not build or return a "
-                        "dense gradient."
-                    ),
-                )
-            free -= set(node.shape)
+    found: dict[Argument, _Fault] = {}
+    for node in graph.computed if free else ():
+        is_live = graph.readers.get(node) or node in graph.outputs
+        lengths = free.intersection(node.shape)
+        if is_live and lengths and not (node in own or graph.is_only_looked_up(node)):
+            cause = (
+                f"{_at(node)} computes an array with as many rows. Do that work on the "
+                "looked-up rows, and do not build or return a dense gradient."
+            )
+            found |= {x: ("dense", cause) for x in tables if length(x) in lengths}
+            free -= lengths
     return found
 
 
-def _changes_places(step: StepGraph, table: Argument) -> bool:
+def _changes_places(graph: StepGraph, table: Argument) -> bool:
     key = lambda node: (node.shape, getattr(node.aval, "dtype", None))
     inputs, outputs = (
         [node for node in nodes if key(node) == key(table.node)]
-        for nodes in (step.graph.inputs, step.graph.outputs)
+        for nodes in (graph.inputs, graph.outputs)
     )
     is_paired = len(inputs) == len(outputs)
     return is_paired and outputs[inputs.index(table.node)] not in table.uses.versions
 
 
 def _why_dense(
-    step: StepGraph, table: Argument, use: Node, seen: list[hlo.Instruction]
+    graph: StepGraph, table: Argument, use: Node, seen: list[hlo.Instruction]
 ) -> str:
-    assert use.made
-    near = [node for node in step.whole_work_near(table.uses) if node.made]
-    named = lambda *names: [x for x in near if x.made and x.made.name in names]
+    near = [node for node in graph.whole_work_near(table.uses) if node.made]
+    named = lambda *names: [x for x in near if x.name in names]
     is_in_loss = lambda x: x.is_backward or jaxprs.is_differentiated(x.blamed)
-    if lookup := step.first(x for x in named("scatter-add") if x.is_backward):
+    if lookup := graph.first(x for x in named("scatter-add") if x.is_backward):
         return (
             f"the gradient of the lookup at {_at(lookup)} writes an array of its size. "
             "Use sparse_optax.grad or sparsify, and do not mark it False in `sparse=`. "
             "If you do, write the lookup as `table[ids]` and work on its result."
         )
-    # A large batch has arrays that are larger than the table, but are not its gradient.
-    gradients = (x for x in near if x.is_backward and size(x) == size(table.node))
-    if other := use if is_in_loss(use) else step.first(gradients):
+    # Match the size exactly, since a large batch has arrays larger than the table.
+    gradients = (x for x in near if x.is_backward and x.size == table.node.size)
+    if other := use if is_in_loss(use) else graph.first(gradients):
         return (
             f"the loss uses all of it, or mixes its rows, at {_at(other)}. Use only "
             "the looked-up rows there."
         )
-    is_sum = lambda x: (
-        x.made.name not in kinds.ELEMENTWISE and x.made.name != "broadcast_in_dim"
-    )
-    if not table.uses.by_row and not any(map(is_sum, near)) and near:
+    elementwise = named(*kinds.ELEMENTWISE, "broadcast_in_dim")
+    if not table.uses.by_row and near and elementwise == near:
         return (
             f"the loss never uses it, so {_at(use)} steps it with a gradient of dense "
             "zeros. Mark it True in `sparse=`, or leave it out of the parameters."
         )
-    if use.made.name == "select_n":
+    if use.name == "select_n":
         return (
             f"`where` at {_at(use)} goes over all of it. Skip steps with "
             "sparse_optax.apply_if_finite, or put sparse_optax.sparsify on the step."
         )
-    own = [x.opcode for x in seen if x.origin.endswith(use.made.name)]
+    own = [x.opcode for x in seen if x.origin.endswith(use.name)]
     by_choice = (
         " A TrainState takes the dense step for a leaf that is small or not in its "
         "`tables`, and for a batch with as many ids as a quarter of the rows."
     )
     return (
-        f"`{own[0] if own else use.made.name}` at {_at(use)} goes over all of it. Work "
+        f"`{own[0] if own else use.name}` at {_at(use)} goes over all of it. Work "
         "on the looked-up rows instead. For a stock optax stage, use "
         "sparse_optax.chain or sparse_optax.lazy."
     ) + (by_choice if named(dispatch.NAME) else "")
 
 
-def _fault_in_program(table: Argument, seen: list[hlo.Instruction]) -> tuple[str, str]:
+def _fault_in_program(table: Argument, seen: list[hlo.Instruction]) -> _Fault:
     """A fault that only the compiled program shows."""
     sent = [x for x in seen if x.opcode.startswith(_COLLECTIVES)]
     instruction = (sent or seen)[0]
@@ -207,10 +193,8 @@ def _fault_in_program(table: Argument, seen: list[hlo.Instruction]) -> tuple[str
     if sent:
         return "copied", f"{what} sends all of it between devices. {_ONE_SHARDING}"
     if table.is_resharded:
-        return (
-            "copied",
-            f"it leaves with another sharding than it came with. {_ONE_SHARDING}",
-        )
+        cause = "it leaves with another sharding than it came with."
+        return "copied", f"{cause} {_ONE_SHARDING}"
     if table.is_by_column:
         return "copied", (
             "it is stored by column, as a TPU does for some widths, and is turned "

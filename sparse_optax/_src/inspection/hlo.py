@@ -9,11 +9,11 @@ Shape = tuple[int, ...]
 _HEADER = re.compile(r"(?:ENTRY )?%?([\w.\-]+) .*\{$")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.\-]+) = (.*?) ([a-z][\w\-]*)\((.*)")
 _ARRAY = re.compile(r"\w+\[([\d,]*)\]")
-# These pass a buffer along, or change some of its rows where it lies.
+# These opcodes pass a buffer along, or change some of its rows in place.
 _IN_PLACE = {
     *("parameter", "tuple", "get-tuple-element", "bitcast", "opt-barrier"),
     *("while", "conditional", "call", "scatter", "dynamic-update-slice"),
-    *("copy-done", "slice-done"),  # the work is that of their starts
+    *("copy-done", "slice-done"),  # the matching `-start` does the work
 }
 # A TPU moves small arrays to on-chip memory and back, whole or in slices that it joins.
 _MOVES = ("copy", "copy-start", "slice-start")
@@ -55,7 +55,7 @@ class Instruction:
 
 
 def canonical(shape: Shape) -> Shape:
-    """A shape as the compiler may have transposed it or added unit axes."""
+    """`shape` sorted and without unit axes, since the compiler may change both."""
     return tuple(sorted(size for size in shape if size != 1))
 
 
@@ -88,9 +88,8 @@ def whole_writes(
         if instruction.callee:
             body = computations[instruction.callee]
             found = filter(culprit, reversed(body))
-            return next(
-                (culprit(x) for x in found if not _is_only_gathered(x, body)), None
-            )
+            built = (culprit(x) for x in found if not _is_only_gathered(x, body))
+            return next(built, None)
         return None if instruction.is_in_place else instruction
 
     for name, body in computations.items():
@@ -100,6 +99,6 @@ def whole_writes(
 
 
 def _is_only_gathered(instruction: Instruction, fusion: list[Instruction]) -> bool:
-    """A fusion then computes only the rows that are gathered."""
+    """Whether only gathers read `instruction`, so the fusion never builds it whole."""
     readers = [x for x in fusion if instruction.name in x.operands]
     return bool(readers) and all(x.opcode == "gather" for x in readers)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from sparse_optax._src.base.jax_internals import Aval
 from sparse_optax._src.inspection import staging
 from sparse_optax._src.inspection.findings import Finding, findings
 
@@ -13,12 +14,12 @@ _NO_TABLE = (
 
 
 class _Report(str):
-    """Text that a notebook shows as it is."""
+    """A string that a notebook shows without quotes and escapes."""
 
     __repr__ = str.__str__
 
 
-def explain(jitted_fn: Any, *args: Any, **kwargs: Any) -> str:
+def explain(jitted_fn: Callable, *args: Any, **kwargs: Any) -> str:
     """Says, for each table of a step, whether it costs the batch, and if not, why.
 
     It compiles `jitted_fn` for these arguments and reads the program; nothing is
@@ -61,7 +62,7 @@ def explain(jitted_fn: Any, *args: Any, **kwargs: Any) -> str:
     return _Report(report or f"explain {_NO_TABLE}")
 
 
-def assert_in_place(jitted_fn: Any, *args: Any, **kwargs: Any) -> None:
+def assert_in_place(jitted_fn: Callable, *args: Any, **kwargs: Any) -> None:
     """Fails if `explain` finds a table that is dense or copied, or finds none.
 
     Args:
@@ -84,14 +85,13 @@ def assert_in_place(jitted_fn: Any, *args: Any, **kwargs: Any) -> None:
     """
     if not (found := _checked_findings("assert_in_place", jitted_fn, args, kwargs)):
         raise AssertionError(f"assert_in_place {_NO_TABLE}")
-    if lines := [
-        f"{x.name}, of shape {x.aval.shape}: {x.cause}" for x in found if x.cause
-    ]:
+    lines = [f"{x.name}, of shape {x.aval.shape}: {x.cause}" for x in found if x.cause]
+    if lines:
         raise AssertionError("\n".join(["The step is not in place.", *lines]))
 
 
 def _checked_findings(
-    caller: str, jitted_fn: Any, args: tuple, kwargs: dict
+    caller: str, jitted_fn: Callable, args: tuple, kwargs: dict
 ) -> list[Finding]:
     if not staging.can_stage(jitted_fn):
         raise TypeError(
@@ -101,7 +101,7 @@ def _checked_findings(
     return findings(jitted_fn, args, kwargs)
 
 
-def _size(aval: Any) -> str:
+def _size(aval: Aval) -> str:
     count = aval.size * aval.dtype.itemsize
     power = min((len(str(count)) - 1) // 3, 4)
     return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"

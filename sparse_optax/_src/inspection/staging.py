@@ -8,20 +8,20 @@ from sparse_optax._src.base import jaxprs, trees
 from sparse_optax._src.base.jax_internals import Jaxpr
 
 
-def can_stage(step: Any) -> bool:
+def can_stage(step: object) -> bool:
     return hasattr(step, "trace") or (callable(step) and hasattr(step, "lower"))
 
 
-def staged(step: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Jaxpr, Any]:
-    """The jaxpr of `step`, with an input for each leaf of its lowering's arguments."""
+def staged(step: Any, args: tuple, kwargs: dict) -> tuple[Jaxpr, Any]:
+    """The jaxpr and the lowering of `step`, which have the same flat arguments."""
     if hasattr(step, "trace"):
-        traced = step.trace(*args, **kwargs)
-        traced = getattr(traced, "traced", traced)  # `nnx.jit` wraps it
-        return traced.jaxpr, traced.lower()
-    # A `pmap` cannot be asked for its trace, but it calls one `jit`.
+        stage = step.trace(*args, **kwargs)
+        stage = getattr(stage, "traced", stage)  # `nnx.jit` wraps JAX's `Traced`
+        return stage.jaxpr, stage.lower()
+    # A `pmap` has no `trace`, but it calls one `jit`, whose body is the jaxpr we want.
     skeleton, arrays = trees.Skeleton.of((args, kwargs), lambda x: hasattr(x, "shape"))
 
-    def call(*arrays: jax.Array) -> Any:
+    def call(*arrays: jax.Array) -> object:
         args, kwargs = skeleton.filled(arrays)
         return step(*args, **kwargs)
 

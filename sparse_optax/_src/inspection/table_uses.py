@@ -5,45 +5,40 @@ import math
 from collections.abc import Iterable
 
 from sparse_optax._src.base import jaxprs, kinds
+from sparse_optax._src.base.aliases import Shape
+from sparse_optax._src.base.jax_internals import Jaxpr
 from sparse_optax._src.jaxpr.accesses import Access
 from sparse_optax._src.jaxpr.graph import Graph, Node, reachable
 from sparse_optax._src.rows import dispatch
 
 
-def size(node: Node) -> int:
-    return math.prod(node.shape)
-
-
 @dataclasses.dataclass
 class TableUses:
-    """The uses of one argument, and of what writing rows of it gives.
+    """What a step does with one argument.
 
     Attributes:
-        versions: Those arrays.
-        by_row: For each access to some rows, the axes that number them and how
-            many it lists.
-        writes: The version that each write is made in, and its result.
-        whole: The results of the equations that work on all of it.
+        versions: The argument, and what it becomes by copies and by writes of rows.
+        by_row: For each access to some rows, the sizes of the axes that number them,
+            and how many rows it lists.
+        writes: For each write of rows, the versions before and after it.
+        whole: The results of the equations that work on all of a version.
     """
 
     versions: set[Node] = dataclasses.field(default_factory=set)
-    by_row: list[tuple[tuple[int, ...], int]] = dataclasses.field(default_factory=list)
+    by_row: list[tuple[Shape, int]] = dataclasses.field(default_factory=list)
     writes: list[tuple[Node, Node]] = dataclasses.field(default_factory=list)
     whole: list[Node] = dataclasses.field(default_factory=list)
 
 
-class StepGraph:
-    """The part of a graph that its results need."""
+class StepGraph(Graph):
+    """The graph of a step, with the questions that `explain` asks of it."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self.readers = graph.readers
-        self._order = {node: i for i, node in enumerate(graph.computed)}
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        super().__init__(jaxpr)
+        self._order = {node: i for i, node in enumerate(self.computed)}
 
     def first(self, nodes: Iterable[Node]) -> Node | None:
-        return min(
-            nodes, key=lambda node: self._order.get(node, math.inf), default=None
-        )
+        return min(nodes, key=lambda x: self._order.get(x, math.inf), default=None)
 
     def uses(self, argument: Node) -> TableUses:
         uses = TableUses()
@@ -55,8 +50,9 @@ class StepGraph:
                 elif (access := _access(table, reader)) is None:
                     uses.whole.append(reader)
                 else:
-                    uses.by_row.append(access[:2])
-                    if access[2]:
+                    row_dims, count, is_write = access
+                    uses.by_row.append((row_dims, count))
+                    if is_write:
                         uses.writes.append((table, reader))
                         yield reader
 
@@ -64,17 +60,15 @@ class StepGraph:
         return uses
 
     def is_shared(self, uses: TableUses) -> bool:
-        """Whether an update takes all of an argument, which is then not its table.
+        """Whether a row operation takes an argument whole, and so not as its table.
 
-        So it does with a `History`, and with the entries that `accumulate` holds.
+        Examples are an exact optimizer's `History`, and the entries of `accumulate`.
         """
         is_listed = any(dims for dims, _ in uses.by_row)
         is_copy = lambda x: not (is_listed or x.is_backward) and _keeps_entries(x)
         copies = reachable(uses.versions, lambda x: filter(is_copy, self.readers[x]))
         return any(
-            reader.made
-            and reader.made.name == dispatch.NAME
-            and _access(copy, reader) is None
+            reader.name == dispatch.NAME and _access(copy, reader) is None
             for copy in copies
             for reader in self.readers[copy]
         )
@@ -84,26 +78,26 @@ class StepGraph:
         onward = lambda x: self.readers[x] if _is_fusible(x) else []
         found = reachable([node], onward)
         ends = [x for x in found if not _is_fusible(x)]
-        is_read = lambda x: size(x) < size(node) and _reads_through(node, x)
-        return found.isdisjoint(self.graph.outputs) and all(map(is_read, ends))
+        is_read = lambda x: x.size < node.size and _reads_through(node, x)
+        return found.isdisjoint(self.outputs) and all(map(is_read, ends))
 
     def whole_work_near(self, uses: TableUses) -> set[Node]:
-        """The arrays of a table's size that go into its new value."""
-        least = min(map(size, uses.versions))
-        large = lambda nodes: [x for x in nodes if size(x) >= least]
+        """The arrays, at least as large as a table, around the work on all of it."""
+        least = min(x.size for x in uses.versions)
+        large = lambda nodes: [x for x in nodes if x.size >= least]
         later = reachable(large(uses.whole), lambda x: large(self.readers[x]))
-        return reachable(later, lambda x: large(self.graph.sources(x)))
+        return reachable(later, lambda x: large(self.sources(x)))
 
     def late_reader(self, uses: TableUses) -> Node | None:
-        """What needs a version of the table that a write does not wait for."""
+        """A reader of an old version that may run after a write, forcing a copy."""
         for table, write in uses.writes:
-            # The results of one equation share their list of operands.
+            # Leave out the write's own equation, whose results share one `sources`.
             readers = (x for x in self.readers[table] if x.made)
             others = [x for x in readers if x.sources is not write.sources]
             before = reachable([write], lambda x: x.sources) if others else set()
             if late := self.first(x for x in others if x not in before):
                 return late
-            if table in self.graph.outputs:
+            if table in self.outputs:
                 return write
         return None
 
@@ -111,63 +105,53 @@ class StepGraph:
 def _keeps_entries(node: Node) -> bool:
     """Whether `node` may be a list of entries that is scaled, masked or extended."""
     names = ("concatenate", "dynamic_update_slice", "mul", "pad", "select_n")
-    return not node.made or node.made.name in (*names, *kinds.CASTS)
+    return not node.made or node.name in (*names, *kinds.CASTS)
 
 
 def _reads_through(node: Node, reader: Node) -> bool:
-    """Whether `reader` is a lookup that does without the whole of `node`."""
-    assert reader.made
-    if not (traced := dispatch.traced(reader.made.eqn)):
-        return reader.made.name in kinds.READS
-    is_cast = bool(node.made and node.made.name == "convert_element_type")
-    return is_cast and traced.is_lookup and node in reader.sources
+    """Whether `reader` is a lookup for which XLA need not build all of `node`."""
+    if not (row_op := reader.row_op):
+        return reader.name in kinds.READS
+    is_cast = node.name == "convert_element_type"
+    return is_cast and row_op.is_lookup and node in reader.sources
 
 
 def _is_fusible(node: Node) -> bool:
-    if node.made and node.made.name == dispatch.NAME:
-        return not dispatch.traced(node.made.eqn)  # it fills or shards an array
-    return not node.made or node.made.name in (*kinds.ELEMENTWISE, "broadcast_in_dim")
+    if node.name == dispatch.NAME:
+        return not node.row_op  # without ids, it only fills or shards an array
+    return not node.made or node.name in (*kinds.ELEMENTWISE, "broadcast_in_dim")
 
 
 def _only_passes_on(table: Node, reader: Node) -> bool:
     assert reader.made
-    if reader.made.name == "optimization_barrier":
+    if reader.name == "optimization_barrier":
         return reader.made.operands[reader.made.result] is table
-    is_same = size(reader) == size(table) and reader.aval.dtype == table.aval.dtype
-    return is_same and reader.made.name in (
-        *kinds.CASTS,
-        *kinds.RESHAPES,
-        "stop_gradient",
-    )
+    is_same = reader.size == table.size and reader.aval.dtype == table.aval.dtype
+    return is_same and reader.name in (*kinds.CASTS, *kinds.RESHAPES, "stop_gradient")
 
 
-def _access(table: Node, reader: Node) -> tuple[tuple[int, ...], int, bool] | None:
-    """The sizes of the axes that `reader` lists rows of, how many, and if it writes."""
+def _access(table: Node, reader: Node) -> tuple[Shape, int, bool] | None:
+    """`(row_dims, count, is_write)` if `reader` takes only some rows of `table`."""
     assert reader.made
     eqn, operands, result = reader.made
-    if reader.made.name == jaxprs.KEY_OPERATION:
+    if reader.name == jaxprs.KEY_OPERATION:
         if table is operands[-1]:
             return None
-        writes = (
-            result < len(operands) - 1 < len(eqn.outvars) and operands[result] is table
-        )
-        return table.shape[:1], 1, writes
-    if reader.made.name in ("optimization_barrier", dispatch.NAME):
-        if not (traced := dispatch.traced(eqn)):
-            return (), 0, False  # such as making state that is sharded alike
-        if not any(operands[int(i)] is table for i in traced.operands.stored):
+        is_rewritten = result < len(operands) - 1 < len(eqn.outvars)
+        return table.shape[:1], 1, is_rewritten and operands[result] is table
+    if reader.name in ("optimization_barrier", dispatch.NAME):
+        if not (row_op := reader.row_op):
+            return (), 0, False  # no rows are read, as in making state sharded alike
+        if not any(operands[int(i)] is table for i in row_op.operands.stored):
             return None
-        writes = result in traced.written and operands[traced.written[result]] is table
-        return (
-            table.shape[: traced.row_axes],
-            size(operands[traced.operands.ids]),
-            writes,
-        )
-    access = Access.of(eqn) if reader.made.name != "pad" else None
+        writes = result in row_op.written and operands[row_op.written[result]] is table
+        count = operands[row_op.operands.ids].size
+        return table.shape[: row_op.row_axes], count, writes
+    access = Access.of(eqn) if reader.name != "pad" else None
     if not access or operands[0] is not table:
         return None
-    is_read, count = reader.made.name in kinds.READS, access.count
-    if not access.axes and 2 * count * math.prod(access.window) > size(table):
+    is_read, count = reader.name in kinds.READS, access.count
+    if not access.axes and 2 * count * math.prod(access.window) > table.size:
         return None
-    is_listed = reader.made.name != "slice" and access.axes
+    is_listed = reader.name != "slice" and access.axes
     return table.shape[: access.axes[-1] + 1] if is_listed else (), count, not is_read
