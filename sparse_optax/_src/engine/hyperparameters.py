@@ -1,7 +1,7 @@
 """Checks on the arguments of optimizers. Traced numbers cannot be checked."""
 
 import math
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,9 @@ DType = jax.typing.DTypeLike | None
 
 
 def check_range(
-    name: str, value: Any, low: float = 0.0, high: float = math.inf, ends: str = "[)"
+    name: str, value: object, low: float = 0.0, high: float = math.inf, ends: str = "[)"
 ) -> None:
-    """Raises unless `value` is a scalar from `low` to `high`, with these `ends`."""
+    """Raises unless `value` is a scalar in the interval with the brackets `ends`."""
     if not isinstance(value, int | float | np.number | np.ndarray | jax.Array):
         raise TypeError(f"{name} must be a number, but is {value!r}.")
     if jnp.ndim(value) != 0:
@@ -38,7 +38,7 @@ def check_range(
         raise ValueError(f"{name} is {number:g}, but must lie in {interval}.")
 
 
-def check_non_negative(**values: Any) -> None:
+def check_non_negative(**values: object) -> None:
     for name, value in values.items():
         check_range(name, value)
 
@@ -50,7 +50,7 @@ def as_schedule(
 ) -> optax.Schedule:
     """A function from the number of steps taken to the checked value."""
 
-    def checked(number: Any) -> Any:
+    def checked(number: Scalar) -> Scalar:
         check_range(name, number, 0, highest, "[)" if highest == math.inf else "[]")
         return number
 
@@ -70,7 +70,7 @@ def as_decay(
     return lambda count: rate(count) * strength(count)
 
 
-def check_rounding(mode: Any, seed: Any) -> None:
+def check_rounding(mode: str, seed: Scalar) -> None:
     if mode not in ("stochastic", "nearest"):
         raise ValueError(
             f"rounding must be 'stochastic' or 'nearest', but is {mode!r}."
@@ -81,7 +81,7 @@ def check_rounding(mode: Any, seed: Any) -> None:
         raise TypeError(f"seed must be an integer, but is {seed!r}.")
 
 
-def storage_dtype(name: str, dtype: Any) -> np.dtype | None:
+def storage_dtype(name: str, dtype: DType) -> np.dtype | None:
     """The checked dtype of a state array, or None to follow the table."""
     if dtype is None:
         return None

@@ -10,26 +10,20 @@ from sparse_optax._src.sparse.entries import Entries
 
 def coalesced(grad: Gradient) -> Gradient:
     """`grad` in float32 or wider, with repeats summed and padding zeroed."""
-    return (
-        grad.coalesced()
-        if isinstance(grad, Entries)
-        else dtypes.widen(jnp.asarray(grad))
-    )
+    if isinstance(grad, Entries):
+        return grad.coalesced()
+    return dtypes.widen(jnp.asarray(grad))
 
 
 def values_of(grad: Gradient) -> jax.Array:
     return grad.values if isinstance(grad, Entries) else grad
 
 
-def with_values(grad: Gradient, values: jax.Array) -> Gradient:
-    """A coalesced `grad` with other values, whatever those hold for padding."""
-    return grad.with_values(values) if isinstance(grad, Entries) else values
-
-
 def scaled(grad: Gradient, factor: jax.Array) -> Gradient:
     """`coalesced(grad)` times a scalar."""
     grad = coalesced(grad)
-    return with_values(grad, values_of(grad) * factor)
+    values = values_of(grad) * factor
+    return grad.with_values(values) if isinstance(grad, Entries) else values
 
 
 def sum_of_squares(grad: Gradient) -> jax.Array:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from sparse_optax._src.base import checks, dtypes, trees, warning
+from sparse_optax._src.base.aliases import PyTree, TreeDef
 from sparse_optax._src.sparse import sparse_grad
 from sparse_optax._src.sparse.entries import Context, Entries
 from sparse_optax._src.sparse.sparse_grad import is_sparse
@@ -61,7 +62,7 @@ class Leaves:
     """
 
     items: Sequence[Leaf]
-    tree: Any
+    tree: TreeDef
     params: optax.Params | None
 
     def __iter__(self) -> Iterator[Leaf]:
@@ -88,20 +89,16 @@ class Leaves:
         return {leaf.path: leaf.grad.notes.context for leaf in self if leaf.is_sparse}
 
     def with_contexts(self, contexts: Mapping[str, Context]) -> Self:
-        """The inverse of `contexts`. A leaf that is left out gets none."""
-        return self.with_grads(
-            x.grad.with_notes(context=contexts.get(x.path, Context.NONE))
-            if x.is_sparse
-            else x.grad
-            for x in self
-        )
+        """Sets each sparse leaf's context, to `Context.NONE` if its path is missing."""
+        noted = lambda x: x.grad.with_notes(context=contexts.get(x.path, Context.NONE))
+        return self.with_grads(noted(x) if x.is_sparse else x.grad for x in self)
 
     def with_grads(self, grads: Iterable[Gradient]) -> Self:
         items = [leaf.with_grad(x) for leaf, x in zip(self, grads, strict=True)]
         return dataclasses.replace(self, items=items)
 
     def replaced_by(self, updates: optax.Updates) -> "Leaves":
-        """The leaves of what a transformation has returned for these."""
+        """Flattens the `updates` that a transformation returned for these leaves."""
         try:
             given = self.tree.flatten_up_to(updates)
         except ValueError:
@@ -116,8 +113,8 @@ class Leaves:
     def arrays_in(self, field: optax.Updates, name: str) -> list[Any]:
         """What `field`, the state's tree that is called `name`, holds for each leaf.
 
-        They are paired by path, since a box of state may have other metadata than the
-        parameter's.
+        Arrays are paired with leaves by path, because a Flax box around a state array
+        may have other metadata than the box around its parameter.
         """
         found = trees.by_path(field, is_leaf=lambda x: x is None)
         paths = [leaf.path for leaf in self]
@@ -126,8 +123,8 @@ class Leaves:
             raise _different_structures(f"state.{name}", paths, sorted(held))
         return [found[path] for path in paths]
 
-    def put_into(self, field: optax.Updates, arrays: Iterable[Any]) -> optax.Updates:
-        """The inverse of `arrays_in`."""
+    def put_into(self, field: optax.Updates, arrays: Iterable[object]) -> optax.Updates:
+        """`field` with new `arrays`, one for each leaf: the inverse of `arrays_in`."""
         new = {leaf.path: x for leaf, x in zip(self, arrays, strict=True)}
         return trees.map_by_path(lambda path, _: new[path], field)
 
@@ -136,27 +133,26 @@ def describe(path: str) -> str:
     return f"Leaf {path}" if path else "The only leaf"
 
 
-def as_array(x: Any) -> Any:
-    """Python's numbers become arrays."""
+def as_array(x: PyTree) -> PyTree:
+    """Makes an array of a Python number. None and all that has a dtype pass through."""
     return x if x is None or hasattr(x, "dtype") else jnp.asarray(x)
 
 
-def as_gradient(x: Any) -> Gradient:
-    """A batch of `SparseGrad`s, as a `scan` gives, becomes their sum."""
+def as_gradient(x: optax.Updates) -> Gradient:
+    """One leaf in flat form. A batch of `SparseGrad`s, as from a `scan`, is summed."""
     if is_sparse(x):
         return sparse_grad.entries(x)
     return jnp.asarray(x) if isinstance(x, int | float | complex) else x
 
 
 def flatten(grads: optax.Updates, params: optax.Params | None = None) -> Leaves:
-    """Raises unless the gradients are well formed, and fit the parameters."""
+    """Pairs each gradient with its parameter. Raises if it is malformed or misfits."""
     pairs, tree = jax.tree.flatten_with_path(grads, is_leaf=is_sparse)
     try:
         tables = [None] * len(pairs) if params is None else tree.flatten_up_to(params)
     except ValueError as error:
-        raise _different_structures(
-            "params", tree, jax.tree.structure(params)
-        ) from error
+        of_params = jax.tree.structure(params)
+        raise _different_structures("params", tree, of_params) from error
     items = [
         _checked(jax.tree_util.keystr(path), as_array(grad), as_array(param))
         for (path, grad), param in zip(pairs, tables, strict=True)
@@ -164,7 +160,7 @@ def flatten(grads: optax.Updates, params: optax.Params | None = None) -> Leaves:
     return Leaves(items, tree, params)
 
 
-def _checked(path: str, grad: Any, param: Any) -> Leaf:
+def _checked(path: str, grad: optax.Updates, param: optax.Params | None) -> Leaf:
     where = describe(path)
     if is_sparse(grad) or dtypes.is_float(getattr(param, "dtype", None)):
         check_floats([Leaf(path, grad, param)], checks.check_inexact)
@@ -199,16 +195,15 @@ def check_floats(flat: Iterable[Leaf], check: Callable = checks.check_float) -> 
 def check_params(params: optax.Params, *, floats_only: bool = True) -> None:
     """Raises unless `init` can take every leaf of `params`."""
     for path, param in trees.by_path(params, is_sparse).items():
+        where = describe(path)
         if is_sparse(param):
-            raise TypeError(
-                f"{describe(path)} is a SparseGrad. Give `init` the parameters."
-            )
+            raise TypeError(f"{where} is a SparseGrad. Give `init` the parameters.")
         if floats_only:
-            checks.check_float(as_array(param), describe(path), "the parameter")
+            checks.check_float(as_array(param), where, "the parameter")
 
 
 def refuse_before_exact(leaf: Leaf, fault: str) -> None:
-    """Raises for a lazy stage that has this `fault`, if an exact optimizer follows."""
+    """Raises if an exact optimizer steps `leaf` later. `fault` says why it must not."""
     if leaf.is_sparse and leaf.grad.notes.context is Context.BEFORE_EXACT:
         raise checks.before_exact(leaf.where, fault)
 

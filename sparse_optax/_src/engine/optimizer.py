@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import optax
 
 from sparse_optax._src.base import dtypes, jax_internals, prefixes
+from sparse_optax._src.base.aliases import PrefixTree, PyTree
 from sparse_optax._src.engine import hyperparameters, leaves, round_last, stages, step
-from sparse_optax._src.engine.hyperparameters import Rounding, Scalar
+from sparse_optax._src.engine.hyperparameters import DType, Rounding, Scalar
 from sparse_optax._src.engine.leaves import Leaf, Leaves
 from sparse_optax._src.engine.queue import Queue
 from sparse_optax._src.engine.rule import Identity, Rule
@@ -20,25 +21,24 @@ from sparse_optax._src.rows import rounding as rounding_lib
 from sparse_optax._src.state import boxes, states
 from sparse_optax._src.state import row_axes as row_axes_lib
 
-Mask = Any | Callable[[optax.Params], Any] | None
+Mask = PrefixTree | Callable[[optax.Params], PrefixTree] | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
-    """A state array for each leaf. With no dtype it is float32 or float64."""
+    """Describes a state array of each leaf. With no dtype it is float32 or float64."""
 
-    dtype: Any = None
+    dtype: DType = None
     fill: Scalar = 0
     per_row: bool = False
 
-    def init(self, param: Any, row_axes: int) -> jax.Array:
+    def init(self, param: jax.typing.ArrayLike, row_axes: int) -> jax.Array:
         param = jnp.asarray(param)
         dtype = self.dtype or dtypes.wide_dtype(param.dtype)
-        return ops.full_like(
-            param, self.fill, dtype, row_axes=row_axes if self.per_row else None
-        )
+        kept_axes = row_axes if self.per_row else None
+        return ops.full_like(param, self.fill, dtype, row_axes=kept_axes)
 
-    def check(self, name: str, array: Any, leaf: Leaf, row_axes: int) -> None:
+    def check(self, name: str, array: jax.Array, leaf: Leaf, row_axes: int) -> None:
         expected = leaf.grad.shape[:row_axes] if self.per_row else leaf.grad.shape
         if jnp.shape(array) != expected:
             raise ValueError(
@@ -51,9 +51,10 @@ class Slot:
 
 @dataclasses.dataclass(frozen=True)
 class WeightDecay:
-    """Fills a rule's `weight_decay` field, leaf by leaf.
+    """Sets a rule's `weight_decay` field to `rate`, for the leaves that `mask` chooses.
 
-    With `even_if_zero`, the field tells the rule which leaves the mask chose.
+    A rate of zero chooses no leaf, unless `even_if_zero` is set. That is for a rule
+    which learns from the field whether the mask chose its leaf.
     """
 
     rate: Scalar = 0.0
@@ -75,10 +76,11 @@ class WeightDecay:
         return [bool(flag) for flag in jax.tree.leaves(flags)]
 
 
-def mask_flags(mask: Any, params: Any, like: Any, name: str) -> Any:
-    """What `mask` says of each leaf of the tree `like`."""
-    flags = mask(params) if prefixes.is_function(mask) else mask
-    return prefixes.broadcast(True if mask is None else flags, like, name)
+def mask_flags(mask: Mask, params: optax.Params, like: PyTree, name: str) -> PyTree:
+    """The tree `like` with the mask's flag for each leaf. No mask means all True."""
+    choice: PrefixTree = True if mask is None else mask
+    flags = choice(params) if prefixes.is_function(choice) else choice
+    return prefixes.broadcast(flags, like, name)
 
 
 def start_time() -> dict[str, jax.Array]:
@@ -86,28 +88,27 @@ def start_time() -> dict[str, jax.Array]:
     return dict(count=jnp.zeros((), jnp.int32), clock=jnp.zeros((), jnp.uint32))
 
 
-def scalars(params: optax.Params, value: Scalar) -> Any:
+def scalars(params: optax.Params, value: Scalar) -> optax.Updates:
     """A tree of state with `value` for each leaf."""
     leaves.check_params(params)
     make = lambda param: jnp.array(value, dtypes.wide_dtype(jnp.result_type(param)))
     return boxes.for_each_param(make, params)
 
 
-def next_clock(state: Any) -> jax.Array:
-    """`clock` wraps, so it never stalls. `count` saturates, as schedules expect."""
+def next_clock(state: optax.OptState) -> jax.Array:
+    """The `clock` after this step. It wraps around, whereas `count` saturates."""
     return jnp.asarray(round_last.clock_of(state), jnp.uint32) + 1
 
 
-def _key_maker(state: Any, mode: Rounding, seed: Any) -> Callable[[str, str], Any]:
+def _key_maker(state: optax.OptState, mode: Rounding, seed: Scalar) -> Callable:
     """Gives this step's rounding key, from the name of an array and a leaf's path."""
 
     @functools.cache
     def array_key(name: str) -> jax.Array:
         key = rounding_lib.step_key(seed, jnp.asarray(round_last.clock_of(state)))
         # Two stages that round the same table must not use the same bits.
-        return rounding_lib.subkey(
-            rounding_lib.subkey(key, states.salt_of(state)), name
-        )
+        salted = rounding_lib.subkey(key, states.salt_of(state))
+        return rounding_lib.subkey(salted, name)
 
     if mode == "nearest":
         return lambda name, path: rounding_lib.NEAREST
@@ -121,12 +122,12 @@ def apply_rule(
     state: optax.OptState,
     *,
     rounding: Rounding,
-    seed: Any,
+    seed: Scalar,
     slots: Mapping[str, Slot] | None = None,
     weight_decay: WeightDecay | None = None,
     reads_params: str | None = None,
     is_direction: bool = False,
-    row_axes: Any = None,
+    row_axes: PrefixTree = None,
     dense_rule: Rule | None = None,
 ) -> tuple[Leaves, optax.OptState]:
     """Steps the dense leaves, and adds the others to `queue`.
@@ -138,7 +139,7 @@ def apply_rule(
     leaves.check_floats(flat)
     arrays = {name: flat.arrays_in(getattr(state, name), name) for name in slots}
     decays = (weight_decay or WeightDecay()).applies_to(flat)
-    key_of = _key_maker(state, rounding, seed)
+    key_of, clock = _key_maker(state, rounding, seed), round_last.clock_of(state)
 
     counts = [1] * len(flat)
     if row_axes is not None:
@@ -153,11 +154,10 @@ def apply_rule(
             slot.check(name, array, leaf, counts[i])
         if reason := "weight_decay" if decayed else reads_params:
             leaves.require_params(leaf, reason)
-        if slots or reason:
-            fault = (
-                "keeps state for each row" if slots else "reads the stored parameters"
-            )
-            leaves.refuse_before_exact(leaf, fault)
+        if slots:
+            leaves.refuse_before_exact(leaf, "keeps state for each row")
+        elif reason:
+            leaves.refuse_before_exact(leaf, "reads the stored parameters")
 
         keys = None
         may_have_16_bits = leaf.param is None or dtypes.has_16_bits(leaf.param)
@@ -166,7 +166,6 @@ def apply_rule(
         own_rule = rule if leaf.is_sparse else dense_rule or rule
         if weight_decay and decayed:
             own_rule = dataclasses.replace(own_rule, weight_decay=weight_decay.rate)  # type: ignore[call-arg]
-        clock = round_last.clock_of(state)
         part = step.Part(own_rule, own, keys, clock, reason is not None, is_direction)
         if leaf.is_sparse:
             stamp = None if keys is None else keys[0]
@@ -187,9 +186,9 @@ def apply_rule(
 
 
 def finish(
-    flat: Leaves, state: optax.OptState, rounding: Rounding, seed: Any
+    flat: Leaves, state: optax.OptState, rounding: Rounding, seed: Scalar
 ) -> stages.Stepped:
-    """Gives updates that no rule made their rounding, and advances the time."""
+    """Ends a stage that has no rule: adds the rounding keys, and counts the step."""
     queue = Queue()
     flat, state = apply_rule(
         Identity(), queue, flat, state, rounding=rounding, seed=seed
@@ -198,16 +197,16 @@ def finish(
 
 
 def optimizer(
-    make_rule: Callable[[Any], Rule],
-    state_type: Callable[..., Any],
+    make_rule: Callable[[optax.OptState], Rule],
+    state_type: Callable[..., optax.OptState],
     slots: Mapping[str, Slot],
     *,
     rounding: Rounding,
-    seed: Any,
+    seed: Scalar,
     weight_decay: WeightDecay | None = None,
     reads_params: str | None = None,
     is_direction: bool = False,
-    row_axes: Any = None,
+    row_axes: PrefixTree = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Builds a transformation from a rule.
 
@@ -221,13 +220,13 @@ def optimizer(
         weight_decay: For a rule with a `weight_decay` field.
         reads_params: If the rule always reads `rows.params`, a name for errors.
         is_direction: Whether later stages must scale the result.
-        row_axes: For a rule that minds what a row is, `row_axes.checked(...)`.
+        row_axes: For a rule that reduces over each row, `row_axes.checked(...)`.
     """
     if row_axes is None and any(slot.per_row for slot in slots.values()):
         row_axes = 1
     hyperparameters.check_rounding(rounding, seed)
 
-    def init_fn(params: optax.Params) -> Any:
+    def init_fn(params: optax.Params) -> optax.OptState:
         leaves.check_params(params)
         counts = row_axes_lib.for_each_leaf(1 if row_axes is None else row_axes, params)
         arrays = {

@@ -1,10 +1,11 @@
-"""The rule that runs what has been read from a traced function."""
+"""The rule that runs a `Program`, such as one split off a stock `update`."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from sparse_optax._src.engine.rule import Rows, Rule, rule, static
 from sparse_optax._src.rows.programs.program import Node, Program
@@ -15,7 +16,10 @@ GRADIENT, TABLE, FIRST_SLOT = range(3)
 
 @rule
 class ProgramRule(Rule):
-    """With `is_total`, its update has one number for each row."""
+    """Runs `program`, whose `shared` operands are the same for all rows.
+
+    With `is_total`, the update is one number for each row, which the caller sums.
+    """
 
     shared: tuple
     program: Program = static()
@@ -30,11 +34,10 @@ class ProgramRule(Rule):
         if not self.program.is_scaling or self.is_total:
             return None
         one = jnp.ones((), self.program.instructions[self.program.outputs[0]].dtype)
-        return self.program.evaluate(
-            [one], jax.tree.map(jnp.asarray, self.shared), jnp.sum
-        )[0]
+        shared = jax.tree.map(jnp.asarray, self.shared)
+        return self.program.evaluate([one], shared, jnp.sum)[0]
 
-    def with_arrays(self, dtype: Any) -> Self:
+    def with_arrays(self, dtype: DTypeLike) -> Self:
         return jax.tree.map(jnp.asarray, self)
 
     def __call__(self, rows: Rows, *slots: jax.Array) -> tuple:

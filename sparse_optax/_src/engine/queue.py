@@ -39,7 +39,7 @@ class Queue:
         return dataclasses.replace(leaf.grad, stamp=stamp), own
 
     def run_on(self, leaf: Leaf, is_last: bool = False) -> Leaf:
-        """`leaf` with its true update. See `step.step_sparse` for `is_last`."""
+        """Runs the parts queued for `leaf`. See `step.step_sparse` for `is_last`."""
         if leaf.path not in self._queued:
             return leaf
         parts, slots = self._queued.pop(leaf.path)

@@ -1,19 +1,21 @@
 """Rounding a dense 16-bit leaf once, after the last stage that changes its update.
 
-Our optimizers give exact updates. A sparse one carries its rounding key as its stamp,
-and `table + update` rounds. A plain array has no room for a key, so that one goes
-back in the state: while the outermost stage of ours runs, the `clock` of each
-optimizer inside is a `ClockWithKeys`. Being part of a pytree, it passes through stock
-wrappers, `jit` and `cond`. That stage then makes each update `rounded - param`.
+Our optimizers give unrounded updates, each with a key that says how to round it. A
+sparse update carries its key as its stamp, and `table + update` rounds. A dense update
+is a plain array, so its key travels in the state instead: while our outermost stage
+runs, the `clock` of each optimizer inside it is a `ClockWithKeys`. Being a pytree, that
+passes through stock wrappers, `jit` and `cond`. The outermost stage then takes the keys
+out again, and replaces each dense update by `round(param + update) - param`.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Container
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
 
 from sparse_optax._src.base import dtypes
 from sparse_optax._src.base.interception import Unfinished
@@ -24,7 +26,11 @@ from sparse_optax._src.sparse import sparse_grad
 from sparse_optax._src.sparse.sparse_grad import is_sparse
 from sparse_optax._src.state import states
 
-_MET_PENDING = (
+Stepped = tuple[optax.Updates, optax.OptState]
+# By path, the rounding key of each dense 16-bit leaf, and None for every other leaf.
+_Keys = dict[str, Any]
+
+_CLOCK_MISUSE = (
     "While a sparse_optax stage updates dense 16-bit parameters, the `clock` of each "
     "optimizer inside it is a `ClockWithKeys`. Put a wrapper that resets or reads that "
     "field around sparse_optax.chain, not inside it."
@@ -34,30 +40,38 @@ _MET_PENDING = (
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ClockWithKeys:
-    """An optimizer's clock, and the roundings that it asks for.
+    """An optimizer's clock, with the rounding keys that it sets for dense leaves.
 
     Attributes:
-        keys: By the path of each leaf, a key if it has 16 bits, else None.
+        keys: A leaf's key is `rounding.PLAIN` until the optimizer sets it.
         has_params: Whether the stage that will round can read the parameters.
     """
 
-    clock: Any
-    keys: dict[str, Any]
+    clock: jax.Array
+    keys: _Keys
     has_params: bool = dataclasses.field(metadata=dict(static=True))
 
 
-def clock_of(state: Any) -> Any:
+def clock_of(state: optax.OptState) -> jax.Array:
     return state.clock.clock if isinstance(state.clock, ClockWithKeys) else state.clock
 
 
-def advanced(old: Any, clock: jax.Array, flat: Leaves, key_of: Any) -> Any:
-    """The successor of the field `old`. It asks for `key_of(path)` for these leaves."""
+def advanced(
+    old: jax.Array | ClockWithKeys,
+    clock: jax.Array,
+    flat: Leaves,
+    key_of: Callable[[str], ArrayLike] | None,
+) -> jax.Array | ClockWithKeys:
+    """The next value of a state's `clock` field, which was `old`.
+
+    If `old` collects keys, each dense 16-bit leaf of `flat` gets `key_of(path)`.
+    """
     if not isinstance(old, ClockWithKeys):
         return clock
     paths = {leaf.path for leaf in flat}
     if not paths <= old.keys.keys():
-        # Rearranged, as by `optax.flatten`. Other optimizers' leaves may be among
-        # these, which random rounding does no harm.
+        # A wrapper such as `optax.flatten` has changed the paths, so set every leaf's
+        # key. Stochastic rounding does no harm to the leaves of other optimizers.
         paths = {p for p in old.keys if key_of and key_of(p) is not rounding.NEAREST}
     asked = {p: key_of(p) for p in sorted(paths) if key_of and old.keys[p] is not None}
     for path, key in asked.items():
@@ -71,102 +85,104 @@ def advanced(old: Any, clock: jax.Array, flat: Leaves, key_of: Any) -> Any:
 
 
 def around(
-    update: Callable,
-    updates: Any,
-    state: Any,
-    params: Any,
+    update: Callable[..., Stepped],
+    updates: optax.Updates,
+    state: optax.OptState,
+    params: optax.Params | None,
     hands_over: bool = False,
-) -> tuple[Any, Any]:
-    """`update(updates, state, params)`, and the roundings that it asks for."""
+) -> Stepped:
+    """Calls `update(updates, state, params)`, and rounds its dense 16-bit updates.
+
+    With `hands_over`, those come back as `Unfinished`, for `sparsify` to round later.
+    """
     stored = updates if params is None else params
     if not dtypes.has_16_bits(stored) or not _is_outermost(state):
         return update(updates, state, params)
-    run = functools.partial(_rounded, update, updates, state, params, hands_over)
+
+    def run(paths: Container[str]) -> Stepped:
+        """The whole call, if just the leaves at `paths` end dense with 16 bits."""
+        keys: _Keys = {
+            leaf.path: rounding.PLAIN if leaf.path in paths else None
+            for leaf in leaves.flatten(updates, params)
+        }
+        call = lambda state: update(updates, state, params)
+        steps, new_state = _collecting(keys, call, state, params is not None)
+        if params is None:
+            return steps, new_state
+        flat = leaves.flatten(steps, params)
+        rounded = (_rounded(leaf, keys, hands_over) for leaf in flat)
+        return flat.tree.unflatten(rounded), new_state
+
     result = run(expected := _dense_with_16_bits(updates, params))
-    # A stock stage may make a sparse leaf dense, which then needs its key after all.
+    # If a stock stage has made a sparse leaf dense, run again to collect its key too.
     plain = lambda x: x.update if isinstance(x, Unfinished) else x
     steps = jax.tree.map(plain, result[0], is_leaf=is_sparse)
     found = _dense_with_16_bits(steps, params)
     return result if found <= expected else run(expected | found)
 
 
-def _rounded(
-    update: Callable,
-    updates: Any,
-    state: Any,
-    params: Any,
-    hands_over: bool,
-    paths: Container[str],
-) -> tuple[Any, Any]:
-    """`around`, if the leaves at `paths` are those that end dense and have 16 bits."""
-    keys: dict[str, Any] = {
-        leaf.path: rounding.PLAIN if leaf.path in paths else None
-        for leaf in leaves.flatten(updates, params)
-    }
-
-    def begin(clock: Any) -> ClockWithKeys:
-        # A wrapper that maps over the state needs them shaped like the clock.
-        like_clock = lambda key: jnp.full_like(clock, key) if jnp.ndim(clock) else key
-        return ClockWithKeys(clock, jax.tree.map(like_clock, keys), params is not None)
-
-    def end(pending: ClockWithKeys) -> Any:
-        for path, key in pending.keys.items():
-            if key is not None and key is not rounding.PLAIN:
-                keys[path] = jnp.where(
-                    jnp.max(key) == rounding.PLAIN, keys[path], jnp.max(key)
-                )
-        return pending.clock
-
-    def finished(leaf: Leaf) -> Any:
-        if leaf.is_sparse:
-            return sparse_grad.for_table(
-                sparse_grad.from_entries(leaf.grad), leaf.param
-            )
-        if (key := keys[leaf.path]) is None or key is rounding.PLAIN:
-            return leaf.grad
-        if hands_over:
-            return Unfinished(leaf.grad, rounding.rounded_update, (leaf.param, key))
-        return rounding.rounded_update(leaf.grad, leaf.param, key)
-
+def _collecting(
+    keys: _Keys, call: Callable[..., Stepped], state: optax.OptState, has_params: bool
+) -> Stepped:
+    """`call(state)`. Writes into `keys` the last key that each leaf is given."""
     if all(key is None for key in keys.values()):
-        updates, state = update(updates, state, params)
-    else:
-        try:
-            updates, state = update(updates, _map_clocks(begin, state), params)
-        except (TypeError, ValueError, AttributeError) as error:
-            if ClockWithKeys.__name__ in str(error):
-                error.add_note(_MET_PENDING)
-            raise
-        state = _map_clocks(end, state)
-    if params is None:
-        return updates, state
-    flat = leaves.flatten(updates, params)
-    return flat.tree.unflatten(map(finished, flat)), state
+        return call(state)
+
+    def attach_keys(clock: jax.Array) -> ClockWithKeys:
+        # A wrapper that vmaps over the state needs the keys batched like the clock.
+        like_clock = lambda key: jnp.full_like(clock, key) if jnp.ndim(clock) else key
+        return ClockWithKeys(clock, jax.tree.map(like_clock, keys), has_params)
+
+    def take_keys(carrier: ClockWithKeys) -> jax.Array:
+        for path, key in carrier.keys.items():
+            if key is not None and key is not rounding.PLAIN:
+                is_unset = jnp.max(key) == rounding.PLAIN
+                keys[path] = jnp.where(is_unset, keys[path], jnp.max(key))
+        return carrier.clock
+
+    try:
+        updates, state = call(_map_clocks(attach_keys, state))
+    except (TypeError, ValueError, AttributeError) as error:
+        if ClockWithKeys.__name__ in str(error):
+            error.add_note(_CLOCK_MISUSE)
+        raise
+    return updates, _map_clocks(take_keys, state)
 
 
-def _dense_with_16_bits(updates: Any, params: Any) -> set[str]:
+def _rounded(leaf: Leaf, keys: _Keys, hands_over: bool) -> optax.Updates:
+    """The update of one leaf, as `around` returns it."""
+    if leaf.is_sparse:
+        return sparse_grad.for_table(sparse_grad.from_entries(leaf.grad), leaf.param)
+    if (key := keys[leaf.path]) is None or key is rounding.PLAIN:
+        return leaf.grad
+    if hands_over:
+        return Unfinished(leaf.grad, rounding.rounded_update, (leaf.param, key))
+    return rounding.rounded_update(leaf.grad, leaf.param, key)
+
+
+def _dense_with_16_bits(updates: optax.Updates, params: optax.Params) -> set[str]:
     stored = lambda leaf: leaf.grad if leaf.param is None else leaf.param
     dense = (x for x in leaves.flatten(updates, params) if not x.is_sparse)
     return {leaf.path for leaf in dense if dtypes.has_16_bits(stored(leaf))}
 
 
-def _is_outermost(state: Any) -> bool:
-    """Whether `state` has optimizers, and no stage is waiting for their keys yet."""
-    clocks: list[Any] = []
+def _is_outermost(state: optax.OptState) -> bool:
+    """Whether `state` has our optimizers, and no outer stage collects their keys."""
+    clocks: list[object] = []
     _map_clocks(clocks.append, state)
     return bool(clocks) and not isinstance(clocks[0], ClockWithKeys)
 
 
-def _map_clocks(change: Callable, state: Any) -> Any:
+def _map_clocks(change: Callable, state: optax.OptState) -> optax.OptState:
     """Changes the clock of each of our optimizers, in the order in which they step."""
 
-    def visit(node: Any) -> Any:
+    def visit(node: optax.OptState) -> optax.OptState:
         if not states.is_ours(node):
             return node
         if hasattr(node, "inner_state"):
             node = node._replace(inner_state=_map_clocks(change, node.inner_state))
-        return (
-            node._replace(clock=change(node.clock)) if hasattr(node, "clock") else node
-        )
+        if hasattr(node, "clock"):
+            node = node._replace(clock=change(node.clock))
+        return node
 
     return jax.tree.map(visit, state, is_leaf=states.is_ours)

@@ -1,4 +1,4 @@
-"""What an optimizer's maths is written against."""
+"""`Rule`, the base class of an optimizer's maths, and the `Rows` that a rule gets."""
 
 import dataclasses
 import itertools
@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from sparse_optax._src.rows.shards import Shard
 
@@ -18,7 +18,7 @@ class Rows:
     """Gathered rows, in float32 or wider, with repeats already summed.
 
     Attributes:
-        gradient: One row each.
+        gradient: The gradient of each gathered row.
         params: The same rows of the table, if the optimizer reads them.
         shard: The part of each row that this device holds.
         row_axes: How many leading axes of these arrays number the rows.
@@ -55,7 +55,7 @@ class Rule:
     per row arrives shaped like the result of `rows.mean`.
     """
 
-    # The fused twin in `rows/native/rules.h`, which takes the fields in order.
+    # Names the C++ twin in `rows/backends/native/rules.h`, which takes the same fields.
     kernel: ClassVar[str | None] = None
     __call__: ClassVar[Callable[..., tuple[jax.Array, ...]]]
 
@@ -63,8 +63,8 @@ class Rule:
         """If all that this rule does is to multiply by a scalar, that scalar."""
         return None
 
-    def with_arrays(self, dtype: Any) -> Self:
-        """This rule with its numbers as arrays of `dtype`, but for clocks."""
+    def with_arrays(self, dtype: DTypeLike) -> Self:
+        """This rule with its numbers as arrays of `dtype`. Clocks stay uint32."""
         is_clock = lambda x: getattr(x, "dtype", None) == jnp.uint32
         convert = lambda x: jnp.asarray(x, jnp.uint32 if is_clock(x) else dtype)
         return jax.tree.map(convert, self)
@@ -104,9 +104,8 @@ class InSequence(Rule):
 
     def __call__(self, rows: Rows, *slots: jax.Array) -> tuple:
         update, old, new = rows.gradient, iter(slots), []
-        for own, count, reads in zip(
-            self.rules, self.slot_counts, self.reads_table, strict=True
-        ):
+        each = zip(self.rules, self.slot_counts, self.reads_table, strict=True)
+        for own, count, reads in each:
             params = rows.params if reads else None
             given = dataclasses.replace(rows, gradient=update, params=params)
             update, *own_slots = own(given, *itertools.islice(old, count))
@@ -119,7 +118,7 @@ class Scaled(Rule):
     """A rule on a multiple of the gradient. A fused kernel can do that on the way."""
 
     inner: Rule
-    scale: Any
+    scale: jax.Array
 
     def __call__(self, rows: Rows, *slots: jax.Array) -> tuple:
         gradient = self.scale * rows.gradient

@@ -10,7 +10,7 @@ import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import jax
 import optax
@@ -21,10 +21,10 @@ from sparse_optax._src.engine import leaves, round_last
 from sparse_optax._src.engine import queue as queue_lib
 from sparse_optax._src.engine.leaves import Leaves
 from sparse_optax._src.engine.queue import Queue
+from sparse_optax._src.engine.round_last import Stepped
 from sparse_optax._src.sparse import sparse_grad
 
 Init = Callable[[optax.Params], optax.OptState]
-Stepped = tuple[optax.Updates, optax.OptState]
 
 
 class TreeUpdate(Protocol):
@@ -55,21 +55,20 @@ class Stage(optax.GradientTransformationExtraArgs):
 
 
 class WholeOptimizer(Stage):
-    """A stage whose update has its rate and its sign, unlike a direction."""
+    """A stage whose update is ready to add: it has the learning rate and the sign."""
 
     __slots__ = ()
 
 
-# `change(part, its state)` gives what is to take the place of a wrapper's part.
-Change = Callable[
-    [optax.GradientTransformation, optax.OptState], optax.GradientTransformation
-]
-Rebuild = Callable[[Change, optax.OptState], optax.GradientTransformation]
+Transformation: TypeAlias = optax.GradientTransformation
+# `change(inner, its state)` gives what is to replace a transformation inside a wrapper.
+Change = Callable[[Transformation, optax.OptState], Transformation]
+Rebuild = Callable[[Change, optax.OptState], Transformation]
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class _Update:
-    """The `update` of a stage. See the functions below for its fields."""
+    """The `update` of a stage. `stage`, `queueing_stage` and `wrapper` fill it."""
 
     on_trees: TreeUpdate
     takes_final: bool
@@ -88,16 +87,12 @@ class _Update:
         if not self.takes_final:
             for path, x in trees.by_path(updates, sparse_grad.is_sparse).items():
                 sparse_grad.check_may_change(x, leaves.describe(path))
-        run = functools.partial(
-            round_last.around, functools.partial(self.on_trees, **extra)
-        )
-        intercept = interceptor.value
-        if intercept is None:
-            return run(updates, state, params)
+        update = functools.partial(self.on_trees, **extra)
+        if (intercept := interceptor.value) is None:
+            return round_last.around(update, updates, state, params)
+        run = functools.partial(round_last.around, update, hands_over=True)
         with interceptor(None):
-            return intercept(
-                functools.partial(run, hands_over=True), updates, state, params
-            )
+            return intercept(run, updates, state, params)
 
 
 def stage(
@@ -140,7 +135,8 @@ def queueing_stage(
 
 def finished(queue: Queue, flat: Leaves, state: optax.OptState) -> Stepped:
     """Runs the queue, and gives the updates and the state as optax returns them."""
-    return queue.run(flat, may_be_last()).unflatten(), queue_lib.filled_in(state)
+    updates = queue.run(flat, is_last=not _is_followed.get()).unflatten()
+    return updates, queue_lib.filled_in(state)
 
 
 def update_in_turn(
@@ -150,12 +146,11 @@ def update_in_turn(
     state: optax.OptState,
     extra: Mapping[str, Any],
 ) -> tuple[Leaves, optax.OptState]:
-    """`tx.update`, after the parts in `queue`. If it can, `tx` only joins them."""
+    """`tx.update` in a chain. Runs `queue` first, unless `tx` can add to it."""
     update = tx.update
     if not (isinstance(update, _Update) and update.on_leaves):
-        updates, state = update(
-            queue.run(flat).unflatten(), state, flat.params, **extra
-        )
+        updates = queue.run(flat).unflatten()
+        updates, state = update(updates, state, flat.params, **extra)
         return flat.replaced_by(updates), state
     for leaf in flat:
         if leaf.is_sparse and not update.takes_final:
@@ -164,30 +159,30 @@ def update_in_turn(
 
 
 def wrapper(result: Stage, rebuild: Rebuild) -> Stage:
-    """`result`, of which `rebuild(change, state)` makes another with changed parts.
+    """Marks `result` as a wrapper, whose inner transformations `rebuilt` can replace.
 
-    It may change only those parts whose updates it passes on as they are.
+    `rebuild(change, state)` makes the wrapper anew. It may apply `change` only to inner
+    transformations whose updates the wrapper passes on unchanged.
     """
     result.update.rebuild = rebuild
     return result
 
 
 def rebuilt(
-    tx: optax.GradientTransformation, change: Change, state: optax.OptState
-) -> optax.GradientTransformation:
-    """`tx` with changed parts, if it is a `wrapper`."""
-    rebuild = (
-        isinstance(tx.update, _Update) and isinstance(tx, Stage) and tx.update.rebuild
-    )
-    return rebuild(change, state) if rebuild else tx
+    tx: Transformation, change: Change, state: optax.OptState
+) -> Transformation:
+    """`tx` with `change` applied to its inner transformations, if it is a `wrapper`."""
+    if isinstance(tx.update, _Update) and isinstance(tx, Stage) and tx.update.rebuild:
+        return tx.update.rebuild(change, state)
+    return tx
 
 
 # Unlike a context variable of Python's, this also keys the caches of `jax.jit`.
 is_outlining = jax.make_user_context(False)
 
 
-def outline(tx: optax.GradientTransformation, params: optax.Params) -> optax.OptState:
-    """The shapes of the state of `tx`, with what a true state does not show.
+def outline(tx: Transformation, params: optax.Params) -> optax.OptState:
+    """The shapes of the state of `tx`, with extra marks that reveal its stages.
 
     A stock wrapper hides the stages inside it, and only `init` reaches them. So while
     `is_outlining` is set, `lazy` and `accumulate` describe themselves in their states.
@@ -201,7 +196,7 @@ _is_followed = contextvars.ContextVar("sparse_optax_is_followed", default=False)
 
 @contextlib.contextmanager
 def followed() -> Iterator[None]:
-    """Tells the stages inside that their updates will be changed.
+    """Tells the stages inside that a later stage will change their updates.
 
     This only saves work: they then do not write an updated table that nobody reads.
     JAX would drop it anyway, except in a `while_loop` before JAX 0.12.
@@ -211,7 +206,3 @@ def followed() -> Iterator[None]:
         yield
     finally:
         _is_followed.reset(token)
-
-
-def may_be_last() -> bool:
-    return not _is_followed.get()

@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from sparse_optax._src.base import dtypes, jax_internals
+from sparse_optax._src.base.aliases import TreeDef
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.engine.rule import InSequence, Rows, Rule, Scaled
 from sparse_optax._src.rows import dispatch, ops, order, rounding, shards
@@ -24,27 +24,27 @@ _WHOLE = Shard()
 
 @dataclasses.dataclass(frozen=True)
 class _RuleOp:
-    """A row operation that runs a rule, whose leaves are the given scalars.
+    """A row operation that runs a rule. The rule's numbers come as `Arrays.scalars`.
 
     It gives the coalesced ids, their exact updates as the values, the new slots,
     and the table with the updates added.
 
     Attributes:
-        rule: The tree of the rule.
-        kernel: Its fused twin, if it has one.
+        rule: The pytree structure of the rule.
+        kernel: The name of its fused C++ kernel, if it has one.
         dtype: What the rule computes in.
         reads_table: Whether the rule gets the table's rows.
         unique: Whether the ids are known to have no repeats.
     """
 
-    rule: Any
+    rule: TreeDef
     kernel: str | None
     dtype: np.dtype
     reads_table: bool
     unique: bool = False
 
     def __call__(self, site: dispatch.Site, given: Arrays) -> Arrays:
-        shard, wanted, kernel = site.shard, site.wanted, self.kernel
+        shard, wanted = site.shard, site.wanted
         stored = given.stored
         own = ops.own_part(shard, given) if stored else given
         if not (self.reads_table or wanted.table):
@@ -53,18 +53,16 @@ class _RuleOp:
         result = None
         if self.dtype == jnp.float32 and not shard.column_mesh_axes:
             kernels, unique = site.kernels, self.unique
-            if kernel:
-                result = kernels.fused_step(kernel, own, wanted, unique=unique)
+            if self.kernel:
+                result = kernels.fused_step(self.kernel, own, wanted, unique=unique)
             result = result or kernels.run_in_one_pass(
                 self._exactly, own, wanted, unique=unique, row_axes=shard.row_axes
             )
         result = result or self._unfused(site, own)
         if not (stored and (wanted.ids or wanted.values)):
             return result
-        return result._replace(
-            ids=shard.merge_ids(result.ids, stored[0]),
-            values=shard.merge_entries(result.values),
-        )
+        ids = shard.merge_ids(result.ids, stored[0])
+        return result._replace(ids=ids, values=shard.merge_entries(result.values))
 
     def result_types(self, given: Arrays) -> Arrays:
         shape = (*given.ids.shape, *given.values.shape[1:])
@@ -72,11 +70,10 @@ class _RuleOp:
         return Arrays(given.table, given.slots, given.ids, values)
 
     def _unfused(self, site: dispatch.Site, given: Arrays) -> Arrays:
-        kernels = site.kernels
+        """Sums repeats, gathers, runs the rule and scatters, as separate kernels."""
+        kernels, unique = site.kernels, self.unique
         emits = site.wanted.ids or site.wanted.values
-        ids, values = kernels.distinct(
-            given, unique=self.unique, in_any_order=not emits
-        )
+        ids, values = kernels.distinct(given, unique=unique, in_any_order=not emits)
         gather = lambda array: kernels.gather(array, ids, site.shard.row_axes)
         old = Arrays(*jax.tree.map(gather, (given.table, given.slots)))
         rows = given._replace(table=old.table, slots=old.slots, ids=ids)
@@ -85,15 +82,11 @@ class _RuleOp:
         table = None
         if site.wanted.table:
             table = ops.add_distinct(site, given, ids, new.values, old.table)
-        slots = tuple(
-            kernels.scatter(
-                slot, _after_gradient(ids, values, slot), replacing(ids, before, after)
-            )
-            for slot, before, after in zip(
-                given.slots, old.slots, new.slots, strict=True
-            )
-        )
-        return Arrays(table, slots, ids, listed_only(ids, new.values))
+        slots = []
+        for slot, before, after in zip(given.slots, old.slots, new.slots, strict=True):
+            late_ids = _after_gradient(ids, values, slot)
+            slots.append(kernels.scatter(slot, late_ids, replacing(ids, before, after)))
+        return Arrays(table, tuple(slots), ids, listed_only(ids, new.values))
 
     def _exactly(
         self, rows: Arrays, shard: Shard = _WHOLE, row_axes: int = 1
@@ -126,7 +119,11 @@ class _RuleOp:
 
 
 def _after_gradient(ids: jax.Array, values: jax.Array, slot: jax.Array) -> jax.Array:
-    """The same ids. A time does not wait for the gradient, whose loss may read it."""
+    """The ids for writing `slot`. For an integer slot they depend on the gradient.
+
+    The loss may read such a slot, as it does `last_step`, but the new value does not
+    depend on the gradient. XLA would copy the slot unless the write comes after it.
+    """
     is_alike = shards.varying_axes(values) <= shards.varying_axes(slot)
     if dtypes.is_float(slot.dtype) or not is_alike:
         return ids
@@ -157,7 +154,7 @@ class Part:
     Attributes:
         rule: The maths.
         slots: The leaf's state arrays.
-        keys: For rounding the table and each slot, if any may have 16 bits.
+        keys: The rounding keys of the table and each slot, if any may have 16 bits.
         clock: The state's clock. If it differs between the devices of a
             `shard_map`, each has a whole table of its own, not a part of one.
         reads_table: Whether the rule gets the parameter's rows.
@@ -165,9 +162,9 @@ class Part:
     """
 
     rule: Rule
-    slots: Sequence[Any] = ()
+    slots: Sequence[jax.Array] = ()
     keys: jax.Array | None = None
-    clock: Any = 0
+    clock: jax.typing.ArrayLike = 0
     reads_table: bool = False
     is_direction: bool = False
 
@@ -181,7 +178,7 @@ def leading_factor(parts: Sequence[Part]) -> tuple[jax.Array | None, Sequence[Pa
 
 
 def _prepared(parts: Sequence[Part], leaf: Leaf) -> tuple[_RuleOp, Arrays]:
-    """The step that runs `parts` in turn, and its operands but for the gradient."""
+    """The operation that runs `parts` in turn, and all operands except the gradient."""
     slots = tuple(jnp.asarray(x) for part in parts for x in part.slots)
     arrays = (leaf.grad, leaf.param, *slots)
     dtype = dtypes.wide_dtype(*(x.dtype for x in arrays if x is not None))
@@ -214,15 +211,14 @@ def step_sparse(
     step, given = _prepared(parts, leaf)
     grad = leaf.grad
     if grad.ids.size == 0:
-        empty = grad.replaced(grad.ids, grad.values.astype(step.dtype), unique=True)
-        return empty, given.slots
+        values = grad.values.astype(step.dtype)
+        return grad.replaced(grad.ids, values, unique=True), given.slots
     if len(parts) > 1 or given.keys is None:
         given = given._replace(keys=_joined_keys(parts, grad.stamp))
     # The step can also write the updated table. That saves a pass over the rows if
     # `table + update` asks for it, and inside a trace it is dropped if not.
-    offers_table = (
-        is_last and not parts[-1].is_direction and jax_internals.is_traced(leaf.param)
-    )
+    may_be_added = is_last and not parts[-1].is_direction
+    offers_table = may_be_added and jax_internals.is_traced(leaf.param)
     varying = (axis for part in parts for axis in shards.varying_axes(part.clock))
     summed = grad.known.summed
     result = dispatch.run(
@@ -240,11 +236,11 @@ def step_sparse(
         ids, values = summed.in_listed_order()
     table = leaf.param if offers_table else None
     known = Known(True, summed=summed, table=table, applied=result.table)
-    update = dataclasses.replace(grad, ids=ids, values=values, known=known)
-    return update, result.slots
+    return dataclasses.replace(grad, ids=ids, values=values, known=known), result.slots
 
 
 def _joined_keys(parts: Sequence[Part], stamp: jax.Array | None) -> jax.Array | None:
+    """The rounding keys of the table, which is `stamp`, and of all parts' slots."""
     if stamp is None and all(part.keys is None for part in parts):
         return None
     plain = lambda part: jnp.full(len(part.slots), rounding.PLAIN)

@@ -6,14 +6,15 @@ sum repeats. So gradients with alike rows are laid end to end, as if of one long
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from sparse_optax._src.base import ids as ids_lib
 from sparse_optax._src.base import jax_internals
+from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.engine import leaf_math
 from sparse_optax._src.engine.leaves import Gradient, Leaves
 from sparse_optax._src.rows import ops, shards
@@ -42,7 +43,7 @@ def coalesced(flat: Leaves) -> Leaves:
 
 
 def _groups(grads: dict[int, Entries]) -> Iterator[list[int]]:
-    """Those whose rows have one type, and few enough of them for int32 ids."""
+    """Groups the keys of `grads` by type of row. A group's rows must fit int32 ids."""
     alike = collections.defaultdict(list)
     for i, grad in grads.items():
         ids, values = jax.typeof(grad.ids), jax.typeof(grad.values)
@@ -65,9 +66,7 @@ def _groups(grads: dict[int, Entries]) -> Iterator[list[int]]:
 
 def _sums(grads: Sequence[Entries]) -> Iterator[ops.Summed]:
     # Each table's padding gets a row too, so that sorting leaves it with that table.
-    first_rows = [1]
-    for grad in grads[:-1]:
-        first_rows.append(first_rows[-1] + grad.num_rows + 1)
+    first_rows = itertools.accumulate((x.num_rows + 1 for x in grads[:-1]), initial=1)
     pairs = list(zip(grads, first_rows, strict=True))
     ids = jnp.concatenate([grad.ids + first_row for grad, first_row in pairs])
     rows = entries.pooled_together(grads) or jnp.concatenate([x.values for x in grads])
@@ -79,8 +78,8 @@ def _sums(grads: Sequence[Entries]) -> Iterator[ops.Summed]:
         start += grad.ids.size
 
 
-def _whole_on_auto_axes(tree: Any) -> Any:
-    """Else XLA would hand the sharding of one table's columns on to the others."""
+def _whole_on_auto_axes(tree: PyTree) -> PyTree:
+    """Replicates `tree`, or XLA would give all tables the column sharding of one."""
 
     def whole(x: jax.Array) -> jax.Array:
         mesh = shards.mesh_of(x)
