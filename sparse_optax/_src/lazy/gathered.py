@@ -16,31 +16,29 @@ from sparse_optax._src.rows.order import replacing
 
 
 def run(call: StockCall, reductions: Reductions) -> tuple[Leaves, optax.OptState]:
-    """Makes the call. Padding is kept out of `reductions`."""
+    """Gathers, calls `update`, and writes the state back. `reductions` skip padding."""
     flat, owners = together.coalesced(call.flat), call.owners
     sparse = flat.sparse
 
-    # `update` may tell leaves apart by their number of axes, so a stack keeps it.
+    # `update` may tell leaves apart by their number of axes, so the rows of a stack of
+    # tables get axes of length 1 in place of those that the gather has merged.
     spare = {i: tuple(range(1, grad.row_axes)) for i, grad in sparse.items()}
-    padded = lambda rows, i: jnp.expand_dims(rows, spare[i]) if spare.get(i) else rows
-    flat_rows = lambda rows, i: jnp.squeeze(rows, spare[i]) if spare.get(i) else rows
-    listed = lambda array, i: (
-        padded(sparse[i].rows_of(array), i) if i in sparse else array
-    )
+    expand = lambda rows, i: jnp.expand_dims(rows, spare[i]) if spare.get(i) else rows
+    squeeze = lambda rows, i: jnp.squeeze(rows, spare[i]) if spare.get(i) else rows
+    listed = lambda x, i: expand(sparse[i].rows_of(x), i) if i in sparse else x
 
     params = None
     if flat.params is not None:
         rows = (listed(leaf.param, i) for i, leaf in enumerate(flat))
         params = flat.tree.unflatten(map(dtypes.widen, rows))
     state = trees.map_by_path(lambda path, x: listed(x, owners.get(path)), call.state)
-    values = (padded(leaf_math.values_of(x), i) for i, x in enumerate(flat.grads))
+    values = (expand(leaf_math.values_of(x), i) for i, x in enumerate(flat.grads))
     arguments = flat.tree.unflatten(values), state, params
     if any(map(any, reductions)):
         traced = TracedUpdate(call.update, arguments)
         is_padding = {i: grad.ids < 0 for i, grad in sparse.items()}
-        results = padding.evaluate(
-            traced.jaxpr, traced.arrays, iter(reductions), is_padding
-        )
+        in_turn = iter(reductions)
+        results = padding.evaluate(traced.jaxpr, traced.arrays, in_turn, is_padding)
         steps, new_state = traced.results.filled(results)
     else:
         steps, new_state = call.update(*arguments)
@@ -50,12 +48,10 @@ def run(call: StockCall, reductions: Reductions) -> tuple[Leaves, optax.OptState
         if path not in owners:
             return rows
         ids = sparse[owners[path]].ids
-        rows = flat_rows(replacing(ids, old[path], rows), owners[path])
+        rows = squeeze(replacing(ids, old[path], rows), owners[path])
         return ops.scatter(jnp.asarray(whole[path]), ids, rows)
 
     updates = flat.tree.flatten_up_to(steps)
     for i, grad in sparse.items():
-        updates[i] = (
-            grad if grad.is_final else grad.with_values(flat_rows(updates[i], i))
-        )
+        updates[i] = grad if grad.is_final else grad.with_values(squeeze(updates[i], i))
     return flat.with_grads(updates), trees.map_by_path(written, new_state)

@@ -20,7 +20,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
     leaf sees its listed rows. The state is that of `tx`, which sees 16-bit arrays as
     float32.
 
-    If `tx` names or mixes rows, it runs on the whole table instead, with a
+    If `tx` picks out or mixes rows, it runs on the whole table instead, with a
     `DenseGradientWarning`, and the listed rows of its results are kept.
 
     Args:
@@ -46,7 +46,7 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
         flat, state = stages.update_in_turn(inner, queue, flat, state, extra)
         return flat.with_contexts(given), state
 
-    def init_fn(params: optax.Params) -> Any:
+    def init_fn(params: optax.Params) -> optax.OptState:
         state = inner.init(params)
         return _InsideLazy(params, state) if stages.is_outlining.value else state
 
@@ -62,5 +62,5 @@ class _InsideLazy(NamedTuple):
 
 
 def as_stage(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """`tx` for sparse gradients. It is lazy only where their context says so."""
+    """`tx` as a stage. A stock one is lazy only for leaves whose `Context` says so."""
     return tx if isinstance(tx, stages.Stage) else stock_stage(tx, unless_ours=True)

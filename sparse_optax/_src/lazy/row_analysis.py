@@ -2,7 +2,7 @@
 
 It has been traced with a prime for the length of each axis that numbers rows, so the
 shape of any array tells whose rows it has, and where. Only operations that are known to
-treat all rows alike are accepted. Any other marks its table as one that must be whole.
+treat all rows alike are accepted. After any other, the function needs the whole table.
 """
 
 import dataclasses
@@ -14,18 +14,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparse_optax._src.base import jax_internals, jaxprs, kinds
-from sparse_optax._src.base.jax_internals import Aval, Eqn, Jaxpr
+from sparse_optax._src.base.jax_internals import Atom, Aval, Eqn, Jaxpr
 from sparse_optax._src.jaxpr import rowwise
 from sparse_optax._src.rows.programs.constants import result_of
 
 
 class Skipped(NamedTuple):
-    """What an array holds in the rows that no gradient lists; all else is unknown.
+    """What is known about the elements that an array has in the skipped rows.
 
     Attributes:
-        constant: The value of all those elements. For an array without rows, of all.
-        source: Or else, the number of the argument that has the same elements there.
-        is_least: Whether no element of the array is below `constant`.
+        constant: The value that they all have. If the array has no rows, this is the
+            value of all its elements.
+        source: The number of an argument that has the same elements in those rows.
+        is_least: Whether no element of the array, in any row, is below `constant`.
     """
 
     constant: Any = None
@@ -38,14 +39,15 @@ class Skipped(NamedTuple):
 
 
 class RowAxis(NamedTuple):
-    """The axis along which a table's rows lie, and what padding must hold in a sum."""
+    """The axis that has a table's rows, and the `fill` for padding in a reduction."""
 
     table: int
     axis: int
-    fill: Any = None
+    fill: float = 0
 
 
-# For each reduction of a function in turn, the rows that each of its operands loses.
+# For each reduction of a function in turn, and each of its operands: the axis of rows
+# that is reduced away, or None.
 Reductions = Sequence[Sequence[RowAxis | None]]
 
 
@@ -55,11 +57,11 @@ class Analysis:
 
     Attributes:
         primes: The lengths of the axes that number each table's rows.
-        whole: The tables whose rows it mixes, moves or names, or treats in a way that
-            is not known.
-        summed: Those whose skipped rows would count in a sum or the like.
-        noisy: Those for whose rows it draws random numbers.
-        reductions: For each reduction in turn, the rows that each operand loses.
+        whole: The tables whose rows it mixes, moves or picks out by number, or treats
+            in a way that is not known.
+        summed: The tables whose skipped rows would change the result of a reduction.
+        noisy: The tables for whose rows it draws random numbers.
+        reductions: See `Reductions`.
     """
 
     primes: Mapping[int, tuple[int, ...]]
@@ -69,11 +71,10 @@ class Analysis:
     reductions: list[list[RowAxis | None]] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
-        table_of = {p: table for table, own in self.primes.items() for p in own}
-        self._factors = functools.cache(
-            lambda size: [p for p in table_of if size and size % p == 0]
-        )
-        self._table_of = table_of
+        self._table_of = {p: table for table, own in self.primes.items() for p in own}
+        primes = list(self._table_of)
+        factors = lambda size: [p for p in primes if size and size % p == 0]
+        self._factors = functools.cache(factors)
 
     def primes_in(self, aval: Aval) -> list[tuple[int, int]]:
         """Each prime among the sizes of an array, with its axis."""
@@ -81,14 +82,14 @@ class Analysis:
         fixed = ((axis, size) for axis, size in sizes if isinstance(size, int))
         return [(p, axis) for axis, size in fixed for p in self._factors(size)]
 
-    def tables_in(self, variables: Iterable[Any]) -> set[int]:
+    def tables_in(self, variables: Iterable[Atom]) -> set[int]:
         return {self._table_of[p] for x in variables for p, _ in self.primes_in(x.aval)}
 
     def run(self, jaxpr: Jaxpr, inputs: Sequence[Skipped]) -> list[Skipped]:
         """Notes what `jaxpr` does, and gives what its results hold in skipped rows."""
         return jaxprs.walk(jaxpr, inputs, self._apply, self._constant)
 
-    def _constant(self, value: Any, aval: Aval) -> Skipped:
+    def _constant(self, value: object, aval: Aval) -> Skipped:
         self.whole |= {self._table_of[p] for p, _ in self.primes_in(aval)}
         is_number = isinstance(aval.dtype, np.dtype) and not aval.ndim
         is_known = is_number and not jax_internals.is_traced(value)
@@ -102,7 +103,8 @@ class Analysis:
             branches = [self.run(x, operands[1:]) for x in eqn.params["branches"]]
             return list(map(_common, zip(*branches, strict=True)))
         if name == "custom_jvp_call":
-            # It must run as it is to keep its derivative, so padding would count in it.
+            # Masking padding inside the body would lose the custom derivative, so a
+            # table whose rows the body reduces must be whole.
             start = len(self.reductions)
             results = self.run(jaxprs.called_jaxpr(eqn), operands)
             self.whole |= {x.table for own in self.reductions[start:] for x in own if x}
@@ -117,13 +119,10 @@ class Analysis:
         is_total = name in kinds.NEUTRAL and tables and not self.tables_in(eqn.outvars)
         if name in kinds.NEUTRAL:
             # No absolute value or square is below zero, so zeros change no maximum.
-            fill = (
-                0
-                if name == "reduce_max" and operands[0].is_least
-                else kinds.NEUTRAL[name]
-            )
-            lost = (is_total and self._rows_of(x.aval, fill) for x in eqn.invars)
-            self.reductions.append([x or None for x in lost])
+            is_max_of_sizes = name == "reduce_max" and operands[0].is_least
+            fill = 0 if is_max_of_sizes else kinds.NEUTRAL[name]
+            reduced = lambda x: self._rows_of(x.aval, fill) if is_total else None
+            self.reductions.append(list(map(reduced, eqn.invars)))
         if len(tables) > 1 or not all(map(self._is_sound, variables)):
             self.whole |= tables
         elif is_total:
@@ -135,13 +134,13 @@ class Analysis:
             self.whole |= tables
         return [_result(eqn, operands) for _ in eqn.outvars]
 
-    def _rows_of(self, aval: Aval, fill: Any = None) -> RowAxis | None:
+    def _rows_of(self, aval: Aval, fill: float = 0) -> RowAxis | None:
         if not (found := self.primes_in(aval)):
             return None
         prime, axis = min(found)
         return RowAxis(self._table_of[prime], axis, fill)
 
-    def _is_sound(self, variable: Any) -> bool:
+    def _is_sound(self, variable: Atom) -> bool:
         """Whether an array has no rows, or has those of one table, each just once."""
         if not (found := self._rows_of(variable.aval)):
             return True
@@ -155,27 +154,25 @@ class Analysis:
         name, result = eqn.primitive.name, eqn.outvars[0].aval
         if name == "reshape":
             shapes = eqn.invars[0].aval.shape, result.shape
-            return eqn.params["dimensions"] is None and self._is_same_order(
-                table, shapes
-            )
+            is_transposed = eqn.params["dimensions"] is not None
+            return not is_transposed and self._is_same_order(table, shapes)
         if name == "bitcast_convert_type":
             return eqn.invars[0].aval.shape == result.shape
         given = [{axis for _, axis in self.primes_in(x.aval)} for x in eqn.invars]
-        if name == "gather" and not given[0]:  # each row looks something up for itself
+        if name == "gather" and not given[0]:  # each row indexes an array without rows
             return True
         for number, var in enumerate(eqn.outvars):
             used: list[set[int]] = [set() for _ in given]
             for _, axis in self.primes_in(var.aval):
                 sources = rowwise.operand_axes(eqn, number, axis)
-                if sources is None or (name, axis) == (
-                    "iota",
-                    eqn.params.get("dimension"),
-                ):
+                numbers_rows = name == "iota" and axis == eqn.params["dimension"]
+                if sources is None or numbers_rows:
                     return False
                 for i, own in enumerate(sources):
-                    if own is not None and not _stays(eqn, i, own, number, axis):
-                        return False
-                    used[i] |= {own} - {None}  # type: ignore[arg-type]
+                    if own is not None:
+                        if not _stays(eqn, i, own, number, axis):
+                            return False
+                        used[i].add(own)
             if used != given:
                 return False
         return True
@@ -192,9 +189,8 @@ def _stays(eqn: Eqn, operand: int, own: int, result: int, axis: int) -> bool:
     """Whether the rows along an axis of an operand keep their places in a result."""
     if eqn.invars[operand].aval.shape[own] != eqn.outvars[result].aval.shape[axis]:
         return False
-    return (
-        rowwise.span(rowwise.Made(eqn, (), result), operand, axis, lambda x: x) is None
-    )
+    made = rowwise.Made(eqn, (), result)
+    return rowwise.span(made, operand, axis, lambda x: x) is None
 
 
 def _common(cases: Sequence[Skipped]) -> Skipped:
@@ -203,23 +199,16 @@ def _common(cases: Sequence[Skipped]) -> Skipped:
 
 
 def _result(eqn: Eqn, operands: Sequence[Skipped]) -> Skipped:
+    """What the result of `eqn` holds in skipped rows, given what its operands hold."""
     name, aval = eqn.primitive.name, eqn.outvars[0].aval
-    constants = [x.constant for x in operands]
     if not operands or not isinstance(getattr(aval, "dtype", None), np.dtype):
         return Skipped()
-    is_like = lambda i: (
-        (eqn.invars[i].aval.shape, eqn.invars[i].aval.dtype)
-        == (
-            aval.shape,
-            aval.dtype,
-        )
-    )
-    factors = (
-        operands[:1] if name == "div" else operands if name in kinds.KEEP_ZERO else ()
-    )
-    if any(x.is_zero for x in factors):
+    type_of = lambda var: (var.aval.shape, var.aval.dtype)
+    is_like = lambda i: type_of(eqn.invars[i]) == type_of(eqn.outvars[0])
+    has_zero_factor = name in kinds.KEEP_ZERO and any(x.is_zero for x in operands)
+    if has_zero_factor or (name == "div" and operands[0].is_zero):
         return Skipped(np.zeros((), aval.dtype))
-    if (value := result_of(eqn, constants)) is not None:
+    if (value := result_of(eqn, [x.constant for x in operands])) is not None:
         is_least = name in ("abs", "square") and value == 0
         return Skipped(value, is_least=bool(is_least))
     if name == "select_n":

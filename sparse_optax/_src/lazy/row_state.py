@@ -31,14 +31,12 @@ _NEVER_LAZY = {
 def row_owners(
     tx: optax.GradientTransformation, flat: Leaves, state: optax.OptState
 ) -> dict[str, int]:
-    """By its path, the sparse leaf that each per-row array of `state` follows."""
+    """Maps the path of each per-row array of `state` to its sparse leaf's position."""
     row_axes = {i: grad.row_axes for i, grad in flat.sparse.items()}
     if not row_axes or not (held := layout.shapes_in(state)):
         return {}
-    owners = {}
-    for path, array in trees.by_path(
-        layout.probe(tx, _as_params(flat), row_axes)
-    ).items():
+    owners, initial = {}, layout.probe(tx, _as_params(flat), row_axes)
+    for path, array in trees.by_path(initial).items():
         if array.table is None or path not in held:
             continue
         if held[path] != array.shape:
@@ -59,7 +57,7 @@ def why_never_lazy(
     state: optax.OptState,
     owners: Container[str],
 ) -> str | None:
-    """Why it has no meaning to leave the skipped rows of `state` as they are, if so."""
+    """The reason why `tx` cannot take a lazy step with this state, or None."""
     for node_type in states.node_types(state):
         if reason := _NEVER_LAZY.get(node_type):
             return reason
@@ -74,7 +72,7 @@ def why_never_lazy(
 
 
 def _as_params(flat: Leaves) -> optax.Params:
-    """Shapes for `init`. The parameters themselves may not have been given."""
+    """The parameters' shapes, from the gradients, since `flat.params` may be None."""
     return flat.tree.unflatten(wide_shape(leaf.grad) for leaf in flat)
 
 

@@ -8,6 +8,7 @@ import jax
 import optax
 
 from sparse_optax._src.base import trees
+from sparse_optax._src.base.aliases import Shaped
 from sparse_optax._src.engine.leaves import Leaves
 from sparse_optax._src.lazy.row_state import wide_shape
 from sparse_optax._src.lazy.traced_update import TableArrays, TracedUpdate, Update
@@ -17,7 +18,7 @@ RowDims = Mapping[int, tuple[int, ...]]
 
 
 class Probe(NamedTuple):
-    """A trace, with the arrays of each resized leaf and the paths of its slots."""
+    """A traced call. For each resized leaf, it has its arrays and its slots' paths."""
 
     traced: TracedUpdate
     tables: dict[int, TableArrays]
@@ -34,36 +35,28 @@ class StockCall:
     owners: Mapping[str, int]
 
     def trace(self, row_dims: RowDims) -> Probe:
-        """The other leaves keep their sizes. All gradients are traced as dense ones."""
+        """Traces the call on dense gradients, with the leaves of `row_dims` resized."""
+        flat = self.flat
 
-        def resized(
-            array: jax.Array | jax.ShapeDtypeStruct, table: int | None
-        ) -> jax.ShapeDtypeStruct:
+        def resized(array: Shaped, table: int | None) -> jax.ShapeDtypeStruct:
             dims = () if table is None else row_dims.get(table, ())
             is_weak = getattr(array, "weak_type", False)
             shape = (*dims, *array.shape[len(dims) :])
             return jax.ShapeDtypeStruct(shape, array.dtype, weak_type=is_weak)
 
         def like_leaves(arrays: list) -> optax.Updates:
-            return tree.unflatten(
-                resized(wide_shape(x), i) for i, x in enumerate(arrays)
-            )
+            shapes = (resized(wide_shape(x), i) for i, x in enumerate(arrays))
+            return flat.tree.unflatten(shapes)
 
-        flat, tree = self.flat, self.flat.tree
-        slot = lambda path, x: (
-            resized(x, self.owners.get(path)) if trees.is_array(x) else x
-        )
+        owner_of = self.owners.get
+        slot = lambda path, x: resized(x, owner_of(path)) if trees.is_array(x) else x
         params = None if flat.params is None else like_leaves([x.param for x in flat])
-        traced = TracedUpdate(
-            self.update,
-            (like_leaves(flat.grads), trees.map_by_path(slot, self.state), params),
-        )
+        arguments = like_leaves(flat.grads), trees.map_by_path(slot, self.state), params
+        traced = TracedUpdate(self.update, arguments)
 
         grads, state, params = map(trees.by_path, traced.inputs)
         updates, new_state = map(trees.by_path, traced.outputs)
-        slots = {
-            i: [path for path, own in self.owners.items() if own == i] for i in row_dims
-        }
+        slots = {i: [x for x in self.owners if owner_of(x) == i] for i in row_dims}
         tables = {
             i: TableArrays(
                 [grads[flat[i].path], *(state[path] for path in slots[i])],

@@ -6,14 +6,15 @@ lazy step. Otherwise it runs on the whole table, which is slow and right.
 
 import itertools
 import math
-from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import optax
 
 from sparse_optax._src.base import jax_internals, jaxprs, kinds, warning
+from sparse_optax._src.base.aliases import Size
 from sparse_optax._src.base.jax_internals import Eqn, Jaxpr
 from sparse_optax._src.engine.leaves import Leaf, Leaves
 from sparse_optax._src.lazy import row_state
@@ -23,12 +24,14 @@ from sparse_optax._src.lazy.traced_update import TracedUpdate, Update
 from sparse_optax._src.sparse.entries import Context
 from sparse_optax._src.state import states
 
+# The *faults*: ways in which a run on the listed rows differs from the dense run.
 MOVES = "moves rows whose gradient is zero, or takes a statistic of them"
 NOISE = "adds noise to every row"
 READS = "reads the stored parameters, which lag under an exact optimizer"
 WHOLE = "names or mixes rows, minds their number, or does something unknown to them"
 
-# Whether these appear depends on the sharding, and on which axes have length 1.
+# Traces are compared without these primitives, which come and go with the sharding and
+# with axes of length 1, and without these parameters, which hold the number of rows.
 _LAYOUT = (*kinds.INLINED, *kinds.IDENTITIES, *kinds.RESHAPES)
 _SIZES = ("limit_indices", "new_sizes", "shape", "slice_sizes")
 
@@ -39,11 +42,11 @@ class StockPlan(NamedTuple):
     Attributes:
         owners: See `row_state.row_owners`.
         whole: The sparse leaves that it must get as dense arrays, each with the reason.
-        lazy: Those of them of whose results only the listed rows are kept.
+        lazy: The leaves of `whole` for which only the listed rows of results are kept.
         cautions: Why no exact optimizer may follow, for leaves that stay sparse.
-        reductions: See `Analysis`.
+        reductions: See `row_analysis.Reductions`.
         primes: The numbers of rows with which the leaves that stay sparse were traced.
-        probe: That trace, unless the plan has been kept from an earlier call.
+        probe: That trace, or None if the plan is cached from an earlier call.
     """
 
     owners: dict[str, int]
@@ -73,41 +76,41 @@ def plan(
     """Traces the `update` of `tx` for these leaves, of which some are sparse."""
     grads = flat.sparse
     contexts = {i: x.notes.context for i, x in grads.items()}
-    named = {i for i in grads if contexts[i] is Context.LAZY}
-    lazy = named | {i for i in grads if contexts[i] is Context.LAZY_OPTIMIZER}
+    inside_lazy = {i for i in grads if contexts[i] is Context.LAZY}
+    lazy = inside_lazy | {i for i in grads if contexts[i] is Context.LAZY_OPTIMIZER}
     owners = row_state.row_owners(tx, flat, state)
     if lazy and (reason := row_state.why_never_lazy(tx, flat, state, owners)):
-        if named:
-            raise _refusal(flat[min(named)], state, reason)
+        if inside_lazy:
+            raise _refusal(flat[min(inside_lazy)], state, reason)
         lazy = set()
     call = StockCall(update, flat, state, owners)
     dense = call.trace({i: x.row_dims for i, x in grads.items()})
     finals = _final_updates(flat, dense)
+    may_skip_noise = inside_lazy | finals
 
+    # Making one leaf whole changes the trace, so the others are then analysed again.
     whole: dict[int, str] = {}
     while listed := [i for i in grads if i not in whole]:
         found = _findings(call, dense.traced, listed)
         for i in listed:
             harmless = set() if contexts[i] is Context.BEFORE_EXACT else {READS}
             harmless |= {MOVES} if i in lazy | finals else set()
-            harmless |= {NOISE} if i in named | finals else set()
+            harmless |= {NOISE} if i in may_skip_noise else set()
             if left := [x for x in found.faults[i] if x not in harmless]:
                 whole[i] = left[0]
         if whole.keys().isdisjoint(listed):
             break
     else:
         found = _Findings({})
-    cut = {i for i in whole if i in named | finals or (i in lazy and whole[i] != NOISE)}
-    cautions = {i: whole[i] for i in cut} | {
-        i: x[0] for i, x in found.faults.items() if x
-    }
-    return StockPlan(
-        owners, whole, cut, cautions, found.reductions, found.primes or {}, found.probe
-    )
+    cut = {i for i in whole if i in may_skip_noise or (i in lazy and whole[i] != NOISE)}
+    cautions = {i: whole[i] for i in cut}
+    cautions |= {i: faults[0] for i, faults in found.faults.items() if faults}
+    _, reductions, primes, probe = found
+    return StockPlan(owners, whole, cut, cautions, reductions, primes or {}, probe)
 
 
 def _final_updates(flat: Leaves, dense: Probe) -> set[int]:
-    """The updates of exact optimizers. Raises unless each is returned as it came."""
+    """The leaves that are updates of exact optimizers. Raises if one gets changed."""
     jaxpr, _ = jax_internals.open_up(dense.traced.jaxpr)
     for i, ((gradient, *_), (update, *_), _, _) in dense.tables.items():
         if update is None or jaxpr.outvars[update] is not jaxpr.invars[gradient]:
@@ -115,10 +118,8 @@ def _final_updates(flat: Leaves, dense: Probe) -> set[int]:
     return {i for i, grad in flat.sparse.items() if grad.is_final}
 
 
-def _findings(
-    call: StockCall, dense: TracedUpdate, listed: Collection[int]
-) -> _Findings:
-    """Those for a run in which the `listed` leaves stay sparse."""
+def _findings(call: StockCall, dense: TracedUpdate, listed: list[int]) -> _Findings:
+    """Analyses a run in which the leaves at the positions `listed` stay sparse."""
     grads = {i: call.flat[i].grad for i in listed}
     unused = _primes_apart_from({size for x in dense.arrays for size in x.shape})
     primes = {i: tuple(itertools.islice(unused, x.row_axes)) for i, x in grads.items()}
@@ -132,7 +133,7 @@ def _findings(
     except (AssertionError, IndexError, KeyError, TypeError, ValueError):
         is_alike = False
     if not is_alike:
-        # Any leaf may be the cause, so those that cost little are made whole first.
+        # Any leaf may cause the difference, so try making only the small tables whole.
         small = [i for i, x in grads.items() if x.num_rows < warning.MANY_ROWS]
         return _Findings({i: [WHOLE] if i in (small or listed) else [] for i in listed})
     return _Findings(_faults(analysis, probe), analysis.reductions, primes, probe)
@@ -148,21 +149,18 @@ def _faults(analysis: Analysis, probe: Probe) -> dict[int, list[str]]:
     ]
     results = analysis.run(probe.traced.jaxpr, inputs)
     own = {n for table in probe.tables.values() for n in table.outputs}
-    analysis.whole |= analysis.tables_in(
-        x for n, x in enumerate(jaxpr.outvars) if n not in own
-    )
+    others = (x for n, x in enumerate(jaxpr.outvars) if n not in own)
+    analysis.whole |= analysis.tables_in(others)
     used = {id(x) for eqn in jaxpr.eqns for x in eqn.invars} | {*map(id, jaxpr.outvars)}
     moved, read = set(analysis.summed), set()
     for i, table in probe.tables.items():
         for old, new in zip(table.inputs, table.outputs, strict=True):
-            if (
-                new is None
-                or jaxpr.outvars[new].aval.shape != jaxpr.invars[old].aval.shape
-            ):
+            shape = jaxpr.invars[old].aval.shape
+            if new is None or jaxpr.outvars[new].aval.shape != shape:
                 analysis.whole.add(i)
-            elif not (
-                results[new].is_zero if old in gradients else results[new].source == old
-            ):
+                continue
+            held = results[new]
+            if not (held.is_zero if old in gradients else held.source == old):
                 moved.add(i)
         if table.param is not None and id(jaxpr.invars[table.param]) in used:
             read.add(i)
@@ -170,7 +168,7 @@ def _faults(analysis: Analysis, probe: Probe) -> dict[int, list[str]]:
     return {i: [x for x, own in found.items() if i in own] for i in probe.tables}
 
 
-def _primes_apart_from(sizes: Collection[Any]) -> Iterator[int]:
+def _primes_apart_from(sizes: Collection[Size]) -> Iterator[int]:
     """Large primes that divide none of `sizes`."""
     fixed = [size for size in sizes if isinstance(size, int) and size]
     for n in itertools.count(1009, 2):
@@ -182,10 +180,10 @@ def _primes_apart_from(sizes: Collection[Any]) -> Iterator[int]:
 def _is_alike(analysis: Analysis, probe: Jaxpr, other: Jaxpr) -> bool:
     """Whether two traces differ in nothing but their numbers of rows.
 
-    A mean over rows shows as another constant, and a choice by size as other work.
+    A mean over the rows changes a constant, and a branch on size changes the equations.
     """
 
-    def outline(eqn: Eqn) -> tuple:
+    def signature(eqn: Eqn) -> tuple:
         is_plain = lambda x: isinstance(x, int | float | str | np.dtype | np.generic)
         params = {k: x for k, x in eqn.params.items() if k not in _SIZES}
         literals = [x.val for x in eqn.invars if jaxprs.is_literal(x)]
@@ -200,22 +198,20 @@ def _is_alike(analysis: Analysis, probe: Jaxpr, other: Jaxpr) -> bool:
     def is_same_eqn(a: Eqn, b: Eqn) -> bool:
         shapes = [[getattr(x.aval, "shape", ()) for x in e.outvars] for e in (a, b)]
         has_rows = bool(analysis.tables_in(a.outvars))
-        return outline(a) == outline(b) and (has_rows or shapes[0] == shapes[1])
+        return signature(a) == signature(b) and (has_rows or shapes[0] == shapes[1])
 
-    def is_same_constant(a: Any, b: Any) -> bool:
+    def is_same_constant(a: jax.Array, b: jax.Array) -> bool:
         is_known = not jax_internals.is_traced(a, b)
         return a is b or (is_known and np.array_equal(a, b, equal_nan=True))
 
-    return all(
-        len(own) == len(theirs) and all(map(is_same, own, theirs))
-        for is_same, own, theirs in (
-            (is_same_eqn, work(probe), work(other)),
-            (is_same_constant, probe.consts, other.consts),
-        )
-    )
+    def all_same(is_same: Callable[..., bool], own: list, theirs: list) -> bool:
+        return len(own) == len(theirs) and all(map(is_same, own, theirs))
+
+    has_same_work = all_same(is_same_eqn, work(probe), work(other))
+    return has_same_work and all_same(is_same_constant, probe.consts, other.consts)
 
 
-def _refusal(leaf: Leaf, state: Any, reason: str) -> ValueError:
+def _refusal(leaf: Leaf, state: optax.OptState, reason: str) -> ValueError:
     names = [t.__name__ for t in states.node_types(state) if hasattr(t, "_fields")]
     return ValueError(
         f"{leaf.where} is sparse, and sparse_optax.lazy cannot run this transformation "

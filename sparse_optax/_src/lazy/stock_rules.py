@@ -1,7 +1,5 @@
 """Running a stock transformation as rules, which need no gathered rows."""
 
-import dataclasses
-
 import optax
 
 from sparse_optax._src.base import dtypes, kinds, trees
@@ -14,7 +12,6 @@ from sparse_optax._src.lazy.traced_update import RowPrograms
 from sparse_optax._src.rows.programs.program import NotLocalError
 
 
-@dataclasses.dataclass
 class StockRules:
     """The rule of each sparse leaf in `probe`.
 
@@ -22,22 +19,16 @@ class StockRules:
         NotLocalError: If a leaf has none.
     """
 
-    probe: Probe
-
-    def __post_init__(self) -> None:
-        traced, tables, _ = self.probe
+    def __init__(self, probe: Probe) -> None:
+        traced, tables, self._slot_paths = probe
+        lengths: set[int] = set()
         for table in tables.values():
-            gradient, *slots = (traced.arrays[i] for i in table.inputs)
-            shapes = gradient.shape, gradient.shape[: table.row_axes]
-            if any(
-                x.shape not in shapes or x.dtype.kind == "c" for x in (gradient, *slots)
-            ):
+            arrays = [traced.arrays[i] for i in table.inputs]
+            row_dims = arrays[0].shape[: table.row_axes]
+            shapes = arrays[0].shape, row_dims
+            if any(x.shape not in shapes or x.dtype.kind == "c" for x in arrays):
                 raise NotLocalError("complex rows, or state of another shape")
-        lengths = {
-            traced.arrays[x.inputs[0]].shape[axis]
-            for x in tables.values()
-            for axis in range(x.row_axes)
-        }
+            lengths.update(row_dims)
         # A custom derivative would be lost in a program, so it is not inlined.
         self._programs = RowPrograms(traced, tables, kinds.CALLS, lengths)
         self._results = {i: self._programs.results_of(i) for i in tables}
@@ -50,22 +41,18 @@ class StockRules:
             flat = flat.with_grads(together.with_sums(queue.run(flat).grads))
         wide = lambda leaf, x: None if leaf.is_sparse else dtypes.widen(x)
         grads = flat.tree.unflatten(wide(x, x.grad) for x in flat)
-        params = (
-            None
-            if flat.params is None
-            else flat.tree.unflatten(wide(x, x.param) for x in flat)
-        )
-        steps, new_state = self._programs.run(
-            (grads, state, params), dict(enumerate(flat)), self._results
-        )
+        params = None
+        if flat.params is not None:
+            params = flat.tree.unflatten(wide(x, x.param) for x in flat)
+        arguments, numbered = (grads, state, params), dict(enumerate(flat))
+        steps, new_state = self._programs.run(arguments, numbered, self._results)
 
         updates, old = flat.tree.flatten_up_to(steps), trees.by_path(state)
         new: dict[str, Later] = {}
         for i, results in self._results.items():
-            rule, paths = ProgramRule.of(results), self.probe.slots[i]
-            part = step.Part(
-                rule, [old[x] for x in paths], reads_table=TABLE in rule.program.inputs
-            )
+            rule, paths = ProgramRule.of(results), self._slot_paths[i]
+            reads_table = TABLE in rule.program.inputs
+            part = step.Part(rule, [old[x] for x in paths], reads_table=reads_table)
             updates[i], later = queue.add(part, flat[i], flat[i].grad.stamp)
             new.update(zip(paths, later, strict=True))
         return flat.with_grads(updates), trees.map_by_path(new.get, new_state)

@@ -26,7 +26,10 @@ from sparse_optax._src.state import states
 
 
 def stock_stage(tx: optax.GradientTransformation, unless_ours: bool) -> stages.Stage:
-    """With `unless_ours`, a stock wrapper around one of our stages runs as it is."""
+    """Makes a stage that runs `tx` on each sparse leaf as `stock_plan` chooses.
+
+    With `unless_ours`, a `tx` that wraps one of our stages gets the `SparseGrad`s.
+    """
     if not (hasattr(tx, "init") and hasattr(tx, "update")):
         raise TypeError(
             f"Expected an optax.GradientTransformation, but got {tx!r}. If that makes "
@@ -38,25 +41,20 @@ def stock_stage(tx: optax.GradientTransformation, unless_ours: bool) -> stages.S
     def update_fn(
         queue: Queue, flat: Leaves, state: optax.OptState, /, **extra: Any
     ) -> tuple[Leaves, optax.OptState]:
-        update, is_wrapper = (
-            functools.partial(stock.update, **extra),
-            states.holds_ours(state),
-        )
+        update = functools.partial(stock.update, **extra)
+        is_wrapper = states.holds_ours(state)
         if is_wrapper and not unless_ours:
             _check_runs_inside_lazy(flat, state)
-        if (is_wrapper and unless_ours) or not flat.sparse:
+        takes_sparse = is_wrapper and unless_ours
+        if takes_sparse or not flat.sparse:
             # Our updates are float32, and a wrapper may need gradients to match.
-            widened = (
-                x.grad if x.is_sparse else dtypes.widen(x.grad) for x in queue.run(flat)
-            )
-            params = (
-                flat.params
-                if is_wrapper and unless_ours
-                else jax.tree.map(dtypes.widen, flat.params)
-            )
+            flat, params = queue.run(flat), flat.params
+            if not takes_sparse:
+                params = jax.tree.map(dtypes.widen, params)
+            widened = (x.grad if x.is_sparse else dtypes.widen(x.grad) for x in flat)
             updates, state = update(flat.with_grads(widened).unflatten(), state, params)
             return flat.replaced_by(updates), state
-        # Outside `jit`, each step would else trace `tx` again.
+        # Plans are cached, or outside `jit` each step would trace `tx` again.
         key = None if extra else _types_of(flat, state)
         if (plan := plans.get(key)) is None:
             plan = stock_plan.plan(stock, update, flat, state)
@@ -70,19 +68,18 @@ def stock_stage(tx: optax.GradientTransformation, unless_ours: bool) -> stages.S
 
 def _types_of(flat: Leaves, state: optax.OptState) -> Hashable | None:
     """All that a plan depends on, or None if some leaves are not JAX's arrays."""
-    sparse = flat.sparse
     grads = [(x.grad.ids, x.grad.values) if x.is_sparse else x.grad for x in flat]
     arrays, structure = jax.tree.flatten((grads, [x.param for x in flat], state))
     if not all(isinstance(x, jax.Array) for x in arrays):
         return None
-    forms = ((x.row_dims, x.is_final, x.notes.context) for x in sparse.values())
+    forms = ((x.row_dims, x.is_final, x.notes.context) for x in flat.sparse.values())
     return flat.tree, structure, *forms, *map(jax.typeof, arrays)
 
 
 def _follow(
     plan: StockPlan, update: Update, queue: Queue, flat: Leaves, state: optax.OptState
 ) -> tuple[Leaves, optax.OptState]:
-    """Calls the stock `update`, with the leaves whole that `plan` says must be."""
+    """Calls the stock `update`, after making the leaves of `plan.whole` dense."""
     listed = {i: queue.run_on(flat[i]).grad.coalesced() for i in plan.whole}
     flat = flat.with_grads(
         _whole(leaf, listed[i], plan.whole[i]) if i in listed else leaf.grad
@@ -106,9 +103,8 @@ def _follow(
     def kept(path: str, new: jax.Array) -> jax.Array:
         if (i := plan.owners.get(path)) not in plan.lazy:
             return new
-        return ops.scatter(
-            jnp.asarray(old[path]), listed[i].ids, listed[i].rows_of(new)
-        )
+        grad = listed[i]
+        return ops.scatter(jnp.asarray(old[path]), grad.ids, grad.rows_of(new))
 
     old = trees.by_path(state)
     return flat.with_grads(steps), trees.map_by_path(kept, new_state)
@@ -182,5 +178,5 @@ def _init(tx: optax.GradientTransformation, params: optax.Params) -> optax.OptSt
         return jax.tree.map_with_path(sharded, state)
 
     leaves.check_params(params, floats_only=False)
-    # Under `jit`, the float32 copy of a 16-bit table is never made.
+    # With `jit`, XLA drops the float32 copy of a 16-bit table that `init` would make.
     return (jax.jit(init) if dtypes.has_16_bits(params) else init)(params)

@@ -2,21 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from sparse_optax._src.base import jax_internals, trees
-from sparse_optax._src.engine import step
+from sparse_optax._src.base.aliases import PyTree
+from sparse_optax._src.engine import program_rule, step
 from sparse_optax._src.engine.leaves import Leaf
-from sparse_optax._src.engine.program_rule import (
-    FIRST_SLOT,
-    GRADIENT,
-    TABLE,
-    ProgramRule,
-)
+from sparse_optax._src.engine.program_rule import FIRST_SLOT, GRADIENT, TABLE
 from sparse_optax._src.engine.stages import Stepped
 from sparse_optax._src.rows.programs import splitting
 from sparse_optax._src.rows.programs.program import Node, NotLocalError, Program
@@ -27,6 +23,7 @@ Arguments = tuple[optax.Updates, optax.OptState, optax.Params | None]
 Update = Callable[..., Stepped]
 
 STATISTIC = "takes a statistic of the whole table or its state"
+_OWN_VALUES = "gives each row something of its own, such as noise"
 
 
 class TableArrays(NamedTuple):
@@ -66,19 +63,14 @@ class TracedUpdate:
             return taken
 
         self.jaxpr = jax_internals.without_dead_code(jax.make_jaxpr(call)(*self.arrays))
-        self.inputs, self.outputs = (
-            self._arguments.positions(),
-            self.results.positions(),
-        )
+        self.inputs = self._arguments.positions()
+        self.outputs = self.results.positions()
 
-    def arrays_in(self, arguments: Arguments) -> list[Any]:
-        """What other arguments of the same structure have for each input."""
+    def arrays_in(self, arguments: Arguments) -> list[jax.Array | None]:
+        """The inputs of `jaxpr`, taken from other `arguments` of the same structure."""
         given = self._arguments.treedef.flatten_up_to(arguments)
-        return [
-            x
-            for x, kept in zip(given, self._arguments.kept, strict=True)
-            if kept is None
-        ]
+        pairs = zip(given, self._arguments.kept, strict=True)
+        return [x for x, kept in pairs if kept is None]
 
 
 def _is_input(x: object) -> bool:
@@ -108,14 +100,11 @@ class RowPrograms:
         jaxpr = self.traced.jaxpr
         self._inputs: list[Node | Shared] = [Shared() for _ in jaxpr.in_avals]
         for key, ((gradient, *slots), _, param, row_axes) in self.tables.items():
-            numbered = {GRADIENT: gradient, TABLE: param} | dict(
-                enumerate(slots, FIRST_SLOT)
-            )
-            for number, i in numbered.items():
+            numbered = [(GRADIENT, gradient), (TABLE, param)]
+            for number, i in (*numbered, *enumerate(slots, FIRST_SLOT)):
                 if i is not None:
-                    self._inputs[i] = splitting.input_node(
-                        number, jaxpr.in_avals[i], key, row_axes
-                    )
+                    aval = jaxpr.in_avals[i]
+                    self._inputs[i] = splitting.input_node(number, aval, key, row_axes)
         counts = {key: table.row_axes for key, table in self.tables.items()}
         self._split = splitting.Split(
             jaxpr, self._inputs, self.inlines, self.stand_in_lengths, counts
@@ -123,31 +112,29 @@ class RowPrograms:
 
     @property
     def totals(self) -> list[Node]:
-        """The expressions that it sums over all rows of a table."""
+        """The expressions that the update sums over all rows of a table."""
         return self._split.totals
 
     def results_of(self, key: Hashable) -> list[Node]:
         """The expressions for a table's `TableArrays.outputs`, or an `UnfitError`."""
         table, jaxpr, outputs = self.tables[key], self.traced.jaxpr, self._split.outputs
-        others = (x for i, x in enumerate(outputs) if i not in table.outputs)
-        if None in table.outputs or any(
-            getattr(x, "table", None) == key for x in others
-        ):
+        positions = [j for j in table.outputs if j is not None]
+        others = (x for j, x in enumerate(outputs) if j not in positions)
+        has_other_rows = any(getattr(x, "table", None) == key for x in others)
+        if None in table.outputs or has_other_rows:
             raise UnfitError("keeps state of the table that has no entry for each row")
         results: list[Node] = []
-        for i, j in zip(table.inputs, filter(_is_position, table.outputs), strict=True):
+        for i, j in zip(table.inputs, positions, strict=True):
             old, new = jaxpr.in_avals[i], jaxpr.out_avals[j]
-            keeps_type = old.shape == new.shape and (
-                not results or old.dtype == new.dtype
-            )
             try:
-                results.append(splitting.as_node(outputs[j], new))
+                node = splitting.as_node(outputs[j], new)
             except NotLocalError:
-                raise UnfitError(
-                    "gives each row something of its own, such as noise"
-                ) from None
-            if not keeps_type or results[-1].table not in (key, None):
+                raise UnfitError(_OWN_VALUES) from None
+            # The first result is the update, whose dtype need not be the gradient's.
+            fits = old.shape == new.shape and (not results or old.dtype == new.dtype)
+            if not fits or node.table not in (key, None):
                 raise UnfitError("changes the type of the table's state")
+            results.append(node)
         # XLA would copy a stored array that both a sum and the step read.
         for total in self.totals:
             if total.table == key and Program.of([total])[0].inputs != {GRADIENT}:
@@ -155,7 +142,7 @@ class RowPrograms:
         return results
 
     def run(
-        self, arguments: Arguments, leaves: Mapping[Any, Leaf], expressions: Any
+        self, arguments: Arguments, leaves: Mapping[Any, Leaf], expressions: PyTree
     ) -> Stepped:
         """Does the shared work. The arrays of the tables are left to their programs.
 
@@ -164,9 +151,8 @@ class RowPrograms:
             leaves: The sparse gradient of each table, for the sums over its rows.
             expressions: A tree of the `Node`s that will be evaluated afterwards.
         """
-        for shared, array in zip(
-            self._inputs, self.traced.arrays_in(arguments), strict=True
-        ):
+        arrays = self.traced.arrays_in(arguments)
+        for shared, array in zip(self._inputs, arrays, strict=True):
             if isinstance(shared, Shared):
                 shared.value = array
         needed = [x for x in self._split.outputs if isinstance(x, Shared)]
@@ -177,22 +163,17 @@ class RowPrograms:
             self._split.run(lambda node: _total(node, leaves[node.table]))
             return [jnp.asarray(x.value) for x in needed]
 
-        # As one equation, the work on all dense leaves is quick to interpret.
-        work = (
-            jax.jit(shared_work) if jax_internals.is_traced(arguments) else shared_work
-        )
-        for shared, result in zip(needed, work(), strict=True):
+        # `jit` makes one equation of all this work, which our interpreter runs quickly.
+        is_traced = jax_internals.is_traced(arguments)
+        results = jax.jit(shared_work)() if is_traced else shared_work()
+        for shared, result in zip(needed, results, strict=True):
             shared.value = result
         value = lambda x: jnp.asarray(x.value) if isinstance(x, Shared) else x
         return self.traced.results.filled(list(map(value, self._split.outputs)))
 
 
-def _is_position(position: int | None) -> TypeGuard[int]:
-    return position is not None
-
-
 def _total(node: Node, leaf: Leaf) -> jax.Array:
     """The sum, over the listed rows, of an expression of a sparse gradient."""
-    part = step.Part(ProgramRule.of([node], is_total=True))
+    part = step.Part(program_rule.ProgramRule.of([node], is_total=True))
     sums, _ = step.step_sparse([part], leaf, False)
     return (sums.known.summed or sums).values.sum()
