@@ -2,14 +2,17 @@
 
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 
 from sparse_optax._src.base import dtypes, jax_internals, prefixes, warning
+from sparse_optax._src.base.aliases import PrefixTree
 from sparse_optax._src.base.trees import name_of
 from sparse_optax._src.engine import leaves, stages
 from sparse_optax._src.engine.leaves import Leaf
@@ -22,17 +25,19 @@ from sparse_optax._src.state import row_axes as row_axes_lib
 
 
 def _placeholder_type() -> type:
-    seen: list[Any] = []
+    seen: list[object] = []
     optax.tree.map_params(seen.append, None, None)
     return type(seen[0])
 
 
 # What `optax.tree.map_params` gives `init`, to find the state that follows parameters.
 _PLACEHOLDER = _placeholder_type()
-# These decide the shapes of a saved state.
+# The three constants below size the buffers, so changing one breaks saved states.
 _SAMPLED_STEPS = np.r_[: 2**16, 2**16 : 2**31 : 2**16].astype(np.int32)
 _HUGE_BUFFER = 2**26
 _MOST_ROOM = 1024
+# The buffer of a leaf's ids. It is None if the leaf is summed densely.
+_Ids = jax.Array | None
 _BAD_SCHEDULE = (
     "accumulate: the schedule every_k gave {}. It must give whole numbers from 1 to "
     "max_every_k."
@@ -43,9 +48,9 @@ def accumulate(
     tx: optax.GradientTransformation,
     every_k: int | optax.Schedule,
     *,
-    max_ids: Any,
+    max_ids: PrefixTree,
     max_every_k: int | None = None,
-    row_axes: Any = None,
+    row_axes: PrefixTree = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Steps `tx` once for every `every_k` micro-batches, on their mean gradient.
 
@@ -86,10 +91,10 @@ def accumulate(
         inner_state = inner.init(params)
         declared = row_axes_lib.declared(params, inner_state)
 
-        def no_ids(_: Any, limit: int) -> jax.Array | None:
+        def no_ids(_: object, limit: int) -> jax.Array | None:
             return jnp.full(room * limit, -1, jnp.int32) if limit else None
 
-        def no_values(param: Any, limit: int, count: int, name: str) -> jax.Array:
+        def no_values(param: ArrayLike, limit: int, count: int, name: str) -> jax.Array:
             param = jnp.asarray(param)
             dtype = dtypes.widened_dtype(param.dtype)
             if not limit or not param.ndim:
@@ -100,7 +105,7 @@ def accumulate(
             return jnp.zeros_like(ops.gather(param, ids, min(count, param.ndim)), dtype)
 
         if isinstance(params, _PLACEHOLDER):
-            # Pending entries are not rows of a table, so `map_params` must skip them.
+            # Hide the buffers from `map_params`: they do not have the tables' rows.
             indices = values = max_ids
         else:
             limits = prefixes.broadcast(max_ids, params, "max_ids")
@@ -109,7 +114,7 @@ def accumulate(
             names = jax.tree.map_with_path(lambda path, _: name_of(path), params)
             values = boxes.for_each_param(no_values, params, limits, counts, names)
         return AccumulateState(
-            # In an outline, its length tells `every_k_of` how much room there is.
+            # Under `stages.outline`, the length of this tells `every_k_of` the room.
             mini_step=jnp.zeros(room if stages.is_outlining.value else (), jnp.int32),
             gradient_step=jnp.zeros((), jnp.int32),
             indices=indices,
@@ -117,16 +122,18 @@ def accumulate(
             inner_state=inner_state,
         )
 
-    def stored(leaf: Leaf, ids: Any, values: Any, mini_step: Any, k: Any) -> tuple:
-        """The ids and values of a leaf with this micro-batch added."""
+    def stored(
+        leaf: Leaf, ids: _Ids, values: jax.Array, mini_step: jax.Array, k: ArrayLike
+    ) -> tuple[_Ids, jax.Array]:
+        """The buffers of a leaf, with this micro-batch divided by `k` and added."""
         limit = 0 if ids is None else len(ids) // room
         _check_limit(leaf, limit)
-        if not leaf.is_sparse:
+        if ids is None or not leaf.is_sparse:
             earlier = jnp.where(mini_step == 0, 0, values)
             return None, earlier + leaf.grad.astype(values.dtype) / k
-        new = leaf.grad
-        new_ids = jnp.pad(new.ids, (0, limit - new.ids.size), constant_values=-1)
-        rows = new.values.astype(values.dtype) / k
+        grad = leaf.grad
+        new_ids = jnp.pad(grad.ids, (0, limit - grad.ids.size), constant_values=-1)
+        rows = grad.values.astype(values.dtype) / k
 
         def write(held: jax.Array, new: jax.Array) -> jax.Array:
             held, new = shards.alike(held, new)
@@ -148,26 +155,21 @@ def accumulate(
         values = flat.arrays_in(state.values, "values")
         k = divisor = every_k
         if callable(every_k):
-            k, divisor = _scheduled(
-                every_k(state.gradient_step), room if has_ids else None
-            )
-        means = []
+            most = room if has_ids else None
+            k, divisor = _scheduled(every_k(state.gradient_step), most)
+        means, mini_step = [], state.mini_step
         for i, leaf in enumerate(flat):
             leaf = _in_held_form(leaf, ids[i], values[i])
-            ids[i], values[i] = stored(
-                leaf, ids[i], values[i], state.mini_step, divisor
-            )
-            if leaf.is_sparse:
-                means.append(leaf.grad.replaced(ids[i], values[i]))
-            else:
-                means.append(values[i])
-        is_full = jnp.asarray(state.mini_step) == k - 1
+            held = stored(leaf, ids[i], values[i], mini_step, divisor)
+            ids[i], values[i] = held
+            means.append(leaf.grad.replaced(*held) if leaf.is_sparse else values[i])
+        is_full = jnp.asarray(mini_step) == k - 1
         updates, inner_state = gating.gated_update(
             inner, is_full, flat.with_grads(means), state.inner_state, extra
         )
         steps = optax.safe_increment(state.gradient_step)
         return updates, AccumulateState(
-            mini_step=jnp.where(is_full, 0, state.mini_step + 1),
+            mini_step=jnp.where(is_full, 0, mini_step + 1),
             gradient_step=jnp.where(is_full, steps, state.gradient_step),
             indices=flat.put_into(state.indices, ids),
             values=flat.put_into(state.values, values),
@@ -181,7 +183,7 @@ def accumulate(
     )
 
 
-def _room_for(every_k: Any, max_every_k: Any, has_ids: bool) -> int:
+def _room_for(every_k: int | Callable, max_every_k: int | None, has_ids: bool) -> int:
     """For how many micro-batches the state holds ids."""
     if not callable(every_k):
         _check_count("every_k", every_k, 1)
@@ -201,7 +203,7 @@ def _room_for(every_k: Any, max_every_k: Any, has_ids: bool) -> int:
     return int(largest)
 
 
-def _scheduled(k: Any, room: int | None) -> tuple[jax.Array, jax.Array]:
+def _scheduled(k: ArrayLike, room: int | None) -> tuple[jax.Array, jax.Array]:
     """A schedule's value as an integer, and as a divisor that is NaN if it is wrong."""
     k = jnp.asarray(k)
     whole = jnp.clip(k, 1, room).astype(jnp.int32)
@@ -214,9 +216,10 @@ def _scheduled(k: Any, room: int | None) -> tuple[jax.Array, jax.Array]:
 
 
 def _likely_axes(shape: tuple[int, ...], limit: int, room: int) -> int:
-    """1, unless that takes a huge buffer, and a micro-batch has more ids than rows.
+    """Guesses a leaf's `row_axes`. A wrong guess makes its gradient raise an error.
 
-    Such a leaf is a stack. If it is none after all, its gradient raises an error.
+    It is 1, unless the buffer would be huge and a micro-batch has more ids than the
+    leaf has rows. Such a leaf is taken for a stack of tables.
     """
     is_huge = lambda axes: room * limit * math.prod(shape[axes:]) > _HUGE_BUFFER
     axes = 1
@@ -225,14 +228,15 @@ def _likely_axes(shape: tuple[int, ...], limit: int, room: int) -> int:
     return axes
 
 
-def every_k_of(tx: optax.GradientTransformation, params: Any) -> list[int]:
-    """The largest of each `accumulate` in `tx`, in the order of `flags.mapped`."""
+def every_k_of(tx: optax.GradientTransformation, params: optax.Params) -> list[int]:
+    """The largest `every_k` of each `accumulate` in `tx`, in `flags.mapped` order."""
     found, state = list[int](), stages.outline(tx, params)
     flags.mapped(lambda x: found.append(x.mini_step.size), AccumulateState, state)
     return found
 
 
-def _in_held_form(leaf: Leaf, ids: Any, values: jax.Array) -> Leaf:
+def _in_held_form(leaf: Leaf, ids: _Ids, values: jax.Array) -> Leaf:
+    """`leaf` with the `row_axes` of its buffers, or dense if those hold no ids."""
     if not leaf.is_sparse:
         return leaf
     if ids is not None:
@@ -252,7 +256,7 @@ def _in_held_form(leaf: Leaf, ids: Any, values: jax.Array) -> Leaf:
     return leaf.with_grad(leaf.grad.coalesced().dense())
 
 
-def _check_count(name: str, value: Any, lowest: int) -> None:
+def _check_count(name: str, value: object, lowest: int) -> None:
     if not isinstance(value, numbers.Integral) or int(value) < lowest:
         raise ValueError(
             f"{name} must be a Python integer of at least {lowest}, but is {value!r}."
@@ -260,13 +264,12 @@ def _check_count(name: str, value: Any, lowest: int) -> None:
 
 
 def _check_limit(leaf: Leaf, limit: int) -> None:
-    if not leaf.is_sparse:
-        if limit:
-            raise ValueError(
-                f"{leaf.where} has a dense gradient, but its max_ids is {limit}. Set "
-                "max_ids to 0 for this leaf."
-            )
-    elif (count := leaf.grad.ids.size) > limit:
+    if not leaf.is_sparse and limit:
+        raise ValueError(
+            f"{leaf.where} has a dense gradient, but its max_ids is {limit}. Set "
+            "max_ids to 0 for this leaf."
+        )
+    if leaf.is_sparse and (count := leaf.grad.ids.size) > limit:
         raise ValueError(
             f"{leaf.where} lists {count} ids, but its max_ids is {limit}. Raise "
             f"max_ids for this leaf to at least {count}."

@@ -5,13 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src.engine import (
-    hyperparameters,
-    leaf_math,
-    leaves,
-    stages,
-    together,
-)
+from sparse_optax._src.engine import leaf_math, leaves, stages, together
+from sparse_optax._src.engine.hyperparameters import check_range
 from sparse_optax._src.lazy.lazy import as_stage
 from sparse_optax._src.pipeline import gating
 from sparse_optax._src.rows import shards
@@ -37,9 +32,7 @@ def apply_if_finite(
         >>> table.tolist(), int(state.total_notfinite)
         ([1.0, 1.0], 1)
     """
-    hyperparameters.check_range(
-        "max_consecutive_errors", max_consecutive_errors, ends="[]"
-    )
+    check_range("max_consecutive_errors", max_consecutive_errors, ends="[]")
     stage = as_stage(inner)
 
     def update_fn(
@@ -50,10 +43,8 @@ def apply_if_finite(
         **extra: Any,
     ) -> stages.Stepped:
         flat = together.coalesced(leaves.flatten(updates, params))
-        faults = sum(
-            (jnp.any(~jnp.isfinite(leaf_math.values_of(grad))) for grad in flat.grads),
-            jnp.zeros((), jnp.int32),
-        )
+        has_fault = lambda grad: jnp.any(~jnp.isfinite(leaf_math.values_of(grad)))
+        faults = sum(map(has_fault, flat.grads), jnp.zeros((), jnp.int32))
         is_finite = shards.sum_over_shards(faults, kept_in=state.last_finite) == 0
         in_a_row = jnp.where(is_finite, 0, optax.safe_increment(state.notfinite_count))
         total = optax.safe_increment(state.total_notfinite)
@@ -69,9 +60,6 @@ def apply_if_finite(
         )
 
     init_fn = optax.apply_if_finite(stage, max_consecutive_errors).init
-    return stages.wrapper(
-        stages.stage(init_fn, update_fn),
-        lambda change, x: apply_if_finite(
-            change(inner, x.inner_state), max_consecutive_errors
-        ),
-    )
+    around = lambda tx: apply_if_finite(tx, max_consecutive_errors)
+    rebuild = lambda change, state: around(change(inner, state.inner_state))
+    return stages.wrapper(stages.stage(init_fn, update_fn), rebuild)

@@ -8,6 +8,7 @@ import jax
 import optax
 
 from sparse_optax._src.base import prefixes, trees
+from sparse_optax._src.base.aliases import PrefixTree
 from sparse_optax._src.engine import leaves, stages
 from sparse_optax._src.engine.leaves import Leaves
 from sparse_optax._src.engine.queue import Queue
@@ -48,16 +49,14 @@ def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExt
                 "parts. Make the state with this chain's `init`."
             )
         new_state, given = [], flat.contexts
-        lazy = dict.fromkeys(
-            states.lazily_stepped(state, given), Context.LAZY_OPTIMIZER
-        )
+        lazy_paths = states.lazily_stepped(state, given)
+        lazy = dict.fromkeys(lazy_paths, Context.LAZY_OPTIMIZER)
         inside = lazy | {path: x for path, x in given.items() if x is not Context.NONE}
         for position, (part, own) in enumerate(zip(parts, state, strict=True), 1):
             later = dict.fromkeys(stepped_paths(state[position:]), Context.BEFORE_EXACT)
             before = flat.with_contexts(inside | later)
-            with (
-                stages.followed() if position < len(parts) else contextlib.nullcontext()
-            ):
+            is_last = position == len(parts)
+            with contextlib.nullcontext() if is_last else stages.followed():
                 flat, own = stages.update_in_turn(part, queue, before, own, extra)
             new_state.append(own)
             turned_dense = before.contexts.keys() - flat.contexts.keys()
@@ -67,8 +66,8 @@ def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExt
     init_fn = lambda params: tuple(part.init(params) for part in parts)
     result = stages.queueing_stage(init_fn, update_fn, takes_final=True)
 
-    def rebuild(change: stages.Change, state: tuple) -> Any:
-        # After one of our optimizers, the last stage may be lazy with it.
+    def rebuild(change: stages.Change, state: tuple) -> stages.Stage:
+        # An earlier optimizer of ours may make the last stage lazy, so that must stay.
         if not txs or states.holds_ours(state[:-1]):
             return result
         return chain(*txs[:-1], change(txs[-1], state[-1]))
@@ -77,7 +76,7 @@ def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExt
 
 
 def _check_frozen_rows_stay(earlier: optax.OptState, turned_dense: Set[str]) -> None:
-    """A stage that runs on a whole table would move the rows that one before froze."""
+    """Raises if a stage made an update dense whose rows an earlier stage has frozen."""
     if not turned_dense:
         return
     found: list[FreezeRowsState] = []
@@ -91,12 +90,16 @@ def _check_frozen_rows_stay(earlier: optax.OptState, turned_dense: Set[str]) -> 
 
 
 def _with_choice(
-    choice: Any, build: Callable[[Any], optax.GradientTransformationExtraArgs]
-) -> optax.GradientTransformationExtraArgs:
-    """`build(choice)`, where a function `choice` never meets a `SparseGrad`."""
+    choice: PrefixTree, build: Callable[[Callable], stages.Transformation]
+) -> stages.Stage:
+    """The stage `build(f)`, where `f(params)` gives the labels or the mask `choice`.
+
+    Optax would call a function `choice` on the gradients, where it could meet a
+    `SparseGrad`. Here it gets the parameters, or else the gradients' shapes.
+    """
     is_function = prefixes.is_function(choice)
 
-    def shape_of(x: Any) -> Any:
+    def shape_of(x: optax.Updates) -> optax.Updates:
         return jax.ShapeDtypeStruct(x.shape, x.dtype) if is_sparse(x) else x
 
     def update_fn(
@@ -112,15 +115,14 @@ def _with_choice(
             chosen = choice(shapes if params is None else params)
         return build(lambda _: chosen).update(updates, state, params, **extra)
 
-    init_fn = lambda params: build(choice if is_function else lambda _: choice).init(
-        params
-    )
+    choose = choice if is_function else lambda _: choice
+    init_fn = lambda params: build(choose).init(params)
     return stages.stage(init_fn, update_fn, takes_final=True)
 
 
 def partition(
     transforms: Mapping[Hashable, optax.GradientTransformation],
-    param_labels: Any,
+    param_labels: PrefixTree,
     *,
     mask_compatible_extra_args: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
@@ -145,7 +147,7 @@ def partition(
     parts = {label: as_stage(tx) for label, tx in transforms.items()}
     options = dict(mask_compatible_extra_args=mask_compatible_extra_args)
 
-    def rebuild(change: stages.Change, state: Any) -> Any:
+    def rebuild(change: stages.Change, state: optax.OptState) -> stages.Stage:
         own = lambda label: state.inner_states[label].inner_state
         changed = {label: change(tx, own(label)) for label, tx in transforms.items()}
         return partition(changed, param_labels, **options)
@@ -156,7 +158,7 @@ def partition(
 
 def masked(
     inner: optax.GradientTransformation,
-    mask: Any,
+    mask: PrefixTree,
     *,
     mask_compatible_extra_args: bool = False,
 ) -> optax.GradientTransformationExtraArgs:

@@ -35,13 +35,13 @@ class AccumulateState(NamedTuple):
 
     mini_step: jax.Array
     gradient_step: jax.Array
-    indices: Any
+    indices: optax.Updates
     values: optax.Updates
     inner_state: optax.OptState
 
 
-def _paused(state: Any, is_paused: jax.Array) -> Any:
-    """Padding does not stop the stages that list rows of their own, so this does."""
+def _paused(state: optax.OptState, is_paused: jax.Array) -> optax.OptState:
+    """Pauses exact optimizers and `accumulate`, which step rows even on all padding."""
 
     def not_full(own: AccumulateState) -> AccumulateState:
         return own._replace(mini_step=jnp.where(is_paused, -1, own.mini_step))
@@ -67,11 +67,10 @@ def gated_update(
         return gated.with_values(gated.values) if grad.known.unique else gated
 
     grads = flat.with_grads(map(gate, flat.grads)).unflatten()
-    updates, new_state = tx.update(
-        grads, _paused(state, ~is_open), flat.params, **extra
-    )
+    paused = _paused(state, ~is_open)
+    updates, new_state = tx.update(grads, paused, flat.params, **extra)
 
-    # Padding has not protected a leaf that a stock stage stepped whole.
+    # Padding kept per-row state as it was, unless a stock stage made its leaf dense.
     steps = flat.tree.flatten_up_to(updates)
     untouched = {path for path, i in owners.items() if is_sparse(steps[i])}
 
@@ -80,7 +79,5 @@ def gated_update(
 
     # Adding -0.0 leaves every bit of a parameter, its sign at zero included.
     silence = lambda u: u if is_sparse(u) else jnp.where(is_open, u, -0.0)
-    return (
-        jax.tree.map(silence, updates, is_leaf=is_sparse),
-        trees.map_by_path(kept, new_state, state),
-    )
+    updates = jax.tree.map(silence, updates, is_leaf=is_sparse)
+    return updates, trees.map_by_path(kept, new_state, state)

@@ -1,10 +1,10 @@
 """Norms and cross-device sums of trees with sparse leaves."""
 
 from collections.abc import Hashable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from sparse_optax._src.base import dtypes
 from sparse_optax._src.engine import leaf_math, leaves, together
@@ -13,7 +13,7 @@ from sparse_optax._src.sparse import sparse_grad
 from sparse_optax._src.sparse.sparse_grad import is_sparse
 
 
-def global_norm(updates: Any) -> jax.Array:
+def global_norm(updates: optax.Updates) -> jax.Array:
     """The L2 norm of a whole tree, with repeats summed first and padding ignored.
 
     Examples:
@@ -22,8 +22,8 @@ def global_norm(updates: Any) -> jax.Array:
         5.0
     """
 
-    def gradient(x: Any) -> Gradient:
-        # One that `vmap` has batched stands for several arrays, and not for their sum.
+    def gradient(x: optax.Updates) -> Gradient:
+        # A `SparseGrad` that `vmap` has batched is several arrays, not their sum.
         is_batch = is_sparse(x) and x.shape != sparse_grad.entries(x).shape
         return x.coalesce().values if is_batch else leaves.as_gradient(x)
 
@@ -32,7 +32,7 @@ def global_norm(updates: Any) -> jax.Array:
     return jnp.sqrt(sum(squares, 0.0))
 
 
-def psum(tree: Any, axis_name: Hashable) -> Any:
+def psum(tree: optax.Updates, axis_name: Hashable) -> optax.Updates:
     """`jax.lax.psum` for a tree of gradients.
 
     The sum of sparse leaves lists the entries of every device: ids and values
@@ -49,7 +49,7 @@ def psum(tree: Any, axis_name: Hashable) -> Any:
         [1. 0. 1.]
     """
 
-    def total(leaf: Any) -> Any:
+    def total(leaf: optax.Updates) -> optax.Updates:
         if not is_sparse(leaf):
             return jax.lax.psum(leaf, axis_name)
         return sparse_grad.from_entries(sparse_grad.entries(leaf).from_all(axis_name))
@@ -57,7 +57,7 @@ def psum(tree: Any, axis_name: Hashable) -> Any:
     return jax.tree.map(total, tree, is_leaf=is_sparse)
 
 
-def pmean(tree: Any, axis_name: Hashable) -> Any:
+def pmean(tree: optax.Updates, axis_name: Hashable) -> optax.Updates:
     """`jax.lax.pmean` for a tree of gradients: `psum` over the number of devices.
 
     Sparse 16-bit values come back as float32, so that small ones do not vanish.
@@ -69,7 +69,7 @@ def pmean(tree: Any, axis_name: Hashable) -> Any:
         [0.5 0.  0. ]
     """
 
-    def mean(leaf: Any) -> Any:
+    def mean(leaf: optax.Updates) -> optax.Updates:
         if not is_sparse(leaf):
             return jax.lax.pmean(leaf, axis_name)
         total = psum(leaf, axis_name).astype(dtypes.widened_dtype(leaf.dtype))
