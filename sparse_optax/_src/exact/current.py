@@ -1,16 +1,16 @@
 """`current`, `averaged` and `flush`: parameters with the steps they missed."""
 
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from sparse_optax._src.base import dtypes, trees
+from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.catch_up import ring
-from sparse_optax._src.exact import faults, pairing, stamps
+from sparse_optax._src.exact import corrections, faults, pairing
 from sparse_optax._src.exact import history as history_lib
 from sparse_optax._src.exact import state as state_lib
 from sparse_optax._src.exact.history import History, Stale
@@ -21,7 +21,7 @@ from sparse_optax._src.state import boxes, flags
 
 # How many elements of a table `flush` takes at a time.
 _BLOCK = 2**16
-# By the identity of each live result of `current`, an array of the state that it used.
+# Maps the `id` of each live result of `current` to an array of the state that made it.
 _CAUGHT_UP: dict[int, weakref.ref] = {}
 
 
@@ -49,13 +49,13 @@ def current(params: optax.Params, opt_state: optax.OptState) -> optax.Params:
         >>> print(table[:2], so.exact.current(table, state)[:2])
         [-1. -1.] [-1.5 -1. ]
     """
-    return _read(params, opt_state, "current", lambda rows: rows._replace(average=None))
+    return _read(params, opt_state, "current")
 
 
-def chosen_by(arguments: Sequence[Any], opt_state: optax.OptState) -> int | None:
+def chosen_by(arguments: Sequence[PyTree], opt_state: optax.OptState) -> int | None:
     """Which of several differentiated arguments `opt_state` is for; None for all."""
 
-    def fits(params: Any) -> bool:
+    def fits(params: optax.Params) -> bool:
         try:
             pairing.paired(params, opt_state, "current")
         except pairing.MismatchError:
@@ -74,10 +74,10 @@ def chosen_by(arguments: Sequence[Any], opt_state: optax.OptState) -> int | None
     return fitting[0] if fitting else None
 
 
-def is_caught_up(params: Any, opt_state: Any = None) -> bool:
-    """Whether `params` is seen to come from `current`, with `opt_state` if given.
+def is_caught_up(params: optax.Params, opt_state: optax.OptState = None) -> bool:
+    """Whether `params` is a result of `current`, and of `opt_state` if it is given.
 
-    The edge of a `jit` hides that, so it serves only to point out mistakes.
+    This cannot be seen across the edge of a `jit`, so use it only to report mistakes.
     """
     used = [_CAUGHT_UP[id(x)]() for x in jax.tree.leaves(params) if id(x) in _CAUGHT_UP]
     if opt_state is None or not used:
@@ -85,7 +85,9 @@ def is_caught_up(params: Any, opt_state: Any = None) -> bool:
     return not set(map(id, used)).isdisjoint(map(id, jax.tree.leaves(opt_state)))
 
 
-def refuse_caught_up(params: Any, opt_state: Any, where: str) -> None:
+def refuse_caught_up(
+    params: optax.Params, opt_state: optax.OptState, where: str
+) -> None:
     if is_caught_up(params, opt_state):
         raise ValueError(
             f"{where} got the result of sparse_optax.exact.current, whose rows would "
@@ -108,7 +110,7 @@ def averaged(params: optax.Params, opt_state: optax.OptState) -> optax.Params:
         >>> print(so.exact.averaged(table, state))
         [ 0.   -0.25]
     """
-    result = _read(params, opt_state, "averaged", lambda rows: rows)
+    result = _read(params, opt_state, "averaged")
     if all(x.history.average_kept is None for x in state_lib.find(opt_state)):
         raise ValueError(
             "exact.averaged: opt_state holds no average. Wrap the optimizer in "
@@ -117,15 +119,17 @@ def averaged(params: optax.Params, opt_state: optax.OptState) -> optax.Params:
     return result
 
 
-def _read(params: Any, opt_state: Any, caller: str, select: Callable) -> Any:
+def _read(params: optax.Params, opt_state: optax.OptState, caller: str) -> optax.Params:
+    """The work of the function that `caller` names: "current" or "averaged"."""
     results = {}
     refuse_caught_up(params, opt_state, f"exact.{caller}")
     states = [state for state, _ in pairing.paired(params, opt_state, caller)]
-    pairs = pairing.paired(params, stamps.all_corrected(opt_state), caller)
+    pairs = pairing.paired(params, corrections.all_corrected(opt_state), caller)
     for state, (_, stored) in zip(states, pairs, strict=True):
         history = jax.lax.stop_gradient(state_lib.history_of(state))
         for name, rows in stored.items():
-            rest = jax.lax.stop_gradient(select(rows)._replace(params=None))
+            average = rows.average if caller == "averaged" else None
+            rest = jax.lax.stop_gradient(rows._replace(params=None, average=average))
             rows = rest._replace(params=rows.params)
             results[name] = row_map.row_map(_catch_up, rows, history)
             faults.check_result(results[name], history, f"exact.{caller}", name)
@@ -173,12 +177,14 @@ def flush(
     """
     refuse_caught_up(params, opt_state, "exact.flush")
     pairing.paired(params, opt_state, "flush")
-    return settled(params, stamps.all_corrected(opt_state))
+    return settled(params, corrections.all_corrected(opt_state))
 
 
-def settled(params: Any, opt_state: Any) -> tuple[Any, Any]:
-    """`flush`, for a state whose `last_step` is true for every row."""
-    new_params: dict[str, Any] = {}
+def settled(
+    params: optax.Params, opt_state: optax.OptState
+) -> tuple[optax.Params, optax.OptState]:
+    """`flush`, for a state whose `last_step` has been through `corrections`."""
+    new_params = {}
     new_states = []
     for state, stored in pairing.paired(params, opt_state, "flush"):
         history, (clock,) = state_lib.history_of(state), jax.tree.leaves(state.clock)
@@ -193,26 +199,23 @@ def settled(params: Any, opt_state: Any) -> tuple[Any, Any]:
         new_states.append(_with_rows(state, history_lib.cleared(history), flushed))
     states = iter(new_states)
     opt_state = state_lib.replaced(lambda _: next(states), opt_state)
-    return (
-        boxes.with_params(params, new_params),
-        flags.all_changed(opt_state) if new_states else opt_state,
-    )
+    params = boxes.with_params(params, new_params)
+    return params, flags.all_changed(opt_state) if new_states else opt_state
 
 
 @jax.jit
 def _flushed(history: History, rows: Stale, key: jax.Array) -> Stale:
-    """In blocks, since XLA would copy whole moments to read them while it writes."""
+    """Flushes a table block by block. In one piece, XLA would copy its moments."""
     count = len(rows.params) if rows.params.ndim else 1
     size = max(_BLOCK * count // max(rows.params.size, 1), 1)
     if size >= count or not shards.mesh_of(*jax.tree.leaves(rows)).empty:
         return _flushed_rows(history, rows, key, None)
 
-    def block_at(rows: Stale, start: Any) -> Stale:
-        return jax.tree.map(
-            lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), rows
-        )
+    def block_at(rows: Stale, start: jax.Array | int) -> Stale:
+        block = lambda x: jax.lax.dynamic_slice_in_dim(x, start, size)
+        return jax.tree.map(block, rows)
 
-    def advance(number: Any, carry: tuple[Stale, Stale]) -> tuple[Stale, Stale]:
+    def advance(number: jax.Array, carry: tuple[Stale, Stale]) -> tuple[Stale, Stale]:
         rows, old = carry
         # The last block overlaps the one before.
         start = jnp.minimum(number * size, count - size)
@@ -223,15 +226,16 @@ def _flushed(history: History, rows: Stale, key: jax.Array) -> Stale:
             return jax.lax.dynamic_update_slice_in_dim(whole, new, start, 0)
 
         rows = jax.tree.map(write, rows, old, _flushed_rows(history, old, key, ids))
-        # Read here, a block is seen to come before its write.
+        # Read the next block now, so that XLA sees that its read precedes its write.
         return rows, block_at(rows, start + size)
 
-    return jax.lax.fori_loop(0, -(-count // size), advance, (rows, block_at(rows, 0)))[
-        0
-    ]
+    num_blocks = -(-count // size)
+    return jax.lax.fori_loop(0, num_blocks, advance, (rows, block_at(rows, 0)))[0]
 
 
-def _flushed_rows(history: History, rows: Stale, key: jax.Array, ids: Any) -> Stale:
+def _flushed_rows(
+    history: History, rows: Stale, key: jax.Array, ids: jax.Array | None
+) -> Stale:
     history, wide = _loaded(history, rows)
     new = history_lib.caught_up(history, wide)
     new = new._replace(
@@ -250,8 +254,10 @@ def _flushed_rows(history: History, rows: Stale, key: jax.Array, ids: Any) -> St
     return jax.tree.map_with_path(store, rows, new)
 
 
-def _with_rows(state: ExactState, history: History, rows: dict[str, Stale]) -> Any:
-    def field(name: str) -> Any:
+def _with_rows(
+    state: ExactState, history: History, rows: dict[str, Stale]
+) -> ExactState:
+    def field(name: str) -> PyTree:
         take = lambda path, _: getattr(rows[trees.name_of(path)], name)
         return jax.tree.map_with_path(take, getattr(state, name))
 

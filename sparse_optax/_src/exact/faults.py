@@ -1,10 +1,8 @@
-"""Making it loud that rows owe steps which the history cannot give them.
+"""Reporting that rows have missed steps which the history cannot reproduce.
 
-Only values show this, and a compiled step cannot raise. It makes the history NaN, and
-with it the rows. The first call that can see those raises.
+That depends on array values, and a compiled step cannot raise. So the step makes the
+history NaN, which spreads to the rows. The first call outside a trace then raises.
 """
-
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +18,8 @@ _SPOILED = (
 )
 
 
-def refused_if(is_wrong: Any, history: History, message: str) -> History:
-    """`history`, unless `is_wrong`."""
+def refused_if(is_wrong: jax.Array, history: History, message: str) -> History:
+    """Raises if `is_wrong`. In a trace, it gives a history with NaN in it instead."""
     if not jax_internals.is_traced(is_wrong):
         if is_wrong:
             raise ValueError(message)
@@ -32,7 +30,7 @@ def refused_if(is_wrong: Any, history: History, message: str) -> History:
 
 
 def check_result(result: jax.Array, history: History, where: str, name: str) -> None:
-    """Raises if it can be seen that `history` has spoiled rows of `result`."""
+    """Outside a trace, raises if both `history` and `result` are not finite."""
     is_finite = lambda tree: all(jnp.isfinite(x).all() for x in jax.tree.leaves(tree))
     if jax_internals.is_traced(result, history):
         return

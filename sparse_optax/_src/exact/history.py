@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
 
 from sparse_optax._src.base.numerics import root
 from sparse_optax._src.catch_up import missed as missed_lib
@@ -29,15 +30,16 @@ class History(NamedTuple):
     Attributes:
         now: For each ring, the entry of the latest step.
         shrink: The row's change from weight decay, as a fraction of itself.
-        drift: Its change for each unit of `trace`, or the coefficients for `mu`.
+        drift: The row's change from momentum, for each unit of `trace`. For Adam, the
+            coefficients of the rational function of `catch_up/missed.py`.
         mu_kept: The fraction of `mu` that is left.
-        nu_kept: That of `nu`.
-        trace_kept: That of `trace`.
+        nu_kept: The fraction of `nu` that is left.
+        trace_kept: The fraction of `trace` that is left.
         under_root: As in `Missed`.
-        beside_root: Likewise.
-        average_kept: The weight that the row's average still has in it.
+        beside_root: As in `Missed`.
+        average_kept: The weight of the row's stored average in its present one.
         average_shrink: The moving average of `shrink`.
-        average_drift: That of `drift`.
+        average_drift: The moving average of `drift`.
     """
 
     now: Any
@@ -70,20 +72,18 @@ def _as_missed(history: History) -> Missed:
 
 def _fields_of(missed: Missed) -> dict[str, Any]:
     """The inverse of `_as_missed`."""
-    (_, shrink), *drift = sorted(
-        missed.factors[PARAMS].items(), key=lambda x: x[0] != PARAMS
-    )
+    drift = [x for key, x in missed.factors[PARAMS].items() if key != PARAMS]
     return dict(
         now=missed.now,
-        shrink=shrink,
-        drift=jnp.atleast_2d(drift[0][1]) if drift else None,
+        shrink=missed.factors[PARAMS][PARAMS],
+        drift=jnp.atleast_2d(drift[0]) if drift else None,
         under_root=missed.under_root,
         beside_root=missed.beside_root,
         **{f"{x}_kept": missed.factors[x][x] for x in MOMENTS if x in missed.factors},
     )
 
 
-def start(step: IdleStep, rings: int, length: int, dtype: Any) -> History:
+def start(step: IdleStep, rings: int, length: int, dtype: DTypeLike) -> History:
     """A history with the fields that `step` needs, in which nothing has happened."""
     return History(**_fields_of(missed_lib.start(step, rings, length, dtype)))
 
@@ -96,7 +96,7 @@ def with_average(history: History) -> History:
     )
 
 
-def _average_cleared(history: History, where: Any) -> History:
+def _average_cleared(history: History, where: ArrayLike) -> History:
     return history._replace(
         average_kept=missed_lib.filled(history.average_kept, where, 1),
         average_shrink=missed_lib.filled(history.average_shrink, where),
@@ -111,7 +111,7 @@ def cleared(history: History) -> History:
 
 
 def of_one_ring(history: History, number: int) -> History:
-    """`history` with this ring in the place of each."""
+    """`history` with ring `number` copied over the other, if it has two."""
     if len(history.now) == 1:
         return history
     own = slice(number * history.length, (number + 1) * history.length)
@@ -119,13 +119,12 @@ def of_one_ring(history: History, number: int) -> History:
     return rings._replace(now=history.now)
 
 
-def advanced(history: History, step: IdleStep, decay: Any) -> History:
+def advanced(history: History, step: IdleStep, decay: ArrayLike) -> History:
     """`history` after one more step, in which weight decay takes this fraction."""
     in_first_ring = jnp.arange(len(history.shrink)) < history.length
     decay = jnp.where(in_first_ring, jnp.asarray(decay, history.shrink.dtype), 0)
-    step = step._replace(
-        terms=step.terms | {PARAMS: step.terms[PARAMS] | {PARAMS: -decay}}
-    )
+    of_table = step.terms[PARAMS] | {PARAMS: -decay}
+    step = step._replace(terms=step.terms | {PARAMS: of_table})
     if step.divisor:
         step = step._replace(divisor=step.divisor._replace(beside=_eps(history, step)))
     is_first = ring.is_at(history, history.now)
@@ -138,7 +137,10 @@ def advanced(history: History, step: IdleStep, decay: Any) -> History:
 
 
 def _eps(history: History, step: Any) -> jax.Array:
-    """An `eps` far below the one that a row began with would put a pole in the fit."""
+    """The step's `eps` for each entry, raised if far below the entry's first `eps`.
+
+    Without that floor, the function that `drift` approximates would get a pole.
+    """
     at_zero = root(history.under_root) + history.beside_root
     least = 0.4 * root(step.decay_of("nu")) * at_zero - root(step.divisor.under)
     least = jnp.where(ring.is_at(history, history.now), 0, least)
@@ -146,13 +148,14 @@ def _eps(history: History, step: Any) -> jax.Array:
 
 
 def _is_lost(history: History, step: Any) -> jax.Array:
-    """Whether the fit cannot follow an entry. Its rows then become infinite.
+    """The entries whose missed Adam steps `drift` can no longer approximate.
 
-    `TrainState` brings all rows up to date instead, but an `update` cannot write them.
+    Their rows are made infinite. A `TrainState` catches all rows up instead, but an
+    `update` cannot write rows that are not listed.
     """
     mu_kept, nu_kept, nu_decay = history.mu_kept, history.nu_kept, step.decay_of("nu")
     correction = step.divisor.factor / nu_decay
-    # Only b1 > b2 lets a step still count once its divisor has fallen this far.
+    # The divisor has shrunk 100 times while `mu` still matters, which needs b1 > b2.
     fallen = root(correction * nu_kept)
     has_fallen = (mu_kept > nu_kept) & (fallen < 0.01) & (mu_kept > 0.05 * fallen)
     # `began` is one over the bias correction of the row's first missed step.
@@ -163,7 +166,7 @@ def _is_lost(history: History, step: Any) -> jax.Array:
     return (has_fallen | has_risen) & ~ring.is_at(history, history.now)
 
 
-def averaged(history: History, decay: Any) -> History:
+def averaged(history: History, decay: ArrayLike) -> History:
     """`history` after one more step of the moving average."""
     dtype = history.shrink.dtype
     weight = jnp.asarray(1 - decay, dtype)
@@ -176,14 +179,14 @@ def averaged(history: History, decay: Any) -> History:
 
 
 def as_stored(history: History, average: jax.Array, params: jax.Array) -> jax.Array:
-    """What an up-to-date row stores for `average`: it lags by the latest step."""
+    """Undoes the latest step of `average`, since catching a row up will apply it."""
     kept = history.average_kept[history.now[0]].astype(average.dtype)
     lagging = params + (average - params) / jnp.where(kept == 0, 1, kept)
     return jnp.where(kept == 1, average, lagging)
 
 
 class Stale(NamedTuple):
-    """Rows as they were stored, in float32 or wider. They broadcast together."""
+    """Stored rows and their state, not yet caught up. Unused fields are None."""
 
     params: Any = None
     last_step: Any = None

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from sparse_optax._src.base import checks, dtypes, trees
+from sparse_optax._src.base.aliases import PrefixTree
 from sparse_optax._src.catch_up import ring as ring_lib
 from sparse_optax._src.catch_up.idle import PARAMS, IdleStep, Reader
 from sparse_optax._src.engine import hyperparameters as hp
@@ -19,7 +21,7 @@ from sparse_optax._src.engine.leaves import Gradient, Leaf, Leaves
 from sparse_optax._src.engine.optimizer import Mask, Slot, WeightDecay
 from sparse_optax._src.engine.queue import Queue
 from sparse_optax._src.engine.rule import Rows, Rule, rule, static
-from sparse_optax._src.exact import current, faults, stamps
+from sparse_optax._src.exact import corrections, current, faults
 from sparse_optax._src.exact import history as history_lib
 from sparse_optax._src.exact import state as state_lib
 from sparse_optax._src.exact.history import History, Stale
@@ -29,7 +31,7 @@ from sparse_optax._src.rows.programs import splitting
 from sparse_optax._src.state import boxes, flags
 from sparse_optax._src.state import row_axes as row_axes_lib
 
-# In elements. For a smaller leaf, a branch adds more to compiling than it saves.
+# For a leaf with fewer elements, a `cond` adds more compile time than it saves.
 _WORTH_A_BRANCH = 2**14
 
 
@@ -37,7 +39,7 @@ class ExactStep(NamedTuple):
     """One step of an algorithm.
 
     Attributes:
-        listed: What it does to a row, apart from weight decay.
+        listed: The rule for a listed row, apart from weight decay.
         decay: The fraction of each row that weight decay takes.
     """
 
@@ -47,13 +49,11 @@ class ExactStep(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
 def _idle_step(
-    listed: Rule, moments: tuple[tuple[str, bool], ...], dtype: Any
+    listed: Rule, moments: tuple[tuple[str, bool], ...], dtype: np.dtype
 ) -> IdleStep:
-    """Reads a rule, whose `moments` are given by name and whether they are per row."""
-    row = lambda is_one_number: jax.ShapeDtypeStruct(
-        (2, 1 if is_one_number else 3), dtype
-    )
-    rows = [row(False), *(row(is_per_row) for _, is_per_row in moments)]
+    """The idle step of a rule. `moments` has each slot's name and `Slot.per_row`."""
+    widths = [3, *(1 if is_per_row else 3 for _, is_per_row in moments)]
+    rows = [jax.ShapeDtypeStruct((2, width), dtype) for width in widths]
     rule = listed.with_arrays(dtype)
     split = splitting.of_rule(
         lambda g, *slots: rule(Rows(g, None, shards.Shard()), *slots), rows
@@ -68,7 +68,10 @@ def _idle_step(
 
 @rule
 class _CatchUp(Rule):
-    """Its slots are `last_step` and then `moments`, with or without `average`."""
+    """Catches rows up, and then steps them by the rule `listed`.
+
+    Its slots are `last_step`, then `moments`, then `average` if there is one.
+    """
 
     listed: Rule
     history: History
@@ -77,6 +80,7 @@ class _CatchUp(Rule):
 
     @property
     def ring(self) -> int:
+        """The number of the leaf's ring. Without weight decay it is the last."""
         return len(self.history.now) - 1 if self.weight_decay is None else 0
 
     def __call__(self, rows: Rows, last_step: jax.Array, *slots: jax.Array) -> tuple:
@@ -101,10 +105,10 @@ class _CatchUp(Rule):
 
 @rule
 class _CatchUpWhole(_CatchUp):
-    """For a dense gradient, whose rows have seldom missed a step.
+    """`_CatchUp` for a dense gradient, whose rows have seldom missed a step.
 
-    On a CPU, catching up takes longer than the step. An accelerator has arithmetic to
-    spare, and would have to wait for the host in order to branch.
+    On a CPU, catching up takes longer than the step, so a `cond` skips it. An
+    accelerator has arithmetic to spare, and would wait for the host in order to branch.
     """
 
     def caught_up(self, history: History, rows: Stale) -> Stale:
@@ -112,7 +116,7 @@ class _CatchUpWhole(_CatchUp):
         is_small = max(x.size for x in arrays) < _WORTH_A_BRANCH
         if history.drift is None or is_small or not shards.mesh_of(*arrays).empty:
             return history_lib.caught_up(history, rows)
-        # The entries pass through the branch so that the moments are written after it.
+        # The branches also give `last_step`, so that XLA writes the moments after them.
         lagging = lambda: (rows.last_step, history_lib.drifts(history, rows))
         now = ring_lib.up_to_date(history, rows.last_step)
         idle = lambda: (now, jax.tree.map(jnp.zeros_like, lagging()[1]))
@@ -126,16 +130,16 @@ class _CatchUpWhole(_CatchUp):
 def _checked(
     history: History, leaf: Leaf, last_step: jax.Array, masks: list, ring: int
 ) -> tuple[History, jax.Array]:
-    """The history and `last_step` for a step, in which the leaf is on this ring."""
+    """Checks that a leaf can step on `ring`, and corrects its `last_step` for that."""
     if any(x.ndim > last_step.ndim for x in masks):
         raise ValueError(
             f"{leaf.where}: freeze_rows numbers its rows over more axes than the exact "
             "optimizer does. Give the optimizer `row_axes`."
         )
     if not leaf.is_sparse:
-        return history, stamps.corrected(history, last_step, masks)
-    # To put these right would cost the whole table.
-    own = stamps.standing(history, last_step, masks)
+        return history, corrections.corrected(history, last_step, masks)
+    # Correcting a sparse leaf would cost the whole table, so refuse it instead.
+    own = corrections.standing(history, last_step, masks)
     history = faults.refused_if(
         own.is_new,
         history,
@@ -152,7 +156,8 @@ def _checked(
         f"{leaf.where} is on the other side of `mask` than in earlier steps, which its "
         "rows still owe. Call sparse_optax.exact.flush before you change the mask.",
     )
-    # Two rows, since XLA fuses a write of one into its readers, and then copies.
+    # A table's first row says which ring it is on. Move two rows, since XLA would fuse
+    # a write of only one into its readers, and then copy `last_step`.
     first = jnp.where(moves, ring_lib.first_rows(history, last_step), -1)
     # The checks above and the loss read `last_step`, so the write has to wait for them.
     rows = jax.tree.leaves(leaf.grad.shortest_values)[0]
@@ -163,34 +168,32 @@ def _checked(
     return history, ops.scatter(last_step, first, entry + ring * history.length)
 
 
-def _with_sweep(leaf: Leaf, last_step: jax.Array, history: History, masks: list) -> Any:
-    """The gradient, with zeros for the rows whose turn it is."""
+def _with_sweep(
+    leaf: Leaf, last_step: jax.Array, history: History, masks: list
+) -> Gradient:
+    """The gradient, also listing the rows of this step's sweep (see `ring.py`)."""
     if not leaf.is_sparse:
         return leaf.grad
     listed = leaf.over(last_step.ndim).grad
-    # The checks read `last_step`, and their verdict is in the history.
-    swept = order.after(
-        ring_lib.swept(history, last_step), history.shrink[0], written=last_step
-    )
+    swept = ring_lib.swept(history, last_step)
+    # `_checked` reads `last_step` to compute `shrink`, so the write must wait for that.
+    swept = order.after(swept, history.shrink[0], written=last_step)
     for frozen in masks:
         swept = flags.unfrozen(swept, last_step.shape, frozen)
     return listed.also_listing(swept)
 
 
 def _as_final(leaf: Leaf) -> Gradient:
-    return (
-        dataclasses.replace(leaf.grad, is_final=True) if leaf.is_sparse else leaf.grad
-    )
+    grad = leaf.grad
+    return dataclasses.replace(grad, is_final=True) if leaf.is_sparse else grad
 
 
-def _check_state(
-    state: ExactState, idle: IdleStep, rings: int, moments: Mapping
-) -> None:
-    held = [x for x in ("mu", "nu", "trace") if getattr(state, x) is not None]
+def _check_state(state: ExactState, idle: IdleStep, rings: int, slots: Mapping) -> None:
+    held = [x for x in history_lib.MOMENTS if getattr(state, x) is not None]
     history, is_adaptive = state_lib.history_of(state), idle.divisor is not None
     if len(history.now) != rings:
         fault = f"has {'no' if rings == 1 else 'a'} `mask`, unlike its state"
-    elif held != sorted(moments) or (history.under_root is not None) != is_adaptive:
+    elif held != sorted(slots) or (history.under_root is not None) != is_adaptive:
         fault = f"has the state of another kind of exact optimizer, with {held}"
     else:
         return
@@ -205,8 +208,8 @@ def exact_optimizer(
     moments: Mapping[str, Slot],
     *,
     rounding: hp.Rounding,
-    seed: Any,
-    row_axes: Any,
+    seed: int,
+    row_axes: PrefixTree,
     mask: Mask = None,
     follows_another: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
@@ -236,22 +239,20 @@ def exact_optimizer(
         time = optimizer.start_time()
         idle = _idle_step.eval_shape(make_step(time["count"]).listed, per_row, dtype)
 
-        def last_step(param: Any, count: int, decays: Any) -> jax.Array:
+        def last_step(param: jax.Array, count: int, decays: bool) -> jax.Array:
             return Slot(jnp.uint32, 0 if decays else length, True).init(param, count)
 
         decays = optimizer.mask_flags(mask if tables else None, params, params, "mask")
+        for_each = lambda slot: boxes.for_each_param(slot.init, params, counts)
         return ExactState(
             **time,
             history=history_lib.start(idle, rings, length, dtype),
             last_step=boxes.for_each_param(last_step, params, counts, decays),
-            **{
-                name: boxes.for_each_param(slot.init, params, counts)
-                for name, slot in moments.items()
-            },
+            **{name: for_each(slot) for name, slot in moments.items()},
         )
 
     def update_fn(
-        queue: Queue, flat: Leaves, state: optax.OptState, /, **extra: Any
+        queue: Queue, flat: Leaves, state: optax.OptState, /, **_: object
     ) -> tuple[Leaves, optax.OptState]:
         history = state_lib.history_of(state)
         step = make_step(state.count)
@@ -263,7 +264,7 @@ def exact_optimizer(
                 raise checks.before_exact(leaf.where, fault)
         decay = WeightDecay(step.decay, mask, "mask", mask is not None)
         last_steps = flat.arrays_in(state.last_step, "last_step")
-        masks_for, grads = stamps.masks_by_name(state), []
+        masks_for, grads = state_lib.masks_by_name(state), []
         names = trees.names_in(flat.tree)
         for i, decays in enumerate(decay.applies_to(flat)):
             # Earlier stages run first, since they must not see the rows that are swept.
@@ -291,8 +292,7 @@ def exact_optimizer(
             dense_rule=_CatchUpWhole(step.listed, history, tuple(moments)),
         )
         history = history_lib.advanced(history, idle, step.decay)
-        return flat.with_grads(map(_as_final, flat)), state_lib.with_history(
-            state, history
-        )
+        flat = flat.with_grads(map(_as_final, flat))
+        return flat, state_lib.with_history(state, history)
 
     return stages.queueing_stage(init_fn, update_fn, stages.WholeOptimizer)

@@ -1,7 +1,6 @@
 """Pairing parameters with their exact state, without the optimizer that made it."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +18,7 @@ class MismatchError(ValueError):
 
 
 def paired(
-    params: Any, opt_state: Any, caller: str
+    params: optax.Params, opt_state: optax.OptState, caller: str
 ) -> list[tuple[ExactState, dict[str, Stale]]]:
     """Each exact state in `opt_state`, with the arrays of each of its parameters."""
     where = f"exact.{caller}"
@@ -67,8 +66,8 @@ def paired(
     return [(state, of_state(state)) for state in states]
 
 
-def _frozen_beside(state: ExactState, opt_state: Any) -> set[str]:
-    """The tables with frozen rows that the moments of `state` do not know of."""
+def _frozen_beside(state: ExactState, opt_state: optax.OptState) -> set[str]:
+    """The tables with a `freeze_rows` that is not around the moments of `state`."""
     if not jax.tree.leaves((state.mu, state.nu, state.trace)):
         return set()
     names: set[str] = set()
@@ -79,8 +78,10 @@ def _frozen_beside(state: ExactState, opt_state: Any) -> set[str]:
     return names
 
 
-def _check_arguments(params: Any, opt_state: Any, where: str) -> None:
-    """Each of these would otherwise give the stale rows back without a word."""
+def _check_arguments(
+    params: optax.Params, opt_state: optax.OptState, where: str
+) -> None:
+    """Raises for mistakes that would otherwise return stale rows silently."""
     is_raw = lambda x: isinstance(x, Mapping) and {"history", "last_step"} <= set(x)
     nodes = jax.tree.leaves(opt_state, is_leaf=is_raw)
     if state_lib.find(params) or opt_state is None or any(map(callable, nodes)):

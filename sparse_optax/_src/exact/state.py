@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from sparse_optax._src.base import trees
+from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.catch_up import ring, waiting
 from sparse_optax._src.catch_up.idle import PARAMS
 from sparse_optax._src.catch_up.missed import Missed
@@ -53,7 +54,7 @@ class AverageState(NamedTuple):
     """State of `average`.
 
     Attributes:
-        inner_state: That of the optimizer. Exact states in it hold their own averages.
+        inner_state: The optimizer's state. Exact states in it hold their own averages.
         others: Holds the averages of all other parameters.
     """
 
@@ -73,23 +74,31 @@ class WithMasks:
     masks: Any
 
 
-def find(opt_state: Any) -> list[ExactState]:
+def find(opt_state: optax.OptState) -> list[ExactState]:
     return trees.nodes(ExactState, opt_state)
 
 
-def replaced(change: Callable[[ExactState], Any], opt_state: Any) -> Any:
+def replaced(
+    change: Callable[[ExactState], ExactState], opt_state: optax.OptState
+) -> optax.OptState:
     """`opt_state` with `change(state)` for each exact state in it."""
     return trees.map_nodes(change, ExactState, opt_state)
 
 
-def paused(opt_state: Any, is_paused: jax.Array) -> Any:
-    """For a step that will be taken back, and so must sweep no rows."""
+def _with_missed(
+    change: Callable[[Missed], Missed], opt_state: optax.OptState
+) -> optax.OptState:
+    in_each = lambda x: x._replace(missed={k: change(v) for k, v in x.missed.items()})
+    return waiting.map_waiting(in_each, opt_state)
+
+
+def paused(opt_state: optax.OptState, is_paused: jax.Array) -> optax.OptState:
+    """`opt_state` with `ring.paused` for every ring, those of a `TrainState` too."""
     pause = lambda own: ring.paused(own, is_paused)
-    in_each = lambda x: x._replace(missed={k: pause(v) for k, v in x.missed.items()})
-    return waiting.map_waiting(in_each, with_histories(pause, opt_state))
+    return _with_missed(pause, with_histories(pause, opt_state))
 
 
-def nan_if(opt_state: Any, is_wrong: jax.Array) -> Any:
+def nan_if(opt_state: optax.OptState, is_wrong: jax.Array) -> optax.OptState:
     """If `is_wrong`, each row that is caught up from this state is NaN."""
     nan = lambda x: jnp.where(is_wrong, jnp.nan, x)
 
@@ -97,15 +106,12 @@ def nan_if(opt_state: Any, is_wrong: jax.Array) -> Any:
         table = missed.factors[PARAMS] | {PARAMS: nan(missed.factors[PARAMS][PARAMS])}
         return missed._replace(factors=missed.factors | {PARAMS: table})
 
-    in_each = lambda x: x._replace(
-        missed={k: in_missed(v) for k, v in x.missed.items()}
-    )
     state = with_histories(lambda x: x._replace(shrink=nan(x.shrink)), opt_state)
-    return waiting.map_waiting(in_each, state)
+    return _with_missed(in_missed, state)
 
 
-def stepped_paths(opt_state: Any) -> set[str]:
-    """The path of each parameter that an exact optimizer steps."""
+def stepped_paths(opt_state: optax.OptState) -> set[str]:
+    """The paths of the parameters whose rows wait, under `exact` or a `TrainState`."""
     paths: set[str] = set()
     for state in trees.nodes((ExactState, AverageState, WaitingState), opt_state):
         if not isinstance(state, AverageState):
@@ -115,8 +121,10 @@ def stepped_paths(opt_state: Any) -> set[str]:
     return paths
 
 
-def with_histories(change: Callable[[History], History], opt_state: Any) -> Any:
-    def visit(history: Any) -> Any:
+def with_histories(
+    change: Callable[[History], History], opt_state: optax.OptState
+) -> optax.OptState:
+    def visit(history: History | WithMasks) -> Any:
         if isinstance(history, WithMasks):
             return dataclasses.replace(history, history=visit(history.history))
         return change(history)
@@ -124,20 +132,20 @@ def with_histories(change: Callable[[History], History], opt_state: Any) -> Any:
     return replaced(lambda x: x._replace(history=visit(x.history)), opt_state)
 
 
-def with_masks(opt_state: Any, masks: Any) -> Any:
+def with_masks(opt_state: optax.OptState, masks: PyTree) -> optax.OptState:
     """`opt_state` for one `update`, in which exact states know of these frozen rows."""
     told = lambda state: state._replace(history=WithMasks(state.history, masks))
     return replaced(told, opt_state)
 
 
-def without_masks(opt_state: Any) -> Any:
+def without_masks(opt_state: optax.OptState) -> optax.OptState:
     """The inverse of `with_masks`."""
     unwrapped = lambda state: state._replace(history=state.history.history)
     return replaced(unwrapped, opt_state)
 
 
 def history_of(state: ExactState) -> History:
-    """Its plain arrays, with no masks and none of the boxes of NNX."""
+    """The state's history as plain arrays, without `WithMasks` or NNX's variables."""
     history: Any = state.history
     while isinstance(history, WithMasks):
         history = history.history
@@ -151,10 +159,11 @@ def with_history(state: ExactState, history: History) -> ExactState:
     return with_histories(boxed, state)
 
 
-def masks_of(state: ExactState) -> list[Any]:
-    """The trees that `with_masks` has given it."""
+def masks_by_name(state: ExactState) -> Callable[[str], list[jax.Array]]:
+    """A function from a table's name to the masks that `with_masks` gave for it."""
     history: Any = state.history
-    found: list[Any] = []
+    found = []
     while isinstance(history, WithMasks):
-        history, found = history.history, [*found, history.masks]
-    return found
+        found.append(trees.by_name(history.masks))
+        history = history.history
+    return lambda name: [jnp.asarray(x[name]) for x in found if name in x]

@@ -5,7 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
+from sparse_optax._src.base.aliases import PrefixTree, PyTree
 from sparse_optax._src.base.trees import by_name, name_of
 from sparse_optax._src.state import row_axes as row_axes_lib
 
@@ -17,8 +19,8 @@ def describe(name: str) -> str:
     return f"'{name}'" if name else "the table"
 
 
-def for_tables(tree: Any, params: Any, where: str) -> dict[str, Any]:
-    """By name, what `tree` gives leaves of `params`. It may leave out or None any."""
+def for_tables(tree: PyTree, params: optax.Params, where: str) -> dict[str, Any]:
+    """The arrays of `tree`, by the names of their parameters. Some may be left out."""
     names = by_name(params)
     is_leaf = lambda path, x: name_of(path) in names and isinstance(x, list | tuple)
     pairs = jax.tree.leaves_with_path(tree, is_leaf, is_leaf_takes_path=True)
@@ -33,9 +35,13 @@ def for_tables(tree: Any, params: Any, where: str) -> dict[str, Any]:
 
 
 def row_dims_of(
-    params: Any, opt_state: Any, names: Container, row_axes: Any, where: str
+    params: optax.Params,
+    opt_state: optax.OptState,
+    names: Container,
+    row_axes: PrefixTree,
+    where: str,
 ) -> RowDims:
-    """With no `row_axes`, rows are numbered as the optimizer numbers them."""
+    """The `RowDims` of the named tables. `row_axes` defaults to the optimizer's."""
     counts = by_name(row_axes_lib.for_each_leaf(row_axes_lib.checked(row_axes), params))
     declared = row_axes_lib.declared(params, opt_state) if row_axes is None else {}
     tables = {name: x for name, x in by_name(params).items() if name in names}

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from sparse_optax._src.base import jax_internals, trees
+from sparse_optax._src.base.aliases import PrefixTree, PyTree
 from sparse_optax._src.rows import earlier_reads
 from sparse_optax._src.tables import arguments, reading, row_call, writing
 
@@ -22,10 +23,10 @@ def read_rows(
     tx: optax.GradientTransformation,
     params: optax.Params,
     opt_state: optax.OptState,
-    ids: Any,
+    ids: PyTree,
     *,
-    row_axes: Any = None,
-) -> dict[str, Any]:
+    row_axes: PrefixTree = None,
+) -> dict[str, PyTree]:
     """Some rows of the tables with their optimizer state, for `write_rows`.
 
     Under an exact optimizer the rows are brought up to date, so they may be written
@@ -60,10 +61,10 @@ def write_rows(
     tx: optax.GradientTransformation,
     params: optax.Params,
     opt_state: optax.OptState,
-    ids: Any,
+    ids: PyTree,
     rows: Mapping[str, Any],
     *,
-    row_axes: Any = None,
+    row_axes: PrefixTree = None,
 ) -> tuple[optax.Params, optax.OptState]:
     """Puts rows from `read_rows` at any ids, and returns `(params, opt_state)`.
 
@@ -98,10 +99,10 @@ def reset_rows(
     tx: optax.GradientTransformation,
     params: optax.Params,
     opt_state: optax.OptState,
-    ids: Any,
-    values: Any,
+    ids: PyTree,
+    values: PyTree,
     *,
-    row_axes: Any = None,
+    row_axes: PrefixTree = None,
 ) -> tuple[optax.Params, optax.OptState]:
     """Sets rows to `values`, with the state that `tx.init` would give them.
 
@@ -130,12 +131,13 @@ def reset_rows(
     return writing.reset(call, params, opt_state, _after_reads(ids, params), values)
 
 
-def _noted(rows: dict, names: Iterable[str], params: Any) -> dict[str, Any]:
+def _noted(rows: dict, names: Iterable[str], params: optax.Params) -> dict[str, PyTree]:
+    """Notes that `rows` were read from these tables, so that a write waits for them."""
     for table in map(trees.by_name(params).get, names):
         earlier_reads.noted(table, rows)
     return rows
 
 
-def _after_reads(ids: dict, params: Any) -> dict[str, jax.Array]:
+def _after_reads(ids: dict, params: optax.Params) -> dict[str, jax.Array]:
     tables = trees.by_name(params)
     return {name: earlier_reads.awaited_by(x, tables[name]) for name, x in ids.items()}

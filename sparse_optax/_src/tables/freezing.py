@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from sparse_optax._src.base import trees
+from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.engine import leaves, stages
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.exact import state as exact_state
@@ -21,7 +22,7 @@ from sparse_optax._src.tables import owners as owners_lib
 
 
 def freeze_rows(
-    tx: optax.GradientTransformation, frozen: Any
+    tx: optax.GradientTransformation, frozen: PyTree
 ) -> optax.GradientTransformationExtraArgs:
     """`tx`, except that it never changes the `frozen` rows or their state.
 
@@ -49,7 +50,7 @@ def freeze_rows(
 
     def init_fn(params: optax.Params) -> FreezeRowsState:
         masks = {}
-        if jax.tree.leaves(params):  # `optax.tree.map_params` gives none
+        if jax.tree.leaves(params):  # `optax.tree.map_params` calls `init` with none
             masks = arguments.for_tables(frozen, params, "freeze_rows: `frozen`")
         place = lambda name, table: _placed(name, masks[name], table)
         held = trees.changed(place, masks, params, keep=False)
@@ -77,14 +78,13 @@ def freeze_rows(
         if dense:
             like = flat.tree.unflatten(map(_stand_in, flat))
             dims = {name: mask.shape for name, mask in dense.items()}
-            owners = owners_lib.find(
-                inner, like, state.inner_state, dims, "freeze_rows"
-            )
-            before = trees.by_name(state.inner_state)
+            old_state = state.inner_state
+            owners = owners_lib.find(inner, like, old_state, dims, "freeze_rows")
+            before = trees.by_name(old_state)
             still = lambda table, x, old: jnp.where(per_entry(dense[table], x), old, x)
             put_back = lambda name, x: still(owners[name], x, before[name])
             new = trees.changed(put_back, owners, new)
-            # Adding -0.0 leaves every bit of a parameter.
+            # Frozen rows get -0.0, since adding 0.0 would change a parameter of -0.0.
             updates = trees.changed(lambda k, x: still(k, x, -0.0), dense, updates)
         return updates, FreezeRowsState(state.frozen, new)
 
@@ -99,7 +99,8 @@ def _stand_in(leaf: Leaf) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(leaf.grad.shape, dtype)
 
 
-def _placed(name: str, mask: Any, table: Any) -> jax.Array:
+def _placed(name: str, mask: jax.typing.ArrayLike, table: jax.Array) -> jax.Array:
+    """The checked `mask`, as an array that is sharded like the rows of `table`."""
     mask = jnp.array(mask)
     if mask.dtype != bool or not mask.ndim:
         raise TypeError(
@@ -113,7 +114,7 @@ def _placed(name: str, mask: Any, table: Any) -> jax.Array:
     return ops.full_like(jnp.asarray(table), False, bool, row_axes=mask.ndim) | mask
 
 
-def _without_frozen(leaf: Leaf, mask: jax.Array | None) -> Any:
+def _without_frozen(leaf: Leaf, mask: jax.Array | None) -> leaves.Gradient:
     if mask is None:
         return leaf.grad
     if mask.shape != leaf.grad.shape[: mask.ndim]:

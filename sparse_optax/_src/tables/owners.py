@@ -1,8 +1,10 @@
-"""Which arrays of an optimizer's state the row functions read and write."""
+"""Finding the arrays of an optimizer's state that have a row for each of a table's.
+
+That table is the array's *owner*. The results map the array's name to its owner's.
+"""
 
 import functools
 from collections.abc import Container
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,23 +19,11 @@ from sparse_optax._src.tables import arguments
 from sparse_optax._src.tables.arguments import RowDims
 
 
-def find_cached(
-    tx: optax.GradientTransformation,
-    params: Any,
-    opt_state: Any,
-    row_dims: RowDims,
-    where: str,
-) -> dict[str, str]:
-    """`find`, from one probe for all tables, as a step may ask for each in turn."""
-    all_dims, found = _all_owners(tx, Shapes.of(params), Shapes.of(opt_state))
-    if not row_dims.items() <= all_dims.items():
-        return find(tx, params, opt_state, row_dims, where)
-    return {name: table for name, table in found.items() if table in row_dims}
-
-
 @functools.lru_cache(maxsize=32)
-def _all_owners(tx: Any, params: Shapes, state: Shapes) -> tuple[RowDims, dict]:
-    """As if every leaf were a table. It gives none if any of them cannot be one."""
+def find_all(
+    tx: optax.GradientTransformation, params: Shapes, state: Shapes
+) -> tuple[RowDims, dict]:
+    """`find` as if every leaf were a table. Empty if some leaf cannot be one."""
     run = params.tree(), state.tree()
     names = {name for name, x in by_name(run[0]).items() if x.ndim}
     try:
@@ -43,8 +33,8 @@ def _all_owners(tx: Any, params: Shapes, state: Shapes) -> tuple[RowDims, dict]:
         return {}, {}
 
 
-def times(opt_state: Any, tables: Container) -> dict[str, str]:
-    """By name, the `last_step` arrays of these tables, with the table's name."""
+def of_last_steps(opt_state: optax.OptState, tables: Container) -> dict[str, str]:
+    """The owners of the `last_step` arrays of these tables, which `find` leaves out."""
 
     def labelled(state: ExactState) -> ExactState:
         label = lambda name, _: name
@@ -56,12 +46,12 @@ def times(opt_state: Any, tables: Container) -> dict[str, str]:
 
 def find(
     tx: optax.GradientTransformation,
-    params: Any,
-    opt_state: Any,
+    params: optax.Params,
+    opt_state: optax.OptState,
     row_dims: RowDims,
     where: str,
 ) -> dict[str, str]:
-    """By name, the arrays of `opt_state` that follow a table's rows, with its name.
+    """The owner of each array of `opt_state` that follows a table of `row_dims`.
 
     It raises unless all other arrays are the same for any number of rows.
     """

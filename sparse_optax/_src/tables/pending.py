@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from sparse_optax._src.tables import arguments
 
 
 class Held(NamedTuple):
-    """One table's buffer. Entries after those `in_use` are left from a past step."""
+    """One table's buffer in `accumulate`. Entries that are not `in_use` are stale."""
 
     ids: jax.Array
     values: jax.Array
@@ -50,7 +50,7 @@ class Held(NamedTuple):
 
 
 def _positions(ids: jax.Array, among: jax.Array) -> jax.Array:
-    """Where each id is listed `among` others, or -1."""
+    """The position of each of `ids` in `among`, or -1 if it is not there."""
     if not among.size:
         return jnp.full_like(ids, -1)
     order = jnp.argsort(among).astype(jnp.int32)
@@ -61,11 +61,14 @@ def _positions(ids: jax.Array, among: jax.Array) -> jax.Array:
 def visited(
     visit: Callable[[str, str, Held], Held],
     tx: optax.GradientTransformation,
-    params: Any,
-    opt_state: Any,
+    params: optax.Params,
+    opt_state: optax.OptState,
     row_dims: arguments.RowDims,
-) -> Any:
-    """`opt_state` with `visit(number of its accumulate, table, buffer)` for each."""
+) -> optax.OptState:
+    """Replaces the buffers of the tables in `row_dims` by `visit(number, table, held)`.
+
+    `number` tells apart the states of `accumulate`, if there are several.
+    """
     tables, numbers = trees.by_name(params), itertools.count()
 
     def on_state(state: AccumulateState) -> AccumulateState:
@@ -99,8 +102,8 @@ def _check_axes(name: str, count: int, row_dims: Mapping) -> None:
         )
 
 
-def without_past_sums(opt_state: Any) -> Any:
-    """A dense leaf's sum stays in the state after its step, and must not be copied."""
+def without_past_sums(opt_state: optax.OptState) -> optax.OptState:
+    """Zeroes the sums that `accumulate` has already applied, but keeps in its state."""
 
     def clear(state: AccumulateState) -> AccumulateState:
         (mini_step,) = jax.tree.leaves(state.mini_step)

@@ -1,14 +1,14 @@
 """The compiled part of `read_rows`."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
+from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.base.trees import changed
-from sparse_optax._src.exact import current, stamps
+from sparse_optax._src.exact import corrections, current
 from sparse_optax._src.exact import state as exact_state
 from sparse_optax._src.exact.history import History
 from sparse_optax._src.rows import ops
@@ -19,7 +19,9 @@ from sparse_optax._src.tables.row_call import RowCall
 
 
 @jax.jit(static_argnums=0)
-def read(call: RowCall, params: Any, opt_state: Any, ids: dict) -> dict[str, Any]:
+def read(
+    call: RowCall, params: optax.Params, opt_state: optax.OptState, ids: dict
+) -> dict[str, PyTree]:
     owners, gather = call.owners(params, opt_state), functools.partial(call.gather, ids)
     shaped = lambda table, rows: rows.reshape(ids[table].shape + rows.shape[1:])
     waiting: dict[str, jax.Array] = {}
@@ -33,28 +35,26 @@ def read(call: RowCall, params: Any, opt_state: Any, ids: dict) -> dict[str, Any
     params = changed(gather, ids, params)
     state = changed(lambda name, x: gather(owners[name], x), owners, opt_state)
     state = pending.without_past_sums(state)
-    times: dict[str, str] = {}
     if exact_state.find(state):
-        # These rows are now tables of their own, and the rest is dead code.
-        def entries(table: str, past: History, last_step: Any, masks: list) -> Any:
+        # Flush the gathered rows as if they were whole tables. What is computed for the
+        # other tables is dead code.
+        def entries(
+            table: str, past: History, last_step: jax.Array, masks: list
+        ) -> jax.Array:
             if table not in ids:
                 return last_step
-            return stamps.corrected(past, last_step, masks, pick(table))
-
-        def pick(table: str) -> Callable[[jax.Array], jax.Array]:
             dims, own = call.row_dims[table], row_call.flat(ids[table])
-            return lambda x: ops.gather(
-                x, flags.ids_in(x, own, dims), min(x.ndim, len(dims))
-            )
+            axes_of = lambda x: min(x.ndim, len(dims))
+            pick = lambda x: ops.gather(x, flags.ids_in(x, own, dims), axes_of(x))
+            return corrections.corrected(past, last_step, masks, pick)
 
-        params, state = current.settled(params, stamps.mapped(entries, state))
-        # A delta that held `last_step` whole would undo the stamps of earlier ones.
-        times = owners_lib.times(state, ids)
-        state = changed(lambda _, x: jnp.zeros_like(x), times, state)
-    owners = owners | times
-    return {
-        "params": changed(shaped, ids, params, keep=False),
-        "opt_state": changed(
-            lambda name, x: shaped(owners[name], x), owners, state, keep=False
-        ),
-    } | ({"pending": waiting} if waiting else {})
+        params, state = current.settled(params, corrections.mapped(entries, state))
+        # Return `last_step` as rows too. Else a delta checkpoint would hold it whole,
+        # and loading that would undo what `write_rows` set for the earlier deltas.
+        last_steps = owners_lib.of_last_steps(state, ids)
+        state = changed(lambda _, x: jnp.zeros_like(x), last_steps, state)
+        owners = owners | last_steps
+    params = changed(shaped, ids, params, keep=False)
+    state = changed(lambda name, x: shaped(owners[name], x), owners, state, keep=False)
+    rows = {"params": params, "opt_state": state}
+    return rows | {"pending": waiting} if waiting else rows

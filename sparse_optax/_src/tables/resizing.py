@@ -1,12 +1,11 @@
 """Growing and shrinking tables together with their optimizer state."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
 
 from sparse_optax._src.base import jax_internals, trees
+from sparse_optax._src.base.aliases import PrefixTree, PyTree
 from sparse_optax._src.base.trees import changed
 from sparse_optax._src.exact import current
 from sparse_optax._src.exact import state as exact_state
@@ -21,9 +20,9 @@ def resize(
     tx: optax.GradientTransformation,
     params: optax.Params,
     opt_state: optax.OptState,
-    tables: Any,
+    tables: PyTree,
     *,
-    row_axes: Any = None,
+    row_axes: PrefixTree = None,
 ) -> tuple[optax.Params, optax.OptState]:
     """Gives tables another number of rows, and returns `(params, opt_state)`.
 
@@ -68,7 +67,7 @@ def resize(
     opt_state = changed(lambda name, old: _over(fresh[name], old), owners, opt_state)
     restarts = iter(exact_state.find(fresh_state))
 
-    def restarted(state: Any) -> Any:
+    def restarted(state: exact_state.ExactState) -> exact_state.ExactState:
         new = next(restarts)
         boxes = jax.tree.structure((state.history, state.last_step))
         arrays = jax.tree.leaves((new.history, new.last_step))
@@ -94,8 +93,8 @@ def _check_fits(name: str, old: jax.Array, new: jax.Array, row_axes: int) -> Non
         )
 
 
-def _over(new: jax.Array, old: Any) -> jax.Array:
-    """`new`, placed as it is, with the entries of `old` where that has any."""
+def _over(new: jax.Array, old: jax.Array) -> jax.Array:
+    """`new` with `old` pasted over it where they overlap, and with `new`'s sharding."""
     corner = tuple(map(slice, map(min, new.shape, old.shape)))
     paste = lambda new, old: new.at[corner].set(old[corner].astype(new.dtype))
     aval = jax.typeof(new)

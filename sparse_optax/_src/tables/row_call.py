@@ -1,15 +1,16 @@
-"""What the functions that read and write rows all work from."""
+"""What `read_rows`, `write_rows` and `reset_rows` share."""
 
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from sparse_optax._src.base import ids as ids_lib
+from sparse_optax._src.base.aliases import PrefixTree, PyTree
+from sparse_optax._src.base.trees import Shapes
 from sparse_optax._src.exact import current
 from sparse_optax._src.rows import ops, shards
 from sparse_optax._src.tables import arguments, pending
@@ -18,7 +19,7 @@ from sparse_optax._src.tables import owners as owners_lib
 
 @dataclasses.dataclass(frozen=True)
 class RowCall:
-    """What is static in a call."""
+    """The static arguments of a call. `where` is the name of the public function."""
 
     where: str
     tx: optax.GradientTransformation
@@ -28,20 +29,30 @@ class RowCall:
     def row_dims(self) -> arguments.RowDims:
         return dict(self.tables)
 
-    def owners(self, params: Any, opt_state: Any) -> dict[str, str]:
-        return owners_lib.find_cached(
-            self.tx, params, opt_state, self.row_dims, self.where
-        )
+    def owners(self, params: optax.Params, opt_state: optax.OptState) -> dict[str, str]:
+        """`owners.find`, cached for all tables, as a step may ask for each in turn."""
+        shapes, row_dims = (Shapes.of(params), Shapes.of(opt_state)), self.row_dims
+        all_dims, found = owners_lib.find_all(self.tx, *shapes)
+        if not row_dims.items() <= all_dims.items():
+            return owners_lib.find(self.tx, params, opt_state, row_dims, self.where)
+        return {name: table for name, table in found.items() if table in row_dims}
 
     def gather(self, ids: Mapping, table: str, array: jax.Array) -> jax.Array:
         return ops.gather(array, flat(ids[table]), len(self.row_dims[table]))
 
-    def on_pending(self, visit: Callable, params: Any, opt_state: Any) -> Any:
+    def on_pending(
+        self, visit: Callable, params: optax.Params, opt_state: optax.OptState
+    ) -> optax.OptState:
         return pending.visited(visit, self.tx, params, opt_state, self.row_dims)
 
 
 def checked(
-    where: str, tx: Any, params: Any, opt_state: Any, ids: Any, row_axes: Any
+    where: str,
+    tx: optax.GradientTransformation,
+    params: optax.Params,
+    opt_state: optax.OptState,
+    ids: PyTree,
+    row_axes: PrefixTree,
 ) -> tuple[RowCall, dict[str, jax.Array]]:
     current.refuse_caught_up(params, opt_state, where)
     ids = arguments.for_tables(ids, params, f"{where}: `ids`")
@@ -54,7 +65,7 @@ def checked(
 
 
 def flat(array: jax.Array, ndim: int | None = None) -> jax.Array:
-    """`array` with its first `ndim` axes, or all, as one that each device has whole."""
+    """Merges the first `ndim` axes, by default all, into one unsharded axis."""
     ndim = array.ndim if ndim is None else ndim
     return jax.lax.collapse(shards.replicate_leading(array, ndim), 0, ndim)
 

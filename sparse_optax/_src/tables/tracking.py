@@ -9,6 +9,7 @@ import numpy as np
 import optax
 
 from sparse_optax._src.base import jax_internals, trees
+from sparse_optax._src.base.aliases import PrefixTree, PyTree
 from sparse_optax._src.engine import leaves, stages
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.lazy.lazy import as_stage
@@ -19,7 +20,7 @@ from sparse_optax._src.state.flags import TrackChangesState
 
 
 def track_changes(
-    tx: optax.GradientTransformation, *, row_axes: Any = None
+    tx: optax.GradientTransformation, *, row_axes: PrefixTree = None
 ) -> optax.GradientTransformationExtraArgs:
     """`tx`, which also notes the rows that are written, for `take_changes`.
 
@@ -41,7 +42,7 @@ def track_changes(
     inner, row_axes = as_stage(tx), row_axes_lib.checked(row_axes)
 
     def init_fn(params: optax.Params) -> TrackChangesState:
-        def unchanged(param: Any, count: int) -> jax.Array | None:
+        def unchanged(param: jax.Array, count: int) -> jax.Array | None:
             if not (param := jnp.asarray(param)).ndim:
                 return None
             return ops.full_like(param, False, bool, row_axes=count)
@@ -71,7 +72,7 @@ def track_changes(
     )
 
 
-def _noted(leaf: Leaf, changed: Any) -> jax.Array | None:
+def _noted(leaf: Leaf, changed: jax.Array | None) -> jax.Array | None:
     if changed is None:
         return None
     changed = jnp.asarray(changed)
@@ -87,7 +88,7 @@ def _noted(leaf: Leaf, changed: Any) -> jax.Array | None:
 
 def take_changes(
     opt_state: optax.OptState, *, size: int | None = None
-) -> tuple[Any, optax.OptState]:
+) -> tuple[PyTree, optax.OptState]:
     """The rows that were written since the last call, and the state without them.
 
     It reads one byte for each row of the tables.
@@ -127,8 +128,8 @@ def take_changes(
         ids = jax.tree.map(lambda x: np.flatnonzero(x).astype(np.int32), changed)
         left = jax.tree.map(lambda x: x & False, changed)
     elif isinstance(size, numbers.Integral) and size > 0:
-        turn = _turn(found[0])
-        ids = jax.tree.map(lambda x: _some_raised(x, size, turn), changed)
+        offset = _random_offset(found[0])
+        ids = jax.tree.map(lambda x: _some_changed(x, size, offset), changed)
         lowered = lambda x, own: ops.scatter(x, own, jnp.zeros(size, bool))
         left = jax.tree.map(lowered, changed, ids)
     else:
@@ -140,7 +141,7 @@ def take_changes(
     return ids, flags.mapped(taken, TrackChangesState, opt_state)
 
 
-def _has_later_stage(opt_state: Any) -> bool:
+def _has_later_stage(opt_state: optax.OptState) -> bool:
     """Whether a chain, whose state is a plain tuple, goes on after `track_changes`."""
     is_tracking = lambda x: isinstance(x, TrackChangesState)
     tracks = lambda x: bool(trees.nodes(TrackChangesState, x))
@@ -149,23 +150,23 @@ def _has_later_stage(opt_state: Any) -> bool:
     return any(map(is_chain, jax.tree.leaves(opt_state, stops)))
 
 
-def _turn(state: TrackChangesState) -> jax.Array:
-    """A random uint32 that differs from step to step. The state has no cursor."""
-    is_counter = lambda x: (
-        not jnp.ndim(x) and jnp.issubdtype(jnp.result_type(x), jnp.integer)
-    )
-    counters = list(filter(is_counter, jax.tree.leaves(state.inner_state)))
+def _random_offset(state: TrackChangesState) -> jax.Array:
+    """A uint32 that differs from step to step, hashed from the state's counters."""
+    is_integer = lambda x: jnp.issubdtype(jnp.result_type(x), jnp.integer)
+    inner = jax.tree.leaves(state.inner_state)
+    counters = [x for x in inner if not jnp.ndim(x) and is_integer(x)]
     counters = counters or list(map(jnp.sum, jax.tree.leaves(state.changed)))
     return rounding.mix(sum(jnp.uint32(x) for x in (0, *counters)))
 
 
-def _some_raised(changed: jax.Array, size: int, turn: jax.Array) -> jax.Array:
-    """Rows that change at every step must not keep the others waiting for ever."""
+def _some_changed(changed: jax.Array, size: int, offset: jax.Array) -> jax.Array:
+    """The ids of up to `size` changed rows, from the `offset`th on, wrapping around.
+
+    If it always began at the first, rows that change often could starve the others.
+    """
     whole = shards.replicate_leading(jnp.asarray(changed), changed.ndim).ravel()
-    ranks, count = (
-        jnp.cumsum(whole, dtype=jnp.int32) - 1,
-        jnp.sum(whole, dtype=jnp.int32),
-    )
-    first = (turn % jnp.maximum(count, 1).astype(jnp.uint32)).astype(jnp.int32)
+    ranks = jnp.cumsum(whole, dtype=jnp.int32) - 1
+    count = jnp.sum(whole, dtype=jnp.int32)
+    first = (offset % jnp.maximum(count, 1).astype(jnp.uint32)).astype(jnp.int32)
     is_taken = whole & ((ranks - first) % jnp.maximum(count, 1) < size)
     return jnp.flatnonzero(is_taken, size=size, fill_value=-1).astype(jnp.int32)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Collection
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from sparse_optax._src.base import ids as ids_lib
 from sparse_optax._src.base import jax_internals, trees
 from sparse_optax._src.base.trees import changed
 from sparse_optax._src.catch_up import ring
-from sparse_optax._src.exact import history, stamps
+from sparse_optax._src.exact import corrections, history
 from sparse_optax._src.exact import state as exact_state
 from sparse_optax._src.exact.history import History
 from sparse_optax._src.rows import ops, placement
@@ -24,7 +23,13 @@ from sparse_optax._src.tables.row_call import RowCall
 
 
 @jax.jit(static_argnums=0)
-def write(call: RowCall, params: Any, opt_state: Any, ids: dict, rows: dict) -> tuple:
+def write(
+    call: RowCall,
+    params: optax.Params,
+    opt_state: optax.OptState,
+    ids: dict,
+    rows: dict,
+) -> tuple:
     owners, lost = call.owners(params, opt_state), []
 
     def given(field: str, name: str, table: str, row_shape: tuple) -> jax.Array:
@@ -63,15 +68,19 @@ def write(call: RowCall, params: Any, opt_state: Any, ids: dict, rows: dict) -> 
     new_state = _with_averages(history.as_stored, new_state, new_params)
     state = call.on_pending(write_pending, params, opt_state)
     put = lambda table, x: ops.scatter(x, distinct[table], new_params[table])
-    return (
-        changed(put, ids, params),
-        _with_rows(call, state, owners, distinct, new_state),
-        sum(lost) if lost else None,
-    )
+    params = changed(put, ids, params)
+    state = _with_rows(call, state, owners, distinct, new_state)
+    return params, state, sum(lost) if lost else None
 
 
 @jax.jit(static_argnums=0)
-def reset(call: RowCall, params: Any, opt_state: Any, ids: dict, values: dict) -> tuple:
+def reset(
+    call: RowCall,
+    params: optax.Params,
+    opt_state: optax.OptState,
+    ids: dict,
+    values: dict,
+) -> tuple:
     owners = call.owners(params, opt_state)
     distinct = {table: row_call.distinct_ids(x) for table, x in ids.items()}
 
@@ -84,10 +93,8 @@ def reset(call: RowCall, params: Any, opt_state: Any, ids: dict, values: dict) -
                 f"{shape}. Give {own.shape + row_shape}, or {row_shape} or a number "
                 "for all ids."
             )
-        rows = row_call.flat(
-            jnp.broadcast_to(values[table], own.shape + row_shape), own.ndim
-        )
-        return rows.astype(array.dtype)
+        rows = jnp.broadcast_to(values[table], own.shape + row_shape)
+        return row_call.flat(rows, own.ndim).astype(array.dtype)
 
     new_params = trees.by_name(changed(new_rows, ids, params, keep=False))
     put = lambda table, x: ops.scatter(x, distinct[table], new_params[table])
@@ -95,7 +102,7 @@ def reset(call: RowCall, params: Any, opt_state: Any, ids: dict, values: dict) -
     fresh = _fresh(call.tx, params, owners)
 
     def fresh_rows(name: str, _: jax.Array) -> jax.Array:
-        # With a plain gather, and no kernel of ours, XLA computes only these rows.
+        # Use JAX's gather and not ours, so that XLA computes only these rows of `init`.
         dims, aval = call.row_dims[owners[name]], jax.typeof(fresh[name])
         spec = jax.P(None, *placement.partitions(aval)[len(dims) :])
         is_typed = aval.sharding.mesh.explicit_axes
@@ -106,20 +113,22 @@ def reset(call: RowCall, params: Any, opt_state: Any, ids: dict, values: dict) -
     drop = lambda _, table, held: held.without(distinct[table])
     opt_state = call.on_pending(drop, params, opt_state)
     new_state = changed(fresh_rows, owners, opt_state)
-    # Read from the table, these would make XLA copy it before its next step.
+    # Averages start at the given rows. Reading those from the table would copy it.
     new_state = _with_averages(lambda _, __, rows: rows, new_state, new_params)
     return params, _with_rows(call, opt_state, owners, distinct, new_state)
 
 
 @jax.jit(static_argnums=0)
-def _init(tx: optax.GradientTransformation, params: Any) -> Any:
+def _init(tx: optax.GradientTransformation, params: optax.Params) -> optax.OptState:
     return tx.init(params)
 
 
-def _fresh(tx: Any, params: Any, names: Collection[str]) -> dict[str, jax.Array]:
+def _fresh(
+    tx: optax.GradientTransformation, params: optax.Params, names: Collection[str]
+) -> dict[str, jax.Array]:
     """These arrays of `tx.init(params)`, which is traced once for all tables."""
 
-    def chosen(params: Any) -> list[jax.Array]:
+    def chosen(params: optax.Params) -> list[jax.Array]:
         state = trees.by_name(_init(tx, params))
         return [state[name] for name in names]
 
@@ -128,10 +137,12 @@ def _fresh(tx: Any, params: Any, names: Collection[str]) -> dict[str, jax.Array]
     return dict(zip(names, arrays, strict=True))
 
 
-def _with_averages(average_of: Callable, opt_state: Any, rows: dict) -> Any:
+def _with_averages(
+    average_of: Callable, opt_state: optax.OptState, rows: dict
+) -> optax.OptState:
     """`opt_state` with `average_of(history, average, rows)` for each moving average."""
 
-    def replaced(state: Any) -> Any:
+    def replaced(state: exact_state.ExactState) -> exact_state.ExactState:
         past = exact_state.history_of(state)
         own = lambda table, x: average_of(past, x, rows[table])
         return state._replace(average=changed(own, rows, state.average))
@@ -140,26 +151,34 @@ def _with_averages(average_of: Callable, opt_state: Any, rows: dict) -> Any:
 
 
 def _with_rows(
-    call: RowCall, opt_state: Any, owners: dict, ids: dict, new_state: Any
-) -> Any:
-    """Writes the rows that `new_state` has for `owners`, as up-to-date ones."""
+    call: RowCall,
+    opt_state: optax.OptState,
+    owners: dict,
+    ids: dict,
+    new: optax.OptState,
+) -> optax.OptState:
+    """Writes the rows that `new` has for `owners`, and marks them as up to date."""
 
-    def stamped(table: str, past: History, last_step: jax.Array, masks: list) -> Any:
+    def marked(
+        table: str, past: History, last_step: jax.Array, masks: list
+    ) -> jax.Array:
         if table not in ids:
             return last_step
         old = call.gather(ids, table, last_step)
-        new = ring.up_to_date(past, old)
-        # A stamp would hide from the next step that the table is new. But a run may
-        # look so too, between taking the history of a delta and writing its rows.
+        now = ring.up_to_date(past, old)
+        # Leave a newly added table unmarked, so that the next step sees that it is new.
+        # `write_rows` must mark it: a table also looks new while a delta checkpoint is
+        # being loaded, once the history is restored and before the rows are.
         if call.where == "reset_rows":
-            new = jnp.where(stamps.standing(past, last_step, masks).is_new, old, new)
-        return ops.scatter(last_step, ids[table], replacing(ids[table], old, new))
+            is_new = corrections.standing(past, last_step, masks).is_new
+            now = jnp.where(is_new, old, now)
+        return ops.scatter(last_step, ids[table], replacing(ids[table], old, now))
 
     def noted(state: TrackChangesState) -> TrackChangesState:
         note = lambda table, x: flags.raised(x, ids[table], call.row_dims[table])
         return state._replace(changed=changed(note, ids, state.changed))
 
-    rows = trees.by_name(new_state)
+    rows = trees.by_name(new)
     put = lambda name, x: ops.scatter(x, ids[owners[name]], rows[name])
-    opt_state = stamps.mapped(stamped, changed(put, owners, opt_state))
+    opt_state = corrections.mapped(marked, changed(put, owners, opt_state))
     return flags.mapped(noted, TrackChangesState, opt_state)

@@ -1,30 +1,35 @@
-"""Which entry of the history is really a row's, where `last_step` alone misleads.
+"""Correcting `last_step` where it does not give a row's true entry in the history.
 
-A frozen row has missed nothing, and nor has a table that was added to a saved run. A
-table whose weight decay mask has changed is on the ring of its first row.
+A frozen row has missed nothing, and nor has a table that was added to a saved run.
+After a change of the weight decay mask, only a table's first row names the right ring.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
-from sparse_optax._src.base import trees as trees_lib
+from sparse_optax._src.base import trees
+from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.catch_up import ring
 from sparse_optax._src.exact import faults
 from sparse_optax._src.exact import state as state_lib
 from sparse_optax._src.exact.history import History
-from sparse_optax._src.exact.state import ExactState
+from sparse_optax._src.exact.state import ExactState, with_masks, without_masks
 from sparse_optax._src.rows import ops, shards
 from sparse_optax._src.rows.arrays import per_entry
 from sparse_optax._src.state import flags
 from sparse_optax._src.state.flags import FreezeRowsState
 
+# The masks of all the `freeze_rows` that apply to one table.
+Masks = Sequence[jax.Array]
+
 
 class Standing(NamedTuple):
-    """What the first rows of a table tell of them all.
+    """What the first rows of a table tell about the whole table.
 
     Attributes:
         is_new: Whether it is as `init` made it, although the history has moved on.
@@ -35,8 +40,12 @@ class Standing(NamedTuple):
     ring: jax.Array
 
 
-def standing(history: History, last_step: jax.Array, masks: Sequence[Any]) -> Standing:
-    """The sweep lists the rows of its second turn as soon as `now` has left 0."""
+def standing(history: History, last_step: jax.Array, masks: Masks) -> Standing:
+    """Reads a table's `Standing` from two of its rows.
+
+    `init` gives every row entry 0, and the first step's sweep lists the second of these
+    rows. So if both are still at 0 while `now` is not, the table has never stepped.
+    """
     ids = ring.first_rows(history, last_step)
     entries = _at(ids, last_step, last_step.shape)
     may_be_old = entries % history.length != 0
@@ -56,7 +65,7 @@ def _at(ids: jax.Array, array: jax.Array, row_dims: tuple[int, ...]) -> jax.Arra
 def corrected(
     history: History,
     last_step: jax.Array,
-    masks: Sequence[Any],
+    masks: Masks,
     pick: Callable[[jax.Array], jax.Array] = lambda array: array,
 ) -> jax.Array:
     """The true entries of all rows, or of those that `pick` takes from an array."""
@@ -68,47 +77,40 @@ def corrected(
     return entries if len(history.now) == 1 else entries % history.length + own.ring
 
 
-def masks_by_name(state: ExactState) -> Callable[[str], list[jax.Array]]:
-    """Gives the masks that freeze rows of a table, from its name."""
-    trees = list(map(trees_lib.by_name, state_lib.masks_of(state)))
-    return lambda name: [jnp.asarray(x[name]) for x in trees if name in x]
-
-
-def mapped(change: Callable, opt_state: Any) -> Any:
-    """`opt_state` with `change(name, history, last_step, masks)` for each table."""
+def mapped(
+    change: Callable[..., jax.Array], opt_state: optax.OptState
+) -> optax.OptState:
+    """Sets each table's `last_step` to `change(name, history, last_step, masks)`."""
 
     def on_state(state: ExactState) -> ExactState:
-        masks, names = masks_by_name(state), trees_lib.by_name(state.last_step)
+        masks, names = state_lib.masks_by_name(state), trees.by_name(state.last_step)
         history = state_lib.history_of(state)
         own = lambda name, x: change(name, history, jnp.asarray(x), masks(name))
-        return state._replace(last_step=trees_lib.changed(own, names, state.last_step))
+        return state._replace(last_step=trees.changed(own, names, state.last_step))
 
-    def inside(step: Callable) -> Callable[[FreezeRowsState], FreezeRowsState]:
-        return lambda x: FreezeRowsState(x.frozen, step(x))
-
-    tell = inside(lambda x: state_lib.with_masks(x.inner_state, x.frozen))
-    forget = inside(lambda x: state_lib.without_masks(x.inner_state))
+    tell = lambda x: FreezeRowsState(x.frozen, with_masks(x.inner_state, x.frozen))
+    forget = lambda x: FreezeRowsState(x.frozen, without_masks(x.inner_state))
     told = flags.mapped(tell, FreezeRowsState, opt_state)
     return flags.mapped(forget, FreezeRowsState, state_lib.replaced(on_state, told))
 
 
-def all_corrected(opt_state: Any) -> Any:
+def all_corrected(opt_state: optax.OptState) -> optax.OptState:
     return mapped(lambda _, *table: corrected(*table), opt_state)
 
 
 @flags.on_new_masks.register
-def _check_new_masks(state: ExactState, old: Any, new: Any) -> ExactState:
-    """Nothing records when a row froze or thawed, so it must have missed no step."""
-    old, new = trees_lib.by_name(old), trees_lib.by_name(new)
+def _check_new_masks(state: ExactState, old: PyTree, new: PyTree) -> ExactState:
+    """Only up-to-date rows may freeze or thaw, as nothing records when they did."""
+    old, new = trees.by_name(old), trees.by_name(new)
     is_data = lambda x: isinstance(x, jax.Array | np.ndarray | None)
-    for name, last_step in trees_lib.by_name(state.last_step).items():
+    for name, last_step in trees.by_name(state.last_step).items():
         masks = old.get(name), new.get(name)
-        # A tree like a state may hold shardings or shapes.
+        # The state may hold shardings or shapes in place of arrays.
         if masks[0] is masks[1] or not all(map(is_data, (last_step, *masks))):
             continue
         fits = lambda x: x.dtype == bool and x.shape == last_step.shape[: x.ndim]  # noqa: B023
         if not all(map(fits, jax.tree.leaves(masks))):
-            continue  # the next step names the fault
+            continue  # the next step raises a clearer error for a malformed mask
         was, will_be = (False if x is None else per_entry(x, last_step) for x in masks)
         history = state_lib.history_of(state)
         lags = last_step != ring.up_to_date(history, last_step)
