@@ -1,7 +1,8 @@
-"""Reading an optimizer for its idle step: what it does to a row with no gradient.
+"""Finding an optimizer's *idle step*: what it does to a row with no gradient.
 
-Its expressions are evaluated with a zero for the gradient, on sums of terms. A term is
-a number that all rows share, times a `Source`. Idle steps of that form compose.
+Its program is evaluated symbolically, with zero for the gradient. Each array must come
+out as a sum of terms, where a term is a `Source` times a number that all rows share.
+Any number of such steps in a row then have that same form.
 """
 
 import dataclasses
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from sparse_optax._src.base import dtypes
 from sparse_optax._src.rows.programs import constants
@@ -24,9 +26,10 @@ PARAMS = "table"
 
 
 class Source(NamedTuple):
-    """1, a stored array, its sign, or the array over the root of another.
+    """The part of a term that differs between rows.
 
-    As a string it is a key in saved states.
+    It is 1 (with no `array`), a stored array, its sign, or that array divided by the
+    root of the array `over`. Its string is a key in saved states, so must not change.
     """
 
     array: str | None = None
@@ -40,9 +43,8 @@ class Source(NamedTuple):
     @classmethod
     def parse(cls, key: str) -> Self:
         array, _, over = key.removeprefix("sign of ").partition(" over ")
-        return cls(
-            None if key == "one" else array, key.startswith("sign of "), over or None
-        )
+        is_sign = key.startswith("sign of ")
+        return cls(None if key == "one" else array, is_sign, over or None)
 
     @property
     def is_plain(self) -> bool:
@@ -58,12 +60,12 @@ class Divisor(NamedTuple):
 
 
 class IdleStep(NamedTuple):
-    """One idle step. Its numbers are expressions, until it is `evaluated`.
+    """One idle step. Its numbers are `Node`s, until `evaluated` makes them arrays.
 
     Attributes:
         terms: For the table, and each array that changes, the number that multiplies
             each source. They add up to the table's update, or the array's new value.
-        divisor: That of the sources which are over a root.
+        divisor: What divides the sources that have an `over`.
         inside_signs: For each array whose sign is taken, what multiplies it first.
     """
 
@@ -73,14 +75,15 @@ class IdleStep(NamedTuple):
 
     @property
     def is_still(self) -> bool:
+        """Whether the step changes neither the table nor its state."""
         return self.terms == {PARAMS: {}}
 
     def decay_of(self, array: str) -> Any:
-        """What multiplies an array that only decays; None if it stays."""
+        """The factor by which the step decays `array`, or None if it has none."""
         return self.terms.get(array, {}).get(array)
 
     def evaluated(self) -> Self:
-        """With numbers for expressions. The `Split` that they come of must have run."""
+        """This step with its `Node`s computed. Their `Split` must have been run."""
         nodes, tree = jax.tree.flatten(self)
         program, shared = Program.of(nodes)
         numbers = [jnp.asarray(x.value) for x in shared]
@@ -88,6 +91,8 @@ class IdleStep(NamedTuple):
 
 
 class _Sum(NamedTuple):
+    """A sum of sources, each multiplied by a shared number."""
+
     terms: dict[Source, Node]
     divisor: Divisor | None = None
 
@@ -105,7 +110,8 @@ class _IsZero(NamedTuple):
     root: _Root
 
 
-# A `Node` is a shared number here, and None stands for any other form.
+# What an expression evaluates to. A `Node` is a number that all rows share, and None is
+# any form that we cannot follow.
 _Value = Node | _Sum | _Root | _IsZero | None
 _ONE = Source()
 
@@ -115,11 +121,9 @@ def _is_zero(value: _Value) -> bool:
 
 
 def _is_overflow(value: _Value) -> bool:
-    if not isinstance(value, Node) or value.number is None:
+    if not isinstance(value, Node) or (number := value.number) is None:
         return False
-    return (
-        dtypes.is_float(value.dtype) and abs(value.number) >= jnp.finfo(value.dtype).max
-    )
+    return dtypes.is_float(value.dtype) and abs(number) >= jnp.finfo(value.dtype).max
 
 
 @dataclasses.dataclass
@@ -127,8 +131,9 @@ class Reader:
     """Evaluates the expressions of one table for a zero gradient.
 
     Attributes:
-        names: The name of each input that is a stored array. The other is the gradient.
-        dtype: That of the shared numbers in the result.
+        names: By input number, the names of the stored arrays. The input that has no
+            name is the gradient.
+        dtype: The dtype of the shared numbers in the result.
     """
 
     names: Mapping[int, str]
@@ -137,7 +142,7 @@ class Reader:
     def __post_init__(self) -> None:
         self._inside_signs: dict[str, Node] = {}
         self._value: Callable[[Node], _Value] = functools.cache(self._evaluate)
-        # Equal numbers are then the same object.
+        # Nodes compare by identity, so the cache makes equal expressions one object.
         self._node: Callable[..., Node] = functools.cache(Node)
         self._zero, self._one = self._constant(0), self._constant(1)
 
@@ -145,7 +150,7 @@ class Reader:
         return _is_zero(self._value(node))
 
     def idle_step(self, results: Mapping[str, Node]) -> IdleStep | None:
-        """From the table's update and the new arrays. None if it does not compose."""
+        """The idle step, from the table's update and the new state, if it has one."""
         sums = {name: self._as_sum(self._value(x)) for name, x in results.items()}
         if None in sums.values():
             return None
@@ -176,21 +181,23 @@ class Reader:
             {x.array: self._inside_signs[x.array] for x in sources if x.is_sign},  # type: ignore[index, misc]
         )
 
-    def _constant(self, value: Any, dtype: Any = None) -> Node:
+    def _constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> Node:
         new = Node.constant(value, self.dtype if dtype is None else dtype)
         return self._node(new.op, new.dtype, new.level, (), new.param)
 
-    def _shared(self, op: str, dtype: Any, *args: Node, param: Any = None) -> Node:
+    def _shared(self, op: str, dtype: np.dtype, *args: Node, param: Any = None) -> Node:
+        """The expression for `op` of shared numbers. Constants are folded."""
         numbers = [x.number for x in args]
-        if op == "convert" and (args[0].dtype == dtype or numbers[0] is not None):
-            is_same = args[0].dtype == dtype
-            return args[0] if is_same else self._constant(numbers[0], dtype)
+        if op == "convert" and args[0].dtype == dtype:
+            return args[0]
+        if op == "convert" and numbers[0] is not None:
+            return self._constant(numbers[0], dtype)
         if (number := constants.apply(op, numbers, dtype, param)) is not None:
             return self._constant(number, dtype)
         return self._node(op, np.dtype(dtype), Level.TABLE, args, param)
 
     def _wide(self, op: str, *args: Node) -> Node:
-        """Arithmetic on the numbers that multiply sources."""
+        """`op` of shared numbers, in `self.dtype`. It skips adding 0 and the like."""
         a, *rest = (self._shared("convert", self.dtype, x) for x in args)
         neutral = self._zero if op == "add" else self._one
         if rest == [neutral]:
@@ -216,7 +223,7 @@ class Reader:
         if any(map(_is_zero, factors)):
             return self._constant(0, node.dtype)
         if node.op == "select_n":
-            return self._chosen(node, *args)
+            return self._chosen(*args)
         if all(isinstance(x, Node) for x in args):
             return self._shared(node.op, node.dtype, *args, param=node.param)  # type: ignore[arg-type]
         return self._on_rows(node, *args)
@@ -225,10 +232,8 @@ class Reader:
         minus_one = self._constant(-1)
         match node.op, a, b:
             case "convert", _, _:
-                is_kept = (
-                    dtypes.is_float(node.dtype) or node.dtype == node.args[0].dtype
-                )
-                return a if is_kept else None
+                is_same = node.dtype == node.args[0].dtype
+                return a if is_same or dtypes.is_float(node.dtype) else None
             case "stop_gradient", _, _:
                 return a
             case "neg", _, _:
@@ -240,9 +245,8 @@ class Reader:
             case "mul", _, _:
                 return self._times(a, b) or self._times(b, a)
             case "div", _, _ if dtypes.is_float(node.dtype):
-                return self._times(a, inverse := self._power(b, -1)) or self._times(
-                    inverse, a
-                )
+                inverse = self._power(b, -1)
+                return self._times(a, inverse) or self._times(inverse, a)
             case "sqrt" | "rsqrt", _, _:
                 return self._power(a, 0.5 if node.op == "sqrt" else -0.5)
             case "integer_pow", _, _:
@@ -253,8 +257,8 @@ class Reader:
                 name, number = term
                 if self._inside_signs.setdefault(name, number) is number:
                     return _Sum({Source(name, True): self._wide("sign", number)})
-            # Our own rules guard against a zero divisor and against overflow. Catching
-            # up does so too.
+            # Our own rules test for a zero divisor and for overflow. Catching up has
+            # its own guards against both, so these tests can be dropped.
             case "eq", _Root(is_inverse=False), _ if _is_zero(b):
                 return _IsZero(a)  # type: ignore[arg-type]
             case "eq", _Sum(), _ if _is_overflow(b):
@@ -268,14 +272,14 @@ class Reader:
         return value if isinstance(value, _Sum) else None
 
     def _only_term(self, value: _Value) -> tuple[str, Node] | None:
-        """The array and the number of a multiple of one stored array."""
+        """If `value` is a multiple of one stored array, its name and the factor."""
         if isinstance(value, _Sum) and len(value.terms) == 1:
             ((source, number),) = value.terms.items()
             return (source.array, number) if source.is_plain else None  # type: ignore[return-value]
         return None
 
     def _merged(self, merge: Callable, *values: _Value) -> _Sum | None:
-        """The sum in which each source has `merge` of its numbers in `values`."""
+        """Combines sums, by calling `merge` on their factors for each source."""
         sums: list[Any] = list(map(self._as_sum, values))
         if None in sums or len(divisors := {x.divisor for x in sums} - {None}) > 1:
             return None
@@ -307,7 +311,7 @@ class Reader:
                 return self._times(_Sum(terms, b.divisor), b.scale)
         return None
 
-    def _power(self, base: _Value, exponent: Any) -> _Value:
+    def _power(self, base: _Value, exponent: float | None) -> _Value:
         if exponent == 1:
             return base
         if exponent == -1 and isinstance(base, Node):
@@ -323,7 +327,9 @@ class Reader:
                 return _Root(term[0], divisor, self._one, bool(exponent < 0))
         return None
 
-    def _chosen(self, node: Node, which: _Value, *cases: _Value) -> _Value:
+    def _chosen(self, which: _Value, *cases: _Value) -> _Value:
+        """Evaluates a `select_n`. Its condition may not differ between rows."""
+
         def choose(*numbers: Node) -> Node:
             if len(set(numbers)) == 1:
                 return numbers[0]
@@ -332,9 +338,8 @@ class Reader:
         if all(map(_is_zero, cases)) or all(x == cases[0] for x in cases):
             return cases[0]
         if isinstance(which, _IsZero):
-            return (
-                cases[0] if which.root == cases[0] and _is_overflow(cases[1]) else None
-            )
+            is_guard = which.root == cases[0] and _is_overflow(cases[1])
+            return cases[0] if is_guard else None
         if not isinstance(which, Node):
             return None
         if which.number is not None:

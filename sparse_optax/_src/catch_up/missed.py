@@ -18,32 +18,32 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
+from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.base.numerics import root
 from sparse_optax._src.catch_up import ring
 from sparse_optax._src.catch_up.idle import PARAMS, Divisor, IdleStep, Source
 from sparse_optax._src.rows import shards
 
-# Fitted to make the largest error small for all b1 <= b2. They are part of the
-# state's format.
+# The values of `z` where the rational function is exact, and its (negated) poles. They
+# keep the largest error small for all b1 <= b2. Saved states depend on them.
 _NODES = np.array([0, 0.023, 0.13, 0.4, 0.75, 1])
 _POLES = 0.013, 0.18
-# Where the fit is compared with the truth.
+# The values of `z` at which the error of the rational function is measured.
 _BETWEEN_NODES = np.array([0.006, 0.06, 0.25, 0.58, 0.91])
-SMALLEST_EPS = 1e-30
-
-# By name, the arrays of some rows, in float32 or wider. They broadcast together.
-RowArrays = Mapping[str, jax.Array]
+_SMALLEST_EPS = 1e-30
 
 
-def _below(z: Any) -> Any:
+def _denominator(z: Any) -> Any:
     return (1 + z / _POLES[0]) * (1 + z / _POLES[1])
 
 
-# From the values at the nodes to the coefficients of the numerator, and from those to
-# the values between the nodes.
-_FIT = np.linalg.inv(np.vander(_NODES, increasing=True)) * _below(_NODES)
-_CHECK = np.vander(_BETWEEN_NODES, len(_NODES), True) / _below(_BETWEEN_NODES)[:, None]
+# `_FIT` maps the function's values at the nodes to the coefficients of its numerator.
+# `_CHECK` maps those coefficients to its values between the nodes.
+_FIT = np.linalg.inv(np.vander(_NODES, increasing=True)) * _denominator(_NODES)
+_CHECK = np.vander(_BETWEEN_NODES, len(_NODES), increasing=True)
+_CHECK /= _denominator(_BETWEEN_NODES[:, None])
 
 
 class Missed(NamedTuple):
@@ -51,18 +51,18 @@ class Missed(NamedTuple):
 
     Attributes:
         now: For each ring, the entry of the latest step.
-        factors: Like `IdleStep.terms`, for all those steps. A source that is over a
-            root has a line for each coefficient of the rational function.
+        factors: Like `IdleStep.terms`, but for all the missed steps together. A source
+            with an `over` has a leading axis, for its rational function's coefficients.
         under_root: `d(nu)` is `sqrt(nu + under_root) + beside_root`.
         beside_root: See `under_root`.
-        fading: For each array whose sign is taken, the logarithms of the fraction that
-            is left of it, and of the least size that has a sign.
-        misfit: If they are watched, the errors of the rational functions between
-            their nodes, in a tree like `factors`.
-        is_restarted: Whether the latest step found that error too large, and began
-            anew. The rows then still need the factors from before it.
-        holds_for: If it is not watched, the fit needs `eps` to stay as it is. The one
-            key of this dict names it, so that a state with another cannot open this.
+        fading: For each array whose sign is taken, two logarithms: of the fraction of
+            it that is left, and of the smallest size that does not underflow to zero.
+        misfit: The errors of the rational functions between their nodes, in a tree like
+            `factors`. None unless the fit is *watched*, since it is not known to hold.
+        is_restarted: Whether the latest step found that error too large, and cleared
+            the ring. All rows must then catch up with the factors from before it.
+        holds_for: A fit that is not watched needs `eps` to stay the same. This dict's
+            one key names `eps`, so that a checkpoint with another fails to load.
     """
 
     now: Any
@@ -84,31 +84,29 @@ class Missed(NamedTuple):
         return {name for x in sources for name in (x.array, x.over) if name}
 
     def can_follow(self, step: IdleStep) -> bool:
-        """Whether it has every factor that such steps need."""
+        """Whether `factors` has a place for every term that repeats of `step` give."""
         held = {target: set(own) for target, own in self.factors.items()}
-        return sources_after(step, held) == held
+        return _sources_after(step, held) == held
 
 
-def sources_after(
-    step: IdleStep, before: Mapping[str, set[str]]
-) -> dict[str, set[str]]:
-    """The sources of each array after any number of such steps."""
+def _sources_after(step: IdleStep, before: dict[str, set[str]]) -> dict[str, set[str]]:
+    """The sources of each array, after `step` has been repeated any number of times."""
     after = {
         target: {target, *before.get(target, ())}.union(
             *({key, *before.get(key, ())} for key in step.terms.get(target, ()))
         )
         for target in (*before, *step.terms)
     }
-    return after if after == before else sources_after(step, after)
+    return after if after == before else _sources_after(step, after)
 
 
 def start(
-    step: IdleStep, rings: int, length: int, dtype: Any, is_watched: bool = False
+    step: IdleStep, rings: int, length: int, dtype: DTypeLike, is_watched: bool = False
 ) -> Missed:
-    """Room for steps of this form, of which none has been missed."""
+    """New rings with the factors that `step` needs, in which nothing is missed yet."""
     zeros = lambda *lines: jnp.zeros((*lines, rings * length), dtype)
     factor = lambda key: zeros(len(_NODES)) if Source.parse(key).over else zeros()
-    sources = sources_after(step, {})
+    factors_of = lambda keys: {key: factor(key) for key in sorted(keys)}
     misfit = {
         name: {x: zeros(len(_BETWEEN_NODES)) for x in own if Source.parse(x).over}
         for name, own in step.terms.items()
@@ -116,9 +114,7 @@ def start(
     }
     missed = Missed(
         now=jnp.arange(rings, dtype=jnp.uint32) * length,
-        factors={
-            name: {x: factor(x) for x in sorted(own)} for name, own in sources.items()
-        },
+        factors={name: factors_of(x) for name, x in _sources_after(step, {}).items()},
         under_root=zeros() if step.divisor else None,
         beside_root=zeros() if step.divisor else None,
         fading={name: zeros(2) for name in step.inside_signs} or None,
@@ -128,26 +124,24 @@ def start(
     return cleared(missed)
 
 
-def like(entries: Any, array: jax.Array) -> jax.Array:
-    """A value for each entry, also for an array that has several lines of them."""
+def like(entries: ArrayLike, array: jax.Array) -> jax.Array:
     return jnp.broadcast_to(entries, array.shape)
 
 
-def filled(tree: Any, where: Any, value: int = 0) -> Any:
+def filled(tree: PyTree, where: ArrayLike, value: int = 0) -> PyTree:
     """`tree` with this value in the entries that `where` marks."""
     return jax.tree.map(lambda x: jnp.where(like(where, x), value, x), tree)
 
 
-def cleared(missed: Missed, where: Any = True) -> Missed:
+def cleared(missed: Missed, where: ArrayLike = True) -> Missed:
     """`missed`, with nothing missed in the entries that `where` marks."""
+
+    def reset(name: str, own: dict[str, jax.Array]) -> dict[str, jax.Array]:
+        # A state array is 1 times itself. The table's factors give its change: 0.
+        return {k: filled(x, where, int(k == name != PARAMS)) for k, x in own.items()}
+
     return missed._replace(
-        factors={
-            name: {
-                key: filled(x, where, int(key == name != PARAMS))
-                for key, x in own.items()
-            }
-            for name, own in missed.factors.items()
-        },
+        factors={name: reset(name, own) for name, own in missed.factors.items()},
         under_root=filled(missed.under_root, where),
         beside_root=filled(missed.beside_root, where, 1),
         fading=filled(missed.fading, where),
@@ -155,20 +149,18 @@ def cleared(missed: Missed, where: Any = True) -> Missed:
     )
 
 
-def _total(terms: Iterable[Any]) -> Any:
-    return functools.reduce(operator.add, terms)
-
-
-def advanced(missed: Missed, step: IdleStep, is_first: Any = None) -> Missed:
+def advanced(
+    missed: Missed, step: IdleStep, is_first: jax.Array | None = None
+) -> Missed:
     """`missed` after one more step. A number of `step` may differ between entries.
 
     `is_first` marks the entries that take this step's divisor for their `d`. By default
-    those do that have no use for one yet.
+    these are the entries whose rational functions are all still zero.
     """
     dtype = missed.factors[PARAMS][PARAMS].dtype
     step = jax.tree.map(lambda x: jnp.asarray(x, dtype), step)
     if step.divisor:
-        beside = jnp.maximum(step.divisor.beside, SMALLEST_EPS)
+        beside = jnp.maximum(step.divisor.beside, _SMALLEST_EPS)
         step = step._replace(divisor=step.divisor._replace(beside=beside))
         missed = _with_first_divisor(missed, step.divisor, is_first)  # type: ignore[arg-type]
 
@@ -181,7 +173,7 @@ def advanced(missed: Missed, step: IdleStep, is_first: Any = None) -> Missed:
         return _over_divisor(missed, step.divisor, *kept, z)  # type: ignore[arg-type, call-arg]
 
     def parts_of(key: str) -> dict[str, jax.Array]:
-        """What a source is now, in the sources of the row as it was stored."""
+        """A source's present value, as factors for the sources of the stored row."""
         source: Any = Source.parse(key)
         if source.over:
             return {key: _product(_FIT, over_divisor(source, _NODES))}
@@ -190,7 +182,7 @@ def advanced(missed: Missed, step: IdleStep, is_first: Any = None) -> Missed:
         return values_of(key) if source.array else {key: jnp.ones_like(shrink)}
 
     shrink = missed.factors[PARAMS][PARAMS]
-    misfit = jax.tree.map(lambda x: x, missed.misfit)
+    misfit = jax.tree.map(lambda x: x, missed.misfit)  # a copy, to be edited
     factors = dict(missed.factors)
     for name, terms in step.terms.items():
         new = {
@@ -200,7 +192,7 @@ def advanced(missed: Missed, step: IdleStep, is_first: Any = None) -> Missed:
         for key, number in terms.items():
             for part, values in parts_of(key).items():
                 new[part].append(_times(number, values))
-        factors[name] = {key: _total(own) for key, own in new.items()}
+        factors[name] = {k: functools.reduce(operator.add, x) for k, x in new.items()}
         for key, error in (misfit or {}).get(name, {}).items():
             truth = over_divisor(Source.parse(key), _BETWEEN_NODES)
             own = _product(_CHECK, parts_of(key)[key]) - truth
@@ -217,18 +209,18 @@ def advanced(missed: Missed, step: IdleStep, is_first: Any = None) -> Missed:
 
 
 def largest_misfit(missed: Missed) -> jax.Array:
-    """As a fraction of the function's value."""
+    """The largest error of any rational function, relative to its value."""
     fractions = [
         jnp.where(error == 0, 0, error / _product(_CHECK, missed.factors[name][key]))
         for name, own in missed.misfit.items()
         for key, error in own.items()
     ]
-    # A maximum may drop NaN.
+    # NaN counts as infinite, since `max` may ignore it.
     return jnp.nan_to_num(jnp.abs(jnp.concatenate(fractions)), nan=jnp.inf).max()
 
 
 def _times(number: jax.Array, values: jax.Array) -> jax.Array:
-    """A step that is skipped has zero for its number, and may have NaN elsewhere."""
+    """`number * values`, but 0 times NaN is 0: a step with no effect may hold NaN."""
     number = like(number, values)
     return jnp.where(number == 0, 0, number * values)
 
@@ -237,16 +229,16 @@ def _product(matrix: np.ndarray, lines: jax.Array) -> jax.Array:
     return jnp.matmul(matrix.astype(lines.dtype), lines, precision="highest")
 
 
-def _with_first_divisor(missed: Missed, divisor: Divisor, is_first: Any) -> Missed:
-    pairs = (
-        (Source.parse(k), x) for own in missed.factors.values() for k, x in own.items()
-    )
-    nus, lines = zip(
-        *((source.over, x) for source, x in pairs if source.over), strict=True
-    )
+def _with_first_divisor(
+    missed: Missed, divisor: Divisor, is_first: jax.Array | None
+) -> Missed:
+    """Stores `divisor` as the `d` of the entries that `is_first` marks."""
+    terms = (term for own in missed.factors.values() for term in own.items())
+    fits = [(over, x) for key, x in terms if (over := Source.parse(key).over)]
     if is_first is None:
-        is_first = (jnp.concatenate(lines) == 0).all(0)
-    kept = missed.factors.get(nus[0], {}).get(nus[0], 1)
+        is_first = (jnp.concatenate([x for _, x in fits]) == 0).all(0)
+    nu = fits[0][0]  # all sources are over the same array
+    kept = missed.factors.get(nu, {}).get(nu, 1)
     factor = jnp.maximum(divisor.factor * kept, 1e-6)
     noted = lambda new, old: jnp.where(is_first & jnp.isfinite(new), new, old)
     return missed._replace(
@@ -256,36 +248,38 @@ def _with_first_divisor(missed: Missed, divisor: Divisor, is_first: Any) -> Miss
 
 
 def _over_divisor(
-    missed: Missed,
-    divisor: Divisor,
-    kept: jax.Array,
-    nu_kept: jax.Array,
-    at: np.ndarray,
+    missed: Missed, new: Divisor, kept: jax.Array, nu_kept: jax.Array, at: np.ndarray
 ) -> jax.Array:
-    """`kept * d(nu) / divisor(nu * nu_kept)`, with a line for each value of `z`."""
+    """`kept * d(nu) / new(nu * nu_kept)`, for each value of `z` in `at`."""
     z = jnp.asarray(at[:, None], kept.dtype)
     under, beside = missed.under_root[None], missed.beside_root[None]
     at_zero = root(under) + beside
-    # Each of these is over `d(nu)` or its square, so that none overflows.
+    # Each term below is divided by `d(nu)` or its square, so that none overflows.
     nu = (1 - z) * (1 + z - 2 * z * beside / at_zero)
-    under_root = jnp.square(z * root(divisor.under) / at_zero)
-    total = root(divisor.factor * nu_kept[None] * nu + under_root)
-    total += z * like(divisor.beside, at_zero) / at_zero
+    under_root = jnp.square(z * root(new.under) / at_zero)
+    total = root(new.factor * nu_kept[None] * nu + under_root)
+    total += z * like(new.beside, at_zero) / at_zero
     return kept[None] / jnp.where(total == 0, jnp.inf, total)
 
 
-def _faded(logs: jax.Array, decay: Any, inside_sign: Any) -> jax.Array:
-    least = jnp.log(jnp.finfo(logs.dtype).tiny) - jnp.log(
-        jnp.minimum(abs(inside_sign), 1)
-    )
+def _faded(logs: jax.Array, decay: jax.Array | None, inside: jax.Array) -> jax.Array:
+    """One array's `Missed.fading` after a step that takes `sign(inside * array)`."""
+    log_tiny = jnp.log(jnp.finfo(logs.dtype).tiny)
+    least = log_tiny - jnp.log(jnp.minimum(abs(inside), 1))
     kept = logs[0] + (0 if decay is None else jnp.log(abs(decay)))
     return jnp.stack([kept, like(least, kept)])
 
 
 def caught_up(
-    missed: Missed, rows: RowArrays, last_step: jax.Array, targets: Iterable[str]
+    missed: Missed,
+    rows: Mapping[str, jax.Array],
+    last_step: jax.Array,
+    targets: Iterable[str],
 ) -> dict[str, jax.Array]:
-    """These arrays of the rows, after their missed steps. For the table, its change."""
+    """The `targets` of some rows after their missed steps. For the table, its change.
+
+    `rows` has the stored arrays by name, in float32 or wider. They broadcast together.
+    """
 
     def own(lines: jax.Array) -> Any:
         return shards.take(lines, last_step) if lines.ndim == 1 else [*map(own, lines)]
@@ -296,37 +290,34 @@ def caught_up(
         inverse = 1 / (root(rows[nu] + under) + beside)
         return inverse, (root(under) + beside) * inverse
 
-    def term(target: str, key: str, factors: jax.Array) -> jax.Array:
+    def term(key: str, factors: jax.Array) -> jax.Array:
         source: Any = Source.parse(key)
         if source.array is None:
             return own(factors)
         array = rows[source.array]
         if source.is_sign:
-            end = _last_with_sign(
-                missed, array, last_step, *own(missed.fading[source.array])
-            )
+            kept, least = own(missed.fading[source.array])
+            end = _last_with_sign(missed, array, last_step, kept, least)
             return jnp.sign(array) * (own(factors) - shards.take(factors, end))
         if source.over:
             (inverse, z), (*rest, above) = divided_by(source.over), own(factors)
             for coefficient in reversed(rest):
                 above = above * z + coefficient
-            return jnp.where(array == 0, 0, array * inverse * (above / _below(z)))
+            return jnp.where(array == 0, 0, array * inverse * (above / _denominator(z)))
         factor = own(factors)
-        # An infinite parameter stays infinite, and does not become NaN.
-        return (
-            jnp.where(factor == 0, 0, factor * array)
-            if key == PARAMS
-            else factor * array
-        )
+        if key != PARAMS:
+            return factor * array
+        # Without decay, an infinite parameter must stay infinite and not become NaN.
+        return jnp.where(factor == 0, 0, factor * array)
 
     def array(name: str) -> jax.Array:
         if name not in missed.factors:
             return rows[name]
-        # Without the table, the optimizer cannot have had weight decay.
-        known = [
-            x for x in missed.factors[name].items() if x[0] != PARAMS or PARAMS in rows
-        ]
-        return _total([term(name, *x) for x in known] or [0])
+        # If the table was not given, there is no weight decay, so its term is left out.
+        factors = missed.factors[name]
+        known = [key for key in factors if key != PARAMS or PARAMS in rows]
+        terms: list[Any] = [term(key, factors[key]) for key in known]
+        return functools.reduce(operator.add, terms or [0])
 
     return {name: array(name) for name in targets}
 
@@ -340,14 +331,11 @@ def _last_with_sign(
 ) -> jax.Array:
     """The entry of the step after which an element has decayed to zero, or `now`.
 
-    In a dense run it underflows, and the row then stops.
+    In a dense run the element underflows there, so its sign stops moving the row.
     """
     position = last_step % missed.length
     age = (missed.now[0] + missed.length - position) % missed.length
     steps = jnp.floor((least - jnp.log(abs(array))) / kept * age.astype(kept.dtype)) + 1
-    steps = jnp.where(
-        (kept < 0) & (steps < age.astype(kept.dtype)),
-        jnp.maximum(steps, 0).astype(age.dtype),
-        age,
-    )
+    has_ended = (kept < 0) & (steps < age.astype(kept.dtype))
+    steps = jnp.where(has_ended, jnp.maximum(steps, 0).astype(age.dtype), age)
     return last_step - position + (position + steps) % missed.length

@@ -1,11 +1,12 @@
 """The ring that gives each recent step an entry, and the sweep that keeps it short.
 
-A row stores the entry of the step that last listed it. An entry is used again after
-`length` steps, so each step also lists a few rows in turn, and none outlives its own.
+A row's `last_step` is the entry of the step that last listed it. An entry is used again
+after `length` steps, so no row may wait that long. The *sweep* sees to that: each step
+also lists one slice of the table, with zero gradients. That slice is the step's *turn*.
 """
 
 import math
-from typing import Any, Protocol, Self, TypeVar
+from typing import Protocol, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,19 +18,19 @@ class Ring(Protocol):
     """One or more rings, end to end. `now` has each one's entry of the latest step."""
 
     @property
-    def now(self) -> Any: ...
+    def now(self) -> jax.Array: ...
 
     @property
     def length(self) -> int: ...
 
-    def _replace(self, *, now: Any) -> Self: ...
+    def _replace(self, *, now: jax.Array) -> Self: ...
 
 
 _Ring = TypeVar("_Ring", bound=Ring)
 
 
 def length_for(num_rows: int) -> int:
-    """Balances the work on the ring against that on the rows which `swept` lists."""
+    """A ring length that balances updating all entries against sweeping the rows."""
     return 2 ** round(math.log2(max(min(4 * num_rows**0.5, num_rows / 32), 4)))
 
 
@@ -50,11 +51,13 @@ def up_to_date(ring: Ring, last_step: jax.Array) -> jax.Array:
     return last_step - last_step % ring.length + ring.now[0]
 
 
-def swept_in(ring: Ring, last_step: jax.Array, turn: Any, most: Any = None) -> Any:
-    """The rows that the sweep lists in a turn, or the `most` first of them.
+def swept_in(
+    ring: Ring, last_step: jax.Array, turn: jax.Array, most: int | None = None
+) -> jax.Array:
+    """The ids that the sweep lists in `turn`, or only the first `most` of them.
 
-    A table's only row is in every turn. In a `shard_map` a row keeps its turn in the
-    whole table, so that a run may go on with another number of shards.
+    If a table has only one row, that row is in every turn. In a `shard_map`, turns go
+    by the ids of the whole table, so that a run may resume with other shards.
     """
     split = shards.varying_axes(last_step) - shards.varying_axes(ring.now)
     axes = tuple(a for a in shards.mesh_of(last_step).axis_names if a in split)
@@ -73,7 +76,7 @@ def first_rows(ring: Ring, last_step: jax.Array) -> jax.Array:
 
 
 def swept(ring: Ring, last_step: jax.Array) -> jax.Array:
-    """The rows that the next step must list."""
+    """The ids that the sweep adds to the next step. All are padding if `paused`."""
     ids = swept_in(ring, last_step, following(ring)[0])
     return jnp.where(is_running(ring), ids, -1)
 
@@ -83,5 +86,5 @@ def is_running(ring: Ring) -> jax.Array:
 
 
 def paused(ring: _Ring, is_paused: jax.Array) -> _Ring:
-    """For a step that will be taken back, and so must sweep no rows."""
+    """Stops the sweep if `is_paused`, for a step whose result will be discarded."""
     return ring._replace(now=jnp.where(is_paused, ring.length, ring.now))

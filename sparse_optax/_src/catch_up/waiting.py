@@ -1,14 +1,19 @@
-"""The dense run's parameters and state, from those of a `TrainState`, and back."""
+"""The tables of a `TrainState` whose skipped rows wait.
+
+To *show* a stored array is to catch its rows up, to what a dense run would hold now.
+"""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from sparse_optax._src.base import dtypes, trees
+from sparse_optax._src.base.aliases import PyTree, Shape, Size
 from sparse_optax._src.catch_up import missed as missed_lib
 from sparse_optax._src.catch_up import ring
 from sparse_optax._src.catch_up.idle import PARAMS
@@ -18,7 +23,7 @@ from sparse_optax._src.rows.arrays import per_entry
 from sparse_optax._src.rows.order import replacing
 from sparse_optax._src.state import boxes, layout
 
-# Around the work of showing a waiting array, so that `sparsify` can tell what is left.
+# The named scope around `shown`, by which `sparsify` finds that work in a traced step.
 SCOPE = "sparse_optax_show"
 
 
@@ -27,12 +32,12 @@ class WaitingState(NamedTuple):
     """The state of a stock optimizer in a `TrainState`, some of whose rows wait.
 
     Attributes:
-        inner_state: The optimizer's own. A row of it is as its last step left it.
+        inner_state: The stock optimizer's state. Each row is as its last step left it.
         last_step: A tree like the parameters. A table that waits has an entry of its
             ring for each vector along its last axis, and other leaves have None.
-        missed: By the `key_of` each such table. Frozen rows have a second ring, in
-            which nothing happens.
-        clocks: Likewise for each 16-bit table, the steps taken, to seed its rounding.
+        missed: The ring of each waiting table, under `key_of` its name. Frozen rows
+            have a second ring, in which nothing happens.
+        clocks: The steps taken by each 16-bit table, which seed its rounding.
     """
 
     inner_state: optax.OptState
@@ -41,7 +46,7 @@ class WaitingState(NamedTuple):
     clocks: dict[str, Any]
 
 
-def is_waiting(node: Any) -> bool:
+def is_waiting(node: object) -> bool:
     return isinstance(node, WaitingState)
 
 
@@ -50,13 +55,13 @@ def find_waiting(opt_state: optax.OptState) -> list[WaitingState]:
 
 
 def map_waiting(
-    change: Callable[..., Any], opt_state: optax.OptState, *others: Any
-) -> Any:
+    change: Callable[..., PyTree], opt_state: optax.OptState, *others: PyTree
+) -> optax.OptState:
     """`opt_state` with `change(state, *their parts)` for each `WaitingState` in it."""
     return trees.map_nodes(change, WaitingState, opt_state, *others)
 
 
-def vector_dims(shape: tuple[int, ...]) -> tuple[int, ...]:
+def vector_dims(shape: Shape) -> Shape:
     """The axes that number the rows of a table in a `TrainState`.
 
     A row is a vector along the last axis, or one number of a table with one axis.
@@ -64,30 +69,29 @@ def vector_dims(shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape[:-1] or shape
 
 
-def is_short(num_ids: Any, num_rows: int) -> bool:
+def is_short(num_ids: Size, num_rows: int) -> bool:
     """Whether catching up this many rows, one by one, beats going over the table."""
     return not isinstance(num_ids, int) or 4 * num_ids < num_rows
 
 
 def key_of(table: str) -> str:
-    """A table's name may be empty, which a key in a checkpoint cannot be."""
+    """A table's key in `WaitingState`. Unlike its name, this is never empty."""
     return f"{PARAMS}/{table}".rstrip("/")
 
 
-def slots_in(inner_state: Any) -> dict[str, Any]:
+def slots_in(inner_state: optax.OptState) -> dict[str, Any]:
     """The leaves of an optimizer's state, by the names that `Missed` has for them."""
     return {f"state/{name}": x for name, x in trees.by_name(inner_state).items()}
 
 
-def with_slots(inner_state: Any, new: Mapping[str, Any]) -> Any:
-    named = {
-        name.removeprefix("state/"): x for name, x in new.items() if name != PARAMS
-    }
-    return trees.changed(lambda name, _: named[name], named, inner_state)
+def with_slots(state: optax.OptState, new: Mapping[str, jax.Array]) -> optax.OptState:
+    """`state` with the leaves in `new`, which are named as in `slots_in`."""
+    named = {k.removeprefix("state/"): x for k, x in new.items() if k != PARAMS}
+    return trees.changed(lambda name, _: named[name], named, state)
 
 
 class WaitingTable(NamedTuple):
-    """A table that waits. `arrays` has it, and the state that waits with it."""
+    """A table that waits. `arrays` has the table and the state that waits with it."""
 
     name: str
     arrays: dict[str, Any]
@@ -95,7 +99,7 @@ class WaitingTable(NamedTuple):
     missed: Missed
 
     def caught_up(self, *targets: str) -> dict[str, jax.Array]:
-        """These arrays in float32 or wider. For the table, its change."""
+        """These arrays caught up, in float32 or wider. For the table, its change."""
         first = self.arrays[targets[0]]
         load = lambda x: per_entry(dtypes.widen(x), first)
         needed = set().union(*map(self.missed.arrays_for, targets))
@@ -110,11 +114,8 @@ class WaitingTable(NamedTuple):
             x.reshape(self.last_step.shape) if x.size == self.last_step.size else x
         )
         others = {name: flat(jnp.asarray(self.arrays[name])) for name in needed}
-        rows = (
-            {target: jnp.asarray(self.arrays[target])},
-            jnp.asarray(self.last_step),
-            others,
-        )
+        own = {target: jnp.asarray(self.arrays[target])}
+        rows = own, jnp.asarray(self.last_step), others
         show = _Show(self.last_step.shape if target == PARAMS else None)
         with jax.named_scope(SCOPE):
             return row_map.row_map(show, rows, jax.tree.map(jnp.asarray, self.missed))
@@ -126,30 +127,31 @@ class WaitingTable(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Show:
-    """`row_dims` are those of the table, if that is the array to show."""
+    """The row-by-row function of `shown`. `row_dims` is None when it shows state."""
 
     row_dims: tuple[int, ...] | None
 
     def __call__(self, rows: tuple, missed: Missed) -> jax.Array:
-        ((target, array),), last_step, others = rows[0].items(), *rows[1:]
+        own, last_step, others = rows
+        ((target, array),) = own.items()
 
-        def shown(array: jax.Array, turn: Any = 0) -> jax.Array:
-            # Unless it depends on the turn, which is 0, XLA takes work out of the loop.
+        def shown(array: jax.Array, turn: ArrayLike = 0) -> jax.Array:
+            # `turn` is always 0. Adding it stops XLA hoisting this out of the loop.
             table = WaitingTable("", others | {target: array}, last_step + turn, missed)
             new = table.caught_up(target)[target]
             return (array + new if target == PARAMS else new).astype(array.dtype)
 
         if last_step.shape != self.row_dims:
             return shown(array)
-        # A table that takes the dense step has missed nothing. A loop of no turns then
-        # costs nothing, where a `cond` would copy. A GPU would wait for either.
+        # A whole table often has nothing to catch up on. A loop of 0 or 1 turns skips
+        # the work, where a `cond` would copy the table. A GPU would stall on either.
         lags = jnp.any(jnp.stack([x.any() for x in missed.factors[PARAMS].values()]))
         turns = jnp.uint32(0), lags.astype(jnp.uint32)
         once = lambda x: jax.lax.fori_loop(*turns, lambda turn, y: shown(y, turn), x)
         return jax.lax.platform_dependent(array, cpu=once, default=shown)
 
 
-def tables_in(params: Any, state: WaitingState) -> Iterator[WaitingTable]:
+def tables_in(params: optax.Params, state: WaitingState) -> Iterator[WaitingTable]:
     arrays = slots_in(state.inner_state)
     tables = trees.by_name(params)
     for name, last_step in trees.by_name(state.last_step).items():
@@ -159,50 +161,42 @@ def tables_in(params: Any, state: WaitingState) -> Iterator[WaitingTable]:
         yield WaitingTable(name, own, last_step, missed)
 
 
-def all_tables(params: Any, opt_state: Any) -> list[WaitingTable]:
+def all_tables(params: optax.Params, opt_state: optax.OptState) -> list[WaitingTable]:
     return [
         table for state in find_waiting(opt_state) for table in tables_in(params, state)
     ]
 
 
-def shown_params(params: Any, opt_state: Any) -> Any:
+def shown_params(params: optax.Params, opt_state: optax.OptState) -> optax.Params:
     shown = {x.name: x.shown(PARAMS) for x in all_tables(params, opt_state)}
     return boxes.with_params(params, shown) if shown else params
 
 
-def shown_state(params: Any, opt_state: Any) -> Any:
-    """The state of the stock run, with no `WaitingState` in it."""
+def _shown_inner(state: WaitingState, tables: Iterable[WaitingTable]) -> optax.OptState:
+    """`state.inner_state`, with the arrays of these tables caught up."""
+    slots = {k: x for table in tables for k, x in table.shown_slots().items()}
+    return with_slots(state.inner_state, slots)
 
-    def shown(state: WaitingState) -> Any:
-        new = {
-            slot: array
-            for table in tables_in(params, state)
-            for slot, array in table.shown_slots().items()
-        }
-        return with_slots(state.inner_state, new)
 
-    return map_waiting(shown, opt_state)
+def shown_state(params: optax.Params, opt_state: optax.OptState) -> optax.OptState:
+    """The state that a dense run would hold now, with no `WaitingState` in it."""
+    return map_waiting(lambda x: _shown_inner(x, tables_in(params, x)), opt_state)
 
 
 def without_tables(
-    state: WaitingState, params: Any, names: Collection[str]
+    state: WaitingState, params: optax.Params, names: Collection[str]
 ) -> WaitingState:
-    """For a dense step, from these tables as they are shown."""
-    slots = {
-        slot: array
-        for table in tables_in(params, state)
-        if table.name in names
-        for slot, array in table.shown_slots().items()
-    }
+    """`state` for a dense step, in which these tables are caught up and do not wait."""
+    tables = (table for table in tables_in(params, state) if table.name in names)
     return state._replace(
-        inner_state=with_slots(state.inner_state, slots),
+        inner_state=_shown_inner(state, tables),
         last_step=trees.changed(lambda *_: None, names, state.last_step),
         missed={k: x for k, x in state.missed.items() if k not in map(key_of, names)},
     )
 
 
 def with_tables_again(state: WaitingState, before: WaitingState) -> WaitingState:
-    """The inverse of `without_tables`. No row of those has missed anything."""
+    """The inverse of `without_tables`. The restored tables have missed nothing."""
     times = trees.by_name(state.last_step)
     cleared = {k: missed_lib.cleared(x) for k, x in before.missed.items()}
     return state._replace(
@@ -211,28 +205,30 @@ def with_tables_again(state: WaitingState, before: WaitingState) -> WaitingState
     )
 
 
-def unwrapped(opt_state: Any) -> Any:
-    """The stock run's kind of state, whose rows still wait."""
+def unwrapped(opt_state: optax.OptState) -> optax.OptState:
+    """`opt_state` with the stock optimizer's structure. Its rows are not caught up."""
     return map_waiting(lambda state: state.inner_state, opt_state)
 
 
-def rewrapped(like: Any, opt_state: Any) -> Any:
+def rewrapped(like: optax.OptState, opt_state: optax.OptState) -> optax.OptState:
     """The inverse of `unwrapped`. One leaf, such as a sharding, may stand for all."""
     if jax.tree.structure(opt_state).num_nodes == 1:
         return opt_state
     return map_waiting(lambda old, new: old._replace(inner_state=new), like, opt_state)
 
 
-def with_fresh_rows(opt_state: Any, ids: Mapping[str, tuple[jax.Array, int]]) -> Any:
-    """Notes that rows have missed nothing. Each table has ids, and their `row_axes`."""
+def with_fresh_rows(
+    opt_state: optax.OptState, ids: Mapping[str, tuple[jax.Array, int]]
+) -> optax.OptState:
+    """Marks rows as up to date. `ids` has each table's ids, and their `row_axes`."""
 
     def noted(state: WaitingState) -> WaitingState:
-        def stamped(name: str, last_step: jax.Array) -> jax.Array:
+        def marked(name: str, last_step: jax.Array) -> jax.Array:
             own, row_axes = ids[name]
             old = ops.gather(last_step, own, row_axes)
             new = ring.up_to_date(state.missed[key_of(name)], old)
             return ops.scatter(last_step, own, replacing(own, old, new))
 
-        return state._replace(last_step=trees.changed(stamped, ids, state.last_step))
+        return state._replace(last_step=trees.changed(marked, ids, state.last_step))
 
     return map_waiting(noted, opt_state)
