@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from sparse_optax._src.base import trees
+from sparse_optax._src.base.aliases import PrefixTree
 from sparse_optax._src.base.dtypes import widen
 from sparse_optax._src.base.numerics import denominator, saturate, unsaturated
 from sparse_optax._src.engine import hyperparameters as hp
@@ -91,7 +93,11 @@ class _CountedRowwiseAdagrad(Rule):
     weight_decay: Any = 0.0
 
     def __call__(
-        self, rows: Rows, accumulator: jax.Array, counter: jax.Array, last_seen: Any
+        self,
+        rows: Rows,
+        accumulator: jax.Array,
+        counter: jax.Array,
+        last_seen: jax.Array,
     ) -> tuple:
         rarity = self.halflife / jnp.where(counter > 0, counter, self.halflife)
         plain = RowwiseAdagrad(self.scale, self.eps, self.weight_decay * rarity)
@@ -209,7 +215,7 @@ def rowwise_adagrad(
     accumulator_dtype: hp.DType = None,
     rounding: hp.Rounding = "stochastic",
     seed: int = 0,
-    row_axes: Any = None,
+    row_axes: PrefixTree = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Adagrad with one number of state per row: Caffe2's `RowWiseSparseAdagrad`.
 
@@ -269,7 +275,7 @@ def scale_by_rowwise_adagrad(
     accumulator_dtype: hp.DType = None,
     rounding: hp.Rounding = "stochastic",
     seed: int = 0,
-    row_axes: Any = None,
+    row_axes: PrefixTree = None,
 ) -> optax.GradientTransformationExtraArgs:
     """The direction of `rowwise_adagrad`, `g / (sqrt(accumulator) + eps)`.
 
@@ -311,15 +317,13 @@ def adagrad_effective_lr(
         >>> so.adagrad_effective_lr(tx.init(jnp.ones((2, 8))), 0.5, eps=0.0).tolist()
         [0.25, 0.25]
     """
-    is_adagrad = lambda x: isinstance(x, AdagradState | RowwiseAdagradState)
-    found = list(filter(is_adagrad, jax.tree.leaves(state, is_leaf=is_adagrad)))
+    found = trees.nodes((AdagradState, RowwiseAdagradState), state)
     if len(found) != 1:
         raise ValueError(
             f"adagrad_effective_lr found {len(found)} Adagrad states. Pass the part "
             "of the state that belongs to one Adagrad."
         )
     hp.check_range("eps", eps)
-    rate = hp.as_schedule(learning_rate)(jnp.maximum(found[0].count - 1, 0))
-    return jax.tree.map(
-        lambda x: rate / denominator(widen(x), eps), found[0].accumulator
-    )
+    count, accumulator = found[0].count, found[0].accumulator
+    rate = hp.as_schedule(learning_rate)(jnp.maximum(count - 1, 0))
+    return jax.tree.map(lambda x: rate / denominator(widen(x), eps), accumulator)

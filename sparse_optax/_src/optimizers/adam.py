@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from sparse_optax._src.base.aliases import PrefixTree
 from sparse_optax._src.base.numerics import (
     denominator,
     saturate,
@@ -58,11 +59,11 @@ class Adam(Rule):
     kernel: ClassVar[str | None] = "adam"
     scale: Any  # includes the bias correction
     b1: Any
-    one_minus_b1: Any  # taken before float32 can lose its digits
+    one_minus_b1: Any  # subtracted in Python, since float32 would lose digits
     b2: Any
     one_minus_b2: Any
     eps: Any
-    adaptive: Any
+    adaptive: Any  # whether to divide by the root of `nu`; None means always
 
     def square(self, rows: Rows) -> jax.Array:
         return rows.gradient * rows.gradient
@@ -88,15 +89,15 @@ class RowwiseAdam(Adam):
         return rows.mean(rows.gradient * rows.gradient)
 
 
-def _one_minus_power(beta: Any, t: jax.Array) -> jax.Array:
+def _one_minus_power(beta: hp.Scalar, t: jax.Array) -> jax.Array:
     return -jnp.expm1(t * jnp.log1p(beta - 1))
 
 
-def _rectifier(b2: Any, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _rectifier(b2: hp.Scalar, t: jax.Array) -> tuple[jax.Array, jax.Array]:
     """RAdam's factor, and whether the variance is tractable yet."""
     limit, rate = 2 / (1 - b2) - 1, -jnp.log1p(b2 - 1)
-    # The usual form cancels in float32 just where it is compared with 5. Early
-    # on, use its expansion in powers of `rate * t`.
+    # In float32, the usual formula for `length` loses its digits just where it is near
+    # 5. So in the early steps, use its series in powers of `rate * t`.
     series = lambda x: x / 6 - x**3 / 360
     early = t + series(rate) - t * series(rate * t)
     length = jnp.where(rate * t < 0.2, early, limit - 2 * t / jnp.expm1(rate * t))
@@ -108,7 +109,7 @@ def _rectifier(b2: Any, t: jax.Array) -> tuple[jax.Array, jax.Array]:
 def bias_corrected(
     kind: type[Adam], count: Any, rate: Any, b1: Any, b2: Any, eps: Any, rectified: bool
 ) -> Adam:
-    """The rule for the step after `count`. With no `rate`, that of the direction."""
+    """The rule for the step after `count`. With no `rate`, it gives the direction."""
     t = jnp.asarray(count).astype(float) + 1
     factor, adaptive = _rectifier(b2, t) if rectified else (1.0, True)
     factor = jnp.where(adaptive, factor * jnp.sqrt(_one_minus_power(b2, t)), 1)
@@ -132,15 +133,15 @@ def moment_slots(mu_dtype: hp.DType, nu_dtype: hp.DType, per_row: bool = False) 
 
 def _adam(
     learning_rate: optax.ScalarOrSchedule | None,
-    b1: Any,
-    b2: Any,
+    b1: hp.Scalar,
+    b2: hp.Scalar,
     eps: hp.Scalar,
     moment_dtypes: tuple[hp.DType, hp.DType],
     rounding: hp.Rounding,
     seed: int,
     *,
     rectified: bool = False,
-    row_axes: Any = None,
+    row_axes: PrefixTree = None,
 ) -> optax.GradientTransformationExtraArgs:
     """With no learning rate, gives the direction. With `row_axes`, it is row-wise."""
     per_row = row_axes is not None
@@ -179,7 +180,7 @@ def adam(
         nu = b2 * nu + (1 - b2) * g^2
         w -= learning_rate * sqrt(1 - b2^t) / (1 - b1^t) * mu / (sqrt(nu) + eps)
 
-    Unlike dense Adam, rows that are not listed neither decay nor coast on their
+    Unlike dense Adam, rows that are not listed neither decay nor keep moving with their
     momentum. `optax.adam` also differs in adding `eps` after the bias correction.
 
     Args:
@@ -241,7 +242,7 @@ def rowwise_adam(
     nu_dtype: hp.DType = None,
     rounding: hp.Rounding = "stochastic",
     seed: int = 0,
-    row_axes: Any = None,
+    row_axes: PrefixTree = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Lazy Adam with one second moment per row: Caffe2's `RowWiseSparseAdam`.
 
@@ -262,16 +263,8 @@ def rowwise_adam(
         ((1000, 64), (1000,))
     """
     rate, moment_dtypes = hp.as_schedule(learning_rate), (mu_dtype, nu_dtype)
-    return _adam(
-        rate,
-        b1,
-        b2,
-        eps,
-        moment_dtypes,
-        rounding,
-        seed,
-        row_axes=row_axes_lib.checked(row_axes),
-    )
+    row_axes = row_axes_lib.checked(row_axes)
+    return _adam(rate, b1, b2, eps, moment_dtypes, rounding, seed, row_axes=row_axes)
 
 
 def scale_by_rowwise_adam(
@@ -283,7 +276,7 @@ def scale_by_rowwise_adam(
     nu_dtype: hp.DType = None,
     rounding: hp.Rounding = "stochastic",
     seed: int = 0,
-    row_axes: Any = None,
+    row_axes: PrefixTree = None,
 ) -> optax.GradientTransformationExtraArgs:
     """The direction of `rowwise_adam`: its bias-corrected `mu / (sqrt(nu) + eps)`.
 
@@ -295,13 +288,5 @@ def scale_by_rowwise_adam(
         >>> tx.update(grad, tx.init(jnp.ones((3, 4))))[0].values.round(3).tolist()
         [[2.0, 0.0, 0.0, 0.0]]
     """
-    return _adam(
-        None,
-        b1,
-        b2,
-        eps,
-        (mu_dtype, nu_dtype),
-        rounding,
-        seed,
-        row_axes=row_axes_lib.checked(row_axes),
-    )
+    moment_dtypes, row_axes = (mu_dtype, nu_dtype), row_axes_lib.checked(row_axes)
+    return _adam(None, b1, b2, eps, moment_dtypes, rounding, seed, row_axes=row_axes)

@@ -39,7 +39,7 @@ class _Ftrl(Rule):
 
     def __call__(self, rows: Rows, n: jax.Array, z: jax.Array) -> tuple:
         g, w = rows.gradient, rows.params
-        # The rule divides by the rate, so a warm-up's zero is a pause.
+        # The rule divides by the rate, so a step at rate 0 must change nothing.
         moves = self.learning_rate > 0
         rate = jnp.where(moves, self.learning_rate, 1)
         squares = n + g * g
@@ -48,10 +48,8 @@ class _Ftrl(Rule):
         divisor = (self.beta + root(new_n)) / rate + self.l2
         shrunk = jnp.sign(new_z) * jnp.maximum(jnp.abs(new_z) - self.l1, 0)
         new_w = -shrunk / jnp.where(divisor == 0, jnp.inf, divisor)
-        return tuple(
-            jnp.where(moves, new, old)
-            for new, old in ((new_w - w, 0), (new_n, n), (new_z, z))
-        )
+        pairs = (new_w - w, 0), (new_n, n), (new_z, z)
+        return tuple(jnp.where(moves, new, old) for new, old in pairs)
 
 
 def ftrl(

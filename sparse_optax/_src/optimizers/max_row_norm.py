@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from sparse_optax._src.base.aliases import PrefixTree
 from sparse_optax._src.base.numerics import root
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine.optimizer import optimizer
@@ -46,7 +47,7 @@ def max_row_norm(
     rescale_all: bool = False,
     rounding: hp.Rounding = "stochastic",
     seed: int = 0,
-    row_axes: Any = None,
+    row_axes: PrefixTree = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Keeps updated rows within an L2 norm: Caffe2's `SparseNormalize`.
 

@@ -71,7 +71,7 @@ def sgd(
         velocity = momentum * velocity + learning_rate * g
         w -= momentum * velocity + learning_rate * g  if nesterov  else  velocity
 
-    Rows that are not listed do not coast. The rate is inside the velocity, so
+    Rows that are not listed do not move. The rate is inside the velocity, so
     under a schedule this differs from `optax.sgd`. On a float16 table,
     `accumulator_dtype="float16", rounding="nearest"` is `FP16MomentumSGDUpdate`
     with `fp32_update=1`.

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from sparse_optax._src.base.aliases import PrefixTree
 from sparse_optax._src.base.numerics import (
     denominator,
     saturate,
@@ -70,7 +71,7 @@ def smart_decay_adam(
     nu_dtype: hp.DType = None,
     rounding: hp.Rounding = "stochastic",
     seed: int = 0,
-    row_axes: Any = None,
+    row_axes: PrefixTree = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Caffe2's `SmartDecaySparseAdam`: Adam that estimates the steps a row missed.
 
@@ -97,11 +98,11 @@ def smart_decay_adam(
     """
     rate = hp.as_schedule(learning_rate)
     check_moments(b1, b2, eps)
+    slots = moment_slots(mu_dtype, nu_dtype)
     return optimizer(
         lambda s: _SmartDecayAdam(rate(s.count), 1 - b1, 1 - b2, eps, next_clock(s)),
         SmartDecayAdamState,
-        moment_slots(mu_dtype, nu_dtype)
-        | {"last_seen": Slot(jnp.uint32, per_row=True)},
+        slots | {"last_seen": Slot(jnp.uint32, per_row=True)},
         rounding=rounding,
         seed=seed,
         row_axes=row_axes_lib.checked(row_axes),

@@ -1,6 +1,6 @@
 """Stochastic rounding as a stage of its own."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import optax
@@ -52,7 +52,7 @@ def stochastic_round(seed: int = 0) -> optax.GradientTransformationExtraArgs:
         return StochasticRoundState(**optimizer.start_time())
 
     def update_fn(
-        queue: Queue, flat: Leaves, state: optax.OptState, /, **_: Any
+        queue: Queue, flat: Leaves, state: optax.OptState, /, **_: object
     ) -> tuple[Leaves, optax.OptState]:
         for leaf in flat:
             leaves.require_params(leaf, "stochastic_round")

@@ -1,6 +1,6 @@
 """WNGrad: one adaptive rate for each leaf."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -66,16 +66,15 @@ def wngrad(
     hp.check_rounding(rounding, seed)
 
     def init_fn(params: optax.Params) -> WngradState:
-        return WngradState(
-            **optimizer.start_time(), b=optimizer.scalars(params, initial_b)
-        )
+        time = optimizer.start_time()
+        return WngradState(**time, b=optimizer.scalars(params, initial_b))
 
     def update_fn(
         updates: optax.Updates,
         state: optax.OptState,
         params: optax.Params | None,
         /,
-        **_: Any,
+        **_: object,
     ) -> stages.Stepped:
         flat = leaves.flatten(updates, params)
         leaves.check_floats(flat)

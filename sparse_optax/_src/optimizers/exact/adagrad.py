@@ -1,9 +1,8 @@
 """Row-wise Adagrad with decoupled weight decay."""
 
-from typing import Any
-
 import optax
 
+from sparse_optax._src.base.aliases import PrefixTree
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine.optimizer import Mask
 from sparse_optax._src.exact.optimizer import ExactStep, exact_optimizer
@@ -20,7 +19,7 @@ def rowwise_adagrad(
     accumulator_dtype: hp.DType = None,
     rounding: hp.Rounding = "stochastic",
     seed: int = 0,
-    row_axes: Any = None,
+    row_axes: PrefixTree = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`sparse_optax.rowwise_adagrad`, with AdamW's weight decay on every row.
 

@@ -7,6 +7,7 @@ import jax
 import optax
 
 from sparse_optax._src.base import jax_internals
+from sparse_optax._src.base.aliases import PrefixTree
 from sparse_optax._src.base.numerics import denominator
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine.optimizer import Mask
@@ -29,7 +30,7 @@ class _OptaxAdam(lazy_adam.Adam):
         return step / denominator(nu * self.correction + self.eps_root, self.eps)
 
 
-def _check_moments(b1: Any, b2: Any, eps: Any) -> None:
+def _check_moments(b1: Any, b2: Any, eps: hp.Scalar) -> None:
     lazy_adam.check_moments(b1, b2, eps)
     if not jax_internals.is_traced(b1, b2) and float(b1) > float(b2):
         raise ValueError(
@@ -51,7 +52,7 @@ def adam(
     nu_dtype: hp.DType = None,
     rounding: hp.Rounding = "stochastic",
     seed: int = 0,
-    row_axes: Any = None,
+    row_axes: PrefixTree = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`optax.adam` at the cost of the batch. It is `adamw` with no weight decay.
 
@@ -94,7 +95,7 @@ def adamw(
     nu_dtype: hp.DType = None,
     rounding: hp.Rounding = "stochastic",
     seed: int = 0,
-    row_axes: Any = None,
+    row_axes: PrefixTree = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`optax.adamw` at the cost of the batch.
 
@@ -132,17 +133,15 @@ def adamw(
     decay = hp.as_decay(rate, weight_decay)
 
     def make_step(count: jax.Array) -> ExactStep:
-        # These round as optax's do, which shows in the first steps.
+        # Use optax's formulas for the bias corrections, to get its rounding errors too.
         t = optax.safe_increment(count)
         scale, correction = -rate(count) / (1 - b1**t), 1 / (1 - b2**t)
         lookahead = (1 - b1) * scale if nesterov else None
         if nesterov:
             scale = -rate(count) * b1 / (1 - b1 ** optax.safe_increment(t))
-        moments = b1, 1 - b1, b2, 1 - b2
-        return ExactStep(
-            _OptaxAdam(scale, *moments, eps, None, lookahead, correction, eps_root),
-            decay(count),
-        )
+        betas = b1, 1 - b1, b2, 1 - b2
+        listed = _OptaxAdam(scale, *betas, eps, None, lookahead, correction, eps_root)
+        return ExactStep(listed, decay(count))
 
     return exact_optimizer(
         make_step,
@@ -166,7 +165,7 @@ def rowwise_adam(
     nu_dtype: hp.DType = None,
     rounding: hp.Rounding = "stochastic",
     seed: int = 0,
-    row_axes: Any = None,
+    row_axes: PrefixTree = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`sparse_optax.rowwise_adam` as it steps a dense gradient, with AdamW's decay.
 

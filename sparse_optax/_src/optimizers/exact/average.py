@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 
 from sparse_optax._src.base import dtypes, trees
+from sparse_optax._src.base.aliases import PrefixTree
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine import stages
 from sparse_optax._src.engine.rule import Identity
@@ -21,7 +23,7 @@ def average(
     tx: optax.GradientTransformation,
     decay: optax.ScalarOrSchedule,
     *,
-    row_axes: Any = None,
+    row_axes: PrefixTree = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Steps `tx`, and keeps a moving average of the parameters for `averaged`.
 
@@ -44,7 +46,7 @@ def average(
         [-0.75 -0.5   0.  ]
     """
     inner, decay_at = as_stage(tx), hp.as_schedule(decay, "decay", highest=1)
-    # An exact optimizer that takes the steps of the others, only to keep their average.
+    # For leaves with no exact optimizer, this passes updates on and keeps the average.
     follower = exact_optimizer(
         lambda _: ExactStep(Identity()),
         {},
@@ -54,7 +56,7 @@ def average(
         follows_another=True,
     )
 
-    def on_others(inner_state: Any) -> optax.GradientTransformationExtraArgs:
+    def on_others(inner_state: optax.OptState) -> optax.GradientTransformationExtraArgs:
         taken = state_lib.stepped_paths(inner_state)
         is_other = lambda path, _: path not in taken
         return masked(follower, lambda params: trees.map_by_path(is_other, params))
@@ -63,9 +65,8 @@ def average(
         inner_state = inner.init(params)
         if any(x.average is not None for x in state_lib.find(inner_state)):
             raise ValueError("exact.average: `tx` already keeps an average.")
-        state = AverageState(
-            inner_state, on_others(inner_state).init(params).inner_state
-        )
+        others = on_others(inner_state).init(params).inner_state
+        state = AverageState(inner_state, others)
         pairing.paired(params, state, "average")
         return state_lib.replaced(lambda x: _with_average(x, params), state)
 
@@ -81,17 +82,16 @@ def average(
             updates, optax.MaskedState(state.others), params, **extra
         )
         kept = decay_at(state.others.count)
-        return updates, state_lib.with_histories(
-            lambda x: history.averaged(x, kept), AverageState(inner_state, others)
-        )
+        mix = lambda old: history.averaged(old, kept)
+        return updates, state_lib.with_histories(mix, AverageState(inner_state, others))
 
     return stages.stage(init_fn, update_fn)
 
 
-def _with_average(state: ExactState, params: Any) -> ExactState:
+def _with_average(state: ExactState, params: optax.Params) -> ExactState:
     own = state_lib.stepped_paths(state)
 
-    def start(path: str, param: Any) -> Any:
+    def start(path: str, param: jax.Array) -> jax.Array | optax.MaskedNode:
         if path not in own:
             return optax.MaskedNode()
         return jnp.array(param, dtypes.wide_dtype(jnp.result_type(param)), copy=True)

@@ -1,10 +1,11 @@
-"""SGD and RMSprop as optax defines them. Skipped rows coast on `optax.trace`."""
+"""SGD and RMSprop as optax defines them. Momentum also moves skipped rows."""
 
 from typing import Any
 
 import jax
 import optax
 
+from sparse_optax._src.base.aliases import PrefixTree
 from sparse_optax._src.base.numerics import (
     denominator,
     saturate,
@@ -19,7 +20,7 @@ from sparse_optax._src.exact.optimizer import ExactStep, exact_optimizer
 
 @rule
 class _Trace(Rule):
-    """Has no slot if `momentum` is None."""
+    """Momentum as in `optax.trace`, then a scale. With no `momentum`, no slot."""
 
     scale: Any
     momentum: Any
@@ -62,7 +63,7 @@ class _RmsProp(Rule):
         return update, *moments, *trace
 
 
-def _trace_slot(momentum: Any, dtype: hp.DType) -> dict[str, Slot]:
+def _trace_slot(momentum: hp.Scalar | None, dtype: hp.DType) -> dict[str, Slot]:
     slot = Slot(hp.storage_dtype("accumulator_dtype", dtype))
     if momentum is None:
         return {}
@@ -78,15 +79,15 @@ def sgd(
     *,
     rounding: hp.Rounding = "stochastic",
     seed: int = 0,
-    row_axes: Any = None,
+    row_axes: PrefixTree = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """`optax.sgd` at the cost of the batch. Skipped rows coast on their momentum.
+    """`optax.sgd` at the cost of the batch. Momentum also moves skipped rows.
 
     Args:
         learning_rate: A number that is not negative, or a schedule.
         momentum: The decay of the momentum, or None for none.
         nesterov: Use Nesterov momentum.
-        accumulator_dtype: That of the momentum. By default float32, or float64 for
+        accumulator_dtype: The momentum's dtype. By default float32, or float64 for
             a float64 table.
         rounding: `"stochastic"` or `"nearest"`, for 16-bit tables and state.
         seed: Seeds stochastic rounding.
@@ -126,7 +127,7 @@ def rmsprop(
     accumulator_dtype: hp.DType = None,
     rounding: hp.Rounding = "stochastic",
     seed: int = 0,
-    row_axes: Any = None,
+    row_axes: PrefixTree = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`optax.rmsprop` at the cost of the batch.
 
@@ -140,7 +141,7 @@ def rmsprop(
         momentum: The decay of the momentum, or None for none.
         nesterov: Use Nesterov momentum.
         bias_correction: Correct the moments as Adam does.
-        accumulator_dtype: That of the moments and the momentum. By default float32,
+        accumulator_dtype: For the moments and the momentum. By default float32,
             or float64 for a float64 table.
         rounding: `"stochastic"` or `"nearest"`, for 16-bit tables and state.
         seed: Seeds stochastic rounding.
@@ -161,21 +162,12 @@ def rmsprop(
     if centered:
         slots["mu"] = Slot(dtype)
     trace = _Trace(1.0, momentum, bool(nesterov))
-    under_root, beside_root = (eps, 0.0) if eps_in_sqrt else (0.0, eps)
+    under, beside = (eps, 0.0) if eps_in_sqrt else (0.0, eps)
 
     def make_step(count: jax.Array) -> ExactStep:
         bias = decay ** optax.safe_increment(count) if bias_correction else 0
-        listed = _RmsProp(
-            -rate(count),
-            decay,
-            1 - decay,
-            1 / (1 - bias),
-            under_root,
-            beside_root,
-            trace,
-            bool(centered),
-        )
-        return ExactStep(listed)
+        numbers = -rate(count), decay, 1 - decay, 1 / (1 - bias), under, beside
+        return ExactStep(_RmsProp(*numbers, trace, bool(centered)))
 
     slots |= _trace_slot(momentum, dtype)
     return exact_optimizer(
