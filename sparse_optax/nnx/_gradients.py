@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from flax import nnx
 
+from sparse_optax._src.base import trees
+from sparse_optax._src.base.aliases import PrefixTree, PyTree
 from sparse_optax._src.exact.current import chosen_by, current
 from sparse_optax._src.grad import gradients
 from sparse_optax._src.sparse.sparse_grad import is_sparse
@@ -20,7 +22,7 @@ def value_and_grad(
     fun: Callable,
     argnums: _Argnums = 0,
     has_aux: bool = False,
-    sparse: Any = None,
+    sparse: PrefixTree = None,
     *,
     optimizer: nnx.Optimizer | None = None,
 ) -> Callable:
@@ -35,9 +37,9 @@ def value_and_grad(
         has_aux: Whether `fun` returns `(scalar, aux)`.
         sparse: A prefix of the gradient, in which dicts may stand for `nnx.State`.
             `True` demands a `SparseGrad`, `False` keeps the gradient dense, and
-            `None` leaves it to the rule.
-        optimizer: With it, `fun` sees the module that it steps at
-            `exact.current`, as an exact optimizer needs. Others need none.
+            `None` decides by how `fun` reads the leaf.
+        optimizer: Needed only if it is one of `sparse_optax.exact`. `fun` then sees
+            the module with its rows caught up, as by `exact.current`.
 
     Returns:
         A function of `fun`'s arguments that returns `(value, grads)`, or with
@@ -59,7 +61,7 @@ def grad(
     fun: Callable,
     argnums: _Argnums = 0,
     has_aux: bool = False,
-    sparse: Any = None,
+    sparse: PrefixTree = None,
     *,
     optimizer: nnx.Optimizer | None = None,
 ) -> Callable:
@@ -70,8 +72,7 @@ def grad(
         argnums: The argument to differentiate, an `nnx.DiffState`, or several.
         has_aux: Whether `fun` returns `(scalar, aux)`.
         sparse: Pins each leaf's kind of gradient, as in `value_and_grad`.
-        optimizer: With it, `fun` sees the module that it steps at
-            `exact.current`, as an exact optimizer needs. Others need none.
+        optimizer: Needed only if it is an exact one, as in `value_and_grad`.
 
     Returns:
         A function of `fun`'s arguments that returns `grads`, or with `has_aux`,
@@ -126,7 +127,8 @@ def _positions(argnums: _Argnums) -> Any:
     return argnums.argnum if isinstance(argnums, nnx.DiffState) else argnums
 
 
-def _at_current(fun: Callable, argnums: _Argnums, optimizer: Any) -> Callable:
+def _at_current(fun: Callable, argnums: _Argnums, optimizer: object) -> Callable:
+    """`fun`, called with the rows that an exact `optimizer` has skipped caught up."""
     if optimizer is None:
         return fun
     if not isinstance(optimizer, nnx.Optimizer):
@@ -150,7 +152,7 @@ def _at_current(fun: Callable, argnums: _Argnums, optimizer: Any) -> Callable:
 
 
 def _with_sparse_grads(
-    fun: Callable, dense_fun: Callable, argnums: _Argnums, sparse: Any
+    fun: Callable, dense_fun: Callable, argnums: _Argnums, sparse: PrefixTree
 ) -> Callable:
     positions = _positions(argnums)
 
@@ -176,18 +178,16 @@ def _with_sparse_grads(
     return sparse_fun
 
 
-def _is_stateful(x: Any) -> bool:
+def _is_stateful(x: object) -> bool:
     return isinstance(x, nnx.Pytree | nnx.Variable)
 
 
-def _with_dicts(tree: Any) -> Any:
+def _with_dicts(tree: PyTree) -> PyTree:
     """`tree` with the same leaves in the same order, in dicts instead of states."""
-    is_state = lambda x: isinstance(x, nnx.State)
-    convert = lambda x: nnx.to_pure_dict(x) if is_state(x) else x
-    return jax.tree.map(convert, tree, is_leaf=is_state)
+    return trees.map_nodes(nnx.to_pure_dict, nnx.State, tree)
 
 
-def call_purely(run: Callable, fun: Callable, args: tuple, kwargs: dict) -> Any:
+def call_purely(run: Callable, fun: Callable, args: tuple, kwargs: dict) -> PyTree:
     """Calls `fun` on modules, by way of a pure function of their state.
 
     `run(pure_fun, args, kwargs)` returns what `pure_fun` does: the result of `fun`

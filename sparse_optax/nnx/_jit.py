@@ -1,7 +1,7 @@
-"""`jit`.
+"""`jit` for NNX.
 
-NNX would bring every table up to date in order to pass it. So for the time of a call,
-a variable holds a `_Place`, and the stored arrays pass beside the modules.
+NNX would catch every table up in order to pass it to a jitted function. So during a
+call each variable holds a `_Place`, and the stored arrays go in an extra argument.
 """
 
 import dataclasses
@@ -14,6 +14,7 @@ import jax
 from flax import nnx
 
 from sparse_optax._src.base import jax_internals, warning
+from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.catch_up.idle import PARAMS
 from sparse_optax._src.catch_up.waiting import WaitingTable
 from sparse_optax._src.sparsify.sparsify import call_sparsely
@@ -27,7 +28,7 @@ _CELLS = "sparse_optax_cells"
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Place:
-    """A `Pending`, by the number of its cell."""
+    """Stands for a `Pending` during a call. `number` is the position of its cell."""
 
     number: int
     key: str
@@ -78,7 +79,7 @@ def jit(fun: Callable | None = None, /, **options: Any) -> Any:
 
     reads = _Reads()
 
-    def call(method: Callable, args: tuple, kwargs: dict, has_results: bool) -> Any:
+    def call(method: Callable, args: tuple, kwargs: dict, has_results: bool) -> PyTree:
         variables = list(_lazy_variables((args, kwargs)))
         traced = filter(jax_internals.is_traced, map(peek, variables))
         owning.warn_if_nested("sparse_optax.nnx.jit", traced)
@@ -99,19 +100,15 @@ def jit(fun: Callable | None = None, /, **options: Any) -> Any:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return call(jitted, args, kwargs, True)
 
-    def staged(method: str) -> Callable:
-        return lambda *args, **kwargs: call(
-            getattr(jitted, method), args, kwargs, False
-        )
-
-    vars(wrapper).update(trace=staged("trace"))
+    trace = lambda *args, **kwargs: call(jitted.trace, args, kwargs, False)
+    vars(wrapper).update(trace=trace)
     return wrapper
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class _Results:
-    """The cells after a call. `origins` has the number of each that it was given."""
+    """The cells after a call. `origins` has each one's position among those given."""
 
     tables: list[WaitingTable]
     origins: tuple[int | None, ...] = dataclasses.field(metadata=dict(static=True))
@@ -119,7 +116,8 @@ class _Results:
     @classmethod
     def of(cls, variables: Iterator[Lazy], given: Sequence[Cell]) -> "_Results":
         cells = _take_out(variables)
-        # All were donated. One that no step has replaced may have other holders.
+        # All cells were donated, so also return those that no step has replaced:
+        # variables outside the call may still hold them.
         cells += [x for x in given if x not in cells and not x.is_spent]
         origins = (given.index(x) if x in given else None for x in cells)
         return cls([x.table for x in cells], tuple(origins))
@@ -139,9 +137,8 @@ class _Reads:
     in_a_row: int = 0
 
     def note(self, shown: Iterable[jax.Array]) -> None:
-        self.in_a_row = (
-            self.in_a_row + 1 if any(map(owning.is_large_table, shown)) else 0
-        )
+        has_table = any(map(owning.is_large_table, shown))
+        self.in_a_row = self.in_a_row + 1 if has_table else 0
         if self.in_a_row == owning.MANY_STEPS:
             warning.warn_dense(
                 "A table is read outside sparse_optax.nnx.jit after every step, which "
@@ -151,9 +148,9 @@ class _Reads:
 
 
 def _settle_edited(variables: Sequence[Lazy]) -> set[Cell]:
-    """A table that is assigned to, as by `nnx.jit`, no longer waits with its state.
+    """Catches up the optimizer state of tables that were assigned to, as by `nnx.jit`.
 
-    The result has the cells that this ends.
+    That state can no longer wait together with its table. Returns the cells given up.
     """
     held = [x for x in map(peek, variables) if isinstance(x, Pending)]
     edited = {x.cell for x in held if x.key != PARAMS} - whole_cells(held)
@@ -163,11 +160,12 @@ def _settle_edited(variables: Sequence[Lazy]) -> set[Cell]:
     return edited
 
 
-def _lazy_variables(tree: Any) -> Iterator[Lazy]:
+def _lazy_variables(tree: PyTree) -> Iterator[Lazy]:
     return (x for _, x in nnx.iter_graph(tree) if isinstance(x, Lazy))
 
 
-def _take_out(variables: Any) -> list[Cell]:
+def _take_out(variables: Iterable[Lazy]) -> list[Cell]:
+    """Replaces each `Pending` with a `_Place`, and returns their cells."""
     cells: list[Cell] = []
     for variable in variables:
         if isinstance(held := peek(variable), Pending):
@@ -177,7 +175,7 @@ def _take_out(variables: Any) -> list[Cell]:
     return cells
 
 
-def _put_back(variables: Any, cells: Sequence[Cell]) -> None:
+def _put_back(variables: Iterable[Lazy], cells: Sequence[Cell]) -> None:
     for variable in variables:
         if isinstance(held := peek(variable), _Place):
             put(variable, Pending(cells[held.number], held.key))

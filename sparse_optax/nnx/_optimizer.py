@@ -1,6 +1,5 @@
 """`Optimizer`."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ import optax
 from flax import nnx
 
 from sparse_optax._src.base import trees
+from sparse_optax._src.base.aliases import PrefixTree, PyTree
 from sparse_optax._src.catch_up import waiting
 from sparse_optax._src.catch_up.idle import PARAMS
 from sparse_optax._src.catch_up.waiting import WaitingState, WaitingTable
@@ -17,14 +17,14 @@ from sparse_optax._src.train import owning
 from sparse_optax._src.train.choices import Choices
 from sparse_optax._src.train.run import Run
 from sparse_optax.nnx import _variables
-from sparse_optax.nnx._variables import Cell, Pending, is_variable
+from sparse_optax.nnx._variables import Cell, Lazy, Pending, is_variable
 
 
 class Optimizer(nnx.Optimizer):
-    """`nnx.Optimizer`, whose step under `sparse_optax.nnx.jit` costs the batch.
+    """`nnx.Optimizer`, whose step under `sparse_optax.nnx.jit` costs only listed rows.
 
-    It is to NNX what `TrainState` is to Linen. The model and the optimizer always show
-    the dense run's arrays, and are saved as those of NNX are. Outside
+    It is to NNX what `TrainState` is to Linen. The model and the optimizer always give
+    the arrays of dense training, and are saved as usual. Outside
     `sparse_optax.nnx.jit`, the first read of a table after a step costs all of it.
 
     Args:
@@ -51,11 +51,11 @@ class Optimizer(nnx.Optimizer):
 
     def __init__(
         self,
-        model: Any,
+        model: PyTree,
         tx: optax.GradientTransformation,
         *,
-        wrt: Any,
-        tables: Any = None,
+        wrt: nnx.filterlib.Filter,
+        tables: PrefixTree = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(model, tx, wrt=wrt, **kwargs)
@@ -67,29 +67,25 @@ class Optimizer(nnx.Optimizer):
         variables = self._variables(model)
         self.tables = nnx.static(Choices.of(tables, nnx.to_pure_dict(variables[0])))
         run = self._run(_peeked(variables))
-        arrays = trees.by_name(run.params)
-        lengths = {arrays[name].shape[:1] for name in self.tables.names_in(run.params)}
+        lengths = {x.shape[:1] for x in run.tables.values()}
         for variable in jax.tree.leaves(variables, is_variable):
             if jnp.shape(variable.get_raw_value())[:1] in lengths:
                 _variables.make_lazy(variable)
         # A step deletes these arrays, which the caller may still hold.
-        params, state = owning.copied(
-            (run.params, owning.Fresh(run.opt_state, run.params))
-        )
-        _store(variables, dataclasses.replace(run, params=params, opt_state=state))
-        # `nnx.jit` would copy the tables that are not trained, too.
-        others = dict(nnx.to_flat_state(nnx.state(model, nnx.Not(wrt))))
-        for path, variable in others.items():
-            if is_variable(variable) and not isinstance(variable, _variables.Lazy):
+        fresh = owning.Fresh(run.opt_state, run.params)
+        params, state = owning.copied((run.params, fresh))
+        _store(variables, run._replace(params=params, opt_state=state))
+        # Tables that are not trained need cells too, or `nnx.jit` would copy them.
+        for path, variable in nnx.to_flat_state(nnx.state(model, nnx.Not(wrt))):
+            if is_variable(variable) and not isinstance(variable, Lazy):
                 array = variable.get_raw_value()
-                if isinstance(array, jax.Array) and Choices().names_in(
-                    {str(path[-1]): array}
-                ):
+                named = {str(path[-1]): array}
+                if isinstance(array, jax.Array) and Choices().tables_in(named):
                     _variables.make_lazy(variable)
                     _variables.put(variable, _alone(owning.copy_of(array)))
 
-    def update(self, model: Any, grads: Any, /, **kwargs: Any) -> optax.Updates:
-        """Steps the model in place, and returns the changes, which cost whole tables.
+    def update(self, model: PyTree, grads: PyTree, /, **kwargs: Any) -> optax.Updates:
+        """Steps the model in place. Using the returned updates costs whole tables.
 
         Args:
             model: The module.
@@ -107,11 +103,11 @@ class Optimizer(nnx.Optimizer):
         change = lambda new, old: new.get_raw_value() - _dense(old)
         return jax.tree.map(change, variables[0], held[0], is_leaf=is_variable)
 
-    def _variables(self, model: Any) -> tuple[nnx.State, Any]:
+    def _variables(self, model: PyTree) -> tuple[nnx.State, optax.OptState]:
         return nnx.state(model, self.wrt), self.opt_state
 
     def _run(self, held: tuple) -> Run:
-        """A table goes on waiting if nothing was assigned to it or to its state."""
+        """The `Run` of `held`. A table waits on unless it or its state was assigned."""
         whole = _variables.whole_cells(held)
         cells = {
             name: x.cell
@@ -125,48 +121,42 @@ class Optimizer(nnx.Optimizer):
             is_kept = lambda x: isinstance(x, Pending) and x.cell in kept.values()
             array = lambda x: x.stored if is_kept(x) else _dense(x)
             run = Run(self.tx, self.tables, *jax.tree.map(array, held))
-            return dataclasses.replace(run, opt_state=run.started(self.step[...]))
+            return run._replace(opt_state=run.started(self.step[...]))
 
         def resumed(state: WaitingState) -> WaitingState:
             names = trees.by_name(state.last_step).keys() & cells.keys()
-            return state._replace(
-                last_step=trees.changed(
-                    lambda x, _: cells[x].table.last_step, names, state.last_step
-                ),
-                missed=state.missed
-                | {waiting.key_of(x): cells[x].table.missed for x in names},
-            )
+            time_of = lambda name, _: cells[name].table.last_step
+            last_step = trees.changed(time_of, names, state.last_step)
+            missed = {waiting.key_of(x): cells[x].table.missed for x in names}
+            return state._replace(last_step=last_step, missed=state.missed | missed)
 
         run = started(cells)
         fresh = {x.name: x for x in waiting.all_tables(run.params, run.opt_state)}
         form = lambda table: jax.tree.map(jnp.shape, table.missed)
-        # A new `tx` may have no use for what a table has missed.
+        # If a new `tx` records missed steps in another form, catch all rows up first.
         if any(x not in fresh or form(fresh[x]) != form(cells[x].table) for x in cells):
             return started({})
-        return dataclasses.replace(
-            run, opt_state=waiting.map_waiting(resumed, run.opt_state)
-        )
+        return run._replace(opt_state=waiting.map_waiting(resumed, run.opt_state))
 
 
-def _peeked(variables: Any) -> Any:
+def _peeked(variables: PyTree) -> PyTree:
     return jax.tree.map(_variables.peek, variables, is_leaf=is_variable)
 
 
-def _dense(held: Any) -> Any:
+def _dense(held: Pending | jax.Array) -> jax.Array:
     return held.cell.show(held.key) if isinstance(held, Pending) else held
 
 
-def _values(tree: Any) -> Any:
-    value = lambda x: x.get_raw_value() if is_variable(x) else x
-    return jax.tree.map(value, tree, is_leaf=is_variable)
+def _values(tree: PyTree) -> PyTree:
+    return trees.map_nodes(lambda x: x.get_raw_value(), nnx.Variable, tree)
 
 
-def _if_shown(x: Any) -> Any:
+def _if_shown(x: object) -> jax.Array | None:
     return x.cell.shown.get(x.key) if isinstance(x, Pending) else None
 
 
 def _alone(array: jax.Array) -> Pending:
-    """An array that waits for nothing, but is written in place."""
+    """A cell for one array that never waits, so that a step can write it in place."""
     return Pending(Cell(WaitingTable(None, {PARAMS: array}, None, None)), PARAMS)  # type: ignore[arg-type]
 
 
@@ -176,10 +166,11 @@ def _store(variables: tuple, run: Run) -> None:
         cell = Cell(table._replace(name=None))  # type: ignore[arg-type]
         pending |= {id(x): Pending(cell, key) for key, x in table.arrays.items()}
 
-    def store(variable: Any, array: Any) -> None:
-        if id(array) not in pending and isinstance(variable, _variables.Lazy):
-            array = _alone(array)
-        _variables.put(variable, pending.get(id(array), array))
+    def store(variable: nnx.Variable, array: jax.Array) -> None:
+        held = pending.get(id(array))
+        if held is None and isinstance(variable, Lazy):
+            held = _alone(array)
+        _variables.put(variable, held or array)
 
     arrays = run.params, waiting.unwrapped(run.opt_state)
     jax.tree.map(store, variables, arrays, is_leaf=is_variable)

@@ -1,18 +1,19 @@
 """NNX variables whose array is brought up to date when something reads it.
 
-So calls, transformations and checkpoints all see the dense run's arrays. NNX reads and
-writes a variable through its slot `_raw_value`, which is no stable interface. Only this
-module knows of it.
+So calls, transformations and checkpoints all see the arrays of dense training. NNX
+reads and writes a variable through its slot `_raw_value`, which is not a stable
+interface, so only this module uses it.
 """
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 import jax
 from flax import nnx
 
 from sparse_optax._src.base import jax_internals
+from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.catch_up.waiting import WaitingTable
 from sparse_optax._src.train import owning
 
@@ -24,16 +25,16 @@ class Cell:
     """Stored arrays, which nobody else holds, so that a step may write them in place.
 
     Attributes:
-        table: They are a table and the state that waits with it, or one array whose
-            `missed` is None.
-        shown: Those that have been read, as the dense run has them.
-        is_spent: Whether a step has taken them all.
+        table: A table and the optimizer state that waits with it, or a single array,
+            in which case its `missed` is None.
+        shown: The caught-up copies of the arrays that have been read.
+        is_spent: Whether a step has replaced all the arrays.
     """
 
     table: WaitingTable
     shown: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
     is_spent: bool = False
-    trace: Any = dataclasses.field(default_factory=jax_internals.current_trace)
+    trace: object = dataclasses.field(default_factory=jax_internals.current_trace)
 
     def show(self, key: str) -> jax.Array:
         if key in self.shown:
@@ -42,7 +43,7 @@ class Cell:
             with jax_internals.outside_traces():
                 return self.shown.setdefault(key, self._dense(key))
         if self.trace != jax_internals.current_trace():
-            return self._dense(key)  # kept, it would outlive its trace
+            return self._dense(key)  # caching it would leak a tracer
         return self.shown.setdefault(key, self._dense(key))
 
     def _dense(self, key: str) -> jax.Array:
@@ -53,7 +54,7 @@ class Cell:
 
 @dataclasses.dataclass(frozen=True)
 class Pending:
-    """One array of a cell."""
+    """What a `Lazy` variable holds in place of an array: the array `key` of a cell."""
 
     cell: Cell
     key: str
@@ -63,8 +64,8 @@ class Pending:
         return self.cell.table.arrays[self.key]
 
 
-def whole_cells(held: Any) -> set[Cell]:
-    """Those that have a `Pending` in the tree `held` for each of their arrays."""
+def whole_cells(held: PyTree) -> set[Cell]:
+    """The cells that have a `Pending` in the tree `held` for each of their arrays."""
     pending = {x for x in jax.tree.leaves(held) if isinstance(x, Pending)}
     has_all = lambda cell: all(Pending(cell, x) in pending for x in cell.table.arrays)
     return set(filter(has_all, {x.cell for x in pending}))
@@ -85,13 +86,13 @@ class Lazy:
     __slots__ = ()
 
     @property
-    def _raw_value(self) -> Any:
+    def _raw_value(self) -> PyTree:
         value = _SLOT.__get__(self)
         return value.cell.show(value.key) if isinstance(value, Pending) else value
 
     @_raw_value.setter
-    def _raw_value(self, value: Any) -> None:
-        # A transformation writes back what it has read. The rows then go on waiting.
+    def _raw_value(self, value: PyTree) -> None:
+        # NNX transformations write back what they read. Ignore that, so rows wait on.
         try:
             old = _SLOT.__get__(self)
         except AttributeError:
@@ -99,7 +100,7 @@ class Lazy:
         if not (isinstance(old, Pending) and old.cell.shown.get(old.key, old) is value):
             _SLOT.__set__(self, value)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple:
         return _Base(type(self).__bases__[1]), (), self.__getstate__()
 
 
@@ -109,25 +110,23 @@ def _lazy_type(kind: type) -> type:
 
 
 def make_lazy(variable: nnx.Variable) -> None:
-    """In place, since several modules may share the variable."""
+    """Changes the class of `variable` in place, since several modules may share it."""
     if not isinstance(variable, Lazy):
         object.__setattr__(variable, "__class__", _lazy_type(type(variable)))
 
 
-def is_variable(x: Any) -> bool:
+def is_variable(x: object) -> bool:
     return isinstance(x, nnx.Variable)
 
 
-def peek(variable: Any) -> Any:
+def peek(variable: nnx.Variable | Lazy) -> PyTree:
     """What a variable holds, with nothing brought up to date."""
-    return (
-        _SLOT.__get__(variable)
-        if isinstance(variable, Lazy)
-        else variable.get_raw_value()
-    )
+    if isinstance(variable, Lazy):
+        return _SLOT.__get__(variable)
+    return variable.get_raw_value()
 
 
-def put(variable: Any, value: Any) -> None:
+def put(variable: Any, value: object) -> None:
     if isinstance(value, Pending) and not isinstance(variable, Lazy):
         value = value.cell.show(value.key)
     variable.set_raw_value(value)

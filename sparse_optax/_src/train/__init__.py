@@ -1,1 +1,1 @@
-"""`TrainState` and `jit`: a stock optax run that costs the batch."""
+"""`TrainState` and `jit`: training with stock optax at the cost of the listed rows."""

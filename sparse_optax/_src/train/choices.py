@@ -1,4 +1,4 @@
-"""Which leaves of the parameters are tables. That chooses only the cost."""
+"""Which leaves of the parameters are tables. This decides what a step costs."""
 
 import dataclasses
 import math
@@ -7,52 +7,52 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from sparse_optax._src.base import dtypes, prefixes, trees, warning
+from sparse_optax._src.base.aliases import PrefixTree
 from sparse_optax._src.base.ids import MAX_ROWS
 from sparse_optax._src.catch_up import waiting
 
-# Unless its name tells, a table has this many times more rows than columns, or as a
-# vector, this many elements.
+# A leaf is guessed to be a table if it has `_TALL` times more rows than columns, or is
+# a vector of `_LONG` elements.
 _TALL, _LONG = 8, 2**14
 
 
 @dataclasses.dataclass(frozen=True)
 class Choices:
-    """What the user has said of leaves, by name. The others are guessed."""
+    """The names of the leaves marked True or False in `tables=`. Others are guessed."""
 
     tables: frozenset[str] = frozenset()
     dense: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, tables: Any, params: Any) -> Self:
+    def of(cls, tables: PrefixTree, params: optax.Params) -> Self:
         if isinstance(tables, cls):
             return tables
         if tables is None:
             return cls()
-        is_none = lambda x: x is None
         tables = tables(params) if prefixes.is_function(tables) else tables
         for flag in jax.tree.leaves(tables):
             if not isinstance(flag, bool | np.bool_):
                 raise TypeError(
                     f"`tables` must hold True, False or None, but has {flag!r}."
                 )
-        tables = jax.tree.map(
-            lambda x: "guess" if x is None else bool(x), tables, is_leaf=is_none
-        )
+        mark = lambda x: "guess" if x is None else bool(x)
+        tables = jax.tree.map(mark, tables, is_leaf=lambda x: x is None)
         said = trees.by_name(prefixes.broadcast(tables, params, "`tables`"))
         having = lambda flag: frozenset(name for name, x in said.items() if x is flag)
         return cls(having(True), having(False))
 
-    def names_in(self, params: Any) -> list[str]:
-        """The names of the tables."""
-        return [
-            name
+    def tables_in(self, params: optax.Params) -> dict[str, jax.Array]:
+        """The leaves that count as tables, by name."""
+        return {
+            name: x
             for name, x in trees.by_name(params).items()
             if _may_be_table(x)
             and name not in self.dense
             and (name in self.tables or _looks_like_table(name, x.shape))
-        ]
+        }
 
 
 def _may_be_table(x: Any) -> bool:

@@ -1,15 +1,13 @@
-"""The row functions, for a run whose rows wait."""
+"""`read_rows`, `write_rows` and `reset_rows` for a `Run`, whose rows may be waiting."""
 
-import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 
 from sparse_optax._src.base import ids as ids_lib
 from sparse_optax._src.base import trees
+from sparse_optax._src.base.aliases import PrefixTree, PyTree
 from sparse_optax._src.catch_up import waiting
 from sparse_optax._src.catch_up.waiting import WaitingState
 from sparse_optax._src.rows import ops
@@ -17,15 +15,12 @@ from sparse_optax._src.tables import arguments, editing, row_call
 from sparse_optax._src.train.run import Run
 
 
-def _listed(run: Run, ids: Any, row_axes: Any) -> dict[str, tuple[jax.Array, int]]:
-    """The ids of each waiting table, and how many axes they count over."""
-    ids, tables = (
-        arguments.for_tables(ids, run.params, "ids"),
-        waiting.all_tables(run.params, run.opt_state),
-    )
-    row_dims = arguments.row_dims_of(
-        run.params, waiting.unwrapped(run.opt_state), ids, row_axes, "ids"
-    )
+def _listed(run: Run, ids: PrefixTree, row_axes: PrefixTree) -> dict[str, tuple]:
+    """By the name of each waiting table, its ids and their `row_axes`."""
+    ids = arguments.for_tables(ids, run.params, "ids")
+    tables = waiting.all_tables(run.params, run.opt_state)
+    plain = waiting.unwrapped(run.opt_state)
+    row_dims = arguments.row_dims_of(run.params, plain, ids, row_axes, "ids")
     found = {}
     for table in (x for x in tables if x.name in ids):
         if len(dims := row_dims[table.name]) > table.last_step.ndim:
@@ -38,13 +33,13 @@ def _listed(run: Run, ids: Any, row_axes: Any) -> dict[str, tuple[jax.Array, int
     return found
 
 
-def read(run: Run, ids: Any, row_axes: Any) -> dict[str, Any]:
+def read(run: Run, ids: PrefixTree, row_axes: PrefixTree) -> dict[str, PyTree]:
     plain = waiting.unwrapped(run.opt_state)
     rows = editing.read_rows(run.tx, run.params, plain, ids, row_axes=row_axes)
     listed = _listed(run, ids, row_axes)
 
-    def of_rows(state: WaitingState, own: Any) -> WaitingState:
-        """The rows are now tables of their own."""
+    def of_rows(state: WaitingState, own: PyTree) -> WaitingState:
+        """Treats the gathered rows as small waiting tables, to catch only them up."""
         gather = lambda name, x: ops.gather(jnp.asarray(x), *listed[name])
         last_step = trees.changed(gather, listed, state.last_step, keep=False)
         return state._replace(inner_state=own, last_step=last_step)
@@ -56,20 +51,13 @@ def read(run: Run, ids: Any, row_axes: Any) -> dict[str, Any]:
     )
 
 
-def write(run: Run, ids: Any, rows: Mapping[str, Any], row_axes: Any) -> Run:
-    return _edited(editing.write_rows, run, ids, rows, row_axes)
-
-
-def reset(run: Run, ids: Any, values: Any, row_axes: Any) -> Run:
-    return _edited(editing.reset_rows, run, ids, values, row_axes)
-
-
-def _edited(edit: Any, run: Run, ids: Any, new: Any, row_axes: Any) -> Run:
+def edited(
+    edit: Callable[..., tuple], run: Run, ids: PrefixTree, new: PyTree, axes: PrefixTree
+) -> Run:
+    """`run` after `write_rows` or `reset_rows`. The new rows have missed no steps."""
     plain = waiting.unwrapped(run.opt_state)
-    params, plain = edit(run.tx, run.params, plain, ids, new, row_axes=row_axes)
-    listed = {
-        k: (row_call.distinct_ids(x), axes)
-        for k, (x, axes) in _listed(run, ids, row_axes).items()
-    }
+    params, plain = edit(run.tx, run.params, plain, ids, new, row_axes=axes)
+    listed = _listed(run, ids, axes)
+    listed = {k: (row_call.distinct_ids(x), n) for k, (x, n) in listed.items()}
     state = waiting.with_fresh_rows(waiting.rewrapped(run.opt_state, plain), listed)
-    return dataclasses.replace(run, params=params, opt_state=state)
+    return run._replace(params=params, opt_state=state)

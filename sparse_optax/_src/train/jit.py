@@ -1,20 +1,25 @@
-"""`jit`."""
+"""`jit`, which keeps a step sparse and donates the `TrainState`s that it steps."""
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from sparse_optax._src.base import jax_internals, warning
+from sparse_optax._src.base.aliases import PyTree, TreeDef
 from sparse_optax._src.inspection.findings import findings
 from sparse_optax._src.jaxpr import tracing
 from sparse_optax._src.sparsify.sparsify import call_sparsely
 from sparse_optax._src.train import donation, owning
-from sparse_optax._src.train.donation import Place
+from sparse_optax._src.train.donation import Place, StateIndices
 from sparse_optax._src.train.state import TrainState
+
+_STATIC_OPTIONS = "static_argnums", "static_argnames"
+# The `TrainState`s in each argument of a call.
+_States = Mapping[Place, list[TrainState]]
 
 
 def jit(fun: Callable | None = None, /, **options: Any) -> Any:
@@ -22,7 +27,7 @@ def jit(fun: Callable | None = None, /, **options: Any) -> Any:
 
     That holds for the gradient, for `TrainState.apply_gradients`, and for evaluating
     `state.params`. A `TrainState` that `fun` steps and returns is donated, so that its
-    tables are written in place: use the new one afterwards. No other state is.
+    tables are written in place: use the new one afterwards. Other states stay valid.
 
     Args:
         fun: A pure function. Without it, the result is a decorator.
@@ -49,24 +54,21 @@ def jit(fun: Callable | None = None, /, **options: Any) -> Any:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return jitted.call(args, kwargs)
 
-    def staged(method: str) -> Callable:
-        return lambda *args, **kwargs: jitted.stage(method, args, kwargs)
-
-    vars(wrapper).update({x: staged(x) for x in ("eval_shape", "lower", "trace")})
-    vars(wrapper).update(clear_cache=jitted.clear_cache)
+    methods = {x: jitted.staged(x) for x in ("eval_shape", "lower", "trace")}
+    vars(wrapper).update(methods, clear_cache=jitted.clear_cache)
     return wrapper
 
 
 class _Variant(NamedTuple):
-    """What differs between the `jit`s of one function.
+    """What differs between the `jax.jit`s that are made for one function.
 
     Attributes:
-        stepped: The states to donate, each by its argument and its number in that.
+        stepped: The states that the function steps, which are donated.
         donated: The arguments that the user donates.
-        may_pass: Whether arrays that come back unchanged may pass outside XLA.
+        may_pass: Whether arrays that are returned unchanged may bypass XLA.
     """
 
-    stepped: frozenset[tuple[Place, int]]
+    stepped: StateIndices
     donated: frozenset[Place]
     may_pass: bool
 
@@ -78,13 +80,16 @@ class _OtherStatesError(Exception):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class _Partial:
-    """A result, but for the leaves that are unchanged leaves of the given states."""
+    """A result without the leaves that bypass XLA.
+
+    For each leaf, `sources` has its index in `_kept_leaves`, or None if it is computed.
+    """
 
     computed: list[jax.Array]
-    structure: Any = dataclasses.field(metadata=dict(static=True))
+    structure: TreeDef = dataclasses.field(metadata=dict(static=True))
     sources: tuple[int | None, ...] = dataclasses.field(metadata=dict(static=True))
 
-    def filled(self, given: Sequence[Any]) -> Any:
+    def filled(self, given: Sequence[jax.Array]) -> PyTree:
         computed = iter(self.computed)
         return self.structure.unflatten(
             next(computed) if i is None else given[i] for i in self.sources
@@ -92,10 +97,11 @@ class _Partial:
 
 
 class _Jitted:
-    """JAX must be told what to donate before it traces, but only the trace shows that.
+    """The `jax.jit`s of one function, one for each `_Variant`.
 
-    So a call tries the variant that served last. That one's trace asks for another if
-    need be, and the function's own trace is shared between them.
+    JAX must know what to donate before it traces, but only the trace shows which states
+    are stepped. So a call tries the last variant, whose trace raises if another is
+    needed. All variants share one trace of the function itself.
     """
 
     def __init__(self, fun: Callable, options: dict[str, Any]) -> None:
@@ -108,49 +114,42 @@ class _Jitted:
 
         self._fun, self._options = fun, options
         jax.jit(sparse, **options)  # to refuse wrong options at once
-        static = {
-            x: options[x] for x in ("static_argnums", "static_argnames") if x in options
-        }
+        static = {k: x for k, x in options.items() if k in _STATIC_OPTIONS}
         self._sparse: Any = jax.jit(sparse, **static)
         self._places = functools.cache(self._places_of)
         self._variants = functools.cache(self._compiled)
-        self._stepped: dict[Any, frozenset] = {}
-        self._is_unchecked = False
+        self._stepped: dict[tuple, StateIndices] = {}
+        self._is_unchecked = False  # whether a new trace has yet to be inspected
 
-    def call(self, args: tuple, kwargs: dict[str, Any]) -> Any:
+    def call(self, args: tuple, kwargs: dict) -> PyTree:
         may_pass = self._options.get("out_shardings") is None
         return self._in_right_variant(self._run, args, kwargs, may_pass)
 
-    def stage(self, method: str, args: tuple, kwargs: dict[str, Any]) -> Any:
-        def run(variant: _Variant, states: Any, args: tuple, kwargs: dict) -> Any:
+    def staged(self, method: str) -> Callable:
+        """A method of `jax.jit`, such as `lower`, of the variant that fits its call."""
+
+        def run(variant: _Variant, _: _States, args: tuple, kwargs: dict) -> object:
             return getattr(self._variants(variant), method)(*args, **kwargs)
 
-        return self._in_right_variant(run, args, kwargs, False)
+        return lambda *args, **kwargs: self._in_right_variant(run, args, kwargs, False)
 
     def clear_cache(self) -> None:
         self._sparse.clear_cache()
         self._variants.cache_clear()
 
-    def _places_of(
-        self, kind: str, count: int, names: tuple[str, ...]
-    ) -> frozenset[Place]:
-        """The arguments that the options of a `kind`, "static" or "donate", name."""
-        as_set = lambda x: (
-            set() if x is None else {x} if isinstance(x, int | str) else set(x)
-        )
-        numbers, named = (
-            as_set(self._options.get(f"{kind}_{x}")) for x in ("argnums", "argnames")
-        )
+    def _places_of(self, kind: str, count: int, names: tuple) -> frozenset[Place]:
+        """The "static" or "donate" arguments of a call with `count` positional ones."""
+        numbers = _as_set(self._options.get(f"{kind}_argnums"))
+        named = _as_set(self._options.get(f"{kind}_argnames"))
         parameters = tracing.parameter_names(self._fun, count + len(names) + 64)
         pairs = list(enumerate(parameters))
         if not (numbers and named):  # JAX infers each from the other
             numbers |= {i for i, name in pairs if name in named}
             named |= {name for i, name in pairs if i in numbers}
-        return frozenset(
-            {i for i in range(count) if {i, i - count} & numbers} | (named & {*names})
-        )
+        positions = {i for i in range(count) if {i, i - count} & numbers}
+        return frozenset(positions | (named & {*names}))
 
-    def _dynamic(self, args: tuple, kwargs: dict[str, Any]) -> dict[Place, Any]:
+    def _dynamic(self, args: tuple, kwargs: dict) -> dict[Place, PyTree]:
         """The arguments that are traced, in the order in which JAX flattens them."""
         static = self._places("static", len(args), tuple(kwargs))
         given: Any = (*enumerate(args), *sorted(kwargs.items()))
@@ -158,7 +157,7 @@ class _Jitted:
 
     def _in_right_variant(
         self, run: Callable, args: tuple, kwargs: dict, may_pass: bool
-    ) -> Any:
+    ) -> PyTree:
         form = len(args), tuple(kwargs)
         states = {
             place: own
@@ -170,9 +169,8 @@ class _Jitted:
             for x in self._places("static", *form)
         )
         key = form, *static, *((place, len(own)) for place, own in states.items())
-        variant = _Variant(
-            self._stepped.get(key, frozenset()), self._places("donate", *form), may_pass
-        )
+        stepped = self._stepped.get(key, frozenset())
+        variant = _Variant(stepped, self._places("donate", *form), may_pass)
         try:
             return run(variant, states, args, kwargs)
         except _OtherStatesError as error:
@@ -180,8 +178,8 @@ class _Jitted:
         return run(variant._replace(stepped=self._stepped[key]), states, args, kwargs)
 
     def _run(
-        self, variant: _Variant, states: Mapping, args: tuple, kwargs: dict
-    ) -> Any:
+        self, variant: _Variant, states: _States, args: tuple, kwargs: dict
+    ) -> PyTree:
         for state in itertools.chain(*states.values()):
             state._check_if_mapped()
         for place in {place for place, _ in variant.stepped} - variant.donated:
@@ -198,18 +196,16 @@ class _Jitted:
             raise
         stepped = [states[place][i] for place, i in variant.stepped]
         if jax_internals.is_traced([x._stored["step"] for x in stepped]):
-            tables = (x for state in stepped for x in state._run.tables)
+            tables = (x for state in stepped for x in state._run.tables.values())
             owning.warn_if_nested("sparse_optax.jit", tables)
         if self._is_unchecked:  # this call has traced the function
             self._is_unchecked = False
             _warn_of_whole_tables(self._variants(variant), args, kwargs, stepped)
-        return (
-            result.filled(_kept_leaves(variant, states))
-            if isinstance(result, _Partial)
-            else result
-        )
+        if isinstance(result, _Partial):
+            return result.filled(_kept_leaves(variant, states))
+        return result
 
-    def _compiled(self, variant: _Variant) -> Any:
+    def _compiled(self, variant: _Variant) -> Callable:
         @functools.wraps(self._fun, updated=())
         def checked(*args: Any, **kwargs: Any) -> Any:
             arguments = self._dynamic(args, kwargs)
@@ -217,23 +213,17 @@ class _Jitted:
             if not any(states.values()):
                 return self._sparse(*args, **kwargs)
             traced = self._sparse.trace(*args, **kwargs)
-            if (
-                stepped := donation.stepped_states(traced, arguments)
-            ) != variant.stepped:
+            stepped = donation.stepped_states(traced, arguments)
+            if stepped != variant.stepped:
                 raise _OtherStatesError(stepped)
             result = self._sparse(*args, **kwargs)
             if not variant.may_pass:
                 return result
             jaxpr = jax_internals.open_up(traced.jaxpr)[0]
-            given = dict(
-                zip(
-                    map(id, jaxpr.invars),
-                    jax.tree.leaves([*arguments.values()]),
-                    strict=True,
-                )
-            )
+            leaves = jax.tree.leaves([*arguments.values()])
+            given = dict(zip(map(id, jaxpr.invars), leaves, strict=True))
             sources = [given.get(id(var)) for var in jaxpr.outvars]
-            return _without(result, sources, _kept_leaves(variant, states))
+            return _without_unchanged(result, sources, _kept_leaves(variant, states))
 
         donated = variant.donated | {place for place, _ in variant.stepped}
         options: dict[str, Any] = self._options | {
@@ -243,16 +233,18 @@ class _Jitted:
         return jax.jit(checked, **options)
 
 
+def _as_set(option: Place | Iterable[Place] | None) -> set[Place]:
+    if option is None:
+        return set()
+    return {option} if isinstance(option, int | str) else set(option)
+
+
 def _warn_of_whole_tables(
-    jitted: Any, args: tuple, kwargs: dict, stepped: Sequence[TrainState]
+    jitted: Callable, args: tuple, kwargs: dict, stepped: Sequence[TrainState]
 ) -> None:
-    """Only the compiled step shows what XLA copies. For large tables we read it."""
-    shapes = {
-        x.shape
-        for state in stepped
-        for x in state._run.tables
-        if owning.is_large_table(x)
-    }
+    """Warns if XLA copies a large table, which only the compiled step can show."""
+    tables = (x for state in stepped for x in state._run.tables.values())
+    shapes = {x.shape for x in tables if owning.is_large_table(x)}
     if not shapes or jax_internals.is_traced(args, kwargs):
         return
     for found in findings(jitted, args, kwargs):
@@ -263,21 +255,22 @@ def _warn_of_whole_tables(
             )
 
 
-def _kept_leaves(variant: _Variant, states: Mapping[Place, Any]) -> list[Any]:
-    """Those of the states that are not donated."""
+def _kept_leaves(variant: _Variant, states: _States) -> list[jax.Array]:
+    """The leaves of the states that are not donated."""
     donated = variant.donated | {place for place, _ in variant.stepped}
     return jax.tree.leaves([x for place, x in states.items() if place not in donated])
 
 
-def _without(result: Any, unchanged: Sequence[Any], given: Sequence[Any]) -> Any:
-    """XLA would copy the tables of a state that comes back with only new metrics.
+def _without_unchanged(result: PyTree, unchanged: list, given: list) -> PyTree:
+    """Drops the state leaves of `result` that are in `given`, as XLA would copy them.
 
-    `unchanged` has, for each leaf of `result`, the argument that it is, or None.
+    That spares the tables of a state that is returned with only new metrics. For each
+    leaf of `result`, `unchanged` has the input that it is identical to, or None.
     """
     positions = {id(x): i for i, x in enumerate(given)}
     leaves, structure = jax.tree.flatten(result)
     in_states = {id(x) for x in jax.tree.leaves(donation.states_in(result))}
-    # Each passes only once, since a step could not be given one array twice.
+    # An array bypasses XLA only once, since a later step cannot donate it twice.
     sources = [
         positions.pop(id(argument), None) if id(x) in in_states else None
         for x, argument in zip(leaves, unchanged, strict=True)

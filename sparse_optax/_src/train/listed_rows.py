@@ -6,19 +6,15 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import optax
+from jax.typing import DTypeLike
 
 from sparse_optax._src.base import dtypes, trees, warning
 from sparse_optax._src.catch_up import missed as missed_lib
 from sparse_optax._src.catch_up import ring, waiting
 from sparse_optax._src.catch_up.idle import PARAMS
 from sparse_optax._src.catch_up.missed import Missed
-from sparse_optax._src.catch_up.waiting import (
-    WaitingState,
-    WaitingTable,
-    find_waiting,
-    key_of,
-    map_waiting,
-)
+from sparse_optax._src.catch_up.waiting import WaitingState, WaitingTable, key_of
 from sparse_optax._src.engine import step
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.engine.program_rule import TABLE, ProgramRule
@@ -29,7 +25,8 @@ from sparse_optax._src.state import boxes, flags
 from sparse_optax._src.state.flags import TrackChangesState
 from sparse_optax._src.train.reading import RowWork
 
-# For the worst size of gradient. Adam with the usual betas stays near 1e-3.
+# The largest error allowed in the fit of `catch_up/missed.py`, at the worst size of
+# gradient. Adam with the usual betas stays near 1e-3.
 _MOST_MISFIT = 3e-3
 
 
@@ -44,42 +41,37 @@ class _AfterMissed(Rule):
     missed: Missed
     names: tuple[str, ...] = static()
 
-    def with_arrays(self, dtype: Any) -> Self:
+    def with_arrays(self, dtype: DTypeLike) -> Self:
         return jax.tree.map(jnp.asarray, self)
 
     def __call__(self, rows: Rows, last_step: jax.Array, *slots: jax.Array) -> tuple:
         arrays = {PARAMS: rows.params} | dict(zip(self.names, slots, strict=True))
-        change, *old = missed_lib.caught_up(
-            self.missed, arrays, last_step, arrays
-        ).values()
+        caught_up = missed_lib.caught_up(self.missed, arrays, last_step, arrays)
+        change, *old = caught_up.values()
         if self.listed is None:
             return change, last_step, *old
-        update, *new = self.listed(
-            dataclasses.replace(rows, params=rows.params + change), *old
-        )
+        rows = dataclasses.replace(rows, params=rows.params + change)
+        update, *new = self.listed(rows, *old)
         return change + update, last_step * 0 + ring.following(self.missed)[0], *new
 
 
-def _part(
-    listed: ProgramRule | None, table: WaitingTable, slots: dict[str, Any]
-) -> step.Part:
+def _part(listed: ProgramRule | None, table: WaitingTable, slots: dict) -> step.Part:
     missed = table.missed._replace(misfit=None, is_restarted=None, holds_for=None)
     own = _AfterMissed(listed, missed, tuple(slots))
     return step.Part(own, [table.last_step, *slots.values()], None, missed.now, True)
 
 
 def part_for(
-    work: RowWork, leaf: Leaf, slots: Sequence[Any], table: WaitingTable | None
+    work: RowWork, leaf: Leaf, slots: Sequence[jax.Array], table: WaitingTable | None
 ) -> tuple[step.Part, Leaf]:
-    """The step, and `leaf` with zeros for the rows whose turn it is to catch up."""
+    """The step, and `leaf` plus zero gradients for the rows that must catch up now."""
     listed = ProgramRule.of(list(work.results.values()))
     if table is None:
-        return step.Part(
-            listed, slots, reads_table=TABLE in listed.program.inputs
-        ), leaf
+        reads_table = TABLE in listed.program.inputs
+        return step.Part(listed, slots, reads_table=reads_table), leaf
     last_step, missed = jnp.asarray(table.last_step), table.missed
     swept = ring.swept(missed, last_step)
-    if len(missed.now) > 1:
+    if len(missed.now) > 1:  # frozen rows have a second ring, and never catch up
         is_frozen = ops.gather(last_step, swept, last_step.ndim) >= missed.length
         swept = jnp.where(is_frozen, -1, swept)
     part = _part(listed, table, dict(zip(work.slots, slots, strict=True)))
@@ -100,7 +92,7 @@ def advanced(table: WaitingTable, work: RowWork) -> Missed:
         return new
     decays = work.decays
     restarts_often = bool(decays and decays[1] < min(decays[0], 0.95))
-    # Its error then grows so fast that most rows come near the limit.
+    # With such decays the fit's error grows so fast that most rows near the limit.
     limit = _MOST_MISFIT / 10 if restarts_often else _MOST_MISFIT
     if decays and restarts_often and table.last_step.size >= warning.MANY_ROWS:
         warning.warn_dense(
@@ -111,49 +103,40 @@ def advanced(table: WaitingTable, work: RowWork) -> Missed:
         )
     is_lost = missed_lib.largest_misfit(new) > limit
     new = jax.lax.cond(is_lost, lambda: after(missed_lib.cleared(missed)), lambda: new)
-    # With next to nothing under the root, not even one step fits. That must show.
+    # With almost nothing under the root, even one step misfits. NaN makes that visible.
     is_spoiled = missed_lib.largest_misfit(new) > limit
     spoil = lambda x: jnp.where(is_spoiled, jnp.nan, x)
     return new._replace(factors=jax.tree.map(spoil, new.factors), is_restarted=is_lost)
 
 
-def after_restarts(params: Any, before: Any, after: Any) -> tuple[Any, Any]:
-    """Ends a step. Where a ring began anew, all rows get what they had missed."""
-    earlier = iter(find_waiting(before))
+def after_restarts(
+    params: optax.Params, before: optax.OptState, after: optax.OptState
+) -> tuple[optax.Params, optax.OptState]:
+    """Catches up all rows of each table whose ring this step had to restart."""
+    earlier = iter(waiting.find_waiting(before))
     tables, restarts = {}, {}
 
     def finished(state: WaitingState) -> WaitingState:
         old, missed, times = next(earlier).missed, dict(state.missed), {}
-        slots: dict[str, Any] = {}
-        for table in waiting.tables_in(params, state):
-            if table.missed.is_restarted is not None:
-                key = key_of(table.name)
-                arrays, times[table.name] = _catch_all_up(
-                    table.arrays,
-                    table.last_step,
-                    table.missed,
-                    old[key],
-                    state.clocks.get(key),
-                )
-                tables[table.name] = arrays[PARAMS]
-                slots |= arrays
-                restarts[table.name] = table.missed.is_restarted
-                missed[key] = table.missed._replace(
-                    is_restarted=table.missed.is_restarted & False
-                )
+        slots: dict[str, jax.Array] = {}
+        for name, arrays, last_step, new in waiting.tables_in(params, state):
+            if new.is_restarted is None:
+                continue
+            key = key_of(name)
+            clock = state.clocks.get(key)
+            arrays, times[name] = _catch_all_up(arrays, last_step, new, old[key], clock)
+            tables[name], restarts[name] = arrays[PARAMS], new.is_restarted
+            slots |= arrays
+            missed[key] = new._replace(is_restarted=new.is_restarted & False)
         last_step = trees.changed(lambda name, _: times[name], times, state.last_step)
-        return WaitingState(
-            waiting.with_slots(state.inner_state, slots),
-            last_step,
-            missed,
-            state.clocks,
-        )
+        inner_state = waiting.with_slots(state.inner_state, slots)
+        return WaitingState(inner_state, last_step, missed, state.clocks)
 
     def noted(state: TrackChangesState) -> TrackChangesState:
         note = lambda name, changed: changed | restarts[name]
         return state._replace(changed=trees.changed(note, restarts, state.changed))
 
-    after = flags.mapped(noted, TrackChangesState, map_waiting(finished, after))
+    after = flags.mapped(noted, TrackChangesState, waiting.map_waiting(finished, after))
     return boxes.with_params(params, tables) if tables else params, after
 
 
@@ -161,14 +144,12 @@ def after_restarts(params: Any, before: Any, after: Any) -> tuple[Any, Any]:
 def _catch_all_up(
     arrays: dict, last_step: jax.Array, after: Missed, before: Missed, clock: Any
 ) -> tuple[dict, jax.Array]:
-    """In a loop that mostly runs no turn, since XLA would copy tables for a `cond`."""
+    """Loops zero times unless the ring restarted, as a `cond` would copy the table."""
     # The rows that this step listed have missed nothing.
     missed = missed_lib.cleared(before, ring.is_at(after, after.now))
     key = None if clock is None else rounding.subkey(rounding.step_key(0, clock), "all")
 
-    def turn(
-        number: jax.Array, carry: tuple[dict, jax.Array]
-    ) -> tuple[dict, jax.Array]:
+    def turn(number: jax.Array, carry: tuple) -> tuple[dict, jax.Array]:
         slots, last_step = dict(carry[0]), carry[1]
         array, ids = slots.pop(PARAMS), ring.swept_in(missed, last_step, number)
         zeros = dtypes.widen(jnp.zeros_like(ops.gather(array, ids, last_step.ndim)))
@@ -176,9 +157,8 @@ def _catch_all_up(
         part = _part(None, WaitingTable("", {}, last_step, missed), slots)
         leaf = Leaf("", grad, array)
         update, (last_step, *new) = step.step_sparse([part], leaf, True)
-        return {PARAMS: update.added_to(array)} | dict(
-            zip(slots, new, strict=True)
-        ), last_step
+        slots = dict(zip(slots, new, strict=True))
+        return {PARAMS: update.added_to(array)} | slots, last_step
 
     turns = jnp.where(after.is_restarted, missed.length, 0).astype(jnp.uint32)
     first = shards.vary(jnp.uint32(0), shards.varying_axes(turns))

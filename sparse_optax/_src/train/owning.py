@@ -1,60 +1,63 @@
 """Keeping the arrays of a `TrainState` apart from the caller's.
 
-A step deletes the arrays that it is given. So outside `jit`, what goes into a state or
-comes out of it is copied.
+A step deletes the arrays that are donated to it. So outside `jit`, what goes into a
+state or comes out of it is copied. The warnings of costly reads are here too.
 """
 
 import collections
 import dataclasses
 import functools
 import operator
-from collections.abc import Iterable
-from typing import Any, Self
+from collections.abc import Hashable, Iterable
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+from jax.typing import ArrayLike
 
 from sparse_optax._src.base import interception, jax_internals, trees, warning
+from sparse_optax._src.base.aliases import PyTree, TreeDef
 
 # In elements. A copy of a smaller array takes about as long as a call of JAX.
 LARGE = 2**22
-# After reads of whole tables at this many steps in a row, a loop is taken to be slow.
+# Reading whole tables at this many consecutive steps gives a warning.
 MANY_STEPS = 5
+_T = TypeVar("_T")
 
 
 @dataclasses.dataclass
 class Fresh:
     """An optimizer's new state, whose large arrays need no copy unless shared."""
 
-    tree: Any
-    made_from: Any
+    tree: optax.OptState
+    made_from: optax.Params
 
 
-def copy_of(x: Any) -> Any:
+def copy_of(x: _T) -> _T:
     if not isinstance(x, jax.Array) or jax_internals.is_traced(x):
         return x
     with jax_internals.outside_traces():
         return jax.device_put(x, x.sharding if x.committed else None, may_alias=False)
 
 
-def copied(tree: Any) -> Any:
+def copied(tree: PyTree) -> PyTree:
     """`tree` with arrays of its own."""
 
-    def visit(node: Any) -> Any:
+    def visit(node: object) -> PyTree:
         if not isinstance(node, Fresh):
             return copy_of(node)
-        uses = collections.Counter(
-            map(id, jax.tree.leaves((node.tree, node.made_from)))
-        )
+        leaves = jax.tree.leaves((node.tree, node.made_from))
+        uses = collections.Counter(map(id, leaves))
         is_own = lambda x: uses[id(x)] == 1 and np.size(x) >= LARGE
         return jax.tree.map(lambda x: x if is_own(x) else copy_of(x), node.tree)
 
     return jax.tree.map(visit, tree)
 
 
-def has_arrays(tree: Any) -> bool:
-    """Whether it holds arrays and numbers, and not their shapes or shardings."""
+def has_arrays(tree: PyTree) -> bool:
+    """Whether `tree` holds arrays and numbers, and not their shapes or shardings."""
     leaves = jax.tree.leaves(tree)
     others = [x for x in leaves if not trees.is_array(x)]
     are_numbers = all(isinstance(x, int | float) for x in others)
@@ -63,38 +66,36 @@ def has_arrays(tree: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Shown:
-    """A field as the caller has got it. They may assign into its containers.
+    """A field of a state as the caller holds it. They may assign into its containers.
 
     Attributes:
         tree: The field.
-        leaves: Its leaves at that time, with `structure`.
-        waiting: The positions of those that were brought up to date to be shown.
+        leaves: Its leaves when it was handed out, which with `structure` reveal edits.
+        waiting: The positions of the leaves that were caught up in order to be shown.
     """
 
-    tree: Any
-    leaves: list[Any]
-    structure: Any
+    tree: PyTree
+    leaves: list[ArrayLike]
+    structure: TreeDef
     waiting: frozenset[int]
 
     @classmethod
-    def of(cls, dense: Any, stored: Any) -> Self:
+    def of(cls, dense: PyTree, stored: PyTree) -> Self:
         leaves, structure = jax.tree.flatten(dense)
         pairs = list(zip(leaves, jax.tree.leaves(stored), strict=True))
         waiting = frozenset(i for i, (new, old) in enumerate(pairs) if new is not old)
 
-        def shown(new: Any, old: Any) -> Any:
-            is_on_host = isinstance(old, np.ndarray) and not jax_internals.is_traced(
-                new
-            )
-            return (
-                copy_of(new) if new is old else np.asarray(new) if is_on_host else new
-            )
+        def shown(new: ArrayLike, old: ArrayLike) -> ArrayLike:
+            if new is old:
+                return copy_of(new)
+            to_host = isinstance(old, np.ndarray) and not jax_internals.is_traced(new)
+            return np.asarray(new) if to_host else new
 
         leaves = [shown(*pair) for pair in pairs]
         return cls(structure.unflatten(leaves), leaves, structure, waiting)
 
     @classmethod
-    def given(cls, tree: Any, before: Self | None) -> Self:
+    def given(cls, tree: PyTree, before: Self | None) -> Self:
         """For a field that the caller has set, and that was shown as `before`."""
         leaves, structure = jax.tree.flatten(tree)
         return cls(tree, leaves, structure, before.waiting if before else frozenset())
@@ -102,34 +103,31 @@ class Shown:
     @property
     def is_edited(self) -> bool:
         leaves, structure = jax.tree.flatten(self.tree)
-        return structure != self.structure or any(
-            map(operator.is_not, leaves, self.leaves)
-        )
+        are_new = map(operator.is_not, leaves, self.leaves)
+        return structure != self.structure or any(are_new)
 
-    def carried_over(self, new: Any, stored: Any) -> Any:
+    def carried_over(self, new: PyTree, stored: PyTree) -> PyTree | None:
         """`stored` with the leaves in which `new` differs from this field.
 
-        It is None if rows could not go on waiting: they would miss a change to
-        themselves, to a count of steps, or to a mask.
+        Returns None if the rows have to catch up first: when a waiting array changes,
+        or a leaf that is not a float, such as a step count or a mask.
         """
         leaves, structure = jax.tree.flatten(new)
         if structure != self.structure:
             return None
         result = jax.tree.leaves(stored)
+        type_of = lambda x: (jnp.shape(x), jnp.result_type(x))
         for i, (x, shown) in enumerate(zip(leaves, self.leaves, strict=True)):
             if x is not shown:
                 is_float = jnp.issubdtype(jnp.result_type(shown), jnp.inexact)
-                is_alike = (jnp.shape(x), jnp.result_type(x)) == (
-                    jnp.shape(shown),
-                    jnp.result_type(shown),
-                )
+                is_alike = type_of(x) == type_of(shown)
                 if i in self.waiting or not (is_float and is_alike):
                     return None
                 result[i] = copy_of(x)
         return structure.unflatten(result)
 
 
-def check_alive(tree: Any, field: str) -> None:
+def check_alive(tree: PyTree, field: str) -> None:
     if any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(tree)):
         raise RuntimeError(
             f"The `{field}` of this TrainState are gone: a step has been given it, and "
@@ -140,25 +138,28 @@ def check_alive(tree: Any, field: str) -> None:
 
 
 @functools.lru_cache(maxsize=16)
-def _recent_reads(tx: Any, field: str) -> collections.deque[int]:
+def _recent_reads(tx: Hashable, field: str) -> collections.deque[int]:
     return collections.deque(maxlen=MANY_STEPS)
 
 
-def is_large_table(x: Any) -> bool:
+def is_large_table(x: object) -> bool:
     return isinstance(x, jax.Array) and x.size >= LARGE and max(x.shape) >= 2**16
 
 
-def _is_in_other_jit(tree: Any) -> bool:
-    """Whether large tables are traced by a `jit` or a loop with none of ours around."""
-    has_large = any(map(is_large_table, jax.tree.leaves(tree)))
-    if interception.interceptor.value or not has_large:
+def _has_large_table(tree: PyTree) -> bool:
+    return any(map(is_large_table, jax.tree.leaves(tree)))
+
+
+def _is_in_other_jit(tree: PyTree) -> bool:
+    """Whether large tables are traced by a `jit` or a loop outside any of our own."""
+    if not _has_large_table(tree) or interception.interceptor.value:
         return False
-    # An operation with no operands is traced by those, but not by `vmap` or `grad`.
+    # `jit` and loops trace an operation with no operands, but `vmap` and `grad` do not.
     return jax_internals.is_traced(jax.lax.iota(jnp.int32, 1))
 
 
-def warn_if_nested(name: str, tables: Iterable[Any]) -> None:
-    """Only the outermost `jit` can donate, so ours has to be that one."""
+def warn_if_nested(name: str, tables: Iterable[object]) -> None:
+    """Warns if our `jit` is not the outermost one, the only one that can donate."""
     if _is_in_other_jit(list(tables)):
         warning.warn_dense(
             f"A function with {name} on it is called inside another jit or a loop of "
@@ -167,7 +168,7 @@ def warn_if_nested(name: str, tables: Iterable[Any]) -> None:
         )
 
 
-def note_traced_read(field: str, tree: Any) -> None:
+def note_traced_read(field: str, tree: PyTree) -> None:
     if _is_in_other_jit(tree):
         warning.warn_dense(
             f"`state.{field}` is read under a jit that is not ours, so each call costs "
@@ -175,11 +176,9 @@ def note_traced_read(field: str, tree: Any) -> None:
         )
 
 
-def note_whole_read(tx: Any, field: str, step: Any, tree: Any) -> None:
+def note_whole_read(tx: Hashable, field: str, step: ArrayLike, tree: PyTree) -> None:
     """Warns of a loop that reads a field outside `jit` after every step."""
-    if jax_internals.is_traced(step) or not any(
-        map(is_large_table, jax.tree.leaves(tree))
-    ):
+    if jax_internals.is_traced(step) or not _has_large_table(tree):
         return
     steps = _recent_reads(tx, field)
     steps.append(int(np.ravel(step)[0]))

@@ -1,4 +1,4 @@
-"""Reading a stock optimizer: what it does to a row, with and without a gradient."""
+"""Finding out what a stock optimizer does to a row, with and without a gradient."""
 
 import dataclasses
 import functools
@@ -34,7 +34,7 @@ class RowWork(NamedTuple):
 
     Attributes:
         results: The table's update, and the new value of each array of its state.
-        idle: The same with no gradient, if such steps compose.
+        idle: The same step for a row with no gradient, in closed form.
     """
 
     results: dict[str, Node]
@@ -46,7 +46,7 @@ class RowWork(NamedTuple):
 
     @property
     def needs_watching(self) -> bool:
-        """False if the fit of `missed.py` is known to hold, as for the usual Adam."""
+        """Whether steps must check the fit of `missed.py`. The usual Adam need not."""
         if not (divisor := self.idle.divisor):
             return False
         decays = self.decays
@@ -59,20 +59,17 @@ class RowWork(NamedTuple):
 
     @property
     def holds_for(self) -> dict[str, jax.Array] | None:
-        """See `Missed`."""
+        """`Missed.holds_for`: the values of `eps` that an unwatched fit relies on."""
         if not (divisor := self.idle.divisor) or self.needs_watching:
             return None
-        name = (
-            f"eps {divisor.beside.number:.3g} and eps_root {divisor.under.number:.3g}"
-        )
-        return {name: jnp.zeros((), bool)}
+        eps, eps_root = divisor.beside.number, divisor.under.number
+        return {f"eps {eps:.3g} and eps_root {eps_root:.3g}": jnp.zeros((), bool)}
 
     @property
     def decays(self) -> tuple[float, float] | None:
-        """The slowest decay above the root and that under it, if they are constants."""
-        sources = [
-            idle.Source.parse(x) for own in self.idle.terms.values() for x in own
-        ]
+        """The slowest decays, like Adam's `(b1, b2)`, if all of them are constant."""
+        terms = self.idle.terms.values()
+        sources = [idle.Source.parse(x) for own in terms for x in own]
         decay = lambda name: 1 if (x := self.idle.decay_of(name)) is None else x.number
         pairs = [(decay(x.array), decay(x.over)) for x in sources if x.over]
         return max(pairs) if pairs and all(None not in x for x in pairs) else None
@@ -85,11 +82,11 @@ class Reading:
     Args:
         update: The function.
         arguments: Its three arguments, of which only the types count.
-        tables: The names of the leaves to read.
+        tables: The names of the leaves to analyse.
 
     Attributes:
         rows: By name, the tables whose listed rows can step alone.
-        faults: For each of the others, why not.
+        faults: For each other table, why it cannot, as a phrase for a warning.
     """
 
     update: Update
@@ -98,21 +95,18 @@ class Reading:
 
     def __post_init__(self) -> None:
         self._traced = TracedUpdate(self.update, self.arguments)
-        (grads, state, params), (updates, new) = (
-            self._traced.inputs,
-            self._traced.outputs,
-        )
+        grads, state, params = self._traced.inputs
+        updates, new = self._traced.outputs
         # By name, the position of each array among the inputs or the outputs.
-        self._grads, self._params, self._updates = map(
-            trees.by_name, (grads, params, updates)
-        )
+        self._grads, self._params = trees.by_name(grads), trees.by_name(params)
+        self._updates = trees.by_name(updates)
         self._slots, self._new_slots = map(waiting.slots_in, (state, new))
         self.rows: dict[str, RowWork] = {}
         self.faults: dict[str, str] = {}
         self.exclude({})
 
     def exclude(self, faults: Mapping[str, str]) -> None:
-        """Reads the call again, with these tables whole."""
+        """Analyses the call again, with the tables in `faults` left dense."""
         self.faults |= faults
         while left := [x for x in self.tables if x not in self.faults]:
             if not (faults := self._read(left)):
@@ -125,17 +119,15 @@ class Reading:
         return bool(self._programs.totals)
 
     def run(self, arguments: Arguments, leaves: Mapping[str, Leaf]) -> stages.Stepped:
-        """See `RowPrograms.run`. The results have anything for the arrays of `rows`."""
+        """`RowPrograms.run`. Its results for the tables in `rows` are placeholders."""
         works = [(x.results, x.idle) for x in self.rows.values()]
         return self._programs.run(arguments, leaves, works)
 
     @functools.cached_property
     def _slots_of(self) -> dict[str, list[str]]:
-        """A guess from paths and shapes. `Split` refuses a table if it is wrong."""
-        avals, found = (
-            self._traced.jaxpr.in_avals,
-            {name: list[str]() for name in self.tables},
-        )
+        """Each table's slots, guessed from paths and shapes. `Split` checks them."""
+        avals = self._traced.jaxpr.in_avals
+        found: dict[str, list[str]] = {name: [] for name in self.tables}
         for slot, position in self._slots.items():
             parts = slot.split("/")
             ends = ("/".join(parts[i:]) for i in range(1, len(parts) + 1))
@@ -158,15 +150,13 @@ class Reading:
     def _read(self, tables: list[str]) -> dict[str, str]:
         """Sets `rows`, or gives the faults of some tables."""
         arrays = {name: self._arrays_of(name) for name in tables}
+        inlines = splitting.WITH_CUSTOM_JVP
         try:
-            self._programs = RowPrograms(
-                self._traced, arrays, splitting.WITH_CUSTOM_JVP
-            )
+            self._programs = RowPrograms(self._traced, arrays, inlines)
         except NotLocalError as error:
             what = f"`{error.eqn.primitive.name}`" if error.eqn else str(error)
-            return dict.fromkeys(
-                error.tables or tables, f"does not treat each row alone (it has {what})"
-            )
+            fault = f"does not treat each row alone (it has {what})"
+            return dict.fromkeys(error.tables or tables, fault)
         found = {name: self._row_work(name) for name in tables}
         self.rows = {k: x for k, x in found.items() if isinstance(x, RowWork)}
         return {k: x for k, x in found.items() if isinstance(x, str)}
@@ -174,16 +164,14 @@ class Reading:
     def _row_work(self, name: str) -> RowWork | str:
         slots = self._slots_of[name]
         try:
-            results = dict(
-                zip([PARAMS, *slots], self._programs.results_of(name), strict=True)
-            )
+            nodes = self._programs.results_of(name)
         except UnfitError as error:
             return str(error)
+        results = dict(zip([PARAMS, *slots], nodes, strict=True))
         dtype = dtypes.wide_dtype(*(x.dtype for x in results.values()))
-        reader = idle.Reader(
-            {TABLE: PARAMS} | dict(enumerate(slots, FIRST_SLOT)), dtype
-        )
-        # Skipped rows may not count in a sum.
+        inputs = {TABLE: PARAMS} | dict(enumerate(slots, FIRST_SLOT))
+        reader = idle.Reader(inputs, dtype)
+        # A sum over the table only sees the listed rows, so skipped ones must add zero.
         if not all(reader.is_zero(x) for x in self._programs.totals if x.table == name):
             return STATISTIC
         step = reader.idle_step(results)

@@ -1,16 +1,17 @@
 """The parameters and the optimizer state that a `TrainState` stores."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import ArrayLike
 
 from sparse_optax._src.base import interception, trees, warning
+from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.base.trees import Shapes
 from sparse_optax._src.catch_up import waiting
 from sparse_optax._src.engine import leaves as leaves_lib
@@ -38,8 +39,8 @@ class _Plan(NamedTuple):
     """How an optimizer runs in a `TrainState`.
 
     Attributes:
-        tx: The same, with a `stock_stage` for each stock optimizer that can be reached.
-        is_stock: Whether that is all of it.
+        tx: The optimizer, with a `waiting_stage` around each stock part that is found.
+        is_stock: Whether the whole optimizer is stock.
         lazy: The names of the leaves that a lazy optimizer steps.
     """
 
@@ -49,8 +50,10 @@ class _Plan(NamedTuple):
 
 
 @functools.lru_cache(maxsize=32)
-def _plan(tx: Any, choices: Choices, shapes: Shapes) -> _Plan:
-    def change(part: Any, state: Any) -> Any:
+def _plan(tx: optax.GradientTransformation, choices: Choices, shapes: Shapes) -> _Plan:
+    def change(
+        part: optax.GradientTransformation, state: optax.OptState
+    ) -> optax.GradientTransformation:
         if states.holds_ours(state):
             return stages.rebuilt(part, change, state)
         return stock_step.waiting_stage(part, choices)
@@ -58,41 +61,39 @@ def _plan(tx: Any, choices: Choices, shapes: Shapes) -> _Plan:
     params = shapes.tree()
     outline = stages.outline(tx, params)
     names = dict(zip(trees.by_path(params), trees.by_name(params), strict=True))
-    lazy_names = frozenset(
-        names[x] for x in states.lazily_stepped(outline, names) if x in names
-    )
+    lazy_paths = states.lazily_stepped(outline, names)
+    lazy_names = frozenset(names[x] for x in lazy_paths if x in names)
     changed = optax.with_extra_args_support(change(tx, outline))
     return _Plan(changed, not states.holds_ours(outline), lazy_names)
 
 
 @functools.lru_cache(maxsize=32)
-def _state_shapes(tx: Any, shapes: Shapes) -> Any:
+def _state_shapes(tx: optax.GradientTransformation, shapes: Shapes) -> optax.OptState:
     return jax.eval_shape(lambda params: tx.init(params), shapes.tree())
 
 
-@dataclasses.dataclass(frozen=True)
-class Run:
-    """Each row of `params` and of `opt_state` is as its last step left it."""
+class Run(NamedTuple):
+    """An optimizer and its stored arrays. Each row is as its last step left it."""
 
     tx: optax.GradientTransformation
     choices: Choices
     params: optax.Params
     opt_state: optax.OptState
 
-    def started(self, step: Any) -> optax.OptState:
-        """`opt_state`, which must be a stock run's, as one whose rows can wait."""
+    def started(self, step: ArrayLike) -> optax.OptState:
+        """Converts `opt_state`, which must be stock, into one whose rows can wait."""
         if isinstance(self.params, Mapping) and _OVERWRITTEN in self.params:
             raise ValueError(
                 f"TrainState does not support Flax's 8-bit layers, but params has "
                 f"'{_OVERWRITTEN}'. Keep that collection in a field of a subclass, and "
                 "replace it with its gradient."
             )
-        if not self.choices.names_in(self.params):
+        if not self.tables:
             return self.opt_state
         shapes = _state_shapes(self._plan.tx, Shapes.of(self.params))
         try:
             waiting.map_waiting(lambda *_: None, shapes, self.opt_state)
-        except ValueError:  # it is not the state of `tx`, as between two `replace`s
+        except ValueError:  # `replace` has changed `tx`, but not yet `opt_state`
             return self.opt_state
         return starting.started(shapes, self.params, self.opt_state, step)
 
@@ -101,27 +102,26 @@ class Run:
         return _plan(self.tx, self.choices, Shapes.of(self.params))
 
     @property
+    def tables(self) -> dict[str, jax.Array]:
+        return self.choices.tables_in(self.params)
+
+    @property
     def lags(self) -> bool:
+        """Whether any rows may be waiting."""
         return bool(exact_state.stepped_paths(self.opt_state))
 
     @property
-    def waiting_arrays(self) -> list[Any]:
-        """Those that mean something only together: rows, and the steps they missed."""
+    def waiting_arrays(self) -> list[jax.Array]:
+        """The arrays with waiting rows, and the records of the steps they missed."""
         paths = exact_state.stepped_paths(self.opt_state)
+        params = [x for path, x in trees.by_path(self.params).items() if path in paths]
         tables = waiting.all_tables(self.params, self.opt_state)
-        return jax.tree.leaves(
-            [
-                [x for path, x in trees.by_path(self.params).items() if path in paths],
-                [(x.arrays, x.last_step, x.missed) for x in tables],
-                exact_state.find(self.opt_state),
-            ]
-        )
+        arrays = [(x.arrays, x.last_step, x.missed) for x in tables]
+        return jax.tree.leaves([params, arrays, exact_state.find(self.opt_state)])
 
     def nan_if(self, is_wrong: jax.Array) -> Self:
         """A run whose tables are shown as NaN if `is_wrong`."""
-        return dataclasses.replace(
-            self, opt_state=exact_state.nan_if(self.opt_state, is_wrong)
-        )
+        return self._replace(opt_state=exact_state.nan_if(self.opt_state, is_wrong))
 
     def dense_params(self) -> optax.Params:
         params = waiting.shown_params(self.params, self.opt_state)
@@ -138,15 +138,15 @@ class Run:
             return current.flush(self.params, state)[1]
 
     def stepped(
-        self, grads: Any, extra: Mapping[str, Any], shown: Any = None
+        self, grads: optax.Updates, extra: Mapping[str, PyTree], shown: optax.Params
     ) -> tuple[Self, jax.Array]:
         """The run after one step, and `tripwire.digest_of` its gradients.
 
-        `shown` is `dense_params()`, if that has been computed.
+        `shown` is `dense_params()` if that has been computed, and otherwise None.
         """
         plan, intercept = self._plan, interception.interceptor.value
 
-        def step(grads: Any, rest: tuple) -> tuple:
+        def step(grads: optax.Updates, rest: tuple) -> tuple:
             params, before, extra, shown = rest
             state, whole = before, _not_listed(grads, shown)
             if whole:
@@ -176,19 +176,11 @@ class Run:
         else:
             with interception.interceptor(None if plan.is_stock else intercept):
                 params, state, digest = step(grads, rest)
-        return dataclasses.replace(self, params=params, opt_state=state), digest
+        return self._replace(params=params, opt_state=state), digest
 
-    @property
-    def tables(self) -> list[jax.Array]:
-        return list(map(trees.by_name(self.params).__getitem__, self._table_shapes))
-
-    @property
-    def _table_shapes(self) -> dict[str, tuple[int, ...]]:
-        arrays = trees.by_name(self.params)
-        return {name: arrays[name].shape for name in self.choices.names_in(self.params)}
-
-    def _deferred(self, step: Callable, grads: Any, rest: tuple) -> tuple:
-        shapes = self._table_shapes
+    def _deferred(self, step: Callable, grads: optax.Updates, rest: tuple) -> tuple:
+        """`step(grads, rest)`, put off until it is known which gradients are sparse."""
+        shapes = {name: x.shape for name, x in self.tables.items()}
         gradients = [
             deferring.LeafInfo(name, shapes.get(name), name in self.choices.dense)
             for name in trees.by_name(grads)
@@ -200,8 +192,8 @@ class Run:
         return deferring.deferred(step, grads, rest, gradients, written, if_unreached)
 
     def _warn_of_dense(self, cure: str) -> None:
-        for name, shape in self._table_shapes.items():
-            if math.prod(waiting.vector_dims(shape)) >= warning.MANY_ROWS:
+        for name, table in self.tables.items():
+            if math.prod(waiting.vector_dims(table.shape)) >= warning.MANY_ROWS:
                 return warning.warn_dense(
                     f"Each step will cost the whole of the table '{name}'. {cure} To "
                     "accept the cost, mark the leaf False in `tables=`."
@@ -210,11 +202,8 @@ class Run:
     def _check_lazy_needs_no_ids(self) -> None:
         """A dense gradient does not tell which rows a lazy optimizer should skip."""
         arrays = trees.by_name(self.params)
-        names = [
-            x
-            for x in sorted(self._plan.lazy - self.choices.dense)
-            if jnp.ndim(arrays[x])
-        ]
+        lazy_names = sorted(self._plan.lazy - self.choices.dense)
+        names = [x for x in lazy_names if jnp.ndim(arrays[x])]
         tx = optax.with_extra_args_support(self.tx)
         state = waiting.unwrapped(self.opt_state)
         rows = stock_step.read_at_start(tx, state, self.params, names)
@@ -227,11 +216,12 @@ class Run:
                 )
 
 
-def _has_sparse(tree: Any) -> bool:
+def _has_sparse(tree: PyTree) -> bool:
     return any(map(is_sparse, jax.tree.leaves(tree, is_leaf=is_sparse)))
 
 
-def _not_listed(grads: Any, tables: Mapping[str, Any]) -> dict[str, Any]:
+def _not_listed(grads: optax.Updates, tables: dict[str, jax.Array]) -> dict:
+    """The `tables` whose gradient is dense, or too long to be stepped by rows."""
     leaves, tree = jax.tree.flatten(grads, is_leaf=is_sparse)
     is_listed = (stock_step.is_listed(leaves_lib.as_gradient(x)) for x in leaves)
     listed = dict(zip(trees.names_in(tree), is_listed, strict=True))

@@ -1,49 +1,40 @@
-"""Making a stock run's optimizer state into one whose rows can wait."""
+"""Making a stock optimizer's state into one whose rows can wait."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from sparse_optax._src.base import dtypes, trees
+from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.catch_up import missed as missed_lib
-from sparse_optax._src.catch_up.waiting import (
-    WaitingState,
-    key_of,
-    map_waiting,
-    slots_in,
-    with_slots,
-)
+from sparse_optax._src.catch_up import waiting
+from sparse_optax._src.catch_up.waiting import WaitingState, key_of, map_waiting
 from sparse_optax._src.rows import ops
 from sparse_optax._src.rows.arrays import per_entry
 from sparse_optax._src.state import flags
 from sparse_optax._src.state.flags import FreezeRowsState
 
 
-def started(shapes: Any, params: Any, opt_state: Any, step: Any) -> Any:
-    """A stock run's `opt_state`, with the `WaitingState`s that `shapes` outlines."""
+def started(shapes: PyTree, params: PyTree, state: PyTree, step: ArrayLike) -> PyTree:
+    """A stock optimizer's `state`, with a `WaitingState` wherever `shapes` has one."""
     tables = trees.by_name(params)
 
-    def start(like: WaitingState, inner_state: Any) -> Any:
-        expected, found = slots_in(like.inner_state), slots_in(inner_state)
-        fits = lambda name: (
-            name in found and jnp.shape(found[name]) == expected[name].shape
-        )
+    def start(like: WaitingState, inner_state: PyTree) -> PyTree:
+        expected, found = map(waiting.slots_in, (like.inner_state, inner_state))
+        fits = lambda k: k in found and jnp.shape(found[k]) == expected[k].shape
         if not (like.missed or like.clocks) or not all(map(fits, expected)):
             return inner_state
         # The moments of a 16-bit table are kept in float32.
-        wide = {
-            k: dtypes.widen(found[k])
-            for k, x in expected.items()
-            if x.dtype == jnp.float32
-        }
+        in_float32 = (k for k, x in expected.items() if x.dtype == jnp.float32)
+        wide = {k: dtypes.widen(found[k]) for k in in_float32}
         zeros = lambda tree: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), tree)
         first = lambda name, x: ops.full_like(
             jnp.asarray(tables[name]), 0, x.dtype, row_axes=x.ndim
         )
         return WaitingState(
-            with_slots(inner_state, wide),
+            waiting.with_slots(inner_state, wide),
             trees.changed(first, tables, like.last_step),
             {key: missed_lib.cleared(zeros(x)) for key, x in like.missed.items()},
             {key: jnp.asarray(step).astype(jnp.uint32) for key in like.clocks},
@@ -51,15 +42,14 @@ def started(shapes: Any, params: Any, opt_state: Any, step: Any) -> Any:
 
     def frozen(state: FreezeRowsState) -> FreezeRowsState:
         masks = trees.by_name(state.frozen)
-        return FreezeRowsState(
-            state.frozen,
-            map_waiting(lambda x: _with_frozen(x, masks), state.inner_state),
-        )
+        inner_state = map_waiting(lambda x: _with_frozen(x, masks), state.inner_state)
+        return FreezeRowsState(state.frozen, inner_state)
 
-    return flags.mapped(frozen, FreezeRowsState, map_waiting(start, shapes, opt_state))
+    return flags.mapped(frozen, FreezeRowsState, map_waiting(start, shapes, state))
 
 
-def _with_frozen(state: WaitingState, masks: Mapping[str, Any]) -> WaitingState:
+def _with_frozen(state: WaitingState, masks: Mapping[str, ArrayLike]) -> WaitingState:
+    """Puts the frozen rows on a second ring, in which they miss no steps."""
     missed = dict(state.missed)
 
     def on_second_ring(name: str, last_step: jax.Array) -> jax.Array:

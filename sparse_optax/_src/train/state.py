@@ -7,7 +7,9 @@ from typing import Any, Self
 import jax
 import optax
 
+from sparse_optax._src.base.aliases import PrefixTree, PyTree
 from sparse_optax._src.tables import resizing, tracking
+from sparse_optax._src.tables.editing import reset_rows, write_rows
 from sparse_optax._src.train import editing, owning, stock_step
 from sparse_optax._src.train.choices import Choices
 from sparse_optax._src.train.holding import Holder
@@ -20,19 +22,19 @@ class TrainState(Holder):
 
     Under `sparse_optax.jit`, a stock optax optimizer steps only the rows of a table
     that the batch uses. The other rows get their steps in closed form when they are
-    needed, so the run ends where the dense one does. An optimizer that has no such form
-    takes the dense step, with a `DenseGradientWarning`.
+    needed, so the results are those of dense training. An optimizer that has no such
+    form takes the dense step, with a `DenseGradientWarning`.
 
     Subclass it to add fields. It needs no Flax, and `params` may be any pytree.
 
     Attributes:
         step: How often `apply_gradients` has been called.
         apply_fn: Usually `model.apply`. It is only kept here.
-        params: Those of the dense run. Outside `jit`, reading them costs the whole
-            tables, and gives arrays that no later step deletes.
+        params: The parameters, as dense training would have them. Outside `jit`,
+            reading them costs the whole tables, and gives arrays that no step deletes.
         tx: The optimizer.
-        opt_state: The state of `tx` in the dense run. Reading it costs as `params` do.
-        tables: What `create` was told of which leaves are tables.
+        opt_state: The state of `tx`, which is read in the same way as `params`.
+        tables: Which leaves `create` was told are tables, and which are not.
 
     Examples:
         >>> tx = optax.adamw(0.1, weight_decay=1.0)
@@ -59,7 +61,7 @@ class TrainState(Holder):
         apply_fn: Callable | None = None,
         params: optax.Params,
         tx: optax.GradientTransformation,
-        tables: Any = None,
+        tables: PrefixTree = None,
         **fields: Any,
     ) -> Self:
         """A state at step 0, with its own copy of `params`.
@@ -71,11 +73,11 @@ class TrainState(Holder):
             tables: A prefix tree of booleans that says which leaves may wait for their
                 steps, with None for a guess from the shape and the name. A leaf that is
                 False takes the dense step with no warning.
-            **fields: Those of a subclass.
+            **fields: The fields that a subclass adds.
         """
         choices = Choices.of(tables, params)
         # The moments of a 16-bit table are kept in float32.
-        state = tx.init(stock_step.widened(params, choices.names_in(params)))
+        state = tx.init(stock_step.widened(params, choices.tables_in(params)))
         fresh = owning.Fresh(state, made_from=params)
         return cls.from_dense(
             apply_fn=apply_fn,
@@ -95,10 +97,10 @@ class TrainState(Holder):
         tx: optax.GradientTransformation,
         opt_state: optax.OptState,
         step: int | jax.Array = 0,
-        tables: Any = None,
+        tables: PrefixTree = None,
         **fields: Any,
     ) -> Self:
-        """A state that goes on from a stock run. See `create` for the arguments."""
+        """A state that continues plain optax training. See `create` for arguments."""
         return cls(
             step=step,
             apply_fn=apply_fn,
@@ -110,7 +112,7 @@ class TrainState(Holder):
         )
 
     def to_dense(self) -> tuple[optax.Params, optax.OptState]:
-        """The `(params, opt_state)` of the stock run."""
+        """The `(params, opt_state)` that plain optax training would have."""
         return self.params, self.opt_state
 
     def apply_gradients(
@@ -141,33 +143,41 @@ class TrainState(Holder):
         """
         return self._with_edits()._replaced(changes) if changes else self
 
-    def read_rows(self, ids: Any, *, row_axes: Any = None) -> dict[str, Any]:
+    def read_rows(
+        self, ids: PrefixTree, *, row_axes: PrefixTree = None
+    ) -> dict[str, PyTree]:
         """`sparse_optax.read_rows`, of this state."""
         return editing.read(self._with_edits()._checked_run, ids, row_axes)
 
     def write_rows(
-        self, ids: Any, rows: Mapping[str, Any], *, row_axes: Any = None
+        self,
+        ids: PrefixTree,
+        rows: Mapping[str, PyTree],
+        *,
+        row_axes: PrefixTree = None,
     ) -> Self:
         """The state after `sparse_optax.write_rows`."""
         state = self._with_edits()
-        return state._with_run(editing.write(state._run, ids, rows, row_axes))
+        run = editing.edited(write_rows, state._run, ids, rows, row_axes)
+        return state._with_run(run)
 
-    def reset_rows(self, ids: Any, values: Any, *, row_axes: Any = None) -> Self:
+    def reset_rows(
+        self, ids: PrefixTree, values: PyTree, *, row_axes: PrefixTree = None
+    ) -> Self:
         """The state after `sparse_optax.reset_rows`."""
         state = self._with_edits()
-        return state._with_run(editing.reset(state._run, ids, values, row_axes))
+        run = editing.edited(reset_rows, state._run, ids, values, row_axes)
+        return state._with_run(run)
 
-    def resize(self, tables: Any, *, row_axes: Any = None) -> Self:
+    def resize(self, tables: PyTree, *, row_axes: PrefixTree = None) -> Self:
         """The state after `sparse_optax.resize`."""
         params, opt_state = resizing.resize(
             self.tx, *self.to_dense(), tables, row_axes=row_axes
         )
         return self.replace(params=params, opt_state=opt_state)
 
-    def take_changes(self, *, size: int | None = None) -> tuple[Any, Self]:
-        """`sparse_optax.take_changes`. It gives the ids, and the state without them."""
+    def take_changes(self, *, size: int | None = None) -> tuple[PyTree, Self]:
+        """`sparse_optax.take_changes`: the changed ids, and the state without them."""
         state = self._with_edits()
         ids, opt_state = tracking.take_changes(state._run.opt_state, size=size)
-        return ids, state._with_run(
-            dataclasses.replace(state._run, opt_state=opt_state)
-        )
+        return ids, state._with_run(state._run._replace(opt_state=opt_state))

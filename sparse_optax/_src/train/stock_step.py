@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import optax
 
 from sparse_optax._src.base import dtypes, jax_internals, trees, warning
+from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.catch_up import missed as missed_lib
 from sparse_optax._src.catch_up import ring, waiting
 from sparse_optax._src.catch_up.idle import PARAMS
@@ -46,24 +47,24 @@ def waiting_stage(tx: optax.GradientTransformation, choices: Choices) -> stages.
     jitted = jax.jit(stock.update)
 
     def stock_update(*arguments: Any, **extra: Any) -> tuple:
-        """Under `jit` if it can be, since a step is traced more than once."""
+        """Uses `jit` where possible, whose cache helps when a step is traced again."""
         leaves = jax.tree.leaves((arguments, extra))
         may_jit = all(map(trees.is_array, leaves)) and jax_internals.is_traced(leaves)
         return (jitted if may_jit else stock.update)(*arguments, **extra)
 
     def init_fn(params: optax.Params) -> WaitingState:
-        tables = choices.names_in(params)
-        arrays, wide = trees.by_name(params), widened(params, tables)
+        tables = choices.tables_in(params)
+        wide = widened(params, tables)
         state = stock.init(wide)
         rows = read_at_start(stock, state, wide, tables)
         moving = {name: x for name, x in rows.items() if not x.idle.is_still}
 
-        def last_step(name: str, table: jax.Array) -> jax.Array | None:
+        def last_step(table: jax.Array, name: str) -> jax.Array | None:
             shape = waiting.vector_dims(table.shape) if name in moving else None
             return None if shape is None else jnp.zeros(shape, jnp.uint32)
 
         def start(name: str, work: RowWork) -> Missed:
-            shape, dtype = arrays[name].shape, dtypes.wide_dtype(arrays[name].dtype)
+            shape, dtype = tables[name].shape, dtypes.wide_dtype(tables[name].dtype)
             length = ring.length_for(math.prod(waiting.vector_dims(shape)))
             missed = missed_lib.start(work.idle, 1, length, dtype, work.needs_watching)
             return missed._replace(holds_for=work.holds_for)
@@ -71,9 +72,9 @@ def waiting_stage(tx: optax.GradientTransformation, choices: Choices) -> stages.
         names = jax.tree.map_with_path(lambda path, _: trees.name_of(path), params)
         return WaitingState(
             state,
-            boxes.for_each_param(lambda x, name: last_step(name, x), params, names),
+            boxes.for_each_param(last_step, params, names),
             {key_of(name): start(name, work) for name, work in moving.items()},
-            {key_of(x): jnp.uint32(0) for x in tables if dtypes.has_16_bits(arrays[x])},
+            {key_of(x): jnp.uint32(0) for x in tables if dtypes.has_16_bits(tables[x])},
         )
 
     def update_fn(
@@ -91,17 +92,17 @@ def waiting_stage(tx: optax.GradientTransformation, choices: Choices) -> stages.
     return stages.stage(init_fn, update_fn)
 
 
-def widened(tree: Any, names: Collection[str]) -> Any:
+def widened(tree: PyTree, names: Collection[str]) -> PyTree:
     return trees.changed(lambda _, x: dtypes.widen(x), names, tree)
 
 
 def read_at_start(
     tx: optax.GradientTransformationExtraArgs,
-    state: Any,
-    params: Any,
-    tables: list[str],
+    state: optax.OptState,
+    params: optax.Params,
+    tables: Collection[str],
 ) -> dict[str, RowWork]:
-    """Reads `tx` before its first step, with a number for each extra argument.
+    """Analyses `tx` before its first step, with 0 for each keyword that it requires.
 
     If that fails, no table waits, and the first step says why.
     """
@@ -124,9 +125,9 @@ class _StockUpdate:
     """One call of a stock `update(grads, state, params)`."""
 
     update: Callable
-    grads: Any
+    grads: optax.Updates
     state: WaitingState
-    params: Any
+    params: optax.Params
     choices: Choices
 
     def __post_init__(self) -> None:
@@ -136,22 +137,21 @@ class _StockUpdate:
         self._grads = dict(zip(names, map(leaves_lib.as_gradient, grads), strict=True))
         self._sparse = {k: x for k, x in self._grads.items() if isinstance(x, Entries)}
         self._waiting = {x.name: x for x in waiting.tables_in(self.params, state)}
+        # The key for rounding each 16-bit table.
         self._keys = {
-            name: rounding.subkey(
-                rounding.step_key(0, state.clocks[key_of(name)]), name
-            )
-            for name in self._stored
-            if key_of(name) in state.clocks
+            x: rounding.subkey(rounding.step_key(0, state.clocks[key_of(x)]), x)
+            for x in self._stored
+            if key_of(x) in state.clocks
         }
 
-    def run(self) -> tuple[Any, WaitingState]:
+    def run(self) -> tuple[optax.Updates, WaitingState]:
         reading = self._reading()
         rows = reading.rows if reading else {}
         changes, arguments = self._whole_arguments(rows)
         missed = {k: missed_lib.cleared(x) for k, x in self.state.missed.items()}
         last_step = self.state.last_step
         if reading and rows:
-            leaves = [self._leaf(name, self._sparse[name]) for name in rows]
+            leaves = list(map(self._leaf, rows))
             if reading.has_totals:
                 summed = together.with_sums(leaf.grad for leaf in leaves)
                 leaves = list(map(Leaf.with_grad, leaves, summed))
@@ -164,24 +164,22 @@ class _StockUpdate:
         else:
             updates, inner_state = self.update(*arguments)
 
-        def finished(path: tuple, update: Any) -> Any:
+        def finished(path: tuple, update: optax.Updates) -> optax.Updates:
             if (name := trees.name_of(path)) in changes:
                 update = changes[name] + update
-            if name in self._keys and not is_sparse(update):
-                return rounding.rounded_update(
-                    update, self._stored[name], self._keys[name]
-                )
-            return update
+            if name not in self._keys or is_sparse(update):
+                return update
+            return rounding.rounded_update(update, self._stored[name], self._keys[name])
 
         clocks = {key: clock + 1 for key, clock in self.state.clocks.items()}
         updates = jax.tree.map_with_path(finished, updates, is_leaf=is_sparse)
         return updates, WaitingState(inner_state, last_step, missed, clocks)
 
-    def _leaf(self, name: str, grad: Entries) -> Leaf:
-        """With a row for each vector along the last axis."""
-        return Leaf(
-            name, grad.over(len(waiting.vector_dims(grad.shape))), self._stored[name]
-        )
+    def _leaf(self, name: str) -> Leaf:
+        """A table and its sparse gradient, whose rows are vectors on the last axis."""
+        grad = self._sparse[name]
+        row_axes = len(waiting.vector_dims(grad.shape))
+        return Leaf(name, grad.over(row_axes), self._stored[name])
 
     def _reading(self) -> Reading | None:
         """Chooses the tables that step by rows, and warns of the others."""
@@ -195,14 +193,13 @@ class _StockUpdate:
                 warning.note_dense_by_choice()
         if not listed:
             return None
-        like = lambda x: (
-            jax.ShapeDtypeStruct(x.shape, x.dtype) if isinstance(x, Entries) else x
-        )
+        types = {
+            k: jax.ShapeDtypeStruct(x.shape, x.dtype) for k, x in self._sparse.items()
+        }
+        grads = self._tree.unflatten((self._grads | types).values())
         wide = lambda _, x: jax.ShapeDtypeStruct(x.shape, jnp.float32)
-        grads = self._tree.unflatten(map(like, self._grads.values()))
-        grads, params = (
-            trees.changed(wide, self._keys, x) for x in (grads, self.params)
-        )
+        grads = trees.changed(wide, self._keys, grads)
+        params = trees.changed(wide, self._keys, self.params)
         reading = Reading(self.update, (grads, self.state.inner_state, params), listed)
         while faults := {
             k: fault
@@ -223,17 +220,15 @@ class _StockUpdate:
         return is_large and has_vectors and is_real and is_listed(grad)
 
     def _cannot_wait(self, name: str, work: RowWork) -> str | None:
+        """Why the table's skipped rows cannot wait under `work`, or None."""
         if not (table := self._waiting.get(name)):
             return None if work.idle.is_still else _NOT_WAITING
         is_watched = table.missed.misfit is not None
         has_slots = table.arrays.keys() <= work.results.keys()
         fits = has_slots and table.missed.can_follow(work.idle)
         is_same = list(table.missed.holds_for or ()) == list(work.holds_for or ())
-        return (
-            None
-            if fits and (is_watched or (is_same and not work.needs_watching))
-            else _CHANGED
-        )
+        can_wait = fits and (is_watched or (is_same and not work.needs_watching))
+        return None if can_wait else _CHANGED
 
     def _warn(self, name: str, fault: str) -> None:
         grad = self._sparse[name]
@@ -252,50 +247,45 @@ class _StockUpdate:
         )
 
     def _whole_arguments(self, rows: Collection[str]) -> tuple[dict, tuple]:
-        """Those of `update`, true but for `rows`, and how far that moved each table."""
-        changes, slots = {}, dict[str, Any]()
+        """Catches up the tables that are not in `rows`, for their dense step.
+
+        Returns how far each of them moved, and the arguments for `update`.
+        """
+        changes, slots = {}, dict[str, jax.Array]()
         for name, table in self._waiting.items():
             if name not in rows:
                 slots |= table.shown_slots()
                 changes[name] = table.caught_up(PARAMS)[PARAMS]
 
-        def whole(name: str, grad: Any) -> Any:
-            if isinstance(grad, Entries) and name not in rows:
+        def whole(name: str, grad: Gradient) -> Gradient:
+            if name in rows:
+                return grad
+            if isinstance(grad, Entries):
                 grad = _as_dense(grad, self._stored.get(name))
-            return (
-                dtypes.widen(grad) if name in self._keys and name not in rows else grad
-            )
+            return dtypes.widen(grad) if name in self._keys else grad
 
         params = widened(self.params, self._keys.keys() - set(rows))
         params = trees.changed(lambda name, x: x + changes[name], changes, params)
         grads = self._tree.unflatten(whole(*item) for item in self._grads.items())
-        return changes, (
-            grads,
-            waiting.with_slots(self.state.inner_state, slots),
-            params,
-        )
+        inner_state = waiting.with_slots(self.state.inner_state, slots)
+        return changes, (grads, inner_state, params)
 
     def _on_rows(self, rows: Mapping[str, RowWork]) -> tuple[dict, dict, dict, dict]:
-        """The updates, state, `last_step` and `Missed` of these tables."""
+        """Steps the listed rows. Returns updates, slots, `last_step`s and `Missed`s."""
         stored, queue = waiting.slots_in(self.state.inner_state), Queue()
         leaves, slots, times, advanced = [], dict[str, Any](), {}, {}
         for name, work in rows.items():
-            leaf = self._leaf(name, self._sparse[name])
-            table = self._waiting.get(name)
-            part, leaf = listed_rows.part_for(
-                work, leaf, [stored[x] for x in work.slots], table
-            )
+            table, own = self._waiting.get(name), [stored[x] for x in work.slots]
+            part, leaf = listed_rows.part_for(work, self._leaf(name), own, table)
             grad, new = queue.add(part, leaf, self._keys.get(name))
             leaves.append(leaf.with_grad(grad))
             if table:
                 times[name], *new = new
                 advanced[key_of(name)] = listed_rows.advanced(table, work)
             slots |= dict(zip(work.slots, new, strict=True))
-        tree = jax.tree.structure([0] * len(leaves))
-        flat = Leaves(leaves, tree, None)
+        flat = Leaves(leaves, jax.tree.structure([0] * len(leaves)), None)
         updates, (slots, times) = stages.finished(queue, flat, (slots, times))
-        steps = dict(zip(rows, updates, strict=True))
-        return steps, slots, times, advanced
+        return dict(zip(rows, updates, strict=True)), slots, times, advanced
 
 
 def is_listed(grad: Gradient) -> bool:
@@ -304,7 +294,7 @@ def is_listed(grad: Gradient) -> bool:
 
 
 def _as_dense(grad: Entries, table: jax.Array | None) -> jax.Array:
-    """Sharded as its table is."""
+    """`grad` as a dense array with the sharding of `table`."""
     if getattr(table, "shape", None) != grad.shape:
         return grad.dense()
     return grad.added_to(ops.full_like(jnp.asarray(table), 0, grad.dtype))

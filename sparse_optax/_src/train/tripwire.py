@@ -10,11 +10,11 @@ the mean of two runs is broken too.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from sparse_optax._src.base import jax_internals, trees
 from sparse_optax._src.rows import rounding
@@ -40,7 +40,7 @@ def _number_in(wire: jax.Array) -> jax.Array:
 
 @jax.jit(inline=True)
 def fresh(step: jax.Array) -> jax.Array:
-    """One for each element of `step`, which has an axis if the state is replicated."""
+    """A new tripwire for each element of `step`, which has axes if it is replicated."""
     return _from_number(jnp.zeros(jnp.shape(step), jnp.uint32))
 
 
@@ -51,12 +51,12 @@ def is_broken(wire: jax.Array) -> jax.Array:
 
 @jax.jit(inline=True)
 def advanced(wire: jax.Array, digest: jax.Array) -> jax.Array:
-    """After a change to the rows. A broken one stays broken."""
+    """The tripwire after a change to the rows. A broken tripwire stays broken."""
     number = rounding.mix(_number_in(wire) + jnp.uint32(digest))
     return jnp.where(is_broken(wire), wire, _from_number(number).astype(wire.dtype))
 
 
-def digest_of(grads: Any) -> jax.Array:
+def digest_of(grads: optax.Updates) -> jax.Array:
     """A uint32 that tells runs apart, but is the same on any mesh or back end."""
     leaves = jax.tree.leaves(grads, is_leaf=sparse_grad.is_sparse)
     listed = [sparse_grad.entries(x) for x in leaves if sparse_grad.is_sparse(x)]
@@ -68,8 +68,8 @@ def digest_of(grads: Any) -> jax.Array:
     return longest.ids.astype(jnp.uint32).sum() + positive.sum(dtype=jnp.uint32)
 
 
-def broken_if_changed(wire: Any, old: Sequence[Any], new: Sequence[Any]) -> Any:
-    """For a `tree.map` that has replaced these arrays and left the tripwire alone."""
+def broken_if_changed(wire: jax.Array, old: Sequence, new: Sequence) -> jax.Array:
+    """`wire`, broken if any array of `new` differs from its counterpart in `old`."""
     for before, after in zip(old, new, strict=True):
         if after is before or not trees.is_array(after):
             continue
@@ -83,8 +83,8 @@ def broken_if_changed(wire: Any, old: Sequence[Any], new: Sequence[Any]) -> Any:
     return wire
 
 
-def check(wire: Any) -> None:
-    """Raises if it is broken, and that can be seen now."""
+def check(wire: jax.Array) -> None:
+    """Raises if `wire` is broken. Under a trace, only a narrowing cast can be seen."""
     if jax_internals.is_traced(wire):
         is_edited = jnp.finfo(wire.dtype).bits < 32
     else:
