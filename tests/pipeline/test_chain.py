@@ -98,3 +98,18 @@ def test_the_updated_table_is_not_reused_for_another_table():
 
     results = [x.tolist() for x in step(jnp.zeros(2), jnp.ones(2))]
     assert results == [[0, -1], [1, 0], [0, -2], [0, 0], [-1]]
+
+
+def test_only_the_last_stage_may_return_updates_that_do_not_fit():
+    params = {"a": jnp.ones(3), "b": jnp.ones(2)}
+    for change, message in (
+        (lambda grads, _: jax.tree.map(lambda x: x[:1], grads), "shape"),
+        (lambda grads, _: {"a": grads["a"]}, "tree structures"),
+    ):
+        last = so.chain(optax.scale(1.0), optax.stateless(change))
+        assert_close(
+            last.update(params, last.init(params), params)[0], change(params, None)
+        )
+        first = so.chain(optax.stateless(change), so.sgd(0.1))
+        with pytest.raises(ValueError, match=message):
+            first.update(params, first.init(params), params)

@@ -59,11 +59,14 @@ class Leaves:
     Attributes:
         tree: The structure of the gradient, in which a `SparseGrad` is a leaf.
         params: The parameters as they were given, or None.
+        misfit: Why the leaves do not fit the parameters. Only the last stage of a chain
+            may return such updates.
     """
 
     items: Sequence[Leaf]
     tree: TreeDef
     params: optax.Params | None
+    misfit: Exception | None = None
 
     def __iter__(self) -> Iterator[Leaf]:
         return iter(self.items)
@@ -100,10 +103,11 @@ class Leaves:
     def replaced_by(self, updates: optax.Updates) -> "Leaves":
         """Flattens the `updates` that a transformation returned for these leaves."""
         try:
-            given = self.tree.flatten_up_to(updates)
-        except ValueError:
             return flatten(updates, self.params)
-        return self.with_grads(map(as_gradient, given))
+        except (TypeError, ValueError) as error:
+            return dataclasses.replace(
+                flatten(updates), params=self.params, misfit=error
+            )
 
     def unflatten(self) -> optax.Updates:
         """The tree that users and stock transformations see."""

@@ -6,6 +6,7 @@ placeholders back: the gradient, with its old values, stands for the update, and
 """
 
 import dataclasses
+import math
 
 import jax
 import optax
@@ -51,11 +52,11 @@ class Queue:
     def scale_or_run_on(self, leaf: Leaf) -> Leaf:
         """`run_on`, with no pass over the rows if the parts only scale the gradient."""
         parts, _ = self._queued.get(leaf.path, ([], []))
-        factor, others = step.leading_factor(parts)
-        if factor is None or others:
+        factors = step.leading_factors(parts)
+        if not parts or len(factors) < len(parts):
             return self.run_on(leaf)
         del self._queued[leaf.path]
-        return leaf.with_grad(leaf.grad.times(factor))
+        return leaf.with_grad(leaf.grad.times(math.prod(factors[1:], start=factors[0])))
 
     def run(self, flat: Leaves, is_last: bool = False) -> Leaves:
         """`run_on` for every leaf."""

@@ -75,7 +75,8 @@ class _Update:
     on_leaves: QueueingUpdate | None = None
     rebuild: Rebuild | None = None
 
-    __name__ = "update"  # for JAX's messages
+    def __post_init__(self) -> None:
+        self.__name__ = self.__qualname__ = "update"  # as a function has
 
     def __call__(
         self,
@@ -152,6 +153,8 @@ def update_in_turn(
         updates = queue.run(flat).unflatten()
         updates, state = update(updates, state, flat.params, **extra)
         return flat.replaced_by(updates), state
+    if flat.misfit:
+        raise flat.misfit
     for leaf in flat:
         if leaf.is_sparse and not update.takes_final:
             leaf.grad.check_may_change(leaf.where)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 
 import jax
@@ -169,12 +170,10 @@ class Part:
     is_direction: bool = False
 
 
-def leading_factor(parts: Sequence[Part]) -> tuple[jax.Array | None, Sequence[Part]]:
-    """The product of the first parts that only scale, if any, and the other parts."""
-    product = None
-    while parts and (factor := parts[0].rule.factor()) is not None:
-        product, parts = factor if product is None else product * factor, parts[1:]
-    return product, parts
+def leading_factors(parts: Sequence[Part]) -> list[jax.Array]:
+    """The factor of each of the first parts, while they only scale the gradient."""
+    factors = (part.rule.factor() for part in parts)
+    return list(itertools.takewhile(lambda x: x is not None, factors))  # type: ignore[arg-type]
 
 
 def _prepared(parts: Sequence[Part], leaf: Leaf) -> tuple[_RuleOp, Arrays]:
@@ -182,13 +181,13 @@ def _prepared(parts: Sequence[Part], leaf: Leaf) -> tuple[_RuleOp, Arrays]:
     slots = tuple(jnp.asarray(x) for part in parts for x in part.slots)
     arrays = (leaf.grad, leaf.param, *slots)
     dtype = dtypes.wide_dtype(*(x.dtype for x in arrays if x is not None))
-    factor, earlier = leading_factor(parts[:-1])
-    parts = [*earlier, parts[-1]]
+    factors = [x.astype(dtype) for x in leading_factors(parts[:-1])]
+    parts = parts[len(factors) :]
     rules = tuple(part.rule.with_arrays(dtype) for part in parts)
     reads = tuple(part.reads_table for part in parts)
     counts = tuple(len(part.slots) for part in parts)
     rule = rules[0] if len(parts) == 1 else InSequence(rules, counts, reads)
-    scaled = rule if factor is None else Scaled(rule, factor.astype(dtype))
+    scaled = Scaled(rule, jnp.asarray(math.prod(factors))) if factors else rule
     fields, tree = jax.tree.flatten(scaled)
     table = jnp.asarray(leaf.param) if any(reads) else None
     given = Arrays(table, slots, keys=parts[0].keys, scalars=tuple(fields))

@@ -154,7 +154,7 @@ def _checked(
         moves & (history.shrink != 0).any(),
         history,
         f"{leaf.where} is on the other side of `mask` than in earlier steps, which its "
-        "rows still owe. Call sparse_optax.exact.flush before you change the mask.",
+        "rows have missed. Call sparse_optax.exact.flush before you change the mask.",
     )
     # A table's first row says which ring it is on. Move two rows, since XLA would fuse
     # a write of only one into its readers, and then copy `last_step`.

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.typing import ArrayLike
 
 from sparse_optax._src.base import dtypes, interception, jax_internals, jaxprs, warning
 from sparse_optax._src.base.aliases import PrefixTree, PyTree
@@ -22,13 +21,11 @@ from sparse_optax._src.jaxpr.tracing import TracedCall
 from sparse_optax._src.rewrite import values
 from sparse_optax._src.rewrite.interpreter import Interpreter
 from sparse_optax._src.rewrite.primitives import EVALUATORS, indexing
-from sparse_optax._src.rewrite.values import Leak, Patched, Sparse
+from sparse_optax._src.rewrite.values import Leak, Patched, Sparse, Value
 from sparse_optax._src.rows import placement
 from sparse_optax._src.sparse.sparse_grad import SparseGrad
 
 _Argnums: TypeAlias = int | Sequence[int]
-# What the interpreter gives for a result: an array, or a stand-in such as `Sparse`.
-_Value: TypeAlias = ArrayLike | values.Symbolic
 
 
 def value_and_grad(
@@ -194,7 +191,7 @@ def call_with_sparse_grads(
     shapes = frozenset(wanted & (indexing.written_shapes(traced.jaxpr) | tables) - {()})
     interp = Interpreter(EVALUATORS, shapes, survey)
 
-    def finished(i: int, result: _Value) -> jax.Array | SparseGrad:
+    def finished(i: int, result: Value) -> jax.Array | SparseGrad:
         if i not in pins:
             return _array(result)
         name, pin = names[i], pins[i]
@@ -251,7 +248,7 @@ def _trace(fun: Callable, args: tuple, kwargs: dict, argnums: _Argnums) -> Trace
     return tracing.trace(fun, args, kwargs, is_input)
 
 
-def _array(value: _Value) -> jax.Array:
+def _array(value: Value) -> jax.Array:
     array = values.dense(value)
     return array if isinstance(array, jax.Array) else jnp.asarray(array)
 
@@ -286,7 +283,7 @@ def _pins(sparse: PrefixTree, grads: PyTree) -> list[bool | None]:
 
 
 def _gradient(
-    value: _Value, aval: Aval, name: str, pin: bool | None, origin: Eqn | None
+    value: Value, aval: Aval, name: str, pin: bool | None, origin: Eqn | None
 ) -> jax.Array | SparseGrad:
     """One leaf of the gradient. `origin` is where it turned dense, if it did."""
     if pin is False:
@@ -305,7 +302,7 @@ def _gradient(
     return _array(value) if rows is None else rows.as_sparse_grad()
 
 
-def _leak_origin(value: _Value, aval: Aval, leaks: list[Leak] | None) -> Eqn | None:
+def _leak_origin(value: Value, aval: Aval, leaks: list[Leak] | None) -> Eqn | None:
     """Where a gradient turned dense. `leaks` is given only for a trained table."""
     if isinstance(value, Patched):
         return value.origin if value.patches.is_gradient else None
@@ -319,7 +316,7 @@ def _leak_origin(value: _Value, aval: Aval, leaks: list[Leak] | None) -> Eqn | N
     return leak.origin if leak and leak.rows.is_gradient else None
 
 
-def _demanded_rows(value: _Value, aval: Aval, name: str, origin: Eqn | None) -> Sparse:
+def _demanded_rows(value: Value, aval: Aval, name: str, origin: Eqn | None) -> Sparse:
     """A sparse gradient for a leaf that is unused or has one row. Others raise."""
     if aval.ndim and dtypes.is_inexact(aval.dtype):
         if values.is_zero(value):

@@ -82,7 +82,7 @@ def _check_frozen_rows_stay(earlier: optax.OptState, turned_dense: Set[str]) -> 
     found: list[FreezeRowsState] = []
     flags.mapped(found.append, FreezeRowsState, earlier)
     for state in found:
-        for path in turned_dense & trees.by_path(state.frozen).keys():
+        for path in sorted(turned_dense & trees.by_path(state.frozen).keys()):
             raise ValueError(
                 f"{leaves.describe(path)} has frozen rows, which a stage after "
                 "freeze_rows would move. Put freeze_rows around the whole optimizer."

@@ -9,12 +9,11 @@ transformations on what the last one found, until that stays the same.
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.typing import ArrayLike
 
 from sparse_optax._src.base import dtypes, jax_internals, trees
 from sparse_optax._src.base.aliases import PyTree
@@ -26,7 +25,7 @@ from sparse_optax._src.rewrite import forms, values
 from sparse_optax._src.rewrite.dense_values import Narrowed
 from sparse_optax._src.rewrite.forms import Form
 from sparse_optax._src.rewrite.interpreter import Evaluator, Interpreter
-from sparse_optax._src.rewrite.values import Sparse
+from sparse_optax._src.rewrite.values import Sparse, Value
 from sparse_optax._src.rows import placement, shards
 from sparse_optax._src.sparse import sparse_grad
 from sparse_optax._src.sparse.entries import Entries, Known
@@ -34,8 +33,6 @@ from sparse_optax._src.sparsify import lagging
 
 # A *plan*: for the n-th call of a transformation, the form of each of its gradients.
 KnownForms = dict[int, tuple[Form, ...]]
-# What the interpreter holds for a variable: an array, or a stand-in such as `Sparse`.
-Value: TypeAlias = ArrayLike | values.Symbolic
 # The names of the marker primitives before and after a call of a transformation.
 ENTER, LEAVE = MARKER_PREFIX + "enter", MARKER_PREFIX + "leave"
 

@@ -184,7 +184,7 @@ def _wrap_around(interp: Interpreter, eqn: Eqn, ids: Value, size: Value) -> Resu
         return None
     if size.aval.ndim or int(size.constant) not in interp.survey.table_lengths:
         return None
-    hidden = ids_lib.as_operand(int(size.constant), ids)
+    hidden = ids_lib.as_operand(int(size.constant), values.dense(ids))
     return None if isinstance(hidden, int) else interp.run_densely(eqn, ids, hidden)[0]
 
 
