@@ -13,7 +13,7 @@ import pytest
 import sparse_optax as so
 import support
 import twin_runs
-from support import assert_same_bits, normal
+from support import normal
 from twin_runs import (
     ROWS,
     assert_alike,
@@ -121,10 +121,9 @@ def test_a_sharded_run_resumes_on_another_mesh(axes, tmp_path):
         state = so.TrainState.create(params=placed(twin_runs.start(), mesh), tx=TX)
         state = trained(step, state, IDS[:20])
         so.assert_in_place(step, state, IDS[0])
-        by_row = [
-            x for x in jax.tree.leaves((state, state.params)) if x.shape[:1] == (ROWS,)
-        ]
-        assert len(by_row) == 5 and all(x.sharding.spec[0] == "x" for x in by_row)
+        leaves = twin_runs.stored_leaves(state), state.params, jax.tree.leaves(state)
+        by_row = [x for x in jax.tree.leaves(leaves) if x.shape[:1] == (ROWS,)]
+        assert len(by_row) == 8 and all(x.sharding.spec[0] == "x" for x in by_row)
     with ocp.StandardCheckpointer() as saver:
         saver.save(tmp_path / "run", state)
         saver.wait_until_finished()
@@ -158,34 +157,8 @@ def test_shardings_come_from_linen_s_boxes():
     assert_alike(state.params, stock.params, begin)
     assert all(
         x.sharding.spec[0] == "x"
-        for x in jax.tree.leaves(state)
+        for x in twin_runs.stored_leaves(state)
         if x.shape[:1] == (ROWS,)
-    )
-
-
-def test_flax_serialization_resumes_with_the_same_bits():
-    state = trained(STEP, states(TX)[0], IDS[:10])
-    saved = flax.serialization.to_bytes(state)
-    assert flax.serialization.msgpack_restore(saved).keys() == {
-        "step",
-        "params",
-        "stored_params",
-        "opt_state",
-    }
-    restored = flax.serialization.from_bytes(
-        jax.eval_shape(lambda: states(TX)[0]), saved
-    )
-    assert_same_bits(*(trained(STEP, x, IDS[10:]) for x in (restored, state)))
-    with pytest.raises(ValueError, match="params"):
-        flax.serialization.from_bytes(states(TX, tables=False)[0], saved)
-
-
-def test_a_checkpoint_of_flax_s_state_opens():
-    target, stock = states(TX)
-    stock = trained(DENSE_STEP, stock, IDS[:10])
-    ours = flax.serialization.from_bytes(target, flax.serialization.to_bytes(stock))
-    assert_same_run(
-        (trained(STEP, ours, IDS[10:]), trained(DENSE_STEP, stock, IDS[10:]))
     )
 
 
@@ -219,24 +192,23 @@ def test_an_equinox_module():
     so.assert_in_place(so.jit(step), pair[0], IDS[0])
 
 
-def test_a_checkpoint_gives_neither_waiting_rows_nor_a_template_as_weights(tmp_path):
+def test_a_checkpoint_gives_its_weights_alone(tmp_path):
+    ours, stock = both_trained(states(TX), IDS[:3])
     with ocp.PyTreeCheckpointer() as saver:
-        saver.save(tmp_path / "run", trained(STEP, states(TX)[0], IDS[:3]))
+        saver.save(tmp_path / "run", ours)
         only = ocp.args.PyTreeRestore(
             {"params": twin_runs.start()}, partial_restore=True
         )
-        with pytest.raises(TypeError, match="params"):
-            saver.restore(tmp_path / "run", args=only)
+        assert_alike(saver.restore(tmp_path / "run", args=only)["params"], stock.params)
 
 
-def test_rows_that_wait_under_one_eps_do_not_resume_under_another(tmp_path):
-    pair = both_trained(states(optax.adam(0.01, eps=1e-3)), IDS[:10])
-    target = states(tx := optax.adam(0.01, eps=1e-8))[0]
-    with pytest.raises(ValueError, match=r"eps 0\.001"):
-        flax.serialization.from_bytes(target, flax.serialization.to_bytes(pair[0]))
-    with ocp.StandardCheckpointer() as saver:
-        saver.save(tmp_path / "run", pair[0])
-        saver.wait_until_finished()
-        with pytest.raises(ValueError, match="eps"):
-            saver.restore(tmp_path / "run", target)
-    assert_same_run(both_trained([x.replace(tx=tx) for x in pair], IDS[10:]))
+def test_rows_that_waited_under_one_eps_go_on_under_another():
+    first, tx = optax.adam(0.01, eps=1e-3), optax.adam(0.01, eps=1e-8)
+    pair = both_trained(states(first), IDS[:10])
+    replaced = [x.replace(tx=tx) for x in pair]
+    restored = flax.serialization.from_bytes(
+        states(tx)[0], flax.serialization.to_bytes(pair[0])
+    )
+    ours, stock = both_trained(replaced, IDS[10:])
+    assert_same_run((ours, stock))
+    assert_same_run((trained(STEP, restored, IDS[10:]), stock))

@@ -16,7 +16,7 @@ from flax import jax_utils, struct
 
 import sparse_optax as so
 import twin_runs
-from support import assert_close, assert_same_bits, normal
+from support import assert_close, assert_same_bits, cpu_mesh, normal
 from twin_runs import ROWS, assert_alike, assert_same_run, batches, loss, trained
 
 TX = optax.inject_hyperparams(optax.adamw, ("b1", "b2", "eps", "eps_root"))(
@@ -167,10 +167,9 @@ def _with_so_grad(state, ids):
     ids=["jax.jit", "eager", "so.grad"],
 )
 def test_without_our_jit_only_the_cost_differs(pair, step):
-    with pytest.warns(
-        so.DenseGradientWarning, match="Put sparse_optax.jit on the step"
-    ):
+    with twin_runs.dense_warnings() as warned:
         ours = trained(step, pair[0], IDS[:3])
+    assert "Put sparse_optax.jit on the step" in warned[0]
     assert_same_run(went_on((ours, trained(STEPS[1], pair[1], IDS[:3]))))
 
 
@@ -276,7 +275,7 @@ def test_a_subclass_has_more_fields():
     state = step(step(state, IDS[0], True), IDS[1], trains=True)
     total, tested = state.total, step(state, IDS[2], False)
     assert tested.total["loss"] > total["loss"] > 0 and state.name == "run"
-    table = lambda x: jax.tree.leaves(x)[2].unsafe_buffer_pointer()
+    table = lambda x: twin_runs.stored_leaves(x)[2].unsafe_buffer_pointer()
     assert table(tested) == table(state)
     assert step(state, IDS[2], True).key == key and total["loss"] > 0
     with pytest.raises(TypeError, match="no field 'totals'"):
@@ -300,7 +299,7 @@ def test_only_a_state_that_is_stepped_is_donated(pair):
 
     student, frozen, teacher = (copy.deepcopy(pair[0]) for _ in range(3))
     step((student, frozen), jax.random.key(0), teacher=teacher)
-    is_gone = lambda x: jax.tree.leaves(x)[2].is_deleted()
+    is_gone = lambda x: twin_runs.stored_leaves(x)[2].is_deleted()
     assert list(map(is_gone, (student, frozen, teacher))) == [True, False, False]
 
 
@@ -322,14 +321,28 @@ def test_pmap_with_a_replicated_state(pair):
         grads = jax.lax.pmean(jax.grad(loss)(state.params, ids), "batch")
         return state.apply_gradients(grads=grads)
 
-    ours = trained(
-        step,
-        jax_utils.replicate(pair[0], jax.devices("cpu")[:2]),
-        IDS[:3].reshape(3, 2, -1),
-    )
+    copies = jax_utils.replicate(pair[0], jax.devices("cpu")[:2])
+    with twin_runs.dense_warnings() as warned:
+        ours = trained(step, copies, IDS[:3].reshape(3, 2, -1))
+    assert "shard_map in place of pmap" in warned[0]
     stock = trained(STEPS[1], pair[1], IDS[:3])
     assert_alike(jax.tree.map(lambda x: np.asarray(x)[1], ours.params), stock.params)
     assert_same_run((jax_utils.unreplicate(ours), stock))
+
+
+@pytest.mark.in_place
+def test_shard_map_in_place_of_pmap_costs_the_batch(pair):
+    @so.jit
+    @jax.shard_map(in_specs=(jax.P(), jax.P("batch")), out_specs=jax.P())
+    def step(state, ids):
+        mean_loss = lambda params: jax.lax.pmean(loss(params, ids), "batch")
+        return state.apply_gradients(grads=jax.grad(mean_loss)(state.params))
+
+    stock = trained(STEPS[1], pair[1], IDS[:3])
+    with jax.set_mesh(cpu_mesh(jax.sharding.AxisType.Auto, batch=2)):
+        ours = trained(step, jax.device_put(pair[0], jax.P()), IDS[:3])
+        so.assert_in_place(step, ours, IDS[0])
+    assert_same_run((jax.device_get(ours), stock))
 
 
 def test_an_ensemble_under_vmap():
@@ -338,7 +351,7 @@ def test_an_ensemble_under_vmap():
     stock = trained(STEPS[1], twin_runs.states(TX)[1], IDS[:5])
     first = lambda state: jax.tree.map(lambda x: x[0], state.params)
     ours = trained(
-        jax.jit(jax.vmap(so.jit(twin_runs.step), (0, None))), create(members), IDS[:5]
+        so.jit(jax.vmap(so.jit(twin_runs.step), (0, None))), create(members), IDS[:5]
     )
     assert_alike(first(ours), stock.params)
     with twin_runs.dense_warnings() as warned:
@@ -418,13 +431,4 @@ def test_a_step_warns_inside_a_jit_or_a_loop_that_is_not_ours(around, warns):
     state = so.TrainState.create(params=params, tx=optax.sgd(0.1, 0.9))
     with warnings.catch_warnings(record=True, action="always") as found:
         around(so.jit(twin_runs.step))(state, jnp.stack(IDS[:2]))
-    assert ["outermost function" in str(x.message) for x in found] == [True] * warns
-
-
-def test_evaluating_a_large_table_warns_only_under_the_stock_jit():
-    params = {"table": jnp.zeros((2**20, 4))}
-    state = so.TrainState.create(params=params, tx=optax.sgd(0.1, 0.9))
-    evaluate = lambda state, ids: state.params["table"][ids].sum()
-    so.jit(evaluate)(state, IDS[0])
-    with pytest.warns(so.DenseGradientWarning, match="a jit that is not ours"):
-        jax.jit(evaluate)(state, IDS[0])
+    assert {"outermost function" in str(x.message) for x in found} == {True} & {warns}

@@ -107,7 +107,7 @@ def test_it_gives_the_dense_run_at_the_cost_of_the_batch(name):
 def test_a_user_s_rule_gets_no_more_state_than_a_time_for_each_row():
     ours, stock = states(rowwise_rmsprop(0.01, 0.1))
     by_row = lambda x: sum(
-        y.nbytes for y in jax.tree.leaves(x) if jnp.shape(y)[:1] == (ROWS,)
+        y.nbytes for y in twin_runs.stored_leaves(x) if jnp.shape(y)[:1] == (ROWS,)
     )
     assert by_row(ours) - by_row(stock) == 4 * ROWS
 
@@ -204,9 +204,8 @@ def test_tables_chooses_only_the_cost():
         with twin_runs.dense_warnings() as warned:
             assert_same_run(pair := both_trained(pair, batches(4)), params)
         assert bool(warned) == warns and all("Mark it True" in x for x in warned)
-        assert (
-            len(jax.tree.leaves(pair[0])) > len(jax.tree.leaves(pair[1]))
-        ) == is_sparse
+        ours, stock = map(twin_runs.stored_leaves, pair)
+        assert (len(ours) > len(stock)) == is_sparse
 
 
 def test_accumulate_around_a_stock_optimizer_costs_the_batch():

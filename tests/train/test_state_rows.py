@@ -80,13 +80,23 @@ def test_frozen_rows_stay_and_thaw():
     assert_same_run(went_on(pair, IDS[40:]))
 
 
-def test_checkpoints_of_changed_rows_restore_the_run():
-    tx = so.track_changes(TX)
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_checkpoints_of_changed_rows_restore_the_run(is_lazy):
+    tx = so.track_changes(so.lazy(TX) if is_lazy else TX)
     state, restored = (states(tx)[0] for _ in range(2))
     for ids in IDS.reshape(3, 20, -1):
         changed, state = trained(STEPS[0], state, ids).take_changes()
-        assert len(changed["table"]) < ROWS
+        # An optimizer that is not lazy moves every row.
+        assert (len(changed["table"]) < ROWS) == is_lazy
         rows = state.read_rows(changed)
         pick = lambda old, new: old if jnp.shape(old)[:1] == (ROWS,) else jnp.copy(new)
         restored = jax.tree.map(pick, restored, state).write_rows(changed, rows)
     assert_alike(restored.params, state.params, tolerance=1e-5)
+
+
+@pytest.mark.in_place
+def test_a_function_that_only_writes_rows_does_so_in_place():
+    reset = so.jit(lambda state, ids: state.reset_rows({"table": ids}, {"table": 0.0}))
+    state = trained(STEPS[0], states(TX)[0], IDS[:3])
+    so.assert_in_place(reset, state, IDS[0])
+    assert not reset(state, IDS[0]).params["table"][IDS[0]].any()

@@ -10,6 +10,7 @@ import optax
 from flax.training import train_state
 
 import sparse_optax as so
+from sparse_optax._src.train import flattening
 from support import normal
 
 ROWS = 1024  # the fewest that earn a warning; a row then waits up to 32 steps
@@ -61,6 +62,12 @@ def trained(jitted, state, ids):
 
 def both_trained(pair, ids, step=step):
     return trained(so.jit(step), pair[0], ids), trained(jax.jit(step), pair[1], ids)
+
+
+def stored_leaves(state):
+    """Those that our `jit` gets, whose rows wait."""
+    with flattening.stored_form():
+        return jax.tree.leaves(state)
 
 
 def assert_alike(found, expected, begin=None, tolerance=1e-3):

@@ -7,6 +7,8 @@ No other module imports `jax.extend`, `jax.interpreters`, `jax.core` or
 import contextlib
 import functools
 import inspect
+import itertools
+import sys
 import traceback
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias
@@ -52,6 +54,15 @@ def is_traced_constant(x: object) -> bool:
 def current_trace() -> object:
     """A token that is equal between two calls only if they may share tracers."""
     return core.get_opaque_trace_state()
+
+
+def is_called_by(function: Callable) -> bool:
+    """Whether one of the nearest frames of the Python stack is that of `function`."""
+    code, frames = (
+        inspect.unwrap(function).__code__,
+        traceback.walk_stack(sys._getframe()),
+    )
+    return any(frame.f_code is code for frame, _ in itertools.islice(frames, 8))
 
 
 def outside_traces() -> contextlib.AbstractContextManager:

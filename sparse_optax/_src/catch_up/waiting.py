@@ -211,9 +211,7 @@ def unwrapped(opt_state: optax.OptState) -> optax.OptState:
 
 
 def rewrapped(like: optax.OptState, opt_state: optax.OptState) -> optax.OptState:
-    """The inverse of `unwrapped`. One leaf, such as a sharding, may stand for all."""
-    if jax.tree.structure(opt_state).num_nodes == 1:
-        return opt_state
+    """The inverse of `unwrapped`."""
     return map_waiting(lambda old, new: old._replace(inner_state=new), like, opt_state)
 
 

@@ -12,9 +12,10 @@ from sparse_optax._src.exact.history import History
 
 _SPOILED = (
     "{}: rows have missed steps that have no closed form, so '{}' is not finite. "
-    "Either a jitted step has met a table that was added, a new `mask`, new frozen rows or an "
-    "`eps` far above the last, or b1 has stayed above b2. Go back to an earlier state, "
-    "and call sparse_optax.exact.flush right before the step that makes the change."
+    "Either a jitted step has met a table that was added, a new `mask`, new frozen "
+    "rows or an `eps` far above the last, or b1 has stayed above b2. Go back to an "
+    "earlier state, and call sparse_optax.exact.flush right before the step that makes "
+    "the change."
 )
 
 

@@ -1,5 +1,6 @@
 """`explain` and `assert_in_place`: whether a step costs what its batch touches."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -98,7 +99,8 @@ def _checked_findings(
             f"{caller} needs the result of jax.jit or jax.pmap, but got "
             f"{jitted_fn!r}. Make that the outermost decorator."
         )
-    return findings(jitted_fn, args, kwargs)
+    with getattr(jitted_fn, "staging_context", contextlib.nullcontext)():
+        return findings(jitted_fn, args, kwargs)
 
 
 def _size(aval: Aval) -> str:

@@ -80,7 +80,7 @@ def warn_of_leaks(interp: Interpreter, traced: TracedCall, minds_small: bool) ->
     warn_of_whole_work([] if tables else interp.survey.unmovable)
     for name, leak in tables.items():
         warning.warn_dense(
-            f"sparsify: the gradient of {name.replace('.stored_', '.')} turns dense at "
+            f"sparsify: the gradient of {name} turns dense at "
             f"{jaxprs.user_line(leak.origin)}, so each step will cost as much as "
             "the whole table. If that is a stock optax stage, let the "
             "`apply_gradients` of a sparse_optax.TrainState run it, or wrap it in "

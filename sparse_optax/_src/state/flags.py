@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple, Self
 
 import jax
@@ -77,10 +77,13 @@ def mapped(change: Callable, kind: type, opt_state: optax.OptState) -> optax.Opt
     return trees.map_nodes(visit, kind, opt_state)
 
 
-def all_changed(opt_state: optax.OptState) -> optax.OptState:
-    """`opt_state` with every row marked as changed for `track_changes`."""
-    mark = lambda x: x._replace(changed=jax.tree.map(lambda y: y | True, x.changed))
-    return mapped(mark, TrackChangesState, opt_state)
+def all_changed(
+    opt_state: optax.OptState, paths: Container[str] | None = None
+) -> optax.OptState:
+    """`opt_state` with every row marked for `track_changes`, in all leaves or these."""
+    mark = lambda path, x: x | True if paths is None or path in paths else x
+    marked = lambda own: own._replace(changed=trees.map_by_path(mark, own.changed))
+    return mapped(marked, TrackChangesState, opt_state)
 
 
 def ids_in(flags: jax.Array, ids: jax.Array, row_dims: Sequence[int]) -> jax.Array:

@@ -8,7 +8,7 @@ from jax.stages import Traced
 
 from sparse_optax._src.base import jax_internals, trees, warning
 from sparse_optax._src.base.aliases import PyTree
-from sparse_optax._src.jaxpr.graph import Graph, reachable
+from sparse_optax._src.jaxpr.graph import Graph, Node, reachable
 from sparse_optax._src.train import owning
 from sparse_optax._src.train.state import TrainState
 
@@ -27,30 +27,55 @@ def states_in(tree: PyTree) -> list[TrainState]:
 
 
 def stepped_states(traced: Traced, arguments: Mapping[Place, PyTree]) -> StateIndices:
-    """The given states whose `step`, plus something, is that of a returned state."""
-
-    def steps_in(tree: PyTree) -> list[int]:
-        """The position among the leaves of each state's `step`, its first leaf."""
-        position, found = 0, []
-        for part in jax.tree.leaves(tree, is_state):
-            found += [position] if is_state(part) else []
-            position += len(jax.tree.leaves(part))
-        return found
-
-    if not (returned := steps_in(traced.out_info)):
+    """The given states that are returned after a step or a write of some rows."""
+    if not (returned := _leaves_of_states(traced.out_info)):
         return frozenset()
-    graph = Graph(jax_internals.without_dead_code(traced.jaxpr, returned))
-    is_count = lambda x: jnp.issubdtype(getattr(x.aval, "dtype", bool), jnp.integer)
-    earlier = lambda node: filter(is_count, graph.sources(node))
-    counts = reachable(graph.outputs, earlier)
-    sums = (x for x in counts if x.made and x.made.name == "add")
-    added_to = reachable(sums, earlier)
     places = [
         (place, i) for place, x in arguments.items() for i in range(len(states_in(x)))
     ]
-    steps = [graph.inputs[i] for i in steps_in(list(arguments.values()))]
-    pairs = zip(places, steps, strict=True)
-    return frozenset(place for place, step in pairs if step in added_to)
+    given = dict(zip(places, _leaves_of_states(list(arguments.values())), strict=True))
+    # A state's first leaf is its `step`, whose graph is small.
+    changed = _inputs_added_to(traced, [leaves[0] for leaves in returned])
+    if not all(leaves[0] in changed for leaves in given.values()):
+        changed |= _inputs_written(traced, [i for leaves in returned for i in leaves])
+    return frozenset(x for x, leaves in given.items() if not changed.isdisjoint(leaves))
+
+
+def _leaves_of_states(tree: PyTree) -> list[range]:
+    """For each state in `tree`, the positions of its leaves among all."""
+    start, found = 0, []
+    for part in jax.tree.leaves(tree, is_state):
+        end = start + len(jax.tree.leaves(part))
+        found += [range(start, end)] if is_state(part) else []
+        start = end
+    return found
+
+
+def _inputs_added_to(traced: Traced, outputs: list[int]) -> set[int | None]:
+    """The positions of the integers that reach these outputs through a sum."""
+    graph = Graph(jax_internals.without_dead_code(traced.jaxpr, outputs))
+    is_count = lambda x: jnp.issubdtype(getattr(x.aval, "dtype", bool), jnp.integer)
+    earlier = lambda node: filter(is_count, graph.sources(node))
+    sums = (x for x in reachable(graph.outputs, earlier) if x.name == "add")
+    return {x.position for x in reachable(sums, earlier)}
+
+
+def _inputs_written(traced: Traced, outputs: list[int]) -> set[int | None]:
+    """The positions of the arrays that become these outputs by a write of some rows."""
+    graph = Graph(jax_internals.without_dead_code(traced.jaxpr, outputs))
+
+    def earlier(node: Node) -> list[Node]:
+        if not node.made:
+            return graph.sources(node)
+        written = node.row_op.written if node.row_op else {}
+        return (
+            [node.sources[written[node.made.result]]]
+            if node.made.result in written
+            else []
+        )
+
+    writes = (x for x in reachable(graph.outputs, earlier) if x.made and earlier(x))
+    return {x.position for x in reachable(writes, earlier)}
 
 
 def with_copies_of_others(argument: PyTree, stepped: Iterable[TrainState]) -> PyTree:

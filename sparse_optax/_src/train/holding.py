@@ -12,42 +12,23 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transf
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.typing import ArrayLike
 
 from sparse_optax._src.base import jax_internals
 from sparse_optax._src.base.aliases import PyTree
+from sparse_optax._src.base.trees import Shapes
 from sparse_optax._src.catch_up import waiting
+from sparse_optax._src.exact import state as exact_state
 from sparse_optax._src.state import flags
-from sparse_optax._src.train import owning, saving, tripwire
+from sparse_optax._src.train import flattening, owning, saving, starting, tripwire
 from sparse_optax._src.train.choices import Choices
 from sparse_optax._src.train.owning import Shown
 from sparse_optax._src.train.run import Run
 
 _RUN = "params", "opt_state"
-# Waiting rows must not be mistaken for weights, so they are saved as `stored_params`.
-# The tripwire is saved as `params`: if nothing were, a partial Orbax restore of that
-# name would silently return its template.
 _TRIPWIRE = "tripwire"
 _T = TypeVar("_T")
-
-
-class _Origin:
-    """A weak link from a treedef to the state that was flattened. All compare equal."""
-
-    def __init__(self, state: "Holder | None" = None) -> None:
-        self.state = (lambda: None) if state is None else weakref.ref(state)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Origin)
-
-    def __hash__(self) -> int:
-        return 0
-
-    def __reduce__(self) -> tuple:
-        return _Origin, ()
-
-    def __repr__(self) -> str:
-        return "origin"
 
 
 def _make_state_class(cls: Any) -> None:
@@ -66,7 +47,9 @@ def _make_state_class(cls: Any) -> None:
         set_fields(self, *args, **kwargs)
         given = {name: vars(self).pop(name) for name in self._data_names}
         vars(self)["tables"] = Choices.of(self.tables, given["params"])
-        self._hold(owning.copied(given), lags=False)
+        # Outside `jit`, `vmap` gives back the very arrays that are returned unchanged.
+        apart = lambda x: jnp.copy(x) if jax_internals.is_traced(x) else x
+        self._hold(jax.tree.map(apart, owning.copied(given)))
         self._restart()
         self._remember({k: x for k, x in given.items() if k != "opt_state"})
         saving.register_with_flax(self.__class__)
@@ -81,18 +64,19 @@ def _make_state_class(cls: Any) -> None:
 class Holder:
     """The base of `TrainState`, whose subclasses are frozen dataclasses and pytrees.
 
-    The pytree's leaves are the stored arrays. The first read of a field shows it and
-    caches the result, and `replace` turns such a value back into stored arrays.
+    The first read of a field shows it and caches the result, and `replace` turns such a
+    value back into stored arrays. See `flattening.py` for the leaves of the pytree.
     """
 
     _static_names: ClassVar[tuple[str, ...]]
     _data_names: ClassVar[tuple[str, ...]]
     if TYPE_CHECKING:
         _stored: dict[str, PyTree]  # the fields that hold arrays, and the tripwire
-        _lags: bool  # whether any stored rows may be waiting
+        _is_started: bool  # whether the optimizer state has been made one that can wait
+        _outline: Shapes | None  # see `flattening.Notes`
+        _has_missed: bool  # whether any stored row may be behind the dense run
         _shown: dict[str, Shown]  # the fields that have been read
         _trace: object  # the JAX trace that the state was made in
-        _is_mapped: bool  # whether it comes from a `tree.map` outside any trace
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -106,14 +90,13 @@ class Holder:
             return self._shown[name].tree
         stored = [self._stored[x] for x in (_RUN if name in _RUN else [name])]
         if jax_internals.is_traced(stored):
-            if name in _RUN and self._lags:
-                owning.note_traced_read(name, stored)
             shown = Shown.of(self._dense(name), self._plain(name))
-            if self._trace != jax_internals.current_trace():
+            if not self._is_in_own_trace:
                 return shown.tree  # caching it would leak a tracer
         else:
             owning.check_alive(stored, name)
-            owning.note_whole_read(self.tx, name, self._stored["step"], stored[0])
+            what = f"`state.{name}` is read"
+            owning.note_whole_read(self.tx, what, self._stored["step"], stored[0])
             with jax_internals.outside_traces():
                 shown = Shown.of(self._dense(name), self._plain(name))
         return self._shown.setdefault(name, shown).tree
@@ -132,7 +115,7 @@ class Holder:
         return waiting.unwrapped(stored) if name == "opt_state" else stored
 
     def _dense(self, name: str) -> PyTree:
-        if not (name in _RUN and self._lags and self._has_arrays):
+        if not (name in _RUN and self._has_missed and self._has_arrays):
             return self._plain(name)
         show = Run.dense_params if name == "params" else Run.dense_state
         return self._for_each_replica(lambda run, _: show(run), self._checked_run)
@@ -140,22 +123,16 @@ class Holder:
     @property
     def _checked_run(self) -> Run:
         """`_run`, but a broken tripwire raises, or under a trace makes tables NaN."""
-        if self._lags:
-            tripwire.check(self._wire)
-            if jax_internals.is_traced(self._wire):
-                return self._run.nan_if(tripwire.is_broken(self._wire))
-        return self._run
+        run = self._run
+        if self._has_missed:
+            is_broken = tripwire.checked(self._wire, run.position)
+            return run.nan_if(is_broken) if jax_internals.is_traced(is_broken) else run
+        return run
 
     @property
     def _wire(self) -> Any:
         """The leaf of `tripwire.py`, or None if no rows can wait."""
         return self._stored.get(_TRIPWIRE)
-
-    def _check_if_mapped(self) -> None:
-        """Checks the tripwire only after a `tree.map`: after a step it would block."""
-        if self._is_mapped and self._has_arrays:
-            tripwire.check(self._wire)
-            vars(self)["_is_mapped"] = False
 
     @property
     def _has_arrays(self) -> bool:
@@ -172,10 +149,10 @@ class Holder:
                 call = jax.vmap(call)
         return call(step, arrays)
 
-    def _hold(self, stored: dict[str, PyTree], lags: bool) -> None:
+    def _hold(self, stored: dict[str, PyTree], **facts: object) -> None:
+        vars(self).update(_is_started=False, _has_missed=False, _outline=None)
         trace = jax_internals.current_trace()
-        vars(self).update(_stored=stored, _lags=lags, _shown={}, _trace=trace)
-        vars(self)["_is_mapped"] = False
+        vars(self).update(facts, _stored=stored, _shown={}, _trace=trace)
 
     def _remember(self, given: Mapping[str, PyTree]) -> None:
         """Keeps the caller's containers, so that assigning into them edits `self`."""
@@ -185,24 +162,55 @@ class Holder:
 
     def _restart(self) -> None:
         """Turns the stored stock optimizer state into one whose rows can wait."""
+        stored = self._stored
+        stored.pop(_TRIPWIRE, None)
+        vars(self).update(_is_started=True, _has_missed=False)
+
+        def started(run: Run, step: ArrayLike) -> optax.OptState:
+            run = run._replace(opt_state=run.started(step))
+            is_stock = not (run.lags or waiting.find_waiting(run.opt_state))
+            vars(self)["_outline"] = None if is_stock else Shapes.of(run.opt_state)
+            return run.opt_state
+
         if self._has_arrays:
-            self._stored["opt_state"] = self._for_each_replica(Run.started, self._run)
-            vars(self)["_lags"] = self._run.lags
-            if self._lags:
-                self._stored[_TRIPWIRE] = tripwire.fresh(self._stored["step"])
+            stored["opt_state"] = self._for_each_replica(started, self._run)
+            if self._run.lags:
+                stored[_TRIPWIRE] = tripwire.fresh(self._run.position)
+        elif self._outline:
+            like, arrays = self._outline.tree(), map(stored.get, (*_RUN, "step"))
+            stored["opt_state"], wire = starting.described(like, *arrays)
+            if exact_state.stepped_paths(like):
+                stored[_TRIPWIRE] = wire
+
+    def _started(self) -> Self:
+        """This state, ready to step. Outside a trace that is done only once."""
+        if self._is_started:
+            return self
+        if jax_internals.is_traced(self._stored):
+            (state := self if self._is_in_own_trace else self._with({}))._restart()
+            return state
+        with jax_internals.outside_traces():
+            self._restart()
+        return self
+
+    @property
+    def _is_in_own_trace(self) -> bool:
+        return self._trace == jax_internals.current_trace()
 
     def _with(self, stored: Mapping[str, PyTree], **static: object) -> Self:
         new = object.__new__(type(self))
         vars(new).update({x: vars(self)[x] for x in self._static_names} | static)
-        new._hold(self._stored | dict(stored), self._lags)
-        if self._trace == new._trace:
+        facts = {x: vars(self)[x] for x in ("_is_started", "_has_missed", "_outline")}
+        new._hold(self._stored | dict(stored), **facts)
+        if self._is_in_own_trace:
             new._shown.update({k: x for k, x in self._shown.items() if k not in stored})
         return new
 
     def _with_run(self, run: Run, digest: ArrayLike = 0, **stored: PyTree) -> Self:
         """`digest` is `tripwire.digest_of` the gradients, if there were any."""
-        if self._lags:
-            stored[_TRIPWIRE] = tripwire.advanced(self._wire, digest)
+        if self._wire is not None:
+            positions = self._run.position, run.position
+            stored[_TRIPWIRE] = tripwire.advanced(self._wire, digest, *positions)
         return self._with(dict(params=run.params, opt_state=run.opt_state, **stored))
 
     def _with_edits(self) -> Self:
@@ -222,10 +230,16 @@ class Holder:
         new = self._with(owning.copied(given), **static)
         is_same_setup = (new.tx, new.tables) == (self.tx, self.tables)
         if not owning.has_arrays(run) or not (self._has_arrays or len(run) == 2):
-            new._stored.update(self._as_stored(run))  # shapes or shardings
-            new._shown.clear()
+            # Shapes or shardings.
+            new._stored.update({name: self._plain(name) for name in _RUN} | run)
+            new._stored.pop(_TRIPWIRE, None)
+            vars(new).update(_is_started=False, _has_missed=False, _shown={})
         elif is_same_setup and (kept := self._keeping_rows(run)) is not None:
-            new._stored.update(self._as_stored(kept))
+            if "opt_state" in kept:
+                kept["opt_state"] = waiting.rewrapped(
+                    self._stored["opt_state"], kept["opt_state"]
+                )
+            new._stored.update(kept)
             new._remember(run)
         else:  # catch all rows up, and start waiting anew
             for name in _RUN:
@@ -233,21 +247,12 @@ class Holder:
                 new._stored[name] = (
                     owning.copied(run[name]) if name in run else self._dense(name)
                 )
-            if self._lags:
+            if self._outline:
                 new._stored["opt_state"] = flags.all_changed(new._stored["opt_state"])
-            vars(new)["_lags"] = False
             new._restart()
             new._remember({k: x for k, x in run.items() if k == "params"})
         new._remember(given)
         return new
-
-    def _as_stored(self, fields: Mapping[str, PyTree]) -> dict[str, PyTree]:
-        """The inverse of `_plain`."""
-        like = self._stored["opt_state"]
-        return {
-            k: waiting.rewrapped(like, x) if k == "opt_state" else x
-            for k, x in fields.items()
-        }
 
     def _keeping_rows(self, run: Mapping[str, PyTree]) -> dict[str, PyTree] | None:
         """The new fields with the stored rows, or None if rows must catch up first."""
@@ -257,38 +262,63 @@ class Holder:
         kept = {k: shown[k].carried_over(x, self._plain(k)) for k, x in run.items()}
         return None if any(x is None for x in kept.values()) else kept
 
+    def _dense_fields(self) -> dict[str, PyTree]:
+        """The fields in the dense form. Outside a trace, the state goes on from them.
+
+        So it catches up only once, and a saved run goes on as its checkpoint does.
+        """
+        if self._has_missed and self._has_arrays:
+            if jax_internals.is_traced(self._stored):
+                owning.warn_if_leaving_our_jit(self._run.waiting_arrays)
+                return self._stored | {name: self._dense(name) for name in _RUN}
+            owning.check_alive(self._stored, "arrays")
+            what, step = "The TrainState is used as a pytree", self._stored["step"]
+            owning.note_whole_read(self.tx, what, step, self._stored["params"])
+            with jax_internals.outside_traces():
+                self._stored.update({name: self._dense(name) for name in _RUN})
+                self._restart()
+        return self._stored | {"opt_state": self._plain("opt_state")}
+
     @classmethod
-    def _child_names(cls, lags: bool) -> tuple[str, ...]:
-        return (*cls._data_names, _TRIPWIRE) if lags else cls._data_names
+    def _child_names(cls, has_wire: bool) -> tuple[str, ...]:
+        return (*cls._data_names, _TRIPWIRE) if has_wire else cls._data_names
 
     def _flatten(self) -> tuple[list[PyTree], tuple]:
         state = self._with_edits() if self._shown else self
+        if flattening.wants_stored_form(state._has_missed):
+            state = state._started()
+            fields, source = state._stored, weakref.ref(state)
+        else:
+            fields, source = state._dense_fields(), None
+        has_wire = source is not None and _TRIPWIRE in fields
         static = tuple(map(vars(state).get, self._static_names))
-        children = map(state._stored.get, self._child_names(state._lags))
-        return list(children), (static, state._lags, _Origin(state))
+        layout = static, has_wire, flattening.Notes(source, state._outline)
+        return [fields[name] for name in self._child_names(has_wire)], layout
 
     def _flatten_with_keys(self) -> tuple[list[tuple[object, PyTree]], tuple]:
         children, layout = self._flatten()
-        lags = layout[1]
-        renamed = {"params": saving.STORED_PARAMS, _TRIPWIRE: "params"} if lags else {}
-        names = (renamed.get(x, x) for x in self._child_names(lags))
-        keys = map(jax.tree_util.GetAttrKey, names)
+        keys = map(jax.tree_util.GetAttrKey, self._child_names(layout[1]))
         return list(zip(keys, children, strict=True)), layout
 
     @classmethod
     def _unflatten(cls, layout: tuple, children: Iterable[PyTree]) -> Self:
-        state, (static, lags, origin) = object.__new__(cls), layout
+        state, (static, has_wire, notes) = object.__new__(cls), layout
         vars(state).update(zip(cls._static_names, static, strict=True))
-        state._hold(dict(zip(cls._child_names(lags), children, strict=True)), lags)
-        if lags and (source := origin.state()) is not None:
-            state._note_mapped_from(source)
+        state._hold(
+            dict(zip(cls._child_names(has_wire), children, strict=True)),
+            _is_started=notes.source is not None,
+            _has_missed=has_wire,
+            _outline=notes.outline,
+        )
+        source = notes.source() if has_wire else None
+        if source is not None and state._wire is source._wire:
+            state._break_wire_if_edited(source)
         return state
 
-    def _note_mapped_from(self, source: "Holder") -> None:
-        """Breaks the tripwire if a `tree.map` skipped it but changed waiting rows."""
-        vars(self)["_is_mapped"] = not jax_internals.is_traced(source._wire)
+    def _break_wire_if_edited(self, source: "Holder") -> None:
+        """For a `tree.map` over `source` that has left the tripwire as it was."""
         arrays = [source._stored[x] for x in _RUN], [self._stored[x] for x in _RUN]
         is_alike = jax.tree.structure(arrays[0]) == jax.tree.structure(arrays[1])
-        if self._wire is source._wire and is_alike and source._has_arrays:
+        if is_alike and source._has_arrays:
             old, new = (x._run.waiting_arrays for x in (source, self))
             self._stored[_TRIPWIRE] = tripwire.broken_if_changed(self._wire, old, new)

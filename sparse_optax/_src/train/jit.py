@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from sparse_optax._src.base.aliases import PyTree, TreeDef
 from sparse_optax._src.inspection.findings import findings
 from sparse_optax._src.jaxpr import tracing
 from sparse_optax._src.sparsify.sparsify import call_sparsely
-from sparse_optax._src.train import donation, owning
+from sparse_optax._src.train import donation, flattening, owning
 from sparse_optax._src.train.donation import Place, StateIndices
 from sparse_optax._src.train.state import TrainState
 
@@ -26,8 +25,9 @@ def jit(fun: Callable | None = None, /, **options: Any) -> Any:
     """`jax.jit`, under which a lookup in a table costs only its rows.
 
     That holds for the gradient, for `TrainState.apply_gradients`, and for evaluating
-    `state.params`. A `TrainState` that `fun` steps and returns is donated, so that its
-    tables are written in place: use the new one afterwards. Other states stay valid.
+    `state.params`. A `TrainState` that `fun` steps or writes rows of, and returns, is
+    donated, so that its tables are written in place: use the new one afterwards. Other
+    states stay valid.
 
     Args:
         fun: A pure function. Without it, the result is a decorator.
@@ -52,10 +52,12 @@ def jit(fun: Callable | None = None, /, **options: Any) -> Any:
 
     @functools.wraps(fun, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return jitted.call(args, kwargs)
+        with flattening.stored_form():
+            return jitted.call(args, kwargs)
 
     methods = {x: jitted.staged(x) for x in ("eval_shape", "lower", "trace")}
     vars(wrapper).update(methods, clear_cache=jitted.clear_cache)
+    vars(wrapper)["staging_context"] = flattening.stored_form  # for `explain`
     return wrapper
 
 
@@ -96,6 +98,24 @@ class _Partial:
         )
 
 
+@dataclasses.dataclass
+class _Stage:
+    """A traced, lowered or compiled function, whose states take their stored form."""
+
+    _stage: Any
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._stage, name)
+        if name not in ("lower", "compile"):
+            return value
+        next_stage = lambda *args, **kwargs: _Stage(value(*args, **kwargs))
+        return flattening.stored_form()(next_stage)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> PyTree:
+        with flattening.stored_form():
+            return self._stage(*args, **kwargs)
+
+
 class _Jitted:
     """The `jax.jit`s of one function, one for each `_Variant`.
 
@@ -128,10 +148,14 @@ class _Jitted:
     def staged(self, method: str) -> Callable:
         """A method of `jax.jit`, such as `lower`, of the variant that fits its call."""
 
-        def run(variant: _Variant, _: _States, args: tuple, kwargs: dict) -> object:
-            return getattr(self._variants(variant), method)(*args, **kwargs)
+        def run(
+            variant: _Variant, states: _States, args: tuple, kwargs: dict
+        ) -> object:
+            stage = getattr(self._variants(variant), method)(*args, **kwargs)
+            return _Stage(stage) if states and method != "eval_shape" else stage
 
-        return lambda *args, **kwargs: self._in_right_variant(run, args, kwargs, False)
+        call = lambda *args, **kwargs: self._in_right_variant(run, args, kwargs, False)
+        return flattening.stored_form()(call)
 
     def clear_cache(self) -> None:
         self._sparse.clear_cache()
@@ -180,8 +204,6 @@ class _Jitted:
     def _run(
         self, variant: _Variant, states: _States, args: tuple, kwargs: dict
     ) -> PyTree:
-        for state in itertools.chain(*states.values()):
-            state._check_if_mapped()
         for place in {place for place, _ in variant.stepped} - variant.donated:
             own = args[place] if isinstance(place, int) else kwargs[place]
             if not donation.is_state(own):
@@ -196,7 +218,13 @@ class _Jitted:
             raise
         stepped = [states[place][i] for place, i in variant.stepped]
         if jax_internals.is_traced([x._stored["step"] for x in stepped]):
-            tables = (x for state in stepped for x in state._run.tables.values())
+            # A state whose rows wait gives its own warning, when it leaves that `jit`.
+            tables = (
+                x
+                for own in stepped
+                if own._wire is None
+                for x in own._run.tables.values()
+            )
             owning.warn_if_nested("sparse_optax.jit", tables)
         if self._is_unchecked:  # this call has traced the function
             self._is_unchecked = False

@@ -7,6 +7,7 @@ state or comes out of it is copied. The warnings of costly reads are here too.
 import collections
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Hashable, Iterable
 from typing import Self, TypeVar
@@ -19,6 +20,7 @@ from jax.typing import ArrayLike
 
 from sparse_optax._src.base import interception, jax_internals, trees, warning
 from sparse_optax._src.base.aliases import PyTree, TreeDef
+from sparse_optax._src.catch_up import waiting
 
 # In elements. A copy of a smaller array takes about as long as a call of JAX.
 LARGE = 2**22
@@ -138,7 +140,7 @@ def check_alive(tree: PyTree, field: str) -> None:
 
 
 @functools.lru_cache(maxsize=16)
-def _recent_reads(tx: Hashable, field: str) -> collections.deque[int]:
+def _recent_reads(tx: Hashable, what: str) -> collections.deque[int]:
     return collections.deque(maxlen=MANY_STEPS)
 
 
@@ -150,17 +152,12 @@ def _has_large_table(tree: PyTree) -> bool:
     return any(map(is_large_table, jax.tree.leaves(tree)))
 
 
-def _is_in_other_jit(tree: PyTree) -> bool:
-    """Whether large tables are traced by a `jit` or a loop outside any of our own."""
-    if not _has_large_table(tree) or interception.interceptor.value:
-        return False
-    # `jit` and loops trace an operation with no operands, but `vmap` and `grad` do not.
-    return jax_internals.is_traced(jax.lax.iota(jnp.int32, 1))
-
-
 def warn_if_nested(name: str, tables: Iterable[object]) -> None:
     """Warns if our `jit` is not the outermost one, the only one that can donate."""
-    if _is_in_other_jit(list(tables)):
+    if not _has_large_table(list(tables)) or interception.interceptor.value:
+        return
+    # `jit` and loops trace an operation with no operands, but `vmap` and `grad` do not.
+    if jax_internals.is_traced(jax.lax.iota(jnp.int32, 1)):
         warning.warn_dense(
             f"A function with {name} on it is called inside another jit or a loop of "
             "JAX's, each call of which may then copy the whole tables. Put "
@@ -168,24 +165,29 @@ def warn_if_nested(name: str, tables: Iterable[object]) -> None:
         )
 
 
-def note_traced_read(field: str, tree: PyTree) -> None:
-    if _is_in_other_jit(tree):
+def warn_if_leaving_our_jit(arrays: Iterable[jax.Array]) -> None:
+    """For waiting tables that are flattened under a transformation that is not ours."""
+    if any(
+        math.prod(waiting.vector_dims(x.shape)) >= warning.MANY_ROWS for x in arrays
+    ):
         warning.warn_dense(
-            f"`state.{field}` is read under a jit that is not ours, so each call costs "
-            "the whole tables. Use sparse_optax.jit in place of jax.jit."
+            "A TrainState leaves a jit, a pmap, a vmap or a loop that has no "
+            "sparse_optax.jit around it, so each call brings the whole tables up to "
+            "date. Put sparse_optax.jit on the outermost function, and use "
+            "jax.shard_map in place of pmap."
         )
 
 
-def note_whole_read(tx: Hashable, field: str, step: ArrayLike, tree: PyTree) -> None:
-    """Warns of a loop that reads a field outside `jit` after every step."""
+def note_whole_read(tx: Hashable, what: str, step: ArrayLike, tree: PyTree) -> None:
+    """Warns of a loop that does `what` outside `jit` after every step."""
     if jax_internals.is_traced(step) or not _has_large_table(tree):
         return
-    steps = _recent_reads(tx, field)
+    steps = _recent_reads(tx, what)
     steps.append(int(np.ravel(step)[0]))
     if list(steps) == [*range(steps[0], steps[0] + MANY_STEPS)]:
         steps.clear()
         warning.warn_dense(
-            f"`state.{field}` is read outside sparse_optax.jit after every step, which "
-            "costs the whole tables each time. Read or change what you need of it in a "
-            "function that has sparse_optax.jit on it and takes the state."
+            f"{what} outside sparse_optax.jit after every step, which costs the whole "
+            "tables each time. Read or change what you need of it in a function that "
+            "has sparse_optax.jit on it and takes the state."
         )

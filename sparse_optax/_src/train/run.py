@@ -14,22 +14,24 @@ from sparse_optax._src.base import interception, trees, warning
 from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.base.trees import Shapes
 from sparse_optax._src.catch_up import waiting
+from sparse_optax._src.catch_up.ring import Ring
 from sparse_optax._src.engine import leaves as leaves_lib
 from sparse_optax._src.engine import stages
 from sparse_optax._src.exact import current
 from sparse_optax._src.exact import state as exact_state
 from sparse_optax._src.sparse.sparse_grad import is_sparse
 from sparse_optax._src.sparsify import deferring
-from sparse_optax._src.state import boxes, states
+from sparse_optax._src.state import boxes, flags, states
 from sparse_optax._src.train import listed_rows, starting, stock_step, tripwire
 from sparse_optax._src.train.choices import Choices
 
 _NOT_SPARSIFIED = (
     "Put sparse_optax.jit on the step in place of jax.jit, or sparse_optax.nnx.jit in "
-    "place of nnx.jit. Under jax.pmap, put sparse_optax.sparsify on it."
+    "place of nnx.jit. In place of jax.pmap, put it around jax.shard_map."
 )
 _UNREACHED = (
-    "The step lies under vmap or differentiation: put sparse_optax.jit inside those."
+    "The step lies under vmap or differentiation: put sparse_optax.jit inside those "
+    "too."
 )
 # Flax keeps the state of its 8-bit layers under this key.
 _OVERWRITTEN = "_overwrite_with_gradient"
@@ -111,6 +113,23 @@ class Run(NamedTuple):
         return bool(exact_state.stepped_paths(self.opt_state))
 
     @property
+    def position(self) -> jax.Array:
+        """A uint32 that changes with each step that rows may miss."""
+        rings: list[Ring] = [
+            x
+            for own in waiting.find_waiting(self.opt_state)
+            for x in own.missed.values()
+        ]
+        rings += map(exact_state.history_of, exact_state.find(self.opt_state))
+        return sum((x.now[..., 0].astype(jnp.uint32) for x in rings), jnp.uint32(0))
+
+    @property
+    def with_moved_rows_marked(self) -> Self:
+        """For `track_changes`, every row of a waiting table has changed."""
+        paths = exact_state.stepped_paths(self.opt_state)
+        return self._replace(opt_state=flags.all_changed(self.opt_state, paths))
+
+    @property
     def waiting_arrays(self) -> list[jax.Array]:
         """The arrays with waiting rows, and the records of the steps they missed."""
         paths = exact_state.stepped_paths(self.opt_state)
@@ -131,7 +150,7 @@ class Run(NamedTuple):
             return current.current(params, self.opt_state)
 
     def dense_state(self) -> optax.OptState:
-        state = waiting.shown_state(self.params, self.opt_state)
+        state = waiting.shown_state(self.params, self.with_moved_rows_marked.opt_state)
         if not exact_state.find(state):
             return state
         with jax.named_scope(waiting.SCOPE):
@@ -155,12 +174,12 @@ class Run(NamedTuple):
                 params = boxes.with_params(params, whole)
             updates, new = plan.tx.update(grads, state, params, **extra)
             params = optax.apply_updates(params, updates)
-            if _has_sparse(updates) or not plan.is_stock:
+            if has_sparse(updates) or not plan.is_stock:
                 params, new = listed_rows.after_restarts(params, state, new)
             new = waiting.with_tables_again(new, before) if whole else new
             return params, new, tripwire.digest_of(grads)
 
-        was_shown, is_dense = shown is not None, not _has_sparse(grads)
+        was_shown, is_dense = shown is not None, not has_sparse(grads)
         tables = {}
         if was_shown and waiting.is_waiting(self.opt_state):
             arrays = trees.by_name(shown)
@@ -216,7 +235,7 @@ class Run(NamedTuple):
                 )
 
 
-def _has_sparse(tree: PyTree) -> bool:
+def has_sparse(tree: PyTree) -> bool:
     return any(map(is_sparse, jax.tree.leaves(tree, is_leaf=is_sparse)))
 
 

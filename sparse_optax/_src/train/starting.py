@@ -15,6 +15,7 @@ from sparse_optax._src.rows import ops
 from sparse_optax._src.rows.arrays import per_entry
 from sparse_optax._src.state import flags
 from sparse_optax._src.state.flags import FreezeRowsState
+from sparse_optax._src.train import tripwire
 
 
 def started(shapes: PyTree, params: PyTree, state: PyTree, step: ArrayLike) -> PyTree:
@@ -46,6 +47,44 @@ def started(shapes: PyTree, params: PyTree, state: PyTree, step: ArrayLike) -> P
         return FreezeRowsState(state.frozen, inner_state)
 
     return flags.mapped(frozen, FreezeRowsState, map_waiting(start, shapes, state))
+
+
+def described(
+    like: PyTree, params: PyTree, state: PyTree, step: PyTree
+) -> tuple[PyTree, PyTree]:
+    """`started` for trees that describe the arrays, such as their shapes or shardings.
+
+    `like` has the types of the started state. A `last_step` is split as the rows of its
+    table are, and the other new arrays as `step` is. It also describes the tripwire.
+    """
+    tables = trees.by_name(params)
+    has_shapes = any(isinstance(x, jax.ShapeDtypeStruct) for x in tables.values())
+    batch = getattr(step, "shape", ()) if has_shapes else ()
+
+    def entry(array: jax.ShapeDtypeStruct, model: PyTree, axes: int | None) -> PyTree:
+        if not has_shapes:
+            return _leading(model, axes)
+        sharding = _leading(getattr(model, "sharding", None), axes)
+        return jax.ShapeDtypeStruct(batch + array.shape, array.dtype, sharding=sharding)
+
+    def start(own: WaitingState, inner_state: PyTree) -> WaitingState:
+        per_row = lambda name, x: entry(x, tables.get(name, step), len(batch) + x.ndim)
+        last_step = trees.changed(per_row, trees.by_name(own.last_step), own.last_step)
+        shared = jax.tree.map(lambda x: entry(x, step, None), (own.missed, own.clocks))
+        return WaitingState(inner_state, last_step, *shared)
+
+    is_one_for_all = jax.tree.structure(state).num_nodes == 1
+    wire = entry(tripwire.TYPE, step, None)
+    return state if is_one_for_all else map_waiting(start, like, state), wire
+
+
+def _leading(placement: PyTree, axes: int | None) -> PyTree:
+    """A sharding, cut down to its first axes. Anything else stays as it is."""
+    if isinstance(placement, jax.NamedSharding):
+        return placement.update(spec=_leading(placement.spec, axes))
+    return (
+        jax.P(*tuple(placement)[:axes]) if isinstance(placement, jax.P) else placement
+    )
 
 
 def _with_frozen(state: WaitingState, masks: Mapping[str, ArrayLike]) -> WaitingState:

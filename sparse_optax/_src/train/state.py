@@ -7,12 +7,14 @@ from typing import Any, Self
 import jax
 import optax
 
+from sparse_optax._src.base import interception
 from sparse_optax._src.base.aliases import PrefixTree, PyTree
 from sparse_optax._src.tables import resizing, tracking
 from sparse_optax._src.tables.editing import reset_rows, write_rows
 from sparse_optax._src.train import editing, owning, stock_step
 from sparse_optax._src.train.choices import Choices
 from sparse_optax._src.train.holding import Holder
+from sparse_optax._src.train.run import has_sparse
 
 _STATIC = dict(pytree_node=False)
 
@@ -129,11 +131,13 @@ class TrainState(Holder):
             extra_args: Keyword arguments for `tx.update`, such as `value`.
             **fields: Other fields to replace.
         """
-        state = self._with_edits()
+        state = self._with_edits()._started()
         shown = state._shown.get("params")
         run, digest = state._run.stepped(grads, extra_args or {}, shown and shown.tree)
-        step = state._stored["step"] + 1
-        return state._with_run(run, digest, step=step).replace(**fields)
+        state = state._with_run(run, digest, step=state._stored["step"] + 1)
+        if interception.interceptor.value or has_sparse(grads):  # rows may be skipped
+            vars(state)["_has_missed"] = run.lags
+        return state.replace(**fields)
 
     def replace(self, **changes: Any) -> Self:
         """A state with these fields changed, from which training goes on.
@@ -177,7 +181,11 @@ class TrainState(Holder):
         return self.replace(params=params, opt_state=opt_state)
 
     def take_changes(self, *, size: int | None = None) -> tuple[PyTree, Self]:
-        """`sparse_optax.take_changes`: the changed ids, and the state without them."""
+        """`sparse_optax.take_changes`: the changed ids, and the state without them.
+
+        If the optimizer moves the rows that a batch skips, all rows have changed.
+        """
         state = self._with_edits()
-        ids, opt_state = tracking.take_changes(state._run.opt_state, size=size)
-        return ids, state._with_run(state._run._replace(opt_state=opt_state))
+        run = state._run.with_moved_rows_marked if state._has_missed else state._run
+        ids, opt_state = tracking.take_changes(run.opt_state, size=size)
+        return ids, state._with_run(run._replace(opt_state=opt_state))
