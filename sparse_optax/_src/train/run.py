@@ -177,7 +177,7 @@ class Run(NamedTuple):
             if has_sparse(updates) or not plan.is_stock:
                 params, new = listed_rows.after_restarts(params, state, new)
             new = waiting.with_tables_again(new, before) if whole else new
-            return params, new, tripwire.digest_of(grads)
+            return params, new, tripwire.digest_of(grads, params)
 
         was_shown, is_dense = shown is not None, not has_sparse(grads)
         tables = {}

@@ -18,8 +18,9 @@ import numpy as np
 import optax
 
 from sparse_optax._src.base import jax_internals, trees
-from sparse_optax._src.rows import rounding
+from sparse_optax._src.rows import order, rounding
 from sparse_optax._src.sparse import sparse_grad
+from sparse_optax._src.sparse.sparse_grad import SparseGrad
 
 # The hash is in the mantissas. One float is large and negative and the other tiny, so
 # that clipping, pruning and noise change them too.
@@ -61,16 +62,27 @@ def advanced(
     return jnp.where(_is_broken(wire, before), jnp.nan, new).astype(wire.dtype)
 
 
-def digest_of(grads: optax.Updates) -> jax.Array:
-    """A uint32 that tells runs apart, but is the same on any mesh or back end."""
-    leaves = jax.tree.leaves(grads, is_leaf=sparse_grad.is_sparse)
-    listed = [sparse_grad.entries(x) for x in leaves if sparse_grad.is_sparse(x)]
-    if not listed:
+def digest_of(grads: optax.Updates, params: optax.Params) -> jax.Array:
+    """A uint32 that tells runs apart, from a step's ids and its smallest parameter.
+
+    It reads no row of a gradient, since XLA would then compute all of them apart.
+    """
+    ids = [x.indices for x in trees.nodes(SparseGrad, grads)]
+    if not ids:
         return jnp.uint32(0)
-    longest = max(listed, key=lambda x: x.ids.size)
-    # Only signs, since the last bits of a gradient depend on the order of sums.
-    positive = jnp.real(longest.values[:8]) > 0
-    return longest.ids.astype(jnp.uint32).sum() + positive.sum(dtype=jnp.uint32)
+    digest = max(ids, key=lambda x: x.size).astype(jnp.uint32).sum(dtype=jnp.uint32)
+    leaves, tree = jax.tree.flatten(grads, sparse_grad.is_sparse)
+    pairs = zip(leaves, tree.flatten_up_to(params), strict=True)
+    dense = [x for grad, x in pairs if trees.is_array(grad)]
+    for x in sorted(filter(_is_small, dense), key=jnp.size)[:1]:
+        digest += jax.lax.bitcast_convert_type(order.summary(x), jnp.uint32)
+    return digest
+
+
+def _is_small(x: jax.Array) -> bool:
+    """Whether its sum costs next to nothing, and no exchange between devices."""
+    is_local = jax.typeof(x).sharding.mesh.empty
+    return is_local and isinstance(x.size, int) and x.size <= 2**14
 
 
 def broken_if_changed(wire: jax.Array, old: Sequence, new: Sequence) -> jax.Array:
