@@ -23,10 +23,14 @@ Value = TypeVar("Value")
 
 def equations(jaxpr: Jaxpr) -> Iterator[Eqn]:
     """Every equation of `jaxpr`, those of the programs it calls included."""
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for body in jax_internals.bodies(eqn):
-            yield from equations(body)
+    return (inner for eqn in jaxpr.eqns for inner in with_inner(eqn))
+
+
+def with_inner(eqn: Eqn) -> Iterator[Eqn]:
+    """`eqn`, and every equation in its bodies."""
+    yield eqn
+    for body in jax_internals.bodies(eqn):
+        yield from equations(body)
 
 
 def walk(

@@ -189,7 +189,7 @@ class Interpreter:
         return any(
             e.primitive.name.startswith(MARKER_PREFIX)
             or any(self.has_table_shape(v.aval) for v in (*e.invars, *e.outvars))
-            for e in ordering.with_inner(eqn)
+            for e in jaxprs.with_inner(eqn)
         )
 
 

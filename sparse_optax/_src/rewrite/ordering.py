@@ -4,7 +4,7 @@ The update waits for the gradient, but the gradient need not wait for a metric, 
 the loss if that is linear in the rows or they are rematerialized. See `rows/order.py`.
 """
 
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from typing import NamedTuple
 
 import jax
@@ -100,13 +100,6 @@ class Schedule(NamedTuple):
     writers: Set[int] = frozenset()
 
 
-def with_inner(eqn: Eqn) -> Iterator[Eqn]:
-    """`eqn`, and every equation in its bodies."""
-    yield eqn
-    for body in jax_internals.bodies(eqn):
-        yield from jaxprs.equations(body)
-
-
 def reads_first(jaxpr: Jaxpr, is_table: Callable[[Aval], bool]) -> Schedule:
     """Moves late lookups before the gradients and the writes that they do not need.
 
@@ -116,14 +109,14 @@ def reads_first(jaxpr: Jaxpr, is_table: Callable[[Aval], bool]) -> Schedule:
     def has_on_table(eqn: Eqn, names: tuple[str, ...]) -> bool:
         return any(
             e.primitive.name in names and is_table(e.invars[0].aval)
-            for e in with_inner(eqn)
+            for e in jaxprs.with_inner(eqn)
         )
 
     def steps_rows(eqn: Eqn) -> bool:
         return any(
             e.primitive.name == jaxprs.DEFERRED_STEP
             or ((x := dispatch.traced(e)) and x.written)
-            for e in with_inner(eqn)
+            for e in jaxprs.with_inner(eqn)
         )
 
     # An equation's round is the number of gradients in the longest chain before it.
