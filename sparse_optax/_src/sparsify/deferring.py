@@ -19,10 +19,9 @@ from sparse_optax._src.base.interception import interceptor
 from sparse_optax._src.base.jax_internals import Aval, Eqn, Jaxpr
 from sparse_optax._src.rewrite import forms, values
 from sparse_optax._src.rewrite.interpreter import Interpreter
-from sparse_optax._src.rewrite.values import Sparse
+from sparse_optax._src.rewrite.values import Sparse, Value
 from sparse_optax._src.sparse import sparse_grad
 from sparse_optax._src.sparsify import handover
-from sparse_optax._src.sparsify.handover import Value
 
 
 class LeafInfo(NamedTuple):
@@ -100,7 +99,7 @@ def written_shapes(jaxpr: Jaxpr) -> set[Shape]:
 
 def evaluate(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any]:
     call: Call = eqn.params["call"]
-    interp = dataclasses.replace(interp, caller=interp.blamed(eqn))
+    interp = interp.inlining(eqn)
     avals, given = [var.aval for var in eqn.invars], list(operands)
     count = len(call.gradients)
     for i, leaf in enumerate(call.gradients):
@@ -121,19 +120,16 @@ def evaluate(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any]:
         given[i] = forms.take_apart(rows, avals[i], form[i])
         types[i] = forms.part_types(avals[i], form[i])
 
-    def on_parts(*parts: jax.Array) -> list[jax.Array]:
-        left = iter(parts)
-        take = lambda i, aval: (
-            handover.assemble(left, aval, form[i]) if i in form else next(left)
-        )
-        results = call.update(*map(take, range(len(avals)), avals))
+    def on_parts(*parts: PyTree) -> list[jax.Array]:
+        grads = {i: handover.assemble(parts[i], avals[i], form[i]) for i in form}
+        results = call.update(*(grads.get(i, x) for i, x in enumerate(parts)))
         assert not any(map(sparse_grad.is_sparse, results))
         return [
             jnp.asarray(x, var.aval.dtype) if x.dtype != var.aval.dtype else x
             for x, var in zip(results, eqn.outvars, strict=True)
         ]
 
-    jaxpr = jax.make_jaxpr(on_parts)(*jax.tree.leaves(types))
+    jaxpr = jax.make_jaxpr(on_parts)(*types)
     return interp.run(jax_internals.without_dead_code(jaxpr), *jax.tree.leaves(given))
 
 

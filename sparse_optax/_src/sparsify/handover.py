@@ -8,7 +8,7 @@ transformations on what the last one found, until that stays the same.
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -98,8 +98,9 @@ class Attempt:
             return treedef.unflatten(leaves), skeleton.filled(list(parts))
 
         lagging.mark(arrays, state, params)
-        parts = iter(_enter_p.bind(*arrays, call=call, planned=planned))
+        entered = iter(_enter_p.bind(*arrays, call=call, planned=planned))
         for i, aval, form in zip(floats, avals, planned, strict=True):
+            parts = jax.tree.map(lambda _: next(entered), forms.part_types(aval, form))
             leaves[i] = assemble(parts, aval, form)
         updates, state = update(treedef.unflatten(leaves), state, params)
         results = treedef.flatten_up_to(updates)
@@ -141,9 +142,8 @@ def _planned_parts(value: Value, aval: Aval, form: Form) -> forms.Parts:
     return jax.tree.map(zeros, forms.part_types(aval, form))
 
 
-def assemble(arrays: Iterator[jax.Array], aval: Aval, form: Form) -> optax.Updates:
-    """Builds one gradient, an array or a `SparseGrad`, from the next of `arrays`."""
-    parts = jax.tree.map(lambda _: next(arrays), forms.part_types(aval, form))
+def assemble(parts: forms.Parts, aval: Aval, form: Form) -> optax.Updates:
+    """Builds one gradient, an array or a `SparseGrad`, from its `parts`."""
     if form.count is None:
         return parts.values
     known, row_dims = Known(form.unique, parts.pooled), aval.shape[: len(form.axes)]

@@ -15,7 +15,7 @@ from sparse_optax._src.jaxpr.graph import Graph
 from sparse_optax._src.jaxpr.survey import Survey
 from sparse_optax._src.jaxpr.tracing import TracedCall
 from sparse_optax._src.rewrite import dense_values, values
-from sparse_optax._src.rewrite.interpreter import Evaluator, Interpreter
+from sparse_optax._src.rewrite.interpreter import Interpreter
 from sparse_optax._src.rewrite.primitives import EVALUATORS, indexing
 from sparse_optax._src.rewrite.table_writes import TableWrites
 from sparse_optax._src.rewrite.values import Sparse
@@ -149,10 +149,8 @@ def _rewrite(
         return list(map(values.dense, shown))
 
     def rewritten(writes: TableWrites) -> tuple[Jaxpr, Interpreter]:
-        deferred: dict[str, list[Evaluator]] = {
-            jaxprs.DEFERRED_STEP: [deferring.evaluate]
-        }
-        evaluators = {**EVALUATORS, **attempt.evaluators, **deferred}
+        evaluators = EVALUATORS | attempt.evaluators
+        evaluators[jaxprs.DEFERRED_STEP] = [deferring.evaluate]
         interp = Interpreter(evaluators, frozenset(shapes), survey, writes)
         sparse = jax.make_jaxpr(functools.partial(run, interp))(*traced.inputs)
         return jax_internals.without_dead_code(sparse), interp
