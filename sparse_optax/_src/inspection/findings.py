@@ -4,15 +4,16 @@ import collections
 import dataclasses
 import re
 from collections.abc import Callable, Container, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from sparse_optax._src.base import jax_internals, jaxprs, kinds
-from sparse_optax._src.base.jax_internals import Aval
+from sparse_optax._src.base import jax_internals, jaxprs, kinds, trees
+from sparse_optax._src.base.jax_internals import Aval, Jaxpr
 from sparse_optax._src.exact.history import History
 from sparse_optax._src.inspection import arguments as arguments_lib
-from sparse_optax._src.inspection import hlo, staging
+from sparse_optax._src.inspection import hlo
 from sparse_optax._src.inspection.arguments import LARGE_IF_COMPUTED_ON, Argument
 from sparse_optax._src.inspection.table_uses import StepGraph
 from sparse_optax._src.jaxpr.graph import Node
@@ -36,7 +37,7 @@ class Finding:
 
 
 def findings(jitted_fn: Callable, args: tuple, kwargs: dict) -> list[Finding]:
-    jaxpr, lowered = staging.staged(jitted_fn, args, kwargs)
+    jaxpr, lowered = _staged(jitted_fn, args, kwargs)
     compiled, graph = lowered.compile(), StepGraph(jaxpr)
     arguments = list(arguments_lib.arguments_of(graph, lowered, compiled))
     is_shared = lambda x: graph.is_shared(x.uses) or _IN_HISTORY.search(x.name)
@@ -62,6 +63,23 @@ def findings(jitted_fn: Callable, args: tuple, kwargs: dict) -> list[Finding]:
             faults[table] = _fault_in_program(table, seen[table])
     good = lambda table: ("sparse" if table.uses.writes else "read only",)
     return [Finding(x.name, x.node.aval, *faults.get(x, good(x))) for x in tables]
+
+
+def _staged(step: Any, args: tuple, kwargs: dict) -> tuple[Jaxpr, Any]:
+    """The jaxpr and the lowering of `step`, which have the same flat arguments."""
+    if hasattr(step, "trace"):
+        stage = step.trace(*args, **kwargs)
+        stage = getattr(stage, "traced", stage)  # `nnx.jit` wraps JAX's `Traced`
+        return stage.jaxpr, stage.lower()
+    # A `pmap` has no `trace`, but it calls one `jit`, whose body is the jaxpr we want.
+    skeleton, arrays = trees.Skeleton.of((args, kwargs), lambda x: hasattr(x, "shape"))
+
+    def call(*arrays: jax.Array) -> object:
+        args, kwargs = skeleton.filled(arrays)
+        return step(*args, **kwargs)
+
+    eqn = jax.make_jaxpr(call)(*arrays).eqns[-1]
+    return jaxprs.called_jaxpr(eqn), step.lower(*args, **kwargs)
 
 
 def _at(node: Node) -> str:

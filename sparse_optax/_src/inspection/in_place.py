@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 from sparse_optax._src.base.jax_internals import Aval
-from sparse_optax._src.inspection import staging
 from sparse_optax._src.inspection.findings import Finding, findings
 
 _NO_TABLE = (
@@ -94,7 +93,8 @@ def assert_in_place(jitted_fn: Callable, *args: Any, **kwargs: Any) -> None:
 def _checked_findings(
     caller: str, jitted_fn: Callable, args: tuple, kwargs: dict
 ) -> list[Finding]:
-    if not staging.can_stage(jitted_fn):
+    can_lower = callable(jitted_fn) and hasattr(jitted_fn, "lower")
+    if not (hasattr(jitted_fn, "trace") or can_lower):
         raise TypeError(
             f"{caller} needs the result of jax.jit or jax.pmap, but got "
             f"{jitted_fn!r}. Make that the outermost decorator."
