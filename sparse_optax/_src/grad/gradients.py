@@ -214,10 +214,13 @@ def call_with_sparse_grads(
             warn_of_whole_work(survey.unmovable + survey.across_edges)
         return list(itertools.starmap(finished, enumerate(results)))
 
-    if survey.lengths and not jax_internals.is_traced(traced.inputs):
-        # Outside `jit`, nothing else drops the unused work on whole tables.
-        run = _without_dead_code(run)
-    return traced.results.filled(run(*traced.inputs))
+    if not survey.lengths or jax_internals.is_traced(traced.inputs):
+        return traced.results.filled(run(*traced.inputs))
+    # Outside `jit`, nothing else drops the unused work on whole tables.
+    jaxpr, types = jax.make_jaxpr(run, return_shape=True)(*traced.inputs)
+    pruned = jax_internals.without_dead_code(jaxpr)
+    flat = jax_internals.evaluate(pruned, *traced.inputs)
+    return traced.results.filled(jax.tree.structure(types).unflatten(flat))
 
 
 def _results_by_input(input_names: list[str], by_name: dict) -> dict[int, int]:
@@ -225,15 +228,6 @@ def _results_by_input(input_names: list[str], by_name: dict) -> dict[int, int]:
     # The name of an NNX input ends in `.value`, which that of its gradient lacks.
     names = (x if x in by_name else x.rpartition(".")[0] for x in input_names)
     return {position: by_name[x] for position, x in enumerate(names) if x in by_name}
-
-
-def _without_dead_code(fun: Callable) -> Callable:
-    def pruned(*args: jax.Array) -> PyTree:
-        jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(*args)
-        results = jax_internals.evaluate(jax_internals.without_dead_code(jaxpr), *args)
-        return jax.tree.structure(shapes).unflatten(results)
-
-    return pruned
 
 
 def _trace(fun: Callable, args: tuple, kwargs: dict, argnums: _Argnums) -> TracedCall:
