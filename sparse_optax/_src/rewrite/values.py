@@ -305,16 +305,6 @@ def derived(
     return Sparse.of(aval, ids, values, known, stamp, axes, **inherited)
 
 
-def over_common_axes(terms: Sequence[Sparse]) -> list[Sparse] | None:
-    """`terms` as lists over the same axes; None if some list rows and some columns."""
-    axes = max((rows.axes for rows in terms), key=len)
-    non_unit = lambda rows: set(rows.selection.without_unit_axes().axes)
-    if not all(non_unit(rows) <= set(axes) for rows in terms):
-        return None
-    axes = tuple(sorted({axis for rows in terms for axis in rows.axes}))
-    return [rows.over(axes) for rows in terms]
-
-
 def concatenate(aval: Aval, *terms: Sparse) -> Sparse:
     """The sum of `terms`, which have the same axes, as one list."""
     joined = entries_lib.concatenate(*(rows.entries for rows in terms))
@@ -333,8 +323,11 @@ def sum_of(aval: Aval, *terms: Sparse) -> Sparse | None:
         total: Any = sum(x.values.reshape(first.values.shape) for x in terms)
         is_unique = all(x.known.unique for x in terms)
         return derived(terms, aval, first.ids, total, unique=is_unique)
-    alike = over_common_axes(terms)
-    return None if alike is None else concatenate(aval, *alike)
+    longest = set(max((x.axes for x in terms), key=len))
+    if not all(set(x.selection.without_unit_axes().axes) <= longest for x in terms):
+        return None  # some list rows, and some list columns
+    axes = tuple(sorted({axis for x in terms for axis in x.axes}))
+    return concatenate(aval, *(x.over(axes) for x in terms))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
