@@ -201,17 +201,6 @@ def is_from_jax(jaxpr: Jaxpr) -> bool:
     return jax.__path__[0] in origin
 
 
-def marker(name: str, result_types: Callable, misuse: str) -> Primitive:
-    """A primitive that only an interpreter can run. Any other use raises `misuse`."""
-
-    def refuse(*args: object, **params: object) -> NoReturn:
-        raise NotImplementedError(misuse)
-
-    return define_primitive(
-        name, result_types, run=refuse, lower=refuse, for_jvp=refuse, batch=refuse
-    )
-
-
 def define_primitive(
     name: str,
     result_types: Callable,

@@ -1,24 +1,34 @@
 """Reading traced programs, whose primitives and parameters differ between releases."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from sparse_optax._src.base import jax_internals, warning
-from sparse_optax._src.base.jax_internals import Aval, Eqn, Jaxpr
+from sparse_optax._src.base.jax_internals import Aval, Eqn, Jaxpr, Primitive
 
 # The prefix of our marker primitives, which only the interpreter can run.
 MARKER_PREFIX = "sparsify_"
-MARKER_MISUSE = (
-    "sparsify cannot reach a sparse_optax transformation that the step calls under "
-    "vmap, differentiation or a custom derivative. Put `sparsify` on the function "
-    "inside that, or use `sparse_optax.grad` and `sparse_optax.chain`."
-)
 # A placeholder for the step of a `TrainState`, which the interpreter fills in.
 DEFERRED_STEP = MARKER_PREFIX + "deferred"
 # `Vocabulary.find` or `insert`. The operands are the index's arrays, then the keys.
 KEY_OPERATION = "sparse_optax_keys"
 
 Value = TypeVar("Value")
+
+
+def marker(name: str, result_types: Callable) -> Primitive:
+    """A primitive that only the interpreter can run. Any other use raises."""
+
+    def refuse(*args: object, **params: object) -> NoReturn:
+        raise NotImplementedError(
+            "sparsify cannot reach a sparse_optax transformation that the step calls "
+            "under vmap, differentiation or a custom derivative. Put `sparsify` on the "
+            "function inside that, or use `sparse_optax.grad` and `sparse_optax.chain`."
+        )
+
+    return jax_internals.define_primitive(
+        name, result_types, run=refuse, lower=refuse, for_jvp=refuse, batch=refuse
+    )
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[Eqn]:

@@ -15,11 +15,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src.base import dtypes, jax_internals, trees
+from sparse_optax._src.base import dtypes, trees
 from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.base.interception import Unfinished
 from sparse_optax._src.base.jax_internals import Aval, Eqn
-from sparse_optax._src.base.jaxprs import MARKER_MISUSE, MARKER_PREFIX
+from sparse_optax._src.base.jaxprs import MARKER_PREFIX, marker
 from sparse_optax._src.jaxpr import tracing
 from sparse_optax._src.rewrite import forms, values
 from sparse_optax._src.rewrite.dense_values import Narrowed
@@ -43,9 +43,9 @@ def _enter_types(*avals: Aval, call: int, planned: tuple[Form, ...]) -> list[Ava
 
 
 # Takes each gradient apart, in its planned form. Further operands pass through.
-_enter_p = jax_internals.marker(ENTER, _enter_types, MARKER_MISUSE)
+_enter_p = marker(ENTER, _enter_types)
 # Joins the arrays of an update into one of the type `aval`.
-_leave_p = jax_internals.marker(LEAVE, lambda *_, aval, **__: [aval], MARKER_MISUSE)
+_leave_p = marker(LEAVE, lambda *_, aval, **__: [aval])
 
 
 class Attempt:

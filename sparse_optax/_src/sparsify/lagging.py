@@ -23,9 +23,7 @@ from sparse_optax._src.jaxpr.graph import Graph, Node, reachable
 from sparse_optax._src.rows import row_map
 
 _SCOPE = "sparsify_current"
-_lag_p = jax_internals.marker(
-    jaxprs.MARKER_PREFIX + "lag", lambda *avals, **_: avals[:1], jaxprs.MARKER_MISUSE
-)
+_lag_p = jaxprs.marker(jaxprs.MARKER_PREFIX + "lag", lambda *avals, **_: avals[:1])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
