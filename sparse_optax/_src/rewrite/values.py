@@ -323,7 +323,7 @@ def sum_of(aval: Aval, *terms: Sparse) -> Sparse | None:
         total: Any = sum(x.values.reshape(first.values.shape) for x in terms)
         is_unique = all(x.known.unique for x in terms)
         return derived(terms, aval, first.ids, total, unique=is_unique)
-    longest = set(max((x.axes for x in terms), key=len))
+    longest = max((set(x.axes) for x in terms), key=len)
     if not all(set(x.selection.without_unit_axes().axes) <= longest for x in terms):
         return None  # some list rows, and some list columns
     axes = tuple(sorted({axis for x in terms for axis in x.axes}))
