@@ -96,7 +96,7 @@ class Optimizer(nnx.Optimizer):
         held = _peeked(variables)
         shown = jax.tree.map(_if_shown, held[0])
         grads, extra = _values((nnx.state(grads, self.wrt), kwargs))
-        _store(variables, self._run(held).stepped(grads, extra, shown)[0])
+        _store(variables, self._run(held).stepped(grads, extra, shown))
         self.step[...] += 1
         for cell in _variables.whole_cells(held):
             cell.is_spent = True

@@ -1,6 +1,5 @@
 """Saving and resuming with Orbax and `flax.serialization`."""
 
-import contextlib
 import os
 import pathlib
 import pickle
@@ -34,7 +33,6 @@ from saved_runs import (
     train_state,
     train_state_goes_on,
 )
-from sparse_optax._src.train import flattening
 from support import assert_close, assert_same_bits
 
 RELEASED = pathlib.Path(__file__).parent / "released"
@@ -96,13 +94,11 @@ def test_a_released_train_state_opens_whole_and_goes_on_alike(name):
     saved = (RELEASED / f"train_state.{name}.msgpack").read_bytes()
     state = flax.serialization.from_bytes(train_state(name, []), saved)
     expected = flax.serialization.msgpack_restore(saved)
-    # Some files have the stored form, in which rows wait.
-    is_stored = "stored_params" in expected
-    with flattening.stored_form() if is_stored else contextlib.nullcontext():
-        found = flax.serialization.to_state_dict(state)
-    if is_stored:
+    if "stored_params" in expected:  # this file has rows that wait
         expected["params"] = expected.pop("stored_params")
-        del found["tripwire"]
+        found = flax.serialization.to_state_dict(state._stored)
+    else:
+        found = flax.serialization.to_state_dict(state)
     assert_same_bits(found, expected)
     assert_rounded_as_released(
         train_state_goes_on(name, saved), f"train_state.{name}.next"

@@ -1,10 +1,12 @@
-"""As a pytree a `TrainState` is Flax's. Under our `jit`, editing its leaves is loud."""
+"""As a pytree a `TrainState` is Flax's, under our `jit` and outside it."""
 
 import copy
+import functools
 
 import equinox as eqx
 import flax.serialization
 import jax
+import jax.flatten_util
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -18,11 +20,9 @@ from support import assert_close, assert_same_bits, cpu_mesh
 from twin_runs import assert_alike, assert_same_run, batches, loss, states, trained
 
 STEPS = so.jit(twin_runs.step), jax.jit(twin_runs.step)
-EVALUATE = so.jit(lambda state, ids: loss(state.params, ids))
 IDS = batches(12)
 TX = optax.adamw(0.02, weight_decay=0.5)
 OPTIMIZERS = {"stock": TX, "exact": so.exact.adamw(0.02)}
-CURE = "Do that outside sparse_optax.jit"
 
 
 def went_on(pair, ids=IDS):
@@ -161,58 +161,87 @@ def test_waiting_for_a_state_catches_no_row_up_but_a_loop_that_flattens_it_is_to
             assert jax.jit(lambda x: x.params["table"][0].size)(state) == 4
 
 
-def assert_loud(state):
-    assert np.isnan(EVALUATE(state, IDS[0]))
-    state = STEPS[0](state, IDS[0])
-    for use in (
-        lambda: state.params,
-        lambda: state.read_rows({"table": IDS[0]}),
-        lambda: jax.tree.leaves(state),
-    ):
-        with pytest.raises(ValueError, match=CURE):
-            use()
+def _rolled_back(a, b):
+    """The parameters of one state, by a mask that is made outside the function."""
+    is_param = lambda path, _: jax.tree_util.keystr(path).startswith(".params")
+    mask = jax.tree.map_with_path(is_param, a)
+    return lambda a, b: jax.tree.map(jnp.where, mask, a, b)
 
 
-@pytest.mark.parametrize(
-    ("edit", "tx"),
-    [*((x, "stock") for x in EDITS), ("scaled", "exact"), ("one_row", "exact")],
-)
-def test_under_our_jit_an_edit_gives_nan_and_raises_at_the_next_read(edit, tx):
-    assert_loud(so.jit(EDITS[edit])(run(tx=OPTIMIZERS[tx])))
+def _from_leaves(a, _):
+    structure = jax.tree.structure(a)
+    return lambda a, b: structure.unflatten([x * 2 for x in jax.tree.leaves(b)])
 
 
-def test_under_our_jit_a_cast_raises_at_once():
-    cast = lambda state: on_floats(lambda w: w.astype(jnp.bfloat16), state)
-    with pytest.raises(ValueError, match=CURE):
-        so.jit(lambda state: cast(state).params)(run())
+def _skipped_in_floats(a, b):
+    return on_floats(lambda _, old: old, twin_runs.step(a, IDS[0]), a)
 
 
-def _with_other_labels(state, ids):
-    grads = jax.grad(lambda params: loss(params, ids) + params["table"][ids].mean())
-    return state.apply_gradients(grads=grads(state.params))
+# Each gives a function of two states, from those two.
+UNDER_OUR_JIT = {
+    "one_row": lambda *_: lambda a, b: EDITS["one_row"](a),
+    "mean": lambda *_: mean,
+    "partial": lambda *_: functools.partial(jax.tree.map, jnp.maximum),
+    "inner_partial": lambda *_: jax.jit(functools.partial(jax.tree.map, jnp.maximum)),
+    "mask": _rolled_back,
+    "treedef": _from_leaves,
+    "skipped_in_floats": lambda *_: _skipped_in_floats,
+    "state_dict": lambda *_: (
+        lambda a, b: flax.serialization.from_state_dict(
+            a, flax.serialization.to_state_dict(b)
+        )
+    ),
+}
 
 
-@pytest.mark.parametrize(
-    "other",
-    [dict(ids=IDS[:8]), dict(ids=IDS[::-1]), dict(step=so.jit(_with_other_labels))],
-    ids=["step", "ids", "labels"],
-)
-def test_under_our_jit_the_mean_of_two_runs_is_loud(other):
-    assert_loud(so.jit(mean)(run(), run(**other)))
+@pytest.mark.parametrize("name", UNDER_OUR_JIT)
+def test_under_our_jit_its_leaves_are_the_dense_run_s_too(name):
+    pairs = zip(went_on(states(TX)), went_on(states(TX), IDS[::-1]), strict=True)
+    with twin_runs.dense_warnings():
+        pair = [
+            jit(UNDER_OUR_JIT[name](*two))(*two)
+            for jit, two in zip((so.jit, jax.jit), pairs, strict=True)
+        ]
+    assert_same_run(went_on(pair))
 
 
-def test_a_step_that_is_taken_back_only_in_its_floats_is_loud():
-    @so.jit
-    def step(state, ids, is_kept):
-        choose = lambda new, old: jnp.where(is_kept, new, old)
-        return on_floats(choose, twin_runs.step(state, ids), state)
+def test_what_jax_computes_from_the_leaves_is_that_of_the_dense_run():
+    def measures(state):
+        gradient = jax.jit(jax.grad(lambda x: loss(x.params, IDS[0]), allow_int=True))
+        total = jax.vmap(lambda _: jax.lax.psum(state, "i").params, axis_name="i")
+        raveled, _ = jax.flatten_util.ravel_pytree(state)
+        return (
+            gradient(state).params,
+            total(jnp.arange(2)),
+            raveled,
+            optax.tree.get(state, "mu"),
+        )
 
-    state = step(run(), IDS[0], True)
-    assert np.isfinite(EVALUATE(state, IDS[0]))
-    assert_loud(step(state, IDS[0], False))
+    ours, stock = went_on(states(TX))
+    with twin_runs.dense_warnings():
+        assert_close(so.jit(measures)(ours), jax.jit(measures)(stock), 1e-4)
 
 
-def test_under_our_jit_a_leaf_that_does_not_wait_may_be_edited():
+CARRIERS = {
+    "fori_loop": lambda x: jax.lax.fori_loop(
+        0, 2, lambda i, y: twin_runs.step(y, jnp.asarray(IDS)[i]), x
+    ),
+    "cond": lambda x: jax.lax.cond(
+        x.step >= 0, lambda y: twin_runs.step(y, IDS[0]), lambda y: y, x
+    ),
+    "stop_gradient": lambda x: twin_runs.step(jax.lax.stop_gradient(x), IDS[0]),
+    "checkpoint": lambda x: twin_runs.step(jax.checkpoint(lambda y: y)(x), IDS[0]),
+}
+
+
+@pytest.mark.parametrize("name", CARRIERS)
+def test_jax_s_loops_and_calls_carry_a_state_with_its_rows_waiting(name):
+    ours, stock = went_on(states(TX))
+    assert_same_run((so.jit(CARRIERS[name])(ours), jax.jit(CARRIERS[name])(stock)))
+
+
+def test_a_tree_of_none_from_outside_serves_as_the_axes_of_vmap():
     state = run()
-    edited = so.jit(lambda x: at_path("params['head']", lambda w: w * 2, x))(state)
-    assert_same_bits(edited.params, state.params | {"head": state.params["head"] * 2})
+    axes = jax.tree.map(lambda _: None, state), 0
+    losses = jax.vmap(lambda x, ids: loss(x.params, ids), axes)
+    assert_close(so.jit(losses)(state, IDS), losses(state, IDS))

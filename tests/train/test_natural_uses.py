@@ -49,9 +49,18 @@ def test_what_was_read_or_given_outlives_later_steps():
 
 
 def test_a_state_that_a_step_has_used_names_the_cure(pair):
-    kept, given = copy.deepcopy(pair[0]), pair[0]
+    kept, given, shallow = copy.deepcopy(pair[0]), pair[0], copy.copy(pair[0])
     went_on(pair)
-    for use in (lambda: given.params, lambda: STEPS[0](given, IDS[0])):
+    twice = so.jit(
+        lambda state, best: (twin_runs.step(state, IDS[0]), best.params["head"] + 1)
+    )
+    with pytest.raises(ValueError, match=r"twice.*copy\.deepcopy"):
+        twice(*[copy.deepcopy(kept)] * 2)
+    for use in (
+        lambda: given.params,
+        lambda: STEPS[0](given, IDS[0]),
+        lambda: STEPS[0](shallow, IDS[0]),
+    ):
         with pytest.raises(RuntimeError, match=r"copy\.deepcopy"):
             use()
     assert_same_run(went_on((kept, pair[1])))
@@ -133,7 +142,13 @@ def test_an_edit_of_small_leaves_in_the_step_costs_nothing():
     so.assert_in_place(so.jit(step), pair[0], IDS[0])
 
 
+def _skipping(state, ids):
+    new = twin_runs.step(state, ids)
+    return jax.tree.map(lambda a, b: jnp.where(ids[0] % 2 == 0, a, b), new, state)
+
+
 WHOLE_IN_THE_STEP = {
+    "skipping": lambda x, ids: (_skipping(x, ids), 0.0),
     "norm": lambda x, ids: (twin_runs.step(x, ids), optax.tree.norm(x.params)),
     "edit": lambda x, ids: (EDITS["table"](twin_runs.step(x, ids)), 0.0),
     "by_hand": lambda x, ids: (_by_hand(x), 0.0),
@@ -196,11 +211,6 @@ def _in_bfloat16(state, ids):
     )
 
 
-def _skipping(state, ids):
-    new = twin_runs.step(state, ids)
-    return jax.tree.map(lambda a, b: jnp.where(ids[0, 0] % 2 == 0, a, b), new, state)
-
-
 SHAPES_OF_STEP = {
     "scan": _many_steps,
     "micro_batches": _micro_batches,
@@ -211,7 +221,6 @@ SHAPES_OF_STEP = {
     "so.grad": _with_so_grad,
     "inner_jit": jax.jit(twin_runs.step),
     "two_steps": lambda x, ids: twin_runs.step(twin_runs.step(x, ids[0]), ids[1]),
-    "skipping": _skipping,
     "stop_gradient": lambda x, ids: x.apply_gradients(
         grads=jax.grad(
             lambda p: loss(p | {"table": jax.lax.stop_gradient(p["table"])}, ids)
@@ -432,3 +441,18 @@ def test_a_step_warns_inside_a_jit_or_a_loop_that_is_not_ours(around, warns):
     with warnings.catch_warnings(record=True, action="always") as found:
         around(so.jit(twin_runs.step))(state, jnp.stack(IDS[:2]))
     assert {"outermost function" in str(x.message) for x in found} == {True} & {warns}
+
+
+def test_to_jit_a_function_again_does_not_trace_it_again(pair):
+    traces = []
+
+    def evaluate(state):
+        traces.append(None)
+        return loss(state.params, IDS[0])
+
+    def doubled(state):
+        return 2 * loss(state.params, IDS[0])
+
+    values = [so.jit(evaluate)(pair[0]) for _ in range(3)]
+    assert len(traces) == 1
+    assert so.jit(functools.wraps(evaluate)(doubled))(pair[0]) == 2 * values[0]

@@ -10,7 +10,6 @@ import optax
 from flax.training import train_state
 
 import sparse_optax as so
-from sparse_optax._src.train import flattening
 from support import normal
 
 ROWS = 1024  # the fewest that earn a warning; a row then waits up to 32 steps
@@ -66,8 +65,8 @@ def both_trained(pair, ids, step=step):
 
 def stored_leaves(state):
     """Those that our `jit` gets, whose rows wait."""
-    with flattening.stored_form():
-        return jax.tree.leaves(state)
+    fields = vars(state).get("_stored") and state._started()._stored
+    return jax.tree.leaves(state if fields is None else list(fields.values()))
 
 
 def assert_alike(found, expected, begin=None, tolerance=1e-3):

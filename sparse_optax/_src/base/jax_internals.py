@@ -7,7 +7,7 @@ No other module imports `jax.extend`, `jax.interpreters`, `jax.core` or
 import contextlib
 import functools
 import inspect
-import itertools
+import re
 import sys
 import traceback
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -38,6 +38,18 @@ SAVED_KEY_TYPE = "threefry2x32"  # see `opaque_key_type`
 _HAS_ONE_JAXPR_CLASS = core.ClosedJaxpr is core.Jaxpr  # type: ignore[comparison-overlap]
 
 
+# By module or function, the parts of JAX that only carry a tree's leaves, and those
+# that compute with them although the former may call them. Then our own carriers.
+_CARRIERS = re.compile(
+    r"control_flow|pjit|shard_map|ad_checkpoint|stages"
+    r"| (vmap_f|device_put|stop_gradient)$"
+)
+_USERS = re.compile(r"parallel|flatten_util|custom_deriv| \w*(grad|jvp|vjp|lineariz)")
+_OUR_CARRIERS = re.compile(
+    r"sparse_optax\._src\.(base|inspection|jaxpr|sparsify|train)"
+)
+
+
 def is_traced(*trees: object) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(trees))
 
@@ -56,13 +68,31 @@ def current_trace() -> object:
     return core.get_opaque_trace_state()
 
 
-def is_called_by(function: Callable) -> bool:
-    """Whether one of the nearest frames of the Python stack is that of `function`."""
-    code, frames = (
-        inspect.unwrap(function).__code__,
-        traceback.walk_stack(sys._getframe()),
-    )
-    return any(frame.f_code is code for frame, _ in itertools.islice(frames, 8))
+def who_flattens(skipped: int) -> str:
+    """Tells from the Python stack, less some frames, who wants the leaves of a tree.
+
+    Returns:
+        "waiting" for `jax.block_until_ready`; "carrying" for the parts of JAX and of
+        this library that only carry leaves into a function and back; else "using".
+    """
+    is_mapping = False
+    for frame, _ in traceback.walk_stack(sys._getframe(skipped + 1)):
+        module, name = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        if module in ("contextlib", "jax._src.tree", "jax._src.tree_util"):
+            is_mapping |= "map" in name
+        elif not module.startswith("jax."):
+            # A user's function that is a `functools.partial` has no frame of its own.
+            is_ours = _OUR_CARRIERS.match(module) and name != "flat_fun"
+            # A compiled function that is called again flattens from C++.
+            is_direct = frame is sys._getframe(skipped + 1)
+            return "carrying" if is_ours or is_direct else "using"
+        elif name == "block_until_ready":
+            return "waiting"
+        elif _CARRIERS.search(f"{module} {name}"):
+            return "carrying"
+        elif is_mapping or _USERS.search(f"{module} {name}"):
+            break
+    return "using"
 
 
 def outside_traces() -> contextlib.AbstractContextManager:

@@ -11,7 +11,6 @@ import optax
 from sparse_optax._src.base import trees
 from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.catch_up import ring, waiting
-from sparse_optax._src.catch_up.idle import PARAMS
 from sparse_optax._src.catch_up.missed import Missed
 from sparse_optax._src.catch_up.waiting import WaitingState
 from sparse_optax._src.exact.history import History, Stale
@@ -96,18 +95,6 @@ def paused(opt_state: optax.OptState, is_paused: jax.Array) -> optax.OptState:
     """`opt_state` with `ring.paused` for every ring, those of a `TrainState` too."""
     pause = lambda own: ring.paused(own, is_paused)
     return _with_missed(pause, with_histories(pause, opt_state))
-
-
-def nan_if(opt_state: optax.OptState, is_wrong: jax.Array) -> optax.OptState:
-    """If `is_wrong`, each row that is caught up from this state is NaN."""
-    nan = lambda x: jnp.where(is_wrong, jnp.nan, x)
-
-    def in_missed(missed: Missed) -> Missed:
-        table = missed.factors[PARAMS] | {PARAMS: nan(missed.factors[PARAMS][PARAMS])}
-        return missed._replace(factors=missed.factors | {PARAMS: table})
-
-    state = with_histories(lambda x: x._replace(shrink=nan(x.shrink)), opt_state)
-    return _with_missed(in_missed, state)
 
 
 def stepped_paths(opt_state: optax.OptState) -> set[str]:

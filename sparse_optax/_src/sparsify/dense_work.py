@@ -51,7 +51,7 @@ def warn_of_catching_up(jaxpr: Jaxpr) -> None:
                 f"optimizer state, which {jaxprs.user_line(node.blamed)} takes from a "
                 "TrainState. So each step will cost the whole table. Use only "
                 "looked-up rows in the step, and log, average or edit whole tables "
-                "outside it, now and then."
+                "outside it, now and then. To skip steps, use optax.apply_if_finite."
             )
 
 

@@ -6,7 +6,6 @@ arrays that training with the dense optimizer would have given.
 
 import dataclasses
 import functools
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, dataclass_transform
 
@@ -21,13 +20,12 @@ from sparse_optax._src.base.trees import Shapes
 from sparse_optax._src.catch_up import waiting
 from sparse_optax._src.exact import state as exact_state
 from sparse_optax._src.state import flags
-from sparse_optax._src.train import flattening, owning, saving, starting, tripwire
+from sparse_optax._src.train import flattening, owning, saving, starting
 from sparse_optax._src.train.choices import Choices
 from sparse_optax._src.train.owning import Shown
 from sparse_optax._src.train.run import Run
 
 _RUN = "params", "opt_state"
-_TRIPWIRE = "tripwire"
 _T = TypeVar("_T")
 
 
@@ -71,9 +69,10 @@ class Holder:
     _static_names: ClassVar[tuple[str, ...]]
     _data_names: ClassVar[tuple[str, ...]]
     if TYPE_CHECKING:
-        _stored: dict[str, PyTree]  # the fields that hold arrays, and the tripwire
+        _stored: dict[str, PyTree]  # the fields that hold arrays
         _is_started: bool  # whether the optimizer state has been made one that can wait
         _outline: Shapes | None  # see `flattening.Notes`
+        _lags: bool  # whether the optimizer lets rows wait
         _has_missed: bool  # whether any stored row may be behind the dense run
         _shown: dict[str, Shown]  # the fields that have been read
         _trace: object  # the JAX trace that the state was made in
@@ -102,8 +101,9 @@ class Holder:
         return self._shown.setdefault(name, shown).tree
 
     def __reduce__(self) -> tuple:
-        children, layout = self._flatten()
-        return self._unflatten, (layout, children)
+        static = tuple(map(vars(self).get, self._static_names))
+        children = list(map(self._with_edits()._dense_fields().get, self._data_names))
+        return self._unflatten, ((static, False, flattening.Notes()), children)
 
     @property
     def _run(self) -> Run:
@@ -118,30 +118,17 @@ class Holder:
         if not (name in _RUN and self._has_missed and self._has_arrays):
             return self._plain(name)
         show = Run.dense_params if name == "params" else Run.dense_state
-        return self._for_each_replica(lambda run, _: show(run), self._checked_run)
-
-    @property
-    def _checked_run(self) -> Run:
-        """`_run`, but a broken tripwire raises, or under a trace makes tables NaN."""
-        run = self._run
-        if self._has_missed:
-            is_broken = tripwire.checked(self._wire, run.position)
-            return run.nan_if(is_broken) if jax_internals.is_traced(is_broken) else run
-        return run
-
-    @property
-    def _wire(self) -> Any:
-        """The leaf of `tripwire.py`, or None if no rows can wait."""
-        return self._stored.get(_TRIPWIRE)
+        return self._for_each_replica(lambda run, _: show(run))
 
     @property
     def _has_arrays(self) -> bool:
         """False for a state whose leaves are shapes or shardings."""
-        return owning.has_arrays([self._stored[x] for x in _RUN])
+        run = [self._stored[x] for x in _RUN]
+        return bool(jax.tree.leaves(run)) and owning.has_arrays(run)
 
-    def _for_each_replica(self, fn: Callable[[Run, ArrayLike], _T], run: Run) -> _T:
+    def _for_each_replica(self, fn: Callable[[Run, ArrayLike], _T]) -> _T:
         """`fn(run, step)`, mapped over the axes that `pmap` or `vmap` gave `step`."""
-        step, arrays = self._stored["step"], [run.params, run.opt_state]
+        step, arrays = self._stored["step"], [self._stored[x] for x in _RUN]
         call = lambda step, arrays: fn(Run(self.tx, self.tables, *arrays), step)
         batch = getattr(step, "shape", ())
         if all(jnp.shape(x)[: len(batch)] == batch for x in jax.tree.leaves(arrays)):
@@ -150,7 +137,9 @@ class Holder:
         return call(step, arrays)
 
     def _hold(self, stored: dict[str, PyTree], **facts: object) -> None:
-        vars(self).update(_is_started=False, _has_missed=False, _outline=None)
+        vars(self).update(
+            _is_started=False, _lags=False, _has_missed=False, _outline=None
+        )
         trace = jax_internals.current_trace()
         vars(self).update(facts, _stored=stored, _shown={}, _trace=trace)
 
@@ -163,8 +152,6 @@ class Holder:
     def _restart(self) -> None:
         """Turns the stored stock optimizer state into one whose rows can wait."""
         stored = self._stored
-        stored.pop(_TRIPWIRE, None)
-        vars(self).update(_is_started=True, _has_missed=False)
 
         def started(run: Run, step: ArrayLike) -> optax.OptState:
             run = run._replace(opt_state=run.started(step))
@@ -173,14 +160,12 @@ class Holder:
             return run.opt_state
 
         if self._has_arrays:
-            stored["opt_state"] = self._for_each_replica(started, self._run)
-            if self._run.lags:
-                stored[_TRIPWIRE] = tripwire.fresh(self._run.position)
+            stored["opt_state"] = self._for_each_replica(started)
         elif self._outline:
-            like, arrays = self._outline.tree(), map(stored.get, (*_RUN, "step"))
-            stored["opt_state"], wire = starting.described(like, *arrays)
-            if exact_state.stepped_paths(like):
-                stored[_TRIPWIRE] = wire
+            arrays = map(stored.get, (*_RUN, "step"))
+            stored["opt_state"] = starting.described(self._outline.tree(), *arrays)
+        lags = bool(self._outline and exact_state.stepped_paths(self._outline.tree()))
+        vars(self).update(_is_started=True, _lags=lags, _has_missed=False)
 
     def _started(self) -> Self:
         """This state, ready to step. Outside a trace that is done only once."""
@@ -189,6 +174,7 @@ class Holder:
         if jax_internals.is_traced(self._stored):
             (state := self if self._is_in_own_trace else self._with({}))._restart()
             return state
+        owning.check_alive(self._stored, "arrays")
         with jax_internals.outside_traces():
             self._restart()
         return self
@@ -200,17 +186,16 @@ class Holder:
     def _with(self, stored: Mapping[str, PyTree], **static: object) -> Self:
         new = object.__new__(type(self))
         vars(new).update({x: vars(self)[x] for x in self._static_names} | static)
-        facts = {x: vars(self)[x] for x in ("_is_started", "_has_missed", "_outline")}
+        facts = {
+            x: vars(self)[x]
+            for x in ("_is_started", "_lags", "_has_missed", "_outline")
+        }
         new._hold(self._stored | dict(stored), **facts)
         if self._is_in_own_trace:
             new._shown.update({k: x for k, x in self._shown.items() if k not in stored})
         return new
 
-    def _with_run(self, run: Run, digest: ArrayLike = 0, **stored: PyTree) -> Self:
-        """`digest` is `tripwire.digest_of` the gradients, if there were any."""
-        if self._wire is not None:
-            positions = self._run.position, run.position
-            stored[_TRIPWIRE] = tripwire.advanced(self._wire, digest, *positions)
+    def _with_run(self, run: Run, **stored: PyTree) -> Self:
         return self._with(dict(params=run.params, opt_state=run.opt_state, **stored))
 
     def _with_edits(self) -> Self:
@@ -232,7 +217,6 @@ class Holder:
         if not owning.has_arrays(run) or not (self._has_arrays or len(run) == 2):
             # Shapes or shardings.
             new._stored.update({name: self._plain(name) for name in _RUN} | run)
-            new._stored.pop(_TRIPWIRE, None)
             vars(new).update(_is_started=False, _has_missed=False, _shown={})
         elif is_same_setup and (kept := self._keeping_rows(run)) is not None:
             if "opt_state" in kept:
@@ -269,7 +253,10 @@ class Holder:
         """
         if self._has_missed and self._has_arrays:
             if jax_internals.is_traced(self._stored):
-                owning.warn_if_leaving_our_jit(self._run.waiting_arrays)
+                if (
+                    not flattening.is_in_our_jit()
+                ):  # which warns if the work is not dropped
+                    owning.warn_if_leaving_our_jit(self._run.waiting_tables)
                 return self._stored | {name: self._dense(name) for name in _RUN}
             owning.check_alive(self._stored, "arrays")
             what, step = "The TrainState is used as a pytree", self._stored["step"]
@@ -279,46 +266,29 @@ class Holder:
                 self._restart()
         return self._stored | {"opt_state": self._plain("opt_state")}
 
-    @classmethod
-    def _child_names(cls, has_wire: bool) -> tuple[str, ...]:
-        return (*cls._data_names, _TRIPWIRE) if has_wire else cls._data_names
-
-    def _flatten(self) -> tuple[list[PyTree], tuple]:
+    def _flatten(self, own_frames: int = 1) -> tuple[list[PyTree], tuple]:
         state = self._with_edits() if self._shown else self
-        if flattening.wants_stored_form(state._has_missed):
-            state = state._started()
-            fields, source = state._stored, weakref.ref(state)
-        else:
-            fields, source = state._dense_fields(), None
-        has_wire = source is not None and _TRIPWIRE in fields
+        is_stored = flattening.wants_stored_form(own_frames)
+        state = state._started() if is_stored else state
+        fields = state._stored if is_stored else state._dense_fields()
         static = tuple(map(vars(state).get, self._static_names))
-        layout = static, has_wire, flattening.Notes(source, state._outline)
-        return [fields[name] for name in self._child_names(has_wire)], layout
+        notes = flattening.Notes(is_stored, state._outline)
+        return [fields[name] for name in self._data_names], (
+            static,
+            is_stored and state._lags,
+            notes,
+        )
 
     def _flatten_with_keys(self) -> tuple[list[tuple[object, PyTree]], tuple]:
-        children, layout = self._flatten()
-        keys = map(jax.tree_util.GetAttrKey, self._child_names(layout[1]))
+        children, layout = self._flatten(own_frames=2)
+        keys = map(jax.tree_util.GetAttrKey, self._data_names)
         return list(zip(keys, children, strict=True)), layout
 
     @classmethod
     def _unflatten(cls, layout: tuple, children: Iterable[PyTree]) -> Self:
-        state, (static, has_wire, notes) = object.__new__(cls), layout
+        state, (static, lags, notes) = object.__new__(cls), layout
         vars(state).update(zip(cls._static_names, static, strict=True))
-        state._hold(
-            dict(zip(cls._child_names(has_wire), children, strict=True)),
-            _is_started=notes.source is not None,
-            _has_missed=has_wire,
-            _outline=notes.outline,
-        )
-        source = notes.source() if has_wire else None
-        if source is not None and state._wire is source._wire:
-            state._break_wire_if_edited(source)
+        stored = dict(zip(cls._data_names, children, strict=True))
+        facts = dict(_is_started=notes.is_stored, _outline=notes.outline)
+        state._hold(stored, _lags=lags, _has_missed=lags, **facts)
         return state
-
-    def _break_wire_if_edited(self, source: "Holder") -> None:
-        """For a `tree.map` over `source` that has left the tripwire as it was."""
-        arrays = [source._stored[x] for x in _RUN], [self._stored[x] for x in _RUN]
-        is_alike = jax.tree.structure(arrays[0]) == jax.tree.structure(arrays[1])
-        if is_alike and source._has_arrays:
-            old, new = (x._run.waiting_arrays for x in (source, self))
-            self._stored[_TRIPWIRE] = tripwire.broken_if_changed(self._wire, old, new)

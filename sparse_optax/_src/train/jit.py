@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -48,16 +49,16 @@ def jit(fun: Callable | None = None, /, **options: Any) -> Any:
         return functools.partial(jit, **options)
     if not callable(fun):
         raise TypeError(f"jit takes a function, but got {fun!r}.")
-    jitted = _Jitted(fun, options)
+    jitted = _shared_jitted(fun, options)
 
     @functools.wraps(fun, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with flattening.stored_form():
+        with flattening.our_jit():
             return jitted.call(args, kwargs)
 
     methods = {x: jitted.staged(x) for x in ("eval_shape", "lower", "trace")}
     vars(wrapper).update(methods, clear_cache=jitted.clear_cache)
-    vars(wrapper)["staging_context"] = flattening.stored_form  # for `explain`
+    vars(wrapper)["staging_context"] = flattening.our_jit  # for `explain`
     return wrapper
 
 
@@ -105,14 +106,15 @@ class _Stage:
     _stage: Any
 
     def __getattr__(self, name: str) -> Any:
-        value = getattr(self._stage, name)
+        with flattening.our_jit():
+            value = getattr(self._stage, name)
         if name not in ("lower", "compile"):
             return value
         next_stage = lambda *args, **kwargs: _Stage(value(*args, **kwargs))
-        return flattening.stored_form()(next_stage)
+        return flattening.our_jit()(next_stage)
 
     def __call__(self, *args: Any, **kwargs: Any) -> PyTree:
-        with flattening.stored_form():
+        with flattening.our_jit():
             return self._stage(*args, **kwargs)
 
 
@@ -141,6 +143,9 @@ class _Jitted:
         self._stepped: dict[tuple, StateIndices] = {}
         self._is_unchecked = False  # whether a new trace has yet to be inspected
 
+    def is_for(self, fun: Callable, options: dict[str, Any]) -> bool:
+        return self._fun is fun and self._options == options
+
     def call(self, args: tuple, kwargs: dict) -> PyTree:
         may_pass = self._options.get("out_shardings") is None
         return self._in_right_variant(self._run, args, kwargs, may_pass)
@@ -155,7 +160,7 @@ class _Jitted:
             return _Stage(stage) if states and method != "eval_shape" else stage
 
         call = lambda *args, **kwargs: self._in_right_variant(run, args, kwargs, False)
-        return flattening.stored_form()(call)
+        return flattening.our_jit()(call)
 
     def clear_cache(self) -> None:
         self._sparse.clear_cache()
@@ -214,16 +219,19 @@ class _Jitted:
         try:
             result = self._variants(variant)(*args, **kwargs)
         except (RuntimeError, ValueError):
-            owning.check_alive(list(states.values()), "arrays")
+            given = [state for own in states.values() for state in own]
+            owning.check_alive([state._stored for state in given], "arrays")
+            if variant.stepped and len(set(map(id, given))) < len(given):
+                raise ValueError(
+                    "The step is given one TrainState twice, and writes over it. To "
+                    "keep a state, take `copy.deepcopy(state)`."
+                ) from None
             raise
         stepped = [states[place][i] for place, i in variant.stepped]
         if jax_internals.is_traced([x._stored["step"] for x in stepped]):
             # A state whose rows wait gives its own warning, when it leaves that `jit`.
             tables = (
-                x
-                for own in stepped
-                if own._wire is None
-                for x in own._run.tables.values()
+                x for own in stepped if not own._lags for x in own._run.tables.values()
             )
             owning.warn_if_nested("sparse_optax.jit", tables)
         if self._is_unchecked:  # this call has traced the function
@@ -259,6 +267,19 @@ class _Jitted:
             "donate_argnames": [x for x in donated if isinstance(x, str)],
         }
         return jax.jit(checked, **options)
+
+
+def _shared_jitted(fun: Callable, options: dict[str, Any]) -> _Jitted:
+    """As with `jax.jit`, to jit a function again in a loop does not trace it again."""
+    if not inspect.isfunction(fun):
+        return _Jitted(fun, options)
+    # Kept on the function, they are freed with it. `functools.wraps` copies this list.
+    known = vars(fun).setdefault("_sparse_optax_jits", [])
+    for jitted in known:
+        if jitted.is_for(fun, options):
+            return jitted
+    vars(fun)["_sparse_optax_jits"] = [*known[-7:], jitted := _Jitted(fun, options)]
+    return jitted
 
 
 def _as_set(option: Place | Iterable[Place] | None) -> set[Place]:

@@ -14,7 +14,6 @@ from sparse_optax._src.base import interception, trees, warning
 from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.base.trees import Shapes
 from sparse_optax._src.catch_up import waiting
-from sparse_optax._src.catch_up.ring import Ring
 from sparse_optax._src.engine import leaves as leaves_lib
 from sparse_optax._src.engine import stages
 from sparse_optax._src.exact import current
@@ -22,7 +21,7 @@ from sparse_optax._src.exact import state as exact_state
 from sparse_optax._src.sparse.sparse_grad import is_sparse
 from sparse_optax._src.sparsify import deferring
 from sparse_optax._src.state import boxes, flags, states
-from sparse_optax._src.train import listed_rows, starting, stock_step, tripwire
+from sparse_optax._src.train import listed_rows, starting, stock_step
 from sparse_optax._src.train.choices import Choices
 
 _NOT_SPARSIFIED = (
@@ -113,34 +112,15 @@ class Run(NamedTuple):
         return bool(exact_state.stepped_paths(self.opt_state))
 
     @property
-    def position(self) -> jax.Array:
-        """A uint32 that changes with each step that rows may miss."""
-        rings: list[Ring] = [
-            x
-            for own in waiting.find_waiting(self.opt_state)
-            for x in own.missed.values()
-        ]
-        rings += map(exact_state.history_of, exact_state.find(self.opt_state))
-        return sum((x.now[..., 0].astype(jnp.uint32) for x in rings), jnp.uint32(0))
-
-    @property
     def with_moved_rows_marked(self) -> Self:
         """For `track_changes`, every row of a waiting table has changed."""
         paths = exact_state.stepped_paths(self.opt_state)
         return self._replace(opt_state=flags.all_changed(self.opt_state, paths))
 
     @property
-    def waiting_arrays(self) -> list[jax.Array]:
-        """The arrays with waiting rows, and the records of the steps they missed."""
+    def waiting_tables(self) -> list[jax.Array]:
         paths = exact_state.stepped_paths(self.opt_state)
-        params = [x for path, x in trees.by_path(self.params).items() if path in paths]
-        tables = waiting.all_tables(self.params, self.opt_state)
-        arrays = [(x.arrays, x.last_step, x.missed) for x in tables]
-        return jax.tree.leaves([params, arrays, exact_state.find(self.opt_state)])
-
-    def nan_if(self, is_wrong: jax.Array) -> Self:
-        """A run whose tables are shown as NaN if `is_wrong`."""
-        return self._replace(opt_state=exact_state.nan_if(self.opt_state, is_wrong))
+        return [x for path, x in trees.by_path(self.params).items() if path in paths]
 
     def dense_params(self) -> optax.Params:
         params = waiting.shown_params(self.params, self.opt_state)
@@ -158,8 +138,8 @@ class Run(NamedTuple):
 
     def stepped(
         self, grads: optax.Updates, extra: Mapping[str, PyTree], shown: optax.Params
-    ) -> tuple[Self, jax.Array]:
-        """The run after one step, and `tripwire.digest_of` its gradients.
+    ) -> Self:
+        """The run after one step.
 
         `shown` is `dense_params()` if that has been computed, and otherwise None.
         """
@@ -176,8 +156,7 @@ class Run(NamedTuple):
             params = optax.apply_updates(params, updates)
             if has_sparse(updates) or not plan.is_stock:
                 params, new = listed_rows.after_restarts(params, state, new)
-            new = waiting.with_tables_again(new, before) if whole else new
-            return params, new, tripwire.digest_of(grads, params)
+            return params, waiting.with_tables_again(new, before) if whole else new
 
         was_shown, is_dense = shown is not None, not has_sparse(grads)
         tables = {}
@@ -191,11 +170,11 @@ class Run(NamedTuple):
         if not intercept and (is_dense or (was_shown and self.lags)):
             self._warn_of_dense(_NOT_SPARSIFIED)
         if intercept and plan.is_stock and is_dense:
-            params, state, digest = self._deferred(step, grads, rest)
+            params, state = self._deferred(step, grads, rest)
         else:
             with interception.interceptor(None if plan.is_stock else intercept):
-                params, state, digest = step(grads, rest)
-        return self._replace(params=params, opt_state=state), digest
+                params, state = step(grads, rest)
+        return self._replace(params=params, opt_state=state)
 
     def _deferred(self, step: Callable, grads: optax.Updates, rest: tuple) -> tuple:
         """`step(grads, rest)`, put off until it is known which gradients are sparse."""

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from sparse_optax._src.base.aliases import PyTree
-from sparse_optax._src.train import flattening, tripwire
+from sparse_optax._src.train import flattening
 
 
 @functools.cache
@@ -29,13 +29,8 @@ def register_with_flax(cls: type) -> None:
     def restore(target: PyTree, saved: dict[str, PyTree]) -> PyTree:
         if "stored_params" not in saved:
             return filled(target, saved)
-        # This checkpoint has the stored form, but no tripwire.
-        with flattening.stored_form():
-            state = filled(
-                target, saved | dict(params=saved["stored_params"], tripwire=None)
-            )
-        state._stored["tripwire"] = tripwire.fresh(state._run.position)
-        return state
+        with flattening.our_jit():  # this checkpoint has the stored form
+            return filled(target, saved | dict(params=saved["stored_params"]))
 
     save = lambda state: flax.to_state_dict(fields_of(state))
     flax.register_serialization_state(cls, save, restore)

@@ -15,7 +15,6 @@ from sparse_optax._src.rows import ops
 from sparse_optax._src.rows.arrays import per_entry
 from sparse_optax._src.state import flags
 from sparse_optax._src.state.flags import FreezeRowsState
-from sparse_optax._src.train import tripwire
 
 
 def started(shapes: PyTree, params: PyTree, state: PyTree, step: ArrayLike) -> PyTree:
@@ -49,13 +48,11 @@ def started(shapes: PyTree, params: PyTree, state: PyTree, step: ArrayLike) -> P
     return flags.mapped(frozen, FreezeRowsState, map_waiting(start, shapes, state))
 
 
-def described(
-    like: PyTree, params: PyTree, state: PyTree, step: PyTree
-) -> tuple[PyTree, PyTree]:
+def described(like: PyTree, params: PyTree, state: PyTree, step: PyTree) -> PyTree:
     """`started` for trees that describe the arrays, such as their shapes or shardings.
 
     `like` has the types of the started state. A `last_step` is split as the rows of its
-    table are, and the other new arrays as `step` is. It also describes the tripwire.
+    table are, and the other new arrays as `step` is.
     """
     tables = trees.by_name(params)
     has_shapes = any(isinstance(x, jax.ShapeDtypeStruct) for x in tables.values())
@@ -74,8 +71,7 @@ def described(
         return WaitingState(inner_state, last_step, *shared)
 
     is_one_for_all = jax.tree.structure(state).num_nodes == 1
-    wire = entry(tripwire.TYPE, step, None)
-    return state if is_one_for_all else map_waiting(start, like, state), wire
+    return state if is_one_for_all else map_waiting(start, like, state)
 
 
 def _leading(placement: PyTree, axes: int | None) -> PyTree:

@@ -133,10 +133,10 @@ class TrainState(Holder):
         """
         state = self._with_edits()._started()
         shown = state._shown.get("params")
-        run, digest = state._run.stepped(grads, extra_args or {}, shown and shown.tree)
-        state = state._with_run(run, digest, step=state._stored["step"] + 1)
+        run = state._run.stepped(grads, extra_args or {}, shown and shown.tree)
+        state = state._with_run(run, step=state._stored["step"] + 1)
         if interception.interceptor.value or has_sparse(grads):  # rows may be skipped
-            vars(state)["_has_missed"] = run.lags
+            vars(state)["_has_missed"] = state._lags
         return state.replace(**fields)
 
     def replace(self, **changes: Any) -> Self:
@@ -151,7 +151,7 @@ class TrainState(Holder):
         self, ids: PrefixTree, *, row_axes: PrefixTree = None
     ) -> dict[str, PyTree]:
         """`sparse_optax.read_rows`, of this state."""
-        return editing.read(self._with_edits()._checked_run, ids, row_axes)
+        return editing.read(self._with_edits()._run, ids, row_axes)
 
     def write_rows(
         self,
