@@ -40,6 +40,14 @@ class TreeUpdate(Protocol):
     ) -> Stepped: ...
 
 
+class FlatUpdate(Protocol):
+    """An `update` that takes flat leaves, and gives a tree."""
+
+    def __call__(
+        self, flat: Leaves, state: optax.OptState, /, **extra: Any
+    ) -> Stepped: ...
+
+
 class QueueingUpdate(Protocol):
     """An `update` on flat leaves, which may leave sparse ones to `queue`."""
 
@@ -111,6 +119,11 @@ def stage(
     return kind(init, _Update(update, takes_final))
 
 
+def flat_stage(init: Init, update: FlatUpdate, kind: type[Stage] = Stage) -> Stage:
+    """A `stage` whose `update` gets the gradients and parameters as flat leaves."""
+    return stage(init, _flattening(update), kind)
+
+
 def queueing_stage(
     init: Init,
     update: QueueingUpdate,
@@ -120,18 +133,17 @@ def queueing_stage(
 ) -> Stage:
     """A `stage` that can share a pass over the rows with its neighbours in a chain."""
 
-    def on_trees(
-        updates: optax.Updates,
-        state: optax.OptState,
-        params: optax.Params | None,
-        /,
-        **extra: Any,
-    ) -> Stepped:
+    def alone(flat: Leaves, state: optax.OptState, /, **extra: Any) -> Stepped:
         queue = Queue()
-        flat, state = update(queue, leaves.flatten(updates, params), state, **extra)
-        return finished(queue, flat, state)
+        return finished(queue, *update(queue, flat, state, **extra))
 
-    return kind(init, _Update(on_trees, takes_final, update))
+    return kind(init, _Update(_flattening(alone), takes_final, update))
+
+
+def _flattening(update: FlatUpdate) -> TreeUpdate:
+    return lambda updates, state, params, /, **extra: update(
+        leaves.flatten(updates, params), state, **extra
+    )
 
 
 def finished(queue: Queue, flat: Leaves, state: optax.OptState) -> Stepped:

@@ -10,7 +10,8 @@ import optax
 from sparse_optax._src.base.numerics import root
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine import leaf_math, leaves, optimizer, stages, together
-from sparse_optax._src.engine.leaves import Gradient
+from sparse_optax._src.engine.leaves import Gradient, Leaves
+from sparse_optax._src.engine.stages import Stepped
 from sparse_optax._src.lazy.lazy import as_stage, lazy
 from sparse_optax._src.rows import shards
 from sparse_optax._src.state import states
@@ -93,19 +94,12 @@ def adapt_learning_rate(
             inner_state=inner.init(params),
         )
 
-    def update_fn(
-        updates: optax.Updates,
-        state: optax.OptState,
-        params: optax.Params | None,
-        /,
-        **extra: Any,
-    ) -> stages.Stepped:
-        flat = leaves.flatten(updates, params)
+    def update_fn(flat: Leaves, state: optax.OptState, /, **extra: Any) -> Stepped:
         leaves.check_floats(flat)
         flat = together.coalesced(flat)
         with stages.followed():
             directions, inner_state = inner.update(
-                flat.unflatten(), state.inner_state, params, **extra
+                flat.unflatten(), state.inner_state, flat.params, **extra
             )
         directions = flat.replaced_by(directions).grads
         rates = flat.arrays_in(state.learning_rate, "learning_rate")
@@ -118,4 +112,4 @@ def adapt_learning_rate(
         )
         return optimizer.finish(steps, state, rounding, seed)
 
-    return stages.stage(init_fn, update_fn, stages.WholeOptimizer)
+    return stages.flat_stage(init_fn, update_fn, stages.WholeOptimizer)

@@ -11,7 +11,8 @@ from sparse_optax._src.base import jax_internals
 from sparse_optax._src.base.numerics import root
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine import leaf_math, leaves, stages, together
-from sparse_optax._src.engine.leaves import Leaf
+from sparse_optax._src.engine.leaves import Leaf, Leaves
+from sparse_optax._src.engine.stages import Stepped
 from sparse_optax._src.lazy.lazy import as_stage, lazy
 from sparse_optax._src.rows import shards
 
@@ -66,14 +67,7 @@ def with_lars(
         scale = jnp.where(divisor > 0, trust / jnp.where(divisor > 0, divisor, 1), 1)
         return jnp.clip(jnp.where(norm > 0, scale, 1), min_scale, max_scale)
 
-    def update_fn(
-        updates: optax.Updates,
-        state: optax.OptState,
-        params: optax.Params | None,
-        /,
-        **extra: Any,
-    ) -> stages.Stepped:
-        flat = leaves.flatten(updates, params)
+    def update_fn(flat: Leaves, state: optax.OptState, /, **extra: Any) -> Stepped:
         leaves.check_floats(flat)
         for leaf in flat:
             leaves.require_params(leaf, "with_lars")
@@ -82,7 +76,7 @@ def with_lars(
         counters = [x for x in jax.tree.leaves(state) if not jnp.ndim(x)]
         scales = [scale_of(leaf, counters) for leaf in flat]
         with stages.followed():
-            steps, state = inner.update(flat.unflatten(), state, params, **extra)
+            steps, state = inner.update(flat.unflatten(), state, flat.params, **extra)
         scaled = map(leaf_math.scaled, flat.replaced_by(steps).grads, scales)
         return flat.with_grads(scaled).unflatten(), state
 
@@ -90,4 +84,4 @@ def with_lars(
         leaves.check_params(params)
         return inner.init(params)
 
-    return stages.stage(init_fn, update_fn)
+    return stages.flat_stage(init_fn, update_fn)

@@ -9,6 +9,8 @@ import optax
 from sparse_optax._src.base.numerics import saturate
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine import leaf_math, leaves, optimizer, stages, together
+from sparse_optax._src.engine.leaves import Leaves
+from sparse_optax._src.engine.stages import Stepped
 from sparse_optax._src.rows import shards
 from sparse_optax._src.state import states
 
@@ -69,14 +71,7 @@ def wngrad(
         time = optimizer.start_time()
         return WngradState(**time, b=optimizer.scalars(params, initial_b))
 
-    def update_fn(
-        updates: optax.Updates,
-        state: optax.OptState,
-        params: optax.Params | None,
-        /,
-        **_: object,
-    ) -> stages.Stepped:
-        flat = leaves.flatten(updates, params)
+    def update_fn(flat: Leaves, state: optax.OptState, /, **_: object) -> Stepped:
         leaves.check_floats(flat)
         rate, steps, new_b = schedule(state.count), [], []
         old_b = map(jnp.asarray, flat.arrays_in(state.b, "b"))
@@ -87,4 +82,4 @@ def wngrad(
         state = state._replace(b=flat.put_into(state.b, new_b))
         return optimizer.finish(flat.with_grads(steps), state, rounding, seed)
 
-    return stages.stage(init_fn, update_fn, stages.WholeOptimizer)
+    return stages.flat_stage(init_fn, update_fn, stages.WholeOptimizer)

@@ -15,7 +15,8 @@ from sparse_optax._src.base import dtypes, jax_internals, prefixes, warning
 from sparse_optax._src.base.aliases import PrefixTree
 from sparse_optax._src.base.trees import name_of
 from sparse_optax._src.engine import leaves, stages
-from sparse_optax._src.engine.leaves import Leaf
+from sparse_optax._src.engine.leaves import Leaf, Leaves
+from sparse_optax._src.engine.stages import Stepped
 from sparse_optax._src.lazy.lazy import as_stage
 from sparse_optax._src.pipeline import gating
 from sparse_optax._src.pipeline.gating import AccumulateState
@@ -143,14 +144,7 @@ def accumulate(
             ids = jnp.where(mini_step == 0, -1, ids)
         return write(ids, new_ids), write(values, rows)
 
-    def update_fn(
-        updates: optax.Updates,
-        state: optax.OptState,
-        params: optax.Params | None,
-        /,
-        **extra: Any,
-    ) -> stages.Stepped:
-        flat = leaves.flatten(updates, params)
+    def update_fn(flat: Leaves, state: optax.OptState, /, **extra: Any) -> Stepped:
         ids = flat.arrays_in(state.indices, "indices")
         values = flat.arrays_in(state.values, "values")
         k = divisor = every_k
@@ -178,7 +172,7 @@ def accumulate(
 
     sizes = dict(max_ids=max_ids, max_every_k=max_every_k, row_axes=row_axes)
     return stages.wrapper(
-        stages.stage(init_fn, update_fn),
+        stages.flat_stage(init_fn, update_fn),
         lambda change, x: accumulate(change(tx, x.inner_state), every_k, **sizes),
     )
 

@@ -5,8 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src.engine import leaf_math, leaves, stages, together
+from sparse_optax._src.engine import leaf_math, stages, together
 from sparse_optax._src.engine.hyperparameters import check_range
+from sparse_optax._src.engine.leaves import Leaves
+from sparse_optax._src.engine.stages import Stepped
 from sparse_optax._src.lazy.lazy import as_stage
 from sparse_optax._src.pipeline import gating
 from sparse_optax._src.rows import shards
@@ -35,14 +37,8 @@ def apply_if_finite(
     check_range("max_consecutive_errors", max_consecutive_errors, ends="[]")
     stage = as_stage(inner)
 
-    def update_fn(
-        updates: optax.Updates,
-        state: optax.OptState,
-        params: optax.Params | None,
-        /,
-        **extra: Any,
-    ) -> stages.Stepped:
-        flat = together.coalesced(leaves.flatten(updates, params))
+    def update_fn(flat: Leaves, state: optax.OptState, /, **extra: Any) -> Stepped:
+        flat = together.coalesced(flat)
         has_fault = lambda grad: jnp.any(~jnp.isfinite(leaf_math.values_of(grad)))
         faults = sum(map(has_fault, flat.grads), jnp.zeros((), jnp.int32))
         is_finite = shards.sum_over_shards(faults, kept_in=state.last_finite) == 0
@@ -62,4 +58,4 @@ def apply_if_finite(
     init_fn = optax.apply_if_finite(stage, max_consecutive_errors).init
     around = lambda tx: apply_if_finite(tx, max_consecutive_errors)
     rebuild = lambda change, state: around(change(inner, state.inner_state))
-    return stages.wrapper(stages.stage(init_fn, update_fn), rebuild)
+    return stages.wrapper(stages.flat_stage(init_fn, update_fn), rebuild)

@@ -9,7 +9,8 @@ import optax
 from sparse_optax._src.base import trees
 from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.engine import leaves, stages
-from sparse_optax._src.engine.leaves import Leaf
+from sparse_optax._src.engine.leaves import Leaf, Leaves
+from sparse_optax._src.engine.stages import Stepped
 from sparse_optax._src.exact import state as exact_state
 from sparse_optax._src.lazy.lazy import as_stage
 from sparse_optax._src.rows import ops
@@ -56,19 +57,12 @@ def freeze_rows(
         held = trees.changed(place, masks, params, keep=False)
         return FreezeRowsState(boxes.fitted(held, params), inner.init(params))
 
-    def update_fn(
-        updates: optax.Updates,
-        state: optax.OptState,
-        params: optax.Params | None,
-        /,
-        **extra: Any,
-    ) -> stages.Stepped:
-        flat = leaves.flatten(updates, params)
+    def update_fn(flat: Leaves, state: optax.OptState, /, **extra: Any) -> Stepped:
         held = flat.arrays_in(state.frozen, "frozen")
         masks = list(map(leaves.as_array, held))
         grads = flat.with_grads(map(_without_frozen, flat, masks)).unflatten()
         given = exact_state.with_masks(state.inner_state, state.frozen)
-        updates, new = inner.update(grads, given, params, **extra)
+        updates, new = inner.update(grads, given, flat.params, **extra)
         new = exact_state.without_masks(new)
 
         # An optimizer steps every row of a dense leaf, so frozen ones are put back.
@@ -89,7 +83,7 @@ def freeze_rows(
         return updates, FreezeRowsState(state.frozen, new)
 
     return stages.wrapper(
-        stages.stage(init_fn, update_fn),
+        stages.flat_stage(init_fn, update_fn),
         lambda change, x: freeze_rows(change(tx, x.inner_state), frozen),
     )
 
