@@ -16,8 +16,7 @@ from sparse_optax._src.engine.hyperparameters import DType, Rounding, Scalar
 from sparse_optax._src.engine.leaves import Leaf, Leaves
 from sparse_optax._src.engine.queue import Queue
 from sparse_optax._src.engine.rule import Identity, Rule
-from sparse_optax._src.rows import ops
-from sparse_optax._src.rows import rounding as rounding_lib
+from sparse_optax._src.rows import ops, rounding
 from sparse_optax._src.state import boxes, states
 from sparse_optax._src.state import row_axes as row_axes_lib
 
@@ -83,14 +82,8 @@ def mask_flags(mask: Mask, params: optax.Params, like: PyTree, name: str) -> PyT
     return prefixes.broadcast(flags, like, name)
 
 
-def start_time() -> dict[str, jax.Array]:
-    """The `count` and `clock` fields of a new state."""
-    return dict(count=jnp.zeros((), jnp.int32), clock=jnp.zeros((), jnp.uint32))
-
-
 def scalars(params: optax.Params, value: Scalar) -> optax.Updates:
     """A tree of state with `value` for each leaf."""
-    leaves.check_params(params)
     make = lambda param: jnp.array(value, dtypes.wide_dtype(jnp.result_type(param)))
     return boxes.for_each_param(make, params)
 
@@ -100,157 +93,147 @@ def next_clock(state: optax.OptState) -> jax.Array:
     return jnp.asarray(round_last.clock_of(state), jnp.uint32) + 1
 
 
-def _key_maker(state: optax.OptState, mode: Rounding, seed: Scalar) -> Callable:
-    """Gives this step's rounding key, from the name of an array and a leaf's path."""
+@dataclasses.dataclass(frozen=True)
+class Stepper:
+    """How a stage runs its rule on all leaves, and keeps the state of that rule.
 
-    @functools.cache
-    def array_key(name: str) -> jax.Array:
-        key = rounding_lib.step_key(seed, jnp.asarray(round_last.clock_of(state)))
-        # Two stages that round the same table must not use the same bits.
-        salted = rounding_lib.subkey(key, states.salt_of(state))
-        return rounding_lib.subkey(salted, name)
-
-    if mode == "nearest":
-        return lambda name, path: rounding_lib.NEAREST
-    return lambda name, path: rounding_lib.subkey(array_key(name), path)
-
-
-def apply_rule(
-    rule: Rule,
-    queue: Queue,
-    flat: Leaves,
-    state: optax.OptState,
-    *,
-    rounding: Rounding,
-    seed: Scalar,
-    slots: Mapping[str, Slot] | None = None,
-    weight_decay: WeightDecay | None = None,
-    reads_params: str | None = None,
-    is_direction: bool = False,
-    row_axes: PrefixTree = None,
-    dense_rule: Rule | None = None,
-) -> tuple[Leaves, optax.OptState]:
-    """Steps the dense leaves, and adds the others to `queue`.
-
-    `dense_rule` is a quicker form of `rule` for dense leaves. See `optimizer` for the
-    other arguments.
+    Attributes:
+        rounding: How 16-bit arrays are rounded.
+        seed: Seeds that rounding.
+        slots: The state arrays, in the order that the rule takes them.
+        weight_decay: For a rule with a `weight_decay` field.
+        reads_params: If the rule always reads `rows.params`, a name for errors.
+        is_direction: Whether later stages must scale the result.
+        row_axes: For a rule that reduces over each row, or has a slot with one number
+            for each, `row_axes.checked(...)`.
     """
-    slots = slots or {}
-    leaves.check_floats(flat)
-    arrays = {name: flat.arrays_in(getattr(state, name), name) for name in slots}
-    decays = (weight_decay or WeightDecay()).applies_to(flat)
-    key_of, clock = _key_maker(state, rounding, seed), round_last.clock_of(state)
 
-    counts = [1] * len(flat)
-    if row_axes is not None:
-        counts = row_axes_lib.for_each_leaf(row_axes, flat.tree.unflatten(counts))
-        counts = jax.tree.leaves(counts)
-        flat = flat.with_grads(x.grad for x in map(queue.renumbered, flat, counts))
+    rounding: Rounding
+    seed: Scalar
+    slots: Mapping[str, Slot] = dataclasses.field(default_factory=dict)
+    _: dataclasses.KW_ONLY
+    weight_decay: WeightDecay | None = None
+    reads_params: str | None = None
+    is_direction: bool = False
+    row_axes: PrefixTree = None
 
-    updates = []
-    for i, (leaf, decayed) in enumerate(zip(flat, decays, strict=True)):
-        own = [arrays[name][i] for name in slots]
-        for (name, slot), array in zip(slots.items(), own, strict=True):
-            slot.check(name, array, leaf, counts[i])
-        if reason := "weight_decay" if decayed else reads_params:
-            leaves.require_params(leaf, reason)
-        if slots:
-            leaves.refuse_before_exact(leaf, "keeps state for each row")
-        elif reason:
-            leaves.refuse_before_exact(leaf, "reads the stored parameters")
+    def __post_init__(self) -> None:
+        hyperparameters.check_rounding(self.rounding, self.seed)
 
-        keys = None
-        may_have_16_bits = leaf.param is None or dtypes.has_16_bits(leaf.param)
-        if dtypes.has_16_bits(own) or (may_have_16_bits and leaf.is_sparse):
-            keys = jnp.stack([key_of(name, leaf.path) for name in ("table", *slots)])
-        own_rule = rule if leaf.is_sparse else dense_rule or rule
-        if weight_decay and decayed:
-            own_rule = dataclasses.replace(own_rule, weight_decay=weight_decay.rate)  # type: ignore[call-arg]
-        part = step.Part(own_rule, own, keys, clock, reason is not None, is_direction)
-        if leaf.is_sparse:
-            stamp = None if keys is None else keys[0]
-            stamp = leaf.grad.stamp if is_direction else stamp
-            update, new = queue.add(part, leaf, stamp)
-        else:
-            update, new = step.step_dense(part, leaf, counts[i])  # type: ignore[assignment]
-        updates.append(update)
-        for name, array in zip(slots, new, strict=True):
-            arrays[name][i] = array
+    def start(self, params: optax.Params) -> dict[str, PyTree]:
+        """Checks `params`, and gives `count`, `clock` and the slots of a new state."""
+        leaves.check_params(params)
+        counts = row_axes_lib.for_each_leaf(row_axes_lib.checked(self.row_axes), params)
+        arrays = {
+            name: boxes.for_each_param(slot.init, params, counts)
+            for name, slot in self.slots.items()
+        }
+        return dict(
+            count=jnp.zeros((), jnp.int32), clock=jnp.zeros((), jnp.uint32), **arrays
+        )
 
-    table_key = None if is_direction else functools.partial(key_of, "table")
-    return flat.with_grads(updates), state._replace(
-        count=optax.safe_increment(state.count),
-        clock=round_last.advanced(state.clock, next_clock(state), flat, table_key),
-        **{n: flat.put_into(getattr(state, n), arrays[n]) for n in slots},
-    )
+    def apply(
+        self,
+        rule: Rule,
+        queue: Queue,
+        flat: Leaves,
+        state: optax.OptState,
+        dense_rule: Rule | None = None,
+    ) -> tuple[Leaves, optax.OptState]:
+        """Steps the dense leaves, and adds the others to `queue`.
 
+        `dense_rule` is a quicker form of `rule` for dense leaves.
+        """
+        slots, weight_decay = self.slots, self.weight_decay
+        leaves.check_floats(flat)
+        arrays = {name: flat.arrays_in(getattr(state, name), name) for name in slots}
+        decays = (weight_decay or WeightDecay()).applies_to(flat)
+        key_of, clock = self._key_maker(state), round_last.clock_of(state)
 
-def finish(
-    flat: Leaves, state: optax.OptState, rounding: Rounding, seed: Scalar
-) -> stages.Stepped:
-    """Ends a stage that has no rule: adds the rounding keys, and counts the step."""
-    queue = Queue()
-    flat, state = apply_rule(
-        Identity(), queue, flat, state, rounding=rounding, seed=seed
-    )
-    return stages.finished(queue, flat, state)
+        counts = [1] * len(flat)
+        if self.row_axes is not None:
+            like = flat.tree.unflatten(counts)
+            counts = jax.tree.leaves(row_axes_lib.for_each_leaf(self.row_axes, like))
+            flat = flat.with_grads(x.grad for x in map(queue.renumbered, flat, counts))
+
+        updates = []
+        for i, (leaf, decayed) in enumerate(zip(flat, decays, strict=True)):
+            own = [arrays[name][i] for name in slots]
+            for (name, slot), array in zip(slots.items(), own, strict=True):
+                slot.check(name, array, leaf, counts[i])
+            if reason := "weight_decay" if decayed else self.reads_params:
+                leaves.require_params(leaf, reason)
+            if slots:
+                leaves.refuse_before_exact(leaf, "keeps state for each row")
+            elif reason:
+                leaves.refuse_before_exact(leaf, "reads the stored parameters")
+
+            keys = None
+            may_have_16_bits = leaf.param is None or dtypes.has_16_bits(leaf.param)
+            if dtypes.has_16_bits(own) or (may_have_16_bits and leaf.is_sparse):
+                keys = jnp.stack([key_of(x, leaf.path) for x in ("table", *slots)])
+            own_rule = rule if leaf.is_sparse else dense_rule or rule
+            if weight_decay and decayed:
+                own_rule = dataclasses.replace(own_rule, weight_decay=weight_decay.rate)  # type: ignore[call-arg]
+            reads_table = reason is not None
+            part = step.Part(own_rule, own, keys, clock, reads_table, self.is_direction)
+            if leaf.is_sparse:
+                stamp = None if keys is None else keys[0]
+                stamp = leaf.grad.stamp if self.is_direction else stamp
+                update, new = queue.add(part, leaf, stamp)
+            else:
+                update, new = step.step_dense(part, leaf, counts[i])  # type: ignore[assignment]
+            updates.append(update)
+            for name, array in zip(slots, new, strict=True):
+                arrays[name][i] = array
+
+        table_key = None if self.is_direction else functools.partial(key_of, "table")
+        return flat.with_grads(updates), state._replace(
+            count=optax.safe_increment(state.count),
+            clock=round_last.advanced(state.clock, next_clock(state), flat, table_key),
+            **{n: flat.put_into(getattr(state, n), arrays[n]) for n in slots},
+        )
+
+    def finish(self, flat: Leaves, state: optax.OptState) -> stages.Stepped:
+        """Ends a stage that has no rule: adds rounding keys, and counts the step."""
+        queue = Queue()
+        return stages.finished(queue, *self.apply(Identity(), queue, flat, state))
+
+    def _key_maker(self, state: optax.OptState) -> Callable:
+        """Gives this step's rounding key, from an array's name and a leaf's path."""
+
+        @functools.cache
+        def array_key(name: str) -> jax.Array:
+            key = rounding.step_key(self.seed, jnp.asarray(round_last.clock_of(state)))
+            # Two stages that round the same table must not use the same bits.
+            salted = rounding.subkey(key, states.salt_of(state))
+            return rounding.subkey(salted, name)
+
+        if self.rounding == "nearest":
+            return lambda name, path: rounding.NEAREST
+        return lambda name, path: rounding.subkey(array_key(name), path)
 
 
 def optimizer(
     make_rule: Callable[[optax.OptState], Rule],
     state_type: Callable[..., optax.OptState],
-    slots: Mapping[str, Slot],
-    *,
-    rounding: Rounding,
-    seed: Scalar,
-    weight_decay: WeightDecay | None = None,
-    reads_params: str | None = None,
-    is_direction: bool = False,
-    row_axes: PrefixTree = None,
+    stepper: Stepper,
 ) -> optax.GradientTransformationExtraArgs:
     """Builds a transformation from a rule.
 
     Args:
         make_rule: Gives the rule for the next step, from the state before it.
-        state_type: A NamedTuple of `count`, `clock` and the names in `slots`, with
+        state_type: A NamedTuple of `count`, `clock` and the names of the slots, with
             `states.register` on it.
-        slots: The state arrays, in the order that the rule takes them.
-        rounding: How 16-bit arrays are rounded.
-        seed: Seeds that rounding.
-        weight_decay: For a rule with a `weight_decay` field.
-        reads_params: If the rule always reads `rows.params`, a name for errors.
-        is_direction: Whether later stages must scale the result.
-        row_axes: For a rule that reduces over each row, `row_axes.checked(...)`.
+        stepper: Runs the rule.
     """
-    if row_axes is None and any(slot.per_row for slot in slots.values()):
-        row_axes = 1
-    hyperparameters.check_rounding(rounding, seed)
-
-    def init_fn(params: optax.Params) -> optax.OptState:
-        leaves.check_params(params)
-        counts = row_axes_lib.for_each_leaf(1 if row_axes is None else row_axes, params)
-        arrays = {
-            name: boxes.for_each_param(slot.init, params, counts)
-            for name, slot in slots.items()
-        }
-        return state_type(**start_time(), **arrays)
 
     def update_fn(
         queue: Queue, flat: Leaves, state: optax.OptState, /, **_: Any
     ) -> tuple[Leaves, optax.OptState]:
-        return apply_rule(
-            make_rule(state._replace(clock=round_last.clock_of(state))),
-            queue,
-            flat,
-            state,
-            rounding=rounding,
-            seed=seed,
-            slots=slots,
-            weight_decay=weight_decay,
-            reads_params=reads_params,
-            is_direction=is_direction,
-            row_axes=row_axes,
-        )
+        rule = make_rule(state._replace(clock=round_last.clock_of(state)))
+        return stepper.apply(rule, queue, flat, state)
 
-    kind = stages.Stage if is_direction else stages.WholeOptimizer
+    init_fn = lambda params: state_type(**stepper.start(params))
+    kind = stages.Stage if stepper.is_direction else stages.WholeOptimizer
     return stages.queueing_stage(init_fn, update_fn, kind)

@@ -15,10 +15,9 @@ from sparse_optax._src.base import checks, dtypes, trees
 from sparse_optax._src.base.aliases import PrefixTree
 from sparse_optax._src.catch_up import ring as ring_lib
 from sparse_optax._src.catch_up.idle import PARAMS, IdleStep, Reader
-from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine import leaves, optimizer, stages
+from sparse_optax._src.engine import optimizer, stages
 from sparse_optax._src.engine.leaves import Gradient, Leaf, Leaves
-from sparse_optax._src.engine.optimizer import Mask, Slot, WeightDecay
+from sparse_optax._src.engine.optimizer import Mask, Slot, Stepper, WeightDecay
 from sparse_optax._src.engine.queue import Queue
 from sparse_optax._src.engine.rule import Rows, Rule, rule, static
 from sparse_optax._src.exact import corrections, current, faults
@@ -205,50 +204,41 @@ def _check_state(state: ExactState, idle: IdleStep, rings: int, slots: Mapping) 
 
 def exact_optimizer(
     make_step: Callable[[jax.Array], ExactStep],
-    moments: Mapping[str, Slot],
-    *,
-    rounding: hp.Rounding,
-    seed: int,
+    stepper: Stepper,
     row_axes: PrefixTree,
     mask: Mask = None,
-    follows_another: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Builds an exact optimizer.
 
     Args:
         make_step: Gives the next step, from the number of steps taken.
-        moments: The fields of `ExactState` that its rule takes, in that order.
-        rounding: How 16-bit arrays are rounded.
-        seed: Seeds that rounding.
+        stepper: Has the rounding, and as its slots the fields of `ExactState` that the
+            rule takes. With `is_direction`, it only passes on another's updates.
         row_axes: How many leading axes of each leaf number its rows.
         mask: Which leaves have weight decay.
-        follows_another: Whether it only passes on another optimizer's updates.
     """
-    hp.check_rounding(rounding, seed)
     row_axes, rings = row_axes_lib.checked(row_axes), 1 if mask is None else 2
+    stepper, moments = dataclasses.replace(stepper, row_axes=row_axes), stepper.slots
     per_row = tuple((name, slot.per_row) for name, slot in moments.items())
 
     def init_fn(params: optax.Params) -> ExactState:
-        leaves.check_params(params)
+        fields = stepper.start(params)
         tables = jax.tree.leaves(params)
         counts = row_axes_lib.for_each_leaf(row_axes, params)
         pairs = zip(tables, jax.tree.leaves(counts), strict=True)
         sizes = [math.prod(jnp.shape(x)[:count]) for x, count in pairs]
         length = ring_lib.length_for(max(sizes, default=0))
         dtype = dtypes.wide_dtype(*map(jnp.result_type, tables))
-        time = optimizer.start_time()
-        idle = _idle_step.eval_shape(make_step(time["count"]).listed, per_row, dtype)
+        idle = _idle_step.eval_shape(make_step(fields["count"]).listed, per_row, dtype)
 
         def last_step(param: jax.Array, count: int, decays: bool) -> jax.Array:
             return Slot(jnp.uint32, 0 if decays else length, True).init(param, count)
 
         decays = optimizer.mask_flags(mask if tables else None, params, params, "mask")
-        for_each = lambda slot: boxes.for_each_param(slot.init, params, counts)
         return ExactState(
-            **time,
+            **fields,
             history=history_lib.start(idle, rings, length, dtype),
             last_step=boxes.for_each_param(last_step, params, counts, decays),
-            **{name: for_each(slot) for name, slot in moments.items()},
         )
 
     def update_fn(
@@ -259,7 +249,7 @@ def exact_optimizer(
         idle = _idle_step(step.listed, per_row, history.shrink.dtype)
         _check_state(state, idle, rings, moments)
         current.refuse_caught_up(flat.params, state, "The optimizer's `update`")
-        for leaf in () if follows_another else flat:
+        for leaf in () if stepper.is_direction else flat:
             if leaf.is_sparse and (fault := leaf.grad.notes.caution):
                 raise checks.before_exact(leaf.where, fault)
         decay = WeightDecay(step.decay, mask, "mask", mask is not None)
@@ -277,18 +267,14 @@ def exact_optimizer(
         reads_params = None if flat.params is None else "catching up"
         if state.average is not None:
             slots["average"], reads_params = Slot(), "exact.average"
-        flat, state = optimizer.apply_rule(
+        catching_up = dataclasses.replace(
+            stepper, slots=slots, weight_decay=decay, reads_params=reads_params
+        )
+        flat, state = catching_up.apply(
             _CatchUp(step.listed, history, tuple(moments)),
             queue,
             flat.with_grads(grads),
             state,
-            rounding=rounding,
-            seed=seed,
-            slots=slots,
-            weight_decay=decay,
-            reads_params=reads_params,
-            is_direction=follows_another,
-            row_axes=row_axes,
             dense_rule=_CatchUpWhole(step.listed, history, tuple(moments)),
         )
         history = history_lib.advanced(history, idle, step.decay)

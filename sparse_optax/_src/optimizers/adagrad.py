@@ -14,6 +14,7 @@ from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine.optimizer import (
     Mask,
     Slot,
+    Stepper,
     WeightDecay,
     next_clock,
     optimizer,
@@ -163,13 +164,12 @@ def adagrad(
     rate = hp.as_schedule(learning_rate)
     hp.check_range("eps", eps)
     hp.check_range("accumulator_decay", accumulator_decay, 0, 1, "[]")
+    slots = _accumulator(initial_accumulator_value, accumulator_dtype, per_row=False)
+    decay = WeightDecay(weight_decay, weight_decay_mask)
     return optimizer(
         lambda state: _Adagrad(-rate(state.count), eps, accumulator_decay),
         AdagradState,
-        _accumulator(initial_accumulator_value, accumulator_dtype, per_row=False),
-        weight_decay=WeightDecay(weight_decay, weight_decay_mask),
-        rounding=rounding,
-        seed=seed,
+        Stepper(rounding, seed, slots, weight_decay=decay),
     )
 
 
@@ -194,13 +194,11 @@ def scale_by_adagrad(
     """
     hp.check_range("eps", eps)
     hp.check_range("accumulator_decay", accumulator_decay, 0, 1, "[]")
+    slots = _accumulator(initial_accumulator_value, accumulator_dtype, per_row=False)
     return optimizer(
         lambda _: _Adagrad(1.0, eps, accumulator_decay),
         AdagradState,
-        _accumulator(initial_accumulator_value, accumulator_dtype, per_row=False),
-        rounding=rounding,
-        seed=seed,
-        is_direction=True,
+        Stepper(rounding, seed, slots, is_direction=True),
     )
 
 
@@ -257,15 +255,10 @@ def rowwise_adagrad(
             return RowwiseAdagrad(scale, eps)
         return _CountedRowwiseAdagrad(scale, eps, counter_halflife, next_clock(state))
 
-    return optimizer(
-        make_rule,
-        RowwiseAdagradState,
-        slots,
-        row_axes=row_axes_lib.checked(row_axes),
-        weight_decay=WeightDecay(weight_decay, weight_decay_mask),
-        rounding=rounding,
-        seed=seed,
-    )
+    row_axes = row_axes_lib.checked(row_axes)
+    decay = WeightDecay(weight_decay, weight_decay_mask)
+    stepper = Stepper(rounding, seed, slots, weight_decay=decay, row_axes=row_axes)
+    return optimizer(make_rule, RowwiseAdagradState, stepper)
 
 
 def scale_by_rowwise_adagrad(
@@ -288,15 +281,10 @@ def scale_by_rowwise_adagrad(
         [[2.0, 0.0, 0.0, 0.0]]
     """
     hp.check_range("eps", eps)
-    return optimizer(
-        lambda _: RowwiseAdagrad(1.0, eps),
-        RowwiseAdagradState,
-        _accumulator(initial_accumulator_value, accumulator_dtype, per_row=True),
-        row_axes=row_axes_lib.checked(row_axes),
-        rounding=rounding,
-        seed=seed,
-        is_direction=True,
-    )
+    slots = _accumulator(initial_accumulator_value, accumulator_dtype, per_row=True)
+    row_axes = row_axes_lib.checked(row_axes)
+    stepper = Stepper(rounding, seed, slots, is_direction=True, row_axes=row_axes)
+    return optimizer(lambda _: RowwiseAdagrad(1.0, eps), RowwiseAdagradState, stepper)
 
 
 def adagrad_effective_lr(

@@ -14,7 +14,7 @@ from sparse_optax._src.base.numerics import (
     unsaturated,
 )
 from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine.optimizer import Slot, optimizer
+from sparse_optax._src.engine.optimizer import Slot, Stepper, optimizer
 from sparse_optax._src.engine.rule import Rows, Rule, rule
 from sparse_optax._src.state import row_axes as row_axes_lib
 from sparse_optax._src.state import states
@@ -132,7 +132,7 @@ def moment_slots(mu_dtype: hp.DType, nu_dtype: hp.DType, per_row: bool = False) 
 
 
 def _adam(
-    learning_rate: optax.ScalarOrSchedule | None,
+    rate: optax.Schedule | None,
     b1: hp.Scalar,
     b2: hp.Scalar,
     eps: hp.Scalar,
@@ -146,17 +146,12 @@ def _adam(
     """With no learning rate, gives the direction. With `row_axes`, it is row-wise."""
     per_row = row_axes is not None
     check_moments(b1, b2, eps)
-    rate = None if learning_rate is None else hp.as_schedule(learning_rate)
-
     kind = RowwiseAdam if per_row else Adam
+    slots = moment_slots(*moment_dtypes, per_row)
     return optimizer(
         lambda state: bias_corrected(kind, state.count, rate, b1, b2, eps, rectified),
         RowwiseAdamState if per_row else AdamState,
-        moment_slots(*moment_dtypes, per_row),
-        rounding=rounding,
-        seed=seed,
-        is_direction=rate is None,
-        row_axes=row_axes,
+        Stepper(rounding, seed, slots, is_direction=rate is None, row_axes=row_axes),
     )
 
 

@@ -9,8 +9,9 @@ import optax
 
 from sparse_optax._src.base.numerics import root
 from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine import leaf_math, leaves, optimizer, stages, together
+from sparse_optax._src.engine import leaf_math, leaves, stages, together
 from sparse_optax._src.engine.leaves import Gradient, Leaves
+from sparse_optax._src.engine.optimizer import Stepper, scalars
 from sparse_optax._src.engine.stages import Stepped
 from sparse_optax._src.lazy.lazy import as_stage, lazy
 from sparse_optax._src.rows import shards
@@ -75,7 +76,7 @@ def adapt_learning_rate(
         )
     hp.check_range("initial_learning_rate", initial_learning_rate)
     hp.check_range("lr_alpha", lr_alpha, -math.inf, ends="()")
-    hp.check_rounding(rounding, seed)
+    stepper = Stepper(rounding, seed)
     inner = lazy(as_stage(direction))
 
     def adapted(rate: jax.Array, grad: Gradient, step: Gradient) -> jax.Array:
@@ -89,8 +90,8 @@ def adapt_learning_rate(
 
     def init_fn(params: optax.Params) -> AdaptLearningRateState:
         return AdaptLearningRateState(
-            **optimizer.start_time(),
-            learning_rate=optimizer.scalars(params, initial_learning_rate),
+            **stepper.start(params),
+            learning_rate=scalars(params, initial_learning_rate),
             inner_state=inner.init(params),
         )
 
@@ -110,6 +111,6 @@ def adapt_learning_rate(
             learning_rate=flat.put_into(state.learning_rate, rates),
             inner_state=inner_state,
         )
-        return optimizer.finish(steps, state, rounding, seed)
+        return stepper.finish(steps, state)
 
     return stages.flat_stage(init_fn, update_fn, stages.WholeOptimizer)

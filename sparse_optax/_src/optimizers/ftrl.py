@@ -8,7 +8,7 @@ import optax
 
 from sparse_optax._src.base.numerics import root, saturate, unless_overflowed
 from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine.optimizer import Slot, optimizer
+from sparse_optax._src.engine.optimizer import Slot, Stepper, optimizer
 from sparse_optax._src.engine.rule import Rows, Rule, rule
 from sparse_optax._src.state import states
 
@@ -95,8 +95,5 @@ def ftrl(
     return optimizer(
         lambda state: _Ftrl(rate(state.count), beta, lambda1, lambda2),
         FtrlState,
-        {"n": slot, "z": slot},
-        reads_params="ftrl",
-        rounding=rounding,
-        seed=seed,
+        Stepper(rounding, seed, {"n": slot, "z": slot}, reads_params="ftrl"),
     )

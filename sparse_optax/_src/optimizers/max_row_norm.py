@@ -9,7 +9,7 @@ import optax
 from sparse_optax._src.base.aliases import PrefixTree
 from sparse_optax._src.base.numerics import root
 from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine.optimizer import optimizer
+from sparse_optax._src.engine.optimizer import Stepper, optimizer
 from sparse_optax._src.engine.rule import Rows, Rule, rule
 from sparse_optax._src.state import row_axes as row_axes_lib
 from sparse_optax._src.state import states
@@ -74,12 +74,8 @@ def max_row_norm(
         [[0.0, 0.0], [3.0, -4.0]]
     """
     hp.check_range("max_norm", max_norm, ends="()")
+    row_axes = row_axes_lib.checked(row_axes)
+    stepper = Stepper(rounding, seed, reads_params="max_row_norm", row_axes=row_axes)
     return optimizer(
-        lambda _: _MaxRowNorm(max_norm, rescale_all),
-        MaxRowNormState,
-        {},
-        reads_params="max_row_norm",
-        rounding=rounding,
-        seed=seed,
-        row_axes=row_axes_lib.checked(row_axes),
+        lambda _: _MaxRowNorm(max_norm, rescale_all), MaxRowNormState, stepper
     )

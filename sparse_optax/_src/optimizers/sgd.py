@@ -7,7 +7,13 @@ import jax.numpy as jnp
 import optax
 
 from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine.optimizer import Mask, Slot, WeightDecay, optimizer
+from sparse_optax._src.engine.optimizer import (
+    Mask,
+    Slot,
+    Stepper,
+    WeightDecay,
+    optimizer,
+)
 from sparse_optax._src.engine.rule import Rows, Rule, rule
 from sparse_optax._src.state import states
 
@@ -50,6 +56,17 @@ class _Momentum(Rule):
         velocity = self.momentum * velocity + push
         ahead = self.momentum * velocity + push
         return -jnp.where(self.nesterov != 0, ahead, velocity), velocity
+
+
+def momentum_slots(
+    name: str, momentum: hp.Scalar | None, dtype: hp.DType
+) -> dict[str, Slot]:
+    """One slot that is called `name`, or none if there is no `momentum`."""
+    slot = Slot(hp.storage_dtype("accumulator_dtype", dtype))
+    if momentum is None:
+        return {}
+    hp.check_range("momentum", momentum, 0, 1, "[]")
+    return {name: slot}
 
 
 def sgd(
@@ -98,20 +115,13 @@ def sgd(
         [0.0, -2.5, 0.0]
     """
     rate = hp.as_schedule(learning_rate)
-    velocity = Slot(hp.storage_dtype("accumulator_dtype", accumulator_dtype))
-    if momentum is not None:
-        hp.check_range("momentum", momentum, 0, 1, "[]")
+    slots = momentum_slots("velocity", momentum, accumulator_dtype)
 
     def make_rule(state: SgdState) -> Rule:
         if momentum is None:
             return _Sgd(rate(state.count))
         return _Momentum(rate(state.count), momentum, nesterov)
 
-    return optimizer(
-        make_rule,
-        SgdState,
-        {} if momentum is None else {"velocity": velocity},
-        weight_decay=WeightDecay(weight_decay, weight_decay_mask),
-        rounding=rounding,
-        seed=seed,
-    )
+    decay = WeightDecay(weight_decay, weight_decay_mask)
+    stepper = Stepper(rounding, seed, slots, weight_decay=decay)
+    return optimizer(make_rule, SgdState, stepper)

@@ -14,7 +14,7 @@ from sparse_optax._src.base.numerics import (
     unsaturated,
 )
 from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine.optimizer import Slot, next_clock, optimizer
+from sparse_optax._src.engine.optimizer import Slot, Stepper, next_clock, optimizer
 from sparse_optax._src.engine.rule import Rows, Rule, rule
 from sparse_optax._src.optimizers.adam import check_moments, moment_slots
 from sparse_optax._src.state import row_axes as row_axes_lib
@@ -99,11 +99,9 @@ def smart_decay_adam(
     rate = hp.as_schedule(learning_rate)
     check_moments(b1, b2, eps)
     slots = moment_slots(mu_dtype, nu_dtype)
+    slots["last_seen"] = Slot(jnp.uint32, per_row=True)
     return optimizer(
         lambda s: _SmartDecayAdam(rate(s.count), 1 - b1, 1 - b2, eps, next_clock(s)),
         SmartDecayAdamState,
-        slots | {"last_seen": Slot(jnp.uint32, per_row=True)},
-        rounding=rounding,
-        seed=seed,
-        row_axes=row_axes_lib.checked(row_axes),
+        Stepper(rounding, seed, slots, row_axes=row_axes_lib.checked(row_axes)),
     )

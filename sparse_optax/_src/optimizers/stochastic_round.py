@@ -5,9 +5,9 @@ from typing import NamedTuple
 import jax
 import optax
 
-from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine import leaves, optimizer, stages
+from sparse_optax._src.engine import leaves, stages
 from sparse_optax._src.engine.leaves import Leaves
+from sparse_optax._src.engine.optimizer import Stepper
 from sparse_optax._src.engine.queue import Queue
 from sparse_optax._src.engine.rule import Identity
 from sparse_optax._src.state import states
@@ -45,20 +45,15 @@ def stochastic_round(seed: int = 0) -> optax.GradientTransformationExtraArgs:
         >>> round(float(table.mean(dtype=jnp.float32)), 3)
         0.999
     """
-    hp.check_rounding("stochastic", seed)
-
-    def init_fn(params: optax.Params) -> StochasticRoundState:
-        leaves.check_params(params)
-        return StochasticRoundState(**optimizer.start_time())
+    stepper = Stepper("stochastic", seed)
+    init_fn = lambda params: StochasticRoundState(**stepper.start(params))
 
     def update_fn(
         queue: Queue, flat: Leaves, state: optax.OptState, /, **_: object
     ) -> tuple[Leaves, optax.OptState]:
         for leaf in flat:
             leaves.require_params(leaf, "stochastic_round")
-        return optimizer.apply_rule(
-            Identity(), queue, flat, state, rounding="stochastic", seed=seed
-        )
+        return stepper.apply(Identity(), queue, flat, state)
 
     return stages.queueing_stage(
         init_fn, update_fn, stages.WholeOptimizer, takes_final=True

@@ -8,8 +8,9 @@ import optax
 
 from sparse_optax._src.base.numerics import saturate
 from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine import leaf_math, leaves, optimizer, stages, together
+from sparse_optax._src.engine import leaf_math, leaves, stages, together
 from sparse_optax._src.engine.leaves import Leaves
+from sparse_optax._src.engine.optimizer import Stepper, scalars
 from sparse_optax._src.engine.stages import Stepped
 from sparse_optax._src.rows import shards
 from sparse_optax._src.state import states
@@ -65,11 +66,10 @@ def wngrad(
     schedule = hp.as_schedule(learning_rate)
     hp.check_range("eps", eps)
     hp.check_range("initial_b", initial_b, ends="()")
-    hp.check_rounding(rounding, seed)
+    stepper = Stepper(rounding, seed)
 
     def init_fn(params: optax.Params) -> WngradState:
-        time = optimizer.start_time()
-        return WngradState(**time, b=optimizer.scalars(params, initial_b))
+        return WngradState(**stepper.start(params), b=scalars(params, initial_b))
 
     def update_fn(flat: Leaves, state: optax.OptState, /, **_: object) -> Stepped:
         leaves.check_floats(flat)
@@ -80,6 +80,6 @@ def wngrad(
             steps.append(leaf_math.scaled(grad, -rate / (b + eps)))
             new_b.append(saturate((b + squares / (b + eps)).astype(b.dtype)))
         state = state._replace(b=flat.put_into(state.b, new_b))
-        return optimizer.finish(flat.with_grads(steps), state, rounding, seed)
+        return stepper.finish(flat.with_grads(steps), state)
 
     return stages.flat_stage(init_fn, update_fn, stages.WholeOptimizer)

@@ -4,7 +4,7 @@ import optax
 
 from sparse_optax._src.base.aliases import PrefixTree
 from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine.optimizer import Mask
+from sparse_optax._src.engine.optimizer import Mask, Stepper
 from sparse_optax._src.exact.optimizer import ExactStep, exact_optimizer
 from sparse_optax._src.optimizers.adagrad import RowwiseAdagrad, accumulator_slot
 
@@ -36,11 +36,8 @@ def rowwise_adagrad(
     hp.check_range("eps", eps)
     rate = hp.as_schedule(learning_rate)
     decay = hp.as_decay(rate, weight_decay)
+    nu = accumulator_slot(initial_accumulator_value, accumulator_dtype, per_row=True)
+    make_step = lambda count: ExactStep(RowwiseAdagrad(-rate(count), eps), decay(count))
     return exact_optimizer(
-        lambda count: ExactStep(RowwiseAdagrad(-rate(count), eps), decay(count)),
-        {"nu": accumulator_slot(initial_accumulator_value, accumulator_dtype, True)},
-        rounding=rounding,
-        seed=seed,
-        row_axes=row_axes,
-        mask=mask,
+        make_step, Stepper(rounding, seed, {"nu": nu}), row_axes, mask
     )

@@ -10,7 +10,7 @@ from sparse_optax._src.base import jax_internals
 from sparse_optax._src.base.aliases import PrefixTree
 from sparse_optax._src.base.numerics import denominator
 from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine.optimizer import Mask
+from sparse_optax._src.engine.optimizer import Mask, Stepper
 from sparse_optax._src.engine.rule import Rows, rule
 from sparse_optax._src.exact.optimizer import ExactStep, exact_optimizer
 from sparse_optax._src.optimizers import adam as lazy_adam
@@ -143,14 +143,8 @@ def adamw(
         listed = _OptaxAdam(scale, *betas, eps, None, lookahead, correction, eps_root)
         return ExactStep(listed, decay(count))
 
-    return exact_optimizer(
-        make_step,
-        lazy_adam.moment_slots(mu_dtype, nu_dtype),
-        rounding=rounding,
-        seed=seed,
-        row_axes=row_axes,
-        mask=mask,
-    )
+    slots = lazy_adam.moment_slots(mu_dtype, nu_dtype)
+    return exact_optimizer(make_step, Stepper(rounding, seed, slots), row_axes, mask)
 
 
 def rowwise_adam(
@@ -185,11 +179,5 @@ def rowwise_adam(
         listed = lazy_adam.bias_corrected(kind, count, rate, b1, b2, eps, False)
         return ExactStep(dataclasses.replace(listed, adaptive=None), decay(count))
 
-    return exact_optimizer(
-        make_step,
-        lazy_adam.moment_slots(mu_dtype, nu_dtype, per_row=True),
-        rounding=rounding,
-        seed=seed,
-        row_axes=row_axes,
-        mask=mask,
-    )
+    slots = lazy_adam.moment_slots(mu_dtype, nu_dtype, per_row=True)
+    return exact_optimizer(make_step, Stepper(rounding, seed, slots), row_axes, mask)

@@ -10,6 +10,7 @@ from sparse_optax._src.base import dtypes, trees
 from sparse_optax._src.base.aliases import PrefixTree
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine import stages
+from sparse_optax._src.engine.optimizer import Stepper
 from sparse_optax._src.engine.rule import Identity
 from sparse_optax._src.exact import history, pairing
 from sparse_optax._src.exact import state as state_lib
@@ -47,14 +48,8 @@ def average(
     """
     inner, decay_at = as_stage(tx), hp.as_schedule(decay, "decay", highest=1)
     # For leaves with no exact optimizer, this passes updates on and keeps the average.
-    follower = exact_optimizer(
-        lambda _: ExactStep(Identity()),
-        {},
-        rounding="nearest",
-        seed=0,
-        row_axes=row_axes,
-        follows_another=True,
-    )
+    passing_on = Stepper("nearest", seed=0, is_direction=True)
+    follower = exact_optimizer(lambda _: ExactStep(Identity()), passing_on, row_axes)
 
     def on_others(inner_state: optax.OptState) -> optax.GradientTransformationExtraArgs:
         taken = state_lib.stepped_paths(inner_state)

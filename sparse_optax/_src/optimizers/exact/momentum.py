@@ -13,9 +13,10 @@ from sparse_optax._src.base.numerics import (
     unsaturated,
 )
 from sparse_optax._src.engine import hyperparameters as hp
-from sparse_optax._src.engine.optimizer import Slot
+from sparse_optax._src.engine.optimizer import Slot, Stepper
 from sparse_optax._src.engine.rule import Rows, Rule, rule, static
 from sparse_optax._src.exact.optimizer import ExactStep, exact_optimizer
+from sparse_optax._src.optimizers.sgd import momentum_slots
 
 
 @rule
@@ -63,14 +64,6 @@ class _RmsProp(Rule):
         return update, *moments, *trace
 
 
-def _trace_slot(momentum: hp.Scalar | None, dtype: hp.DType) -> dict[str, Slot]:
-    slot = Slot(hp.storage_dtype("accumulator_dtype", dtype))
-    if momentum is None:
-        return {}
-    hp.check_range("momentum", momentum, 0, 1, "[]")
-    return {"trace": slot}
-
-
 def sgd(
     learning_rate: optax.ScalarOrSchedule,
     momentum: hp.Scalar | None = None,
@@ -107,10 +100,8 @@ def sgd(
     def make_step(count: jax.Array) -> ExactStep:
         return ExactStep(_Trace(-rate(count), momentum, bool(nesterov)))
 
-    slots = _trace_slot(momentum, accumulator_dtype)
-    return exact_optimizer(
-        make_step, slots, rounding=rounding, seed=seed, row_axes=row_axes
-    )
+    slots = momentum_slots("trace", momentum, accumulator_dtype)
+    return exact_optimizer(make_step, Stepper(rounding, seed, slots), row_axes)
 
 
 def rmsprop(
@@ -169,7 +160,5 @@ def rmsprop(
         numbers = -rate(count), decay, 1 - decay, 1 / (1 - bias), under, beside
         return ExactStep(_RmsProp(*numbers, trace, bool(centered)))
 
-    slots |= _trace_slot(momentum, dtype)
-    return exact_optimizer(
-        make_step, slots, rounding=rounding, seed=seed, row_axes=row_axes
-    )
+    slots |= momentum_slots("trace", momentum, dtype)
+    return exact_optimizer(make_step, Stepper(rounding, seed, slots), row_axes)
