@@ -1,5 +1,6 @@
 """Averaging the gradients of several micro-batches."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from jax.typing import ArrayLike
 
 from sparse_optax._src.base import dtypes, jax_internals, prefixes, warning
 from sparse_optax._src.base.aliases import PrefixTree
-from sparse_optax._src.base.trees import name_of
+from sparse_optax._src.base.trees import Shapes, name_of
 from sparse_optax._src.engine import leaves, stages
 from sparse_optax._src.engine.leaves import Leaf, Leaves
 from sparse_optax._src.engine.stages import Stepped
@@ -222,9 +223,10 @@ def _likely_axes(shape: tuple[int, ...], limit: int, room: int) -> int:
     return axes
 
 
-def every_k_of(tx: optax.GradientTransformation, params: optax.Params) -> list[int]:
+@functools.lru_cache(maxsize=32)
+def every_k_of(tx: optax.GradientTransformation, params: Shapes) -> list[int]:
     """The largest `every_k` of each `accumulate` in `tx`, in `flags.mapped` order."""
-    found, state = list[int](), stages.outline(tx, params)
+    found, state = list[int](), stages.outline(tx, params.tree())
     flags.mapped(lambda x: found.append(x.mini_step.size), AccumulateState, state)
     return found
 

@@ -1,6 +1,5 @@
 """The gradients that wait in `accumulate`, as a part of each row's state."""
 
-import functools
 import itertools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -73,7 +72,7 @@ def visited(
 
     def on_state(state: AccumulateState) -> AccumulateState:
         number = next(numbers)
-        every_k = _every_k_of(tx, trees.Shapes.of(params))[number]
+        every_k = every_k_of(tx, trees.Shapes.of(params))[number]
         (mini_step,) = jax.tree.leaves(state.mini_step)
         values, new = trees.by_name(state.values), {}
         for name, ids in trees.by_name(state.indices).items():
@@ -87,11 +86,6 @@ def visited(
         )
 
     return flags.mapped(on_state, AccumulateState, opt_state)
-
-
-@functools.lru_cache(maxsize=32)
-def _every_k_of(tx: optax.GradientTransformation, params: trees.Shapes) -> list[int]:
-    return every_k_of(tx, params.tree())
 
 
 def _check_axes(name: str, count: int, row_dims: Mapping) -> None:
