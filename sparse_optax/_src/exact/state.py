@@ -11,7 +11,6 @@ import optax
 from sparse_optax._src.base import trees
 from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.catch_up import ring, waiting
-from sparse_optax._src.catch_up.missed import Missed
 from sparse_optax._src.catch_up.waiting import WaitingState
 from sparse_optax._src.exact.history import History, Stale
 from sparse_optax._src.state import layout, states
@@ -84,17 +83,11 @@ def replaced(
     return trees.map_nodes(change, ExactState, opt_state)
 
 
-def _with_missed(
-    change: Callable[[Missed], Missed], opt_state: optax.OptState
-) -> optax.OptState:
-    in_each = lambda x: x._replace(missed={k: change(v) for k, v in x.missed.items()})
-    return waiting.map_waiting(in_each, opt_state)
-
-
 def paused(opt_state: optax.OptState, is_paused: jax.Array) -> optax.OptState:
     """`opt_state` with `ring.paused` for every ring, those of a `TrainState` too."""
     pause = lambda own: ring.paused(own, is_paused)
-    return _with_missed(pause, with_histories(pause, opt_state))
+    in_each = lambda x: x._replace(missed={k: pause(v) for k, v in x.missed.items()})
+    return waiting.map_waiting(in_each, with_histories(pause, opt_state))
 
 
 def stepped_paths(opt_state: optax.OptState) -> set[str]:

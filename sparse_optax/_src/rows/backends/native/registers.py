@@ -88,6 +88,8 @@ def assembled(writes: Sequence[Value]) -> tuple[np.ndarray, list[Value], int]:
     code = np.zeros((len(steps), 7), np.int32)
     for words, x in zip(code, steps, strict=True):
         registers = list(map(register, (x, *operands[x])))
+        if x.op not in OPS:
+            raise NotLocalError(x.op)
         words[:2] = OPS.index(x.op), x.level == Level.ELEMENT
         words[2 : 2 + len(registers)] = registers
         if x.source is not None:
