@@ -22,7 +22,7 @@ Shape: TypeAlias = tuple[int, ...]
 
 
 class Shaped(Protocol):
-    """An array, or what stands for one: its type, or a sparse gradient."""
+    """Anything with a shape and a dtype: an array, an aval or a sparse gradient."""
 
     @property
     def shape(self) -> Shape: ...

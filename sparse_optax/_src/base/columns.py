@@ -24,7 +24,7 @@ HOW_TO_READ = (
 
 
 def read(x: IdsLike, what: str) -> tuple[np.ndarray, np.ndarray]:
-    """The values in `x` as a vector, and a mask of its shape that is False for gaps.
+    """Returns the values in `x` as a vector, and a mask like `x` that is False at gaps.
 
     None, a null and a masked entry are gaps, and short lists are filled up with gaps.
     No value changes on the way: a mixture of types gives an array of objects.
@@ -44,7 +44,7 @@ def read(x: IdsLike, what: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def numerals(items: Iterable) -> set[int]:
-    """The integers that strings among `items` spell, such as 7 for "7"."""
+    """Returns the integers that the strings in `items` spell, such as 7 for "7"."""
     return {int(x) for x in items if isinstance(x, str) and _NUMERAL.fullmatch(x)}
 
 
@@ -57,7 +57,7 @@ def mixed_types(number: int, what: str) -> TypeError:
 
 
 def _wrapped(x: IdsLike) -> IdsLike:
-    """`x` as narwhals' series or frame, if it is of a library that narwhals knows."""
+    """Wraps `x` as a narwhals series or frame, if narwhals knows its library."""
     x = nw.from_native(x, allow_series=True, eager_only=True, pass_through=True)
     package: Any = type(x).__module__.partition(".")[0]
     library = nw.Implementation.from_backend(package)
@@ -100,7 +100,7 @@ def _without_nan(item: object, what: str) -> object:
 
 
 def _whole(floats: np.ndarray, what: str) -> np.ndarray:
-    """The integers that pandas has turned into `floats`, to have NaN for gaps."""
+    """Casts `floats` to int64, or raises if they may not be exact integers."""
     is_exact = (np.abs(floats) < 2**53) & (floats == np.trunc(floats))
     if not is_exact.all():
         raise TypeError(
@@ -114,7 +114,7 @@ def _whole(floats: np.ndarray, what: str) -> np.ndarray:
 def _read_items(
     items: list, shape: tuple[int, ...], what: str
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`read` for the flat `items` of this `shape`. Each level of lists adds an axis."""
+    """Does `read` on an array given as flat `items`. Nested lists add more axes."""
     if not set(map(type, items)) <= _PLAIN_TYPES:
         items = [_plain(x, what) for x in items]
         if lists := [x for x in items if isinstance(x, list)]:
@@ -132,7 +132,6 @@ def _read_items(
 
 
 def _plain(x: object, what: str) -> IdsLike:
-    """A list for any container, and a Python scalar for NumPy's."""
     if isinstance(x, list | int | str | bytes | None):
         return x
     if isinstance(x, np.ndarray | np.generic):
@@ -143,7 +142,7 @@ def _plain(x: object, what: str) -> IdsLike:
 
 
 def _as_lists(values: np.ndarray, is_given: np.ndarray) -> list:
-    """The inverse of `read`: nested lists, with None for the gaps."""
+    """Turns the two results of `read` into nested lists, with None for the gaps."""
     items = np.full(is_given.shape, None)
     items[is_given] = values
     return items.tolist()

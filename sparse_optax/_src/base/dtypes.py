@@ -1,4 +1,4 @@
-"""The dtypes that tables may have, and the ones that we compute in."""
+"""The dtypes that tables may have, and the dtypes that we compute in."""
 
 from typing import Any
 
@@ -28,13 +28,13 @@ def has_16_bits(*trees: object) -> bool:
 
 
 def wide_dtype(*dtypes: DTypeLike) -> np.dtype:
-    """The dtype to compute in: the smallest that holds float32 and all `dtypes`."""
+    """Returns the dtype to compute in: the smallest to hold float32 and `dtypes`."""
     inexact = (widened_dtype(jnp.dtype(x)) for x in dtypes if is_inexact(x))
     return jax.dtypes.canonicalize_dtype(np.result_type(np.float32, *inexact))
 
 
 def widened_dtype(dtype: Any) -> np.dtype:
-    """float32 for a 16-bit float, and any other dtype as it is."""
+    """Returns float32 for a 16-bit float dtype, and any other dtype unchanged."""
     return np.dtype(np.float32) if is_16_bit(dtype) else dtype
 
 

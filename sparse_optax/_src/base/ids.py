@@ -19,7 +19,7 @@ _OUT_OF_RANGE = (
 
 
 def as_integers(ids: IdsLike, what: str) -> jax.Array | np.ndarray:
-    """`ids` as an array, with -1 for missing ones. Host ids stay 64-bit, in NumPy."""
+    """Returns an integer array, with -1 for missing ids. Host ids stay in NumPy."""
     is_plain = type(ids) is np.ndarray and ids.dtype != object
     if not (is_plain or isinstance(ids, jax.Array)):
         ids = jnp.asarray(ids) if jax_internals.is_traced(ids) else _read(ids, what)
@@ -50,7 +50,7 @@ def _not_integers(what: str, found: str) -> TypeError:
 
 
 def as_operand(size: Size, ids: jax.Array | np.ndarray) -> Size:
-    """The `size` of a table, for arithmetic with its `ids`, as a run-time value.
+    """Returns a table's `size` as a run-time value, for arithmetic with its `ids`.
 
     On the CPU, XLA compiles a separate kernel for each constant size. That would be
     most of the compile time of a model with many tables of different lengths.
@@ -65,7 +65,7 @@ def as_operand(size: Size, ids: jax.Array | np.ndarray) -> Size:
 
 
 def pad_out_of_range(ids: jax.Array | np.ndarray, num_rows: int) -> jax.Array:
-    """`ids` as int32, with -1 for any that is outside `[0, num_rows)`."""
+    """Returns `ids` as int32, with -1 for any id outside `[0, num_rows)`."""
     xp = jnp if isinstance(ids, jax.Array) else np
     ids = ids.astype(np.int32) if ids.dtype.itemsize < 4 else ids
     inside = (ids >= 0) & (ids < as_operand(num_rows, ids))
@@ -73,7 +73,10 @@ def pad_out_of_range(ids: jax.Array | np.ndarray, num_rows: int) -> jax.Array:
 
 
 def checked(ids: jax.Array | np.ndarray, num_rows: int) -> jax.Array:
-    """`pad_out_of_range`, but too large an id raises (if traced, under `checkify`)."""
+    """Returns `ids` as int32, with -1 for padding. Raises if an id is too large.
+
+    Traced ids raise only under `checkify`. Otherwise too large an id becomes padding.
+    """
 
     def report(require: Callable, ids: jax.Array) -> None:
         largest = ids.max().astype(jnp.int32 if ids.dtype.itemsize < 4 else ids.dtype)
@@ -90,7 +93,7 @@ def checked(ids: jax.Array | np.ndarray, num_rows: int) -> jax.Array:
 
 
 def unravel(ids: jax.Array, row_dims: Sequence[int]) -> tuple[jax.Array, ...]:
-    """The index of each id along each axis. The first is negative for padding."""
+    """Splits ids into one index per axis. Padding gets a negative first index."""
     inner = []
     for size in row_dims[:0:-1]:
         ids, index = jnp.divmod(ids, size)
@@ -99,7 +102,7 @@ def unravel(ids: jax.Array, row_dims: Sequence[int]) -> tuple[jax.Array, ...]:
 
 
 def ravel(indices: Sequence[jax.Array], row_dims: Sequence[int]) -> jax.Array:
-    """The inverse of `unravel`. An index outside its axis gives padding."""
+    """Joins one index per axis into flat ids. An index out of range gives -1."""
     ids = indices[0]
     inside = (ids >= 0) & (ids < as_operand(row_dims[0], ids))
     for index, size in zip(indices[1:], row_dims[1:], strict=True):
@@ -108,6 +111,6 @@ def ravel(indices: Sequence[jax.Array], row_dims: Sequence[int]) -> jax.Array:
 
 
 def subdivided(ids: jax.Array, parts: int) -> jax.Array:
-    """The ids that cover the same data once each row is cut into `parts` rows."""
+    """Cuts each listed row into `parts` shorter rows, and returns their ids."""
     fine = ids[:, None] * parts + jnp.arange(parts, dtype=ids.dtype)[None]
     return jnp.where(ids[:, None] >= 0, fine, -1).ravel()

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-# While `sparsify` traces a step, this holds a function that stands in for the
-# outermost stage of ours: `interceptor(update, updates, state, params)`, where
-# `update` takes the last three and returns `(updates, state)`.
+# While `sparsify` traces a step, this holds a function. Our outermost stage then calls
+# `interceptor(update, updates, state, params)` instead of
+# `update(updates, state, params)`. Both return `(updates, state)`.
 interceptor = jax.make_user_context(None)
 
 

@@ -34,12 +34,12 @@ Primitive: TypeAlias = core.Primitive
 ShapedArray: TypeAlias = jax.core.ShapedArray
 
 CPU_WRITES_BFLOAT16_IN_PLACE = jax.__version_info__ >= (0, 12)
-SAVED_KEY_TYPE = "threefry2x32"  # see `opaque_key_type`
+SAVED_KEY_TYPE = "threefry2x32"  # what Orbax saves for an `opaque_key_type`
 _HAS_ONE_JAXPR_CLASS = core.ClosedJaxpr is core.Jaxpr  # type: ignore[comparison-overlap]
 
 
-# By module or function, the parts of JAX that only carry a tree's leaves, and those
-# that compute with them although the former may call them. Then our own carriers.
+# Patterns for "module function" of a stack frame. *Carriers* only pass a tree's leaves
+# into a function and back. *Users* compute with the leaves, even inside a carrier.
 _CARRIERS = re.compile(
     r"control_flow|pjit|shard_map|ad_checkpoint|stages"
     r"| (vmap_f|device_put|stop_gradient)$"
@@ -64,16 +64,16 @@ def is_traced_constant(x: object) -> bool:
 
 
 def current_trace() -> object:
-    """A token that is equal between two calls only if they may share tracers."""
+    """Returns a token for the active trace. Equal tokens mean the same trace."""
     return core.get_opaque_trace_state()
 
 
 def who_flattens(skipped: int) -> str:
-    """Tells from the Python stack, less some frames, who wants the leaves of a tree.
+    """Tells who is flattening a tree, from the stack above its top `skipped` frames.
 
     Returns:
-        "waiting" for `jax.block_until_ready`; "carrying" for the parts of JAX and of
-        this library that only carry leaves into a function and back; else "using".
+        "waiting" for `jax.block_until_ready`. "carrying" for code in JAX or in this
+        library that only passes the leaves into a function and back. Otherwise "using".
     """
     is_mapping = False
     for frame, _ in traceback.walk_stack(sys._getframe(skipped + 1)):
@@ -81,9 +81,10 @@ def who_flattens(skipped: int) -> str:
         if module in ("contextlib", "jax._src.tree", "jax._src.tree_util"):
             is_mapping |= "map" in name
         elif not module.startswith("jax."):
-            # A user's function that is a `functools.partial` has no frame of its own.
+            # Our `flat_fun` calls the user's function, which has no frame of its own
+            # if it is a `functools.partial`. So `flat_fun` counts as the user's code.
             is_ours = _OUR_CARRIERS.match(module) and name != "flat_fun"
-            # A compiled function that is called again flattens from C++.
+            # A cached `jit` flattens from C++, and so leaves no frame of JAX's.
             is_direct = frame is sys._getframe(skipped + 1)
             return "carrying" if is_ours or is_direct else "using"
         elif name == "block_until_ready":
@@ -96,17 +97,17 @@ def who_flattens(skipped: int) -> str:
 
 
 def outside_traces() -> contextlib.AbstractContextManager:
-    """Inside this, work on concrete arrays is done at once, as at the top level."""
+    """Returns a context in which work on concrete arrays runs at once, untraced."""
     return jax.core.eval_context()
 
 
 def larger_size(a: Size, b: Size) -> Size:
-    """`max` for sizes of axes, which may be symbolic."""
+    """Returns the larger of two sizes of axes, which may be symbolic."""
     return jax.core.max_dim(a, b)
 
 
 def opaque_key_type(name: str, shown_as: str) -> Any:
-    """An `impl` for `jax.random.wrap_key_data`, whose keys make no random numbers.
+    """Returns an `impl` for `jax.random.wrap_key_data` that makes no random numbers.
 
     A key is two uint32 words, and JAX's errors format its type as `shown_as`. Orbax
     saves the `str` of the type and can restore only JAX's own types, so `str` gives
@@ -140,7 +141,7 @@ def check_under_checkify(check: Callable, array: jax.typing.ArrayLike) -> None:
 
 
 def open_up(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[Any]]:
-    """`jaxpr` as an open jaxpr, and the values of its constants."""
+    """Returns `jaxpr` as an open jaxpr, and the values of its constants."""
     if _HAS_ONE_JAXPR_CLASS:
         return jaxpr, jaxpr.consts
     is_closed = isinstance(jaxpr, core.ClosedJaxpr)
@@ -160,7 +161,7 @@ def with_equations(jaxpr: Jaxpr, eqns: Sequence[Eqn]) -> Jaxpr:
 
 
 def with_bodies(eqn: Eqn, edit: Callable[[Jaxpr], Jaxpr]) -> Eqn:
-    """`eqn` with `edit` applied to the jaxprs directly inside it."""
+    """Returns `eqn` with `edit` applied to each jaxpr among its parameters."""
 
     def visit(param: object) -> object:
         if type(param) is tuple:
@@ -172,7 +173,7 @@ def with_bodies(eqn: Eqn, edit: Callable[[Jaxpr], Jaxpr]) -> Eqn:
 
 
 def call_of(fun: Callable, operands: Sequence[Atom]) -> Eqn:
-    """A new equation that applies `fun` to variables of a jaxpr."""
+    """Returns a new equation that applies `fun` to variables of a jaxpr."""
     with jax.disable_jit(False):
         traced = jax.make_jaxpr(lambda *xs: jax.jit(fun)(*xs))
         (call,) = traced(*(x.aval for x in operands)).eqns
@@ -180,9 +181,9 @@ def call_of(fun: Callable, operands: Sequence[Atom]) -> Eqn:
 
 
 def without_dead_code(closed: Jaxpr, outputs: Container[int] | None = None) -> Jaxpr:
-    """`closed` less the equations that nothing reads.
+    """Returns `closed` without the equations that nothing reads. All inputs stay.
 
-    It keeps all its inputs, and all its outputs unless `outputs` has their positions.
+    If `outputs` is given, only the outputs at those positions stay.
     """
     keep = [outputs is None or i in outputs for i in range(len(closed.out_avals))]
     return _edited(closed, lambda jaxpr: partial_eval.dce_jaxpr(jaxpr, keep, True)[0])
@@ -193,7 +194,7 @@ def evaluate(closed: Jaxpr, *args: Any) -> list[Any]:
 
 
 def bodies(eqn: Eqn) -> Iterator[Jaxpr]:
-    """The jaxprs directly inside `eqn`."""
+    """Yields the jaxprs among the parameters of `eqn`."""
     return core.jaxprs_in_params(eqn.params)
 
 
@@ -206,7 +207,7 @@ def bind(eqn: Eqn, *operands: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def context_of(eqn: Eqn, line_of: Eqn | None = None) -> Iterator[None]:
-    """Gives new equations the mesh and scopes of `eqn`, and its or `line_of`'s line."""
+    """Traces with `eqn`'s mesh, scopes and source line. `line_of` sets another line."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     source = source_info_util.user_context(
         (line_of or eqn).source_info.traceback, name_stack=names
@@ -216,12 +217,12 @@ def context_of(eqn: Eqn, line_of: Eqn | None = None) -> Iterator[None]:
 
 
 def scope_names(eqn: Eqn) -> list[str]:
-    """The transformations and named scopes that `eqn` was made in, outermost first."""
+    """Lists the transformations and named scopes around `eqn`, outermost first."""
     return [scope.name for scope in eqn.source_info.name_stack.stack]
 
 
 def stack_of(eqn: Eqn) -> list[str]:
-    """The frames outside JAX that made `eqn`, as `file:line`, innermost first."""
+    """Lists the frames outside JAX that made `eqn`, as `file:line`, innermost first."""
     return source_info_util.summarize(eqn.source_info, 64).splitlines()[::-1]
 
 
@@ -242,17 +243,19 @@ def define_primitive(
     drop_results: Callable | None = None,
     look_back: Callable | None = None,
 ) -> Primitive:
-    """A primitive with a list of results. Each function also takes its parameters.
+    """Defines a primitive with a list of results.
+
+    Each function below also gets the primitive's parameters, as keyword arguments.
 
     Args:
-        name: Its name in a jaxpr.
+        name: The primitive's name in a jaxpr.
         result_types: `(*avals) -> avals`.
         run: `(*operands) -> results`, outside any trace.
         lower: `(*operands, on_cpu, exporting, num_devices) -> results`, traced.
         for_jvp: `(*operands) -> results`, in operations that JAX can differentiate.
-            With None, the one result has the tangent of the first operand.
+            If None, there is one result, and its tangent is the first operand's.
         batch: `(operands, axes) -> results`, which have the batch axis first.
-        drop_results: `(is_read) -> parameters` that give only the results read.
+        drop_results: `(is_read) -> new parameters`, which leave out the unread results.
         look_back: `(operands, origins) -> results`, traced, with an `Origin` for each
             operand. It is tried before `lower`, which runs if it returns None.
     """
@@ -316,9 +319,9 @@ class Origin(NamedTuple):
     """Where an operand comes from, in the program that is being lowered.
 
     Attributes:
-        uncast: The float array that it is a cast of.
-        unsqueezed: The same array with a leading axis of length 1, if it had one.
-        crosses_pmap: Whether it enters a `jit`, a loop or a branch inside a `pmap`.
+        uncast: If the operand is a cast of a float array, the array before the cast.
+        unsqueezed: If the operand lost a leading axis of length 1, the array before.
+        crosses_pmap: Whether the operand enters a `jit`, loop or branch in a `pmap`.
     """
 
     uncast: Any = None
@@ -331,7 +334,10 @@ _FLOATS = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat
 
 
 def _source_of(value: _IrValue, aval: Aval) -> tuple[str, _IrValue, Aval] | None:
-    """For a cast or squeezed `value`: its `Origin` field, the source and its type."""
+    """Undoes the cast or squeeze that made `value`, or returns None.
+
+    Returns the name of the `Origin` field to set, the operand, and the operand's type.
+    """
     made = getattr(value.owner, "operation", None)
     if made is None or aval.sharding.mesh.explicit_axes:
         return None
@@ -360,8 +366,8 @@ def _crosses_pmap(value: _IrValue, aval: Aval) -> bool:
 def _with_look_back(primitive: Primitive, look_back: Callable) -> Primitive:
     """Lowers `primitive` through `look_back`, and returns a twin to fall back on.
 
-    JAX shares a lowering between alike equations, which hides the operands' origins.
-    So `primitive` is lowered uncached, and the twin is to get the usual, cached rule.
+    JAX caches one lowering for equal equations, which hides the operands' origins. So
+    `primitive` is lowered uncached. The caller registers the cached rule on the twin.
     """
     twin = core.Primitive(primitive.name)
     twin.multiple_results = True

@@ -6,18 +6,18 @@ from typing import Any, NoReturn, TypeVar
 from sparse_optax._src.base import jax_internals, warning
 from sparse_optax._src.base.jax_internals import Aval, Eqn, Jaxpr, Primitive
 
-# The prefix of our marker primitives, which only the interpreter can run.
+# Starts the name of each *marker*: a primitive that only our interpreter can run.
 MARKER_PREFIX = "sparsify_"
 # A placeholder for the step of a `TrainState`, which the interpreter fills in.
 DEFERRED_STEP = MARKER_PREFIX + "deferred"
-# `Vocabulary.find` or `insert`. The operands are the index's arrays, then the keys.
+# The primitive for `Vocabulary.find` and `insert`. Its last operand holds the keys.
 KEY_OPERATION = "sparse_optax_keys"
 
 Value = TypeVar("Value")
 
 
 def marker(name: str, result_types: Callable) -> Primitive:
-    """A primitive that only the interpreter can run. Any other use raises."""
+    """Defines a primitive that only our interpreter can run. Any other use raises."""
 
     def refuse(*args: object, **params: object) -> NoReturn:
         raise NotImplementedError(
@@ -32,12 +32,12 @@ def marker(name: str, result_types: Callable) -> Primitive:
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[Eqn]:
-    """Every equation of `jaxpr`, those of the programs it calls included."""
+    """Yields every equation of `jaxpr`, and of all jaxprs nested in it."""
     return (inner for eqn in jaxpr.eqns for inner in with_inner(eqn))
 
 
 def with_inner(eqn: Eqn) -> Iterator[Eqn]:
-    """`eqn`, and every equation in its bodies."""
+    """Yields `eqn`, and then every equation of the jaxprs nested in it."""
     yield eqn
     for body in jax_internals.bodies(eqn):
         yield from equations(body)
@@ -59,7 +59,7 @@ def walk(
         inputs: A value for each of its arguments.
         apply: Gives the values of an equation's results, from those of its operands.
         constant: Gives the value of a literal or a constant, from its array and type.
-        consts: The values of the program's constants, if not those from `constant`.
+        consts: Values for the program's constants. By default, `constant` makes them.
         eqns: The program's equations, if they are to run in another order.
     """
     jaxpr, arrays = jax_internals.open_up(jaxpr)
@@ -88,12 +88,12 @@ def has_options(eqn: Eqn) -> bool:
 
 
 def called_jaxpr(eqn: Eqn) -> Jaxpr:
-    """The body of a `jit`, a `checkpoint` or a plain call."""
+    """Returns the body of a `jit`, a `checkpoint` or a plain call."""
     return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
 
 
 def scan_arity(eqn: Eqn) -> tuple[int, int]:
-    """How many constants and how many carries a `scan` has."""
+    """Returns how many constants and how many carries a `scan` has."""
     if "num_carry" in eqn.params:
         return eqn.params["num_consts"], eqn.params["num_carry"]
     consts, carries, _ = eqn.params["ft_in"].unpack()
@@ -101,12 +101,12 @@ def scan_arity(eqn: Eqn) -> tuple[int, int]:
 
 
 def manual_axes(eqn: Eqn) -> frozenset[str]:
-    """The mesh axes that a `shard_map` maps over."""
+    """Returns the mesh axes that a `shard_map` equation maps over."""
     return eqn.params.get("newly_manual_axes") or eqn.params["manual_axes"]
 
 
 def user_line(eqn: Eqn) -> str:
-    """The innermost line of the user's own code that led to `eqn`."""
+    """Returns the innermost line of the user's own code that led to `eqn`."""
     libraries, frames = warning.library_paths(), jax_internals.stack_of(eqn)
     own = (frame for frame in frames if frame and not frame.startswith(libraries))
     return next(own, "an unknown line")
@@ -118,7 +118,7 @@ def is_differentiated(eqn: Eqn) -> bool:
 
 
 def is_backward(eqn: Eqn, is_inside_backward: bool) -> bool:
-    """Whether `eqn` is in a backward pass, given whether the call around it is."""
+    """Whether `eqn` is in a backward pass, given the answer for its enclosing call."""
     for name in jax_internals.scope_names(eqn):
         # `checkpoint` repeats the forward pass inside the backward one.
         if name in ("transpose", "rematted_computation"):

@@ -1,6 +1,6 @@
-"""JAX's primitives by name, in the kinds that our analyses tell apart.
+"""The names of JAX's primitives, grouped by how our analyses treat them.
 
-A primitive that is in none of them is unknown, and its operands are made dense.
+A primitive that is in no group is unknown, and its operands are made dense.
 """
 
 import numpy as np
@@ -34,7 +34,7 @@ REDUCTIONS = (
     *("reduce_prod", "reduce_sum", "reduce_xor"),
 )
 
-# The parameter that names the one axis along which each of these mixes elements.
+# These mix elements along one axis only. Each maps to its parameter for that axis.
 ALONG_ONE_AXIS = {
     **dict.fromkeys(("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"), "axis"),
     "sort": "dimension",
@@ -71,7 +71,7 @@ KEEP_ZERO = (
     *("round", "sin"),
 )
 
-# Each element of their result mixes many rows of an operand.
+# These mix many rows of an operand into each element of the result.
 CONTRACTIONS = ("dot_general", "conv_general_dilated")
 
 # These take some rows out of an array.

@@ -1,4 +1,4 @@
-"""Arithmetic that stays finite, as do its derivatives."""
+"""Arithmetic that keeps overflow and zeros from spoiling results or derivatives."""
 
 import jax
 import jax.numpy as jnp
@@ -6,28 +6,28 @@ from jax.typing import ArrayLike
 
 
 def saturate(x: jax.Array) -> jax.Array:
-    """Keeps a sum of squares finite for storage. `unsaturated` undoes this."""
-    # Not `minimum`: XLA would compute it twice, and so copy a dense leaf's old state.
+    """Stores an infinite sum of squares as the largest float. See `unsaturated`."""
+    # XLA would compute a `minimum` twice, and so copy a dense leaf's old state.
     return jnp.where(x == jnp.inf, jnp.finfo(x.dtype).max, x)
 
 
 def unsaturated(x: jax.Array) -> jax.Array:
-    """Makes a saturated sum infinite again, so that dividing by it gives no step."""
+    """Turns the largest float back into infinity, so that dividing by it gives 0."""
     return jnp.where(x == jnp.finfo(x.dtype).max, jnp.inf, x)
 
 
 def unless_overflowed(x: jax.Array, square: jax.Array) -> jax.Array:
-    """`x`, which is computed from a gradient, or zero where its `square` overflows.
+    """Returns `x`, or zero where `square`, the square of a gradient, has overflowed.
 
-    Later steps would divide `x` by the root of a saturated sum, which is too small. An
-    infinite gradient still shows, as NaN.
+    `x` is computed from that gradient. Later steps would divide `x` by the root of a
+    capped sum of squares, and so step too far. An infinite `x` gives NaN, not zero.
     """
     return jnp.where(square == jnp.inf, 0 * x, x)
 
 
 @jax.custom_jvp
 def root(x: jax.Array) -> jax.Array:
-    """The square root, with a derivative of zero, not infinity, at zero."""
+    """Returns the square root. Its derivative at zero is zero, not infinity."""
     return jnp.sqrt(x)
 
 
@@ -39,6 +39,6 @@ def _root_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
 
 
 def denominator(squares: jax.Array, eps: ArrayLike) -> jax.Array:
-    """`sqrt(squares) + eps`, but infinite where that is zero, so that 0 / 0 gives 0."""
+    """Returns `sqrt(squares) + eps`, or infinity if that is 0, so 0 / 0 gives 0."""
     total = root(squares) + eps
     return jnp.where(total == 0, jnp.inf, total)

@@ -6,7 +6,7 @@ from sparse_optax._src.base.aliases import PrefixTree, PyTree
 
 
 def broadcast(prefix: PrefixTree, params: PyTree, name: str) -> PyTree:
-    """The tree of `params`, with the value that `prefix` gives each leaf."""
+    """Expands `prefix` to a tree like `params`, with one value for each leaf."""
     try:
         return jax.tree.broadcast(prefix, params)
     except ValueError as error:

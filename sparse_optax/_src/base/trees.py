@@ -21,7 +21,7 @@ Kind: TypeAlias = type | UnionType | tuple  # the second argument of `isinstance
 
 
 def name_of(path: tuple) -> str:
-    """A leaf's name: the same in an NNX module, its `State` and a pure dict."""
+    """Returns a leaf's name, which is the same in an NNX module, `State` or dict."""
     if path[-1:] == (jax.tree_util.GetAttrKey("value"),):
         path = path[:-1]
     return jax.tree_util.keystr(path, simple=True, separator="/")
@@ -29,7 +29,7 @@ def name_of(path: tuple) -> str:
 
 @functools.lru_cache(maxsize=256)
 def names_in(structure: TreeDef) -> tuple[str, ...]:
-    """The name of each leaf. Cached, since a step may ask once for every table."""
+    """Returns each leaf's name. It is cached, as a step may ask once per table."""
     tree = structure.unflatten(range(structure.num_leaves))
     return tuple(name_of(path) for path, _ in jax.tree.leaves_with_path(tree))
 
@@ -48,7 +48,7 @@ def by_name(tree: PyTree) -> dict[str, PyTree]:
 def changed(
     change: Callable, names: Container, tree: PyTree, keep: bool = True
 ) -> PyTree:
-    """`tree` with `change(name, leaf)` for the leaves in `names`.
+    """Replaces each leaf whose name is in `names` with `change(name, leaf)`.
 
     The other leaves stay as they are, or become None if `keep` is false.
     """
@@ -77,13 +77,13 @@ class Skeleton:
         return cls(treedef, kept), list(filter(is_taken, leaves))
 
     def positions(self) -> PyTree:
-        """The tree with a number for each leaf that was taken out, else None."""
+        """Returns the tree with 0, 1, ... for removed leaves, and None elsewhere."""
         numbers = itertools.count()
         leaves = (next(numbers) if x is None else None for x in self.kept)
         return self.treedef.unflatten(leaves)
 
     def filled(self, leaves: Iterable[object]) -> PyTree:
-        """The tree with `leaves` in the places of those that were taken out."""
+        """Returns the tree with `leaves` in place of the removed leaves."""
         taken = iter(leaves)
         merged = (next(taken) if x is None else x for x in self.kept)
         return self.treedef.unflatten(merged)
@@ -91,7 +91,7 @@ class Skeleton:
 
 @dataclasses.dataclass(frozen=True)
 class Shapes:
-    """The types of a tree of arrays, as a key for a cache."""
+    """The structure, shapes and dtypes of a tree of arrays, as a key for a cache."""
 
     structure: TreeDef
     types: tuple
@@ -114,19 +114,19 @@ def by_path(tree: PyTree, is_leaf: Callable | None = None) -> dict[str, PyTree]:
 def map_by_path(
     change: Callable, tree: PyTree, *others: PyTree, is_leaf: Callable | None = None
 ) -> PyTree:
-    """`tree` with `change(path, leaf, *the leaves of others)` for each leaf."""
+    """Works like `jax.tree.map_with_path`, but passes each path as a string."""
     visit = lambda path, *leaves: change(jax.tree_util.keystr(path), *leaves)
     return jax.tree.map_with_path(visit, tree, *others, is_leaf=is_leaf)
 
 
 def nodes(kind: Kind, tree: PyTree) -> list[PyTree]:
-    """The outermost nodes of `tree` that are instances of `kind`."""
+    """Returns the outermost nodes of `tree` that are instances of `kind`."""
     is_kind = lambda node: isinstance(node, kind)
     return list(filter(is_kind, jax.tree.leaves(tree, is_kind)))
 
 
 def map_nodes(change: Callable, kind: Kind, tree: PyTree, *others: PyTree) -> PyTree:
-    """`tree` with `change(node, *that part of others)` for each node of this `kind`.
+    """Maps `change` over the nodes of type `kind` and the matching parts of `others`.
 
     Leaves outside such nodes come from the last of `others`, if there are any.
     """

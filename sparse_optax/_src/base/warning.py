@@ -1,4 +1,4 @@
-"""The warning for a step that costs a whole table."""
+"""The warning for a step whose cost grows with the size of a whole table."""
 
 import contextlib
 import contextvars
@@ -29,7 +29,7 @@ class DenseGradientWarning(UserWarning):
 
 
 def library_paths() -> tuple[str, ...]:
-    """The folders of this and other libraries, whose frames are not the user's."""
+    """Returns the folders of the libraries whose stack frames are not the user's."""
     modules = filter(None, map(sys.modules.get, (*_LIBRARIES, *_OURS)))
     return tuple(path + os.sep for module in modules for path in module.__path__)
 
@@ -51,7 +51,7 @@ def note_dense_by_choice() -> None:
 
 
 def warn_dense(message: str) -> None:
-    """Warns from the user's call, so that their filters for a module apply."""
+    """Attributes the warning to the user's line, so that per-module filters apply."""
     _dense_work.get([]).append(True)
     libraries, frame, level = library_paths(), sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(libraries):

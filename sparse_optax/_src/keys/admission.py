@@ -9,13 +9,13 @@ from sparse_optax._src.rows import ops
 
 MAX_COUNT = 255
 _SEEDS = 1, 2
-# Each key adds 1 to two cells. Ageing lowers 8 cells per key once half of them are
-# nonzero, so it removes counts faster than they arrive.
+# Each key adds 1 to two cells. Once over half of the cells are nonzero, `_aged` lowers
+# 8 cells for each key, and so removes counts faster than they arrive.
 _AGED_PER_KEY, _FEWEST_AGED = 8, 1024
 
 
 def empty(capacity: int) -> tuple[jax.Array, jax.Array]:
-    """The cells, and the *hand*: the position of the next cell to be aged."""
+    """Returns zeroed cells, and the *hand*: the position of the next cell to lower."""
     size = min(max(7 * capacity // 2, 64), MAX_ROWS // 2)
     return jnp.zeros(size, jnp.uint8), jnp.zeros((), jnp.int32)
 
@@ -23,7 +23,7 @@ def empty(capacity: int) -> tuple[jax.Array, jax.Array]:
 def counted(
     cells: jax.Array, hand: jax.Array, keys: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Counts `keys`. Gives the new cells and hand, and each key's estimated count."""
+    """Counts `keys`. Returns the new cells and hand, and each key's estimated count."""
     cells, hand = _aged(cells, hand, keys)
     places = jnp.concatenate([keys_lib.hashed(keys, len(cells), x) for x in _SEEDS])
     places = jnp.where(jnp.tile(keys_lib.is_key(keys), len(_SEEDS)), places, -1)
@@ -34,7 +34,7 @@ def counted(
 
 
 def _aged(cells: jax.Array, hand: jax.Array, keys: jax.Array) -> tuple:
-    """Lowers the cells at the hand if most are nonzero, so the sketch never fills up.
+    """Lowers the cells from position `hand` on, if most are nonzero, to make room.
 
     Clearing them would also forget frequent keys, which might then never get a row.
     """
@@ -42,7 +42,7 @@ def _aged(cells: jax.Array, hand: jax.Array, keys: jax.Array) -> tuple:
     window = (hand + jnp.arange(size, dtype=jnp.int32)) % len(cells)
     old = ops.gather(cells, window)
     is_crowded = 2 * jnp.count_nonzero(old) > size
-    # A batch that is large for the sketch adds more than 1 per cell could remove.
+    # Subtract more than 1 if the batch is large, or the counts would still pile up.
     amount = 1 + keys_lib.is_key(keys).sum(dtype=jnp.int32) // max(size // 4, 1)
     cells = ops.scatter(cells, window, jnp.maximum(old - is_crowded * amount, 0))
     return cells, jnp.where(is_crowded, (hand + size) % len(cells), hand)

@@ -1,13 +1,12 @@
-"""A hash table from keys to rows, in plain JAX. `native/key_index.cc` is its twin.
+"""A hash table from keys to rows, in plain JAX. `native/key_index.cc` must match it.
 
-Each row has a slot of four words: its key's two, the next link, and a score. The keys
-of one hash form a chain, which begins in `heads`. A link is a row plus one, and 0 ends
-a chain. A chain never overflows, so any key can take any row, and keeps it in a larger
-table.
+Each row has a slot of four words: two for its key, a link, and a score. Keys with the
+same hash form a linked *chain*, which begins in `heads`. A link is the next row plus
+one, and 0 ends a chain. So any key can take any row, and keeps it if the table grows.
 
 New keys get the free rows in order. After that, a position called the *hand* cycles
 through groups of rows, and evicts the stalest row of each. The `time_mask` bits of a
-score hold the batch in which its key was last inserted, and any higher bits how often.
+score hold the batch in which its key was last inserted. Any higher bits count inserts.
 """
 
 from typing import NamedTuple
@@ -20,14 +19,14 @@ from sparse_optax._src.keys import keys as keys_lib
 
 _NEXT, _SCORE = 2, 3
 _GROUP_SIZE = 16
-# Counts above this give no more protection from eviction, which bounds how long keys
-# that were once frequent can keep new ones out.
+# A key that was inserted more often than this is no safer from eviction. So keys that
+# were once frequent cannot keep new keys out for long.
 _FREQUENT = 4
 _LEAVING = np.uint32(2**31)  # set in the link of a row that is being evicted
 
 
 class Index(NamedTuple):
-    """`counters` are the rows in use, the number of batches so far, and the hand."""
+    """`counters` holds the rows in use, the batches seen, and the eviction position."""
 
     slots: jax.Array
     heads: jax.Array
@@ -44,7 +43,7 @@ def _get(array: jax.Array, rows: jax.Array, *word: int) -> jax.Array:
 
 
 def _set(array: jax.Array, rows: jax.Array, new: jax.Array, *word: int) -> jax.Array:
-    """Writes `new` at `rows`, skipping negative ones. Repeats must have one value."""
+    """Writes `new` at `rows`, skipping negative rows. Repeats must get equal values."""
     listed = array.at[rows, *map(np.int32, word)]
     return listed.set(new.astype(array.dtype), mode="drop", wrap_negative_indices=False)
 
@@ -54,7 +53,7 @@ def _row(link: jax.Array) -> jax.Array:
 
 
 def _runs(*columns: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The order that sorts by `columns`, and the starts and ends of equal runs."""
+    """Returns the sort order, and masks of where runs of equal values start and end."""
     positions = jnp.arange(len(columns[0]), dtype=jnp.int32)
     *columns, order = jax.lax.sort((*columns, positions), num_keys=len(columns))  # type: ignore[assignment]
     starts = jnp.any(jnp.stack([x != jnp.roll(x, 1) for x in columns]), 0)
@@ -76,7 +75,7 @@ def find(slots: jax.Array, heads: jax.Array, keys: jax.Array) -> jax.Array:
 
 
 def _firsts_and_counts(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """For each entry, where its key is first listed, and how often it is listed."""
+    """Returns, for each of `keys`, its first position and its number of occurrences."""
     positions = jnp.arange(len(keys), dtype=jnp.int32)
     order, starts, ends = _runs(keys_lib.is_key(keys), keys[:, 0], keys[:, 1])
     start = jax.lax.cummax(jnp.where(starts, positions, 0))
@@ -88,7 +87,10 @@ def _firsts_and_counts(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
 def insert(
     index: Index, keys: jax.Array, evicts: bool, time_mask: np.uint32
 ) -> tuple[Index, jax.Array, jax.Array, jax.Array]:
-    """The new index, and per key: its row, that row if new, and the key it evicts."""
+    """Inserts `keys`, and returns the new index and three results for each key.
+
+    They are its row, the same row if newly assigned (else -1), and the key it evicted.
+    """
     slots, heads, (used, clock, hand) = index
     used, clock = used.astype(jnp.int32), clock + 1
     positions = jnp.arange(len(keys), dtype=jnp.int32)
@@ -129,7 +131,7 @@ class _Search(NamedTuple):
     """A search for rows to give to new keys.
 
     Attributes:
-        places: The rows that are taken so far, and then -1.
+        places: The rows that are taken so far, padded with -1.
         count: How many rows are taken so far.
         hand: The group after the last one that gave a row.
         cursor: The next group to look at.
@@ -145,10 +147,10 @@ class _Search(NamedTuple):
 
 
 def _staleness(scores: jax.Array, clock: jax.Array, time_mask: np.uint32) -> jax.Array:
-    """The time since a key was inserted, divided under "lfu" by its count squared.
+    """Returns each key's age in batches, divided for "lfu" by its use count squared.
 
-    It is 0 only for the keys of this batch. Only ratios of times matter, so counts fade
-    alike at any batch size, and no pass over the rows has to lower them.
+    The result is 0 only for the keys of this batch. Only ratios of ages matter, so old
+    counts lose weight at any batch size, and never need to be lowered.
     """
     ages = (clock - scores) & time_mask
     if not ~time_mask:
@@ -159,7 +161,7 @@ def _staleness(scores: jax.Array, clock: jax.Array, time_mask: np.uint32) -> jax
 def _stalest(
     start: _Search, wanted: jax.Array, clock: jax.Array, time_mask: np.uint32
 ) -> _Search:
-    """Takes rows that this batch does not use, up to `wanted` or until none is left."""
+    """Picks stale rows to evict, until `wanted` rows are taken or none is left."""
     capacity = len(start.slots)
     groups = -(-capacity // _GROUP_SIZE)
     steps = jnp.arange(min(len(start.places), groups), dtype=jnp.uint32)
@@ -192,10 +194,10 @@ def _stalest(
 def _unlinked(
     slots: jax.Array, heads: jax.Array, rows: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Takes `rows` out of their chains. Also gives their keys."""
+    """Removes `rows` from their hash chains. Returns slots, heads and the old keys."""
     slots = _set(slots, rows, _get(slots, rows, _NEXT) | _LEAVING, _NEXT)
 
-    # Evicted rows of one chain all walk it in step, and write the same links. The keys
+    # Rows that leave the same chain walk it together, and write equal links. The keys
     # are read inside the loop, or XLA would read them later, from a copy of the slots.
     def follow(carry: tuple) -> tuple:
         slots, heads, _, before, at = carry
@@ -220,7 +222,7 @@ def _linked(
     keys: jax.Array,
     scores: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """Puts `keys` into `rows`, each in turn at the front of its chain."""
+    """Stores `keys` in `rows`, and links each row at the front of its hash chain."""
     chains = jnp.where(rows >= 0, keys_lib.hashed(keys, len(heads)), -1)
     order, starts, ends = _runs(chains)
     chains, rows, keys, scores = (x[order] for x in (chains, rows, keys, scores))
@@ -235,7 +237,7 @@ def _linked(
 
 @jax.jit(static_argnums=1)
 def grown(index: Index, capacity: int) -> Index:
-    """The same keys in the same rows, with free ones after them."""
+    """Returns an index of `capacity` rows, in which every key keeps its row."""
     old, (slots, heads, _) = index.slots, Index.empty(capacity)
     rows = jnp.arange(len(old), dtype=jnp.int32)
     rows = jnp.where(rows < index.counters[0].astype(jnp.int32), rows, -1)

@@ -37,7 +37,7 @@ def find(index: Index, keys: jax.Array) -> jax.Array:
 
 
 def insert(index: Index, keys: jax.Array, eviction: str | None) -> tuple:
-    """See `key_index.insert`."""
+    """Runs `key_index.insert`, or the native kernel that has the same results."""
     if not len(keys):
         return index, jnp.zeros(0, jnp.int32), jnp.zeros(0, jnp.int32), keys
     call = _Call("insert", choice.backend(), eviction)

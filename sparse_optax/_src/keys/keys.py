@@ -1,4 +1,4 @@
-"""64-bit keys as plain arrays: the low word, the high word, and 1, or 0 for padding."""
+"""64-bit keys as three uint32: the low word, the high word, and 1 (0 for padding)."""
 
 import hashlib
 import numbers
@@ -18,7 +18,7 @@ _WHAT = "as_keys: the ids"
 
 
 def as_keys(x: IdsLike) -> np.ndarray:
-    """Raw ids as keys for a `Vocabulary`, in a form that survives `jit`.
+    """Converts raw ids to keys for a `Vocabulary`, in a form that survives `jit`.
 
     Call it on the host, before JAX has cut the ids to 32 bits.
 
@@ -27,7 +27,7 @@ def as_keys(x: IdsLike) -> np.ndarray:
             Integers of up to 64 bits are kept whole, and a negative one is the key
             with the same bits. Strings and bytes get a 64-bit BLAKE2b hash, which is
             the same in every process and release. None, a null and a masked entry are
-            padding. Lists, and those in a column, are padded to the longest.
+            padding. Lists, also inside a column, are padded to the longest.
 
     Returns:
         A uint32 array of shape `x.shape + (3,)`. Padding is all zeros, so `np.pad`
@@ -52,7 +52,7 @@ def as_keys(x: IdsLike) -> np.ndarray:
 
 
 def _all_bits(items: list) -> np.ndarray:
-    """The 64 bits of each item. Repeated items are hashed only once."""
+    """Returns a uint64 for each item. A repeated string is hashed only once."""
     # Check the types before removing repeats, since a set takes 1.0 and True for 1.
     kinds = set(map(type, items))
     for kind in kinds:
@@ -80,7 +80,7 @@ def _bits_of(item: int | str | bytes) -> int:
 
 
 def from_keys(keys: Keys) -> np.ma.MaskedArray:
-    """The int64 of each key, on the host. Padding is masked; a string gives its hash.
+    """Converts keys to int64 on the host. Padding is masked; a string gives its hash.
 
     Examples:
         >>> so.from_keys(so.as_keys([2**40 + 7, None, -3])).tolist()
@@ -108,12 +108,12 @@ def is_key(keys: jax.Array) -> jax.Array:
 
 
 def with_flags(words: jax.Array, is_key: jax.Array) -> jax.Array:
-    """Keys made of the first two `words` of each row; padding where not `is_key`."""
+    """Makes a key of the first two `words` of each row, or padding if not `is_key`."""
     keys = jnp.concatenate([words[..., :2], jnp.ones_like(words[..., :1])], -1)
     return jnp.where(is_key[..., None], keys, 0)
 
 
 def hashed(words: jax.Array, size: int, seed: int = 0) -> jax.Array:
-    """A place below `size` for each key. Saved vocabularies depend on these."""
+    """Hashes each key into `[0, size)`. Saved vocabularies depend on this hash."""
     mixed = rounding.mix(words[..., 0] + rounding.mix(words[..., 1] + np.uint32(seed)))
     return (mixed % np.uint32(size)).astype(jnp.int32)

@@ -56,18 +56,18 @@ class Vocabulary:
         eviction: Literal["lru", "lfu"] | None = "lru",
         min_count: int = 1,
     ) -> Self:
-        """An empty vocabulary.
+        """Returns an empty vocabulary.
 
         Args:
             capacity: The number of rows of the table.
-            eviction: Which of 16 candidates gives up its row once all are in use. With
-                "lru" it is the one that has been idle longest. With "lfu", a key that
-                was inserted n times may be idle n² times as long, up to 16. With None,
-                new keys then get no row.
-            min_count: A key gets a row once it has been inserted about this often, up
-                to 255. Hashes collide, so some get one sooner: at 2, up to a quarter of
-                those seen once. Once more than about `capacity` keys are waiting, each
-                loses a sighting for every `capacity` or so sightings of others.
+            eviction: Which key loses its row once all are in use. "lru" picks the
+                longest idle of 16 candidates. "lfu" lets a key inserted n times be idle
+                n² times as long, up to 16. With None, new keys get no row instead.
+            min_count: A key gets a row once it has been inserted about this often, at
+                most 255 times. Counts are hashed, so some keys get a row sooner: at
+                2, up to a quarter of the keys seen once. When more than about
+                `capacity` keys wait for a row, each count drops by 1 for every
+                `capacity` or so inserts of other keys.
         """
         _check_count("capacity", capacity, 1, ids_lib.MAX_ROWS)
         _check_count("min_count", min_count, 1, admission.MAX_COUNT)
@@ -85,7 +85,7 @@ class Vocabulary:
 
     @property
     def size(self) -> jax.Array:
-        """How many rows have a key. They are the first ones."""
+        """How many rows have a key. These are rows 0 to `size - 1`."""
         return self.counters[..., 0].astype(jnp.int32)
 
     def insert(self, keys: Keys, *, return_evicted: bool = False) -> tuple:
@@ -93,13 +93,13 @@ class Vocabulary:
 
         Args:
             keys: From `as_keys`, of any shape.
-            return_evicted: Whether to give a fourth result: beside each of `fresh`,
-                the key that has lost that row, or else padding.
+            return_evicted: Whether to add a fourth result. For each row in `fresh`, it
+                holds the key that was evicted from that row, or padding.
 
         Returns:
             `(vocabulary, rows, fresh)`. `rows` has -1 for padding and for a key that
-            got no row, so read them with `lookup`. `fresh` names once each row that
-            has just changed hands, for `reset_rows`, and is -1 elsewhere.
+            got no row, so read the table with `lookup`. `fresh` lists each newly
+            assigned row once, and is -1 elsewhere. Pass it to `reset_rows`.
         """
         flat, new = _flat(keys, "Vocabulary.insert"), self
         if axes := shards.varying_axes(flat) - shards.varying_axes(self.slots):
@@ -107,7 +107,7 @@ class Vocabulary:
                 f"Vocabulary.insert: the keys differ along the axes {set(axes)}, so "
                 "the devices' rows would clash. Insert them before the shard_map."
             )
-        # Multiplying by this 1 orders the insert after earlier reads of the slots.
+        # The factor is 1, but makes the insert wait for earlier reads of `slots`.
         flat *= earlier_reads.awaited_by(jnp.int32(1), self.slots).astype(flat.dtype)
         if self.sightings is not None and self.sightings_hand is not None and len(flat):
             is_known = key_ops.find(self._index, flat) >= 0
@@ -121,13 +121,13 @@ class Vocabulary:
         return dataclasses.replace(new, **index._asdict()), *results
 
     def find(self, keys: Keys) -> jax.Array:
-        """The row of each key, or -1. It does not count as a use of the key."""
+        """Returns each key's row, or -1. This does not protect a key from eviction."""
         flat = _flat(keys, "Vocabulary.find")
         rows = _shaped_as(keys, key_ops.find(self._index, flat))
         return earlier_reads.noted(self.slots, rows)
 
     def keys_at(self, rows: IdsLike) -> jax.Array:
-        """The key of each row, or padding. `from_keys` turns them into integers."""
+        """Returns each row's key, or padding. `from_keys` turns keys into integers."""
         rows = ids_lib.as_integers(rows, "Vocabulary.keys_at: rows")
         rows = ids_lib.checked(rows, self.capacity)
         flat = shards.replicate_leading(rows, rows.ndim).ravel()
@@ -137,9 +137,9 @@ class Vocabulary:
         return earlier_reads.noted(self.slots, keys)
 
     def grow(self, capacity: int) -> Self:
-        """This vocabulary with more rows. Keys keep their rows, so `resize` the table.
+        """Returns a copy with more rows. Keys keep their rows, so `resize` the table.
 
-        The counts of keys that are waiting for `min_count` begin again.
+        Keys that have not yet reached `min_count` are counted from zero again.
         """
         _check_count("capacity", capacity, self.capacity, ids_lib.MAX_ROWS)
         empty = self.create(capacity, self.eviction, self.min_count)

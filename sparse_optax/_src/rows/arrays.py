@@ -8,13 +8,13 @@ from jax.typing import ArrayLike
 
 
 class Pooled(NamedTuple):
-    """The gradient of sums of rows (*bags*), stored once for each bag, not each id.
+    """The gradient of sums of rows (*bags*), stored once per bag, not once per id.
 
     Attributes:
         values: One row for each bag.
         bags: For each id, the index of its bag. If None, the bags are equally long
             runs of consecutive ids.
-        weights: For each id, what its row is multiplied by, in the same dtype.
+        weights: For each id, a factor for its bag's row, in the dtype of `values`.
     """
 
     values: Any
@@ -28,14 +28,14 @@ class Pooled(NamedTuple):
 
 
 class Arrays(NamedTuple):
-    """The operands or the results of a row operation, of which most are absent.
+    """The operands or the results of a row operation. Most fields are usually unset.
 
     Attributes:
         table: The parameters, or any other array whose rows the ids select.
         slots: The table's state, with a row or one number for each of its rows.
         ids: int32 in `[-1, rows)`, where -1 is padding.
         values: A row for each id. In operands, they may be `Pooled`.
-        keys: For `rounding`, the table's key and then one for each slot.
+        keys: Keys for 16-bit rounding: one for the table, then one for each slot.
         scalars: Hyperparameters.
         bags: See `Pooled`.
         weights: See `Pooled`. For `ops.pool`, what each id's row is multiplied by.
@@ -67,18 +67,18 @@ class Arrays(NamedTuple):
 
 
 def per_entry(flags: jax.Array, like: jax.Array) -> jax.Array:
-    """Gives `flags` trailing axes, so that it broadcasts over each row of `like`."""
+    """Appends axes of length 1 to `flags`, to broadcast over the rows of `like`."""
     return flags.reshape(flags.shape + (1,) * (like.ndim - flags.ndim))
 
 
 def weighted(rows: jax.Array, weights: jax.Array | None) -> jax.Array:
-    """Each of `rows` times its weight, if there are any."""
+    """Multiplies each row by its weight, unless `weights` is None."""
     return rows if weights is None else rows * per_entry(weights, rows)
 
 
 def listed_only(
     ids: jax.Array, values: jax.Array, otherwise: ArrayLike = 0
 ) -> jax.Array:
-    """`values` with `otherwise` in the entries that are padding."""
+    """Returns `values`, with `otherwise` in the rows whose id is padding."""
     otherwise = jnp.asarray(otherwise, values.dtype)
     return jnp.where(per_entry(ids >= 0, values), values, otherwise)

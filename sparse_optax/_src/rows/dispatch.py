@@ -30,7 +30,7 @@ _ACCELERATOR, _CPU = xla.Kernels(), xla_cpu.CpuKernels()
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """Where an operation runs.
+    """What a row operation is told about the device that it runs on.
 
     Attributes:
         kernels: The back end's kernels for this device.
@@ -44,14 +44,14 @@ class Site:
 
 
 class RowOp(Protocol):
-    """A hashable operation on one shard. It may give None for an unwanted result."""
+    """A hashable operation on one shard. It may return None for an unread result."""
 
     def __call__(self, site: Site, given: Arrays, /) -> Arrays: ...
 
 
 @runtime_checkable
 class TypedRowOp(Protocol):
-    """An operation that is slow to trace, so it states its unsharded result types."""
+    """An operation that can state its unsharded result types, to save a slow trace."""
 
     def result_types(self, given: Arrays, /) -> Arrays: ...
 
@@ -94,7 +94,7 @@ class _Call:
 def run(op: RowOp, given: Arrays, wanted: Arrays, row_axes: int = 1) -> Arrays:
     """Applies `op` to whole arrays, whose ids count over `row_axes` leading axes.
 
-    `wanted` has True or None for each result.
+    `wanted` has True for each result to compute, and None for the others.
     """
     operands = jax.tree.leaves(given)
     present = jax.tree.map(lambda _: True, given)
@@ -105,14 +105,14 @@ def run(op: RowOp, given: Arrays, wanted: Arrays, row_axes: int = 1) -> Arrays:
 
 
 def gather_op(site: Site, given: Arrays) -> Arrays:
-    """The operation of `ops.gather`. It is here because `_look_back` needs it too."""
+    """Implements `ops.gather`. It is in this file because `_look_back` calls it."""
     table, ids = given.table, site.shard.own_ids(given.ids, given.table)
     rows = site.kernels.gather(table, ids, site.shard.row_axes)
     return Arrays(values=site.shard.merge_entries(rows))
 
 
 def scatter_op(site: Site, given: Arrays) -> Arrays:
-    """The operation of `ops.scatter`. It is here because `vmap` needs it too."""
+    """Implements `ops.scatter`. It is in this file because `_batch` calls it."""
     ids = site.shard.own_ids(given.ids, given.table)
     return Arrays(table=site.kernels.scatter(given.table, ids, given.values))
 
@@ -135,14 +135,14 @@ class RowEquation(NamedTuple):
 
     @property
     def written(self) -> dict[int, int]:
-        """Maps each result that is an updated table or slot to its operand."""
+        """Maps the position of each updated table or slot to its operand's position."""
         results = self.results.table, *(self.results.slots or ())
         pairs = zip(results, (self.operands.table, *self.operands.slots), strict=False)
         return {result: operand for result, operand in pairs if result is not None}
 
 
 def traced(eqn: Eqn) -> RowEquation | None:
-    """`eqn` as an operation on listed rows, if it is one."""
+    """Describes `eqn` if it is a row operation with ids, and otherwise returns None."""
     if eqn.primitive is not _row_op_p or (call := eqn.params["call"]).given.ids is None:
         return None
     results = jax.tree.structure(call.wanted).unflatten(range(len(eqn.outvars)))
@@ -151,10 +151,10 @@ def traced(eqn: Eqn) -> RowEquation | None:
 
 @functools.cache
 def _partitioning_witness() -> Jaxpr:
-    """A jaxpr with a `custom_partitioning`, for the primitive's `jaxpr` parameter.
+    """Returns a dummy jaxpr with a `custom_partitioning`, for the `jaxpr` parameter.
 
-    It never runs. JAX tells a lowering the devices only if the program already holds a
-    `custom_partitioning`, and our real one is not made until the lowering itself.
+    It never runs. JAX gives a lowering the list of devices only if the program already
+    holds a `custom_partitioning`, and we create the real one only during lowering.
     """
     identity = jax_internals.custom_partitioning(lambda x: x)
     identity.def_partition(None, sharding_rule="->")
@@ -232,10 +232,10 @@ def _lower(
 def _look_back(
     operands: Sequence[jax.Array], origins: Sequence[Origin], call: _Call, jaxpr: Jaxpr
 ) -> Sequence[jax.Array] | None:
-    """Runs the operation on a table as it was before a cast or a reshape, if it can.
+    """Runs `call` on the table from before a cast or squeeze, or else returns None.
 
-    Otherwise XLA copies the table: it can neither fuse a cast into our kernels, nor let
-    them write through the reshapes that `pmap` puts around a function.
+    That saves a copy of the table. XLA can neither fuse a cast into our kernels, nor
+    let them write through the reshapes that `pmap` puts around a function.
     """
     given = call.operands(operands)
     stored = range(len(given.stored))  # the table and its slots are the first operands
@@ -296,7 +296,7 @@ def _batch(operands: tuple, axes: tuple, call: _Call, jaxpr: Jaxpr) -> list[jax.
 
 
 def _scatter_in_stack(given: Arrays) -> jax.Array:
-    """Scatters into a batch of tables without reshaping it, as XLA would copy it."""
+    """Scatters into a batch of tables. It avoids a reshape, which would copy them."""
     count, *row_axes = given.table.shape[: given.table.ndim + 2 - given.values.ndim]
     rows = math.prod(row_axes)
     if count * rows > jnp.iinfo(jnp.int32).max:

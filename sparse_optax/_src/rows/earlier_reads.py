@@ -1,6 +1,6 @@
 """Recording our functions' reads of an array, so that a later write can wait for them.
 
-Otherwise XLA copies the array; see `order`. A missed read costs time, not correctness.
+Otherwise XLA copies the array; see `order.py`. An unrecorded read only costs time.
 """
 
 import weakref

@@ -1,7 +1,4 @@
-"""Row operations on whole tables, however they are sharded.
-
-See `Arrays` for the arguments.
-"""
+"""Row operations on whole tables, however sharded. See `Arrays` for the arguments."""
 
 import dataclasses
 from typing import NamedTuple
@@ -61,14 +58,14 @@ def _sum_repeats(site: Site, given: Arrays) -> Arrays:
 
 
 def sum_repeats(ids: jax.Array, values: jax.Array | Pooled) -> Summed:
-    """Like `coalesce`, but the sums may be left where sorting the ids puts them."""
+    """Sums the values of repeated ids. Unlike `coalesce`, it may reorder the ids."""
     wanted = Arrays(ids=True, values=True, offsets=True)
     result = dispatch.run(_sum_repeats, Arrays(ids=ids).with_values(values), wanted)
     return Summed(result.ids, result.values, result.offsets)
 
 
 def gather(table: jax.Array, ids: jax.Array, row_axes: int = 1) -> jax.Array:
-    """The rows at `ids`, which count over `row_axes` axes; zeros for padding."""
+    """Returns the rows at `ids`, which count over `row_axes` axes. Padding gives 0."""
     given = Arrays(table, ids=ids)
     return dispatch.run(dispatch.gather_op, given, _VALUES, row_axes).values
 
@@ -78,7 +75,7 @@ def _fusible_gather(site: Site, given: Arrays) -> Arrays:
 
 
 def fusible_gather(table: jax.Array, ids: jax.Array, row_axes: int = 1) -> jax.Array:
-    """`gather` in plain JAX, so that XLA can fuse it into whatever reads the rows."""
+    """Gathers in plain JAX, so that XLA can fuse it into whatever reads the rows."""
     given = Arrays(table, ids=ids)
     return dispatch.run(_fusible_gather, given, _VALUES, row_axes).values
 
@@ -94,7 +91,7 @@ def pool(
     weights: jax.Array | None = None,
     offsets: jax.Array | None = None,
 ) -> jax.Array:
-    """The sum of each bag's rows, in float32 or wider. Padding adds nothing.
+    """Returns the sum of each bag's rows, in float32 or wider. Padding adds nothing.
 
     A bag is a row of the matrix `ids` or, with `offsets`, a slice of the vector `ids`.
     `offsets` must not decrease or be negative. `weights` have the shape of `ids`.
@@ -104,7 +101,7 @@ def pool(
 
 
 def scatter(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
-    """`table` with `rows` written at `ids`, which must not repeat."""
+    """Returns `table` with `rows` written at `ids`, which must not repeat."""
     if ids.size == 0:  # XLA could not order an empty write, and would copy the table
         return table
     return dispatch.scatter(table, ids, rows.astype(table.dtype))
@@ -153,7 +150,7 @@ def add(
 
 
 def own_part(shard: shards.Shard, given: Arrays) -> Arrays:
-    """`given` with its ids and keys counted from the first row of `shard`."""
+    """Shifts the ids and rounding keys of `given` to start at `shard`'s first row."""
     held, keys = given.stored[0], given.keys
     if keys is not None:
         keys = rounding.skip_rows(keys, shard.first_row(held))
@@ -178,7 +175,7 @@ class _Fill:
 def full_like(
     table: jax.Array, value: ArrayLike, dtype: DTypeLike, *, row_axes: int | None = None
 ) -> jax.Array:
-    """An array of `value`, sharded like `table`. With `row_axes`, one for each row."""
+    """Returns `value` in `table`'s shape and sharding; with `row_axes`, one per row."""
     ndim = table.ndim if row_axes is None else min(table.ndim, row_axes)
     if ndim == 0 or shards.mesh_of(table).empty:
         return jnp.full_like(table, value, dtype, shape=table.shape[:ndim])
@@ -192,7 +189,7 @@ def _shard_like(site: Site, given: Arrays) -> Arrays:
 
 
 def shard_like(table: jax.Array, array: jax.Array) -> jax.Array:
-    """`array` with the sharding of `table`, which `jit` on Auto axes would forget."""
+    """Shards `array` like `table`. With Auto axes, `jit` would not do so by itself."""
     is_traced = jax_internals.is_traced(table)
     if not (is_traced and table.ndim and shards.has_auto_axes_only([table])):
         return array

@@ -16,8 +16,8 @@ from sparse_optax._src.rows.arrays import listed_only
 def after(ids: jax.Array, *reads: jax.Array, written: object = 0) -> jax.Array:
     """Returns `ids` unchanged, but XLA must compute all of `reads` before them.
 
-    In a `shard_map`, a read is left out if it varies along a mesh axis along which
-    neither `ids` nor the array to be `written` varies.
+    In a `shard_map`, a read is ignored if it varies along a mesh axis where both `ids`
+    and `written`, the array that they will write to, are the same on all devices.
     """
     may_vary = shards.varying_axes(ids) | shards.varying_axes(written)
     for read in reads:
@@ -29,7 +29,7 @@ def after(ids: jax.Array, *reads: jax.Array, written: object = 0) -> jax.Array:
 
 
 def summary(read: jax.Array) -> jax.Array:
-    """One float that depends on all of an array."""
+    """Returns one float that depends on every element of `read`."""
     with placement.on_mesh_of(jax.typeof(read)):
         return jnp.sum(jnp.real(read), dtype=jnp.float32)
 
@@ -40,7 +40,7 @@ def each_after(ids: jax.Array, flags: jax.Array) -> jax.Array:
 
 
 def replacing(ids: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
-    """`new`, made to depend on the gathered rows `old` that it will overwrite.
+    """Returns `new`, made to depend on the gathered rows `old` that it will overwrite.
 
     XLA copies a table unless it can see that the read comes before the write.
     """

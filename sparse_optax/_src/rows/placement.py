@@ -11,18 +11,18 @@ from sparse_optax._src.rows import shards
 
 
 def partitions(aval: Aval) -> tuple[shards.SpecEntry, ...]:
-    """The Explicit mesh axes of each axis of `aval`."""
+    """Returns, for each axis of `aval`, the Explicit mesh axes that split it."""
     spec = tuple(aval.sharding.spec.partitions)
     return spec + (None,) * (aval.ndim - len(spec))
 
 
 def axis_names(*entries: shards.SpecEntry) -> tuple[str, ...]:
-    """The mesh axes in some entries of a `PartitionSpec`."""
+    """Returns the mesh axes that these entries of a `PartitionSpec` name."""
     return tuple(name for entry in entries for name in shards.as_axes(entry))
 
 
 def on_mesh_of(aval: Aval) -> contextlib.AbstractContextManager:
-    """Enters the mesh of `aval`, if either it or the current one has Explicit axes."""
+    """Enters the mesh of `aval`, if that mesh or the current mesh has Explicit axes."""
     mesh = aval.sharding.mesh
     if mesh.explicit_axes or (not mesh.empty and shards.mesh_of().explicit_axes):
         return jax.sharding.use_abstract_mesh(mesh)
@@ -30,7 +30,7 @@ def on_mesh_of(aval: Aval) -> contextlib.AbstractContextManager:
 
 
 def sharded(x: Any, aval: Aval, *spec: Any) -> Any:
-    """`x` on the mesh of `aval`, split by `spec`. Auto axes are left to XLA."""
+    """Reshards `x` to `spec` on the mesh of `aval`. Auto axes are left to XLA."""
     mesh, now = aval.sharding.mesh, jax.typeof(x)
     if mesh.empty or not (mesh.explicit_axes or now.sharding.mesh.explicit_axes):
         return x
@@ -42,19 +42,19 @@ def sharded(x: Any, aval: Aval, *spec: Any) -> Any:
 
 
 def like(x: Any, aval: Aval) -> Any:
-    """`x`, which has the shape of `aval`, with its sharding and varying axes too."""
+    """Gives `x` the sharding and the varying axes of `aval`, whose shape it has."""
     x = sharded(x, aval, *partitions(aval))
     return shards.vary(x, aval.manual_axis_type.varying)
 
 
 def like_rows_of(values: Any, aval: Aval, axes: tuple[int, ...] = (0,)) -> Any:
-    """Shards the columns of `values` like the table `aval`, whose rows are `axes`."""
+    """Shards the columns of `values` like the table `aval`, with row axes `axes`."""
     columns = (x for axis, x in enumerate(partitions(aval)) if axis not in axes)
     values = sharded(values, aval, None, *columns)
     return shards.vary(values, aval.manual_axis_type.varying)
 
 
 def is_plain(aval: Aval) -> bool:
-    """Whether `aval` holds finished values, not the terms of a pending reduction."""
+    """Whether `aval` has no `reduced` or `unreduced` mesh axes (for a pending sum)."""
     spec, manual = aval.sharding.spec, aval.manual_axis_type
     return not (spec.unreduced or spec.reduced or manual.unreduced or manual.reduced)

@@ -13,9 +13,9 @@ class Runs(NamedTuple):
 
     Attributes:
         sorted_ids: The ids, in ascending order.
-        order: Their positions in the list.
-        sorted_firsts: Where the list first has each of `sorted_ids`; -1 for padding.
-        firsts: Like `sorted_firsts`, but in the order of the list.
+        order: The position of each of `sorted_ids` in the original list.
+        sorted_firsts: Where each of `sorted_ids` first occurs there; -1 for padding.
+        firsts: The values of `sorted_firsts`, in the order of the original list.
     """
 
     sorted_ids: jax.Array
@@ -25,7 +25,6 @@ class Runs(NamedTuple):
 
 
 def _starts(ids: jax.Array) -> jax.Array:
-    """For each position, whether a run of equal ids begins there."""
     return (jnp.arange(ids.size) == 0) | (ids != jnp.roll(ids, 1))
 
 
@@ -40,26 +39,29 @@ def find_runs(ids: jax.Array) -> Runs:
 
 @jax.jit(static_argnums=1)
 def bags_of(offsets: jax.Array, count: int) -> jax.Array:
-    """The bag of each of `count` ids. Those before the first of `offsets` get -1."""
+    """Returns the bag number of each of `count` ids, or -1 before the first offset."""
     starts = jnp.zeros(count, jnp.int32).at[offsets].add(1, mode="drop")
     return jax.lax.platform_dependent(starts, cpu=_running_sum, default=jnp.cumsum) - 1
 
 
 def _running_sum(x: jax.Array) -> jax.Array:
-    """`cumsum` as a loop. On the CPU, XLA's tree of sums takes three times as long."""
+    """Computes `cumsum` in a loop, which is three times as fast as XLA's on the CPU."""
     add = lambda total, term: (total + term,) * 2
     return jax.lax.scan(add, jnp.zeros_like(x, shape=()), x)[1]
 
 
 def sums_of_runs(targets: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Sums each run of equal `targets` into its last entry. Other targets become -1."""
+    """Sums `values` over each run of equal `targets`, and returns `(targets, sums)`.
+
+    A run's sum is in its last entry. The targets of its other entries become -1.
+    """
     is_symbolic = jax.export.is_symbolic_dim(targets.size)
     totals = (_by_doubling if is_symbolic else _by_blocks)(targets, values)
     return jnp.where(jnp.roll(_starts(targets), -1), targets, -1), totals
 
 
 def _by_blocks(targets: jax.Array, values: jax.Array, size: int = 16) -> jax.Array:
-    """For each entry, the sum of its run up to there.
+    """Returns the cumulative sum of `values` within each run of equal `targets`.
 
     Each entry adds the earlier ones in its block of `size`, and a carry from earlier
     blocks. That takes a few kernels, where a scan takes log(n). It masks with `where`,
@@ -86,7 +88,7 @@ def _by_blocks(targets: jax.Array, values: jax.Array, size: int = 16) -> jax.Arr
 
 
 def _by_doubling(targets: jax.Array, values: jax.Array) -> jax.Array:
-    """`_by_blocks` for a symbolic length. Each round doubles the summed span."""
+    """Sums like `_by_blocks`, for a symbolic length. Each round sums twice as far."""
 
     def double(carry: tuple) -> tuple:
         shift, is_whole, sums = carry

@@ -35,24 +35,24 @@ def mix(x: jax.Array) -> jax.Array:
 
 
 def step_key(seed: ArrayLike, clock: jax.Array) -> jax.Array:
-    """The uint32 that all random bits of one step derive from."""
+    """Returns the uint32 key from which all random bits of one step derive."""
     if isinstance(seed, int):
         seed = np.uint32(seed % 2**32)
     return mix(mix(jnp.asarray(seed).astype(jnp.uint32)) + clock)
 
 
 def subkey(key: jax.Array, name: str) -> jax.Array:
-    """The key of the leaf or array called `name`."""
+    """Derives from `key` the key for the leaf or array called `name`."""
     return mix(key ^ np.uint32(zlib.crc32(name.encode())))
 
 
 def skip_rows(key: jax.Array, rows: jax.Array) -> jax.Array:
-    """The key under which row 0 gets the bits that row `rows` has under `key`."""
+    """Shifts `key`, so that row i gets the random bits that row `rows + i` had."""
     return jnp.where(key > NEAREST, key + rows.astype(jnp.uint32) * _ROW_STRIDE, key)
 
 
 def _noise(key: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
-    """16 random bits per element, shaped `rows.shape + columns.shape`."""
+    """Returns 16 random bits per element, in shape `rows.shape + columns.shape`."""
     per_row = mix(key + rows.astype(jnp.uint32) * _ROW_STRIDE)
     x = per_row.reshape(rows.shape + (1,) * columns.ndim)
     x += columns[None] * _COLUMN_STRIDE
@@ -63,7 +63,7 @@ def _round_to_bfloat16(x: jax.Array, key: jax.Array, bits: jax.Array) -> jax.Arr
     raw = jax.lax.bitcast_convert_type(x, jnp.uint32)
     size = raw & np.uint32(0x7FFFFFFF)
     bits = jnp.where(key > NEAREST, bits, 0x7FFF + ((size >> 16) & 1))
-    # The minimum saturates; the maximum restores infinities and NaN.
+    # The minimum stops at the largest finite value. The maximum keeps inf and NaN.
     rounded = jnp.maximum(size, jnp.minimum(size + bits, np.uint32(0x7F7FFFFF)))
     raw = (raw ^ size | rounded) & np.uint32(0xFFFF0000)
     return jax.lax.bitcast_convert_type(raw, jnp.float32)
@@ -85,7 +85,7 @@ def _round_to_float16(x: jax.Array, key: jax.Array, bits: jax.Array) -> jax.Arra
 def round_with_bits(
     dtype: np.dtype, x: jax.Array, key: jax.Array, bits: jax.Array
 ) -> jax.Array:
-    """Rounds `x` to values that `dtype` holds, with the random `bits` if `key` says so.
+    """Rounds `x` to values that `dtype` holds. Uses random `bits` if `key` is a seed.
 
     It uses bit operations, because XLA may drop a cast to 16 bits and back.
     """

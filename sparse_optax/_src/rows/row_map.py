@@ -1,7 +1,7 @@
 """A function that is applied to each row of a table alone, as one JAX primitive.
 
-`rewrite/` can move a lookup before the primitive whatever the function does, and has
-only one equation to interpret for each table.
+So `rewrite/` can turn `row_map(fn, table)[ids]` into `row_map(fn, table[ids])` for any
+`fn`, and has only one equation to interpret for each table.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ NAME = "sparse_optax_row_map"
 
 @dataclasses.dataclass(frozen=True)
 class _Call:
-    """`batch_ndim` counts the leading axes that `vmap` has given every operand."""
+    """The primitive's parameter. `batch_ndim` counts the axes that `vmap` has added."""
 
     fn: Callable
     operands: TreeDef  # of `(rows, shared)`
@@ -30,19 +30,17 @@ class _Call:
 
 
 def row_map(fn: Callable, rows: PyTree, shared: PyTree) -> jax.Array:
-    """`fn(rows, shared)`, which takes the type and the tangent of `rows`' first leaf.
+    """Returns `fn(rows, shared)`, with the type and tangent of `rows`' first leaf.
 
-    Args:
-        fn: Elementwise in `rows`.
-        rows: A tree of arrays, which have the first one's shape or its leading axes.
-        shared: A tree of small arrays.
+    `fn` must be elementwise in `rows`. Each array in `rows` has the first leaf's shape,
+    or its leading axes. `shared` is a tree of small arrays that all rows use.
     """
     operands, tree = jax.tree.flatten((rows, shared))
     return _row_map_p.bind(*operands, call=_Call(fn, tree))[0]
 
 
 def operand_axes(eqn: Eqn, axis: int) -> list[int | None]:
-    """The axis of each operand that this axis of the result runs along."""
+    """Returns each operand's axis that lines up with the result's `axis`, or None."""
     call = eqn.params["call"]
     rows = call.operands.children()[0].num_leaves
     return [

@@ -27,7 +27,7 @@ SpecEntry: TypeAlias = str | Axes | None  # what a `PartitionSpec` has for one a
 class Role(enum.Enum):
     """What the axes of an operand or result mean."""
 
-    TABLE = enum.auto()  # a table's row axes, then either all or none of its columns
+    TABLE = enum.auto()  # the shape of a table, or of only its row axes
     ENTRIES = enum.auto()  # one entry per id, then the table's columns
     IDS = enum.auto()  # the ids, replicated on every device
     WHOLE = enum.auto()  # other replicated arrays, such as scalars and keys
@@ -35,7 +35,7 @@ class Role(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
-    """The part of a table that this device holds. By default, all of it.
+    """The part of a table that this device holds. The default is the whole table.
 
     Attributes:
         leading_axes: For each axis that numbers the rows, the mesh axes that split it.
@@ -66,7 +66,7 @@ class Shard:
         return bool(self.row_mesh_axes) and not self.ids_are_local
 
     def first_row(self, table: jax.Array) -> jax.Array:
-        """How many rows the shards before this one hold."""
+        """Returns how many rows the shards before this shard hold."""
         if not self.row_mesh_axes:
             return jnp.zeros((), jnp.int32)
         count = math.prod(table.shape[: self.row_axes])
@@ -77,14 +77,14 @@ class Shard:
         return [jax.lax.axis_index(axes) * size if axes else 0 for axes, size in pairs]
 
     def own_ids(self, ids: jax.Array, table: jax.Array) -> jax.Array:
-        """Ids counted from this shard's first row; other shards' become padding."""
+        """Counts `ids` from this shard's first row. Ids of other shards become -1."""
         if not self._splits_ids:
             return ids
         own = map(operator.sub, unravel(ids, self.row_dims), self._first_indices(table))
         return ravel(list(own), table.shape[: self.row_axes])
 
     def merge_ids(self, ids: jax.Array, table: jax.Array) -> jax.Array:
-        """The inverse of `own_ids`."""
+        """Turns all shards' local `ids` back into one list of the whole table's ids."""
         if not self._splits_ids:
             return ids
         own = unravel(ids, table.shape[: self.row_axes])
@@ -93,13 +93,13 @@ class Shard:
         return jax.lax.pmax(jnp.where(ids >= 0, whole, -1), self.row_mesh_axes)
 
     def merge_entries(self, entries: jax.Array) -> jax.Array:
-        """Joins entries that are zero on every shard but their owner."""
+        """Sums `entries` over the shards. Only the shard with a row has it nonzero."""
         if not self._splits_ids:
             return entries
         return jax.lax.psum(entries, self.row_mesh_axes).astype(entries.dtype)
 
     def columns(self, row_shape: tuple[int, ...]) -> jax.Array:
-        """Where each element of a local row lies in the whole, flattened row."""
+        """Returns the index in the whole, flattened row of each local element."""
         flat = jnp.zeros(row_shape, jnp.uint32)
         for axis, size in enumerate(row_shape):
             index = jax.lax.broadcasted_iota(jnp.uint32, row_shape, axis)
@@ -134,7 +134,7 @@ class ShardedOp(NamedTuple):
 
 
 def mesh_of(*arrays: object) -> AbstractMesh:
-    """The mesh that `arrays` live on, which may be empty."""
+    """Returns the mesh of `arrays`, or else the current mesh, which may be empty."""
     meshes = (jax.typeof(x).sharding.mesh for x in arrays)
     return next((m for m in meshes if not m.empty), jax.sharding.get_abstract_mesh())
 
@@ -149,12 +149,12 @@ def has_split_auto_axes(mesh: AbstractMesh) -> bool:
 
 
 def varying_axes(x: object) -> frozenset[str]:
-    """The `shard_map` axes along which `x` differs between devices."""
+    """Returns the `shard_map` axes along which `x` differs between devices."""
     return jax.typeof(x).manual_axis_type.varying
 
 
 def vary(x: Any, axes: Iterable[str]) -> Any:
-    """`x`, marked as varying along the `shard_map` axes `axes`."""
+    """Returns `x`, marked as varying along the `shard_map` axes `axes`."""
     missing = set(axes) - varying_axes(x)
     return jax.lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
 
@@ -166,7 +166,7 @@ def sum_over_shards(x: jax.Array, kept_in: PyTree) -> jax.Array:
 
 
 def gather_from_all(x: jax.Array, axis_name: Any) -> jax.Array:
-    """Joins every device's `x` along its first axis; all then hold the same."""
+    """Concatenates every device's `x` along axis 0. All devices get the same result."""
     names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
     if not set(names) <= set(jax.sharding.get_abstract_mesh().manual_axes):
         return jax.lax.all_gather(x, axis_name, tiled=True)
@@ -174,7 +174,7 @@ def gather_from_all(x: jax.Array, axis_name: Any) -> jax.Array:
 
 
 def replicate_leading(x: jax.Array, count: int) -> jax.Array:
-    """Gathers the first `count` axes of `x` where they have Explicit sharding."""
+    """Replicates the first `count` axes of `x`, if Explicit mesh axes split them."""
     sharding = jax.typeof(x).sharding
     spec = tuple(sharding.spec.partitions)
     if not any(spec[:count]):
@@ -183,14 +183,14 @@ def replicate_leading(x: jax.Array, count: int) -> jax.Array:
 
 
 def take(whole: jax.Array, indices: jax.Array) -> jax.Array:
-    """`whole[indices]` for indices in range, sharded like `indices`."""
+    """Returns `whole[indices]`, sharded like `indices`, which must be in range."""
     sharding = jax.typeof(indices).sharding
     split = sharding if sharding.mesh.explicit_axes else None
     return whole.at[indices].get(mode="clip", out_sharding=split)
 
 
 def alike(*arrays: jax.Array) -> Sequence[jax.Array]:
-    """`arrays` split as the first one is, if any of them is on an Explicit mesh."""
+    """Shards all `arrays` like the first, if any of them is on an Explicit mesh."""
     if not (mesh := mesh_of(*arrays)).explicit_axes:
         return arrays
     spec = jax.typeof(arrays[0]).sharding.spec
@@ -202,7 +202,7 @@ def as_axes(entry: SpecEntry) -> Axes:
 
 
 def _shard_of(plan: ShardedOp, operands: Sequence[Any]) -> Shard:
-    """Reads the split of rows from the tables, and of columns from the widest array."""
+    """Shards rows like the first table, and columns like the operand with most axes."""
     padded = lambda x: [*map(as_axes, x.sharding.spec.partitions), *[()] * x.ndim]
     split = lambda x: padded(x)[: x.ndim]
     pairs, ndim = list(zip(plan.inputs, operands, strict=True)), plan.row_axes
@@ -220,8 +220,8 @@ def manual_shard(
 ) -> Shard:
     """Infers the shard inside a user's `shard_map`, where only varying axes are known.
 
-    A mesh axis along which the table varies splits its rows if the row-wise state (or,
-    with no such state, the ids) varies along it too. Otherwise it splits the columns.
+    Each mesh axis along which the table varies splits either rows or columns. It splits
+    rows if the per-row state varies along it too, or, without such state, the ids do.
     """
     pairs = list(zip(roles, operands, strict=True))
     tables = [x for role, x in pairs if role is Role.TABLE]
@@ -264,7 +264,7 @@ def on_auto_axes(plan: ShardedOp, operands: Sequence[jax.Array]) -> Sequence[jax
 
     def partition(mesh: Mesh, arguments: tuple, results: tuple) -> tuple:
         shard = _shard_of(plan, arguments)
-        # Split columns only evenly: the compiler's padding would spoil a row's mean.
+        # Keep columns whole if they split unevenly: padding would spoil a row's mean.
         pairs = zip(inputs, arguments, strict=True)
         widest = max((x.shape[leading[k] :] for k, x in pairs if k in leading), key=len)
         even = [

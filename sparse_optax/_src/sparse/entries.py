@@ -1,4 +1,4 @@
-"""A sparse array as plain, flat arrays: the form in which we compute with one."""
+"""`Entries`: a sparse array as flat ids and values, the form that we compute with."""
 
 import dataclasses
 import enum
@@ -20,18 +20,18 @@ from sparse_optax._src.rows.arrays import Pooled, listed_only
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Known:
-    """Facts that save work. Any of them may be forgotten, and no result changes.
+    """Facts about an `Entries` that save work. Forgetting one changes no result.
 
     They are not part of a `SparseGrad`'s pytree, where they would make the branches
     of a `cond` differ. So they are lost on entering or leaving a `jit`.
 
     Attributes:
         unique: No id repeats, and padding holds zeros.
-        pooled: The values in the short form of a bag's gradient, where ids share rows.
+        pooled: The values stored once per bag, for the gradient of an embedding bag.
         table: The parameters that an optimizer computed this update for.
         applied: The sum of `table` and this update, which the optimizer's kernel
             computes along with the update.
-        summed: The same array with its repeats summed, if that has been done.
+        summed: The ids and values with repeats summed, if already computed.
     """
 
     unique: bool = False
@@ -42,12 +42,12 @@ class Known:
 
 
 class Context(enum.Enum):
-    """What the pipeline around a stage does with a gradient."""
+    """Where a stage stands in its pipeline, as far as one gradient is concerned."""
 
     NONE = enum.auto()
-    LAZY = enum.auto()  # it is inside `lazy`
-    LAZY_OPTIMIZER = enum.auto()  # its chain has one of our lazy optimizers for it
-    BEFORE_EXACT = enum.auto()  # later in its chain, an exact optimizer steps it
+    LAZY = enum.auto()  # the stage is inside `lazy`
+    LAZY_OPTIMIZER = enum.auto()  # a lazy optimizer in the chain steps this gradient
+    BEFORE_EXACT = enum.auto()  # an exact optimizer steps this gradient later on
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,10 +55,10 @@ class Notes:
     """What stages tell each other about a sparse array, as part of its pytree.
 
     Attributes:
-        context: Set by a pipeline for the stages inside it.
-        caution: Why an exact optimizer may not take this update as its gradient. It is
-            left out of comparisons, so that a `cond` may choose between an update and
-            the gradient. It only ever leads to an error.
+        context: Where the receiving stage stands. The enclosing pipeline sets this.
+        caution: If set, an exact optimizer that gets this array raises, and gives this
+            text as the reason. The field is left out of comparisons, so that the two
+            branches of a `cond` may differ in it.
     """
 
     context: Context = Context.NONE
@@ -71,13 +71,12 @@ class Entries:
 
     Attributes:
         ids: A vector of int32 in `[-1, num_rows)`, where -1 is padding.
-        values: One row per id. Those of a repeated id add up.
+        values: One row per id. The rows of a repeated id add up.
         row_dims: The sizes of the leading axes, over which the rows are numbered.
-        stamp: A uint32 that an optimizer puts on its update, and that stays on
-            whatever is computed from it. `added_to` takes it as the key of
-            `rows.rounding`. None means the same as 0.
-        is_final: Whether this is an exact optimizer's update. Its state already fixes
-            what the skipped rows will get, so the update must be added as it is.
+        stamp: The uint32 key with which `added_to` rounds a 16-bit table; None means 0.
+            An optimizer sets it on its update, and arrays computed from that keep it.
+        is_final: Whether this is an exact optimizer's update. That optimizer's state
+            already fixes how skipped rows move, so the update must be added unchanged.
         notes: See `Notes`.
     """
 
@@ -107,7 +106,7 @@ class Entries:
 
     @property
     def shortest_values(self) -> jax.Array | Pooled:
-        """The values for `rows.ops`, which also takes them pooled."""
+        """The values to pass to `rows.ops`: one row per bag if known, else per id."""
         return self.values if self.known.pooled is None else self.known.pooled
 
     def check_may_change(self, where: str | None = None) -> None:
@@ -116,20 +115,19 @@ class Entries:
             raise checks.changed_after_exact(where)
 
     def with_notes(self, **changes: Any) -> Self:
-        """A copy with these fields of its `Notes` changed."""
         notes = dataclasses.replace(self.notes, **changes)
         return dataclasses.replace(self, notes=notes)
 
     def rows_of(self, array: ArrayLike) -> jax.Array:
-        """The listed rows of an array with as many rows as this one."""
+        """Gathers the rows at `self.ids` from `array`, which has `num_rows` rows."""
         return ops.gather(jnp.asarray(array), self.ids, self.row_axes)
 
     def replaced(self, ids: jax.Array, values: jax.Array, **facts: Any) -> Self:
-        """A copy with other ids and values, of which only `facts` are `Known`."""
+        """Returns a copy with new ids and values, and `known` reset to `facts`."""
         return dataclasses.replace(self, ids=ids, values=values, known=Known(**facts))
 
     def coalesced(self) -> Self:
-        """The same array in float32 or wider, with no repeats and zero padding."""
+        """Sums repeats in float32 or wider, and zeroes the values of padding."""
         if self.known.summed and not self.known.unique:
             return self.replaced(*self.known.summed.in_listed_order(), unique=True)
         if not self.known.unique:
@@ -140,25 +138,25 @@ class Entries:
         return self
 
     def with_values(self, values: jax.Array) -> Self:
-        """Replaces the values of coalesced entries, and zeroes those of padding."""
+        """Returns a copy with new `values`, zeroed at padding. No id may repeat."""
         self.check_may_change()
         return self.replaced(self.ids, listed_only(self.ids, values), unique=True)
 
     def times(self, factor: jax.Array) -> Self:
-        """This array times a scalar, in float32 or wider."""
+        """Multiplies this array by a scalar, in float32 or wider."""
         scaled = lambda x: dtypes.widen(x) * factor
         pooled = self.known.pooled
         pooled = pooled and pooled._replace(values=scaled(pooled.values))
         return self.replaced(self.ids, scaled(self.values), pooled=pooled)
 
     def padded(self, count: int) -> Self:
-        """The same array, with `count` more entries that are padding."""
+        """Appends `count` entries of padding."""
         ids = jnp.pad(self.ids, (0, count), constant_values=-1)
         values = jnp.pad(self.values, [(0, count)] + [(0, 0)] * (self.values.ndim - 1))
         return self.replaced(ids, values, unique=self.known.unique)
 
     def also_listing(self, ids: jax.Array) -> Self:
-        """The same array, with zeros listed for `ids`."""
+        """Appends `ids`, each with a row of zeros."""
         padding = [(0, ids.size)] + [(0, 0)] * (self.values.ndim - 1)
         all_ids, pooled = jnp.concatenate(shards.alike(self.ids, ids)), None
         if self.known.pooled:
@@ -167,7 +165,7 @@ class Entries:
         return self.replaced(all_ids, jnp.pad(self.values, padding), pooled=pooled)
 
     def over(self, row_axes: int) -> "Entries":
-        """The same array, with its rows numbered over another count of axes.
+        """Returns the same array, with ids that count over `row_axes` leading axes.
 
         Going to fewer axes builds the dense array, so it costs the whole table.
         """
@@ -189,7 +187,7 @@ class Entries:
         return dataclasses.replace(renumbered, row_dims=row_dims)
 
     def from_all(self, axis_name: Hashable) -> "Entries":
-        """The sum over the devices of an axis, as the list of all their entries."""
+        """Sums over the devices along `axis_name`, by concatenating their entries."""
         self.check_may_change()
         join = lambda x: shards.gather_from_all(x, axis_name)
         stamp = None if self.stamp is None else join(self.stamp[None]).max()
@@ -201,7 +199,7 @@ class Entries:
         return dataclasses.replace(self, stamp=None).added_to(zeros)
 
     def added_to(self, table: Any) -> Any:
-        """`table` plus this array, in the dtype of `table`; a NumPy table stays one."""
+        """Adds this array to `table`, whose dtype stays. A NumPy table gives NumPy."""
         checks.check_inexact(table, "table + SparseGrad", "the parameter")
         checks.check_fits(self, table, "table + SparseGrad")
         if jnp.iscomplexobj(self.values) and not jnp.iscomplexobj(table):
@@ -233,13 +231,13 @@ class Entries:
 
 
 def common_stamp(*stamps: jax.Array | None) -> jax.Array | None:
-    """The stamp of an array that is computed from arrays with these stamps."""
+    """Merges the operands' rounding keys (`Entries.stamp`) into one for a result."""
     found = [stamp for stamp in stamps if stamp is not None]
     return functools.reduce(jnp.maximum, found) if found else None
 
 
 def _joined(parts: Sequence[tuple[jax.Array, Pooled]]) -> Pooled | None:
-    """Concatenates pooled values. None on a mesh, for mixed dtypes, or for no ids."""
+    """Concatenates pooled values. Returns None for a mesh, mixed dtypes or no ids."""
     if not shards.mesh_of(*jax.tree.leaves(parts)).empty:
         return None
     if len({x.values.dtype for _, x in parts}) != 1:
@@ -266,14 +264,14 @@ def _joined(parts: Sequence[tuple[jax.Array, Pooled]]) -> Pooled | None:
 
 
 def pooled_together(terms: Sequence[Entries]) -> Pooled | None:
-    """The values of all `terms` as one `Pooled`, if any of them is pooled."""
+    """Joins the values of `terms` into one `Pooled`, if any term has pooled values."""
     if not any(x.known.pooled for x in terms):
         return None
     return _joined([(x.ids, x.known.pooled or Pooled(x.values)) for x in terms])
 
 
 def concatenate(*terms: Entries) -> Entries:
-    """The sum of `terms`, as one list."""
+    """Adds `terms` by concatenating their ids and values."""
     first, value_dtypes = terms[0], {term.values.dtype for term in terms}
     for term in terms:
         term.check_may_change()

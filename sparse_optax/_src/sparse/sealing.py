@@ -1,7 +1,7 @@
 """Hiding the ids of a `SparseGrad` from code that would take them for numbers.
 
-A sealed id is a PRNG key of a custom type, whose two words are id + 1 and
-`Entries.stamp`. So the stamp crosses a `jit` or a `cond` with no leaf of its own.
+A *sealed* id is a PRNG key of a custom type. Its two words are id + 1 and the *stamp*,
+the key for 16-bit rounding. So the stamp crosses a `jit` or `cond` with no extra leaf.
 """
 
 import jax
@@ -11,8 +11,8 @@ import numpy as np
 from sparse_optax._src.base import jax_internals
 from sparse_optax._src.base.aliases import PyTree, Shape
 
-# Key dtypes are the one kind of array that refuses arithmetic. JAX prints their
-# name in its error, which makes it the place for our advice.
+# Only arrays of PRNG keys refuse arithmetic. JAX's error prints the name of the key
+# dtype, so we put our advice in that name.
 _SEALED = jax_internals.opaque_key_type(
     "sparse_optax_ids",
     shown_as=(
@@ -28,7 +28,7 @@ _MARK = np.uint32(1 << 31)
 
 @jax.jit
 def seal(ids: jax.Array, stamp: jax.Array | None) -> jax.Array:
-    """Stores id + 1, so that `zeros_like` of the result is all padding."""
+    """Packs ids as PRNG keys. It stores id + 1, so that `zeros_like` gives padding."""
     shifted = (ids + 1).astype(jnp.uint32) | _MARK
     stamps = jnp.full_like(shifted, 0 if stamp is None else stamp)
     return from_words(jnp.stack([shifted, stamps], -1))
@@ -36,7 +36,7 @@ def seal(ids: jax.Array, stamp: jax.Array | None) -> jax.Array:
 
 @jax.jit
 def unseal(sealed: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The ids and their stamp."""
+    """Returns the ids and the stamp that `seal` has packed."""
     words = words_of(sealed)
     return (words[..., 0] & ~_MARK).astype(jnp.int32) - 1, words[..., 1].max(initial=0)
 
@@ -64,7 +64,7 @@ def from_words(words: jax.Array) -> jax.Array:
 
 
 def resealed(leaf: PyTree) -> PyTree:
-    """Seals ids again that a checkpoint has restored as ordinary random keys."""
+    """Gives sealed ids their dtype back, if a checkpoint restored them as JAX keys."""
     is_restored = _is_key(leaf) and leaf.dtype == _AS_SAVED
     return from_words(words_of(leaf)) if is_restored else leaf
 
@@ -74,5 +74,5 @@ def shape_of_ids(sealed: jax.Array) -> Shape:
 
 
 def _is_unwrapped(sealed: jax.Array) -> bool:
-    """Whether these are raw words, as callbacks such as `jax.debug.print` get."""
+    """Whether `sealed` is plain uint32 key data, as `jax.debug.print` receives it."""
     return sealed.dtype == jnp.uint32

@@ -40,7 +40,7 @@ class SparseGrad(metaclass=_WithAdvice):
     arithmetic over its leaves, as stock optax does, raises instead of
     corrupting the ids.
 
-    One that comes out of `vmap` or `scan` stands for several such arrays.
+    A `SparseGrad` that comes out of `vmap` or `scan` stands for a batch of such arrays.
 
     Args:
         indices: Row numbers, of any integer dtype and shape. Repeats are summed.
@@ -60,9 +60,9 @@ class SparseGrad(metaclass=_WithAdvice):
         [2. 1. 3. 1.]
     """
 
-    # `_id_ndim` leaves out the axes that `vmap` adds. `_entries` caches the flat form,
-    # and is None once the pytree has been rebuilt. In an update for a 16-bit table,
-    # `_stored` holds the table's listed rows, from which `values` is rounded.
+    # `_id_ndim` is the rank of the ids, without axes that `vmap` adds. `_entries`
+    # caches the flat form, and is None after unflattening. In an update for a 16-bit
+    # table, `_stored` holds the table's listed rows, needed to round `values`.
     __slots__ = (
         "_entries",
         "_id_ndim",
@@ -182,12 +182,12 @@ class SparseGrad(metaclass=_WithAdvice):
         return from_entries(summed, self._stored)
 
     def _as_shown(self) -> Entries:
-        """The entries with the rounded `values`, for a sum that does no rounding."""
+        """Returns the entries with the public `values`, rounded for a 16-bit table."""
         flat = entries(self)
         return flat if self._stored is None else flat.replaced(flat.ids, self.values)
 
     def __add__(self, other: Any) -> Any:
-        if isinstance(other, int) and other == 0:  # the start of `sum`
+        if isinstance(other, int) and other == 0:  # Python's `sum` starts from 0
             return self
         if not isinstance(other, SparseGrad | jax.Array | np.ndarray):
             return NotImplemented
@@ -195,7 +195,7 @@ class SparseGrad(metaclass=_WithAdvice):
             return jax.vmap(operator.add)(self, other)
         if isinstance(other, SparseGrad):
             return from_entries(concatenate(*map(entries, (self, other))))
-        if self._batch_shape:  # add all of the batch, such as a `scan`'s micro-batches
+        if self._batch_shape:  # add every member of the batch to `other`
             return from_entries(entries(self)) + other
         listed = entries(self) if other.dtype.itemsize == 2 else self._as_shown()
         return listed.added_to(other)
@@ -235,7 +235,7 @@ class SparseGrad(metaclass=_WithAdvice):
             return self._with_leaves(self._sealed_ids, values)
         if self._batch_shape:
             return jax.vmap(lambda grad: grad._mapped(linear))(self)
-        # Sum repeats first: in float16, one may under- or overflow though the sum fits.
+        # Sum repeats first: a term may under- or overflow float16 though the sum fits.
         summed = entries(self).coalesced()
         sums = linear(summed.values).astype(values.dtype).reshape(values.shape)
         ids = summed.ids.reshape(self._ids_shape)
@@ -330,7 +330,7 @@ def from_entries(listed: Entries, stored: jax.Array | None = None) -> SparseGrad
 
 
 def entries(grad: SparseGrad) -> Entries:
-    """`grad` flattened and not rounded. Explicitly sharded batch axes are gathered."""
+    """Flattens `grad` without rounding it. Ids on an Explicit mesh get replicated."""
     if grad._entries:
         return grad._entries
     check_well_formed(grad, "SparseGrad")
@@ -344,5 +344,5 @@ def entries(grad: SparseGrad) -> Entries:
 
 
 def check_well_formed(grad: SparseGrad, where: str) -> None:
-    """Raises unless there is a row for each id, which a `tree.map` may have broken."""
+    """Raises unless `grad` has one row per id. A `tree.map` may have broken that."""
     checks.check_values(grad._ids_shape, grad._values, where)

@@ -1,1 +1,1 @@
-"""Finding our states, and the arrays of each row, in any optimizer state."""
+"""Finding our own states, and all per-row arrays, inside any optimizer state."""

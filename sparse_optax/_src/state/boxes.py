@@ -1,8 +1,8 @@
-"""The boxes in which Flax keeps a parameter with the mesh axis of each of its axes.
+"""Flax's *boxes*, which wrap a parameter and name a mesh axis for each of its axes.
 
-A `tree.map` over parameters copies those axis names. For state of another shape, such
-as one number per row, they have to be cut to fit. Flax is optional, so boxes are
-recognized by their attributes.
+A `tree.map` over parameters copies those names to the state. For state of another
+shape, such as one number per row, the names have to be cut to fit. Flax is optional, so
+boxes are recognized by their attributes.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +24,7 @@ def _is_variable(node: object) -> bool:
 
 
 def _axis_names(node: PyTree) -> dict[str, _AxisNames]:
-    """The fields of a box that name mesh axes. Other nodes have none."""
+    """Returns the fields of a Flax box that name mesh axes, or {} for other nodes."""
     if hasattr(type(node), "replace_boxed") and hasattr(node, "names"):  # Linen
         return {"names": node.names}
     if _is_variable(node):
@@ -41,7 +41,7 @@ def _cut(names: _AxisNames, is_shared: list[bool]) -> _AxisNames:
 
 
 def fitted(state: PyTree, params: optax.Params) -> PyTree:
-    """`state`, whose boxes now name only the axes that they share with `params`."""
+    """Makes `state`'s Flax boxes name only the axes that they share with `params`."""
 
     def fit(param: PyTree, node: PyTree) -> PyTree:
         fields, arrays = _axis_names(param), jax.tree.leaves((param, node))
@@ -58,7 +58,7 @@ def fitted(state: PyTree, params: optax.Params) -> PyTree:
 
 
 def with_params(params: optax.Params, new: Mapping[str, object]) -> optax.Params:
-    """`params` with the named leaves replaced."""
+    """Returns `params` with the leaves that `new` names replaced by its values."""
     # An NNX module may hold one variable at several paths, of which `new` names one.
     shared = {
         id(node): new[trees.name_of(path)]
@@ -75,5 +75,5 @@ def with_params(params: optax.Params, new: Mapping[str, object]) -> optax.Params
 
 
 def for_each_param(make: Callable, params: optax.Params, *others: PyTree) -> PyTree:
-    """Maps `make(param, *others)` over `params`, and fits the boxes to the results."""
+    """Maps `make` over `params`, and cuts Flax's axis names to each result's shape."""
     return fitted(jax.tree.map(make, params, *others), params)

@@ -33,7 +33,7 @@ class FreezeRowsState(_FreezeRowsFields):
     __slots__ = ()
 
     def _replace(self, /, **fields: PyTree) -> Self:  # type: ignore[override]
-        """Also calls `on_new_masks`, since later steps cannot see a mask change."""
+        """Replaces fields, and tells the inner states if only `frozen` has changed."""
         new = super()._replace(**fields)
         if new.frozen is self.frozen or not _is_same(new.inner_state, self.inner_state):
             return new
@@ -45,7 +45,7 @@ class FreezeRowsState(_FreezeRowsFields):
 
 @functools.singledispatch
 def on_new_masks(state: optax.OptState, old: PyTree, new: PyTree) -> optax.OptState:
-    """A hook for states inside `freeze_rows`, whose masks go from `old` to `new`."""
+    """Adapts a state inside `freeze_rows` when the masks change from `old` to `new`."""
     return state
 
 
@@ -59,7 +59,7 @@ class TrackChangesState(NamedTuple):
     """State of `track_changes`.
 
     Attributes:
-        changed: For each row, whether it was written since `take_changes` last took it.
+        changed: Whether each row was written since `take_changes` last returned it.
         inner_state: The state of the inner transformation.
     """
 
@@ -68,7 +68,7 @@ class TrackChangesState(NamedTuple):
 
 
 def mapped(change: Callable, kind: type, opt_state: optax.OptState) -> optax.OptState:
-    """`opt_state` with `change(state)` for each state of this `kind`, nested or not."""
+    """Applies `change` to each state of type `kind`, including nested states."""
 
     def visit(state: optax.OptState) -> optax.OptState:
         inner_state = mapped(change, kind, state.inner_state)
@@ -80,25 +80,25 @@ def mapped(change: Callable, kind: type, opt_state: optax.OptState) -> optax.Opt
 def all_changed(
     opt_state: optax.OptState, paths: Container[str] | None = None
 ) -> optax.OptState:
-    """`opt_state` with every row marked for `track_changes`, in all leaves or these."""
+    """Marks every row as changed for `track_changes`, in all leaves or in `paths`."""
     mark = lambda path, x: x | True if paths is None or path in paths else x
     marked = lambda own: own._replace(changed=trees.map_by_path(mark, own.changed))
     return mapped(marked, TrackChangesState, opt_state)
 
 
 def ids_in(flags: jax.Array, ids: jax.Array, row_dims: Sequence[int]) -> jax.Array:
-    """Renumbers `ids` for `flags`, which may have only the leading `row_dims`."""
+    """Converts `ids` to positions in `flags`, which may lack the last `row_dims`."""
     inner = math.prod(row_dims[flags.ndim :])
     return ids if inner == 1 else ids // inner
 
 
 def raised(flags: jax.Array, ids: jax.Array, row_dims: Sequence[int]) -> jax.Array:
-    """`flags` with True for these rows. Repeats do no harm: all write the same."""
+    """Sets `flags` to True at `ids`. Ids may repeat, since all write the same value."""
     shape = (ids.size, *flags.shape[len(row_dims) :])
     return ops.scatter(flags, ids_in(flags, ids, row_dims), jnp.ones(shape, bool))
 
 
 def unfrozen(ids: jax.Array, row_dims: Sequence[int], frozen: jax.Array) -> jax.Array:
-    """`ids`, with padding for the frozen rows."""
+    """Returns `ids`, with -1 in place of the ids of frozen rows."""
     is_frozen = ops.gather(frozen, ids_in(frozen, ids, row_dims), frozen.ndim)
     return jnp.where(is_frozen, -1, ids)

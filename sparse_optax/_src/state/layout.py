@@ -23,12 +23,12 @@ _POSITIONAL: dict[type, Sequence[str]] = {}
 def register_fields(
     *, shared: Sequence[str] = (), positional: Sequence[str] = ()
 ) -> Callable[[_StateType], _StateType]:
-    """Names a state's fields that grow with a table, but do not move with its rows.
+    """Returns a class decorator that marks fields which are not a row's own state.
 
     Args:
         shared: Fields that all rows use together, such as the history of missed steps.
-        positional: Fields whose entries belong to a place in the table, and so are not
-            copied along with a row.
+        positional: Fields whose entries belong to a row number, such as a frozen mask.
+            They are not copied when a row's contents move elsewhere.
     """
 
     def decorate(state_type: _StateType) -> _StateType:
@@ -52,11 +52,11 @@ def without_positional(state: optax.OptState) -> optax.OptState:
 
 @dataclasses.dataclass(frozen=True)
 class Initial:
-    """An array of the state that `init` gives.
+    """Describes one array of the state that an optimizer's `init` returns.
 
     Attributes:
-        table: The position of the leaf whose rows it has, if any.
-        grows: Whether its shape depends on the number of rows of a table.
+        table: If the array has a table's rows, that table's index among the leaves.
+        grows: Whether the array's shape depends on the number of rows of a table.
     """
 
     shape: tuple[int, ...]
@@ -65,7 +65,7 @@ class Initial:
 
 
 def shapes_in(state: optax.OptState) -> dict[str, tuple[int, ...]]:
-    """The shapes of the state's arrays by path, without scalars and shared fields."""
+    """Maps each array's path to its shape. Scalars and `shared` fields are left out."""
     arrays = trees.by_path(_without(_SHARED, state))
     return {path: jnp.shape(x) for path, x in arrays.items() if jnp.ndim(x)}
 
@@ -75,7 +75,7 @@ def grown_state(
     params: optax.Params,
     growth: Callable[[int, int], int],
 ) -> optax.OptState:
-    """The shapes of `tx.init`, once each axis has grown by `growth(leaf, axis)`."""
+    """Returns the shapes from `tx.init`, with axes longer by `growth(leaf, axis)`."""
     leaves, tree = jax.tree.flatten(params)
 
     def stand_in(i: int, x: jax.Array) -> jax.ShapeDtypeStruct:
@@ -89,10 +89,10 @@ def grown_state(
 def probe(
     tx: optax.GradientTransformation, params: optax.Params, row_axes: Mapping[int, int]
 ) -> optax.OptState:
-    """The state of `tx`, with an `Initial` for each array of `shapes_in`, or None.
+    """Returns the initial state of `tx`, with an `Initial` describing each array.
 
-    `row_axes` has, by the position of each table among the leaves of `params`, how many
-    leading axes number its rows.
+    Scalars and `shared` fields become None. `row_axes` maps each table's index among
+    the leaves of `params` to the number of leading axes that number its rows.
     """
     # Each table grows by a different amount, which identifies its arrays. The amounts
     # are small, so that labels and masks that depend on size stay the same.

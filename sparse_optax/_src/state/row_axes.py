@@ -18,7 +18,7 @@ _NOT_DECLARED = {"frozen", "history", "indices", "values"}
 
 
 def checked(row_axes: PrefixTree) -> PrefixTree:
-    """Validates `row_axes`, and gives 1 for None.
+    """Validates `row_axes` and returns it, or 1 if it is None.
 
     The default is None because `optax.inject_hyperparams` would make 1 an array.
     """
@@ -36,7 +36,7 @@ def for_each_leaf(row_axes: PrefixTree, tree: PyTree) -> PyTree:
 
 
 def declared(params: optax.Params, opt_state: optax.OptState) -> dict[str, set[int]]:
-    """For each leaf's name, the `row_axes` that our stages' per-row arrays imply."""
+    """Infers each leaf's `row_axes` from the ranks of our per-row state arrays."""
     tables, found = by_name(params), collections.defaultdict(set)
 
     def visit(tree: optax.OptState) -> None:
@@ -54,7 +54,7 @@ def declared(params: optax.Params, opt_state: optax.OptState) -> dict[str, set[i
 
 
 def _is_per_row(array: jax.Array, table: jax.Array) -> bool:
-    """Whether `array` has one number per row. Full-size floats may be moments."""
+    """Whether `array` has one number per row. Full-size floats do not count."""
     shape, whole = np.shape(array), np.shape(table)
     if not shape or shape != whole[: len(shape)]:
         return False

@@ -24,7 +24,7 @@ _OURS: dict[type, _Traits] = {}
 def register(
     *, salt: str | None = None, is_lazy: bool = False
 ) -> Callable[[_StateType], _StateType]:
-    """Marks a state as ours, so that a stock wrapper around it is not made lazy.
+    """Marks a state class as ours. A stock wrapper around it is then not made lazy.
 
     Args:
         salt: For a state with a `clock`, the text that seeds its stochastic rounding,
@@ -52,7 +52,7 @@ def is_ours(node: object) -> bool:
 
 
 def ours_in(state: optax.OptState) -> list[optax.OptState]:
-    """The outermost states of ours."""
+    """Returns the outermost nodes of `state` whose class is registered as ours."""
     return trees.nodes(tuple(_OURS), state)
 
 
@@ -61,9 +61,9 @@ def holds_ours(state: optax.OptState) -> bool:
 
 
 def lazily_stepped(state: optax.OptState, paths: Iterable[str]) -> set[str]:
-    """The paths of the parameters that a lazy optimizer steps, judging by `state`.
+    """Returns the paths of the parameters that a lazy optimizer in `state` steps.
 
-    An optimizer with no array for each parameter is taken to step all of `paths`.
+    An optimizer that keeps no per-parameter arrays is taken to step all of `paths`.
     """
     found: set[str] = set()
     for node in trees.nodes((*_OURS, optax.MaskedState), state):
@@ -79,7 +79,7 @@ def lazily_stepped(state: optax.OptState, paths: Iterable[str]) -> set[str]:
 
 
 def node_types(state: optax.OptState) -> list[type]:
-    """The types of all nodes of `state`, outermost first."""
+    """Returns the types of all nodes of `state`, outermost first."""
     found: list[type] = []
     jax.tree.structure(state, is_leaf=lambda node: bool(found.append(type(node))))  # type: ignore[func-returns-value]
     return found

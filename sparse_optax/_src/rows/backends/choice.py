@@ -8,13 +8,12 @@ from absl import logging
 
 from sparse_optax._src.rows.backends.native import library
 
-# `with forced("xla"):` overrides the choice, so that one process can compare them.
+# `with forced("xla"):` picks a back end, so that one process can compare back ends.
 # "accelerator" makes the CPU run the program that a GPU or TPU would.
 forced = jax.make_user_context(None)
 
 
 def _has_cpu() -> bool:
-    """`JAX_PLATFORMS=cuda` leaves JAX no CPU, and so no use for the native kernels."""
     platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
     return not platforms or "cpu" in platforms.split(",")
 

@@ -10,7 +10,7 @@ from sparse_optax._src.base.ids import unravel
 from sparse_optax._src.rows import repeats, shards
 from sparse_optax._src.rows.arrays import Arrays, listed_only, weighted
 
-# Maps the listed rows to their new values, table rows and slots, before rounding.
+# A function from the listed rows' `values`, `table` and `slots` to new, unrounded ones.
 RowFn = Callable[[Arrays], Arrays]
 
 
@@ -34,22 +34,22 @@ class Kernels:
     """
 
     def gather(self, table: jax.Array, ids: jax.Array, row_axes: int = 1) -> jax.Array:
-        """The rows at `ids`, which count over `row_axes` axes; zeros for padding."""
+        """Returns the rows at `ids`, counted over `row_axes` axes. Padding gives 0."""
         if table.size == 0:
             return jnp.zeros_like(table, shape=ids.shape + table.shape[row_axes:])
         rows = table.at[unravel(ids, table.shape[:row_axes])]
         return rows.get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
     def scatter(self, table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
-        """`table` with `rows` written at `ids`, which do not repeat."""
+        """Returns `table` with `rows` written at `ids`, which must not repeat."""
         return _at_distinct("set", table, ids, rows)
 
     def add(self, table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
-        """Like `scatter`, but it adds, which saves gathering the old rows first."""
+        """Returns `table` with `rows` added at `ids`, which must not repeat."""
         return _at_distinct("add", table, ids, rows)
 
     def pool(self, given: Arrays) -> jax.Array:
-        """The sum of each bag's rows, in float32 or wider. See `ops.pool`."""
+        """Returns the sum of each bag's rows, in float32 or wider. See `ops.pool`."""
         rows = dtypes.widen(self.gather(given.table, given.ids))
         if given.weights is not None:
             weights = listed_only(given.ids, given.weights).astype(rows.dtype)
@@ -63,7 +63,7 @@ class Kernels:
         return self._sum_into(sums, bags, rows)
 
     def coalesce(self, given: Arrays) -> tuple[jax.Array, jax.Array]:
-        """Sums repeats into each id's first entry; the others become zero padding."""
+        """Sums repeats into each id's first entry. The rest get id -1 and zeros."""
         ids, values = given.ids, self._expand(given)
         if ids.size == 0:
             return ids, values
@@ -74,7 +74,7 @@ class Kernels:
     def distinct(
         self, given: Arrays, *, unique: bool, in_any_order: bool
     ) -> tuple[jax.Array, jax.Array]:
-        """Like `coalesce`, with less work where that is allowed.
+        """Returns ids and values with repeats summed. The flags let it skip some work.
 
         `unique` promises that no id repeats. With `in_any_order`, an id may end up in
         any entry, and padding may hold any values.
@@ -90,7 +90,7 @@ class Kernels:
         return *repeats.sums_of_runs(runs.sorted_ids, in_order), runs.sorted_firsts
 
     def _expand(self, given: Arrays) -> jax.Array:
-        """One row per id, in float32 or wider."""
+        """Expands per-bag values to one weighted row per id, in float32 or wider."""
         count, values = given.ids.size, given.values
         if given.bags is not None:
             values = values.at[given.bags].get(mode="clip")
@@ -99,7 +99,7 @@ class Kernels:
         return dtypes.widen(weighted(values, given.weights))
 
     def sharded_like(self, array: jax.Array, table: jax.Array) -> jax.Array:
-        """`array`, sharded like the leading axes of `table`, whose shape it has."""
+        """Shards `array` like `table`. `array` has the leading axes of `table`."""
         if table.size == 0 or not shards.has_auto_axes_only([table]):
             return array
         column = table[(..., *[0] * (table.ndim - array.ndim))]
@@ -109,13 +109,13 @@ class Kernels:
     def fused_step(
         self, kernel: str, given: Arrays, wanted: Arrays, *, unique: bool
     ) -> Arrays | None:
-        """A whole optimizer step in one pass, or None if there is no such kernel."""
+        """Runs a whole optimizer step in one pass. Returns None if no kernel can."""
         return None
 
     def run_in_one_pass(
         self, fn: RowFn, given: Arrays, wanted: Arrays, *, unique: bool, row_axes: int
     ) -> Arrays | None:
-        """Like `fused_step`, for any function that treats each row alone."""
+        """Runs `fn` on each listed row in one pass. Returns None if no kernel can."""
         return None
 
     def _sum_runs(self, runs: repeats.Runs, values: jax.Array) -> jax.Array:

@@ -21,11 +21,7 @@ from sparse_optax._src.rows.backends import xla
 
 @dataclasses.dataclass(frozen=True)
 class CpuKernels(xla.Kernels):
-    """Kernels for the CPU.
-
-    Attributes:
-        scatter_bfloat16: Replaces `scatter` where XLA would convert the whole table.
-    """
+    """Kernels for the CPU. `scatter_bfloat16` replaces XLA's slow bfloat16 scatter."""
 
     scatter_bfloat16: Callable | None = None
 
@@ -65,7 +61,7 @@ def _write_rows(_: object, result: object, table: object, ids: Any, rows: Any) -
 
 
 def scatter_with_numpy(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
-    """Writes in place from a Python callback, so cannot be exported or partitioned."""
+    """Scatters in place by a Python callback, which XLA cannot export or partition."""
     result = jax.ShapeDtypeStruct(table.shape, table.dtype)
     aliases = dict(input_output_aliases={0: 0})
     call = jax_internals.buffer_callback(_write_rows, result, **aliases)  # type: ignore[arg-type]
@@ -73,7 +69,7 @@ def scatter_with_numpy(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax
 
 
 def scatter_with_copy(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
-    """Copies the table twice, which is still ten times as fast as converting it."""
+    """Scatters on a uint16 copy, ten times as fast as XLA's conversion to float32."""
     warnings.warn(
         "sparse_optax: before JAX 0.12, XLA cannot write bfloat16 rows in place on the "
         "CPU, so each step of this sharded or exported program will copy its bfloat16 "

@@ -1,1 +1,1 @@
-"""Work that is local to a row, as data that any back end can run in one pass."""
+"""Programs: work on each row alone, in a form that a back end can run in one pass."""

@@ -41,7 +41,7 @@ FUNCTIONS: dict[str, Callable] = {
 def apply(
     name: str, numbers: Sequence[object], dtype: np.dtype, exponent: int | None = None
 ) -> np.ndarray | None:
-    """Applies the primitive `name` in NumPy. None if it or any number is unknown."""
+    """Applies primitive `name` in NumPy. Returns None if it or a number is unknown."""
     if name not in FUNCTIONS or any(x is None for x in numbers):
         return None
     with np.errstate(all="ignore"):
@@ -50,7 +50,7 @@ def apply(
 
 
 def result_of(eqn: Eqn, numbers: Sequence[object]) -> np.ndarray | None:
-    """Applies the primitive of `eqn` to `numbers`, or returns None as `apply` does."""
+    """Applies the primitive of `eqn` to `numbers`, or returns None if it cannot."""
     if eqn.primitive.name not in FUNCTIONS or jaxprs.has_options(eqn):
         return None
     dtype = eqn.outvars[0].aval.dtype

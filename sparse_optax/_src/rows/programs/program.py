@@ -25,13 +25,13 @@ ELEMENTWISE: dict[str, Callable] = {
     )
 } | {name: getattr(lax, f"bitwise_{name}") for name in ("and", "not", "or", "xor")}
 
-# The operations whose result is a multiple of the input, with the operands for which
-# that holds: "x" is another such multiple, and "c" a number that all rows share.
+# For `is_scaling`: the operand patterns for which an operation's result is a multiple
+# of the input. "x" is a multiple of the input, and "c" a number that all rows share.
 _SCALINGS = {"mul": ("xc", "cx"), "div": ("xc",), "neg": ("x",), "select_n": ("cxx",)}
 
 
 class NotLocalError(Exception):
-    """Some work cannot be a program. The caller then does it on gathered rows.
+    """Raised for work that no `Program` can do. The caller then uses gathered rows.
 
     Attributes:
         tables: The tables whose rows the work is on, if they are known.
@@ -58,9 +58,9 @@ class Node:
         op: One of `ELEMENTWISE`, or "convert", "integer_pow", "spread" (from a row to
             its elements), "sum" (of a row), "take" (from a shared vector), or a leaf:
             "input", "shared" or "constant".
-        param: The exponent, the number of the input, the shared array, or the
-            constant's bytes.
-        table: Which table's rows it depends on, if any.
+        param: The exponent of "integer_pow", the index of an "input", the array of
+            "shared" or "take", or the bytes of a "constant".
+        table: The table whose rows the expression depends on, if any.
     """
 
     op: str
@@ -83,7 +83,7 @@ class Node:
 
 
 class Instruction(NamedTuple):
-    """A `Node` whose `args` and shared array are given by their positions."""
+    """A `Node` in a `Program`. It refers to its `args` and shared array by index."""
 
     op: str
     dtype: np.dtype
@@ -94,14 +94,14 @@ class Instruction(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """Distinct instructions in running order. Equal work gives equal programs."""
+    """Instructions in running order, with no repeats. Equal work compares equal."""
 
     instructions: tuple[Instruction, ...]
     outputs: tuple[int, ...]
 
     @classmethod
     def of(cls, outputs: Sequence[Node]) -> tuple[Self, list[Any]]:
-        """The program, and the shared arrays that it reads."""
+        """Returns the program for `outputs`, and the shared arrays that it reads."""
         instructions: dict[Instruction, int] = {}
         shared: dict[Any, int] = {}
 
@@ -123,7 +123,7 @@ class Program:
 
     @property
     def is_scaling(self) -> bool:
-        """Whether its one output is its first input times a shared number."""
+        """Whether the program only multiplies input 0 by a number that rows share."""
         shared, scaled = set(), set()
         for i, (op, _, _, args, param) in enumerate(self.instructions):
             kinds = "".join(

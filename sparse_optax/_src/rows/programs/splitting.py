@@ -32,11 +32,11 @@ _BOOL, _FLOAT = np.dtype(bool), np.dtype(np.float32)
 
 @dataclasses.dataclass(eq=False)
 class Shared:
-    """An array without rows. It has a value from the start, or after `Split.run`.
+    """An array that all rows share. Its `value` may be None until `Split.run`.
 
     Attributes:
-        element: If all its elements are equal, a `Shared` with one of them.
-        made: The name of the primitive that computes it, and its operands.
+        element: If all elements of the array are equal, a `Shared` for that number.
+        made: The name of the primitive that computes the array, and its operands.
     """
 
     value: Any = None
@@ -45,7 +45,7 @@ class Shared:
 
     @property
     def number(self) -> Any:
-        """Its one element, if that is known while tracing."""
+        """The number that fills the array, if that is known while tracing, or None."""
         value = (self.element or self).value
         if value is None or jax_internals.is_traced(value) or np.size(value) != 1:
             return None
@@ -62,7 +62,7 @@ class _Total(NamedTuple):
 
 
 def unused_length(*trees: PyTree) -> int:
-    """A length that no axis in `trees` has, so that it marks the rows in a trace."""
+    """Returns a length that no axis in `trees` has, to mark the row axis in a trace."""
     sizes = {size for x in jax.tree.leaves(trees) for size in jnp.shape(x)}
     return next(size for size in itertools.count(1009) if size not in sizes)
 
@@ -73,7 +73,7 @@ def input_node(number: int, like: Aval, table: Hashable = 0, row_axes: int = 1) 
 
 
 def as_node(value: _Value, aval: Aval) -> Node:
-    """`value` as an expression. For a shared array, all its elements must be equal."""
+    """Converts `value` to a `Node`. A `Shared` must have all its elements equal."""
     if isinstance(value, Node):
         return value
     is_single = math.prod(aval.shape) == 1 or value.element
@@ -84,22 +84,22 @@ def as_node(value: _Value, aval: Aval) -> Node:
 
 
 class Split:
-    """`jaxpr` split into expressions on rows, and shared work that waits for `run`.
+    """Splits `jaxpr` into expressions on rows, and shared work that `run` does later.
 
     Args:
         jaxpr: The function.
         inputs: A `Node` or a `Shared` for each of its arguments.
-        inlines: The names of the calls whose bodies are split too.
+        inlines: The names of the call primitives whose bodies are inlined and split.
         stand_in_lengths: The made-up numbers of rows that `jaxpr` was traced with, if
             any. No shared result may depend on them.
         row_axes: For each table, how many leading axes number its rows, if not 1.
 
     Attributes:
         outputs: A `Node` or a `Shared` for each result.
-        totals: The expressions that it sums over all rows.
+        totals: The expressions that `jaxpr` sums over all rows.
 
     Raises:
-        NotLocalError: If it mixes rows in another way, or uses an unknown primitive.
+        NotLocalError: If `jaxpr` mixes rows except by sums, or has unsupported work.
     """
 
     def __init__(
@@ -127,7 +127,7 @@ class Split:
         self.totals = [x.rows for x, *_ in self._steps if isinstance(x, _Total)]
 
     def run(self, total: Callable[[Node], jax.Array] | None = None) -> None:
-        """Computes every `Shared`, with `total` for those that are sums over rows."""
+        """Computes every `Shared`. `total(node)` must sum `node` over all rows."""
         for work, operands, results in self._steps:
             if isinstance(work, _Total):
                 assert total
@@ -164,7 +164,6 @@ class Split:
         return any(shape[: len(dims)] == dims for dims in self._row_dims.values())
 
     def _later(self, work: Callable, *operands: Shared) -> Shared:
-        """A `Shared` whose value `run` will compute as `work(*operands)`."""
         self._steps.append((lambda *xs: [work(*xs)], operands, [result := Shared()]))
         return result
 
@@ -183,7 +182,7 @@ class Split:
         return results
 
     def _element(self, eqn: Eqn, operands: list[Shared]) -> Shared | None:
-        """The one element of the result, if that is a constant or fills an array."""
+        """Returns a `Shared` for the one number that fills `eqn`'s result, or None."""
         name, aval = eqn.primitive.name, eqn.outvars[0].aval
         is_cast = name == "convert_element_type"
         if not (is_cast or name in (*_REARRANGE, *ELEMENTWISE, "integer_pow")):
@@ -303,7 +302,7 @@ class Split:
     def _count(
         self, name: str, flags: Node, source: Aval, result: Aval, axes: tuple
     ) -> _Value:
-        """Computes `all` by counting the false elements, or `any` the true ones."""
+        """Computes `all` by counting false elements, or `any` by counting true ones."""
         is_all = name == "reduce_and"
         flags = self._node("not", source, [flags]) if is_all else flags
         ones = self._node("convert", source.update(dtype=_FLOAT), [flags])

@@ -32,7 +32,7 @@ def _can_copy_rows(x: jax.Array) -> bool:
 def _encoded(
     fn: RowFn, given: Arrays, wanted: Arrays, row_axes: int
 ) -> tuple[Encoder, tuple[int, ...]]:
-    """The encoded program of `fn`, and the shape of one row of its updates."""
+    """Returns the encoded program of `fn`, and the shape of one row of its updates."""
     arrays = [(given.values, 1), *((x, row_axes) for x in given.stored)]
     length = splitting.unused_length(given)
     rows = [jax.ShapeDtypeStruct((length, *x.shape[n:]), x.dtype) for x, n in arrays]
@@ -57,14 +57,13 @@ def _encoded(
 
 
 def _keys(given: Arrays, count: int) -> jax.Array:
-    """The rounding keys, padded in front with `PLAIN` to a length of `count`."""
     if given.keys is None:
         return jnp.full(count, rounding.PLAIN)
     return jnp.pad(given.keys, (count - len(given.keys), 0))
 
 
 def _optional(integers: jax.Array | None, weights: jax.Array | None) -> tuple:
-    """The kernels take a scalar for an array that is absent."""
+    """Replaces each None with a scalar, which tells a kernel that it has no array."""
     return (
         np.int32(0) if integers is None else integers,
         np.float32(0) if weights is None else weights.astype(jnp.float32),
@@ -77,7 +76,7 @@ def _emits(wanted: Arrays) -> bool:
 
 
 def _written(given: Arrays, wanted: Arrays) -> range:
-    """Which of `given.stored` the kernel writes. It writes all slots or none."""
+    """Returns the indices in `given.stored` that the kernel writes in place."""
     first_slot = len(given.stored) - len(given.slots)
     end = first_slot + len(wanted.slots)
     return range(0 if wanted.table else first_slot, end)
@@ -112,7 +111,7 @@ def _call_in_place(
 
 
 class NativeKernels(xla_cpu.CpuKernels):
-    """Native kernels. Dtypes that they lack, such as float64, use XLA."""
+    """The C++ kernels. They fall back on XLA for dtypes such as float64."""
 
     def gather(self, table: jax.Array, ids: jax.Array, row_axes: int = 1) -> jax.Array:
         if not _can_copy_rows(table):
@@ -147,11 +146,11 @@ class NativeKernels(xla_cpu.CpuKernels):
     def fused_step(
         self, kernel: str, given: Arrays, wanted: Arrays, *, unique: bool
     ) -> Arrays | None:
-        """Runs a kernel of `rules.h`, or returns None if a dtype has none.
+        """Runs a kernel of `rules.h`, or returns None for an unsupported dtype.
 
-        It always updates the slots in place, and the table if that is wanted. The
-        ids and values that it gives are the coalesced updates. If `given.scalars` has
-        an extra one after the kernel's hyperparameters, that one scales the gradient.
+        It updates the slots in place, and the table if that is `wanted`. The returned
+        ids and values are the updates, with repeats summed. If `given.scalars` has one
+        more entry than the kernel has hyperparameters, the last scales the gradient.
         """
         if not _has_kernel(given.values, *given.scalars, *given.stored):
             return None

@@ -18,8 +18,8 @@ from sparse_optax._src.rows.programs.program import (
 
 _FLOATS, _INTEGERS = ("float32", "bfloat16", "float16"), ("int32", "uint32")
 _SIGN, _TRUE = 2**31, 2**32 - 1  # the sign bit, and a register's bits for True
-# Where an output goes: the number of a stored array, or None to return it as the
-# update. With it comes that array's level.
+# Where an output goes, and the level of that array. The int is the index of a stored
+# array to write. None means that the output is returned as the update.
 Target = tuple[int | None, Level]
 
 
@@ -33,7 +33,7 @@ class Encoder:
 
     Attributes:
         code: The instructions, as int32 words.
-        num_short: How many short registers they use; see `registers.py`.
+        num_short: How many short registers the code uses; see `registers.py`.
         vectors: The shared vectors that the "take" instructions index.
 
     Raises:
@@ -56,7 +56,7 @@ class Encoder:
         self.code, self._scalars, self.num_short = assembled(writes)
 
     def scalars(self) -> jax.Array:
-        """The program's scalars as uint32 bits, which fill the first registers."""
+        """Returns the scalars as uint32 bits, to be loaded into the first registers."""
 
         def bits(x: Value) -> jax.Array:
             if x.op == "constant":
@@ -72,11 +72,11 @@ class Encoder:
         return jnp.hstack(list(map(bits, self._scalars)))
 
     def _once(self, *fields: Any) -> Value:
-        """`Value(*fields)`, reusing an equal one so that it is computed only once."""
+        """Returns `Value(*fields)`, cached so that equal work is encoded only once."""
         return self._values.setdefault(fields, Value(*fields))
 
     def _constant(self, value: float | int) -> Value:
-        """A constant. A float becomes float32, and an int is taken as the raw bits."""
+        """Returns a constant. A float becomes float32; an int is taken as raw bits."""
         bits = value if isinstance(value, int) else np.float32(value).view(np.uint32)
         return self._once("constant", Level.TABLE, (), int(bits))
 
@@ -215,7 +215,7 @@ class Encoder:
 
 
 def _combined(op: str, args: list[Value], level: Level) -> tuple[str, list[Value]]:
-    """Fuses `op` with the instructions that make its operands. It rounds the same."""
+    """Fuses `op` with the instructions that make its operands. Results are the same."""
     made_by = [x.op if x.level == level else None for x in args]
     match op, *made_by:
         case "add", "mul", "mul":

@@ -18,7 +18,7 @@ class UnavailableError(RuntimeError):
 
 
 def _source_hash() -> str | None:
-    """Hashes the C++ as `CMakeLists.txt` does. None in a wheel, which has no C++."""
+    """Hashes the C++ as `CMakeLists.txt` does. A wheel has no C++, and gives None."""
     sha256 = lambda data: hashlib.sha256(data).hexdigest()
     sources = sorted(x for x in _SOURCES.iterdir() if x.suffix in (".cc", ".h"))
     hashes = "".join(sha256(path.read_bytes()) for path in sources)

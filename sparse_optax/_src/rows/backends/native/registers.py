@@ -1,9 +1,11 @@
 """Putting the instructions of `program.h` in order, and giving them registers.
 
-The interpreter works on a *block* of rows at a time. Instructions in `_ON_BLOCKS` go
-over all of it. Consecutive others of one level form a *run*, which goes over the block
-one *chunk* of a few vectors at a time. A *long* register holds a block. A *short* one
-holds a chunk, which is enough for a scalar or a value that stays within one run.
+The interpreter works on a *block* of rows at a time. An instruction in `_ON_BLOCKS`
+goes over the whole block. Other instructions form a *run* if they are consecutive and
+of one level. A run goes over the block one *chunk* of a few vectors at a time.
+
+A *long* register holds a block. A *short* register holds a chunk, which is enough for a
+scalar or for a value that only one run uses.
 """
 
 import collections
@@ -38,8 +40,8 @@ class Value:
     """The result of one instruction or, at `Level.TABLE`, a scalar operand.
 
     Attributes:
-        source: The number of the array that it reads or writes. For a constant, its
-            bits, and for a reciprocal, the `Value` to invert.
+        source: The index of the array that the instruction reads or writes. A constant
+            keeps its bits here, and a reciprocal the `Value` to invert.
     """
 
     op: str
@@ -49,7 +51,7 @@ class Value:
 
 
 def assembled(writes: Sequence[Value]) -> tuple[np.ndarray, list[Value], int]:
-    """The code that ends in `writes`, its scalars, and its count of short registers."""
+    """Returns the code for `writes`, its scalars, and how many registers are short."""
     needed = _in_order([write.args[0] for write in writes])
     scalars = [x for x in needed if x.level == Level.TABLE]
     scalars = scalars or [Value("constant", Level.TABLE, (), 0)]
@@ -98,7 +100,7 @@ def assembled(writes: Sequence[Value]) -> tuple[np.ndarray, list[Value], int]:
 
 
 def _operands_after(last: Value, x: Value) -> list[Value | None]:
-    """The operands of `x`. If `last` can be the first, None takes its place there."""
+    """Returns `x`'s operands. `last` is moved first if possible, and becomes None."""
     args: list = list(x.args)
     if x.op == "mul_add_mul" and last in args[2:]:
         args = args[2:] + args[:2]
@@ -108,12 +110,12 @@ def _operands_after(last: Value, x: Value) -> list[Value | None]:
 
 
 def _in_order(results: Sequence[Value]) -> list[Value]:
-    """The values that `results` need, ordered so that runs are few and long."""
+    """Returns the values that `results` need, ordered so that runs are few and long."""
     order: list[Value] = []
 
     @functools.cache
     def phase(x: Value) -> int:
-        """When `x` runs. Phases cycle: block work, a run on rows, a run on elements."""
+        """Returns when `x` runs. Phases cycle through block, row and element work."""
         earliest = max(map(phase, x.args[::-1]), default=0)
         order.append(x)
         own = 0 if x.op in _ON_BLOCKS else x.level - Level.TABLE
