@@ -1,4 +1,4 @@
-"""The geometry of gathers, slices and their transposes: which rows, and what part."""
+"""Which rows, and which part of each, a gather, slice, scatter or pad touches."""
 
 import dataclasses
 import functools
@@ -23,7 +23,7 @@ _MODES = (Mode.CLIP, Mode.FILL_OR_DROP, Mode.PROMISE_IN_BOUNDS)
 
 @dataclasses.dataclass(frozen=True)
 class Access:
-    """The windows of an array that a gather, a slice or its transpose reads or writes.
+    """The blocks (*windows*) of an array that a gather, slice, scatter or pad touches.
 
     All windows have one shape. The *windows' array* holds their contents: it is the
     result of a read, or the updates of a write.
@@ -32,7 +32,7 @@ class Access:
         aval: The type of the array that is indexed.
         indexed: The axes along which `eqn` is given a start for each window.
         window_axes: The axes of the windows' array that lie within a window.
-        batch_shape: The sizes of its other axes, which count the windows.
+        batch_shape: The sizes of that array's other axes, which number the windows.
         splits_rows: Whether each part in `t[ids, part]` counts as a row of its own.
     """
 
@@ -110,14 +110,14 @@ class Access:
 
     @property
     def order(self) -> list[int]:
-        """The axes of the windows' array, with those that count the windows first."""
+        """The permutation that moves `window_axes` last, after the batch axes."""
         ndim = len(self.batch_shape) + len(self.window_axes)
         return [*without(range(ndim), self.window_axes), *self.window_axes]
 
     def starts(self, operands: Sequence[Any], aval: Aval) -> dict[int, jax.Array]:
-        """For each indexed axis, where each window begins; -1 if it is dropped.
+        """Returns each window's start on each indexed axis, or -1 if it is dropped.
 
-        `operands` are those of `eqn`, and the results are on the mesh of `aval`.
+        `operands` are the inputs of `eqn`. The starts are placed on the mesh of `aval`.
         """
         mode = self.eqn.params.get("mode", Mode.CLIP)
         clips = mode == Mode.CLIP or (
@@ -153,7 +153,7 @@ class Access:
         return [*(flat[:, i] for i in range(flat.shape[1])), *counters]
 
     def rows(self, starts: Mapping[int, jax.Array]) -> Selection:
-        """The row that each window lies in."""
+        """Returns the row that each window lies in."""
         listed: bool | jax.Array = True
         axes = self.axes
         if len(starts) == 1:
@@ -163,11 +163,11 @@ class Access:
         return Selection.at(self.aval.shape, {a: starts[a] for a in axes}, listed)
 
     def spans_rows_of(self, axes: Axes) -> bool:
-        """Whether each window holds whole rows over `axes`, however many."""
+        """Whether the windows span the whole array on every axis except `axes`."""
         return without(self.window, axes) == without(self.aval.shape, axes)
 
     def covered(self, starts: Mapping[int, jax.Array], axes: Axes) -> Selection:
-        """The rows over `axes` that the windows hold, window by window."""
+        """Lists the rows inside each window in turn, where `axes` number the rows."""
         grid = self.count, *(self.window[axis] for axis in axes)
         spread = lambda x: jax.lax.broadcast_in_dim(x, grid, [0])
         indices = {
@@ -180,7 +180,7 @@ class Access:
         return Selection(self.aval.shape, axes, ids.ravel())
 
     def flattened(self, windows: jax.Array) -> jax.Array:
-        """The windows' array as a list of windows, each without its row axes."""
+        """Reshapes `windows` to `(count, *window)`, less the axes that number rows."""
         windows = jnp.transpose(windows, self.order)
         windows = shards.replicate_leading(windows, len(self.batch_shape))
         return windows.reshape(self.count, *without(self.window, self.axes))
@@ -198,7 +198,7 @@ class Access:
 def pasted(
     windows: jax.Array, starts: Mapping[int, jax.Array], shape: Shape, axes: Axes
 ) -> jax.Array:
-    """The transpose of `Access.cut`: each window in a row of zeros."""
+    """Returns a row of zeros for each window, with the window written at its start."""
     row_shape = without(shape, axes)
     if windows.shape[1:] == row_shape:
         return windows
@@ -212,6 +212,6 @@ def pasted(
 
 
 def corners(starts: Mapping[int, jax.Array], ndim: int, axes: Axes) -> list[jax.Array]:
-    """Where each window begins in its row."""
+    """Returns where each window begins, on each axis that does not number rows."""
     zero = jnp.zeros_like(starts[axes[0]])
     return [starts.get(axis, zero) for axis in without(range(ndim), axes)]

@@ -22,7 +22,7 @@ _READERS: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
 
 
 def _readers(jaxpr: Jaxpr) -> dict[Atom, list[tuple[Eqn | None, int]]]:
-    """Each `(equation, position)` that reads a variable. An output has None there."""
+    """Maps each variable to its uses, `(eqn, position)`. An output's eqn is None."""
     if jaxpr not in _READERS:
         readers = collections.defaultdict(list)
         for eqn in (*jaxpr.eqns, None):
@@ -34,7 +34,7 @@ def _readers(jaxpr: Jaxpr) -> dict[Atom, list[tuple[Eqn | None, int]]]:
 
 
 def _sum_output(jaxpr: Jaxpr, position: int) -> int | None:
-    """Which output is input `position` plus terms, if nothing else reads that input."""
+    """Returns which output is input `position` plus terms. None if used otherwise."""
     jaxpr, _ = jax_internals.open_up(jaxpr)
     total = jaxpr.invars[position]
     while len(readers := _readers(jaxpr)[total]) == 1:
@@ -48,7 +48,7 @@ def _sum_output(jaxpr: Jaxpr, position: int) -> int | None:
 
 
 def _sum_result(eqn: Eqn, position: int) -> int | None:
-    """Which result is operand `position` plus terms, if `eqn` only adds to it."""
+    """Returns which result of `eqn` is operand `position` plus terms, or None."""
     name = eqn.primitive.name
     if name in ("add", "add_any") or (name in ("sub", "scatter-add") and position == 0):
         is_broadcast = eqn.invars[position].aval.shape != eqn.outvars[0].aval.shape

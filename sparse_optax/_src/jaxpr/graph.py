@@ -20,13 +20,13 @@ class Node:
     Attributes:
         made: The equation that computes the array, with nodes as its operands.
         aliases: For an array that enters or leaves a branch, a loop or a `shard_map`,
-            the arrays on the other side that it may be. It then has no `made`.
+            the arrays across that boundary that can supply its value. `made` is None.
         scanned: For a result of a `scan`, the arrays that the `scan` ran over.
         position: For an input of the program, its index among the inputs.
         literal: For a literal of the program, its value.
         is_in_loop: Whether the array may take several values in one run.
-        caller: The outermost call of one of JAX's own functions that it lies in.
-            JAX caches their equations, with the source lines of their first caller.
+        caller: The outermost call of a JAX library function around the equation. JAX
+            caches such a function's body, with the source lines of its first caller.
     """
 
     aval: Aval
@@ -58,7 +58,7 @@ class Node:
 
     @property
     def row_op(self) -> dispatch.RowEquation | None:
-        """Our operation on listed rows that computes the array, if one does."""
+        """The sparse_optax row operation that computes the array, or None."""
         return self.made and dispatch.traced(self.eqn)
 
     @property
@@ -92,7 +92,7 @@ class Graph:
 
     @functools.cached_property
     def readers(self) -> dict[Node, list[Node]]:
-        """The inverse of `sources`, among the nodes that the outputs depend on."""
+        """Maps each node to the nodes that read it and that lead to an output."""
         readers = collections.defaultdict(list)
         for node in reachable(self.outputs, self.sources):
             for source in dict.fromkeys(self.sources(node)):
@@ -100,7 +100,7 @@ class Graph:
         return readers
 
     def named(self, *names: str) -> list[Node]:
-        """The results of the primitives with these names, in the program's order."""
+        """Returns the results of the primitives with these names, in program order."""
         return [node for node in self.computed if node.name in names]
 
     def sources(self, node: Node) -> list[Node]:
@@ -108,7 +108,7 @@ class Graph:
         return [*node.sources, *([fed_back] if fed_back else [])]
 
     def _add(self, jaxpr: Jaxpr, inputs: Sequence[Node], scope: Node) -> list[Node]:
-        """Adds a body, whose nodes are copies of `scope`, and returns its outputs."""
+        """Adds `jaxpr` and returns its outputs. `scope` is a template for new nodes."""
 
         def apply(eqn: Eqn, operands: list[Node]) -> list[Node]:
             is_backward = jaxprs.is_backward(eqn, scope.is_backward)

@@ -10,7 +10,7 @@ from sparse_optax._src.jaxpr import rowwise
 
 
 class OneHot(NamedTuple):
-    """`ids == arange(n)`, cast and transposed.
+    """A one-hot array: the comparison `ids == arange(n)`, perhaps cast or transposed.
 
     Attributes:
         ids: The operand of the comparison that holds the ids.
@@ -24,7 +24,7 @@ class OneHot(NamedTuple):
 
 
 def find(value: Any, ndim: int, axis: int) -> OneHot | None:
-    """`value`, a `Node` or an interpreter's value, if it is a one-hot along `axis`."""
+    """Matches `value`, a `Node` or `Value`, as a one-hot along `axis`. Else None."""
     order = list(range(ndim))
     while (made := getattr(value, "made", None)) and made.name != "eq":
         if made.name == "transpose":
@@ -43,7 +43,7 @@ def find(value: Any, ndim: int, axis: int) -> OneHot | None:
 
 
 def _variation(value: object, axis: int | None) -> str:
-    """How an array varies along `axis`: "none", "counter" for `arange`, or "other"."""
+    """Returns "none" if constant along `axis`, "counter" if `arange`, else "other"."""
     while axis is not None:
         if not (made := getattr(value, "made", None)):
             return "other"

@@ -15,7 +15,7 @@ from sparse_optax._src.rows import placement, row_map, shards
 
 
 class Made(NamedTuple):
-    """How an array was computed: as this result of `eqn`, from these operands."""
+    """How an array was computed: it is output number `result` of `eqn(*operands)`."""
 
     eqn: Eqn
     operands: Sequence[Any]
@@ -27,9 +27,10 @@ class Made(NamedTuple):
 
 
 def operand_axes(eqn: Eqn, result: int, axis: int) -> list[int | None] | None:
-    """For each operand, the axis that this axis of a result runs along, or None.
+    """Returns the axis of each operand that lines up with `axis` of output `result`.
 
-    Gives None if a row of the result may depend on several rows of an operand.
+    An operand with no such axis gets None. Returns None instead of a list if one slice
+    of the output along `axis` may depend on several slices of an operand.
     """
     name, params = eqn.primitive.name, eqn.params
     shapes = [getattr(var.aval, "shape", ()) for var in eqn.invars]
@@ -108,11 +109,12 @@ def _scatter_axes(eqn: Eqn, axis: int) -> list[int | None] | None:
 
 
 def reshaped_axes(shape: Shape, axes: Axes, new_shape: Shape) -> Axes | None:
-    """The axes of `new_shape` that number the same rows, if a reshape keeps them."""
+    """Returns the axes of `new_shape` that number the same rows as `axes`, or None."""
     bounds = lambda s: [math.prod(s[:axis]) for axis in range(len(s) + 1)]
     old, new = bounds(shape), bounds(new_shape)
     starts, ends = {old[axis] for axis in axes}, {old[axis + 1] for axis in axes}
-    # Adjacent axes may merge, so only the ends of each run of `axes` must survive.
+    # A boundary between axes is named by the product of the sizes before it. Adjacent
+    # row axes may merge, so `new_shape` needs only the outer boundaries of each group.
     edges = sorted(starts ^ ends)
     if not edges or not set(edges) <= set(new):
         return None
@@ -122,7 +124,7 @@ def reshaped_axes(shape: Shape, axes: Axes, new_shape: Shape) -> Axes | None:
 
 
 class Span(NamedTuple):
-    """`count` rows, evenly spaced along an axis of an operand and of a result."""
+    """Where `count` evenly spaced rows lie in an operand, and where in the result."""
 
     count: int  # type: ignore[assignment]
     in_operand: tuple[int | jax.Array, int] = (0, 1)  # the first row, and the stride
@@ -143,7 +145,7 @@ class Span(NamedTuple):
 
 
 def span(made: Made, operand: int, axis: int, array_of: Callable) -> Span | None:
-    """Where the rows of an operand go along `axis`, or None if they stay in place."""
+    """Returns how the equation shifts an operand's rows along `axis`. None if not."""
     eqn, params = made.eqn, made.eqn.params
     if made.name not in kinds.SHIFTING:
         return None
@@ -176,7 +178,7 @@ def span(made: Made, operand: int, axis: int, array_of: Callable) -> Span | None
 
 
 def _for_one_row(eqn: Eqn, axes: Axes, first_operands: Axes) -> Eqn:
-    """`eqn` for a result whose `axes` have length 1, on no particular sharding."""
+    """Returns `eqn` edited to have no sharding, and a result of length 1 on `axes`."""
 
     def put(sizes: Sequence, where: Axes, new: object) -> tuple:
         return tuple(new if axis in where else x for axis, x in enumerate(sizes))
@@ -195,7 +197,7 @@ def _for_one_row(eqn: Eqn, axes: Axes, first_operands: Axes) -> Eqn:
 
 
 def alike(eqn: Eqn, arrays: Sequence[Any]) -> list[Any]:
-    """`arrays` replicated on the mesh of `eqn`, and varying over the same mesh axes."""
+    """Replicates `arrays` on `eqn`'s mesh, and makes them vary over the same axes."""
     arrays = [placement.sharded(x, eqn.outvars[0].aval) for x in arrays]
     varying = frozenset().union(*map(shards.varying_axes, arrays))
     return [shards.vary(x, varying) for x in arrays]
@@ -204,13 +206,12 @@ def alike(eqn: Eqn, arrays: Sequence[Any]) -> list[Any]:
 def bind_on_entries(
     made: Made, listed: Sequence[Axes], axes: Axes, count: int
 ) -> jax.Array:
-    """Runs an equation once for each of `count` entries.
+    """Computes `count` rows of an equation's result, each from its operands' rows.
 
     Args:
-        made: The equation. An operand is a list of rows, or whole.
-        listed: For each operand, the axes that number its rows; none if it is whole.
+        made: The equation. Each operand is either `count` rows or a whole array.
+        listed: For each operand, the axes that number its rows; empty if it is whole.
         axes: The axes that number the rows of the result.
-        count: The length of the lists.
     """
     eqn = _for_one_row(made.eqn, axes, listed[0])
     if made.name in kinds.ELEMENTWISE:

@@ -17,7 +17,7 @@ _MAX_DEPTH = 32  # keeps `_Values.number` well within Python's limit on recursio
 
 
 def keys(graph: Graph) -> dict[Atom, Hashable | None]:
-    """A key for the result of each scatter-add to parts of rows, or None.
+    """Maps the result of each scatter-add that writes parts of rows to a key, or None.
 
     Scatters with equal keys write parts of one shape to the same list of rows, in
     every iteration of every loop.
@@ -34,7 +34,7 @@ def keys(graph: Graph) -> dict[Atom, Hashable | None]:
 
 
 def _before_loops(graph: Graph, node: Node) -> Node:
-    """The origin of indices that one `scan` has stacked and another slices again."""
+    """Traces indices back through the `scan`s that stacked and then sliced them."""
     earlier = node
     while len(earlier.aliases) == 1 and earlier not in graph.fed_back:
         if earlier.aliases[0].aval.sharding.mesh != node.aval.sharding.mesh:
@@ -55,7 +55,7 @@ def _key(access: Access, indices: Node, values: "_Values") -> Hashable | None:
 
 
 class _Values:
-    """Gives arrays that are computed alike one number, or None if a loop varies it."""
+    """Gives identically computed arrays one number. Loop-varying arrays get None."""
 
     def __init__(self) -> None:
         self._by_node: dict[Node, int | None] = {}

@@ -20,7 +20,7 @@ _LAST_AXIS_RATIO = 4
 
 
 def main_axis(shape: Shape, axes: Sequence[int]) -> int:
-    """Of the indexed `axes`, the one that ids run along. Later ones are columns."""
+    """Picks the ids' axis, roughly the longest of `axes`. Later axes are columns."""
     weight = lambda a: shape[a] / (_LAST_AXIS_RATIO if a == len(shape) - 1 else 1)
     return max(axes, key=lambda axis: (weight(axis), axis))
 
@@ -40,8 +40,7 @@ class Selection:
 
     Attributes:
         axes: The axes that number the rows, in order.
-        ids: A vector of int32 that count over those axes in row-major order, with -1
-            for padding.
+        ids: An int32 vector of row-major flat indices over `axes`. Padding is -1.
         is_mostly_padding: A hint for speed. It is set when the ids of a lookup in a
             concatenation are shared out among many arrays.
     """
@@ -55,7 +54,7 @@ class Selection:
     def at(
         cls, shape: Shape, indices: Mapping[int, jax.Array], listed: ArrayLike = True
     ) -> Self:
-        """The rows with these indices on each axis; padding where not `listed`."""
+        """Selects rows by their index on each axis. Where not `listed`, ids are -1."""
         axes = tuple(sorted(indices))
         ids = ids_lib.ravel([indices[a] for a in axes], [shape[a] for a in axes])
         return cls(shape, axes, ids if listed is True else jnp.where(listed, ids, -1))
@@ -74,7 +73,7 @@ class Selection:
 
     @property
     def is_short(self) -> bool:
-        """Whether working on the list costs less than working on the array."""
+        """Whether there are fewer ids than rows, so that using the list saves work."""
         count = self.ids.size
         return jax.export.is_symbolic_dim(count) or count < self.num_rows
 
@@ -83,7 +82,7 @@ class Selection:
         return dict(zip(self.axes, indices, strict=True))
 
     def without_unit_axes(self) -> Self:
-        """The same rows and ids, with the axes of length 1 left out of `axes`."""
+        """Drops the axes of length 1 from `axes`, which leaves the ids unchanged."""
         axes = tuple(axis for axis in self.axes if self.shape[axis] != 1)
         return dataclasses.replace(self, axes=axes or self.axes)
 
@@ -94,20 +93,20 @@ class Selection:
     def carried(
         self, shape: Shape, axes: Mapping[int, int], shifts: Mapping[int, Callable]
     ) -> "Selection":
-        """These rows in an array of `shape`, where our axis `a` is its `axes[a]`.
+        """Maps these rows into an array of `shape`, where axis `a` becomes `axes[a]`.
 
-        `shifts[a]`, if there is one, gives the new indices along it, or -1.
+        If given, `shifts[a]` maps each index on axis `a` to its new index, or to -1.
         """
         new = tuple(axes[axis] for axis in self.axes if axis in axes)
         if not shifts and len(new) == len(self.axes) and list(new) == sorted(new):
-            # Lists that share one array of ids can be summed without joining them.
+            # Reuse the `ids` object: `sum_of` then adds lists without joining them.
             return Selection(shape, new, self.ids)
         own = self.indices()
         moved = {axes[a]: shifts[a](own[a]) if a in shifts else own[a] for a in axes}
         return Selection.at(shape, moved, self.ids >= 0)
 
     def refined(self, axes: Axes) -> "Selection":
-        """The same elements, with each row split into smaller rows over more `axes`."""
+        """Splits each row into smaller rows. `axes` must include `self.axes`."""
         if axes == self.axes:
             return self
         extra = [axis for axis in axes if axis not in self.axes]
@@ -119,18 +118,18 @@ class Selection:
         return Selection(self.shape, axes, grid.ids.ravel())
 
     def positions_of(self, axes: Sequence[int]) -> list[int]:
-        """Where `axes` lie in `values_shape`, leaving out those that number rows."""
+        """Returns the position in `values_shape` of each of `axes` but the row axes."""
         rest = without(range(len(self.shape)), self.axes)
         return [1 + rest.index(axis) for axis in axes if axis in rest]
 
     def refine(self, values: jax.Array, axes: Axes) -> jax.Array:
-        """Values for this list, as values for `refined(axes)`."""
+        """Splits `values`, one row for each id, into the rows of `refined(axes)`."""
         moved = self.positions_of(axes)
         values = jnp.moveaxis(values, moved, range(1, 1 + len(moved)))
         return jax.lax.collapse(values, 0, 1 + len(moved))
 
     def unrefine(self, values: jax.Array, axes: Axes) -> jax.Array:
-        """The inverse of `refine`."""
+        """Joins `values`, the rows of `refined(axes)`, into one row for each id."""
         moved = self.positions_of(axes)
         sizes = [self.values_shape[position] for position in moved]
         values = values.reshape(self.ids.size, *sizes, *values.shape[1:])

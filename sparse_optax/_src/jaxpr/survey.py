@@ -1,8 +1,8 @@
 """Telling lookups in tables from the other indexing in a program.
 
 A gather is a lookup if the axis that it indexes leads back to the rows of a table.
-Picking the logit of a label or the last token of a sequence does not, or only by
-way of a dense layer.
+When a model picks a label's logit or a sequence's last token, the axis leads to no
+table, or reaches one only through a dense layer.
 """
 
 import dataclasses
@@ -33,19 +33,19 @@ class _Upstream(enum.Flag):
 
 
 _PRODUCT_OR_MIXING = _Upstream.PRODUCT, _Upstream.MIXING
-# A batched product with fewer rows than this is taken for the layers of an ensemble.
+# A matmul with a batch axis shorter than this is taken for a layer of an ensemble.
 _ENSEMBLE_LIMIT = 16
-# A last axis this long may hold a score for each item. A shorter one holds features.
+# A last axis at least this long may hold items' scores. A shorter one holds features.
 _MIN_SCORED_ITEMS = 1024
 
 
 @dataclasses.dataclass(frozen=True)
 class Read:
-    """An equation reads `count` rows of `node`, along `axis`. It may be a lookup.
+    """A possible lookup: an equation's read of `count` rows of `node`, along `axis`.
 
     Attributes:
-        ruled_out_by: If any of these is upstream of `node`, the read is no lookup, but
-            a dense model that indexes its activations.
+        ruled_out_by: If any of these is upstream of `node`, the read is taken for a
+            dense model indexing its activations, and not for a lookup.
         is_product: Whether the read is written as a product with a one-hot.
         part: The number of elements read from each row, if that is not the whole row.
     """
@@ -66,12 +66,12 @@ class Survey:
         tables: The positions of the inputs that may be tables.
 
     Attributes:
-        lookups: The shape and the main axis of each array that is looked up.
-        others: The same for each output of a dense layer that is indexed.
+        lookups: The shape of each array that is looked up, and the axis of its ids.
+        others: The shape and the indexed axis of each dense activation that is indexed.
         lengths: The numbers of rows of the arrays between a table and its lookups.
-        looked_up: For the position of each table, the most ids of one of its lookups.
-        trained: For the position of each table that gets a gradient through a lookup,
-            the result of that lookup.
+        looked_up: Maps a table's position to the number of ids in its largest lookup.
+        trained: Maps a table's position to the result of a lookup that gives the table
+            a gradient, if there is such a lookup.
         parts: For each shape that is looked up by parts of rows, the size of a part.
         unmovable: Large arrays that feed a lookup and cannot be computed for the
             listed rows alone, such as noise of a table's shape.
@@ -117,7 +117,7 @@ class Survey:
         return same_rows.keys(self._graph)
 
     def warn_of_parts(self, rows: Selection) -> None:
-        """Warns if a gradient fills a table only because it lists whole rows."""
+        """Warns if small parts of rows were read, yet the gradient is table-sized."""
         part, count = self.parts.get(rows.shape), rows.ids.size
         if not part or rows.is_short or rows.num_rows < warning.MANY_ROWS:
             return
@@ -192,7 +192,7 @@ def _num_ids(read: Read) -> int:
 
 
 def _reads_of(node: Node) -> Iterator[Read]:
-    """The rows that the forward pass reads to compute `node`."""
+    """Yields the reads of rows by `node`'s equation, if it is in the forward pass."""
     if not node.made or node.is_backward or node.made.result:
         return
     eqn, operands, _ = node.made
@@ -226,10 +226,10 @@ def _has_fixed_column(indices: Node) -> bool:
 
 
 def _signs_of_dense_model(access: Access, indices: Node) -> tuple[_Upstream, ...]:
-    """The `Read.ruled_out_by` of an access.
+    """Returns the upstream operations that would show that `access` is no lookup.
 
     Dense models take fixed rows, columns and single elements of their activations. The
-    more an access looks like one of those, the less it takes to rule it out.
+    more an access looks like such indexing, the less evidence rules it out.
     """
     shape, main, is_single = access.aval.shape, access.axes[-1], not access.batch_shape
     is_column = main == len(shape) - 1 and (len(shape) > 1 or is_single)
@@ -243,16 +243,17 @@ def _signs_of_dense_model(access: Access, indices: Node) -> tuple[_Upstream, ...
         is_few = isinstance(access.count, int) and 4 * access.count <= shape[main]
         is_sampled = is_few and not is_single and shape[main] >= _MIN_SCORED_ITEMS
         return (_Upstream.MIXING,) if is_sampled else _PRODUCT_OR_MIXING
-    # One row after both a product and mixing may be the last token after attention.
+    # A single row read after a product and mixing may be attention's last token.
     return (_Upstream.PRODUCT | _Upstream.MIXING,) if is_single else ()
 
 
 def _axis_sources(
     node: Node, axis: int, via_broadcasts: bool
 ) -> tuple[list[tuple[Node, int]], _Upstream]:
-    """The arrays and axes that `axis` of `node` comes from, and what lies between.
+    """Follows `axis` of `node` one step back, to `(source, axis)` pairs.
 
-    Without `via_broadcasts`, operands that are broadcast over earlier axes are omitted.
+    Also returns flags for the kind of operation in that step. Unless `via_broadcasts`,
+    an operand is left out if it is broadcast over the axes before `axis`.
     """
     if not node.made:
         # A loop slices its inputs along their first axis, and stacks its outputs.
@@ -290,7 +291,7 @@ def _axis_sources(
 
 
 def _mixed_by_product(product: Node, rows: Size, axes: list) -> list[tuple[Node, int]]:
-    """The contracted axes of length `rows`, as that of `x` in `adjacency @ x`."""
+    """Finds contracted `(operand, axis)` of length `rows`, as in `adjacency @ x`."""
     contracted = product.eqn.params["dimension_numbers"][0]
     return [
         (operand, axis)
@@ -301,7 +302,7 @@ def _mixed_by_product(product: Node, rows: Size, axes: list) -> list[tuple[Node,
 
 
 def _axis_before_reshape(shape: Shape, axis: int, source: Shape) -> list[int]:
-    """The main axis of `source`, if any, that a reshape to `shape` puts in `axis`."""
+    """Returns `[a]`, the main axis of `source` that is reshaped into `axis`, or []."""
     if not all(isinstance(size, int) for size in (*shape, *source)):
         return []
     low, high = math.prod(shape[:axis]), math.prod(shape[: axis + 1])

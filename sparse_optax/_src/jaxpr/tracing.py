@@ -57,7 +57,7 @@ def trace(
 
 
 def named_leaves(arguments: Iterable[tuple[str, PyTree]]) -> list[tuple[str, object]]:
-    """Each leaf of some named arguments, with a name such as `params['table']`."""
+    """Returns each leaf of `arguments`, with a name such as `params['table']`."""
     return [
         (name + jax.tree_util.keystr(path), leaf)
         for name, tree in arguments
@@ -66,7 +66,7 @@ def named_leaves(arguments: Iterable[tuple[str, PyTree]]) -> list[tuple[str, obj
 
 
 def parameter_names(fun: Callable, count: int) -> list[str]:
-    """What `fun` calls its first `count` positional arguments."""
+    """Returns the names of the first `count` positional parameters of `fun`."""
     try:
         parameters = list(inspect.signature(fun).parameters.values())
     except (TypeError, ValueError):

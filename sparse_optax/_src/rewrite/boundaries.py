@@ -1,6 +1,6 @@
 """Taking symbolic values out of the body of a loop, a branch or a `shard_map`.
 
-Only arrays can leave a body. An `Exit` keeps the rest of what was known.
+Only arrays can leave a body. An `Exit` remembers what else was known of each value.
 """
 
 import dataclasses
@@ -20,7 +20,7 @@ from sparse_optax._src.sparse.entries import Known
 
 @dataclasses.dataclass
 class Exit:
-    """One result of `eqn`, gathered over all the bodies that can produce it."""
+    """Carries one result of `eqn` out of the loop body or branches that compute it."""
 
     interp: Interpreter
     eqn: Eqn
@@ -33,7 +33,7 @@ class Exit:
     _axes: tuple[int, ...] = (0,)
 
     def send_array(self, value: Value) -> jax.Array:
-        """Inside the body: the dense array to return for `value`."""
+        """Makes `value` dense for the body to return, and notes where it came from."""
         self._table_names.append(value.name if isinstance(value, Table) else None)
         self._origin = self._origin or getattr(value, "origin", None)
         self._leak = self._leak or self.interp.leak_of(value, self.eqn)
@@ -42,7 +42,7 @@ class Exit:
         return array
 
     def receive_array(self, array: jax.Array) -> Value:
-        """Outside the body: `array`, with what is still known of the value sent."""
+        """Wraps `array`, a result of the body, with what `send_array` noted."""
         if not self.interp.has_table_shape(self.aval):
             return array
         if self._table_names and all(self._table_names):
@@ -51,13 +51,13 @@ class Exit:
             self._leak.has_left_body = True
             if self._leak.shape == self._inner_shape:
                 self._leak.shape = self.aval.shape
-            # Sparse in one branch and dense in another: the dense one is to blame.
+            # If one branch is sparse and another is dense, blame the dense branch.
             if self._origin and self._leak.origin is self.interp.blamed(self.eqn):
                 self._leak.origin = self._origin
         return Computed(array, self._origin or self.interp.blamed(self.eqn), self._leak)
 
     def send_rows(self, rows: Sparse) -> None:
-        """Inside the body: notes the kind of `rows`, whose arrays are returned."""
+        """Notes what `receive_rows` needs to rebuild `rows` outside the body."""
         self._is_gradient &= rows.is_gradient
         self._axes = rows.axes if rows.ids.size != 0 else self._axes
 
@@ -72,12 +72,12 @@ def exits(interp: Interpreter, eqn: Eqn) -> list[Exit]:
 
 
 def inside(outside: Value, array: jax.Array) -> Value:
-    """`array`, a body's argument, as a table if the operand `outside` is one."""
+    """Wraps a body's argument as a `Table` if `outside`, its operand, is a `Table`."""
     return Table(array, outside.name) if isinstance(outside, Table) else array
 
 
 def arrays(interp: Interpreter, eqn: Eqn, operands: Sequence[Value]) -> list[jax.Array]:
-    """`operands` made dense to enter the body of `eqn`, with their leaks noted."""
+    """Makes `operands` dense to enter the body of `eqn`, and records any leaks."""
     for operand in operands:
         interp.leak_of(operand, eqn)
     return [values.dense(operand) for operand in operands]

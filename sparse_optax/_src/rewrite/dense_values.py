@@ -1,4 +1,4 @@
-"""Arrays that exist, with what the interpreter knows of where they come from."""
+"""Stand-ins that hold a dense array, and what is known of where it came from."""
 
 import dataclasses
 from collections.abc import Callable
@@ -18,10 +18,10 @@ class Version:
     """The contents of a table at one point of a step. See `table_writes.py`.
 
     Attributes:
-        before: The table that a write turned into this one.
-        update: What that write added, if it was a plain sum.
+        before: The table as it was before the write that made this version.
+        update: What that write added, if it was `before + update` with no random key.
         overwritten: The write's ids and the old rows there, if it may be undone.
-        is_transient: Whether lookups should read `before` and `update` instead.
+        is_transient: Whether lookups compute their rows from `before` and `update`.
         is_kept: Whether the step needs the whole array, so that it must be written.
     """
 
@@ -34,13 +34,13 @@ class Version:
 
 
 def keep(value: object) -> None:
-    """Notes that the step needs all of `value`, and so the writes that led to it."""
+    """Marks a `Table` and all its earlier versions as needing to be written."""
     while isinstance(value, Table) and not value.version.is_kept:
         value.version.is_kept, value = True, value.version.before
 
 
 def has_quicker_rows(value: Value) -> bool:
-    """Whether rows of `value` may be had without building the whole array."""
+    """Whether rows of `value` may be computed without building the whole array."""
     if isinstance(value, Table):
         return bool(value.casts) or value.version.update is not None
     return isinstance(value, WideSum) or getattr(value, "made", None) is not None
@@ -48,11 +48,11 @@ def has_quicker_rows(value: Value) -> bool:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table(Symbolic):
-    """A stored array of a table's shape: an input, or one with rows updated.
+    """A stored, table-shaped array: an input, or an input with some rows updated.
 
     Attributes:
-        deferred: Casts and moves of the whole of `source` that are still to be
-            done. A lookup does them on its own rows instead.
+        deferred: The casts, copies and reshardings of `source` that have not run yet.
+            A lookup reads `source` itself, and casts only the rows that it reads.
     """
 
     source: Any
@@ -76,7 +76,7 @@ class Table(Symbolic):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class WideSum(Symbolic):
-    """`table + update`, where `table` was cast up and may be cast back next."""
+    """`table.astype(wider) + update`, put off in case the sum is cast back next."""
 
     table: Table
     update: Sparse
@@ -84,14 +84,14 @@ class WideSum(Symbolic):
     def dense(self) -> jax.Array:
         if self.update.stamp is None or not dtypes.has_16_bits(self.table.source):
             return self.table.dense() + self.update.as_sparse_grad()
-        # Add in the stored dtype, so that the sum is rounded with the update's stamp.
+        # Add in the stored dtype, so that the update's random key rounds the sum.
         total = self.table.source + self.update.as_sparse_grad()
         return dataclasses.replace(self.table, source=total).dense()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Computed(Symbolic):
-    """A dense array of a tracked shape, and the equation that warnings blame for it.
+    """A computed array of a table's size. Warnings about it name the line of `origin`.
 
     Attributes:
         made: How it was computed, so that a lookup can compute only the rows it needs.
@@ -110,12 +110,12 @@ class Computed(Symbolic):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Narrowed(Computed):
-    """A dense result of one of our transformations, which the step may change.
+    """A dense update from a sparse_optax stage, with its unrounded value in `wide`.
 
-    The step sees the dtype that stock optax would give. Arithmetic uses `wide`.
+    The step sees the dtype that stock optax would give, but arithmetic uses `wide`.
 
     Attributes:
-        finish: Turns `wide` into the update to apply, as in `Unfinished`.
+        finish: Rounds `wide` to the update to apply. See `interception.Unfinished`.
     """
 
     wide: Any = None
@@ -131,7 +131,7 @@ class Narrowed(Computed):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Annotated(Symbolic):
-    """An array with a row for each id, and a shorter form that may make it unused."""
+    """An array with a row for each id. Subclasses add a cheaper way to compute it."""
 
     array: jax.Array
 
@@ -149,7 +149,7 @@ class Repeated(Annotated):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Taken(Annotated):
-    """`rows[bags]`, like the gradient of a sum by segments."""
+    """An array that equals `rows[bags]`, like the gradient of a `segment_sum`."""
 
     rows: jax.Array
     bags: jax.Array
@@ -157,7 +157,7 @@ class Taken(Annotated):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Weighted(Annotated):
-    """`shared * weights`, where `weights` has length 1 on axes it is constant along."""
+    """An array that equals `shared * weights`, where `weights` is broadcast."""
 
     shared: Repeated | Taken
     weights: jax.Array
@@ -168,7 +168,7 @@ class Bags(Annotated):
     """Looked-up rows whose sum over `axis` can be read straight from the table.
 
     Attributes:
-        pool: Gives that sum, from `weights`.
+        pool: Computes that sum, given `weights`.
         weights: What each row has been multiplied by.
     """
 

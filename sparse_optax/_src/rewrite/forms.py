@@ -1,4 +1,4 @@
-"""Taking a sparse array apart into plain arrays, whose types must be known first."""
+"""Splitting a sparse array into plain arrays, and working out their types."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -21,12 +21,11 @@ from sparse_optax._src.rows.arrays import Pooled
 
 @dataclasses.dataclass(frozen=True)
 class Form:
-    """What decides the types of a value's `Parts`, besides the value's own shape.
+    """The sizes and dtype that, with a value's shape, fix the types of its `Parts`.
 
     Attributes:
-        dtype: The dtype of its values.
-        count: The number of its entries, or None if it is dense.
-        pooled: If its values are also known as `Pooled`, the length of each array.
+        count: The number of ids, or None if the value is dense.
+        pooled: The length of each array of the value's `Pooled` form, if there is one.
     """
 
     dtype: np.dtype
@@ -38,7 +37,7 @@ class Form:
 
 
 class Parts(NamedTuple):
-    """The arrays of a value. A dense one has only `values`."""
+    """The plain arrays that make up a value. A dense value has only `values`."""
 
     values: Any
     ids: Any = None
@@ -55,7 +54,7 @@ def form_of(value: Value, aval: Aval) -> Form:
 
 
 def covering(a: Form, b: Form) -> Form:
-    """A form that values of either form can take."""
+    """Returns a form that is large enough for values of form `a` and of form `b`."""
     if a == b:
         return a
     dtype = a.dtype if a.dtype == b.dtype else dtypes.wide_dtype(a.dtype, b.dtype)
@@ -96,7 +95,7 @@ def part_types(aval: Aval, form: Form) -> Parts:
 
 
 def take_apart(value: Value, aval: Aval, form: Form) -> Parts:
-    """The arrays of `value`, given a `form` that covers it."""
+    """Splits `value` into plain arrays, padded and cast to fit `form`."""
     if form.count is None:
         if form.dtype == aval.dtype:
             return Parts(value)

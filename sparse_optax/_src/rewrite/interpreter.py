@@ -1,4 +1,4 @@
-"""Runs a jaxpr while it carries "zero but for these rows" forward.
+"""Runs a jaxpr, and keeps arrays that are zero outside a few rows in sparse form.
 
 An evaluator may take over an equation. Where there is none, or it declines, the
 equation runs as it is on dense operands. So a gap in the evaluators costs time,
@@ -26,7 +26,7 @@ from sparse_optax._src.rewrite.table_writes import TableWrites
 from sparse_optax._src.rewrite.values import Leak, Patched, Sparse, Uniform, Value
 from sparse_optax._src.rows import placement
 
-# The results of an equation, as a list or as the only one. None declines the equation.
+# An evaluator returns a list of results, a single result, or None to decline.
 Results: TypeAlias = Value | list[Value] | None
 # Takes over the equations of a primitive: `evaluator(interpreter, eqn, *operands)`.
 Evaluator: TypeAlias = Callable[Concatenate["Interpreter", Eqn, ...], Results]
@@ -34,17 +34,17 @@ Evaluator: TypeAlias = Callable[Concatenate["Interpreter", Eqn, ...], Results]
 
 @dataclasses.dataclass(frozen=True)
 class Interpreter:
-    """The evaluators, and what they share.
+    """Runs jaxprs through the evaluators, and holds the state that they share.
 
     Attributes:
         evaluators: For each primitive's name, the evaluators to try in turn.
         table_shapes: Arrays of these shapes are *tracked*: they may get stand-ins. So
             are arrays with an axis of one of the `survey.lengths`.
         survey: The lookups of the program.
-        writes: If the program is a whole step, what happens to its tables.
+        writes: The writes to tables. None unless the program is a whole training step.
         leaks: Grows by one for each sparse array that is made dense.
-        late_reads: The backward pass's reads of tables, which gradients wait for.
-        awaited: The results that a write must wait for, unless its gradient has.
+        late_reads: The backward pass's reads of tables, which must precede updates.
+        awaited: Results, like the loss, to compute before a table is overwritten.
         caller: The call of the JAX function that is being inlined. Warnings name this
             line, since JAX caches the body with the lines of its first caller.
         is_backward: Whether the equations belong to a backward pass.
@@ -69,12 +69,13 @@ class Interpreter:
     ) -> list[Value]:
         """Evaluates `jaxpr`. Arguments and results may be `Symbolic`.
 
-        Gradients wait for earlier results that are scalars, or listed in `metrics`.
+        Each sparse gradient is made to depend on the outputs computed before it, if
+        they are scalars or their positions are in `metrics` (see `ordering.py`).
         `consts`, if given, replace the constants of `jaxpr`.
         """
         opened, own_consts = jax_internals.open_up(jaxpr)
-        # A result as long as a table is taken for optimizer state, not for a metric:
-        # waiting for it would mean reading all of it.
+        # An output as long as a table is taken for optimizer state, not for a metric:
+        # to depend on that output, a gradient would have to read all of it.
         lengths = {shape[:1] for shape in self.table_shapes}
         is_metric = {
             atom: i in metrics
@@ -108,14 +109,14 @@ class Interpreter:
         return jaxprs.walk(jaxpr, args, apply, _literal, consts=consts, eqns=eqns)
 
     def inputs_for(self, call: TracedCall, arrays: Sequence[jax.Array]) -> list[Value]:
-        """`arrays`, which stand for the inputs of `call`, with the tables marked."""
+        """Wraps the table-shaped `arrays` as `Table`s, named after `call`'s inputs."""
         return [
             dense_values.Table(x, name) if self.has_table_shape(jax.typeof(x)) else x
             for x, name in zip(arrays, call.input_names, strict=True)
         ]
 
     def inlining(self, eqn: Eqn) -> Self:
-        """The interpreter for equations that stand for `eqn`, and take its line."""
+        """Returns a copy for running `eqn`'s expansion. Warnings name `eqn`'s line."""
         return dataclasses.replace(self, caller=self.blamed(eqn))
 
     def _apply(self, eqn: Eqn, *operands: Value) -> list[Value]:
@@ -128,12 +129,12 @@ class Interpreter:
         return self.run_densely(eqn, *operands)
 
     def run_densely(self, eqn: Eqn, *operands: Value) -> list[Value]:
-        """Runs `eqn` as it is."""
+        """Makes the operands dense, runs `eqn` on them, and records any leaks."""
         leaks = [leak for x in operands if (leak := self.leak_of(x, eqn))]
         for leak in leaks if eqn.primitive.name in kinds.CONTRACTIONS else ():
             leak.is_contracted = True
         results = jax_internals.bind(eqn, *map(values.dense, operands))
-        # Running such a call on rows is up to its evaluator, in `control_flow.py`.
+        # Only `control_flow.py` may move a lookup into a call with a custom derivative.
         sources = None if eqn.primitive.name in kinds.CUSTOM_DERIVATIVES else operands
         return [
             self.computed(array, var.aval, eqn, *leaks, operands=sources, result=i)
@@ -149,7 +150,7 @@ class Interpreter:
         operands: Sequence[Value] | None = None,
         result: int = 0,
     ) -> Value:
-        """`array`, with a note of how `eqn` made it if its shape is tracked."""
+        """Wraps `array` as `Computed` by `eqn`, if it has a table's shape or length."""
         if not self.has_table_shape(aval):
             return array
         leak = min(leaks, key=lambda leak: leak.shape != aval.shape, default=None)
@@ -157,7 +158,7 @@ class Interpreter:
         return Computed(array, self.blamed(eqn), leak, made=made)
 
     def leak_of(self, value: Value, eqn: Eqn) -> Leak | None:
-        """Where `value` turned dense. If it is still sparse, `eqn` makes it dense."""
+        """Returns where `value` turned dense. If it is sparse, that is at `eqn`."""
         if isinstance(value, Sparse):
             return self.new_leak(value, self.blamed(eqn))
         if isinstance(value, Patched):
@@ -169,7 +170,7 @@ class Interpreter:
         return self.leaks[-1]
 
     def blamed(self, eqn: Eqn) -> Eqn:
-        """The equation whose source line a warning about `eqn` should name."""
+        """Returns the equation whose source line a warning about `eqn` should name."""
         return self.caller or eqn
 
     def has_table_shape(self, aval: Aval) -> bool:
@@ -185,7 +186,7 @@ class Interpreter:
         )
 
     def has_work_in(self, eqn: Eqn) -> bool:
-        """Whether any evaluator could apply inside `eqn`, which has jaxprs."""
+        """Whether `eqn` or its bodies have a table-sized array or a marker of ours."""
         return any(
             e.primitive.name.startswith(MARKER_PREFIX)
             or any(self.has_table_shape(v.aval) for v in (*e.invars, *e.outvars))

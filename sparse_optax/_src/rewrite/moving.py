@@ -25,26 +25,26 @@ from sparse_optax._src.rewrite.values import Sparse, Uniform, Value
 from sparse_optax._src.rows import ops, placement, row_map
 from sparse_optax._src.rows.arrays import listed_only, per_entry
 
-# Shifted copies of an array, as in `t[1:] - t[:-1]`, can double the lookups in it with
-# each layer. Beyond this many for one lookup of the model's, it is computed whole.
+# Each layer like `t[1:] - t[:-1]` can double the lookups in the array below it. If one
+# lookup in the model leads to more than this many in an array, it is computed whole.
 _MAX_LOOKUPS_PER_ARRAY = 8
 
 
 @dataclasses.dataclass(frozen=True)
 class Given:
-    """Stands for an operand whose rows at the ids being looked up are known already."""
+    """An operand of which the caller supplies just the rows that are needed."""
 
     rows: jax.Array
 
 
 def take(value: Value, aval: Aval, rows: Selection) -> jax.Array:
-    """The listed rows of `value`. Where an id is padding, the row may hold anything."""
+    """Returns the listed rows of `value`. The row for an id of -1 may hold anything."""
     with placement.on_mesh_of(aval):
         return recursion.run(functools.partial(_take, {}), value, aval, rows)
 
 
 def compute(made: Made, rows: Selection) -> jax.Array | None:
-    """The listed rows of the result of an equation, or None if it mixes rows."""
+    """Computes only `rows` of an equation's result. Returns None if it mixes rows."""
 
     def start(*request: Any) -> Recursive:
         # The outermost call has no arguments. Later ones ask for rows of an operand.
@@ -76,7 +76,7 @@ def is_elementwise(value: Value) -> bool:
 def _take(
     visits: dict[Computed, int], value: Value | Given, aval: Aval, rows: Selection
 ) -> Recursive:
-    """`take`, which yields `(value, aval, rows)` in place of calling itself."""
+    """Implements `take`. To recurse, it yields `(value, aval, rows)`."""
     shape, rows = rows.values_shape, rows.without_unit_axes()
     taken = None
     match value:
@@ -132,7 +132,7 @@ def _of_table(table: Table, rows: Selection) -> Recursive:
 
 
 def _last_matches(ids: jax.Array, among: jax.Array) -> jax.Array:
-    """Where each of `ids` is last found in `among`, or -1."""
+    """Returns the last position of each of `ids` in `among`, or -1 if it is absent."""
     if among.size == 0:
         return jnp.full_like(ids, -1)
     order = jnp.argsort(among, stable=True)
@@ -146,7 +146,7 @@ def _of_sparse(unique: Sparse, rows: Selection) -> jax.Array:
 
 @jax.custom_jvp
 def with_derivative_of(quick: jax.Array, slow: jax.Array) -> jax.Array:
-    """Returns `quick`. The equal `slow` is dead code unless this is differentiated."""
+    """Returns `quick`, but differentiates as `slow`, which must have the same value."""
     return quick
 
 
@@ -156,7 +156,7 @@ def _take_the_slow_derivative(primals: tuple, tangents: tuple) -> tuple:
 
 
 def _through(value: Computed | None, made: Made, rows: Selection) -> Recursive:
-    """Rows of the result of an equation from rows of its operands, or None."""
+    """Computes `rows` of `made` from rows of its operands, or returns None."""
     eqn, name, params = made.eqn, made.name, made.eqn.params
     aval = eqn.outvars[made.result].aval
     if value and name in kinds.CUSTOM_DERIVATIVES:  # the operand is the body's result
@@ -236,13 +236,13 @@ def _rows_of_iota(axis: int, rows: Selection) -> jax.Array:
 
 
 def writes_whole_rows(made: Made, axes: tuple[int, ...]) -> Access | None:
-    """The access, if `made` is a scatter that sets or adds to rows over `axes`."""
+    """Returns the `Access` of a scatter that sets or adds whole rows, else None."""
     access = Access.of(made.eqn) if made.name in ("scatter", "scatter-add") else None
     return access if access and access.spans_rows_of(axes) else None
 
 
 def _overwritten(made: Made, rows: Selection) -> Recursive:
-    """Rows of `array.at[some].set(...)` or of `.add(...)`."""
+    """Computes `rows` of `array.at[ids].set(...)` or `.add(...)`, or returns None."""
     if not (access := writes_whole_rows(made, rows.axes)):
         return None
     aval, (indices, updates) = access.aval, map(values.dense, made.operands[1:])

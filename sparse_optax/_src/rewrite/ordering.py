@@ -1,7 +1,8 @@
 """Making the update of a table wait for the loss and the other results.
 
-The update waits for the gradient, but the gradient need not wait for a metric, nor for
-the loss if that is linear in the rows or they are rematerialized. See `rows/order.py`.
+XLA writes a table in place only if all reads of it come first (see `rows/order.py`).
+The update depends on the gradient, but the gradient may not depend on a metric, or even
+on the loss if that is linear in the rows or the rows are rematerialized.
 """
 
 from collections.abc import Callable, Sequence, Set
@@ -18,7 +19,7 @@ from sparse_optax._src.rows import dispatch, order, placement, shards
 
 
 class Awaited:
-    """The results of a jaxpr so far, which later writes to tables must wait for."""
+    """The results computed so far that must be ready before a table is overwritten."""
 
     def __init__(self) -> None:
         self._waiting: list[jax.Array] = []
@@ -26,7 +27,7 @@ class Awaited:
         self._totals: dict[frozenset[str], jax.Array] = {}
 
     def copy(self) -> "Awaited":
-        """A copy for the body of a loop or a branch, whose tracers must stay in it."""
+        """Returns a copy for a loop's or a branch's body, so that no tracer escapes."""
         copy = Awaited()
         copy._waiting, copy._totals = list(self._waiting), dict(self._totals)
         return copy
@@ -41,7 +42,7 @@ class Awaited:
             self._waiting.append(result)
 
     def before(self, rows: Sparse) -> Sparse:
-        """`rows`, with ids that have the same values but depend on these results."""
+        """Returns `rows`, with its ids made to depend on all the awaited results."""
         ids = self.ids_after(rows.ids, rows.aval)
         if ids is rows.ids:
             return rows
@@ -64,7 +65,7 @@ class Awaited:
 
 
 class LateReads:
-    """Products in the backward pass that read rows of a table again."""
+    """Backward-pass products that read a table, and so must precede its update."""
 
     def __init__(self) -> None:
         self._by_trace: list[tuple[object, Awaited]] = []
@@ -89,10 +90,10 @@ class Schedule(NamedTuple):
     """The equations of a jaxpr, in the order in which to interpret them.
 
     Attributes:
-        late: Variables computed from lookups that were moved earlier. Gradients and
-            writes must wait for them.
-        writers: The `id` of each equation that may write rows but follows no gradient
-            of this jaxpr, and so must itself wait for the earlier results.
+        late: Results computed from the lookups that `reads_first` moved earlier.
+            Gradients and writes must wait for these results.
+        writers: The `id` of each equation that may write rows but depends on no
+            gradient. Such an equation must itself be made to wait for earlier results.
     """
 
     eqns: Sequence[Eqn]
@@ -101,9 +102,9 @@ class Schedule(NamedTuple):
 
 
 def reads_first(jaxpr: Jaxpr, is_table: Callable[[Aval], bool]) -> Schedule:
-    """Moves late lookups before the gradients and the writes that they do not need.
+    """Moves each lookup before the gradients and writes that it does not depend on.
 
-    A step may log a loss at the old table after it has made the new one.
+    For example, a step may compute a loss from the old table after making the new one.
     """
 
     def has_on_table(eqn: Eqn, names: tuple[str, ...]) -> bool:
@@ -119,8 +120,8 @@ def reads_first(jaxpr: Jaxpr, is_table: Callable[[Aval], bool]) -> Schedule:
             for e in jaxprs.with_inner(eqn)
         )
 
-    # An equation's round is the number of gradients in the longest chain before it.
-    # A write that follows no gradient counts as one.
+    # An equation's round is the most scatter-adds into tables (gradients) on any path
+    # up to and including it. A write that depends on no gradient counts as a gradient.
     rounds: dict[Atom, int] = {}
     ranked, late, writers, begun, last_effect = [], set(), set(), 0, 0
     for eqn in jaxpr.eqns:

@@ -11,9 +11,9 @@ from sparse_optax._src.rows.arrays import listed_only
 
 
 class Pieces(NamedTuple):
-    """The gradients of several lookups, each of which read a window of each row.
+    """The gradients of lookups of parts of the same rows, like `t[ids, j]` for each j.
 
-    Every field has an axis for the lookups, and then one for the ids of each.
+    The first two axes of every field are `(lookups, ids)`. A *window* is the part read.
 
     Attributes:
         ids: The same for all lookups, except that any of them may have padding.
@@ -28,7 +28,7 @@ class Pieces(NamedTuple):
         return jax.tree.map(lambda *both: jnp.concatenate(both), self, other)
 
     def rows(self, row_shape: Shape) -> tuple[jax.Array, jax.Array]:
-        """The ids, and for each a row with the sum of its windows."""
+        """Returns the ids, and for each id a whole row that sums its windows."""
         axes = tuple(range(len(row_shape)))
         numbers = jax.lax.ScatterDimensionNumbers(tuple(1 + a for a in axes), (), axes)
 

@@ -24,9 +24,9 @@ from sparse_optax._src.rows import placement
 
 
 class _Input(NamedTuple):
-    """A step that takes the next of the arrays that the body returns.
+    """A recipe step whose value is the next array that the body returned.
 
-    With `spread`, that is a scalar, and the step gives a `Uniform` of that type.
+    If `spread` is set, the array is a scalar, to be broadcast to the type `spread`.
     """
 
     aval: Aval
@@ -34,11 +34,11 @@ class _Input(NamedTuple):
 
 
 class _Known(NamedTuple):
-    """A step that takes the next of `Recipe.known`."""
+    """A recipe step whose value is the next item of `Recipe.known`."""
 
 
 class _Restack(NamedTuple):
-    """A step that rebuilds `like`, from the earlier steps at these positions."""
+    """A recipe step that recomputes `like`. The lists are indices of earlier steps."""
 
     like: "Stacked"
     inputs: list[int]
@@ -47,11 +47,10 @@ class _Restack(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """The steps that compute an array of a body again, outside it.
+    """The steps that recompute, outside a loop or branch, an array made inside it.
 
     Attributes:
-        steps: The last gives the array. The operands of a `Made` here are the
-            positions of earlier steps.
+        steps: The last step gives the array. A `Made` has step indices as operands.
         known: The constants and the values from outside the body that the steps use.
     """
 
@@ -60,7 +59,7 @@ class Recipe:
 
     @classmethod
     def of(cls, value: Value, outside: Sequence[Value]) -> tuple[Self, list[jax.Array]]:
-        """The recipe for `value`, and the arrays that the body must return for it."""
+        """Returns a recipe for `value`, and the arrays that the body must output."""
         recipe, inputs, positions = cls([], []), list[jax.Array](), dict[int, int]()
         is_outside = {id(x) for x in outside}
         sources = {id(x.source) for x in outside if isinstance(x, Table)}
@@ -101,7 +100,7 @@ class Recipe:
         return recipe, inputs
 
     def zeros(self) -> list[jax.Array]:
-        """Placeholders for the inputs, which the other branches of a `cond` return."""
+        """Returns zeros like the recipe's inputs, for the other `cond` branches."""
         avals = (step.aval for step in self.steps if isinstance(step, _Input))
         return [placement.like(jnp.zeros(x.shape, x.dtype), x) for x in avals]
 
@@ -125,7 +124,7 @@ class Recipe:
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Stacked(Computed):
-    """A `scan`'s stacked result, whose slice `i` is `recipe` on each `inputs[i]`."""
+    """A `scan`'s stacked result. `recipe` computes slice `i` from `inputs[...][i]`."""
 
     recipe: Recipe
     inputs: list[jax.Array]
@@ -140,7 +139,7 @@ class Chosen(Computed):
 
 
 def in_branch(value: Value, index: Value, branch: int) -> Value:
-    """What `value` is inside a branch of a `cond` on `index`."""
+    """Returns `value.cases[branch]` if a `cond` on `index` made it, else `value`."""
     if isinstance(value, Chosen) and value.index is index:
         return value.cases[branch]
     return value
@@ -149,7 +148,7 @@ def in_branch(value: Value, index: Value, branch: int) -> Value:
 def chosen(
     interp: Interpreter, eqn: Eqn, aval: Aval, index: Value, cases: list
 ) -> Value:
-    """`cases[index]`, for the `cond` in `eqn`. A case that is never read is None."""
+    """Returns `cases[index]` for the `cond` `eqn`. A case is None if never read."""
     first, *others = (case for case in cases if case is not None)
     if not others:
         return first
@@ -173,7 +172,7 @@ def _restacked(
 
 
 def has_recipe(value: Value) -> bool:
-    """Whether `value` can be recomputed from its operands, and is no dense gradient."""
+    """Whether `value` can be recomputed and holds no gradient that turned dense."""
     if not isinstance(value, Computed) or value.leak:
         return False
     return isinstance(value, Stacked) or value.made is not None

@@ -1,8 +1,8 @@
-"""What happens to the tables in a step, so that none has to be copied.
+"""Following the writes to each table in a step, so that no table has to be copied.
 
 A table can be written in place only if nothing needs its old contents afterwards.
-Whether something does shows only later in the step. So the step is interpreted once
-to find out, and again if that changes anything.
+That shows only later in the step. So the step is interpreted once to find out, and a
+second time if some write must be undone or can be left out.
 """
 
 import dataclasses
@@ -21,12 +21,12 @@ from sparse_optax._src.sparse.entries import Known
 
 @dataclasses.dataclass
 class TableWrites:
-    """One pass over a step, with what the pass before it found.
+    """The writes to tables in one pass over a step, and the last pass's findings.
 
     Attributes:
         undone: The names of the tables whose writes a `where` may take back.
-        transient: The sums of a table and an update that are only looked up, as the
-            perturbed weights of SAM are. They are never written.
+        transient: The results of `table + update` that are only looked up, such as the
+            perturbed weights of sharpness-aware minimization. They are never written.
     """
 
     undone: frozenset[str] = frozenset()
@@ -35,7 +35,7 @@ class TableWrites:
     _sums: list[tuple[Atom, Version]] = dataclasses.field(default_factory=list)
 
     def with_hindsight(self) -> "TableWrites | None":
-        """What to start a second pass with, or None if that would change nothing."""
+        """Returns the `TableWrites` for a second pass, or None if none is needed."""
         kept = {key for key, version in self._sums if version.is_kept}
         transient = {key for key, version in self._sums if version.is_looked_up} - kept
         if not (transient or self._to_undo):
@@ -45,7 +45,7 @@ class TableWrites:
     def before_write(
         self, tables: Sequence[Table], ids: jax.Array, row_axes: int
     ) -> tuple[jax.Array, list[Version]]:
-        """The ids to write at, and the version of each table after the write."""
+        """Returns `ids` and each table's next version, which saves any rows to undo."""
         versions = [Version(table) for table in tables]
         for table, version in zip(tables, versions, strict=True):
             if table.name in self.undone:
@@ -54,10 +54,10 @@ class TableWrites:
         return order.after(ids, *reads), versions
 
     def add(self, eqn: Eqn, table: Table, update: Sparse) -> Table:
-        """`table + update`, which is the result of `eqn`."""
+        """Returns `table + update`, the result of `eqn`, as the table's new version."""
         given, update = update, update.over_leading_axes()
         ids, (version,) = self.before_write([table], update.ids, len(update.axes))
-        if ids is not update.ids:  # drop `known.applied`, which does not wait for them
+        if ids is not update.ids:  # `known.applied` would not wait for the new ids
             known = Known(update.known.unique, update.known.pooled)
             update = update.replaced(ids=ids, known=known)
         if update.stamp is None:
@@ -68,7 +68,7 @@ class TableWrites:
         return Table(total, table.name, version=version)
 
     def choose(self, is_new: jax.Array, new: Table, old: Table) -> Table | None:
-        """`where(is_new, new, old)`, by undoing the writes that led to `new`."""
+        """Computes `where(is_new, new, old)` by undoing writes. None if it cannot."""
         writes, version = [], new.version
         while version is not old.version:
             if version.before is None:

@@ -1,8 +1,8 @@
 """The stand-ins that the interpreter holds in place of arrays.
 
 Each can build the array that it stands for, so an equation that no evaluator
-understands still gets the right operands. Those here build it only on demand, while
-those of `dense_values.py` have it already.
+understands still gets the right operands. The stand-ins in this file build the array
+only on demand, while those in `dense_values.py` hold one already.
 """
 
 import abc
@@ -57,7 +57,7 @@ class Uniform(Symbolic):
         scalar: The element, which may be traced.
         constant: The element as a NumPy scalar, if it is known.
         origin: The equation that made the array.
-        is_junk: JAX made the array to fill a slot, and nothing reads it.
+        is_junk: Whether the array is a placeholder from JAX, which nothing reads.
     """
 
     aval: Aval
@@ -91,11 +91,11 @@ class Sparse(Symbolic):
         entries: The listed rows, with `axes` moved to the front. Their values have
             the dtype of `aval` or, if they come from one of our stages, a wider one.
         axes: The axes that number the rows, as in `Selection`.
-        leak: Where a gradient that these values contain turned dense, if one did.
-        target: If this is an update with a stamp, the table that it is for, if known.
-        summands: The same array in a form whose sums list shared rows only once.
-        is_gradient: Whether the skipped rows stay zero even times NaN, as they must
-            for an optimizer to skip them. Other arrays get JAX's arithmetic.
+        leak: If the values come from a gradient that turned dense, where it did so.
+        target: The table that this update is for, if it has a `stamp` (rounding key).
+        summands: The array as separate terms, so that parts of a row can be merged.
+        is_gradient: Whether skipped rows stay zero even if multiplied by NaN, so that
+            an optimizer can skip them. If False, `0 * NaN` is NaN as usual.
     """
 
     aval: Aval
@@ -140,7 +140,7 @@ class Sparse(Symbolic):
         return self.entries.stamp
 
     def replaced(self, **changes: Any) -> "Sparse":
-        """The same, but for these fields of its `entries`."""
+        """Returns a copy with these fields of `entries` changed."""
         listed = dataclasses.replace(self.entries, **changes)
         return dataclasses.replace(self, entries=listed)
 
@@ -161,7 +161,7 @@ class Sparse(Symbolic):
             return placement.like(total, self.aval)
 
     def over(self, axes: tuple[int, ...]) -> "Sparse":
-        """The same array, with its rows numbered over `axes`, which include ours."""
+        """Splits the rows into smaller ones over `axes`, a superset of `self.axes`."""
         if axes == self.axes:
             return self
         entries = self.selection.refine(placement.sharded(self.values, self.aval), axes)
@@ -176,7 +176,7 @@ class Sparse(Symbolic):
         return selection.may_number_rows(self.aval.shape, main)
 
     def over_leading_axes(self) -> "Sparse":
-        """The same array as a list of whole rows, the form that `SparseGrad` needs."""
+        """Renumbers the rows over the array's leading axes, as `SparseGrad` needs."""
         shape, rows = self.aval.shape, self
         main = selection.main_axis(shape, self.axes)
         if main != self.axes[-1]:
@@ -196,7 +196,7 @@ class Sparse(Symbolic):
         return self.known.unique and self.ids.size == self.selection.num_rows
 
     def compacted(self) -> "Sparse":
-        """The same array, with no more entries than it has rows."""
+        """Sums repeated ids if there are more ids than rows, to shorten the list."""
         if self.selection.is_short or self.ids.size == self.selection.num_rows:
             return self
         count, dtype = self.selection.num_rows, self.values.dtype
@@ -212,7 +212,7 @@ class Sparse(Symbolic):
         return sparse_grad.for_table(update, self.target)
 
     def as_shown(self) -> "Sparse":
-        """The update with the values that its `SparseGrad` shows, to be returned."""
+        """Returns the update with its values rounded for `target`, if there is one."""
         if self.target is None:
             return self
         rows = self.over_leading_axes().coalesced()
@@ -220,7 +220,7 @@ class Sparse(Symbolic):
         return Sparse.of(self.aval, rows.ids, shown, axes=rows.axes)
 
     def coalesced(self) -> "Sparse":
-        """The same array with no id repeated."""
+        """Returns an equal array in which the rows of repeated ids are summed."""
         rows = self.coalesced_if_free()
         if rows.known.unique:
             return rows
@@ -231,7 +231,7 @@ class Sparse(Symbolic):
         return rows
 
     def coalesced_if_free(self) -> "Sparse":
-        """`coalesced()` if this trace has computed that already, else `self`."""
+        """Returns `coalesced()` if the current trace has it cached, else `self`."""
         if self._summed and self._summed[0] == jax_internals.current_trace():
             return self._summed[1]
         return self
@@ -247,7 +247,7 @@ class Sparse(Symbolic):
         return derived([self], aval, self.ids, mapped, unique=unique, pooled=pooled)
 
     def padded(self, count: int) -> "Sparse":
-        """The same array with `count` entries."""
+        """Appends padding, so that there are `count` ids."""
         extra = count - self.ids.size
         if extra == 0:
             return self
@@ -256,14 +256,14 @@ class Sparse(Symbolic):
 
 
 class Summands(NamedTuple):
-    """The terms of a sum: `Pieces` by their key from `same_rows.py`, and the rest."""
+    """The terms of a sum. `pieces` groups the terms that have one `same_rows` key."""
 
     pieces: dict[Hashable, Pieces]
     others: tuple[Sparse, ...] = ()
 
 
 def of_summands(like: Sparse, terms: Sequence[Summands]) -> Sparse:
-    """The sum of `terms`, which lists the rows of each key once."""
+    """Sums `terms`. Pieces that have the same key are merged into one list of rows."""
     pieces: dict[Hashable, Pieces] = {}
     for key, new in (item for term in terms for item in term.pieces.items()):
         pieces[key] = pieces[key].joined(new) if key in pieces else new
@@ -279,7 +279,7 @@ def is_sparse(value: object) -> bool:
 
 
 def no_rows(aval: Aval, axes: tuple[int, ...] = (0,)) -> Sparse:
-    """Zeros, as a list of no entries."""
+    """Returns an array of zeros, as a `Sparse` that lists no rows."""
     ids = placement.sharded(jnp.zeros(0, jnp.int32), aval)
     values = jnp.zeros((0, *selection.without(aval.shape, axes)), aval.dtype)
     values = placement.like_rows_of(values, aval, axes)
@@ -294,7 +294,7 @@ def derived(
     axes: Axes | None = None,
     **facts: Any,
 ) -> Sparse:
-    """A sparse array that was computed from `sources`."""
+    """Builds a `Sparse` that inherits stamp, target, leak and so on from `sources`."""
     stamp = common_stamp(*(source.stamp for source in sources))
     is_gradient = all(source.is_gradient for source in sources)
     targets = (x.target for x in sources if x.target is not None)
@@ -306,13 +306,13 @@ def derived(
 
 
 def concatenate(aval: Aval, *terms: Sparse) -> Sparse:
-    """The sum of `terms`, which have the same axes, as one list."""
+    """Sums `terms` by joining their lists of rows. They must have the same `axes`."""
     joined = entries_lib.concatenate(*(rows.entries for rows in terms))
     return derived(terms, aval, joined.ids, joined.values, pooled=joined.known.pooled)
 
 
 def sum_of(aval: Aval, *terms: Sparse) -> Sparse | None:
-    """The sum of `terms`, which lists shared ids once. None if their axes clash."""
+    """Sums `terms`, or returns None if some list rows and others list columns."""
     first = terms[0]
     if len(terms) == 1:
         return first
@@ -325,7 +325,7 @@ def sum_of(aval: Aval, *terms: Sparse) -> Sparse | None:
         return derived(terms, aval, first.ids, total, unique=is_unique)
     longest = max((set(x.axes) for x in terms), key=len)
     if not all(set(x.selection.without_unit_axes().axes) <= longest for x in terms):
-        return None  # some list rows, and some list columns
+        return None
     axes = tuple(sorted({axis for x in terms for axis in x.axes}))
     return concatenate(aval, *(x.over(axes) for x in terms))
 
@@ -362,10 +362,10 @@ class Leak:
         shape: The shape of the dense result, as seen from outside any `shard_map`
             that it has left.
         tables: The names and shapes of the tables that the dense result was added to.
-        has_left_body: Whether the dense result has since left a branch or a loop,
-            outside which the arrays of `rows` cannot be used.
-        is_contracted: Whether it has since gone through a matrix product.
-        is_accepted: Whether it is the gradient of a leaf that may be dense.
+        has_left_body: Whether the dense result has since left a branch or a loop. If
+            so, the tracers in `rows` are out of scope.
+        is_contracted: Whether the dense result has since gone through a matrix product.
+        is_accepted: Whether the leaf that gets this gradient is allowed to be dense.
     """
 
     rows: Sparse

@@ -1,4 +1,4 @@
-"""The interpreter's evaluators for each primitive, in the order in which they try."""
+"""The interpreter's evaluators for each primitive, in the order they are tried."""
 
 from sparse_optax._src.rewrite.interpreter import Evaluator
 from sparse_optax._src.rewrite.primitives import (

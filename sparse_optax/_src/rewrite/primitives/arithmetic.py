@@ -18,18 +18,18 @@ from sparse_optax._src.rows import placement
 from sparse_optax._src.rows.arrays import listed_only
 from sparse_optax._src.rows.programs import constants
 
-# The result of one of these on an update is still an update, to be rounded as one.
+# These primitives turn an update into another update, which still needs its rounding.
 _KEEP_UPDATES = ("clamp", "div", "max", "min", "mul", "neg", "select_n")
 
 
 def add(interp: Interpreter, eqn: Eqn, other: Value, rows: Sparse) -> Value:
-    """`other + rows`, with the type of `eqn`'s result."""
+    """Returns `other + rows`, with the type of `eqn`'s result."""
     aval = eqn.outvars[0].aval
     if values.is_zero(other):
         return rows
     if isinstance(other, Sparse):
         if (both := values.sum_of(aval, other, rows)) is not None:
-            # Compact, or the list would grow with each layer of the backward pass.
+            # Sum repeats, or the list would grow with each layer of the backward pass.
             return both.compacted() if other.is_compact or rows.is_compact else both
         other = Computed(other.dense(), interp.blamed(eqn), interp.leak_of(other, eqn))
     if isinstance(other, Table):
@@ -59,7 +59,7 @@ def add_to_table(interp: Interpreter, eqn: Eqn, table: Table, update: Sparse) ->
 
 
 def _with_its_stamp(update: Computed, table: Table, aval: Aval) -> Value:
-    """Lists all rows of an update that turned dense, if rounding needs its stamp."""
+    """Makes a dense update a `Sparse` of all rows, if it lost its rounding key."""
     leak = update.leak
     if not leak or leak.rows.stamp is None or not dtypes.has_16_bits(table.source):
         return update
@@ -110,13 +110,13 @@ def _is_offset(value: Value) -> bool:
 def _scaled(rows: Sparse, scale: Callable, aval: Aval) -> Sparse:
     rows = rows.coalesced_if_free().map(scale, aval)
     entries = rows.values
-    if rows.known.unique:  # its padding must hold zeros, even if the scale is NaN
+    if rows.known.unique:  # `unique` promises zeros in the padding, even times NaN
         entries = listed_only(rows.ids, entries)
     return rows.replaced(values=entries)
 
 
 def _scale(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
-    """A product with a scalar is linear, so repeats can stay as they are."""
+    """Scales a `Sparse` by a scalar. That is linear, so repeats need not be summed."""
     aval, name = eqn.outvars[0].aval, eqn.primitive.name
     scalars, arrays = _split(eqn, operands)
     is_by_array = name == "div" and scalars[1] is None
@@ -132,7 +132,7 @@ def _scale(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
 
 
 def _on_entries(eqn: Eqn, scalars: list, entries: list, axes: Axes) -> jax.Array:
-    """Runs `eqn` on `scalars`, with the next of `entries` in place of each None."""
+    """Runs `eqn` on `scalars`, with each None replaced by the next of `entries`."""
     aval, shape, remaining = eqn.outvars[0].aval, entries[0].shape, iter(entries)
     operands = (next(remaining) if x is None else x for x in scalars)
     whole = _in_one_dtype([jnp.broadcast_to(x, shape) for x in operands])
@@ -141,13 +141,12 @@ def _on_entries(eqn: Eqn, scalars: list, entries: list, axes: Axes) -> jax.Array
 
 
 def _in_one_dtype(arrays: list[jax.Array]) -> list[jax.Array]:
-    """Widens the 16-bit operands of an equation if others are kept wide."""
     has_wide = any(x.dtype == jnp.float32 for x in arrays)
     return list(map(dtypes.widen, arrays)) if has_wide else arrays
 
 
 def _split(eqn: Eqn, operands: Sequence[Value]) -> tuple[list, list[Value]]:
-    """The one element of each operand, or None, and the operands that have several."""
+    """Returns each operand as a scalar or None, and the operands that got None."""
     scalars, arrays = [], []
     for x, var in zip(operands, eqn.invars, strict=True):
         if isinstance(x, Uniform):
@@ -161,7 +160,7 @@ def _split(eqn: Eqn, operands: Sequence[Value]) -> tuple[list, list[Value]]:
 
 
 def _unlisted(value: Value, aval: Aval) -> np.ndarray | None:
-    """What `value` holds in the rows that are not listed, or None if unknown."""
+    """Returns the constant that fills the skipped rows of `value`, if it is known."""
     if isinstance(value, Sparse):
         return np.zeros((), aval.dtype)
     return value.constant if isinstance(value, Uniform | Patched) else None
@@ -176,7 +175,7 @@ def _unlisted_result(eqn: Eqn, operands: Sequence[Value]) -> np.ndarray | None:
 
 
 def _aligned(operands: Sequence[Sparse | Patched]) -> list[Sparse] | None:
-    """`operands` without repeats, over one list of ids. None if they share no list."""
+    """Puts `operands` on one shared list of unique ids. Returns None if it cannot."""
     if len({(x if isinstance(x, Sparse) else x.patches).axes for x in operands}) > 1:
         return None
     terms = [x.coalesced() if isinstance(x, Sparse) else x.patches for x in operands]
@@ -193,7 +192,7 @@ def _aligned(operands: Sequence[Sparse | Patched]) -> list[Sparse] | None:
 
 
 def _on_narrowed(interp: Interpreter, eqn: Eqn, operands: Sequence[Value]) -> Results:
-    """Runs `eqn` in float32. A sum may be the new parameter, so it uses `finished`."""
+    """Runs `eqn` on unrounded updates, but a sum (new parameters) on rounded ones."""
     aval, name = eqn.outvars[0].aval, eqn.primitive.name
     if not dtypes.is_float(aval.dtype):
         return None

@@ -30,7 +30,7 @@ from sparse_optax._src.rows.arrays import Pooled, per_entry
 def looked_up(
     rows: jax.Array, table: jax.Array, ids: jax.Array, axis: int, fill: np.ndarray
 ) -> Bags:
-    """Wraps `rows`, read from `table` at the flat `ids` with `fill` for padding."""
+    """Wraps `rows` as `Bags`. They are `table[ids]`, with `fill` where an id is -1."""
 
     def pool(weights: jax.Array | None) -> jax.Array:
         with placement.on_mesh_of(jax.typeof(table)):
@@ -62,7 +62,7 @@ def _is_on_one_device(eqn: Eqn) -> bool:
 
 
 def _without_repeats(value: Value) -> jax.Array | None:
-    """`value` as an array, with length 1 along the axes on which it repeats."""
+    """Returns `value` as an array, cut to length 1 on the axes where it is constant."""
     if not isinstance(value, Repeated):
         return _as_array(value)
     axes = range(value.array.ndim)
@@ -70,7 +70,7 @@ def _without_repeats(value: Value) -> jax.Array | None:
 
 
 def _for_each_id(weights: jax.Array, batch_shape: tuple) -> jax.Array | None:
-    """`weights` as a vector, unless they differ within a row."""
+    """Returns one weight for each id, or None if the weights vary within a row."""
     if math.prod(weights.shape[len(batch_shape) :]) != 1:
         return None
     leading = weights.reshape(weights.shape[: len(batch_shape)])
@@ -79,7 +79,7 @@ def _for_each_id(weights: jax.Array, batch_shape: tuple) -> jax.Array | None:
 
 def _multiply(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
     result = eqn.outvars[0].aval
-    # A product in 16 bits is rounded, which the kernels would leave out.
+    # JAX rounds each 16-bit product, but the kernels for weighted sums would not.
     if not dtypes.is_float(result.dtype) or dtypes.is_16_bit(result.dtype):
         return None
     if interp.has_table_shape(result) or not _is_on_one_device(eqn):
@@ -108,12 +108,12 @@ def _multiply(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
 
 
 def _take(interp: Interpreter, eqn: Eqn, source: Value, indices: Value) -> Results:
-    """Marks a gather in the backward pass as the transpose of a sum by segments."""
+    """Wraps a backward-pass gather as `Taken`: it may be a `segment_sum`'s gradient."""
     access, result = Access.of(eqn), eqn.outvars[0].aval
     if not (interp.is_backward and access and access.is_of_whole_rows):
         return None
     if isinstance(source, Computed) and not source.leak:
-        source = source.array  # tracked only for having as many bags as a table's rows
+        source = source.array  # its length matches a table's only by chance
     if (rows := _as_array(source)) is None or interp.has_table_shape(result):
         return None
     is_plain = access.indexed == (0,) and access.order == sorted(access.order)
@@ -133,13 +133,12 @@ def _take(interp: Interpreter, eqn: Eqn, source: Value, indices: Value) -> Resul
 
 
 def _as_array(value: Value) -> jax.Array | None:
-    """`value` as an array, or None for a stand-in that the interpreter still needs."""
     value = value.array if isinstance(value, Annotated) else value
     return None if isinstance(value, values.Symbolic) else jnp.asarray(value)
 
 
 def pooled(access: Access, windows: Value) -> Pooled | None:
-    """The rows that `access` writes, as `Pooled` if they have that short form."""
+    """Returns the rows that `access` writes as one row per bag, or None if unable."""
     aval, axes = access.aval, access.axes
     row_shape = without(aval.shape, axes)
     if without(access.window, axes) != row_shape:

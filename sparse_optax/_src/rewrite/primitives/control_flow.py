@@ -1,4 +1,4 @@
-"""Calls and branches, whose bodies the interpreter runs in turn."""
+"""Evaluators for calls and branches, which interpret the jaxprs inside them."""
 
 import collections
 import dataclasses
@@ -28,8 +28,9 @@ from sparse_optax._src.rewrite.interpreter import Interpreter, Results
 from sparse_optax._src.rewrite.values import Sparse, Uniform, Value
 from sparse_optax._src.rows import dispatch, shards
 
-# How a result leaves a `cond`: not at all, if its value is known outside; as the parts
-# of a `Form`; as the inputs of each branch's recipe; or, with None, as a dense array.
+# How a result leaves a `cond`. For a `Value`, known outside, nothing is returned.
+# With a `Form`, the branches return a sparse array's parts. With a list, each branch
+# returns the inputs of its recipe. With None, they return a dense array.
 _Plan: TypeAlias = Value | Form | list[recipes.Recipe | None] | None
 
 
@@ -44,7 +45,7 @@ def _call(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
 
 
 def _constrained(arrays: Sequence[Value], shardings: Sequence | None) -> list[Value]:
-    """Keeps the shardings that an inlined `jit` asked for, where arrays are dense."""
+    """Applies the `shardings` of an inlined `jit` to the `arrays` that are dense."""
 
     def constrain(x: Any, sharding: object) -> Any:
         if not isinstance(sharding, jax.NamedSharding):
@@ -68,7 +69,7 @@ def _checkpoint(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
     inputs = list(operands)
     if eqn.params.get("differentiated") and eqn.params.get("prevent_cse"):
         # Add JAX's barrier, or XLA would keep the forward pass instead of redoing it.
-        # In a `shard_map`, a barrier's operands vary alike, so each group gets its own.
+        # A barrier's operands must vary over the same `shard_map` axes, so group them.
         groups: dict[frozenset[str], dict] = collections.defaultdict(dict)
         for i, x in enumerate(operands):
             if isinstance(x, Computed) and (x.made or x.leak):
@@ -83,7 +84,7 @@ def _checkpoint(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
 
 
 def _custom_derivative(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
-    """Lets lookups move into a function whose custom derivative has been applied."""
+    """Lets lookups move into a `custom_jvp` or `custom_vjp` call after autodiff."""
     is_tracked = [interp.has_table_shape(var.aval) for var in eqn.outvars]
     is_on_the_way = any(is_tracked) and bool(interp.survey.lengths)
     body = jaxprs.called_jaxpr(eqn)
@@ -113,7 +114,7 @@ def _as_sparse(value: Value, exit: Exit) -> Sparse:
 
 
 def _plan(exit: Exit, results: Sequence[Value], outside: Sequence[Value]) -> _Plan:
-    """How one result of a `cond` leaves it, given its value in each branch."""
+    """Chooses how a result leaves a `cond`, given its value in each branch."""
     if not exit.interp.has_table_shape(exit.aval):
         return None
     may_be_sparse = exit.interp.may_be_sparse(exit.aval)
@@ -131,7 +132,7 @@ def _plan(exit: Exit, results: Sequence[Value], outside: Sequence[Value]) -> _Pl
     is_same = all(x is used[0] for x in used)
     if is_same and isinstance(used[0], Table | Computed) and is_given(used[0]):
         return used[0]
-    # Recipes do the work of every branch, which is cheap only if lookups move before.
+    # Recipes redo every branch's work, which is cheap only on looked-up rows.
     if exit.interp.survey.lengths.isdisjoint(exit.aval.shape):
         return None
     is_given_table = lambda x: isinstance(x, Table) and is_given(x)
@@ -142,7 +143,7 @@ def _plan(exit: Exit, results: Sequence[Value], outside: Sequence[Value]) -> _Pl
 
 
 def _cond(interp: Interpreter, eqn: Eqn, index: Value, *operands: Value) -> Results:
-    # A switch lowers all branches, but `platform_dependent` has some that cannot be.
+    # `lax.switch` would lower the `platform_dependent` branches of other platforms too.
     if eqn.params.get("branches_platforms") or not interp.has_work_in(eqn):
         return None
     branches, exits = eqn.params["branches"], boundaries.exits(interp, eqn)

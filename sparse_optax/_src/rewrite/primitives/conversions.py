@@ -1,4 +1,4 @@
-"""Equations that keep an array's values: broadcasts, casts and moves."""
+"""Evaluators for broadcasts, casts, copies and reshardings."""
 
 import dataclasses
 
@@ -77,7 +77,7 @@ def _convert_rows(eqn: Eqn, rows: Sparse) -> Sparse:
     before, after = eqn.invars[0].aval, eqn.outvars[0].aval
     if before == after:
         return rows
-    if not _loses_nothing(before, after):  # cast the sums, not their terms
+    if not _loses_nothing(before, after):  # sum repeats before losing precision
         rows = rows.coalesced()
     dtype = rows.values.dtype if before.dtype == after.dtype else after.dtype
     if rows.summands and before.update(dtype=after.dtype) == after:

@@ -1,4 +1,4 @@
-"""Lookups, and their transposes, where sparse gradients begin."""
+"""Evaluators for lookups, and for their transposes, which create sparse gradients."""
 
 import dataclasses
 import math
@@ -26,7 +26,7 @@ from sparse_optax._src.sparse.entries import Known
 
 
 def written_shapes(jaxpr: Jaxpr) -> set[Shape]:
-    """The shapes of the arrays in `jaxpr` that have whole rows written or added."""
+    """Returns the shapes of the arrays that `jaxpr` writes or adds whole rows to."""
     shapes = set()
     for eqn in jaxprs.equations(jaxpr):
         access = Access.of(eqn) if eqn.primitive.name in kinds.WRITES else None
@@ -45,7 +45,7 @@ def _is_lookup(interp: Interpreter, access: Access) -> bool:
 
 
 def _access_to_write(interp: Interpreter, eqn: Eqn) -> Access | None:
-    """The access, if the result of `eqn` is worth keeping as a list of rows."""
+    """Returns the `Access` of `eqn` if its result is worth keeping sparse, or None."""
     access = Access.of(eqn)
     if not (access and access.axes and interp.may_be_sparse(access.aval)):
         return None
@@ -60,7 +60,7 @@ def _access_to_write(interp: Interpreter, eqn: Eqn) -> Access | None:
 def _written(
     interp: Interpreter, access: Access, operands: tuple, windows: Value
 ) -> Sparse:
-    """Zeros, with `windows` added where `access` says."""
+    """Returns, as a `Sparse`, zeros with `windows` added where `access` writes."""
     aval, axes = access.aval, access.axes
     starts = _starts(access, operands, aval)
     ids, array = access.rows(starts).ids, jnp.asarray(values.dense(windows))
@@ -86,7 +86,6 @@ def _is_on_each_device(aval: Aval) -> bool:
 
 
 def _starts(access: Access, operands: tuple, aval: Aval) -> dict[int, jax.Array]:
-    """Where the windows begin. Only the integer operands are made dense for that."""
     is_start = lambda var: jnp.issubdtype(var.aval.dtype, jnp.integer)
     pairs = enumerate(zip(operands, access.eqn.invars, strict=True))
     given = [values.dense(x) if i and is_start(var) else None for i, (x, var) in pairs]
@@ -105,7 +104,7 @@ def _scatter_add(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
 
 
 def _one_window(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
-    """A `pad` or a `dynamic_update_slice` that puts a window into zeros."""
+    """Returns a `Sparse` for a `pad` or `dynamic_update_slice` into zeros."""
     first, second = operands[:2]
     window, around = (first, second) if eqn.primitive.name == "pad" else (second, first)
     if isinstance(window, Sparse) or not values.is_zero(around):
@@ -118,7 +117,7 @@ def _one_window(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
 
 
 def _read_sparse(access: Access, array: Sparse, operands: tuple) -> jax.Array | None:
-    """The transpose of `.at[some].set(rows)`, which gives the gradient of `rows`."""
+    """Reads rows of a `Sparse`, as the gradient of `x` in `t.at[ids].set(x)` does."""
     axes, eqn = array.selection.without_unit_axes().axes, access.eqn
     is_few = any(access.window[axis] < access.aval.shape[axis] for axis in axes)
     if eqn.primitive.name == "slice" or not (is_few and access.spans_rows_of(axes)):
@@ -166,7 +165,7 @@ def _read(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
     rows = placement.like(rows, result)
 
     axis = len(access.batch_shape) - 1
-    if axis < 0:  # a single slice may be one table of a stack, to be looked up in turn
+    if axis < 0:  # the slice may be one table of a stack, and be looked up later
         return interp.computed(rows, result, eqn, operands=operands)
     is_in_order = access.order == sorted(access.order) and listed.ids.size != 0
     if not (isinstance(array, Table) and is_plain and is_in_order):
@@ -178,7 +177,7 @@ def _read(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
 
 
 def _wrap_around(interp: Interpreter, eqn: Eqn, ids: Value, size: Value) -> Results:
-    """Indexing adds `len(table)` to negative ids. This hides that constant from XLA."""
+    """Hides the constant in `ids + len(table)` from XLA, so tables share a kernel."""
     is_ids = isinstance(ids, jax.Array) and ids.ndim and ids.dtype == jnp.int32
     if not (is_ids and isinstance(size, values.Uniform) and size.constant is not None):
         return None

@@ -1,4 +1,4 @@
-"""Linear work on the rows of a sparse array: the transposes of moved lookups."""
+"""Evaluators that apply a linear primitive to only the listed rows of a `Sparse`."""
 
 import math
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ def _keeps_zeros(eqn: Eqn, operands: Sequence[Value], sparse: list[int]) -> bool
     """Whether rows that are zero in the operands at `sparse` give rows of zeros."""
     name = eqn.primitive.name
     if name in (*_PRODUCTS, "div"):
-        # Only a gradient stays zero times NaN.
+        # `0 * NaN` is NaN, but a gradient's skipped rows are defined to stay zero.
         is_numerator = name != "div" or sparse == [0]
         is_gradient = getattr(operands[sparse[0]], "is_gradient", False)
         return len(sparse) == 1 and is_numerator and is_gradient
@@ -57,7 +57,7 @@ def _keeps_zeros(eqn: Eqn, operands: Sequence[Value], sparse: list[int]) -> bool
 
 
 def _linear(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
-    """Sums the result for each sparse operand, computed with zeros for the others."""
+    """Applies `eqn` to each sparse operand with the others zeroed, and sums these."""
     sparse = {i: x for i, x in enumerate(operands) if isinstance(x, Sparse)}
     avals = [var.aval for var in eqn.outvars]
     if not sparse or not _keeps_zeros(eqn, operands, list(sparse)):
@@ -78,7 +78,7 @@ def _linear(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
         elif (total := values.sum_of(aval, *terms)) is None:
             return None
         else:
-            # A small untracked result, such as a few extra rows, is cheaper dense.
+            # A small result that is not table-sized is cheaper as a dense array.
             is_small = not total.selection.is_short or eqn.primitive.name in _SUMS
             is_kept = interp.may_be_sparse(aval) or not is_small
             results.append(total if is_kept else total.dense())
@@ -91,7 +91,7 @@ def _linear(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
 def _summed_away(
     interp: Interpreter, eqn: Eqn, array: jax.Array, rows: Sparse
 ) -> Value:
-    """Wraps a sum over `rows`. One of a table's size, as in `graph @ t`, is a leak."""
+    """Returns `array`, a dense sum over `rows`. Records a leak if it is table-sized."""
     aval = eqn.outvars[0].aval
     if not interp.has_table_shape(aval):
         return array
@@ -107,13 +107,13 @@ def _has_fixed_rows(aval: Aval) -> bool:
 
 def _shortened(rows: Sparse) -> Sparse:
     rows = rows.coalesced_if_free()
-    if rows.values.dtype == jnp.float16:  # a repeat may underflow where a sum does not
+    if rows.values.dtype == jnp.float16:  # terms may underflow where their sum won't
         rows = rows.coalesced()
     return rows.compacted()
 
 
 def _term(made: Made, position: int, rows: Sparse) -> Value | None:
-    """The result of `made` with `rows` as operand `position`. None if rows mix."""
+    """Evaluates `made` with `rows` as operand `position`. None if it mixes rows."""
     aval = made.eqn.outvars[made.result].aval
     own = rows.selection.without_unit_axes()
     own = own.with_unit_axes() if made.name in kinds.SHIFTING else own
@@ -166,9 +166,9 @@ def _selection_of_result(
 def _summed(
     made: Made, position: int, own: Selection, entries: jax.Array, axes: dict[int, int]
 ) -> tuple[Selection | None, jax.Array]:
-    """A sum or a product over axes that number the rows. Repeats then add up.
+    """Evaluates a `reduce_sum` or `dot_general` that sums over some row axes of `own`.
 
-    Gives the result's rows and their values, or None and the whole dense result.
+    Returns the result's rows and values, or `(None, array)` if no row axis is left.
     """
     eqn, entries = made.eqn, listed_only(own.ids, entries)
     new = own.carried(eqn.outvars[0].aval.shape, axes, {}) if axes else None

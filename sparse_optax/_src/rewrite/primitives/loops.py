@@ -1,4 +1,4 @@
-"""Loops, whose bodies the interpreter runs in turn."""
+"""Evaluators for `scan` and `while`, which interpret the loop's body."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ def _end_to_end(stacked: PyTree) -> PyTree:
 
 
 def _scan(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
-    """Turns each carry that only sums up rows into a stack of those rows."""
+    """Replaces each carry that sums sparse terms by a stack of each step's rows."""
     if not interp.has_work_in(eqn):
         return None
     num_consts, num_carries = jaxprs.scan_arity(eqn)
@@ -51,7 +51,7 @@ def _scan(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
 def _run_scan(
     interp: Interpreter, eqn: Eqn, operands: Sequence[Value], sums: set[int]
 ) -> list[Value]:
-    """Runs `eqn` with the carries in `sums` stacked.
+    """Runs the scan. For the carries in `sums`, stacks the terms instead of adding.
 
     A carry whose terms turn out to be dense is removed from `sums`. The results are
     then wrong, and the caller must run this again.
@@ -123,8 +123,8 @@ def _run_scan(
 class _Scanned:
     """The arrays that a `scan` runs over.
 
-    A stack of tables stays whole, and the body looks up its own part. What an earlier
-    `scan` stacked is computed again from its recipe.
+    A stack of tables is not sliced: the body gets an index, and looks up rows in the
+    whole stack. An earlier `scan`'s stacked result is recomputed from its `Recipe`.
     """
 
     def __init__(self, interp: Interpreter, eqn: Eqn, xs: Sequence[Value]) -> None:
@@ -142,7 +142,7 @@ class _Scanned:
         return list(map(array, self.values, self._avals))
 
     def parts(self, slices: Sequence[PyTree]) -> list[Value]:
-        """Inside the body: this iteration's values, from its slices of `arrays()`."""
+        """Rebuilds one iteration's values in the body, from slices of `arrays()`."""
 
         def part(value: Value, aval: Aval, given: PyTree) -> Value:
             if isinstance(value, Stacked):
@@ -162,7 +162,7 @@ class _Scanned:
 
 @dataclasses.dataclass
 class _Stack:
-    """One of the results that a `scan` stacks."""
+    """Carries one of a `scan`'s stacked outputs out of the loop's body."""
 
     exit: Exit
     outside: Sequence[Value]

@@ -17,7 +17,7 @@ from sparse_optax._src.rows.arrays import listed_only
 
 
 def _hot_ids(value: Value, aval: Aval, axis: int) -> jax.Array | None:
-    """If `value` is a one-hot along `axis`, its ids, shaped like its other axes."""
+    """Returns the ids that `value` encodes as a one-hot along `axis`, or None."""
     if not (found := one_hot.find(value, aval.ndim, axis)):
         return None
     shape = [aval.shape[found.order.index(a)] for a in range(aval.ndim)]
@@ -33,7 +33,7 @@ def _hot_ids(value: Value, aval: Aval, axis: int) -> jax.Array | None:
 
 
 def _rows(shape: tuple, ids: jax.Array, axis: int, batch: dict[int, int]) -> Selection:
-    """The rows at `ids` along `axis`. `batch` pairs other axes with those of `ids`."""
+    """Selects `ids` along `axis`. `batch` maps batch axes of `shape` to `ids` axes."""
     counter = lambda own: jax.lax.broadcasted_iota(jnp.int32, ids.shape, own).ravel()
     indices = {a: counter(own) for a, own in batch.items()}
     return Selection.at(shape, indices | {axis: ids.ravel()})

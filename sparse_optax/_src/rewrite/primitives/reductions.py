@@ -12,7 +12,7 @@ from sparse_optax._src.rewrite.values import Patched, Sparse, Value
 from sparse_optax._src.rows import placement
 from sparse_optax._src.rows.arrays import listed_only
 
-# For each primitive: its function, how two results combine, and its identity.
+# For each primitive: the reduction, its binary operation, and its identity element.
 _EXTREMES: dict[str, tuple] = {
     "reduce_max": (jnp.max, jnp.maximum, -np.inf),
     "reduce_min": (jnp.min, jnp.minimum, np.inf),

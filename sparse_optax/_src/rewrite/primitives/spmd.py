@@ -1,4 +1,4 @@
-"""`shard_map`, and sums across its devices."""
+"""Evaluators for `shard_map` and `psum`."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ from sparse_optax._src.sparse.entries import Known
 
 
 def _with_common_ids(rows: Sparse, axes: tuple[str, ...]) -> Sparse:
-    """Lines up the entries of devices that hold different columns of the same rows."""
+    """Gives every device on `axes` all ids, with zeros for other devices' rows."""
     if not axes:
         return rows
     ids = shards.gather_from_all(rows.ids, axes)
@@ -37,7 +37,7 @@ def _on_all_devices(stamp: jax.Array | None) -> jax.Array | None:
 
 
 def _psum(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
-    """The sum of sparse arrays over devices is the list of all their entries."""
+    """Sums a sparse array over devices, by joining all the devices' lists of rows."""
     axes = eqn.params["axes"]
     if len(operands) != 1 or not isinstance(rows := operands[0], Sparse):
         return None
@@ -46,7 +46,7 @@ def _psum(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
 
     join = functools.partial(shards.gather_from_all, axis_name=tuple(axes))
     joined = rows.map(join, eqn.outvars[0].aval)
-    pooled = joined.known.pooled  # its bags and weights, if any, are only one device's
+    pooled = joined.known.pooled  # `map` joined its values, but not bags or weights
     return joined.replaced(
         ids=join(rows.ids),
         known=Known(pooled=pooled if pooled and pooled.is_plain else None),

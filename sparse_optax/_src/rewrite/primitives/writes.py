@@ -1,4 +1,4 @@
-"""Our own row operations inside a step, and choices between versions of a table."""
+"""Evaluators for our row operations, and for a `where` between a table's versions."""
 
 from typing import TypeGuard
 
@@ -56,7 +56,7 @@ def _lookup(eqn: Eqn, traced: dispatch.RowEquation, operands: tuple) -> Results:
 
 
 def _select(interp: Interpreter, eqn: Eqn, which: Value, *cases: Value) -> Results:
-    """A choice between two versions of a table, made without keeping both of them."""
+    """Evaluates `where(flag, new_table, old_table)` without keeping both in memory."""
     var = eqn.invars[0]
     is_one_choice = isinstance(which, Uniform) or not var.aval.ndim
     tables = [x for x in cases if _is_stored(x)]
