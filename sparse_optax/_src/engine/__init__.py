@@ -1,1 +1,1 @@
-"""Sum repeats, gather, run a rule, round, write back: for every optimizer."""
+"""What all optimizers share: summing repeated ids, gathering, rounding, writing."""

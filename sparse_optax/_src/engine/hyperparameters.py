@@ -18,7 +18,7 @@ DType = jax.typing.DTypeLike | None
 def check_range(
     name: str, value: object, low: float = 0.0, high: float = math.inf, ends: str = "[)"
 ) -> None:
-    """Raises unless `value` is a scalar in the interval with the brackets `ends`."""
+    """Raises unless `value` is a scalar in the interval. `ends` holds its brackets."""
     if not isinstance(value, int | float | np.number | np.ndarray | jax.Array):
         raise TypeError(f"{name} must be a number, but is {value!r}.")
     if jnp.ndim(value) != 0:
@@ -48,7 +48,7 @@ def as_schedule(
     name: str = "learning_rate",
     highest: float = math.inf,
 ) -> optax.Schedule:
-    """A function from the number of steps taken to the checked value."""
+    """Returns `value` as a schedule that checks its results lie in `[0, highest]`."""
 
     def checked(number: Scalar) -> Scalar:
         check_range(name, number, 0, highest, "[)" if highest == math.inf else "[]")
@@ -63,7 +63,7 @@ def as_schedule(
 def as_decay(
     rate: optax.Schedule, weight_decay: optax.ScalarOrSchedule
 ) -> optax.Schedule:
-    """The fraction of a row that decoupled weight decay takes in each step."""
+    """Returns the schedule `rate * weight_decay`: the fraction a row loses per step."""
     strength = as_schedule(weight_decay, "weight_decay")
     if isinstance(weight_decay, int | float) and weight_decay == 0:
         return strength
@@ -82,7 +82,7 @@ def check_rounding(mode: str, seed: Scalar) -> None:
 
 
 def storage_dtype(name: str, dtype: DType) -> np.dtype | None:
-    """The checked dtype of a state array, or None to follow the table."""
+    """Checks and returns a state array's dtype. None, for the default, stays None."""
     if dtype is None:
         return None
     if isinstance(dtype, jax.Array):

@@ -9,7 +9,7 @@ from sparse_optax._src.sparse.entries import Entries
 
 
 def coalesced(grad: Gradient) -> Gradient:
-    """`grad` in float32 or wider, with repeats summed and padding zeroed."""
+    """Returns `grad` in float32 or wider, with repeats summed and padding zeroed."""
     if isinstance(grad, Entries):
         return grad.coalesced()
     return dtypes.widen(jnp.asarray(grad))
@@ -20,7 +20,7 @@ def values_of(grad: Gradient) -> jax.Array:
 
 
 def scaled(grad: Gradient, factor: jax.Array) -> Gradient:
-    """`coalesced(grad)` times a scalar."""
+    """Returns `grad` times the scalar `factor`, with repeated ids summed."""
     grad = coalesced(grad)
     values = values_of(grad) * factor
     return grad.with_values(values) if isinstance(grad, Entries) else values

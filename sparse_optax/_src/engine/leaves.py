@@ -38,7 +38,7 @@ class Leaf:
         return dataclasses.replace(self, grad=grad)
 
     def over(self, row_axes: int) -> Self:
-        """This leaf, with a sparse gradient's rows numbered over `row_axes` axes."""
+        """Renumbers a sparse gradient's rows over the first `row_axes` axes."""
         if not self.is_sparse:
             return self
         shape, own = self.grad.shape, self.grad.row_axes
@@ -54,13 +54,13 @@ class Leaf:
 
 @dataclasses.dataclass(frozen=True)
 class Leaves:
-    """All leaves of a gradient. A chain flattens it once, and hands this along.
+    """All leaves of a gradient. A chain flattens it once, for all its stages.
 
     Attributes:
         tree: The structure of the gradient, in which a `SparseGrad` is a leaf.
         params: The parameters as they were given, or None.
-        misfit: Why the leaves do not fit the parameters. Only the last stage of a chain
-            may return such updates.
+        misfit: The error to raise if another stage gets these leaves, because they do
+            not match the parameters. A chain's last stage may return such leaves.
     """
 
     items: Sequence[Leaf]
@@ -83,12 +83,12 @@ class Leaves:
 
     @property
     def sparse(self) -> dict[int, Entries]:
-        """The sparse gradients, by their positions."""
+        """The sparse gradients, keyed by their positions among all leaves."""
         return {i: leaf.grad for i, leaf in enumerate(self) if leaf.is_sparse}
 
     @property
     def contexts(self) -> dict[str, Context]:
-        """The context of each sparse leaf, by its path."""
+        """Each sparse leaf's `Context` (what its pipeline does with it), by path."""
         return {leaf.path: leaf.grad.notes.context for leaf in self if leaf.is_sparse}
 
     def with_contexts(self, contexts: Mapping[str, Context]) -> Self:
@@ -110,12 +110,12 @@ class Leaves:
             )
 
     def unflatten(self) -> optax.Updates:
-        """The tree that users and stock transformations see."""
+        """Returns the gradients as a tree, with a `SparseGrad` for each sparse leaf."""
         public = lambda x: sparse_grad.from_entries(x.grad) if x.is_sparse else x.grad
         return self.tree.unflatten(map(public, self))
 
     def arrays_in(self, field: optax.Updates, name: str) -> list[Any]:
-        """What `field`, the state's tree that is called `name`, holds for each leaf.
+        """Returns each leaf's array in the state tree `field`. `name` is for errors.
 
         Arrays are paired with leaves by path, because a Flax box around a state array
         may have other metadata than the box around its parameter.
@@ -128,7 +128,7 @@ class Leaves:
         return [found[path] for path in paths]
 
     def put_into(self, field: optax.Updates, arrays: Iterable[object]) -> optax.Updates:
-        """`field` with new `arrays`, one for each leaf: the inverse of `arrays_in`."""
+        """Returns the state tree `field`, with `arrays` in place of its own arrays."""
         new = {leaf.path: x for leaf, x in zip(self, arrays, strict=True)}
         return trees.map_by_path(lambda path, _: new[path], field)
 
@@ -138,19 +138,19 @@ def describe(path: str) -> str:
 
 
 def as_array(x: PyTree) -> PyTree:
-    """Makes an array of a Python number. None and all that has a dtype pass through."""
+    """Converts `x` to an array, unless it is None or already has a dtype."""
     return x if x is None or hasattr(x, "dtype") else jnp.asarray(x)
 
 
 def as_gradient(x: optax.Updates) -> Gradient:
-    """One leaf in flat form. A batch of `SparseGrad`s, as from a `scan`, is summed."""
+    """Converts a `SparseGrad` to `Entries`, summing any batch axes, as from `scan`."""
     if is_sparse(x):
         return sparse_grad.entries(x)
     return jnp.asarray(x) if isinstance(x, int | float | complex) else x
 
 
 def flatten(grads: optax.Updates, params: optax.Params | None = None) -> Leaves:
-    """Pairs each gradient with its parameter. Raises if it is malformed or misfits."""
+    """Pairs each gradient with its parameter. Raises if malformed or mismatched."""
     pairs, tree = jax.tree.flatten_with_path(grads, is_leaf=is_sparse)
     try:
         tables = [None] * len(pairs) if params is None else tree.flatten_up_to(params)
@@ -189,7 +189,7 @@ def _different_structures(name: str, of_grads: object, of_other: object) -> Valu
 
 
 def check_floats(flat: Iterable[Leaf], check: Callable = checks.check_float) -> None:
-    """Raises for a dtype that our optimizers cannot train, though stock ones may."""
+    """Raises if a leaf has a dtype that our optimizers cannot train."""
     for leaf in flat:
         if leaf.param is not None:
             check(leaf.param, leaf.where, "the parameter")
@@ -207,7 +207,7 @@ def check_params(params: optax.Params, *, floats_only: bool = True) -> None:
 
 
 def refuse_before_exact(leaf: Leaf, fault: str) -> None:
-    """Raises if an exact optimizer steps `leaf` later. `fault` says why it must not."""
+    """Raises if an exact optimizer steps `leaf` later. `fault` goes in the message."""
     if leaf.is_sparse and leaf.grad.notes.context is Context.BEFORE_EXACT:
         raise checks.before_exact(leaf.where, fault)
 

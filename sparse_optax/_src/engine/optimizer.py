@@ -25,7 +25,7 @@ Mask = PrefixTree | Callable[[optax.Params], PrefixTree] | None
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
-    """Describes a state array of each leaf. With no dtype it is float32 or float64."""
+    """Describes a state array of each leaf. By default it is float32 or wider."""
 
     dtype: DType = None
     fill: Scalar = 0
@@ -52,8 +52,7 @@ class Slot:
 class WeightDecay:
     """Sets a rule's `weight_decay` field to `rate`, for the leaves that `mask` chooses.
 
-    A rate of zero chooses no leaf, unless `even_if_zero` is set. That is for a rule
-    which learns from the field whether the mask chose its leaf.
+    If `rate` is zero, no leaf is chosen. Set `even_if_zero` to follow the mask anyway.
     """
 
     rate: Scalar = 0.0
@@ -76,36 +75,36 @@ class WeightDecay:
 
 
 def mask_flags(mask: Mask, params: optax.Params, like: PyTree, name: str) -> PyTree:
-    """The tree `like` with the mask's flag for each leaf. No mask means all True."""
+    """Returns a tree shaped as `like`, with each leaf's flag. None means all True."""
     choice: PrefixTree = True if mask is None else mask
     flags = choice(params) if prefixes.is_function(choice) else choice
     return prefixes.broadcast(flags, like, name)
 
 
 def scalars(params: optax.Params, value: Scalar) -> optax.Updates:
-    """A tree of state with `value` for each leaf."""
+    """Returns a tree like `params`, with the float scalar `value` at each leaf."""
     make = lambda param: jnp.array(value, dtypes.wide_dtype(jnp.result_type(param)))
     return boxes.for_each_param(make, params)
 
 
 def next_clock(state: optax.OptState) -> jax.Array:
-    """The `clock` after this step. It wraps around, whereas `count` saturates."""
+    """Returns `state.clock + 1`. The clock wraps around, whereas `count` saturates."""
     return jnp.asarray(round_last.clock_of(state), jnp.uint32) + 1
 
 
 @dataclasses.dataclass(frozen=True)
 class Stepper:
-    """How a stage runs its rule on all leaves, and keeps the state of that rule.
+    """Runs a stage's rule on all leaves, and makes and updates the rule's state.
 
     Attributes:
         rounding: How 16-bit arrays are rounded.
         seed: Seeds that rounding.
         slots: The state arrays, in the order that the rule takes them.
-        weight_decay: For a rule with a `weight_decay` field.
-        reads_params: If the rule always reads `rows.params`, a name for errors.
+        weight_decay: Sets the rule's `weight_decay` field, if the rule has one.
+        reads_params: The stage's name for errors, if it always reads `rows.params`.
         is_direction: Whether later stages must scale the result.
-        row_axes: For a rule that reduces over each row, or has a slot with one number
-            for each, `row_axes.checked(...)`.
+        row_axes: The result of `row_axes.checked`. Needed only if the rule reduces
+            over each row, or has a slot with one number per row.
     """
 
     rounding: Rounding
@@ -140,7 +139,7 @@ class Stepper:
         state: optax.OptState,
         dense_rule: Rule | None = None,
     ) -> tuple[Leaves, optax.OptState]:
-        """Steps the dense leaves, and adds the others to `queue`.
+        """Steps the dense leaves, and adds the steps of sparse leaves to `queue`.
 
         `dense_rule` is a quicker form of `rule` for dense leaves.
         """
@@ -195,12 +194,12 @@ class Stepper:
         )
 
     def finish(self, flat: Leaves, state: optax.OptState) -> stages.Stepped:
-        """Ends a stage that has no rule: adds rounding keys, and counts the step."""
+        """Attaches rounding keys to the ready updates in `flat`; counts the step."""
         queue = Queue()
         return stages.finished(queue, *self.apply(Identity(), queue, flat, state))
 
     def _key_maker(self, state: optax.OptState) -> Callable:
-        """Gives this step's rounding key, from an array's name and a leaf's path."""
+        """Returns a function from (array name, leaf path) to this step's key."""
 
         @functools.cache
         def array_key(name: str) -> jax.Array:

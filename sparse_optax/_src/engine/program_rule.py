@@ -1,4 +1,4 @@
-"""The rule that runs a `Program`, such as one split off a stock `update`."""
+"""The rule that runs a `Program`, such as a program traced from a stock `update`."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from sparse_optax._src.engine.rule import Rows, Rule, rule, static
 from sparse_optax._src.rows.programs.program import Node, Program
 
-# The numbers of a program's inputs.
+# The positions of a program's inputs.
 GRADIENT, TABLE, FIRST_SLOT = range(3)
 
 

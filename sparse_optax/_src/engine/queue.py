@@ -1,8 +1,8 @@
 """Letting neighbouring stages of a chain share one pass over the rows.
 
 A stage does not step a sparse leaf at once. It adds its `Part` to the queue, and gets
-placeholders back: the gradient, with its old values, stands for the update, and a
-`Later` for each new slot. Only stages that take the queue may see those.
+placeholders back: the unchanged gradient stands for the update, and a `Later` for each
+new slot. The queue must run before any code but a `queueing_stage` sees a placeholder.
 """
 
 import dataclasses
@@ -19,13 +19,13 @@ from sparse_optax._src.sparse.entries import Entries
 
 
 class Later:
-    """Stands for an array of state, which it holds once the queue has run."""
+    """A placeholder for a new state array. Running the queue sets its `value`."""
 
     value: jax.Array
 
 
 class Queue:
-    """The parts that have yet to run on each leaf."""
+    """The steps (`Part`s) that stages have deferred, listed for each sparse leaf."""
 
     def __init__(self) -> None:
         self._queued: dict[str, tuple[list[Part], list[Later]]] = {}
@@ -33,14 +33,14 @@ class Queue:
     def add(
         self, part: Part, leaf: Leaf, stamp: jax.Array | None
     ) -> tuple[Entries, list[Later]]:
-        """Returns the placeholders for the update, which has `stamp`, and the slots."""
+        """Queues `part`. Returns placeholders for its update and for its new slots."""
         parts, slots = self._queued.setdefault(leaf.path, ([], []))
         parts.append(part)
         slots += (own := [Later() for _ in part.slots])
         return dataclasses.replace(leaf.grad, stamp=stamp), own
 
     def run_on(self, leaf: Leaf, is_last: bool = False) -> Leaf:
-        """Runs the parts queued for `leaf`. See `step.step_sparse` for `is_last`."""
+        """Runs the parts queued for `leaf`. `is_last` says that no stage follows."""
         if leaf.path not in self._queued:
             return leaf
         parts, slots = self._queued.pop(leaf.path)
@@ -50,7 +50,7 @@ class Queue:
         return leaf.with_grad(update)
 
     def scale_or_run_on(self, leaf: Leaf) -> Leaf:
-        """`run_on`, with no pass over the rows if the parts only scale the gradient."""
+        """Acts as `run_on`, but just multiplies if all queued parts only scale."""
         parts, _ = self._queued.get(leaf.path, ([], []))
         factors = step.leading_factors(parts)
         if not parts or len(factors) < len(parts):
@@ -59,21 +59,21 @@ class Queue:
         return leaf.with_grad(leaf.grad.times(math.prod(factors[1:], start=factors[0])))
 
     def run(self, flat: Leaves, is_last: bool = False) -> Leaves:
-        """`run_on` for every leaf."""
+        """Runs all queued parts, and returns `flat` with the resulting updates."""
         queued = [leaf for leaf in flat if leaf.path in self._queued]
         summed = map(Leaf.with_grad, queued, together.with_sums(x.grad for x in queued))
         done = {leaf.path: self.run_on(leaf, is_last) for leaf in summed}
         return flat.with_grads(done.get(leaf.path, leaf).grad for leaf in flat)
 
     def renumbered(self, leaf: Leaf, row_axes: int) -> Leaf:
-        """`leaf.over(row_axes)`. Queued parts expect the old ids, so they run first."""
+        """Returns `leaf.over(row_axes)`. Runs queued parts first if the ids change."""
         if leaf.is_sparse and leaf.grad.row_axes != row_axes:
             leaf = self.run_on(leaf)
         return leaf.over(row_axes)
 
 
 def filled_in(state: optax.OptState) -> optax.OptState:
-    """`state` with the array of each `Later`, once the queue has run."""
+    """Replaces each `Later` in `state` by its array. The queue must have run."""
     if not trees.nodes(Later, state):
         return state
     return trees.map_nodes(lambda later: later.value, Later, state)

@@ -1,10 +1,10 @@
 """Rounding a dense 16-bit leaf once, after the last stage that changes its update.
 
 Our optimizers give unrounded updates, each with a key that says how to round it. A
-sparse update carries its key as its stamp, and `table + update` rounds. A dense update
-is a plain array, so its key travels in the state instead: while our outermost stage
-runs, the `clock` of each optimizer inside it is a `ClockWithKeys`. Being a pytree, that
-passes through stock wrappers, `jit` and `cond`. The outermost stage then takes the keys
+sparse update holds its key in `stamp`, and `table + update` rounds. A dense update is a
+plain array, so its key travels in the state: while our outermost stage runs, the
+`clock` (step counter) of each optimizer in it is a `ClockWithKeys`, a pytree that can
+pass through stock wrappers, `jit` and `cond`. The outermost stage then takes the keys
 out again, and replaces each dense update by `round(param + update) - param`.
 """
 
@@ -40,7 +40,7 @@ _CLOCK_MISUSE = (
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ClockWithKeys:
-    """An optimizer's clock, with the rounding keys that it sets for dense leaves.
+    """An optimizer's step counter, and the rounding keys of its dense updates.
 
     Attributes:
         keys: A leaf's key is `rounding.PLAIN` until the optimizer sets it.
@@ -62,9 +62,9 @@ def advanced(
     flat: Leaves,
     key_of: Callable[[str], ArrayLike] | None,
 ) -> jax.Array | ClockWithKeys:
-    """The next value of a state's `clock` field, which was `old`.
+    """Returns `clock`, wrapped in a `ClockWithKeys` if the previous value `old` was.
 
-    If `old` collects keys, each dense 16-bit leaf of `flat` gets `key_of(path)`.
+    In that case, the key of each dense 16-bit leaf of `flat` is set to `key_of(path)`.
     """
     if not isinstance(old, ClockWithKeys):
         return clock
@@ -93,14 +93,14 @@ def around(
 ) -> Stepped:
     """Calls `update(updates, state, params)`, and rounds its dense 16-bit updates.
 
-    With `hands_over`, those come back as `Unfinished`, for `sparsify` to round later.
+    With `hands_over`, it returns each as an `Unfinished`, for `sparsify` to round.
     """
     stored = updates if params is None else params
     if not dtypes.has_16_bits(stored) or not _is_outermost(state):
         return update(updates, state, params)
 
     def run(paths: Container[str]) -> Stepped:
-        """The whole call, if just the leaves at `paths` end dense with 16 bits."""
+        """Calls `update`, and rounds the dense 16-bit updates at `paths`."""
         keys: _Keys = {
             leaf.path: rounding.PLAIN if leaf.path in paths else None
             for leaf in leaves.flatten(updates, params)
@@ -124,7 +124,7 @@ def around(
 def _collecting(
     keys: _Keys, call: Callable[..., Stepped], state: optax.OptState, has_params: bool
 ) -> Stepped:
-    """`call(state)`. Writes into `keys` the last key that each leaf is given."""
+    """Returns `call(state)`, and writes into `keys` the last key set for each leaf."""
     if all(key is None for key in keys.values()):
         return call(state)
 
@@ -150,7 +150,6 @@ def _collecting(
 
 
 def _rounded(leaf: Leaf, keys: _Keys, hands_over: bool) -> optax.Updates:
-    """The update of one leaf, as `around` returns it."""
     if leaf.is_sparse:
         return sparse_grad.for_table(sparse_grad.from_entries(leaf.grad), leaf.param)
     if (key := keys[leaf.path]) is None or key is rounding.PLAIN:
@@ -167,14 +166,14 @@ def _dense_with_16_bits(updates: optax.Updates, params: optax.Params) -> set[str
 
 
 def _is_outermost(state: optax.OptState) -> bool:
-    """Whether `state` has our optimizers, and no outer stage collects their keys."""
+    """Returns whether `state` has clocks that no outer stage has wrapped with keys."""
     clocks: list[object] = []
     _map_clocks(clocks.append, state)
     return bool(clocks) and not isinstance(clocks[0], ClockWithKeys)
 
 
 def _map_clocks(change: Callable, state: optax.OptState) -> optax.OptState:
-    """Changes the clock of each of our optimizers, in the order in which they step."""
+    """Applies `change` to the `clock` of each of our optimizers, in stepping order."""
 
     def visit(node: optax.OptState) -> optax.OptState:
         if not states.is_ours(node):

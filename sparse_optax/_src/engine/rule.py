@@ -30,13 +30,13 @@ class Rows:
     row_axes: int = 1
 
     def sum(self, x: jax.Array) -> jax.Array:
-        """The sum of each whole row, with its axes kept."""
+        """Sums each row of `x`, across devices if it is split, with `keepdims`."""
         total = jnp.sum(x, axis=tuple(range(self.row_axes, x.ndim)), keepdims=True)
         axes = self.shard.column_mesh_axes
         return jax.lax.psum(total, axes) if axes else total
 
     def mean(self, x: jax.Array) -> jax.Array:
-        """The mean of each whole row, with its axes kept; 0 if it is empty."""
+        """Averages each row of `x`, shaped as in `sum`. An empty row gives 0."""
         parts = [jax.lax.axis_size(axis) for axis in self.shard.column_mesh_axes]
         return self.sum(x) / max(math.prod((*x.shape[self.row_axes :], *parts)), 1)
 
@@ -55,23 +55,24 @@ class Rule:
     per row arrives shaped like the result of `rows.mean`.
     """
 
-    # Names the C++ twin in `rows/backends/native/rules.h`, which takes the same fields.
+    # The name of this rule's C++ version in `rows/backends/native/rules.h`, if any. The
+    # two must have the same fields.
     kernel: ClassVar[str | None] = None
     __call__: ClassVar[Callable[..., tuple[jax.Array, ...]]]
 
     def factor(self) -> jax.Array | None:
-        """If all that this rule does is to multiply by a scalar, that scalar."""
+        """Returns `c` if this rule only multiplies by a scalar `c`, or else None."""
         return None
 
     def with_arrays(self, dtype: DTypeLike) -> Self:
-        """This rule with its numbers as arrays of `dtype`. Clocks stay uint32."""
+        """Casts the fields to arrays of `dtype`, but leaves uint32 step counters."""
         is_clock = lambda x: getattr(x, "dtype", None) == jnp.uint32
         convert = lambda x: jnp.asarray(x, jnp.uint32 if is_clock(x) else dtype)
         return jax.tree.map(convert, self)
 
 
 def static(default: Any = dataclasses.MISSING) -> Any:
-    """A field of a rule that is known while tracing."""
+    """Declares a field of a rule as static: it is not a leaf of the pytree."""
     return dataclasses.field(default=default, metadata=dict(static=True))
 
 
@@ -86,7 +87,7 @@ def rule(cls: type[_RuleType]) -> type[_RuleType]:
 
 @rule
 class Identity(Rule):
-    """Passes an update on, so that the engine only sums and rounds it."""
+    """Returns the gradient as the update. The engine still sums repeats and rounds."""
 
     kernel = "add"
 
@@ -96,7 +97,7 @@ class Identity(Rule):
 
 @rule
 class InSequence(Rule):
-    """Each rule takes the update of the one before as its gradient."""
+    """Runs `rules` in order, each with the previous rule's update as its gradient."""
 
     rules: tuple[Rule, ...]
     slot_counts: tuple[int, ...] = static()
@@ -115,7 +116,7 @@ class InSequence(Rule):
 
 @rule
 class Scaled(Rule):
-    """A rule on a multiple of the gradient. A fused kernel can do that on the way."""
+    """Runs `inner` on `scale * gradient`. The fused kernels have this built in."""
 
     inner: Rule
     scale: jax.Array

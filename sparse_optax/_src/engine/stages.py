@@ -1,8 +1,8 @@
 """The base of all our transformations.
 
-A stage is an optax transformation whose `update` also checks its input, rounds 16-bit
-leaves last, and lets `sparsify` step in. Only the outermost stage has to do those
-things, so a chain calls its queueing stages directly, on leaves that are already flat.
+A stage's `update` also checks its input, rounds 16-bit leaves at the end, and lets
+`sparsify` intercept the call. Only the outermost stage has to do those things, so a
+chain skips them for each `queueing_stage` in it, and passes it flattened `Leaves`.
 """
 
 import contextlib
@@ -28,8 +28,6 @@ Init = Callable[[optax.Params], optax.OptState]
 
 
 class TreeUpdate(Protocol):
-    """An `update` on trees, as optax has it."""
-
     def __call__(
         self,
         updates: optax.Updates,
@@ -41,7 +39,7 @@ class TreeUpdate(Protocol):
 
 
 class FlatUpdate(Protocol):
-    """An `update` that takes flat leaves, and gives a tree."""
+    """An `update` that takes flattened `Leaves`, and returns a tree of updates."""
 
     def __call__(
         self, flat: Leaves, state: optax.OptState, /, **extra: Any
@@ -49,7 +47,7 @@ class FlatUpdate(Protocol):
 
 
 class QueueingUpdate(Protocol):
-    """An `update` on flat leaves, which may leave sparse ones to `queue`."""
+    """An `update` on `Leaves` that may defer the steps of sparse leaves to `queue`."""
 
     def __call__(
         self, queue: Queue, flat: Leaves, state: optax.OptState, /, **extra: Any
@@ -69,14 +67,14 @@ class WholeOptimizer(Stage):
 
 
 Transformation: TypeAlias = optax.GradientTransformation
-# `change(inner, its state)` gives what is to replace a transformation inside a wrapper.
+# A `Change` maps a wrapper's inner transformation, and its state, to a replacement.
 Change = Callable[[Transformation, optax.OptState], Transformation]
 Rebuild = Callable[[Change, optax.OptState], Transformation]
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class _Update:
-    """The `update` of a stage. `stage`, `queueing_stage` and `wrapper` fill it."""
+    """A stage's `update` function, with attributes that chains and `rebuilt` read."""
 
     on_trees: TreeUpdate
     takes_final: bool
@@ -84,7 +82,7 @@ class _Update:
     rebuild: Rebuild | None = None
 
     def __post_init__(self) -> None:
-        self.__name__ = self.__qualname__ = "update"  # as a function has
+        self.__name__ = self.__qualname__ = "update"  # to look like a function
 
     def __call__(
         self,
@@ -111,16 +109,16 @@ def stage(
     *,
     takes_final: bool = False,
 ) -> Stage:
-    """Makes a transformation of `update`.
+    """Makes a stage from `init` and `update`.
 
-    It refuses the final update of an exact optimizer, unless `takes_final` promises
-    that `update` does not change it.
+    The stage raises if given an exact optimizer's update, which is *final*: it must be
+    applied unchanged. Set `takes_final` if `update` never changes a final update.
     """
     return kind(init, _Update(update, takes_final))
 
 
 def flat_stage(init: Init, update: FlatUpdate, kind: type[Stage] = Stage) -> Stage:
-    """A `stage` whose `update` gets the gradients and parameters as flat leaves."""
+    """Makes a stage whose `update` gets the gradients and parameters as `Leaves`."""
     return stage(init, _flattening(update), kind)
 
 
@@ -131,7 +129,7 @@ def queueing_stage(
     *,
     takes_final: bool = False,
 ) -> Stage:
-    """A `stage` that can share a pass over the rows with its neighbours in a chain."""
+    """Makes a stage that can share one pass over the rows with others in a chain."""
 
     def alone(flat: Leaves, state: optax.OptState, /, **extra: Any) -> Stepped:
         queue = Queue()
@@ -159,7 +157,7 @@ def update_in_turn(
     state: optax.OptState,
     extra: Mapping[str, Any],
 ) -> tuple[Leaves, optax.OptState]:
-    """`tx.update` in a chain. Runs `queue` first, unless `tx` can add to it."""
+    """Calls `tx` as part of a chain. Runs `queue` first, unless `tx` can add to it."""
     update = tx.update
     if not (isinstance(update, _Update) and update.on_leaves):
         updates = queue.run(flat).unflatten()
@@ -174,10 +172,10 @@ def update_in_turn(
 
 
 def wrapper(result: Stage, rebuild: Rebuild) -> Stage:
-    """Marks `result` as a wrapper, whose inner transformations `rebuilt` can replace.
+    """Marks `result` as a wrapper, so `rebuilt` can replace its inner transformations.
 
-    `rebuild(change, state)` makes the wrapper anew. It may apply `change` only to inner
-    transformations whose updates the wrapper passes on unchanged.
+    `rebuild(change, state)` must return a new wrapper. It may apply `change` only to
+    inner transformations whose updates the wrapper passes on unchanged.
     """
     result.update.rebuild = rebuild
     return result
@@ -186,21 +184,21 @@ def wrapper(result: Stage, rebuild: Rebuild) -> Stage:
 def rebuilt(
     tx: Transformation, change: Change, state: optax.OptState
 ) -> Transformation:
-    """`tx` with `change` applied to its inner transformations, if it is a `wrapper`."""
+    """Returns `tx`, with `change` applied to its inner stages if it is a `wrapper`."""
     if isinstance(tx.update, _Update) and isinstance(tx, Stage) and tx.update.rebuild:
         return tx.update.rebuild(change, state)
     return tx
 
 
-# Unlike a context variable of Python's, this also keys the caches of `jax.jit`.
+# True inside `outline`. Unlike a `ContextVar`, it is part of `jax.jit`'s cache key.
 is_outlining = jax.make_user_context(False)
 
 
 def outline(tx: Transformation, params: optax.Params) -> optax.OptState:
-    """The shapes of the state of `tx`, with extra marks that reveal its stages.
+    """Returns the shapes of `tx.init(params)`, with marks for `lazy` and `accumulate`.
 
-    A stock wrapper hides the stages inside it, and only `init` reaches them. So while
-    `is_outlining` is set, `lazy` and `accumulate` describe themselves in their states.
+    Only the state reveals which stages a stock wrapper holds. So while `is_outlining`
+    is set, `lazy` wraps its state in a marker, and `accumulate` records its `every_k`.
     """
     with is_outlining(True):
         return jax.eval_shape(lambda params: tx.init(params), params)
@@ -211,10 +209,10 @@ _is_followed = contextvars.ContextVar("sparse_optax_is_followed", default=False)
 
 @contextlib.contextmanager
 def followed() -> Iterator[None]:
-    """Tells the stages inside that a later stage will change their updates.
+    """Tells the stages called in this block that a later stage changes their updates.
 
-    This only saves work: they then do not write an updated table that nobody reads.
-    JAX would drop it anyway, except in a `while_loop` before JAX 0.12.
+    They then skip computing `table + update` in advance, which nobody would read. This
+    only saves work, which JAX drops anyway, except in a `while_loop` before JAX 0.12.
     """
     token = _is_followed.set(True)
     try:

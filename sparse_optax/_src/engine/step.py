@@ -1,4 +1,4 @@
-"""One step of a rule, or of several in a row, on one leaf."""
+"""Running one step of a rule, or of a sequence of rules, on one leaf."""
 
 import dataclasses
 import functools
@@ -25,15 +25,15 @@ _WHOLE = Shard()
 
 @dataclasses.dataclass(frozen=True)
 class _RuleOp:
-    """A row operation that runs a rule. The rule's numbers come as `Arrays.scalars`.
+    """Runs a rule on a table's rows. The rule's fields arrive as `Arrays.scalars`.
 
-    It gives the coalesced ids, their exact updates as the values, the new slots,
-    and the table with the updates added.
+    A call returns `Arrays` with the ids (repeats merged), their unrounded updates as
+    `values`, the new slots, and the table with the updates added.
 
     Attributes:
         rule: The pytree structure of the rule.
         kernel: The name of its fused C++ kernel, if it has one.
-        dtype: What the rule computes in.
+        dtype: The dtype in which the rule computes.
         reads_table: Whether the rule gets the table's rows.
         unique: Whether the ids are known to have no repeats.
     """
@@ -107,7 +107,7 @@ class _RuleOp:
         return Arrays(None if table is None else table + update, slots, values=update)
 
     def on_rows(self, shard: Shard, rows: Arrays, row_axes: int = 1) -> Arrays:
-        """Gives the updates of gathered rows, and their slots as they are stored."""
+        """Runs the rule on gathered rows, and rounds new slots to their dtypes."""
 
         def store(index: int, new: jax.Array) -> jax.Array:
             old, key = rows.slots[index], rows.key(1 + index)
@@ -120,10 +120,10 @@ class _RuleOp:
 
 
 def _after_gradient(ids: jax.Array, values: jax.Array, slot: jax.Array) -> jax.Array:
-    """The ids for writing `slot`. For an integer slot they depend on the gradient.
+    """Returns `ids`, made to depend on the gradient `values` if `slot` has integers.
 
-    The loss may read such a slot, as it does `last_step`, but the new value does not
-    depend on the gradient. XLA would copy the slot unless the write comes after it.
+    The loss may read an integer slot, such as `last_step`. XLA copies the slot unless
+    the write is ordered after that read, and the new integers alone do not order it.
     """
     is_alike = shards.varying_axes(values) <= shards.varying_axes(slot)
     if dtypes.is_float(slot.dtype) or not is_alike:
@@ -153,11 +153,11 @@ class Part:
     """What one stage does to one leaf.
 
     Attributes:
-        rule: The maths.
+        rule: The rule to run.
         slots: The leaf's state arrays.
         keys: The rounding keys of the table and each slot, if any may have 16 bits.
-        clock: The state's clock. If it differs between the devices of a
-            `shard_map`, each has a whole table of its own, not a part of one.
+        clock: The stage's step counter. If it varies across the devices of a
+            `shard_map`, each device has a whole table of its own, not a shard.
         reads_table: Whether the rule gets the parameter's rows.
         is_direction: Whether later stages must scale the update.
     """
@@ -171,13 +171,13 @@ class Part:
 
 
 def leading_factors(parts: Sequence[Part]) -> list[jax.Array]:
-    """The factor of each of the first parts, while they only scale the gradient."""
+    """Returns the factors of the leading parts that only scale the gradient."""
     factors = (part.rule.factor() for part in parts)
     return list(itertools.takewhile(lambda x: x is not None, factors))  # type: ignore[arg-type]
 
 
 def _prepared(parts: Sequence[Part], leaf: Leaf) -> tuple[_RuleOp, Arrays]:
-    """The operation that runs `parts` in turn, and all operands except the gradient."""
+    """Returns an operation that runs `parts`, and all its operands but the gradient."""
     slots = tuple(jnp.asarray(x) for part in parts for x in part.slots)
     arrays = (leaf.grad, leaf.param, *slots)
     dtype = dtypes.wide_dtype(*(x.dtype for x in arrays if x is not None))
@@ -195,7 +195,7 @@ def _prepared(parts: Sequence[Part], leaf: Leaf) -> tuple[_RuleOp, Arrays]:
 
 
 def step_dense(part: Part, leaf: Leaf, row_axes: int) -> tuple[jax.Array, tuple]:
-    """The exact update for a dense leaf, and its new slots."""
+    """Runs `part` on a dense leaf. Returns the unrounded update and the new slots."""
     step, given = _prepared([part], leaf)
     return _dense_step(step, row_axes, given._replace(values=leaf.grad))
 
@@ -203,9 +203,9 @@ def step_dense(part: Part, leaf: Leaf, row_axes: int) -> tuple[jax.Array, tuple]
 def step_sparse(
     parts: Sequence[Part], leaf: Leaf, is_last: bool
 ) -> tuple[Entries, tuple[jax.Array, ...]]:
-    """The exact update, with the gradient's stamp, and the new slots of all parts.
+    """Runs `parts` on a sparse leaf. Returns the unrounded update and all new slots.
 
-    `is_last` says that the update may be added to the table as it is.
+    The update keeps the gradient's `stamp`. `is_last` says that no stage follows.
     """
     step, given = _prepared(parts, leaf)
     grad = leaf.grad
@@ -214,8 +214,8 @@ def step_sparse(
         return grad.replaced(grad.ids, values, unique=True), given.slots
     if len(parts) > 1 or given.keys is None:
         given = given._replace(keys=_joined_keys(parts, grad.stamp))
-    # The step can also write the updated table. That saves a pass over the rows if
-    # `table + update` asks for it, and inside a trace it is dropped if not.
+    # The same pass can also compute `table + update`, which saves a pass if the caller
+    # adds them later. If the caller does not, `jit` drops the unused result.
     may_be_added = is_last and not parts[-1].is_direction
     offers_table = may_be_added and jax_internals.is_traced(leaf.param)
     varying = (axis for part in parts for axis in shards.varying_axes(part.clock))
@@ -239,7 +239,7 @@ def step_sparse(
 
 
 def _joined_keys(parts: Sequence[Part], stamp: jax.Array | None) -> jax.Array | None:
-    """The rounding keys of the table, which is `stamp`, and of all parts' slots."""
+    """Returns `stamp`, the table's rounding key, followed by the key of each slot."""
     if stamp is None and all(part.keys is None for part in parts):
         return None
     plain = lambda part: jnp.full(len(part.slots), rounding.PLAIN)

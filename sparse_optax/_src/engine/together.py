@@ -1,7 +1,7 @@
-"""Summing the repeats of many gradients with one sort.
+"""Summing the repeated ids of many gradients with one sort.
 
-On an accelerator each kernel costs a launch, and most kernels of a step only find and
-sum repeats. So gradients with alike rows are laid end to end, as if of one long table.
+On an accelerator each kernel costs a launch, and most kernels of a step only sum
+repeats. So gradients whose rows have one type are joined, as if for one long table.
 """
 
 import collections
@@ -24,7 +24,7 @@ from sparse_optax._src.sparse.entries import Entries
 
 
 def with_sums(grads: Iterable[Gradient]) -> list[Gradient]:
-    """The same gradients, with `Known.summed` for those that can share the work."""
+    """Returns `grads`, with `known.summed` set where several can share one sort."""
     grads = list(grads)
     if not choice.expects_accelerator(choice.backend()):
         return grads
@@ -38,7 +38,7 @@ def with_sums(grads: Iterable[Gradient]) -> list[Gradient]:
 
 
 def coalesced(flat: Leaves) -> Leaves:
-    """The same leaves, with `leaf_math.coalesced` of each gradient."""
+    """Returns `flat` in float32 or wider, with repeated ids summed."""
     return flat.with_grads(map(leaf_math.coalesced, with_sums(flat.grads)))
 
 
@@ -65,7 +65,7 @@ def _groups(grads: dict[int, Entries]) -> Iterator[list[int]]:
 
 
 def _sums(grads: Sequence[Entries]) -> Iterator[ops.Summed]:
-    # Each table's padding gets a row too, so that sorting leaves it with that table.
+    # Give each table an extra row for its id -1, so that padding sorts with its table.
     first_rows = itertools.accumulate((x.num_rows + 1 for x in grads[:-1]), initial=1)
     pairs = list(zip(grads, first_rows, strict=True))
     ids = jnp.concatenate([grad.ids + first_row for grad, first_row in pairs])
@@ -79,7 +79,7 @@ def _sums(grads: Sequence[Entries]) -> Iterator[ops.Summed]:
 
 
 def _whole_on_auto_axes(tree: PyTree) -> PyTree:
-    """Replicates `tree`, or XLA would give all tables the column sharding of one."""
+    """Replicates `tree`, so XLA cannot spread a table's column sharding to the rest."""
 
     def whole(x: jax.Array) -> jax.Array:
         mesh = shards.mesh_of(x)

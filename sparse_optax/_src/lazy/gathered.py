@@ -16,12 +16,12 @@ from sparse_optax._src.rows.order import replacing
 
 
 def run(call: StockCall, reductions: Reductions) -> tuple[Leaves, optax.OptState]:
-    """Gathers, calls `update`, and writes the state back. `reductions` skip padding."""
+    """Runs `call` on gathered rows, and masks padding in each of `reductions`."""
     flat, owners = together.coalesced(call.flat), call.owners
     sparse = flat.sparse
 
-    # `update` may tell leaves apart by their number of axes, so the rows of a stack of
-    # tables get axes of length 1 in place of those that the gather has merged.
+    # Gathering merges the row axes of a stack of tables into one. `update` may branch
+    # on `ndim`, so axes of length 1 are added to restore the rank.
     spare = {i: tuple(range(1, grad.row_axes)) for i, grad in sparse.items()}
     expand = lambda rows, i: jnp.expand_dims(rows, spare[i]) if spare.get(i) else rows
     squeeze = lambda rows, i: jnp.squeeze(rows, spare[i]) if spare.get(i) else rows

@@ -15,20 +15,20 @@ from sparse_optax._src.state import states
 def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
     """Makes a stock optax transformation leave the rows that a batch skips as they are.
 
-    It sums repeats, gathers the listed rows of the parameters and of the state, calls
-    `tx`, and writes the state back. Dense leaves pass whole. A statistic of a whole
-    leaf sees its listed rows. The state is that of `tx`, which sees 16-bit arrays as
-    float32.
+    It sums repeated ids, gathers the listed rows of the parameters and of the state,
+    calls `tx`, and writes the state back. `tx` gets dense leaves whole, and 16-bit
+    arrays as float32. A statistic such as a norm covers only a sparse leaf's listed
+    rows. The state is that of `tx`.
 
     If `tx` picks out or mixes rows, it runs on the whole table instead, with a
     `DenseGradientWarning`, and the listed rows of its results are kept.
 
     Args:
-        tx: The transformation. In a pipeline of ours, every stock stage becomes lazy.
+        tx: The transformation. If it is a pipeline of ours, its stock stages turn lazy.
 
     Raises:
-        ValueError: From `update`, if the state of `tx` does not follow the rows, or
-            would lose gradients. The message names what to use instead.
+        ValueError: From `update`, if `tx` keeps state that cannot be split by row, or
+            holds gradients back for later steps. The message names an alternative.
 
     Examples:
         >>> table, tx = jnp.ones(3), so.lazy(optax.adamw(0.1, weight_decay=1.0))
@@ -55,12 +55,12 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
 
 @states.register(is_lazy=True)
 class _InsideLazy(NamedTuple):
-    """Makes `lazy` show as a lazy optimizer in `stages.outline`."""
+    """Wraps the state under `stages.outline`, to mark `params` as lazily stepped."""
 
     params: optax.Params
     inner_state: optax.OptState
 
 
 def as_stage(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """`tx` as a stage. A stock one is lazy only for leaves whose `Context` says so."""
+    """Returns `tx` as a stage. A stock `tx` is lazy only where its pipeline is."""
     return tx if isinstance(tx, stages.Stage) else stock_stage(tx, unless_ours=True)

@@ -1,8 +1,8 @@
 """Keeping padding out of the statistics that a stock transformation takes.
 
-It gets rows of zeros for padding, but one part of it may turn those into NaN or noise,
-which a later part would count in a norm. So its traced program is run with those rows
-masked in each reduction over the rows.
+Padding enters as rows of zeros, but one step of the transformation may turn them into
+NaN or noise, which a later step would count in a norm. So we run its jaxpr ourselves,
+and mask the padding in each reduction over the rows.
 """
 
 import functools
@@ -24,7 +24,7 @@ def evaluate(
 ) -> list[jax.Array]:
     """Runs `jaxpr`, and masks each reduction as the next item of `reductions` says.
 
-    `is_padding` has a flag for each listed row of each table.
+    `is_padding` maps each table to a flag for each of its gathered rows.
     """
     run = functools.partial(evaluate, reductions=reductions, is_padding=is_padding)
 

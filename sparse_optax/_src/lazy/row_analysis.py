@@ -1,8 +1,8 @@
-"""Reading a traced function for what it does to the rows of its tables.
+"""Finding what a traced function does to the rows of its tables.
 
-It has been traced with a prime for the length of each axis that numbers rows, so the
-shape of any array tells whose rows it has, and where. Only operations that are known to
-treat all rows alike are accepted. After any other, the function needs the whole table.
+The function is traced with a distinct prime as the length of each row axis, so a shape
+shows which table's rows an array has, and on which axis. If a table meets an operation
+that is not known to treat all rows alike, the function needs that table whole.
 """
 
 import dataclasses
@@ -23,9 +23,9 @@ class Skipped(NamedTuple):
     """What is known about the elements that an array has in the skipped rows.
 
     Attributes:
-        constant: The value that they all have. If the array has no rows, this is the
-            value of all its elements.
-        source: The number of an argument that has the same elements in those rows.
+        constant: The value of all those elements, if known. If the array has no rows,
+            this is the value of all its elements.
+        source: The position of an argument that equals the array in the skipped rows.
         is_least: Whether no element of the array, in any row, is below `constant`.
     """
 
@@ -39,29 +39,29 @@ class Skipped(NamedTuple):
 
 
 class RowAxis(NamedTuple):
-    """The axis that has a table's rows, and the `fill` for padding in a reduction."""
+    """The axis with a table's rows. Before a reduction, padding is set to `fill`."""
 
     table: int
     axis: int
     fill: float = 0
 
 
-# For each reduction of a function in turn, and each of its operands: the axis of rows
-# that is reduced away, or None.
+# `reductions[i][j]` is the row axis that a function's i-th reduction removes from its
+# j-th operand, or None.
 Reductions = Sequence[Sequence[RowAxis | None]]
 
 
 @dataclasses.dataclass
 class Analysis:
-    """What a function does to each table, by the table's number.
+    """What a function does to its tables. A table is named by its leaf's position.
 
     Attributes:
         primes: The lengths of the axes that number each table's rows.
-        whole: The tables whose rows it mixes, moves or picks out by number, or treats
-            in a way that is not known.
+        whole: The tables whose rows the function mixes, moves, picks out by number, or
+            treats in an unknown way.
         summed: The tables whose skipped rows would change the result of a reduction.
-        noisy: The tables for whose rows it draws random numbers.
-        reductions: See `Reductions`.
+        noisy: The tables for whose rows the function draws random numbers.
+        reductions: For each reduction and operand, the row axis that is reduced away.
     """
 
     primes: Mapping[int, tuple[int, ...]]
@@ -77,7 +77,7 @@ class Analysis:
         self._factors = functools.cache(factors)
 
     def primes_in(self, aval: Aval) -> list[tuple[int, int]]:
-        """Each prime among the sizes of an array, with its axis."""
+        """Returns `(prime, axis)` for each of `primes` that divides an axis's size."""
         sizes = enumerate(getattr(aval, "shape", ()))
         fixed = ((axis, size) for axis, size in sizes if isinstance(size, int))
         return [(p, axis) for axis, size in fixed for p in self._factors(size)]
@@ -86,7 +86,7 @@ class Analysis:
         return {self._table_of[p] for x in variables for p, _ in self.primes_in(x.aval)}
 
     def run(self, jaxpr: Jaxpr, inputs: Sequence[Skipped]) -> list[Skipped]:
-        """Notes what `jaxpr` does, and gives what its results hold in skipped rows."""
+        """Records what `jaxpr` does. Returns what its results hold in skipped rows."""
         return jaxprs.walk(jaxpr, inputs, self._apply, self._constant)
 
     def _constant(self, value: object, aval: Aval) -> Skipped:
@@ -103,8 +103,8 @@ class Analysis:
             branches = [self.run(x, operands[1:]) for x in eqn.params["branches"]]
             return list(map(_common, zip(*branches, strict=True)))
         if name == "custom_jvp_call":
-            # Masking padding inside the body would lose the custom derivative, so a
-            # table whose rows the body reduces must be whole.
+            # Rewriting the body to mask padding would lose the custom derivative. So if
+            # the body reduces over a table's rows, that table must be made dense.
             start = len(self.reductions)
             results = self.run(jaxprs.called_jaxpr(eqn), operands)
             self.whole |= {x.table for own in self.reductions[start:] for x in own if x}
@@ -118,7 +118,7 @@ class Analysis:
         tables = self.tables_in(variables)
         is_total = name in kinds.NEUTRAL and tables and not self.tables_in(eqn.outvars)
         if name in kinds.NEUTRAL:
-            # No absolute value or square is below zero, so zeros change no maximum.
+            # A maximum of absolute values or squares is not changed by rows of zeros.
             is_max_of_sizes = name == "reduce_max" and operands[0].is_least
             fill = 0 if is_max_of_sizes else kinds.NEUTRAL[name]
             reduced = lambda x: self._rows_of(x.aval, fill) if is_total else None
@@ -141,14 +141,14 @@ class Analysis:
         return RowAxis(self._table_of[prime], axis, fill)
 
     def _is_sound(self, variable: Atom) -> bool:
-        """Whether an array has no rows, or has those of one table, each just once."""
+        """Returns whether an array has no rows, or each row of one table just once."""
         if not (found := self._rows_of(variable.aval)):
             return True
         own, size = self.primes[found.table], math.prod(variable.aval.shape)
         return all(size % p == 0 and (size == 0 or size % p**2) for p in own)
 
     def _keeps_rows(self, eqn: Eqn, table: int) -> bool:
-        """Whether each row of the results comes from that row of the operands alone."""
+        """Returns whether row i of each result depends only on the operands' row i."""
         if not eqn.outvars:
             return False
         name, result = eqn.primitive.name, eqn.outvars[0].aval
@@ -159,7 +159,7 @@ class Analysis:
         if name == "bitcast_convert_type":
             return eqn.invars[0].aval.shape == result.shape
         given = [{axis for _, axis in self.primes_in(x.aval)} for x in eqn.invars]
-        if name == "gather" and not given[0]:  # each row indexes an array without rows
+        if name == "gather" and not given[0]:  # only the indices have rows
             return True
         for number, var in enumerate(eqn.outvars):
             used: list[set[int]] = [set() for _ in given]
@@ -178,7 +178,7 @@ class Analysis:
         return True
 
     def _is_same_order(self, table: int, shapes: Iterable[tuple]) -> bool:
-        """Whether a reshape between two shapes keeps each row's elements together."""
+        """Returns whether reshaping between `shapes` keeps each row in one piece."""
         own = self.primes[table]
         before, after = (tuple(size for size in x if size != 1) for x in shapes)
         leads = lambda x: x[: len(own)] == own or x[0] % math.prod(own) == 0
@@ -186,7 +186,7 @@ class Analysis:
 
 
 def _stays(eqn: Eqn, operand: int, own: int, result: int, axis: int) -> bool:
-    """Whether the rows along an axis of an operand keep their places in a result."""
+    """Returns whether rows go from operand axis `own` to result `axis` unshifted."""
     if eqn.invars[operand].aval.shape[own] != eqn.outvars[result].aval.shape[axis]:
         return False
     made = rowwise.Made(eqn, (), result)
@@ -194,12 +194,12 @@ def _stays(eqn: Eqn, operand: int, own: int, result: int, axis: int) -> bool:
 
 
 def _common(cases: Sequence[Skipped]) -> Skipped:
-    """What is known of an array that may be any of `cases`."""
+    """Returns what is known of an array that may be any one of `cases`."""
     return cases[0] if all(x == cases[0] for x in cases[1:]) else Skipped()
 
 
 def _result(eqn: Eqn, operands: Sequence[Skipped]) -> Skipped:
-    """What the result of `eqn` holds in skipped rows, given what its operands hold."""
+    """Infers what the result of `eqn` holds in skipped rows from its operands."""
     name, aval = eqn.primitive.name, eqn.outvars[0].aval
     if not operands or not isinstance(getattr(aval, "dtype", None), np.dtype):
         return Skipped()

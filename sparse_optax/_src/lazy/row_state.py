@@ -57,7 +57,7 @@ def why_never_lazy(
     state: optax.OptState,
     owners: Container[str],
 ) -> str | None:
-    """The reason why `tx` cannot take a lazy step with this state, or None."""
+    """Returns why `tx` cannot take a lazy step with this state, or None if it can."""
     for node_type in states.node_types(state):
         if reason := _NEVER_LAZY.get(node_type):
             return reason
@@ -66,16 +66,16 @@ def why_never_lazy(
         return None
     growth = lambda i, axis: int(flat[i].is_sparse)
     larger = layout.shapes_in(layout.grown_state(tx, _as_params(flat), growth))
-    # `state` may have more than `init` gives, as `optax.monitor` adds measurements.
+    # `larger` may lack a path: `optax.monitor` adds to its state after `init`.
     is_factored = any(larger.get(path, x) != x for path, x in others.items())
     return _FACTORED if is_factored else None
 
 
 def _as_params(flat: Leaves) -> optax.Params:
-    """The parameters' shapes, from the gradients, since `flat.params` may be None."""
+    """Takes the parameters' shapes from the gradients, as `flat.params` may be None."""
     return flat.tree.unflatten(wide_shape(leaf.grad) for leaf in flat)
 
 
 def wide_shape(array: Gradient) -> jax.ShapeDtypeStruct:
-    """The type in which a stock transformation sees a gradient or a parameter."""
+    """Returns the shape and dtype of `array`, with 16-bit floats made float32."""
     return jax.ShapeDtypeStruct(array.shape, dtypes.widened_dtype(array.dtype))

@@ -1,4 +1,4 @@
-"""A call of a stock transformation, traced with other numbers of rows."""
+"""Tracing a stock transformation as if its tables had other numbers of rows."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -13,12 +13,12 @@ from sparse_optax._src.engine.leaves import Leaves
 from sparse_optax._src.lazy.row_state import wide_shape
 from sparse_optax._src.lazy.traced_update import TableArrays, TracedUpdate, Update
 
-# By the position of some sparse leaves, the sizes of the axes that number their rows.
+# Maps the position of a sparse leaf to the sizes of the axes that number its rows.
 RowDims = Mapping[int, tuple[int, ...]]
 
 
 class Probe(NamedTuple):
-    """A traced call. For each resized leaf, it has its arrays and its slots' paths."""
+    """A traced call, with each resized leaf's array positions and state paths."""
 
     traced: TracedUpdate
     tables: dict[int, TableArrays]
@@ -27,7 +27,7 @@ class Probe(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class StockCall:
-    """`update` on these leaves and this state. `owners` is `row_state.row_owners`."""
+    """A pending call of `update`. `owners` maps per-row state paths to leaves."""
 
     update: Update
     flat: Leaves
@@ -35,7 +35,7 @@ class StockCall:
     owners: Mapping[str, int]
 
     def trace(self, row_dims: RowDims) -> Probe:
-        """Traces the call on dense gradients, with the leaves of `row_dims` resized."""
+        """Traces the call on dense gradients, with row counts taken from `row_dims`."""
         flat = self.flat
 
         def resized(array: Shaped, table: int | None) -> jax.ShapeDtypeStruct:

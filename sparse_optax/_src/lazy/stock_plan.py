@@ -1,7 +1,7 @@
 """Choosing, for each sparse leaf, how a stock transformation runs on it.
 
 It runs on the listed rows if that gives the dense result, or if the user asked for a
-lazy step. Otherwise it runs on the whole table, which is slow and right.
+lazy step. Otherwise it runs on the whole table, which is slow but correct.
 """
 
 import itertools
@@ -30,23 +30,23 @@ NOISE = "adds noise to every row"
 READS = "reads the stored parameters, which lag under an exact optimizer"
 WHOLE = "names or mixes rows, minds their number, or does something unknown to them"
 
-# Traces are compared without these primitives, which come and go with the sharding and
-# with axes of length 1, and without these parameters, which hold the number of rows.
+# `_is_alike` ignores the `_LAYOUT` primitives, which vary with the sharding and with
+# axes of length 1, and the `_SIZES` parameters, which hold the number of rows.
 _LAYOUT = (*kinds.INLINED, *kinds.IDENTITIES, *kinds.RESHAPES)
 _SIZES = ("limit_indices", "new_sizes", "shape", "slice_sizes")
 
 
 class StockPlan(NamedTuple):
-    """How a transformation runs. Leaves are given by their positions.
+    """How a stock transformation runs. Leaves are named by their flat positions.
 
     Attributes:
-        owners: See `row_state.row_owners`.
-        whole: The sparse leaves that it must get as dense arrays, each with the reason.
-        lazy: The leaves of `whole` for which only the listed rows of results are kept.
-        cautions: Why no exact optimizer may follow, for leaves that stay sparse.
-        reductions: See `row_analysis.Reductions`.
-        primes: The numbers of rows with which the leaves that stay sparse were traced.
-        probe: That trace, or None if the plan is cached from an earlier call.
+        owners: Maps the path of each per-row state array to its leaf.
+        whole: The sparse leaves that must be made dense, each with the reason.
+        lazy: The leaves in `whole` whose results are kept only in the listed rows.
+        cautions: The sparse updates that no exact optimizer may take, with the reasons.
+        reductions: Which axes hold rows in each reduction, for masking padding.
+        primes: The made-up row counts used to trace the leaves that stay sparse.
+        probe: The trace made with `primes`, or None if the plan comes from the cache.
     """
 
     owners: dict[str, int]
@@ -73,7 +73,7 @@ def plan(
     flat: Leaves,
     state: optax.OptState,
 ) -> StockPlan:
-    """Traces the `update` of `tx` for these leaves, of which some are sparse."""
+    """Traces `update` to choose which sparse leaves of `flat` must be made dense."""
     grads = flat.sparse
     contexts = {i: x.notes.context for i, x in grads.items()}
     inside_lazy = {i for i in grads if contexts[i] is Context.LAZY}
@@ -88,7 +88,7 @@ def plan(
     finals = _final_updates(flat, dense)
     may_skip_noise = inside_lazy | finals
 
-    # Making one leaf whole changes the trace, so the others are then analysed again.
+    # Making one leaf dense changes the trace, so the others are then analysed again.
     whole: dict[int, str] = {}
     while listed := [i for i in grads if i not in whole]:
         found = _findings(call, dense.traced, listed)
@@ -110,7 +110,7 @@ def plan(
 
 
 def _final_updates(flat: Leaves, dense: Probe) -> set[int]:
-    """The leaves that are updates of exact optimizers. Raises if one gets changed."""
+    """Returns the leaves that are exact optimizers' updates. Raises if any changes."""
     jaxpr, _ = jax_internals.open_up(dense.traced.jaxpr)
     for i, ((gradient, *_), (update, *_), _, _) in dense.tables.items():
         if update is None or jaxpr.outvars[update] is not jaxpr.invars[gradient]:
@@ -124,7 +124,7 @@ def _findings(call: StockCall, dense: TracedUpdate, listed: list[int]) -> _Findi
     unused = _primes_apart_from({size for x in dense.arrays for size in x.shape})
     primes = {i: tuple(itertools.islice(unused, x.row_axes)) for i, x in grads.items()}
     analysis = Analysis(primes)
-    # A stack keeps its number of axes, by which a transformation may tell leaves apart.
+    # Keep the rank of a stack of tables: a transformation may branch on `ndim`.
     gathered = {i: (x.ids.size, *[1] * (x.row_axes - 1)) for i, x in grads.items()}
     try:
         probe = call.trace(primes)
@@ -133,14 +133,14 @@ def _findings(call: StockCall, dense: TracedUpdate, listed: list[int]) -> _Findi
     except (AssertionError, IndexError, KeyError, TypeError, ValueError):
         is_alike = False
     if not is_alike:
-        # Any leaf may cause the difference, so try making only the small tables whole.
+        # We cannot tell which leaf made the traces differ, so blame small tables first.
         small = [i for i, x in grads.items() if x.num_rows < warning.MANY_ROWS]
         return _Findings({i: [WHOLE] if i in (small or listed) else [] for i in listed})
     return _Findings(_faults(analysis, probe), analysis.reductions, primes, probe)
 
 
 def _faults(analysis: Analysis, probe: Probe) -> dict[int, list[str]]:
-    """Follows a row with no gradient through the trace, to see if it stays as it is."""
+    """Returns each table's faults, by following a zero-gradient row in the trace."""
     jaxpr, _ = jax_internals.open_up(probe.traced.jaxpr)
     gradients = {table.inputs[0] for table in probe.tables.values()}
     inputs = [
@@ -169,7 +169,7 @@ def _faults(analysis: Analysis, probe: Probe) -> dict[int, list[str]]:
 
 
 def _primes_apart_from(sizes: Collection[Size]) -> Iterator[int]:
-    """Large primes that divide none of `sizes`."""
+    """Yields the primes above 1000 that divide none of `sizes`."""
     fixed = [size for size in sizes if isinstance(size, int) and size]
     for n in itertools.count(1009, 2):
         is_prime = all(n % x for x in range(3, math.isqrt(n) + 1, 2))
@@ -178,9 +178,9 @@ def _primes_apart_from(sizes: Collection[Size]) -> Iterator[int]:
 
 
 def _is_alike(analysis: Analysis, probe: Jaxpr, other: Jaxpr) -> bool:
-    """Whether two traces differ in nothing but their numbers of rows.
+    """Returns whether two traces differ in nothing but their numbers of rows.
 
-    A mean over the rows changes a constant, and a branch on size changes the equations.
+    They differ in more if the code uses that number, as in a mean or an `if` on size.
     """
 
     def signature(eqn: Eqn) -> tuple:

@@ -1,4 +1,4 @@
-"""Running a stock transformation as rules, which need no gathered rows."""
+"""Running a stock transformation as rules, which avoids copying out the listed rows."""
 
 import optax
 
@@ -13,10 +13,10 @@ from sparse_optax._src.rows.programs.program import NotLocalError
 
 
 class StockRules:
-    """The rule of each sparse leaf in `probe`.
+    """Turns the traced update in `probe` into a rule for each sparse leaf.
 
     Raises:
-        NotLocalError: If a leaf has none.
+        NotLocalError: If the update of some leaf cannot be written as a program.
     """
 
     def __init__(self, probe: Probe) -> None:
@@ -29,14 +29,14 @@ class StockRules:
             if any(x.shape not in shapes or x.dtype.kind == "c" for x in arrays):
                 raise NotLocalError("complex rows, or state of another shape")
             lengths.update(row_dims)
-        # A custom derivative would be lost in a program, so it is not inlined.
+        # Inline plain calls only: inlining a custom derivative's call would lose it.
         self._programs = RowPrograms(traced, tables, kinds.CALLS, lengths)
         self._results = {i: self._programs.results_of(i) for i in tables}
 
     def add_to(
         self, queue: Queue, flat: Leaves, state: optax.OptState
     ) -> tuple[Leaves, optax.OptState]:
-        """Steps the dense leaves, and adds the rules of the others to `queue`."""
+        """Steps the dense leaves, and adds the rules of sparse leaves to `queue`."""
         if self._programs.totals:
             flat = flat.with_grads(together.with_sums(queue.run(flat).grads))
         wide = lambda leaf, x: None if leaf.is_sparse else dtypes.widen(x)

@@ -28,7 +28,7 @@ from sparse_optax._src.state import states
 def stock_stage(tx: optax.GradientTransformation, unless_ours: bool) -> stages.Stage:
     """Makes a stage that runs `tx` on each sparse leaf as `stock_plan` chooses.
 
-    With `unless_ours`, a `tx` that wraps one of our stages gets the `SparseGrad`s.
+    With `unless_ours`, a `tx` that wraps a stage of ours gets `SparseGrad`s as given.
     """
     if not (hasattr(tx, "init") and hasattr(tx, "update")):
         raise TypeError(
@@ -47,14 +47,14 @@ def stock_stage(tx: optax.GradientTransformation, unless_ours: bool) -> stages.S
             _check_runs_inside_lazy(flat, state)
         takes_sparse = is_wrapper and unless_ours
         if takes_sparse or not flat.sparse:
-            # Our updates are float32, and a wrapper may need gradients to match.
+            # Our updates are float32, and a wrapper may need gradients of that dtype.
             flat, params = queue.run(flat), flat.params
             if not takes_sparse:
                 params = jax.tree.map(dtypes.widen, params)
             widened = (x.grad if x.is_sparse else dtypes.widen(x.grad) for x in flat)
             updates, state = update(flat.with_grads(widened).unflatten(), state, params)
             return flat.replaced_by(updates), state
-        # Plans are cached, or outside `jit` each step would trace `tx` again.
+        # Without this cache, each step outside `jit` would trace `tx` again.
         key = None if extra else _types_of(flat, state)
         if (plan := plans.get(key)) is None:
             plan = stock_plan.plan(stock, update, flat, state)
@@ -67,7 +67,7 @@ def stock_stage(tx: optax.GradientTransformation, unless_ours: bool) -> stages.S
 
 
 def _types_of(flat: Leaves, state: optax.OptState) -> Hashable | None:
-    """All that a plan depends on, or None if some leaves are not JAX's arrays."""
+    """Returns the cache key for a plan, or None if a leaf is not a `jax.Array`."""
     grads = [(x.grad.ids, x.grad.values) if x.is_sparse else x.grad for x in flat]
     arrays, structure = jax.tree.flatten((grads, [x.param for x in flat], state))
     if not all(isinstance(x, jax.Array) for x in arrays):
@@ -111,7 +111,7 @@ def _follow(
 
 
 def _whole(leaf: Leaf, grad: Entries, reason: str) -> jax.Array:
-    """The coalesced `grad` as a dense array, sharded as its table is."""
+    """Returns `grad` as a dense array, sharded like its table. Warns if it is large."""
     if grad.num_rows >= warning.MANY_ROWS:
         cure = "Use it in a sparse_optax.TrainState, outside any stock wrapper around "
         cure += "ours, or use sparse_optax.lazy to leave skipped rows alone"
@@ -129,7 +129,7 @@ def _whole(leaf: Leaf, grad: Entries, reason: str) -> jax.Array:
 
 
 def _as_rules(call: StockCall, plan: StockPlan) -> StockRules | None:
-    """The call as rules, which save work under `jit` on one device, or else None."""
+    """Converts `call` to rules, or returns None. Rules need `jit` and one device."""
     grads = call.flat.sparse.values()
     arrays = jax.tree.leaves(([x.values for x in grads], call.state, call.flat.params))
     if (
@@ -162,7 +162,7 @@ def _check_runs_inside_lazy(flat: Leaves, state: optax.OptState) -> None:
 
 
 def _init(tx: optax.GradientTransformation, params: optax.Params) -> optax.OptState:
-    """The state of `tx` for widened parameters, sharded as they are."""
+    """Runs `tx.init` with 16-bit leaves as float32. Shards the state like `params`."""
 
     def init(params: optax.Params) -> optax.OptState:
         tables = dict(jax.tree.leaves_with_path(params))

@@ -1,4 +1,4 @@
-"""One trace of a stock `update`, and its program for each table's rows."""
+"""Tracing a stock `update`, and splitting it into a program for each table's rows."""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
@@ -30,9 +30,9 @@ class TableArrays(NamedTuple):
     """Where the arrays of one table are among the inputs and outputs of a trace.
 
     Attributes:
-        inputs: Its gradient, and then each array of state that has its rows.
-        outputs: Its update, and then those arrays. None for one that is not returned.
-        param: The table itself, if the parameters were given.
+        inputs: The positions of the gradient, and then of each per-row state array.
+        outputs: The positions of the update and the new state arrays; None if absent.
+        param: The position of the table itself, if the parameters were given.
         row_axes: How many leading axes of these arrays number the rows.
     """
 
@@ -49,9 +49,9 @@ class TracedUpdate:
 
     Attributes:
         arrays: The arrays of the arguments.
-        inputs: The three arguments, with the position of each array in its place.
-        outputs: Likewise the updates and the new state.
-        results: Makes those two from the outputs of `jaxpr`.
+        inputs: `arguments`, with each array replaced by its position in the inputs.
+        outputs: `(updates, state)`, with each array replaced by its output position.
+        results: Rebuilds `(updates, state)` from the outputs of `jaxpr`.
     """
 
     def __init__(self, update: Update, arguments: Arguments) -> None:
@@ -67,7 +67,7 @@ class TracedUpdate:
         self.outputs = self.results.positions()
 
     def arrays_in(self, arguments: Arguments) -> list[jax.Array | None]:
-        """The inputs of `jaxpr`, taken from other `arguments` of the same structure."""
+        """Returns the inputs of `jaxpr` from new `arguments` of the same structure."""
         given = self._arguments.treedef.flatten_up_to(arguments)
         pairs = zip(given, self._arguments.kept, strict=True)
         return [x for x, kept in pairs if kept is None]
@@ -78,17 +78,17 @@ def _is_input(x: object) -> bool:
 
 
 class UnfitError(NotLocalError):
-    """An update has a program, but that cannot step a table's listed rows alone."""
+    """An update splits into programs, but a table's listed rows are not enough."""
 
 
 @dataclasses.dataclass
 class RowPrograms:
     """A traced update, split into a program for each table and their shared work.
 
-    See `splitting.Split` for the last two arguments.
+    `inlines` and `stand_in_lengths` are passed to `splitting.Split`.
 
     Raises:
-        NotLocalError: Unless it treats each row alone, but for sums over all of them.
+        NotLocalError: If the update mixes rows other than by summing over all of them.
     """
 
     traced: TracedUpdate
@@ -116,7 +116,7 @@ class RowPrograms:
         return self._split.totals
 
     def results_of(self, key: Hashable) -> list[Node]:
-        """The expressions for a table's `TableArrays.outputs`, or an `UnfitError`."""
+        """Returns expressions for table `key`'s update and new state, or raises."""
         table, jaxpr, outputs = self.tables[key], self.traced.jaxpr, self._split.outputs
         positions = [j for j in table.outputs if j is not None]
         others = (x for j, x in enumerate(outputs) if j not in positions)
@@ -135,7 +135,7 @@ class RowPrograms:
             if not fits or node.table not in (key, None):
                 raise UnfitError("changes the type of the table's state")
             results.append(node)
-        # XLA would copy a stored array that both a sum and the step read.
+        # Only the gradient may be summed: XLA would copy a summed table or slot.
         for total in self.totals:
             if total.table == key and Program.of([total])[0].inputs != {GRADIENT}:
                 raise UnfitError(STATISTIC)
@@ -144,10 +144,10 @@ class RowPrograms:
     def run(
         self, arguments: Arguments, leaves: Mapping[Any, Leaf], expressions: PyTree
     ) -> Stepped:
-        """Does the shared work. The arrays of the tables are left to their programs.
+        """Computes all results but the tables' arrays, which are returned as `Node`s.
 
         Args:
-            arguments: Those of `update`. What they have for the tables is not read.
+            arguments: The arguments of `update`. The tables' arrays are not read.
             leaves: The sparse gradient of each table, for the sums over its rows.
             expressions: A tree of the `Node`s that will be evaluated afterwards.
         """
@@ -163,7 +163,7 @@ class RowPrograms:
             self._split.run(lambda node: _total(node, leaves[node.table]))
             return [jnp.asarray(x.value) for x in needed]
 
-        # `jit` makes one equation of all this work, which our interpreter runs quickly.
+        # Under `jit` this work is one equation, which `sparsify` interprets quickly.
         is_traced = jax_internals.is_traced(arguments)
         results = jax.jit(shared_work)() if is_traced else shared_work()
         for shared, result in zip(needed, results, strict=True):
@@ -173,7 +173,7 @@ class RowPrograms:
 
 
 def _total(node: Node, leaf: Leaf) -> jax.Array:
-    """The sum, over the listed rows, of an expression of a sparse gradient."""
+    """Evaluates `node` on the listed rows of `leaf`'s gradient, and returns the sum."""
     part = step.Part(program_rule.ProgramRule.of([node], is_total=True))
     sums, _ = step.step_sparse([part], leaf, False)
     return (sums.known.summed or sums).values.sum()

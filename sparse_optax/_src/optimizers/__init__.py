@@ -1,1 +1,1 @@
-"""One file per family of optimizers: its rules, states and aliases."""
+"""One file per family of optimizers, with its rules, states and public functions."""

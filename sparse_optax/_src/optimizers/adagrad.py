@@ -138,8 +138,8 @@ def adagrad(
         accumulator = accumulator_decay * accumulator + g^2
         w -= learning_rate * g / (sqrt(accumulator) + eps)
 
-    With neither decay, a sparse step equals the dense one. `optax.adagrad`
-    differs: it adds `eps` under the root and starts the accumulator at 0.1.
+    With both decays at their defaults, a sparse step equals a dense step.
+    `optax.adagrad` differs: it adds `eps` under the root and starts the state at 0.1.
 
     Args:
         learning_rate: A number that is not negative, or a schedule.
@@ -182,7 +182,7 @@ def scale_by_adagrad(
     rounding: hp.Rounding = "stochastic",
     seed: int = 0,
 ) -> optax.GradientTransformationExtraArgs:
-    """The direction of `adagrad`, `g / (sqrt(accumulator) + eps)`: no rate or sign.
+    """Gives `adagrad`'s `g / (sqrt(accumulator) + eps)`, with no learning rate or sign.
 
     The arguments are those of `adagrad`. Rounding applies to the state only.
 
@@ -270,7 +270,7 @@ def scale_by_rowwise_adagrad(
     seed: int = 0,
     row_axes: PrefixTree = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """The direction of `rowwise_adagrad`, `g / (sqrt(accumulator) + eps)`.
+    """Gives the direction of `rowwise_adagrad`, `g / (sqrt(accumulator) + eps)`.
 
     The arguments are those of `rowwise_adagrad`. Rounding applies to the state only.
 

@@ -94,10 +94,10 @@ def _one_minus_power(beta: hp.Scalar, t: jax.Array) -> jax.Array:
 
 
 def _rectifier(b2: hp.Scalar, t: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """RAdam's factor, and whether the variance is tractable yet."""
+    """Returns RAdam's step factor at step `t`, and whether to divide by `sqrt(nu)`."""
     limit, rate = 2 / (1 - b2) - 1, -jnp.log1p(b2 - 1)
-    # In float32, the usual formula for `length` loses its digits just where it is near
-    # 5. So in the early steps, use its series in powers of `rate * t`.
+    # `length` is the paper's rho_t. In float32 its usual formula is inaccurate near the
+    # threshold of 5, so early steps use its Taylor series in `rate * t`.
     series = lambda x: x / 6 - x**3 / 360
     early = t + series(rate) - t * series(rate * t)
     length = jnp.where(rate * t < 0.2, early, limit - 2 * t / jnp.expm1(rate * t))
@@ -109,7 +109,7 @@ def _rectifier(b2: hp.Scalar, t: jax.Array) -> tuple[jax.Array, jax.Array]:
 def bias_corrected(
     kind: type[Adam], count: Any, rate: Any, b1: Any, b2: Any, eps: Any, rectified: bool
 ) -> Adam:
-    """The rule for the step after `count`. With no `rate`, it gives the direction."""
+    """Returns the rule for step `count + 1`. `rate` is None for `scale_by_*`."""
     t = jnp.asarray(count).astype(float) + 1
     factor, adaptive = _rectifier(b2, t) if rectified else (1.0, True)
     factor = jnp.where(adaptive, factor * jnp.sqrt(_one_minus_power(b2, t)), 1)
@@ -143,7 +143,7 @@ def _adam(
     rectified: bool = False,
     row_axes: PrefixTree = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """With no learning rate, gives the direction. With `row_axes`, it is row-wise."""
+    """Builds Adam: only its direction if `rate` is None, row-wise given `row_axes`."""
     per_row = row_axes is not None
     check_moments(b1, b2, eps)
     kind = RowwiseAdam if per_row else Adam
@@ -186,7 +186,7 @@ def adam(
         rectified: Use RAdam (Liu et al., 2020), which takes plain momentum steps
             until the second moment can be trusted.
         mu_dtype: By default float32, or float64 for a float64 table.
-        nu_dtype: Likewise. For 16 bits choose bfloat16: float16 underflows.
+        nu_dtype: Like `mu_dtype`. For 16 bits choose bfloat16: float16 underflows.
         rounding: `"stochastic"` or `"nearest"`, for 16-bit tables and state.
         seed: Seeds stochastic rounding.
 
@@ -213,7 +213,7 @@ def scale_by_adam(
     rounding: hp.Rounding = "stochastic",
     seed: int = 0,
 ) -> optax.GradientTransformationExtraArgs:
-    """The direction of `adam`: its bias-corrected `mu / (sqrt(nu) + eps)`.
+    """Gives the direction of `adam`: its bias-corrected `mu / (sqrt(nu) + eps)`.
 
     The arguments are those of `adam`. Rounding applies to the state only.
 
@@ -273,7 +273,7 @@ def scale_by_rowwise_adam(
     seed: int = 0,
     row_axes: PrefixTree = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """The direction of `rowwise_adam`: its bias-corrected `mu / (sqrt(nu) + eps)`.
+    """Gives `rowwise_adam`'s direction: the bias-corrected `mu / (sqrt(nu) + eps)`.
 
     The arguments are those of `rowwise_adam`. Rounding applies to the state only.
 

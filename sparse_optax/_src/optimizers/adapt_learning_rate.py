@@ -26,7 +26,7 @@ class AdaptLearningRateState(NamedTuple):
         count: Steps taken, as an int32 that stops at 2^31 - 1.
         clock: Steps taken, as a uint32 that wraps.
         learning_rate: One scalar for each leaf: the rate of its next step.
-        inner_state: The state of the direction.
+        inner_state: The state of the `direction` transformation.
     """
 
     count: jax.Array  # type: ignore[assignment]
@@ -80,7 +80,7 @@ def adapt_learning_rate(
     inner = lazy(as_stage(direction))
 
     def adapted(rate: jax.Array, grad: Gradient, step: Gradient) -> jax.Array:
-        # Stages keep each id in its place, so the values line up.
+        # Stages never reorder ids, so the rows of `grad` and `step` line up.
         g, d = leaf_math.values_of(grad), leaf_math.values_of(leaf_math.coalesced(step))
         total = lambda x: shards.sum_over_shards(jnp.sum(x), kept_in=rate)
         if not normalized:

@@ -71,15 +71,15 @@ def ftrl(
         w = -sign(z) * max(|z| - lambda1, 0) / ((beta + sqrt(n)) / lr + lambda2)
 
     The row is replaced, not nudged, so small weights become exactly zero, and a
-    listed row with a zero gradient moves too. It needs `params`.
+    listed row with a zero gradient moves too. `update` needs `params`.
 
     Args:
         learning_rate: A number or a schedule. A step at rate 0 changes nothing.
         beta: Damps the first steps.
         lambda1: The strength of L1 regularization.
         lambda2: The strength of L2 regularization.
-        accumulator_dtype: Of `n` and `z`. By default float32, or float64 for a
-            float64 table.
+        accumulator_dtype: The dtype of `n` and `z`. By default float32, or float64 for
+            a float64 table.
         rounding: `"stochastic"` or `"nearest"`, for 16-bit tables and state.
         seed: Seeds stochastic rounding.
 

@@ -32,9 +32,9 @@ def with_lars(
 
         scale = trust / (norm(g) / norm(w) + weight_decay + offset)
 
-    or 1 where `w` is zero, clipped to `[min_scale, max_scale]`. For a sparse
-    leaf `w` is its listed rows. The state is that of `tx`, whose `rounding`
-    applies after the scaling. It needs `params`.
+    The scale is 1 if `w` is zero, and is then clipped to `[min_scale, max_scale]`. For
+    a sparse leaf, `w` is the listed rows. The state is that of `tx`, whose `rounding`
+    applies after the scaling. `update` needs `params`.
 
     Args:
         tx: The optimizer. A stock one is made `lazy`.

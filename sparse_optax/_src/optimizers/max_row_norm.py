@@ -57,11 +57,11 @@ def max_row_norm(
         w *= max_norm / (norm(w) + 1e-12)    where norm(w) > max_norm
 
     Every leaf is treated as rows along its first axis; use `masked` to leave
-    some out. It needs `params`.
+    some leaves out. `update` needs `params`.
 
     Args:
         max_norm: The largest norm that a row may have.
-        rescale_all: Also stretch shorter rows to that norm (`use_max_norm=False`).
+        rescale_all: Also stretch shorter rows (Caffe2's `use_max_norm=False`).
         rounding: `"stochastic"` or `"nearest"`, for 16-bit tables.
         seed: Seeds stochastic rounding.
         row_axes: How many leading axes of a leaf number its rows: 1 by default, and 2

@@ -25,7 +25,7 @@ class SgdState(NamedTuple):
     Attributes:
         count: Steps taken, as an int32 that stops at 2^31 - 1.
         clock: Steps taken, as a uint32 that wraps.
-        velocity: With momentum, shaped like the parameters; it includes the rate.
+        velocity: The momentum with the learning rate in it, or None without momentum.
     """
 
     count: jax.Array  # type: ignore[assignment]
@@ -61,7 +61,7 @@ class _Momentum(Rule):
 def momentum_slots(
     name: str, momentum: hp.Scalar | None, dtype: hp.DType
 ) -> dict[str, Slot]:
-    """One slot that is called `name`, or none if there is no `momentum`."""
+    """Returns `{name: slot}` for the momentum, or `{}` if `momentum` is None."""
     slot = Slot(hp.storage_dtype("accumulator_dtype", dtype))
     if momentum is None:
         return {}
@@ -100,7 +100,7 @@ def sgd(
         weight_decay: The strength of coupled (L2) decay of listed rows.
         weight_decay_mask: A prefix tree of booleans, or a function from the
             parameters to one, that says which leaves decay. By default all do.
-        accumulator_dtype: Of the velocity. By default float32, or float64 for a
+        accumulator_dtype: The velocity's dtype. By default float32, or float64 for a
             float64 table.
         rounding: `"stochastic"` or `"nearest"`, for 16-bit tables and state.
         seed: Seeds stochastic rounding.

@@ -27,12 +27,12 @@ class StochasticRoundState(NamedTuple):
 
 
 def stochastic_round(seed: int = 0) -> optax.GradientTransformationExtraArgs:
-    """Makes updates of 16-bit tables land on a stochastically rounded value.
+    """Makes `w + update` round stochastically for each 16-bit table `w`.
 
-    `w + update` is then rounded up with a chance equal to the fraction lost, so
-    that updates below the table's resolution still add up. Other leaves keep their
-    values. Our optimizers do this themselves; put it last in a pipeline that has
-    none. It needs `params`.
+    The sum rounds up or down at random, and is right on average, so updates below the
+    table's resolution still add up. Other leaves' updates keep their values. Put this
+    last in a pipeline with none of our optimizers, which already round this way.
+    `update` needs `params`.
 
     Args:
         seed: Seeds the rounding.

@@ -1,1 +1,1 @@
-"""Sparse twins of the optax helpers that build pipelines."""
+"""Versions of optax's combinators, such as `chain`, that take sparse gradients."""

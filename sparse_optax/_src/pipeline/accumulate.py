@@ -32,7 +32,7 @@ def _placeholder_type() -> type:
     return type(seen[0])
 
 
-# What `optax.tree.map_params` gives `init`, to find the state that follows parameters.
+# The type of the dummy parameters that `optax.tree.map_params` passes to `init`.
 _PLACEHOLDER = _placeholder_type()
 # The three constants below size the buffers, so changing one breaks saved states.
 _SAMPLED_STEPS = np.r_[: 2**16, 2**16 : 2**31 : 2**16].astype(np.int32)
@@ -57,7 +57,7 @@ def accumulate(
     """Steps `tx` once for every `every_k` micro-batches, on their mean gradient.
 
     This is `optax.MultiSteps` with no table-sized buffer: it keeps the listed
-    ids and rows. The updates in between change nothing.
+    ids and rows. For the other micro-batches it returns updates that change nothing.
 
     Args:
         tx: The transformation. A stock one runs as in `chain`.
@@ -65,10 +65,10 @@ def accumulate(
             from the number of steps taken.
         max_ids: A prefix tree that gives, for each leaf, the most ids that one
             micro-batch lists, repeats and padding included; 0 for a dense leaf.
-            More raise an error when the step is traced.
-        max_every_k: For how many micro-batches to keep room, if `every_k` is a
-            schedule. By default its largest value in the first 65,536 steps and in a
-            sample of later ones. A step that needs more raises, or under `jit` is NaN.
+            A gradient with more ids raises an error when the step is traced.
+        max_every_k: How many micro-batches the buffers hold if `every_k` is a schedule.
+            By default, the schedule's maximum over the first 65,536 steps and a sample
+            of later ones. A larger `every_k` raises, or under `jit` gives NaN.
         row_axes: How many leading axes of a leaf number its rows: 2 for a stack of
             tables. A number, or a prefix tree of them. By default that of `tx`.
 
@@ -116,7 +116,7 @@ def accumulate(
             names = jax.tree.map_with_path(lambda path, _: name_of(path), params)
             values = boxes.for_each_param(no_values, params, limits, counts, names)
         return AccumulateState(
-            # Under `stages.outline`, the length of this tells `every_k_of` the room.
+            # Under `stages.outline`, make this `room` long, for `every_k_of` to read.
             mini_step=jnp.zeros(room if stages.is_outlining.value else (), jnp.int32),
             gradient_step=jnp.zeros((), jnp.int32),
             indices=indices,
@@ -127,7 +127,7 @@ def accumulate(
     def stored(
         leaf: Leaf, ids: _Ids, values: jax.Array, mini_step: jax.Array, k: ArrayLike
     ) -> tuple[_Ids, jax.Array]:
-        """The buffers of a leaf, with this micro-batch divided by `k` and added."""
+        """Returns a leaf's buffers after adding this micro-batch, divided by `k`."""
         limit = 0 if ids is None else len(ids) // room
         _check_limit(leaf, limit)
         if ids is None or not leaf.is_sparse:
@@ -179,7 +179,7 @@ def accumulate(
 
 
 def _room_for(every_k: int | Callable, max_every_k: int | None, has_ids: bool) -> int:
-    """For how many micro-batches the state holds ids."""
+    """Returns how many micro-batches the buffers of ids must hold."""
     if not callable(every_k):
         _check_count("every_k", every_k, 1)
         return every_k
@@ -199,7 +199,7 @@ def _room_for(every_k: int | Callable, max_every_k: int | None, has_ids: bool) -
 
 
 def _scheduled(k: ArrayLike, room: int | None) -> tuple[jax.Array, jax.Array]:
-    """A schedule's value as an integer, and as a divisor that is NaN if it is wrong."""
+    """Returns `k` as an int32, and as a float that is NaN if `k` is not allowed."""
     k = jnp.asarray(k)
     whole = jnp.clip(k, 1, room).astype(jnp.int32)
     if jax_internals.is_traced(whole):
@@ -213,8 +213,8 @@ def _scheduled(k: ArrayLike, room: int | None) -> tuple[jax.Array, jax.Array]:
 def _likely_axes(shape: tuple[int, ...], limit: int, room: int) -> int:
     """Guesses a leaf's `row_axes`. A wrong guess makes its gradient raise an error.
 
-    It is 1, unless the buffer would be huge and a micro-batch has more ids than the
-    leaf has rows. Such a leaf is taken for a stack of tables.
+    The guess is 1, unless the buffer would be huge and a micro-batch has more ids than
+    the leaf has rows. Such a leaf is taken for a stack of tables.
     """
     is_huge = lambda axes: room * limit * math.prod(shape[axes:]) > _HUGE_BUFFER
     axes = 1
@@ -225,14 +225,14 @@ def _likely_axes(shape: tuple[int, ...], limit: int, room: int) -> int:
 
 @functools.lru_cache(maxsize=32)
 def every_k_of(tx: optax.GradientTransformation, params: Shapes) -> list[int]:
-    """The largest `every_k` of each `accumulate` in `tx`, in `flags.mapped` order."""
+    """Returns each `accumulate`'s largest `every_k`, in the order of `flags.mapped`."""
     found, state = list[int](), stages.outline(tx, params.tree())
     flags.mapped(lambda x: found.append(x.mini_step.size), AccumulateState, state)
     return found
 
 
 def _in_held_form(leaf: Leaf, ids: _Ids, values: jax.Array) -> Leaf:
-    """`leaf` with the `row_axes` of its buffers, or dense if those hold no ids."""
+    """Renumbers `leaf`'s rows to match its buffers. Makes it dense if `ids` is None."""
     if not leaf.is_sparse:
         return leaf
     if ids is not None:

@@ -12,12 +12,12 @@ def apply_gradients(
     params: optax.Params,
     **extra_args: Any,
 ) -> tuple[optax.Params, optax.OptState]:
-    """`tx.update` then `optax.apply_updates`; returns `(params, state)`.
+    """Calls `tx.update` and then `optax.apply_updates`. Returns `(params, state)`.
 
     Under `jit`, when `tx` ends in an optimizer with a fused kernel, this is one
-    pass over the listed rows. So is the same pair of calls written by hand, or
-    by Flax's `TrainState`. Donate `params` and `state` to that `jit`, and return
-    them in the order in which it takes them, or each step copies the tables.
+    pass over the listed rows, as are the same two calls made by hand or by Flax's
+    `TrainState`. Donate `params` and `state` to the jitted step, and return them in
+    the order of its arguments. Otherwise each step copies the tables.
 
     Args:
         tx: Any transformation.

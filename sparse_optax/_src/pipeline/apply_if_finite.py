@@ -17,7 +17,7 @@ from sparse_optax._src.rows import shards
 def apply_if_finite(
     inner: optax.GradientTransformation, max_consecutive_errors: int
 ) -> optax.GradientTransformationExtraArgs:
-    """`optax.apply_if_finite`: skips a step whose gradients hold NaN or infinity.
+    """Skips a step whose gradients hold NaN or infinity, like `optax.apply_if_finite`.
 
     A skipped step leaves the parameters and the state of `inner` bit for bit as
     they were. The values of padding do not count.

@@ -21,13 +21,13 @@ from sparse_optax._src.state.flags import FreezeRowsState
 
 
 def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """`optax.chain`, for sparse gradients.
+    """Applies transformations in order, like `optax.chain`, to sparse gradients too.
 
-    A stock stage gives the dense result, from the listed rows alone where it can. For a
-    leaf that one of our lazy optimizers in the chain steps, it is lazy too, unless it
-    adds noise. A stock wrapper around one of ours, such as `optax.inject_hyperparams`,
-    counts as ours. A 16-bit table is rounded once, after the last stage, as the last
-    stage with a `rounding` argument asks. The state is a tuple, as in optax.
+    A stock stage gives the dense result, and reads only the listed rows where it can.
+    But if a lazy optimizer of ours in the chain steps a leaf, stock stages that add no
+    noise are lazy on that leaf too. A stock wrapper around a stage of ours, such as
+    `optax.inject_hyperparams`, counts as ours. A 16-bit table is rounded once, at the
+    end, using the last `rounding` argument in the chain. The state is a tuple.
 
     Args:
         *txs: The stages, in order.
@@ -67,7 +67,7 @@ def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExt
     result = stages.queueing_stage(init_fn, update_fn, takes_final=True)
 
     def rebuild(change: stages.Change, state: tuple) -> stages.Stage:
-        # An earlier optimizer of ours may make the last stage lazy, so that must stay.
+        # Change nothing if an earlier stage is ours: it may make the last stage lazy.
         if not txs or states.holds_ours(state[:-1]):
             return result
         return chain(*txs[:-1], change(txs[-1], state[-1]))
@@ -76,7 +76,7 @@ def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExt
 
 
 def _check_frozen_rows_stay(earlier: optax.OptState, turned_dense: Set[str]) -> None:
-    """Raises if a stage made an update dense whose rows an earlier stage has frozen."""
+    """Raises if an `earlier` stage froze rows of a leaf that has `turned_dense`."""
     if not turned_dense:
         return
     found: list[FreezeRowsState] = []
@@ -92,10 +92,10 @@ def _check_frozen_rows_stay(earlier: optax.OptState, turned_dense: Set[str]) -> 
 def _with_choice(
     choice: PrefixTree, build: Callable[[Callable], stages.Transformation]
 ) -> stages.Stage:
-    """The stage `build(f)`, where `f(params)` gives the labels or the mask `choice`.
+    """Returns the stage `build(f)`, where `f` gives the labels or the mask `choice`.
 
-    Optax would call a function `choice` on the gradients, where it could meet a
-    `SparseGrad`. Here it gets the parameters, or else the gradients' shapes.
+    If `choice` is a function, optax would call it on the gradients, which may be
+    sparse. We call it on the parameters, or without them on the gradients' shapes.
     """
     is_function = prefixes.is_function(choice)
 
@@ -126,7 +126,7 @@ def partition(
     *,
     mask_compatible_extra_args: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """`optax.partition`: gives each leaf the transformation that its label names.
+    """Gives each leaf the transformation that its label names, like `optax.partition`.
 
     Args:
         transforms: A transformation for each label. Stock ones run as in `chain`.
@@ -162,7 +162,7 @@ def masked(
     *,
     mask_compatible_extra_args: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
-    """`optax.masked`: applies `inner` to some leaves, and passes the others on.
+    """Applies `inner` to some leaves and passes the others on, like `optax.masked`.
 
     Args:
         inner: The transformation. A stock one runs as in `chain`.

@@ -1,7 +1,7 @@
 """Taking a step or not, with no table-sized work either way.
 
 A `cond` or a `where` over the state would copy the tables. Here a skipped step
-runs with every id turned into padding, and only the small state is put back.
+runs with every id turned into padding, and only state without rows is restored.
 """
 
 from collections.abc import Mapping
@@ -26,10 +26,10 @@ class AccumulateState(NamedTuple):
     """State of `accumulate`.
 
     Attributes:
-        mini_step: Micro-batches held, from 0 to `every_k - 1`.
+        mini_step: How many micro-batches are held, from 0 to `every_k - 1`.
         gradient_step: Steps that the inner transformation has taken.
         indices: For a sparse leaf, `max_ids` ids for each micro-batch; else None.
-        values: Their rows, or a dense leaf's sum, divided by `every_k`.
+        values: The rows for `indices`, or a dense leaf's sum, divided by `every_k`.
         inner_state: The state of the inner transformation.
     """
 
@@ -41,7 +41,7 @@ class AccumulateState(NamedTuple):
 
 
 def _paused(state: optax.OptState, is_paused: jax.Array) -> optax.OptState:
-    """Pauses exact optimizers and `accumulate`, which step rows even on all padding."""
+    """Pauses exact optimizers and `accumulate`, which move rows even if ids are -1."""
 
     def not_full(own: AccumulateState) -> AccumulateState:
         return own._replace(mini_step=jnp.where(is_paused, -1, own.mini_step))
@@ -57,7 +57,7 @@ def gated_update(
     state: optax.OptState,
     extra: Mapping[str, Any],
 ) -> stages.Stepped:
-    """`tx.update` if `is_open`; else updates that change nothing, and `state`."""
+    """Returns `tx.update(...)` if `is_open`, else no-op updates and the old state."""
     owners = row_state.row_owners(tx, flat, state)
 
     def gate(grad: Gradient) -> Gradient:
@@ -70,14 +70,14 @@ def gated_update(
     paused = _paused(state, ~is_open)
     updates, new_state = tx.update(grads, paused, flat.params, **extra)
 
-    # Padding kept per-row state as it was, unless a stock stage made its leaf dense.
+    # Padding left per-row state unchanged, unless a stock stage made the leaf dense.
     steps = flat.tree.flatten_up_to(updates)
     untouched = {path for path, i in owners.items() if is_sparse(steps[i])}
 
     def kept(path: str, new: jax.Array, old: jax.Array) -> jax.Array:
         return new if path in untouched or new is old else jnp.where(is_open, new, old)
 
-    # Adding -0.0 leaves every bit of a parameter, its sign at zero included.
+    # Use -0.0, since adding +0.0 would turn a parameter of -0.0 into +0.0.
     silence = lambda u: u if is_sparse(u) else jnp.where(is_open, u, -0.0)
     updates = jax.tree.map(silence, updates, is_leaf=is_sparse)
     return updates, trees.map_by_path(kept, new_state, state)

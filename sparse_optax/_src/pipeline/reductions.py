@@ -14,7 +14,7 @@ from sparse_optax._src.sparse.sparse_grad import is_sparse
 
 
 def global_norm(updates: optax.Updates) -> jax.Array:
-    """The L2 norm of a whole tree, with repeats summed first and padding ignored.
+    """Returns the L2 norm of a tree, with repeated ids summed and padding ignored.
 
     Examples:
         >>> grad = so.SparseGrad([1, 1, -1], [1.0, 2.0, 9.0], num_rows=2)
@@ -23,7 +23,7 @@ def global_norm(updates: optax.Updates) -> jax.Array:
     """
 
     def gradient(x: optax.Updates) -> Gradient:
-        # A `SparseGrad` that `vmap` has batched is several arrays, not their sum.
+        # `as_gradient` would sum a batch from `vmap`, but each member counts alone.
         is_batch = is_sparse(x) and x.shape != sparse_grad.entries(x).shape
         return x.coalesce().values if is_batch else leaves.as_gradient(x)
 
@@ -33,10 +33,9 @@ def global_norm(updates: optax.Updates) -> jax.Array:
 
 
 def psum(tree: optax.Updates, axis_name: Hashable) -> optax.Updates:
-    """`jax.lax.psum` for a tree of gradients.
+    """Sums a tree of gradients over devices, like `jax.lax.psum`.
 
-    The sum of sparse leaves lists the entries of every device: ids and values
-    are gathered, never added.
+    For a sparse leaf, it concatenates the ids and values of all devices.
 
     Args:
         tree: Sparse and dense leaves.
@@ -58,7 +57,7 @@ def psum(tree: optax.Updates, axis_name: Hashable) -> optax.Updates:
 
 
 def pmean(tree: optax.Updates, axis_name: Hashable) -> optax.Updates:
-    """`jax.lax.pmean` for a tree of gradients: `psum` over the number of devices.
+    """Averages a tree of gradients over devices: `psum` divided by their number.
 
     Sparse 16-bit values come back as float32, so that small ones do not vanish.
 

@@ -1,1 +1,1 @@
-"""Optimizers that give the dense result at the cost of the batch."""
+"""Optimizers that give the dense result, at a cost set by the batch, not the table."""

@@ -23,7 +23,7 @@ def rowwise_adagrad(
 ) -> optax.GradientTransformationExtraArgs:
     """`sparse_optax.rowwise_adagrad`, with AdamW's weight decay on every row.
 
-    `weight_decay` and `mask` are those of `adamw`, and the other arguments those of
+    `weight_decay` and `mask` work as in `adamw`, and the other arguments as in
     `sparse_optax.rowwise_adagrad`. The accumulator is the state's `nu`.
 
     Examples:

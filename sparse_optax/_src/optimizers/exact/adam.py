@@ -54,7 +54,7 @@ def adam(
     seed: int = 0,
     row_axes: PrefixTree = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """`optax.adam` at the cost of the batch. It is `adamw` with no weight decay.
+    """Computes `optax.adam` sparsely. This is `adamw` with no weight decay.
 
     Examples:
         >>> table, tx = jnp.zeros(100), so.exact.adam(0.1)
@@ -97,10 +97,10 @@ def adamw(
     seed: int = 0,
     row_axes: PrefixTree = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """`optax.adamw` at the cost of the batch.
+    """Computes `optax.adamw`, at a cost that depends on the batch and not the table.
 
-    A row that a batch skips still gets every step of momentum and weight decay, when
-    it is next needed. So take gradients with `opt_state=`, and evaluate `current`.
+    A skipped row gets its missed momentum and weight decay only when next needed. So
+    pass `opt_state=` when taking gradients, and evaluate the model on `current(...)`.
 
     Args:
         learning_rate: A number that is not negative, or a schedule.
@@ -109,8 +109,8 @@ def adamw(
         eps: Added to the root of the second moment.
         eps_root: Added to the second moment under the root.
         mu_dtype: By default float32, or float64 for a float64 table.
-        weight_decay: Each step takes this times the learning rate off each row. A
-            number, or a schedule.
+        weight_decay: Each step shrinks every row by this fraction times the learning
+            rate. A number, or a schedule.
         mask: A prefix tree of booleans, or a function from the parameters to one,
             that says which leaves decay. By default all do.
         nesterov: Use Nesterov momentum, as `optax.nadamw` does.
@@ -161,9 +161,9 @@ def rowwise_adam(
     seed: int = 0,
     row_axes: PrefixTree = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """`sparse_optax.rowwise_adam` as it steps a dense gradient, with AdamW's decay.
+    """Computes `sparse_optax.rowwise_adam` as if all rows were listed, with decay.
 
-    It has one second moment per row. The arguments are those of `adamw`.
+    It has one second moment per row. Weight decay and all arguments are as in `adamw`.
 
     Examples:
         >>> state = so.exact.rowwise_adam(0.01).init(jnp.ones((1000, 64)))

@@ -1,4 +1,4 @@
-"""A moving average of the parameters that costs the batch."""
+"""A moving average of the parameters, at a cost set by the batch, not the table."""
 
 from typing import Any
 
@@ -28,9 +28,9 @@ def average(
 ) -> optax.GradientTransformationExtraArgs:
     """Steps `tx`, and keeps a moving average of the parameters for `averaged`.
 
-    The average starts at the parameters, and is what
-    `optax.incremental_update(params, average, 1 - decay)` after each step gives. It
-    is kept in float32 or wider. It needs `params`.
+    The average starts at the parameters, and is kept in float32 or wider. Each step
+    sets it to `optax.incremental_update(params, average, 1 - decay)`, with the new
+    parameters. `update` needs `params`.
 
     Args:
         tx: Any optimizer, lazy or exact. A stock one runs as in `chain`.
@@ -47,7 +47,7 @@ def average(
         [-0.75 -0.5   0.  ]
     """
     inner, decay_at = as_stage(tx), hp.as_schedule(decay, "decay", highest=1)
-    # For leaves with no exact optimizer, this passes updates on and keeps the average.
+    # `follower` averages leaves that have no exact optimizer, and passes updates on.
     passing_on = Stepper("nearest", seed=0, is_direction=True)
     follower = exact_optimizer(lambda _: ExactStep(Identity()), passing_on, row_axes)
 

@@ -21,7 +21,7 @@ from sparse_optax._src.optimizers.sgd import momentum_slots
 
 @rule
 class _Trace(Rule):
-    """Momentum as in `optax.trace`, then a scale. With no `momentum`, no slot."""
+    """Applies `optax.trace`, then scales. It has no slot if `momentum` is None."""
 
     scale: Any
     momentum: Any
@@ -40,7 +40,7 @@ class _Trace(Rule):
 
 @rule
 class _RmsProp(Rule):
-    """Its slots are `nu`, then `mu` if it is centred, then those of `trace`."""
+    """RMSprop. The slots are `nu`, then `mu` if `centered`, then any momentum."""
 
     scale: Any
     decay: Any
@@ -74,7 +74,7 @@ def sgd(
     seed: int = 0,
     row_axes: PrefixTree = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """`optax.sgd` at the cost of the batch. Momentum also moves skipped rows.
+    """Computes `optax.sgd`, with momentum on all rows, at a cost set by the batch.
 
     Args:
         learning_rate: A number that is not negative, or a schedule.
@@ -120,7 +120,7 @@ def rmsprop(
     seed: int = 0,
     row_axes: PrefixTree = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """`optax.rmsprop` at the cost of the batch.
+    """Computes `optax.rmsprop`, at a cost that depends on the batch and not the table.
 
     Args:
         learning_rate: A number that is not negative, or a schedule.
@@ -132,7 +132,7 @@ def rmsprop(
         momentum: The decay of the momentum, or None for none.
         nesterov: Use Nesterov momentum.
         bias_correction: Correct the moments as Adam does.
-        accumulator_dtype: For the moments and the momentum. By default float32,
+        accumulator_dtype: The dtype of the moments and momentum. By default float32,
             or float64 for a float64 table.
         rounding: `"stochastic"` or `"nearest"`, for 16-bit tables and state.
         seed: Seeds stochastic rounding.
