@@ -1,8 +1,8 @@
 """Finding an optimizer's *idle step*: what it does to a row with no gradient.
 
-Its program is evaluated symbolically, with zero for the gradient. Each array must come
-out as a sum of terms, where a term is a `Source` times a number that all rows share.
-Any number of such steps in a row then have that same form.
+The optimizer's program is evaluated symbolically, with zero for the gradient. Each
+array must come out as a sum of terms, where a term is a `Source` times a number that
+all rows share. The result of many idle steps then has the same form as that of one.
 """
 
 import dataclasses
@@ -21,15 +21,16 @@ from sparse_optax._src.rows.programs import constants
 from sparse_optax._src.rows.programs.program import Level, Node, Program
 from sparse_optax._src.rows.programs.splitting import Shared
 
-# The name of the table among a row's arrays.
+# Dicts of a table and its state arrays have the table under this key.
 PARAMS = "table"
 
 
 class Source(NamedTuple):
     """The part of a term that differs between rows.
 
-    It is 1 (with no `array`), a stored array, its sign, or that array divided by the
-    root of the array `over`. Its string is a key in saved states, so must not change.
+    With `x` for the stored array named `array`, it is `x`, `sign(x)`, or `x` divided by
+    the `Divisor` of the array named `over`. With no `array`, it is the constant 1.
+    `str(source)` is a key in saved states, so its format must not change.
     """
 
     array: str | None = None
@@ -63,10 +64,11 @@ class IdleStep(NamedTuple):
     """One idle step. Its numbers are `Node`s, until `evaluated` makes them arrays.
 
     Attributes:
-        terms: For the table, and each array that changes, the number that multiplies
-            each source. They add up to the table's update, or the array's new value.
-        divisor: What divides the sources that have an `over`.
-        inside_signs: For each array whose sign is taken, what multiplies it first.
+        terms: `terms[array][str(source)]` multiplies that source. An array's terms add
+            up to its new value, but the table's add up to its update. State arrays
+            that do not change are left out.
+        divisor: The divisor of every source that has an `over`.
+        inside_signs: For each array `x` that appears as `sign(c * x)`, the number `c`.
     """
 
     terms: dict[str, dict[str, Any]]
@@ -79,11 +81,11 @@ class IdleStep(NamedTuple):
         return self.terms == {PARAMS: {}}
 
     def decay_of(self, array: str) -> Any:
-        """The factor by which the step decays `array`, or None if it has none."""
+        """Returns the factor by which the step multiplies `array`, or None."""
         return self.terms.get(array, {}).get(array)
 
     def evaluated(self) -> Self:
-        """This step with its `Node`s computed. Their `Split` must have been run."""
+        """Computes the step's `Node`s. First run the `Split` that they came from."""
         nodes, tree = jax.tree.flatten(self)
         program, shared = Program.of(nodes)
         numbers = [jnp.asarray(x.value) for x in shared]
@@ -98,7 +100,7 @@ class _Sum(NamedTuple):
 
 
 class _Root(NamedTuple):
-    """`scale` times the divisor of the array `nu`, or with `is_inverse`, over it."""
+    """The value `scale * divisor`, or `scale / divisor` if `is_inverse`."""
 
     nu: str
     divisor: Divisor
@@ -131,8 +133,8 @@ class Reader:
     """Evaluates the expressions of one table for a zero gradient.
 
     Attributes:
-        names: By input number, the names of the stored arrays. The input that has no
-            name is the gradient.
+        names: Maps the number of each input to the name of its stored array. The input
+            that has no name is the gradient.
         dtype: The dtype of the shared numbers in the result.
     """
 
@@ -150,7 +152,7 @@ class Reader:
         return _is_zero(self._value(node))
 
     def idle_step(self, results: Mapping[str, Node]) -> IdleStep | None:
-        """The idle step, from the table's update and the new state, if it has one."""
+        """Returns the idle step, if any, given the table's update and the new state."""
         sums = {name: self._as_sum(self._value(x)) for name, x in results.items()}
         if None in sums.values():
             return None
@@ -186,7 +188,6 @@ class Reader:
         return self._node(new.op, new.dtype, new.level, (), new.param)
 
     def _shared(self, op: str, dtype: np.dtype, *args: Node, param: Any = None) -> Node:
-        """The expression for `op` of shared numbers. Constants are folded."""
         numbers = [x.number for x in args]
         if op == "convert" and args[0].dtype == dtype:
             return args[0]
@@ -197,7 +198,7 @@ class Reader:
         return self._node(op, np.dtype(dtype), Level.TABLE, args, param)
 
     def _wide(self, op: str, *args: Node) -> Node:
-        """`op` of shared numbers, in `self.dtype`. It skips adding 0 and the like."""
+        """Applies `op` to shared numbers in `self.dtype`, and skips `+ 0` and `* 1`."""
         a, *rest = (self._shared("convert", self.dtype, x) for x in args)
         neutral = self._zero if op == "add" else self._one
         if rest == [neutral]:
@@ -257,8 +258,8 @@ class Reader:
                 name, number = term
                 if self._inside_signs.setdefault(name, number) is number:
                     return _Sum({Source(name, True): self._wide("sign", number)})
-            # Our own rules test for a zero divisor and for overflow. Catching up has
-            # its own guards against both, so these tests can be dropped.
+            # This library's rules test for a zero divisor and for overflow. Catching up
+            # has its own guards against both, so the tests can be dropped here.
             case "eq", _Root(is_inverse=False), _ if _is_zero(b):
                 return _IsZero(a)  # type: ignore[arg-type]
             case "eq", _Sum(), _ if _is_overflow(b):
@@ -272,14 +273,14 @@ class Reader:
         return value if isinstance(value, _Sum) else None
 
     def _only_term(self, value: _Value) -> tuple[str, Node] | None:
-        """If `value` is a multiple of one stored array, its name and the factor."""
+        """Returns `(name, c)` if `value` is `c` times one stored array, else None."""
         if isinstance(value, _Sum) and len(value.terms) == 1:
             ((source, number),) = value.terms.items()
             return (source.array, number) if source.is_plain else None  # type: ignore[return-value]
         return None
 
     def _merged(self, merge: Callable, *values: _Value) -> _Sum | None:
-        """Combines sums, by calling `merge` on their factors for each source."""
+        """Combines sums: a source's new factor is `merge` of its factor in each sum."""
         sums: list[Any] = list(map(self._as_sum, values))
         if None in sums or len(divisors := {x.divisor for x in sums} - {None}) > 1:
             return None
@@ -328,7 +329,7 @@ class Reader:
         return None
 
     def _chosen(self, which: _Value, *cases: _Value) -> _Value:
-        """Evaluates a `select_n`. Its condition may not differ between rows."""
+        """Evaluates a `select_n`. Returns None if the choice differs between rows."""
 
         def choose(*numbers: Node) -> Node:
             if len(set(numbers)) == 1:
@@ -350,7 +351,7 @@ class Reader:
 
 
 def is_bias_correction(node: Node) -> bool:
-    """Whether a shared number is a constant, or one over `1 - constant ** count`."""
+    """Returns whether `node` is `a` or `a / (1 - b ** count)` for constants a and b."""
 
     def is_one_less_power(shared: Shared) -> bool:
         match shared.made:

@@ -1,13 +1,14 @@
 """The closed form of the idle steps that a row has missed.
 
-After any number of them, each of a row's arrays is a sum of the sources of `idle.py`,
-times factors that depend only on when the row last stepped. So the factors are kept in
-a ring, which all rows share. A step advances every entry.
+After any number of idle steps, each array of a row is a sum of `idle.Source`s, times
+factors that depend only on when the row last stepped. So the factors are kept in a
+ring, which all rows share. A step advances every entry.
 
-Adam divides each missed step by another `sqrt(nu * factor + under) + beside`, and their
-sum has no closed form. With `d` the first of those divisors, and `z = d(0) / d(nu)`, it
-is a smooth function of `z` over `d`. We keep a rational function that equals it at six
-values of `z`. One of them is 0, so the error vanishes as `sqrt(nu)` outgrows `eps`.
+Adam divides each missed step by a different `sqrt(nu * factor + under) + beside`, so
+the sum of the steps has no closed form. Let `d(nu)` be the first missed step's divisor,
+and `z = d(0) / d(nu)`. The sum is then `f(z) / d(nu)` for a smooth `f`. We store a
+*fit*: a rational function that equals `f` at six values of `z`, the *nodes*. One node
+is 0, so the error vanishes as `sqrt(nu)` outgrows `eps`.
 """
 
 import functools
@@ -26,11 +27,11 @@ from sparse_optax._src.catch_up import ring
 from sparse_optax._src.catch_up.idle import PARAMS, Divisor, IdleStep, Source
 from sparse_optax._src.rows import shards
 
-# The values of `z` where the rational function is exact, and its (negated) poles. They
-# keep the largest error small for all b1 <= b2. Saved states depend on them.
+# The fit is exact at `z` in `_NODES`, and has poles at minus `_POLES`. These values
+# keep its error small for all of Adam's b1 <= b2. Saved states depend on them.
 _NODES = np.array([0, 0.023, 0.13, 0.4, 0.75, 1])
 _POLES = 0.013, 0.18
-# The values of `z` at which the error of the rational function is measured.
+# The error of the fit is measured at these values of `z`.
 _BETWEEN_NODES = np.array([0.006, 0.06, 0.25, 0.58, 0.91])
 _SMALLEST_EPS = 1e-30
 
@@ -39,30 +40,30 @@ def _denominator(z: Any) -> Any:
     return (1 + z / _POLES[0]) * (1 + z / _POLES[1])
 
 
-# `_FIT` maps the function's values at the nodes to the coefficients of its numerator.
-# `_CHECK` maps those coefficients to its values between the nodes.
+# `_FIT` maps the fit's values at the nodes to the coefficients of its numerator.
+# `_CHECK` maps those coefficients to the fit's values at `_BETWEEN_NODES`.
 _FIT = np.linalg.inv(np.vander(_NODES, increasing=True)) * _denominator(_NODES)
 _CHECK = np.vander(_BETWEEN_NODES, len(_NODES), increasing=True)
 _CHECK /= _denominator(_BETWEEN_NODES[:, None])
 
 
 class Missed(NamedTuple):
-    """For each recent step, what has since happened to a row that last stepped then.
+    """A ring whose entry for step t says how to catch up a row last stepped at t.
 
     Attributes:
         now: For each ring, the entry of the latest step.
         factors: Like `IdleStep.terms`, but for all the missed steps together. A source
-            with an `over` has a leading axis, for its rational function's coefficients.
-        under_root: `d(nu)` is `sqrt(nu + under_root) + beside_root`.
+            with an `over` has a leading axis, for the coefficients of its fit.
+        under_root: The first divisor `d(nu)` is `sqrt(nu + under_root) + beside_root`.
         beside_root: See `under_root`.
-        fading: For each array whose sign is taken, two logarithms: of the fraction of
-            it that is left, and of the smallest size that does not underflow to zero.
-        misfit: The errors of the rational functions between their nodes, in a tree like
-            `factors`. None unless the fit is *watched*, since it is not known to hold.
-        is_restarted: Whether the latest step found that error too large, and cleared
-            the ring. All rows must then catch up with the factors from before it.
+        fading: Two logarithms for each array whose sign is taken. The first is of the
+            fraction that decay has left, the second of the size at which it underflows.
+        misfit: The errors of the fits between their nodes, in a tree like `factors`.
+            It is None, unless the fits may be inaccurate and so are *watched*.
+        is_restarted: Whether the latest step found `misfit` too large, and cleared the
+            ring. All rows must then catch up with the factors from before that step.
         holds_for: A fit that is not watched needs `eps` to stay the same. This dict's
-            one key names `eps`, so that a checkpoint with another fails to load.
+            only key spells out `eps`, so a checkpoint with another `eps` fails to load.
     """
 
     now: Any
@@ -79,18 +80,18 @@ class Missed(NamedTuple):
         return self.factors[PARAMS][PARAMS].shape[-1] // self.now.shape[-1]
 
     def arrays_for(self, target: str) -> set[str]:
-        """The names of the arrays that it takes to catch `target` up."""
+        """Returns the names of the stored arrays that catching up `target` reads."""
         sources = map(Source.parse, self.factors.get(target, [target]))
         return {name for x in sources for name in (x.array, x.over) if name}
 
     def can_follow(self, step: IdleStep) -> bool:
-        """Whether `factors` has a place for every term that repeats of `step` give."""
+        """Returns whether `factors` has every term that repeating `step` produces."""
         held = {target: set(own) for target, own in self.factors.items()}
         return _sources_after(step, held) == held
 
 
 def _sources_after(step: IdleStep, before: dict[str, set[str]]) -> dict[str, set[str]]:
-    """The sources of each array, after `step` has been repeated any number of times."""
+    """Returns each array's sources after any number of repeats of `step`."""
     after = {
         target: {target, *before.get(target, ())}.union(
             *({key, *before.get(key, ())} for key in step.terms.get(target, ()))
@@ -103,7 +104,7 @@ def _sources_after(step: IdleStep, before: dict[str, set[str]]) -> dict[str, set
 def start(
     step: IdleStep, rings: int, length: int, dtype: DTypeLike, is_watched: bool = False
 ) -> Missed:
-    """New rings with the factors that `step` needs, in which nothing is missed yet."""
+    """Returns new rings with the factors that `step` needs, and no missed steps."""
     zeros = lambda *lines: jnp.zeros((*lines, rings * length), dtype)
     factor = lambda key: zeros(len(_NODES)) if Source.parse(key).over else zeros()
     factors_of = lambda keys: {key: factor(key) for key in sorted(keys)}
@@ -129,15 +130,14 @@ def like(entries: ArrayLike, array: jax.Array) -> jax.Array:
 
 
 def filled(tree: PyTree, where: ArrayLike, value: int = 0) -> PyTree:
-    """`tree` with this value in the entries that `where` marks."""
     return jax.tree.map(lambda x: jnp.where(like(where, x), value, x), tree)
 
 
 def cleared(missed: Missed, where: ArrayLike = True) -> Missed:
-    """`missed`, with nothing missed in the entries that `where` marks."""
+    """Resets the entries that `where` marks, so that they record no missed steps."""
 
     def reset(name: str, own: dict[str, jax.Array]) -> dict[str, jax.Array]:
-        # A state array is 1 times itself. The table's factors give its change: 0.
+        # A state array's factor for itself is 1. The table's is 0: it gives a change.
         return {k: filled(x, where, int(k == name != PARAMS)) for k, x in own.items()}
 
     return missed._replace(
@@ -152,10 +152,10 @@ def cleared(missed: Missed, where: ArrayLike = True) -> Missed:
 def advanced(
     missed: Missed, step: IdleStep, is_first: jax.Array | None = None
 ) -> Missed:
-    """`missed` after one more step. A number of `step` may differ between entries.
+    """Adds one idle step to every entry. The numbers in `step` may vary by entry.
 
-    `is_first` marks the entries that take this step's divisor for their `d`. By default
-    these are the entries whose rational functions are all still zero.
+    `is_first` marks the entries for which this is the first missed step, so that its
+    divisor becomes their `d`. The default is the entries whose fits are still all zero.
     """
     dtype = missed.factors[PARAMS][PARAMS].dtype
     step = jax.tree.map(lambda x: jnp.asarray(x, dtype), step)
@@ -173,7 +173,7 @@ def advanced(
         return _over_divisor(missed, step.divisor, *kept, z)  # type: ignore[arg-type, call-arg]
 
     def parts_of(key: str) -> dict[str, jax.Array]:
-        """A source's present value, as factors for the sources of the stored row."""
+        """Returns the caught-up value of source `key`, as factors of stored sources."""
         source: Any = Source.parse(key)
         if source.over:
             return {key: _product(_FIT, over_divisor(source, _NODES))}
@@ -209,7 +209,7 @@ def advanced(
 
 
 def largest_misfit(missed: Missed) -> jax.Array:
-    """The largest error of any rational function, relative to its value."""
+    """Returns the largest error of any fit, relative to the value of that fit."""
     fractions = [
         jnp.where(error == 0, 0, error / _product(_CHECK, missed.factors[name][key]))
         for name, own in missed.misfit.items()
@@ -220,7 +220,7 @@ def largest_misfit(missed: Missed) -> jax.Array:
 
 
 def _times(number: jax.Array, values: jax.Array) -> jax.Array:
-    """`number * values`, but 0 times NaN is 0: a step with no effect may hold NaN."""
+    """Multiplies, but 0 * NaN is 0, since a step with no effect may hold NaN."""
     number = like(number, values)
     return jnp.where(number == 0, 0, number * values)
 
@@ -232,7 +232,6 @@ def _product(matrix: np.ndarray, lines: jax.Array) -> jax.Array:
 def _with_first_divisor(
     missed: Missed, divisor: Divisor, is_first: jax.Array | None
 ) -> Missed:
-    """Stores `divisor` as the `d` of the entries that `is_first` marks."""
     terms = (term for own in missed.factors.values() for term in own.items())
     fits = [(over, x) for key, x in terms if (over := Source.parse(key).over)]
     if is_first is None:
@@ -250,7 +249,7 @@ def _with_first_divisor(
 def _over_divisor(
     missed: Missed, new: Divisor, kept: jax.Array, nu_kept: jax.Array, at: np.ndarray
 ) -> jax.Array:
-    """`kept * d(nu) / new(nu * nu_kept)`, for each value of `z` in `at`."""
+    """Returns `kept * d(nu) / new(nu * nu_kept)` at each `z = d(0) / d(nu)` in `at`."""
     z = jnp.asarray(at[:, None], kept.dtype)
     under, beside = missed.under_root[None], missed.beside_root[None]
     at_zero = root(under) + beside
@@ -263,7 +262,7 @@ def _over_divisor(
 
 
 def _faded(logs: jax.Array, decay: jax.Array | None, inside: jax.Array) -> jax.Array:
-    """One array's `Missed.fading` after a step that takes `sign(inside * array)`."""
+    """Updates an array's `Missed.fading` for a step that uses `sign(inside * x)`."""
     log_tiny = jnp.log(jnp.finfo(logs.dtype).tiny)
     least = log_tiny - jnp.log(jnp.minimum(abs(inside), 1))
     kept = logs[0] + (0 if decay is None else jnp.log(abs(decay)))
@@ -276,9 +275,10 @@ def caught_up(
     last_step: jax.Array,
     targets: Iterable[str],
 ) -> dict[str, jax.Array]:
-    """The `targets` of some rows after their missed steps. For the table, its change.
+    """Applies the missed steps to `rows`, and returns the arrays named in `targets`.
 
-    `rows` has the stored arrays by name, in float32 or wider. They broadcast together.
+    A state array is returned as its new value, but the table as new minus old. `rows`
+    has the stored arrays by name, in float32 or wider. They must broadcast together.
     """
 
     def own(lines: jax.Array) -> Any:
@@ -313,7 +313,7 @@ def caught_up(
     def array(name: str) -> jax.Array:
         if name not in missed.factors:
             return rows[name]
-        # If the table was not given, there is no weight decay, so its term is left out.
+        # If `rows` lacks the table, the weight decay term, which needs it, is left out.
         factors = missed.factors[name]
         known = [key for key in factors if key != PARAMS or PARAMS in rows]
         terms: list[Any] = [term(key, factors[key]) for key in known]
@@ -329,9 +329,10 @@ def _last_with_sign(
     kept: jax.Array,
     least: jax.Array,
 ) -> jax.Array:
-    """The entry of the step after which an element has decayed to zero, or `now`.
+    """Returns, for each element, the entry of the last step at which it is not zero.
 
-    In a dense run the element underflows there, so its sign stops moving the row.
+    In a dense run a decaying element underflows to zero, and its sign then stops moving
+    the row. For an element that has not underflowed yet, the result is `missed.now`.
     """
     position = last_step % missed.length
     age = (missed.now[0] + missed.length - position) % missed.length

@@ -1,8 +1,8 @@
 """The ring that gives each recent step an entry, and the sweep that keeps it short.
 
-A row's `last_step` is the entry of the step that last listed it. An entry is used again
-after `length` steps, so no row may wait that long. The *sweep* sees to that: each step
-also lists one slice of the table, with zero gradients. That slice is the step's *turn*.
+A row's `last_step` is the entry of the step that last listed the row. Entries are
+reused after `length` steps, so no row may wait that long. So each step also lists one
+slice of the table, with zero gradients. This is the *sweep*, and a slice is one *turn*.
 """
 
 import math
@@ -15,7 +15,7 @@ from sparse_optax._src.rows import shards
 
 
 class Ring(Protocol):
-    """One or more rings, end to end. `now` has each one's entry of the latest step."""
+    """One or more rings, end to end. `now[i]` is the latest step's entry in ring i."""
 
     @property
     def now(self) -> jax.Array: ...
@@ -30,34 +30,34 @@ _Ring = TypeVar("_Ring", bound=Ring)
 
 
 def length_for(num_rows: int) -> int:
-    """A ring length that balances updating all entries against sweeping the rows."""
+    """Returns a length that balances the costs of updating the ring and of sweeping."""
     return 2 ** round(math.log2(max(min(4 * num_rows**0.5, num_rows / 32), 4)))
 
 
 def following(ring: Ring) -> jax.Array:
-    """The value of `now` after the next step."""
+    """Returns the value that `ring.now` will have after the next step."""
     position = ring.now % ring.length
     return ring.now - position + (position + 1) % ring.length
 
 
 def is_at(ring: Ring, now: jax.Array) -> jax.Array:
-    """For each entry, whether it is the one that `now` names in its ring."""
+    """Returns a mask over the entries of all rings, which is True at those in `now`."""
     entries = jnp.arange(ring.length * len(now), dtype=jnp.uint32)
     return entries % ring.length == now[0]
 
 
 def up_to_date(ring: Ring, last_step: jax.Array) -> jax.Array:
-    """The entries that these rows would have if they had missed nothing."""
+    """Returns the `last_step` that the rows would have if they had missed nothing."""
     return last_step - last_step % ring.length + ring.now[0]
 
 
 def swept_in(
     ring: Ring, last_step: jax.Array, turn: jax.Array, most: int | None = None
 ) -> jax.Array:
-    """The ids that the sweep lists in `turn`, or only the first `most` of them.
+    """Returns the ids that the sweep lists in `turn`, or the first `most` of those ids.
 
-    If a table has only one row, that row is in every turn. In a `shard_map`, turns go
-    by the ids of the whole table, so that a run may resume with other shards.
+    If a table has only one row, that row is in every turn. In a `shard_map`, turns are
+    slices of the whole table, not of a shard, so a run may resume with other shards.
     """
     split = shards.varying_axes(last_step) - shards.varying_axes(ring.now)
     axes = tuple(a for a in shards.mesh_of(last_step).axis_names if a in split)
@@ -71,12 +71,12 @@ def swept_in(
 
 
 def first_rows(ring: Ring, last_step: jax.Array) -> jax.Array:
-    """The first row of each of the sweep's first two turns."""
+    """Returns two ids: the first of the sweep's turn 0, and the first of its turn 1."""
     return swept_in(ring, last_step, jnp.arange(2, dtype=jnp.uint32), 1)
 
 
 def swept(ring: Ring, last_step: jax.Array) -> jax.Array:
-    """The ids that the sweep adds to the next step. All are padding if `paused`."""
+    """Returns the ids that the next step sweeps, or padding if the ring is paused."""
     ids = swept_in(ring, last_step, following(ring)[0])
     return jnp.where(is_running(ring), ids, -1)
 

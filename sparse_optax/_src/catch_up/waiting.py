@@ -1,6 +1,6 @@
 """The tables of a `TrainState` whose skipped rows wait.
 
-To *show* a stored array is to catch its rows up, to what a dense run would hold now.
+To *show* a stored array is to compute the value that a dense run would hold now.
 """
 
 import dataclasses
@@ -23,7 +23,7 @@ from sparse_optax._src.rows.arrays import per_entry
 from sparse_optax._src.rows.order import replacing
 from sparse_optax._src.state import boxes, layout
 
-# The named scope around `shown`, by which `sparsify` finds that work in a traced step.
+# `shown` runs in this named scope, so that its equations can be found in a traced step.
 SCOPE = "sparse_optax_show"
 
 
@@ -33,10 +33,10 @@ class WaitingState(NamedTuple):
 
     Attributes:
         inner_state: The stock optimizer's state. Each row is as its last step left it.
-        last_step: A tree like the parameters. A table that waits has an entry of its
-            ring for each vector along its last axis, and other leaves have None.
-        missed: The ring of each waiting table, under `key_of` its name. Frozen rows
-            have a second ring, in which nothing happens.
+        last_step: A tree like the parameters. For each row of a waiting table, it has
+            the ring entry of the row's last step. Other leaves have None.
+        missed: The ring of each waiting table, under the key `key_of(name)`. Frozen
+            rows use a second ring, whose entries leave a row unchanged.
         clocks: The steps taken by each 16-bit table, which seed its rounding.
     """
 
@@ -57,12 +57,12 @@ def find_waiting(opt_state: optax.OptState) -> list[WaitingState]:
 def map_waiting(
     change: Callable[..., PyTree], opt_state: optax.OptState, *others: PyTree
 ) -> optax.OptState:
-    """`opt_state` with `change(state, *their parts)` for each `WaitingState` in it."""
+    """Maps `change` over each `WaitingState` and the matching subtrees of `others`."""
     return trees.map_nodes(change, WaitingState, opt_state, *others)
 
 
 def vector_dims(shape: Shape) -> Shape:
-    """The axes that number the rows of a table in a `TrainState`.
+    """Returns the sizes of the axes that number a table's rows in a `TrainState`.
 
     A row is a vector along the last axis, or one number of a table with one axis.
     """
@@ -70,28 +70,28 @@ def vector_dims(shape: Shape) -> Shape:
 
 
 def is_short(num_ids: Size, num_rows: int) -> bool:
-    """Whether catching up this many rows, one by one, beats going over the table."""
+    """Returns whether it is faster to catch up `num_ids` rows than the whole table."""
     return not isinstance(num_ids, int) or 4 * num_ids < num_rows
 
 
 def key_of(table: str) -> str:
-    """A table's key in `WaitingState`. Unlike its name, this is never empty."""
+    """Returns a table's key in `WaitingState`. A name may be empty, but no key is."""
     return f"{PARAMS}/{table}".rstrip("/")
 
 
 def slots_in(inner_state: optax.OptState) -> dict[str, Any]:
-    """The leaves of an optimizer's state, by the names that `Missed` has for them."""
+    """Returns the leaves of an optimizer's state, under their names in `Missed`."""
     return {f"state/{name}": x for name, x in trees.by_name(inner_state).items()}
 
 
 def with_slots(state: optax.OptState, new: Mapping[str, jax.Array]) -> optax.OptState:
-    """`state` with the leaves in `new`, which are named as in `slots_in`."""
+    """Replaces leaves of `state` with those of `new`, named as in `slots_in`."""
     named = {k.removeprefix("state/"): x for k, x in new.items() if k != PARAMS}
     return trees.changed(lambda name, _: named[name], named, state)
 
 
 class WaitingTable(NamedTuple):
-    """A table that waits. `arrays` has the table and the state that waits with it."""
+    """A table whose rows wait. `arrays` has the table and its waiting state arrays."""
 
     name: str
     arrays: dict[str, Any]
@@ -99,7 +99,7 @@ class WaitingTable(NamedTuple):
     missed: Missed
 
     def caught_up(self, *targets: str) -> dict[str, jax.Array]:
-        """These arrays caught up, in float32 or wider. For the table, its change."""
+        """Catches up `targets`, in float32 or wider. A table gives new minus old."""
         first = self.arrays[targets[0]]
         load = lambda x: per_entry(dtypes.widen(x), first)
         needed = set().union(*map(self.missed.arrays_for, targets))
@@ -107,7 +107,7 @@ class WaitingTable(NamedTuple):
         return missed_lib.caught_up(self.missed, arrays, load(self.last_step), targets)
 
     def shown(self, target: str) -> jax.Array:
-        """An array as the dense run has it. A lookup in that costs only its rows."""
+        """Returns `target` caught up. A lookup in the result computes only its rows."""
         needed = self.missed.arrays_for(target) - {target}
         # State with one number for each row may keep a last axis of length 1.
         flat = lambda x: (
@@ -121,13 +121,12 @@ class WaitingTable(NamedTuple):
             return row_map.row_map(show, rows, jax.tree.map(jnp.asarray, self.missed))
 
     def shown_slots(self) -> dict[str, jax.Array]:
-        """The arrays of its state that missed steps change, as `shown` has them."""
         return {x: self.shown(x) for x in self.missed.factors if x != PARAMS}
 
 
 @dataclasses.dataclass(frozen=True)
 class _Show:
-    """The row-by-row function of `shown`. `row_dims` is None when it shows state."""
+    """Catches up rows for `shown`. `row_dims` is None if the target is not a table."""
 
     row_dims: tuple[int, ...] | None
 
@@ -136,15 +135,15 @@ class _Show:
         ((target, array),) = own.items()
 
         def shown(array: jax.Array, turn: ArrayLike = 0) -> jax.Array:
-            # `turn` is always 0. Adding it stops XLA hoisting this out of the loop.
+            # `turn` is 0, but adding it stops XLA hoisting the work out of the loop.
             table = WaitingTable("", others | {target: array}, last_step + turn, missed)
             new = table.caught_up(target)[target]
             return (array + new if target == PARAMS else new).astype(array.dtype)
 
         if last_step.shape != self.row_dims:
             return shown(array)
-        # A whole table often has nothing to catch up on. A loop of 0 or 1 turns skips
-        # the work, where a `cond` would copy the table. A GPU would stall on either.
+        # A whole table is often up to date. A loop of 0 or 1 turns then skips the work,
+        # whereas a `cond` would copy the table. On a GPU, both would wait for the host.
         lags = jnp.any(jnp.stack([x.any() for x in missed.factors[PARAMS].values()]))
         turns = jnp.uint32(0), lags.astype(jnp.uint32)
         once = lambda x: jax.lax.fori_loop(*turns, lambda turn, y: shown(y, turn), x)
@@ -173,20 +172,19 @@ def shown_params(params: optax.Params, opt_state: optax.OptState) -> optax.Param
 
 
 def _shown_inner(state: WaitingState, tables: Iterable[WaitingTable]) -> optax.OptState:
-    """`state.inner_state`, with the arrays of these tables caught up."""
     slots = {k: x for table in tables for k, x in table.shown_slots().items()}
     return with_slots(state.inner_state, slots)
 
 
 def shown_state(params: optax.Params, opt_state: optax.OptState) -> optax.OptState:
-    """The state that a dense run would hold now, with no `WaitingState` in it."""
+    """Returns the state that a dense run would hold now, with no `WaitingState`."""
     return map_waiting(lambda x: _shown_inner(x, tables_in(params, x)), opt_state)
 
 
 def without_tables(
     state: WaitingState, params: optax.Params, names: Collection[str]
 ) -> WaitingState:
-    """`state` for a dense step, in which these tables are caught up and do not wait."""
+    """Catches up the named tables' state and drops their rings, for a dense step."""
     tables = (table for table in tables_in(params, state) if table.name in names)
     return state._replace(
         inner_state=_shown_inner(state, tables),
@@ -196,7 +194,7 @@ def without_tables(
 
 
 def with_tables_again(state: WaitingState, before: WaitingState) -> WaitingState:
-    """The inverse of `without_tables`. The restored tables have missed nothing."""
+    """Puts back the tables that `without_tables` took from `before`, as up to date."""
     times = trees.by_name(state.last_step)
     cleared = {k: missed_lib.cleared(x) for k, x in before.missed.items()}
     return state._replace(
@@ -206,19 +204,19 @@ def with_tables_again(state: WaitingState, before: WaitingState) -> WaitingState
 
 
 def unwrapped(opt_state: optax.OptState) -> optax.OptState:
-    """`opt_state` with the stock optimizer's structure. Its rows are not caught up."""
+    """Replaces each `WaitingState` with its stock state, without catching rows up."""
     return map_waiting(lambda state: state.inner_state, opt_state)
 
 
 def rewrapped(like: optax.OptState, opt_state: optax.OptState) -> optax.OptState:
-    """The inverse of `unwrapped`."""
+    """Undoes `unwrapped`: puts the states in `opt_state` into `like`'s wrappers."""
     return map_waiting(lambda old, new: old._replace(inner_state=new), like, opt_state)
 
 
 def with_fresh_rows(
     opt_state: optax.OptState, ids: Mapping[str, tuple[jax.Array, int]]
 ) -> optax.OptState:
-    """Marks rows as up to date. `ids` has each table's ids, and their `row_axes`."""
+    """Marks rows as up to date. `ids` maps a table's name to `(ids, row_axes)`."""
 
     def noted(state: WaitingState) -> WaitingState:
         def marked(name: str, last_step: jax.Array) -> jax.Array:

@@ -1,7 +1,8 @@
 """Correcting `last_step` where it does not give a row's true entry in the history.
 
 A frozen row has missed nothing, and nor has a table that was added to a saved run.
-After a change of the weight decay mask, only a table's first row names the right ring.
+After the weight decay mask changes, a table's rows may still point into its old ring.
+Only the table's first row is sure to point into the new ring.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,16 +25,16 @@ from sparse_optax._src.rows.arrays import per_entry
 from sparse_optax._src.state import flags
 from sparse_optax._src.state.flags import FreezeRowsState
 
-# The masks of all the `freeze_rows` that apply to one table.
+# A table's masks of frozen rows, one from each `freeze_rows` that applies to the table.
 Masks = Sequence[jax.Array]
 
 
 class Standing(NamedTuple):
-    """What the first rows of a table tell about the whole table.
+    """Facts about a whole table, which `standing` reads from two of its rows.
 
     Attributes:
-        is_new: Whether it is as `init` made it, although the history has moved on.
-        ring: The first entry of its ring.
+        is_new: Whether the table has never stepped, although its optimizer has.
+        ring: The first entry of the ring that the table uses.
     """
 
     is_new: jax.Array
@@ -41,10 +42,10 @@ class Standing(NamedTuple):
 
 
 def standing(history: History, last_step: jax.Array, masks: Masks) -> Standing:
-    """Reads a table's `Standing` from two of its rows.
+    """Reads a table's `Standing` from the two rows of `ring.first_rows`.
 
-    `init` gives every row entry 0, and the first step's sweep lists the second of these
-    rows. So if both are still at 0 while `now` is not, the table has never stepped.
+    `init` puts every row at position 0 of its ring, and the first step sweeps the
+    second row. So if both rows are at 0 while `now` is not, the table never stepped.
     """
     ids = ring.first_rows(history, last_step)
     entries = _at(ids, last_step, last_step.shape)
@@ -68,7 +69,7 @@ def corrected(
     masks: Masks,
     pick: Callable[[jax.Array], jax.Array] = lambda array: array,
 ) -> jax.Array:
-    """The true entries of all rows, or of those that `pick` takes from an array."""
+    """Returns the corrected `last_step`, for the rows that `pick(array)` selects."""
     own, entries = standing(history, last_step, masks), pick(last_step)
     now = ring.up_to_date(history, entries)
     entries = jnp.where(own.is_new, now, entries)
@@ -100,7 +101,7 @@ def all_corrected(opt_state: optax.OptState) -> optax.OptState:
 
 @flags.on_new_masks.register
 def _check_new_masks(state: ExactState, old: PyTree, new: PyTree) -> ExactState:
-    """Only up-to-date rows may freeze or thaw, as nothing records when they did."""
+    """Refuses to freeze or thaw a waiting row, since nothing records when it froze."""
     old, new = trees.by_name(old), trees.by_name(new)
     is_data = lambda x: isinstance(x, jax.Array | np.ndarray | None)
     for name, last_step in trees.by_name(state.last_step).items():

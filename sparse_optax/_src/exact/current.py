@@ -1,4 +1,4 @@
-"""`current`, `averaged` and `flush`: parameters with the steps they missed."""
+"""`current`, `averaged` and `flush`, which apply the steps that rows have missed."""
 
 import weakref
 from collections.abc import Sequence
@@ -19,26 +19,26 @@ from sparse_optax._src.rows import rounding, row_map, shards
 from sparse_optax._src.rows.arrays import per_entry
 from sparse_optax._src.state import boxes, flags
 
-# How many elements of a table `flush` takes at a time.
+# `flush` works on this many elements of a table at a time.
 _BLOCK = 2**16
-# Maps the `id` of each live result of `current` to an array of the state that made it.
+# Maps `id(array)`, for each live result of `current`, to a leaf of the state it used.
 _CAUGHT_UP: dict[int, weakref.ref] = {}
 
 
 def current(params: optax.Params, opt_state: optax.OptState) -> optax.Params:
-    """The parameters that the dense run would hold now.
+    """Returns the parameters that the dense run would hold now.
 
-    Evaluate and export these. Go on training from `params` and `opt_state` as they
-    are, or from the pair that `flush` gives, but never from this result: its rows
-    would get their missed steps twice.
+    Use the result to evaluate and export. Go on training from `params` and `opt_state`
+    as they are, or from the pair that `flush` gives, but never from this result: its
+    rows would get their missed steps twice.
 
     A lookup in the result costs only its rows under `sparse_optax.grad` or `sparsify`.
     The derivative with respect to `params` is the identity.
 
     Args:
-        params: The stored parameters. Those that no exact optimizer steps pass as
-            they are.
-        opt_state: Any state, with the exact ones anywhere inside it.
+        params: The stored parameters. Those that no exact optimizer steps are returned
+            unchanged.
+        opt_state: Any optimizer state. It may hold exact states at any depth.
 
     Examples:
         >>> table, tx = jnp.zeros(100), so.exact.sgd(1.0, momentum=0.5)
@@ -53,7 +53,7 @@ def current(params: optax.Params, opt_state: optax.OptState) -> optax.Params:
 
 
 def chosen_by(arguments: Sequence[PyTree], opt_state: optax.OptState) -> int | None:
-    """Which of several differentiated arguments `opt_state` is for; None for all."""
+    """Returns the index of the argument that `opt_state` is for. None means all."""
 
     def fits(params: optax.Params) -> bool:
         try:
@@ -75,9 +75,9 @@ def chosen_by(arguments: Sequence[PyTree], opt_state: optax.OptState) -> int | N
 
 
 def is_caught_up(params: optax.Params, opt_state: optax.OptState = None) -> bool:
-    """Whether `params` is a result of `current`, and of `opt_state` if it is given.
+    """Returns whether `params` came from `current`, called with `opt_state` if given.
 
-    This cannot be seen across the edge of a `jit`, so use it only to report mistakes.
+    It misses arrays that have entered or left a `jit`, so use it only to report errors.
     """
     used = [_CAUGHT_UP[id(x)]() for x in jax.tree.leaves(params) if id(x) in _CAUGHT_UP]
     if opt_state is None or not used:
@@ -97,11 +97,11 @@ def refuse_caught_up(
 
 
 def averaged(params: optax.Params, opt_state: optax.OptState) -> optax.Params:
-    """The moving average that `average` keeps, in the dtypes of `params`.
+    """Returns the moving average that `average` keeps, in the dtypes of `params`.
 
     Args:
-        params: The stored parameters. Those with no average are as in `current`.
-        opt_state: A state with that of `average` inside it.
+        params: The stored parameters. A leaf with no average gets its `current` value.
+        opt_state: An optimizer state that contains the state of `average`.
 
     Examples:
         >>> table, tx = jnp.zeros(2), so.exact.average(so.sgd(1.0), 0.75)
@@ -120,7 +120,6 @@ def averaged(params: optax.Params, opt_state: optax.OptState) -> optax.Params:
 
 
 def _read(params: optax.Params, opt_state: optax.OptState, caller: str) -> optax.Params:
-    """The work of the function that `caller` names: "current" or "averaged"."""
     results = {}
     refuse_caught_up(params, opt_state, f"exact.{caller}")
     states = [state for state, _ in pairing.paired(params, opt_state, caller)]
@@ -163,7 +162,7 @@ def flush(
 
     Args:
         params: The stored parameters.
-        opt_state: Any state, with the exact ones anywhere inside it.
+        opt_state: Any optimizer state. It may hold exact states at any depth.
 
     Examples:
         >>> table, tx = jnp.zeros(100), so.exact.sgd(1.0, momentum=0.5)
@@ -183,7 +182,7 @@ def flush(
 def settled(
     params: optax.Params, opt_state: optax.OptState
 ) -> tuple[optax.Params, optax.OptState]:
-    """`flush`, for a state whose `last_step` has been through `corrections`."""
+    """Does the work of `flush`. Each `last_step` must already have been corrected."""
     new_params = {}
     new_states = []
     for state, stored in pairing.paired(params, opt_state, "flush"):
@@ -205,7 +204,7 @@ def settled(
 
 @jax.jit
 def _flushed(history: History, rows: Stale, key: jax.Array) -> Stale:
-    """Flushes a table block by block. In one piece, XLA would copy its moments."""
+    """Flushes a table in blocks, since XLA would copy the moments of a whole table."""
     count = len(rows.params) if rows.params.ndim else 1
     size = max(_BLOCK * count // max(rows.params.size, 1), 1)
     if size >= count or not shards.mesh_of(*jax.tree.leaves(rows)).empty:

@@ -1,7 +1,7 @@
 """Reporting that rows have missed steps which the history cannot reproduce.
 
-That depends on array values, and a compiled step cannot raise. So the step makes the
-history NaN, which spreads to the rows. The first call outside a trace then raises.
+Such a fault depends on array values, and a compiled step cannot raise. So the step puts
+NaN in the history, which spreads to the rows. Reading them outside a trace then raises.
 """
 
 import jax
@@ -20,7 +20,7 @@ _SPOILED = (
 
 
 def refused_if(is_wrong: jax.Array, history: History, message: str) -> History:
-    """Raises if `is_wrong`. In a trace, it gives a history with NaN in it instead."""
+    """Raises if `is_wrong`. Under a trace, puts NaN in the returned history instead."""
     if not jax_internals.is_traced(is_wrong):
         if is_wrong:
             raise ValueError(message)
@@ -31,7 +31,7 @@ def refused_if(is_wrong: jax.Array, history: History, message: str) -> History:
 
 
 def check_result(result: jax.Array, history: History, where: str, name: str) -> None:
-    """Outside a trace, raises if both `history` and `result` are not finite."""
+    """Outside a trace, raises if `history` and `result` both have NaN or infinity."""
     is_finite = lambda tree: all(jnp.isfinite(x).all() for x in jax.tree.leaves(tree))
     if jax_internals.is_traced(result, history):
         return

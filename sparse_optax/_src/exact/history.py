@@ -1,7 +1,7 @@
-"""What the rows of a `sparse_optax.exact` optimizer have missed, as it is saved.
+"""The saved record of the steps that rows of an exact optimizer have missed.
 
-`History` holds the factors of `Missed` under fixed names, once for all of its tables,
-and adds those of a moving average.
+`History` holds the factors of `Missed` under fixed names, and all of the optimizer's
+tables share it. It also has the factors for a moving average of the parameters.
 """
 
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ _ADAPTIVE = str(Source("mu", over="nu"))
 
 
 class History(NamedTuple):
-    """For each recent step, what has since happened to a row that last stepped then.
+    """A ring whose entry for step t says how to catch up a row last stepped at t.
 
     With a weight decay mask there are two rings, end to end, and the second has no
     decay. A field is None if the optimizer has no use for it.
@@ -30,14 +30,14 @@ class History(NamedTuple):
     Attributes:
         now: For each ring, the entry of the latest step.
         shrink: The row's change from weight decay, as a fraction of itself.
-        drift: The row's change from momentum, for each unit of `trace`. For Adam, the
-            coefficients of the rational function of `catch_up/missed.py`.
+        drift: The row's change from momentum, for each unit of `trace`. For Adam, it
+            has the coefficients of a rational function (see `catch_up/missed.py`).
         mu_kept: The fraction of `mu` that is left.
         nu_kept: The fraction of `nu` that is left.
         trace_kept: The fraction of `trace` that is left.
-        under_root: As in `Missed`.
-        beside_root: As in `Missed`.
-        average_kept: The weight of the row's stored average in its present one.
+        under_root: With `beside_root`, gives Adam's divisor in the first missed step.
+        beside_root: That divisor is `sqrt(nu + under_root) + beside_root`.
+        average_kept: The weight of the row's stored average in its caught-up average.
         average_shrink: The moving average of `shrink`.
         average_drift: The moving average of `drift`.
     """
@@ -71,7 +71,6 @@ def _as_missed(history: History) -> Missed:
 
 
 def _fields_of(missed: Missed) -> dict[str, Any]:
-    """The inverse of `_as_missed`."""
     drift = [x for key, x in missed.factors[PARAMS].items() if key != PARAMS]
     return dict(
         now=missed.now,
@@ -84,7 +83,7 @@ def _fields_of(missed: Missed) -> dict[str, Any]:
 
 
 def start(step: IdleStep, rings: int, length: int, dtype: DTypeLike) -> History:
-    """A history with the fields that `step` needs, in which nothing has happened."""
+    """Returns a history with the fields that `step` needs, and no missed steps."""
     return History(**_fields_of(missed_lib.start(step, rings, length, dtype)))
 
 
@@ -105,13 +104,13 @@ def _average_cleared(history: History, where: ArrayLike) -> History:
 
 
 def cleared(history: History) -> History:
-    """`history`, with nothing missed."""
+    """Resets every entry, so that the history records no missed steps."""
     fields = _fields_of(missed_lib.cleared(_as_missed(history)))
     return _average_cleared(history._replace(**fields), True)
 
 
 def of_one_ring(history: History, number: int) -> History:
-    """`history` with ring `number` copied over the other, if it has two."""
+    """If `history` has two rings, overwrites the other ring with ring `number`."""
     if len(history.now) == 1:
         return history
     own = slice(number * history.length, (number + 1) * history.length)
@@ -120,7 +119,7 @@ def of_one_ring(history: History, number: int) -> History:
 
 
 def advanced(history: History, step: IdleStep, decay: ArrayLike) -> History:
-    """`history` after one more step, in which weight decay takes this fraction."""
+    """Adds one idle step. `decay` is the fraction of a row that weight decay takes."""
     in_first_ring = jnp.arange(len(history.shrink)) < history.length
     decay = jnp.where(in_first_ring, jnp.asarray(decay, history.shrink.dtype), 0)
     of_table = step.terms[PARAMS] | {PARAMS: -decay}
@@ -137,9 +136,10 @@ def advanced(history: History, step: IdleStep, decay: ArrayLike) -> History:
 
 
 def _eps(history: History, step: Any) -> jax.Array:
-    """The step's `eps` for each entry, raised if far below the entry's first `eps`.
+    """Returns the step's `eps` for each entry of the ring, with a lower bound.
 
-    Without that floor, the function that `drift` approximates would get a pole.
+    The bound is a fraction of the `eps` of the entry's first missed step. Without the
+    bound, the function that `drift` approximates would get a pole.
     """
     at_zero = root(history.under_root) + history.beside_root
     least = 0.4 * root(step.decay_of("nu")) * at_zero - root(step.divisor.under)
@@ -148,10 +148,10 @@ def _eps(history: History, step: Any) -> jax.Array:
 
 
 def _is_lost(history: History, step: Any) -> jax.Array:
-    """The entries whose missed Adam steps `drift` can no longer approximate.
+    """Returns a mask of the entries whose missed Adam steps `drift` cannot approximate.
 
-    Their rows are made infinite. A `TrainState` catches all rows up instead, but an
-    `update` cannot write rows that are not listed.
+    The caller makes the rows of those entries infinite. A `TrainState` would catch all
+    rows up instead, but an optimizer's `update` cannot write rows that are not listed.
     """
     mu_kept, nu_kept, nu_decay = history.mu_kept, history.nu_kept, step.decay_of("nu")
     correction = step.divisor.factor / nu_decay
@@ -167,7 +167,7 @@ def _is_lost(history: History, step: Any) -> jax.Array:
 
 
 def averaged(history: History, decay: ArrayLike) -> History:
-    """`history` after one more step of the moving average."""
+    """Adds one step of the moving average to the `average_*` fields."""
     dtype = history.shrink.dtype
     weight = jnp.asarray(1 - decay, dtype)
     mix = lambda old, new: None if old is None else old + weight * (new - old)
@@ -179,7 +179,7 @@ def averaged(history: History, decay: ArrayLike) -> History:
 
 
 def as_stored(history: History, average: jax.Array, params: jax.Array) -> jax.Array:
-    """Undoes the latest step of `average`, since catching a row up will apply it."""
+    """Undoes the latest step of the moving `average`, which catching up will redo."""
     kept = history.average_kept[history.now[0]].astype(average.dtype)
     lagging = params + (average - params) / jnp.where(kept == 0, 1, kept)
     return jnp.where(kept == 1, average, lagging)
@@ -203,7 +203,7 @@ def _caught_up(history: History, rows: Stale, *targets: str) -> dict[str, jax.Ar
 
 
 def drifts(history: History, rows: Stale) -> tuple:
-    """How far their momentum has carried the rows, and their averages."""
+    """Returns how far momentum moved the rows, and their averages, in missed steps."""
     rows = rows._replace(params=None)
     of_average = history._replace(drift=history.average_drift)
     return (
@@ -213,7 +213,7 @@ def drifts(history: History, rows: Stale) -> tuple:
 
 
 def caught_up(history: History, rows: Stale, drifted: tuple | None = None) -> Stale:
-    """The rows after the steps that they missed. For `params` it gives the change."""
+    """Applies the missed steps to `rows`. The result's `params` is new minus old."""
     drift, average_drift = drifted or drifts(history, rows)
 
     def change(shrink: jax.Array, total: Any) -> Any:

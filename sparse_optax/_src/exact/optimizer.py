@@ -1,4 +1,4 @@
-"""Making an exact optimizer of a rule: listed rows first get the steps they missed."""
+"""Turning a rule into an exact optimizer, which catches rows up before their step."""
 
 import dataclasses
 import functools
@@ -35,7 +35,7 @@ _WORTH_A_BRANCH = 2**14
 
 
 class ExactStep(NamedTuple):
-    """One step of an algorithm.
+    """What an exact optimizer does in one step.
 
     Attributes:
         listed: The rule for a listed row, apart from weight decay.
@@ -50,7 +50,7 @@ class ExactStep(NamedTuple):
 def _idle_step(
     listed: Rule, moments: tuple[tuple[str, bool], ...], dtype: np.dtype
 ) -> IdleStep:
-    """The idle step of a rule. `moments` has each slot's name and `Slot.per_row`."""
+    """Returns a rule's idle step. `moments` has `(name, per_row)` for each slot."""
     widths = [3, *(1 if is_per_row else 3 for _, is_per_row in moments)]
     rows = [jax.ShapeDtypeStruct((2, width), dtype) for width in widths]
     rule = listed.with_arrays(dtype)
@@ -79,12 +79,12 @@ class _CatchUp(Rule):
 
     @property
     def ring(self) -> int:
-        """The number of the leaf's ring. Without weight decay it is the last."""
+        """Returns the leaf's ring: the first with weight decay, else the last."""
         return len(self.history.now) - 1 if self.weight_decay is None else 0
 
     def __call__(self, rows: Rows, last_step: jax.Array, *slots: jax.Array) -> tuple:
         named = dict(zip((*self.moments, "average"), slots, strict=False))
-        # After a change of mask, some rows still name the other ring.
+        # After the weight decay mask changes, some rows point into the other ring.
         history = history_lib.of_one_ring(self.history, self.ring)
         old = self.caught_up(history, Stale(rows.params, last_step, **named))
         params = None if rows.params is None else rows.params + old.params
@@ -115,7 +115,7 @@ class _CatchUpWhole(_CatchUp):
         is_small = max(x.size for x in arrays) < _WORTH_A_BRANCH
         if history.drift is None or is_small or not shards.mesh_of(*arrays).empty:
             return history_lib.caught_up(history, rows)
-        # The branches also give `last_step`, so that XLA writes the moments after them.
+        # The `cond` also returns `last_step`, so that XLA writes the moments after it.
         lagging = lambda: (rows.last_step, history_lib.drifts(history, rows))
         now = ring_lib.up_to_date(history, rows.last_step)
         idle = lambda: (now, jax.tree.map(jnp.zeros_like, lagging()[1]))
@@ -129,7 +129,7 @@ class _CatchUpWhole(_CatchUp):
 def _checked(
     history: History, leaf: Leaf, last_step: jax.Array, masks: list, ring: int
 ) -> tuple[History, jax.Array]:
-    """Checks that a leaf can step on `ring`, and corrects its `last_step` for that."""
+    """Checks that a leaf can use ring number `ring`, and corrects its `last_step`."""
     if any(x.ndim > last_step.ndim for x in masks):
         raise ValueError(
             f"{leaf.where}: freeze_rows numbers its rows over more axes than the exact "
@@ -137,7 +137,7 @@ def _checked(
         )
     if not leaf.is_sparse:
         return history, corrections.corrected(history, last_step, masks)
-    # Correcting a sparse leaf would cost the whole table, so refuse it instead.
+    # Correcting `last_step` would cost the whole table, so refuse a faulty sparse leaf.
     own = corrections.standing(history, last_step, masks)
     history = faults.refused_if(
         own.is_new,
@@ -155,8 +155,8 @@ def _checked(
         f"{leaf.where} is on the other side of `mask` than in earlier steps, which its "
         "rows have missed. Call sparse_optax.exact.flush before you change the mask.",
     )
-    # A table's first row says which ring it is on. Move two rows, since XLA would fuse
-    # a write of only one into its readers, and then copy `last_step`.
+    # A table's first row says which ring the table uses. Write two rows, since XLA
+    # would fuse a one-row write into the ops that read it, and then copy `last_step`.
     first = jnp.where(moves, ring_lib.first_rows(history, last_step), -1)
     # The checks above and the loss read `last_step`, so the write has to wait for them.
     rows = jax.tree.leaves(leaf.grad.shortest_values)[0]
@@ -170,12 +170,12 @@ def _checked(
 def _with_sweep(
     leaf: Leaf, last_step: jax.Array, history: History, masks: list
 ) -> Gradient:
-    """The gradient, also listing the rows of this step's sweep (see `ring.py`)."""
+    """Adds the rows of this step's sweep (see `ring.py`) to a sparse gradient."""
     if not leaf.is_sparse:
         return leaf.grad
     listed = leaf.over(last_step.ndim).grad
     swept = ring_lib.swept(history, last_step)
-    # `_checked` reads `last_step` to compute `shrink`, so the write must wait for that.
+    # `_checked` reads `last_step` to compute `shrink`, so write `last_step` after that.
     swept = order.after(swept, history.shrink[0], written=last_step)
     for frozen in masks:
         swept = flags.unfrozen(swept, last_step.shape, frozen)
@@ -211,9 +211,9 @@ def exact_optimizer(
     """Builds an exact optimizer.
 
     Args:
-        make_step: Gives the next step, from the number of steps taken.
-        stepper: Has the rounding, and as its slots the fields of `ExactState` that the
-            rule takes. With `is_direction`, it only passes on another's updates.
+        make_step: Returns the next step, given the number of steps taken.
+        stepper: Sets the rounding. Its slots name the fields of `ExactState` that the
+            rule takes. With `is_direction`, the gradients are an optimizer's updates.
         row_axes: How many leading axes of each leaf number its rows.
         mask: Which leaves have weight decay.
     """

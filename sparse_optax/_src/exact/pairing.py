@@ -20,7 +20,7 @@ class MismatchError(ValueError):
 def paired(
     params: optax.Params, opt_state: optax.OptState, caller: str
 ) -> list[tuple[ExactState, dict[str, Stale]]]:
-    """Each exact state in `opt_state`, with the arrays of each of its parameters."""
+    """Pairs each exact state with its parameters' stored arrays, keyed by name."""
     where = f"exact.{caller}"
     _check_arguments(params, opt_state, where)
     states = state_lib.find(opt_state)
@@ -67,7 +67,7 @@ def paired(
 
 
 def _frozen_beside(state: ExactState, opt_state: optax.OptState) -> set[str]:
-    """The tables with a `freeze_rows` that is not around the moments of `state`."""
+    """If `state` has moments, names the tables of each `freeze_rows` not around it."""
     if not jax.tree.leaves((state.mu, state.nu, state.trace)):
         return set()
     names: set[str] = set()

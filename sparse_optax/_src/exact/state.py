@@ -15,7 +15,7 @@ from sparse_optax._src.catch_up.waiting import WaitingState
 from sparse_optax._src.exact.history import History, Stale
 from sparse_optax._src.state import layout, states
 
-# The fields that have an array for each parameter.
+# These fields of `ExactState` are trees with an array for each parameter.
 PER_ROW = Stale._fields[1:]
 
 
@@ -30,8 +30,8 @@ class ExactState(NamedTuple):
     Attributes:
         count: Steps taken, as an int32 that stops at 2^31 - 1.
         clock: Steps taken, as a uint32 that wraps.
-        history: What recent steps do to a row that missed them.
-        last_step: For each row, its entry in `history`.
+        history: The factors that catch a row up on the recent steps that it missed.
+        last_step: For each row, the entry in `history` of the step that last listed it.
         mu: First moments.
         nu: Second moments, or Adagrad's sums of squares.
         trace: Momentum.
@@ -53,7 +53,7 @@ class AverageState(NamedTuple):
 
     Attributes:
         inner_state: The optimizer's state. Exact states in it hold their own averages.
-        others: Holds the averages of all other parameters.
+        others: Holds the averages of the parameters that no exact optimizer steps.
     """
 
     inner_state: optax.OptState
@@ -63,9 +63,10 @@ class AverageState(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class WithMasks:
-    """Stands for the `history` of an exact state while a `freeze_rows` around it runs.
+    """Carries the masks of a `freeze_rows` to an exact optimizer inside it.
 
-    Being part of a pytree, the masks pass through stock wrappers, `jit` and `cond`.
+    It replaces `ExactState.history` during an `update`. As part of the state's pytree,
+    the masks pass through stock wrappers, `jit` and `cond`.
     """
 
     history: Any
@@ -79,19 +80,18 @@ def find(opt_state: optax.OptState) -> list[ExactState]:
 def replaced(
     change: Callable[[ExactState], ExactState], opt_state: optax.OptState
 ) -> optax.OptState:
-    """`opt_state` with `change(state)` for each exact state in it."""
     return trees.map_nodes(change, ExactState, opt_state)
 
 
 def paused(opt_state: optax.OptState, is_paused: jax.Array) -> optax.OptState:
-    """`opt_state` with `ring.paused` for every ring, those of a `TrainState` too."""
+    """Stops the sweep of every ring if `is_paused`, in a `WaitingState` too."""
     pause = lambda own: ring.paused(own, is_paused)
     in_each = lambda x: x._replace(missed={k: pause(v) for k, v in x.missed.items()})
     return waiting.map_waiting(in_each, with_histories(pause, opt_state))
 
 
 def stepped_paths(opt_state: optax.OptState) -> set[str]:
-    """The paths of the parameters whose rows wait, under `exact` or a `TrainState`."""
+    """Returns the paths of the parameters whose rows wait (exact or `TrainState`)."""
     paths: set[str] = set()
     for state in trees.nodes((ExactState, AverageState, WaitingState), opt_state):
         if not isinstance(state, AverageState):
@@ -113,19 +113,19 @@ def with_histories(
 
 
 def with_masks(opt_state: optax.OptState, masks: PyTree) -> optax.OptState:
-    """`opt_state` for one `update`, in which exact states know of these frozen rows."""
+    """Attaches the `masks` of frozen rows to each exact state, for one `update`."""
     told = lambda state: state._replace(history=WithMasks(state.history, masks))
     return replaced(told, opt_state)
 
 
 def without_masks(opt_state: optax.OptState) -> optax.OptState:
-    """The inverse of `with_masks`."""
+    """Removes the masks that the latest `with_masks` attached."""
     unwrapped = lambda state: state._replace(history=state.history.history)
     return replaced(unwrapped, opt_state)
 
 
 def history_of(state: ExactState) -> History:
-    """The state's history as plain arrays, without `WithMasks` or NNX's variables."""
+    """Returns the history as plain arrays, without `WithMasks` or NNX's variables."""
     history: Any = state.history
     while isinstance(history, WithMasks):
         history = history.history
@@ -134,13 +134,13 @@ def history_of(state: ExactState) -> History:
 
 
 def with_history(state: ExactState, history: History) -> ExactState:
-    """The inverse of `history_of`."""
+    """Stores `history` in `state`, inside the wrappers that the old history had."""
     boxed = lambda old: jax.tree.structure(old).unflatten(jax.tree.leaves(history))
     return with_histories(boxed, state)
 
 
 def masks_by_name(state: ExactState) -> Callable[[str], list[jax.Array]]:
-    """A function from a table's name to the masks that `with_masks` gave for it."""
+    """Returns a function from a table's name to its masks from `with_masks`."""
     history: Any = state.history
     found = []
     while isinstance(history, WithMasks):

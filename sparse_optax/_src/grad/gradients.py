@@ -36,22 +36,22 @@ def value_and_grad(
     *,
     opt_state: optax.OptState | None = None,
 ) -> Callable:
-    """`jax.value_and_grad`, with a `SparseGrad` for each table.
+    """Works like `jax.value_and_grad`, but gives a `SparseGrad` for each table.
 
-    A leaf that `fun` only reads by looking up rows, also after work that treats each
-    row alone, gets a `SparseGrad`. Its `to_dense()` is JAX's gradient, with repeats
-    summed in float32 or wider. Any other leaf gets JAX's dense gradient, and a
-    `DenseGradientWarning` if it is looked up as well.
+    A leaf gets a `SparseGrad` if `fun` reads it only by looking up rows. Work that
+    treats each row alone may come before the lookup. `SparseGrad.to_dense()` is JAX's
+    gradient, with repeats summed in float32 or wider. Any other leaf gets JAX's dense
+    gradient, and a `DenseGradientWarning` if it is looked up as well.
 
     Args:
         fun: A function that returns a scalar and can be jitted.
         argnums: The positional argument to differentiate, or several.
         has_aux: Whether `fun` returns `(scalar, aux)`.
-        sparse: A prefix of the gradient's tree that pins the choice. `True`
-            demands a `SparseGrad` and raises `ValueError` if there is none,
+        sparse: A prefix of the gradient's tree that chooses the kind of each leaf.
+            `True` demands a `SparseGrad` and raises `ValueError` if that is impossible,
             `False` keeps the gradient dense, and `None` decides as above.
-        opt_state: The optimizer's state. With it, `fun` gets the parameters of
-            `exact.current`, as an exact optimizer needs. Others need none.
+        opt_state: The state of an exact optimizer. If it is given, `fun` gets
+            `exact.current` of the parameters. Other optimizers do not need it.
 
     Returns:
         A function of `fun`'s arguments that returns `(value, grads)`, or with
@@ -76,7 +76,7 @@ def grad(
     *,
     opt_state: optax.OptState | None = None,
 ) -> Callable:
-    """`jax.grad`, with a `SparseGrad` for each table.
+    """Works like `jax.grad`, but gives a `SparseGrad` for each table.
 
     A leaf that `fun` only reads by looking up rows gets a `SparseGrad`.
     Any other leaf gets JAX's dense gradient. See `value_and_grad`.
@@ -87,8 +87,8 @@ def grad(
         has_aux: Whether `fun` returns `(scalar, aux)`.
         sparse: A prefix of the gradient's tree: `True` demands a `SparseGrad`,
             `False` keeps the gradient dense, and `None` decides as above.
-        opt_state: The optimizer's state. With it, `fun` gets the parameters of
-            `exact.current`, as an exact optimizer needs. Others need none.
+        opt_state: The state of an exact optimizer. If it is given, `fun` gets
+            `exact.current` of the parameters. Other optimizers do not need it.
 
     Returns:
         A function of `fun`'s arguments that returns `grads`, or with `has_aux`,
@@ -108,7 +108,7 @@ def grad(
 
 
 def _at_current(fun: Callable, argnums: _Argnums, state: optax.OptState) -> Callable:
-    """`fun`, given `exact.current` of the parameters that the optimizer state fits."""
+    """Wraps `fun` to apply `exact.current` to the arguments that `state` belongs to."""
     if state is None:
         return fun
 
@@ -152,7 +152,7 @@ def _with_sparse_grads(
 
 
 def without_value(value_and_grad_fun: Callable, has_aux: bool) -> Callable:
-    """Makes the function return `(aux, grads)`, so that the loss can be dead code."""
+    """Wraps a function to return `(aux, grads)`, so that the loss can be dead code."""
 
     @functools.wraps(value_and_grad_fun)
     def aux_and_grad_fun(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -177,7 +177,7 @@ def call_with_sparse_grads(
     """Calls `fun`, which returns `(anything, grads)`, and keeps `grads` sparse."""
     traced = _trace(fun, args, kwargs, argnums)
     avals = traced.jaxpr.out_avals
-    # Below, a leaf of the gradient goes by its position among the jaxpr's results.
+    # Below, a gradient leaf is identified by its position among the jaxpr's results.
     _, positions = traced.results.filled(range(len(avals)))
     pins = dict(zip(jax.tree.leaves(positions), _pins(sparse, positions), strict=True))
     names = _leaf_names(fun, argnums, len(args), positions)
@@ -199,7 +199,7 @@ def call_with_sparse_grads(
         origin = _leak_origin(result, avals[i], interp.leaks if i in trained else None)
         is_dense = not values.is_sparse(result)
         if is_dense and i in trained and not survey.lengths.isdisjoint(avals[i].shape):
-            origin = origin or trained[i].blamed  # blame the lookup that did not move
+            origin = origin or trained[i].blamed  # the warning then names the lookup
         if isinstance(result, Sparse):
             result = interp.late_reads.before(result)
             if pin is None:
@@ -224,8 +224,8 @@ def call_with_sparse_grads(
 
 
 def _results_by_input(input_names: list[str], by_name: dict) -> dict[int, int]:
-    """For the position of each input in `by_name`, the position of its gradient."""
-    # The name of an NNX input ends in `.value`, which that of its gradient lacks.
+    """Maps the position of each input named in `by_name` to its gradient's position."""
+    # The name of an NNX input ends in `.value`, but the name of its gradient does not.
     names = (x if x in by_name else x.rpartition(".")[0] for x in input_names)
     return {position: by_name[x] for position, x in enumerate(names) if x in by_name}
 
@@ -248,7 +248,7 @@ def _array(value: Value) -> jax.Array:
 
 
 def _leaf_names(fun: Callable, argnums: _Argnums, count: int, grads: PyTree) -> dict:
-    """A name for each leaf of `grads`, after the argument of `fun` that it is for."""
+    """Maps each leaf of `grads` to a name made of `fun`'s argument and a tree path."""
     names = dict(enumerate(tracing.parameter_names(fun, count)))
     own = [names.get(i + count if i < 0 else i, "") for i in np.ravel(argnums).tolist()]
     arguments = zip(own, grads if np.ndim(argnums) else [grads], strict=True)
@@ -256,7 +256,7 @@ def _leaf_names(fun: Callable, argnums: _Argnums, count: int, grads: PyTree) -> 
 
 
 def _pins(sparse: PrefixTree, grads: PyTree) -> list[bool | None]:
-    """The *pin* of each leaf of `grads`: its entry in the prefix tree `sparse`."""
+    """Returns each gradient leaf's *pin*: its entry in the prefix tree `sparse`."""
     pins, treedef = jax.tree.flatten(sparse, is_leaf=lambda x: x is None)
     for pin in pins:
         if not isinstance(pin, bool | np.bool_ | None):
@@ -279,7 +279,7 @@ def _pins(sparse: PrefixTree, grads: PyTree) -> list[bool | None]:
 def _gradient(
     value: Value, aval: Aval, name: str, pin: bool | None, origin: Eqn | None
 ) -> jax.Array | SparseGrad:
-    """One leaf of the gradient. `origin` is where it turned dense, if it did."""
+    """Returns one leaf's gradient, and warns if it turned dense at `origin`."""
     if pin is False:
         return _array(value)
     rows = value if isinstance(value, Sparse) and value.has_rows_of_a_table else None
@@ -297,21 +297,21 @@ def _gradient(
 
 
 def _leak_origin(value: Value, aval: Aval, leaks: list[Leak] | None) -> Eqn | None:
-    """Where a gradient turned dense. `leaks` is given only for a trained table."""
+    """Finds where a gradient turned dense. Only trained tables are given `leaks`."""
     if isinstance(value, Patched):
         return value.origin if value.patches.is_gradient else None
     leak = getattr(value, "leak", None)
     if leaks is None:
         leak = leak if leak and leak.is_gradient_of(aval.shape) else None
     elif not (leak or isinstance(value, Sparse) or values.is_zero(value)):
-        # The value lost its leak, as in a loop over its rows, so match one by length.
+        # A loop over the rows can drop `value.leak`. Find a leak with as many rows.
         is_like = lambda x: x.rows.is_gradient and aval.shape[0] in x.shape
         leak = next(filter(is_like, leaks), None)
     return leak.origin if leak and leak.rows.is_gradient else None
 
 
 def _demanded_rows(value: Value, aval: Aval, name: str, origin: Eqn | None) -> Sparse:
-    """A sparse gradient for a leaf that is unused or has one row. Others raise."""
+    """Makes a gradient sparse if it is zero or has one row, and otherwise raises."""
     if aval.ndim and dtypes.is_inexact(aval.dtype):
         if values.is_zero(value):
             return values.no_rows(aval)

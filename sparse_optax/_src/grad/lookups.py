@@ -28,9 +28,9 @@ _max = functools.partial(jnp.max, initial=-jnp.inf)
 
 
 def lookup(table: ArrayLike, ids: Ids, *, padding_id: int | None = None) -> jax.Array:
-    """The rows of `table` at `ids`, where a negative id is padding.
+    """Returns the rows of `table` at `ids`, where a negative id is padding.
 
-    Padding reads zeros and trains nothing; in `table[ids]`, -1 is the last row.
+    Padding reads zeros and trains nothing. In `table[ids]`, -1 would be the last row.
 
     Args:
         table: A float or complex array with one row per id.
@@ -73,9 +73,9 @@ def embedding_bag(
             `offsets`. Ids past the end are treated as in `lookup`.
         weights: One weight per id, 1 by default. They can be differentiated.
         offsets: For a vector of `ids`, the position at which each bag starts.
-            They begin at 0 and never decrease; the last bag runs to the end. Others
-            raise `ValueError`; under `jit`, `checkify` reports them.
-        combiner: `"sum"`, `"mean"`, `"sqrtn"` or `"max"`, which takes no weights.
+            They begin at 0 and never decrease; the last bag runs to the end. Bad
+            offsets raise `ValueError`; under `jit`, `checkify` reports them.
+        combiner: `"sum"`, `"mean"`, `"sqrtn"` or `"max"`. `"max"` takes no weights.
         padding_id: An id that counts as padding too, such as 0.
 
     Returns:
@@ -126,7 +126,7 @@ def embedding_bag(
 
 
 def _totals(factors: jax.Array, offsets: jax.Array | None) -> jax.Array:
-    """The sum of `factors` in each bag, added in a deterministic order."""
+    """Sums `factors` within each bag, in a deterministic order."""
     if offsets is None:
         return factors.sum(-1)
     factors = shards.replicate_leading(factors, 1)
@@ -220,7 +220,6 @@ def _require(holds: np.bool_, message: str, *values: object) -> None:
 def _reduce_bags(
     reduce: Callable, ids: jax.Array, offsets: jax.Array | None, entries: jax.Array
 ) -> jax.Array:
-    """`jnp.sum` or `_max` over the entries of each bag."""
     if offsets is None:
         return reduce(entries, ids.ndim - 1)
 
@@ -237,7 +236,7 @@ def _reduce_bags(
 
 
 def _with_result_spec(fn: Callable, spec: tuple, *operands: jax.Array) -> jax.Array:
-    """Calls `fn`, for whose result JAX cannot infer an Explicit sharding."""
+    """Calls `fn` and shards its result by `spec`, as JAX cannot infer that sharding."""
     mesh = shards.mesh_of(*operands)
     if not mesh.explicit_axes:
         return fn(*operands)
@@ -247,7 +246,7 @@ def _with_result_spec(fn: Callable, spec: tuple, *operands: jax.Array) -> jax.Ar
 
 
 def _rows_spec(table: jax.Array, ids_spec: tuple) -> tuple:
-    """The spec of looked-up rows: as the ids, and as the columns on other mesh axes."""
+    """Returns `ids_spec` plus the columns' spec, without mesh axes that the ids use."""
     taken = placement.axis_names(*ids_spec)
     columns = [
         tuple(name for name in placement.axis_names(entry) if name not in taken) or None
@@ -257,7 +256,6 @@ def _rows_spec(table: jax.Array, ids_spec: tuple) -> tuple:
 
 
 def _flat(x: jax.Array, kept: int) -> jax.Array:
-    """`x` replicated, with all but its last `kept` axes merged into one."""
     outer, inner = x.shape[: x.ndim - kept], x.shape[x.ndim - kept :]
     return shards.replicate_leading(x, x.ndim).reshape(math.prod(outer), *inner)
 
@@ -265,14 +263,14 @@ def _flat(x: jax.Array, kept: int) -> jax.Array:
 def _laid_out(
     rows: jax.Array, table: jax.Array, like: jax.Array, ndim: int
 ) -> jax.Array:
-    """Gives a flat list of `rows` the first `ndim` axes of `like`, sharded alike."""
+    """Reshapes and shards flat `rows` to match the first `ndim` axes of `like`."""
     spec = _rows_spec(table, placement.partitions(jax.typeof(like))[:ndim])
     rows = rows.reshape(like.shape[:ndim] + table.shape[1:])
     return placement.sharded(rows, jax.typeof(rows), *spec)
 
 
 def _index(table: jax.Array, ids: jax.Array) -> jax.Array:
-    """`_gather` as plain indexing, which JAX can transpose."""
+    """Looks up rows as `_gather` does, but with a gather that JAX can transpose."""
     row_axes = tuple(range(ids.ndim, ids.ndim + table.ndim - 1))
 
     def index(table: jax.Array, ids: jax.Array) -> jax.Array:

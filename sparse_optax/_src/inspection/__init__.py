@@ -1,1 +1,1 @@
-"""Reading a compiled step, to tell whether it costs what its batch touches."""
+"""Reading a compiled step, to tell whether it works only on the rows of its batch."""

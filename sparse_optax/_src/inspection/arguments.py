@@ -1,4 +1,4 @@
-"""Which arguments of a compiled step are tables, or state with their rows."""
+"""Finding which arguments of a compiled step are tables or their per-row state."""
 
 import collections
 import dataclasses
@@ -16,9 +16,9 @@ from sparse_optax._src.jaxpr.graph import Node
 from sparse_optax._src.jaxpr.survey import Survey
 
 # An array that is never looked up counts as a table if it has `_LARGE` elements, and
-# `_TALL` times more rows than columns. In a matrix product, it needs `_LARGE` rows.
+# `_TALL` times more rows than columns. A matmul's operand must also have `_LARGE` rows.
 _LARGE, _TALL = 2**14, 16
-# An array that is looked up only after other work is a table from this many elements.
+# An array that is computed on before its lookup needs this many elements to be a table.
 LARGE_IF_COMPUTED_ON = 2**10
 
 
@@ -30,7 +30,7 @@ class Argument:
     is_donated: bool
     is_resharded: bool
     is_by_column: bool
-    # Its `hlo.canonical` shapes: the whole array's, and that of one device's shard.
+    # The `hlo.canonical` shapes of the whole array and of one device's shard.
     shapes: set[hlo.Shape]
 
 
@@ -64,7 +64,7 @@ def arguments_of(
 
 
 def tables_among(graph: StepGraph, arguments: Sequence[Argument]) -> list[Argument]:
-    """The arguments that are tables, or state with their rows."""
+    """Returns the arguments that are tables, their per-row state, or vocabularies."""
     floats = [x for x in arguments if jnp.issubdtype(x.node.aval.dtype, jnp.inexact)]
     survey = Survey(graph, [x.node.position for x in floats])
     returned = {node.shape for node in graph.outputs}

@@ -53,8 +53,8 @@ def findings(jitted_fn: Callable, args: tuple, kwargs: dict) -> list[Finding]:
 
     faults = {x: fault for x in tables if (fault := _own_fault(graph, x, seen[x]))}
     faults |= _work_on_as_many_rows(graph, tables, faults)
-    # The compiled program shows only shapes, so blame a table for a whole write only if
-    # no other array of its shape explains the write.
+    # The compiled program shows only shapes. So blame a table for a write of a whole
+    # array only if no other array of the same shape explains that write.
     explained = set().union(*(x.shapes for x in (*faults, *shared)))
     for table in tables:
         alike = (x for x in tables if x.shapes & table.shapes)
@@ -66,7 +66,7 @@ def findings(jitted_fn: Callable, args: tuple, kwargs: dict) -> list[Finding]:
 
 
 def _staged(step: Any, args: tuple, kwargs: dict) -> tuple[Jaxpr, Any]:
-    """The jaxpr and the lowering of `step`, which have the same flat arguments."""
+    """Returns the jaxpr and the lowering of `step`, with the same flat arguments."""
     if hasattr(step, "trace"):
         stage = step.trace(*args, **kwargs)
         stage = getattr(stage, "traced", stage)  # `nnx.jit` wraps JAX's `Traced`
@@ -89,7 +89,7 @@ def _at(node: Node) -> str:
 def _own_fault(
     graph: StepGraph, table: Argument, seen: list[hlo.Instruction]
 ) -> _Fault | None:
-    """A fault that shows in the graph, if the whole writes in `seen` bear it out."""
+    """Returns a fault that `graph` shows and the compiled writes in `seen` confirm."""
     opcodes = {instruction.opcode for instruction in seen}
     is_returned = any(node.shape == table.node.shape for node in graph.outputs)
     is_costly = lambda x: seen or (is_returned and not graph.is_only_looked_up(x))
@@ -125,7 +125,7 @@ def _own_fault(
 def _work_on_as_many_rows(
     graph: StepGraph, tables: Sequence[Argument], faults: Container
 ) -> dict[Argument, _Fault]:
-    """Faults for arrays that come from no table, such as noise of a table's length."""
+    """Marks a table dense if the step builds another array as long, such as noise."""
     length = lambda table: max(table.node.shape)
     own = {node for table in tables for node in table.uses.versions}
     others = {size for x in graph.inputs if x not in own for size in x.shape}
@@ -198,7 +198,7 @@ def _why_dense(
 
 
 def _fault_in_program(table: Argument, seen: list[hlo.Instruction]) -> _Fault:
-    """A fault that only the compiled program shows."""
+    """Names a fault from the compiled instructions in `seen`, which write all rows."""
     sent = [x for x in seen if x.opcode.startswith(_COLLECTIVES)]
     instruction = (sent or seen)[0]
     what = f"`{instruction.opcode}`"

@@ -1,4 +1,4 @@
-"""Finding, in the text of a compiled program, what writes arrays of given shapes."""
+"""Finding the instructions of a compiled program that write arrays of given shapes."""
 
 import dataclasses
 import re
@@ -15,7 +15,7 @@ _IN_PLACE = {
     *("while", "conditional", "call", "scatter", "dynamic-update-slice"),
     *("copy-done", "slice-done"),  # the matching `-start` does the work
 }
-# A TPU moves small arrays to on-chip memory and back, whole or in slices that it joins.
+# A TPU moves small arrays to on-chip memory and back, either whole or slice by slice.
 _MOVES = ("copy", "copy-start", "slice-start")
 _ON_CHIP = re.compile(r"\d\]\{[^}]*S\([13]\)")
 _JOINS_SLICES = 'custom_call_target="ConcatBitcast"'
@@ -40,7 +40,7 @@ class Instruction:
 
     @property
     def origin(self) -> str:
-        """The JAX operation that it came from, if the compiler kept that."""
+        """Returns the JAX operation behind this instruction, if XLA kept its name."""
         match = re.search(r'op_name="([^"]*)"', self.details)
         return match[1] if match else ""
 
@@ -55,12 +55,11 @@ class Instruction:
 
 
 def canonical(shape: Shape) -> Shape:
-    """`shape` sorted and without unit axes, since the compiler may change both."""
+    """Sorts the sizes and drops each 1, since XLA may reorder axes or drop them."""
     return tuple(sorted(size for size in shape if size != 1))
 
 
 def parse(text: str) -> dict[str, list[Instruction]]:
-    """The instructions of each computation."""
     computations: dict[str, list[Instruction]] = {}
     body: list[Instruction] = []
     for line in text.splitlines():
@@ -78,7 +77,7 @@ def parse(text: str) -> dict[str, list[Instruction]]:
 def whole_writes(
     text: str, shapes: Collection[Shape]
 ) -> Iterator[tuple[Instruction, Shape]]:
-    """The instructions that fill an array with one of the `canonical` shapes."""
+    """Yields each instruction that writes a whole array of one of the `shapes`."""
     computations = parse(text)
     fused = {i.callee for body in computations.values() for i in body}
 
@@ -99,6 +98,6 @@ def whole_writes(
 
 
 def _is_only_gathered(instruction: Instruction, fusion: list[Instruction]) -> bool:
-    """Whether only gathers read `instruction`, so the fusion never builds it whole."""
+    """Returns whether only gathers read `instruction`, so it is never built whole."""
     readers = [x for x in fusion if instruction.name in x.operands]
     return bool(readers) and all(x.opcode == "gather" for x in readers)

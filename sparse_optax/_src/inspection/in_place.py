@@ -1,4 +1,4 @@
-"""`explain` and `assert_in_place`: whether a step costs what its batch touches."""
+"""`explain` and `assert_in_place`, which check that a step touches only listed rows."""
 
 import contextlib
 from collections.abc import Callable
@@ -20,16 +20,16 @@ class _Report(str):
 
 
 def explain(jitted_fn: Callable, *args: Any, **kwargs: Any) -> str:
-    """Says, for each table of a step, whether it costs the batch, and if not, why.
+    """Says for each table whether a step touches only its listed rows, and if not, why.
 
     It compiles `jitted_fn` for these arguments and reads the program; nothing is
-    run or donated. A table is an argument that is looked up and has more rows than
-    the step lists, its per-row state, or any large and tall parameter.
+    run or donated. An argument counts as a table if it is looked up and has more rows
+    than the step lists. So do its per-row state, and any large and tall parameter.
 
     | Word | The step |
     |---|---|
     | `sparse` | Writes only the rows that it lists, in place |
-    | `read only` | Reads only those |
+    | `read only` | Reads only the rows that it lists |
     | `dense` | Works on all rows |
     | `copied` | Writes some rows, but copies them all first |
 
@@ -39,7 +39,7 @@ def explain(jitted_fn: Callable, *args: Any, **kwargs: Any) -> str:
         **kwargs: Its keyword arguments.
 
     Returns:
-        A line for each table. Those of the last two kinds give the cause and the cure.
+        A line for each table. A `dense` or `copied` line gives the cause and the cure.
 
     Examples:
         >>> def step(table, ids):
@@ -71,7 +71,7 @@ def assert_in_place(jitted_fn: Callable, *args: Any, **kwargs: Any) -> None:
         **kwargs: Its keyword arguments.
 
     Raises:
-        AssertionError: With each such table, the cause and the cure.
+        AssertionError: Its message names each such table, the cause and the cure.
 
     Examples:
         >>> def step(table, ids):

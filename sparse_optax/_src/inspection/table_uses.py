@@ -17,11 +17,11 @@ class TableUses:
     """What a step does with one argument.
 
     Attributes:
-        versions: The argument, and what it becomes by copies and by writes of rows.
-        by_row: For each access to some rows, the sizes of the axes that number them,
-            and how many rows it lists.
-        writes: For each write of rows, the versions before and after it.
-        whole: The results of the equations that work on all of a version.
+        versions: The argument, and the arrays made from it by copies and row writes.
+        by_row: `(row_dims, count)` for each read or write of some rows: the sizes of
+            the axes that number the rows, and how many rows are listed.
+        writes: For each write of rows, the version before it and the version after it.
+        whole: The results of the equations that work on every row of a version.
     """
 
     versions: set[Node] = dataclasses.field(default_factory=set)
@@ -60,9 +60,9 @@ class StepGraph(Graph):
         return uses
 
     def is_shared(self, uses: TableUses) -> bool:
-        """Whether a row operation takes an argument whole, and so not as its table.
+        """Returns whether a row operation reads the argument whole, and not by row.
 
-        Examples are an exact optimizer's `History`, and the entries of `accumulate`.
+        Examples are an exact optimizer's `History`, and the buffers of `accumulate`.
         """
         is_listed = any(dims for dims, _ in uses.by_row)
         is_copy = lambda x: not (is_listed or x.is_backward) and _keeps_entries(x)
@@ -74,7 +74,7 @@ class StepGraph(Graph):
         )
 
     def is_only_looked_up(self, node: Node) -> bool:
-        """Whether XLA may fuse the element-wise work that gives `node` into lookups."""
+        """Returns whether `node` feeds only lookups, so XLA need not build it whole."""
         onward = lambda x: self.readers[x] if _is_fusible(x) else []
         found = reachable([node], onward)
         ends = [x for x in found if not _is_fusible(x)]
@@ -82,16 +82,16 @@ class StepGraph(Graph):
         return found.isdisjoint(self.outputs) and all(map(is_read, ends))
 
     def whole_work_near(self, uses: TableUses) -> set[Node]:
-        """The arrays, at least as large as a table, around the work on all of it."""
+        """Returns the arrays of table size or more that follow or feed `uses.whole`."""
         least = min(x.size for x in uses.versions)
         large = lambda nodes: [x for x in nodes if x.size >= least]
         later = reachable(large(uses.whole), lambda x: large(self.readers[x]))
         return reachable(later, lambda x: large(self.sources(x)))
 
     def late_reader(self, uses: TableUses) -> Node | None:
-        """A reader of an old version that may run after a write, forcing a copy."""
+        """Returns a node that may read the old table after a write, forcing a copy."""
         for table, write in uses.writes:
-            # Leave out the write's own equation, whose results share one `sources`.
+            # Skip the results of the write's own equation, which share its `sources`.
             readers = (x for x in self.readers[table] if x.made)
             others = [x for x in readers if x.sources is not write.sources]
             before = reachable([write], lambda x: x.sources) if others else set()
@@ -103,13 +103,13 @@ class StepGraph(Graph):
 
 
 def _keeps_entries(node: Node) -> bool:
-    """Whether `node` may be a list of entries that is scaled, masked or extended."""
+    """Returns whether `node` may only scale, mask, cast or extend a gradient's rows."""
     names = ("concatenate", "dynamic_update_slice", "mul", "pad", "select_n")
     return not node.made or node.name in (*names, *kinds.CASTS)
 
 
 def _reads_through(node: Node, reader: Node) -> bool:
-    """Whether `reader` is a lookup for which XLA need not build all of `node`."""
+    """Returns whether `reader` is a lookup that XLA can run without building `node`."""
     if not (row_op := reader.row_op):
         return reader.name in kinds.READS
     is_cast = node.name == "convert_element_type"
@@ -131,7 +131,7 @@ def _only_passes_on(table: Node, reader: Node) -> bool:
 
 
 def _access(table: Node, reader: Node) -> tuple[Shape, int, bool] | None:
-    """`(row_dims, count, is_write)` if `reader` takes only some rows of `table`."""
+    """Returns `(row_dims, count, is_write)` if `reader` uses only some of the rows."""
     assert reader.made
     eqn, operands, result = reader.made
     if reader.name == jaxprs.KEY_OPERATION:
@@ -141,7 +141,7 @@ def _access(table: Node, reader: Node) -> tuple[Shape, int, bool] | None:
         return table.shape[:1], 1, is_rewritten and operands[result] is table
     if reader.name in ("optimization_barrier", dispatch.NAME):
         if not (row_op := reader.row_op):
-            return (), 0, False  # no rows are read, as in making state sharded alike
+            return (), 0, False  # reads no rows, as when it copies the table's sharding
         if not any(operands[int(i)] is table for i in row_op.operands.stored):
             return None
         writes = result in row_op.written and operands[row_op.written[result]] is table

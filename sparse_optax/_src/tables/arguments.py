@@ -11,7 +11,7 @@ from sparse_optax._src.base.aliases import PrefixTree, PyTree
 from sparse_optax._src.base.trees import by_name, name_of
 from sparse_optax._src.state import row_axes as row_axes_lib
 
-# By the name of each table, the sizes of the axes that number its rows.
+# Maps each table's name to the sizes of the axes that number its rows.
 RowDims = Mapping[str, tuple[int, ...]]
 
 
@@ -20,7 +20,7 @@ def describe(name: str) -> str:
 
 
 def for_tables(tree: PyTree, params: optax.Params, where: str) -> dict[str, Any]:
-    """The arrays of `tree`, by the names of their parameters. Some may be left out."""
+    """Returns the arrays of `tree` by parameter name. `tree` may omit parameters."""
     names = by_name(params)
     is_leaf = lambda path, x: name_of(path) in names and isinstance(x, list | tuple)
     pairs = jax.tree.leaves_with_path(tree, is_leaf, is_leaf_takes_path=True)
@@ -41,7 +41,7 @@ def row_dims_of(
     row_axes: PrefixTree,
     where: str,
 ) -> RowDims:
-    """The `RowDims` of the named tables. `row_axes` defaults to the optimizer's."""
+    """Returns the named tables' `RowDims`. `row_axes` defaults to the optimizer's."""
     counts = by_name(row_axes_lib.for_each_leaf(row_axes_lib.checked(row_axes), params))
     declared = row_axes_lib.declared(params, opt_state) if row_axes is None else {}
     tables = {name: x for name, x in by_name(params).items() if name in names}

@@ -27,25 +27,25 @@ def read_rows(
     *,
     row_axes: PrefixTree = None,
 ) -> dict[str, PyTree]:
-    """Some rows of the tables with their optimizer state, for `write_rows`.
+    """Returns some rows of the tables with their optimizer state, for `write_rows`.
 
     Under an exact optimizer the rows are brought up to date, so they may be written
     back at any later step.
 
     Args:
-        tx: Any optimizer whose state follows the rows, stock optax included.
-        params: Its parameters.
-        opt_state: Its state.
+        tx: Any optimizer that keeps its state row by row, stock optax included.
+        params: The parameters that `tx` trains.
+        opt_state: The state of `tx`.
         ids: A tree like `params` of integer arrays, which may leave out a leaf or have
             None for it. A negative id is padding, and reads zeros.
-        row_axes: For a stack of tables, over how many leading axes the ids count. A
-            number, or a prefix tree of them. By default that of the optimizer, or 1 if
-            it keeps no state by row.
+        row_axes: For a stack of tables, how many leading axes number the rows. A
+            number, or a prefix tree of numbers. The default is the optimizer's
+            `row_axes`, or 1 if the optimizer keeps no state by row.
 
     Returns:
-        A dict of plain arrays, which each begin with the shape of their table's ids.
-        `"params"` and `"opt_state"` are trees like those, with None for all that is not
-        such a row. Under `accumulate`, `"pending"` has the rows' waiting gradients.
+        A dict of plain arrays, whose shapes begin with the shape of their table's ids.
+        `"params"` and `"opt_state"` are trees like those arguments, with None where no
+        rows were read. Under `accumulate`, `"pending"` has the rows' pending gradients.
 
     Examples:
         >>> table, tx = jnp.arange(5.0), so.adagrad(0.1, initial_accumulator_value=2.0)
@@ -68,9 +68,9 @@ def write_rows(
 ) -> tuple[optax.Params, optax.OptState]:
     """Puts rows from `read_rows` at any ids, and returns `(params, opt_state)`.
 
-    Padding is skipped, and an id that repeats gets the first of its rows. It works in
-    place in a `jit` that `params` and `opt_state` are donated to. See `read_rows` for
-    the arguments.
+    Padding is skipped, and an id that repeats gets the first of its rows. The write is
+    in place inside a `jit` that `params` and `opt_state` are donated to. See
+    `read_rows` for the arguments.
 
     Examples:
         >>> table, tx = jnp.arange(5.0), so.adagrad(0.1)
@@ -84,7 +84,7 @@ def write_rows(
             "set new values with fresh state, use reset_rows."
         )
     call, ids = row_call.checked("write_rows", tx, params, opt_state, ids, row_axes)
-    rows = _noted(trees.by_name(rows), ids, params)  # they may come from these tables
+    rows = _noted(trees.by_name(rows), ids, params)  # `rows` may be read from `params`
     ids = _after_reads(ids, params)
     params, opt_state, lost = writing.write(call, params, opt_state, ids, rows)
     if lost is not None and jax_internals.is_traced(lost):
@@ -106,9 +106,9 @@ def reset_rows(
 ) -> tuple[optax.Params, optax.OptState]:
     """Sets rows to `values`, with the state that `tx.init` would give them.
 
-    They then train as rows that no batch has listed yet. State that all rows share,
-    such as the count of steps, stays. A gradient that waits for them in `accumulate` is
-    dropped. It returns `(params, opt_state)`, and is otherwise like `write_rows`.
+    The rows then train as if no batch had listed them yet, and `accumulate` drops their
+    pending gradients. State that all rows share, such as the count of steps, stays.
+    Returns `(params, opt_state)`, and is otherwise like `write_rows`.
 
     `values` is a tree like `ids`, with a row for each id, or one row or number for all.
 
@@ -132,7 +132,7 @@ def reset_rows(
 
 
 def _noted(rows: dict, names: Iterable[str], params: optax.Params) -> dict[str, PyTree]:
-    """Notes that `rows` were read from these tables, so that a write waits for them."""
+    """Notes that `rows` were read from the named tables, so writes come after that."""
     for table in map(trees.by_name(params).get, names):
         earlier_reads.noted(table, rows)
     return rows

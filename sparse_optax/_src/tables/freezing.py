@@ -25,11 +25,11 @@ from sparse_optax._src.tables import owners as owners_lib
 def freeze_rows(
     tx: optax.GradientTransformation, frozen: PyTree
 ) -> optax.GradientTransformationExtraArgs:
-    """`tx`, except that it never changes the `frozen` rows or their state.
+    """Wraps `tx`, so that it never changes the `frozen` rows or their state.
 
-    Weight decay and momentum leave them alone too, those of exact optimizers included.
-    Their gradients are dropped, so they count in no norm. Put it around the whole
-    optimizer.
+    Weight decay and momentum leave frozen rows alone too, even in an exact optimizer.
+    Their gradients are dropped, so they count in no norm. Put `freeze_rows` around the
+    whole optimizer.
 
     The masks are kept in the state, sharded as their tables are. To change them in
     mid-run, use `state._replace(frozen=...)`. If `tx` is exact, that raises unless
@@ -37,8 +37,8 @@ def freeze_rows(
 
     Args:
         tx: The transformation. A stock one runs as in `chain`.
-        frozen: A tree like the parameters, with a boolean for each row of a table, or
-            of a stack of them. It may leave out a leaf, or have None for it.
+        frozen: A tree like the parameters, with a boolean for each row of a table or
+            of a stack of tables. It may leave out a leaf, or have None for it.
 
     Examples:
         >>> table = jnp.ones(3)
@@ -94,7 +94,6 @@ def _stand_in(leaf: Leaf) -> jax.ShapeDtypeStruct:
 
 
 def _placed(name: str, mask: jax.typing.ArrayLike, table: jax.Array) -> jax.Array:
-    """The checked `mask`, as an array that is sharded like the rows of `table`."""
     mask = jnp.array(mask)
     if mask.dtype != bool or not mask.ndim:
         raise TypeError(

@@ -1,6 +1,6 @@
-"""Finding the arrays of an optimizer's state that have a row for each of a table's.
+"""Finding the arrays of an optimizer's state that have one row for each row of a table.
 
-That table is the array's *owner*. The results map the array's name to its owner's.
+That table is the array's *owner*. A dict of owners maps array names to table names.
 """
 
 import functools
@@ -23,7 +23,7 @@ from sparse_optax._src.tables.arguments import RowDims
 def find_all(
     tx: optax.GradientTransformation, params: Shapes, state: Shapes
 ) -> tuple[RowDims, dict]:
-    """`find` as if every leaf were a table. Empty if some leaf cannot be one."""
+    """Runs `find` with every non-scalar leaf as a table. Errors give empty dicts."""
     run = params.tree(), state.tree()
     names = {name for name, x in by_name(run[0]).items() if x.ndim}
     try:
@@ -34,7 +34,7 @@ def find_all(
 
 
 def of_last_steps(opt_state: optax.OptState, tables: Container) -> dict[str, str]:
-    """The owners of the `last_step` arrays of these tables, which `find` leaves out."""
+    """Returns the owner of each `last_step` array of `tables`. `find` omits these."""
 
     def labelled(state: ExactState) -> ExactState:
         label = lambda name, _: name
@@ -51,9 +51,9 @@ def find(
     row_dims: RowDims,
     where: str,
 ) -> dict[str, str]:
-    """The owner of each array of `opt_state` that follows a table of `row_dims`.
+    """Maps each state array with the rows of a table in `row_dims` to that table.
 
-    It raises unless all other arrays are the same for any number of rows.
+    Raises if the shape of any other state array depends on the number of rows.
     """
     names = trees.names_in(jax.tree.structure(params))
     row_axes = {names.index(name): len(dims) for name, dims in row_dims.items()}

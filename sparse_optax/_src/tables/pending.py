@@ -1,4 +1,4 @@
-"""The gradients that wait in `accumulate`, as a part of each row's state."""
+"""Treating the gradients that `accumulate` has buffered as part of a row's state."""
 
 import itertools
 from collections.abc import Callable, Mapping
@@ -35,7 +35,7 @@ class Held(NamedTuple):
     def with_rows(
         self, ids: jax.Array, is_listed: jax.Array, values: jax.Array
     ) -> tuple["Held", jax.Array]:
-        """The inverse of `read`. Also counts the gradients that found no room."""
+        """Stores rows from `read` in free entries, and counts the rows with no room."""
         is_listed &= ids >= 0
         is_free = self.in_use & (self.ids < 0)
         free = jnp.flatnonzero(is_free, size=len(ids), fill_value=-1).astype(jnp.int32)
@@ -49,7 +49,7 @@ class Held(NamedTuple):
 
 
 def _positions(ids: jax.Array, among: jax.Array) -> jax.Array:
-    """The position of each of `ids` in `among`, or -1 if it is not there."""
+    """Returns the position of each of `ids` in `among`, or -1 if it is not there."""
     if not among.size:
         return jnp.full_like(ids, -1)
     order = jnp.argsort(among).astype(jnp.int32)

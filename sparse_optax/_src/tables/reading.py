@@ -49,8 +49,8 @@ def read(
             return corrections.corrected(past, last_step, masks, pick)
 
         params, state = current.settled(params, corrections.mapped(entries, state))
-        # Return `last_step` as rows too. Else a delta checkpoint would hold it whole,
-        # and loading that would undo what `write_rows` set for the earlier deltas.
+        # Return `last_step` as rows too. Else a checkpoint of changed rows would hold
+        # all of `last_step`, and loading it would undo earlier calls of `write_rows`.
         last_steps = owners_lib.of_last_steps(state, ids)
         state = changed(lambda _, x: jnp.zeros_like(x), last_steps, state)
         owners = owners | last_steps

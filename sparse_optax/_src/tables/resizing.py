@@ -26,9 +26,9 @@ def resize(
 ) -> tuple[optax.Params, optax.OptState]:
     """Gives tables another number of rows, and returns `(params, opt_state)`.
 
-    Rows that existed keep their values and their state. Added rows have those of
-    `tables` and of `tx.init`, and are not frozen. Shrinking drops the last rows. It
-    costs the whole tables, and flushes an exact optimizer.
+    Existing rows keep their values and their state. Added rows get their values from
+    `tables` and their state from `tx.init`, and are not frozen. Shrinking drops the
+    last rows. The call goes over the whole tables, and flushes an exact optimizer.
 
     `tables` is a tree like `params` of fresh arrays, with the new sizes and shardings,
     or None for a leaf to leave alone. See `read_rows` for the other arguments.
@@ -94,7 +94,7 @@ def _check_fits(name: str, old: jax.Array, new: jax.Array, row_axes: int) -> Non
 
 
 def _over(new: jax.Array, old: jax.Array) -> jax.Array:
-    """`new` with `old` pasted over it where they overlap, and with `new`'s sharding."""
+    """Pastes `old` over `new` where they overlap. The result has `new`'s sharding."""
     corner = tuple(map(slice, map(min, new.shape, old.shape)))
     paste = lambda new, old: new.at[corner].set(old[corner].astype(new.dtype))
     aval = jax.typeof(new)

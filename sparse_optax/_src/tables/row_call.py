@@ -30,7 +30,7 @@ class RowCall:
         return dict(self.tables)
 
     def owners(self, params: optax.Params, opt_state: optax.OptState) -> dict[str, str]:
-        """`owners.find`, cached for all tables, as a step may ask for each in turn."""
+        """Maps state arrays to their tables. One cached search serves all tables."""
         shapes, row_dims = (Shapes.of(params), Shapes.of(opt_state)), self.row_dims
         all_dims, found = owners_lib.find_all(self.tx, *shapes)
         if not row_dims.items() <= all_dims.items():
@@ -71,7 +71,7 @@ def flat(array: jax.Array, ndim: int | None = None) -> jax.Array:
 
 
 def distinct_ids(ids: jax.Array) -> jax.Array:
-    """`ids` as a vector, with padding for each repeat."""
+    """Flattens `ids`, and replaces all but the first copy of each id with padding."""
     if not (ids := flat(ids)).size:
         return ids
     return ops.coalesce(ids, jnp.zeros_like(ids, jnp.float32))[0]

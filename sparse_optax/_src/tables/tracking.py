@@ -1,4 +1,4 @@
-"""Noting which rows have been written, for checkpoints of those alone."""
+"""Noting which rows have been written, so that a checkpoint can hold only those."""
 
 import numbers
 from typing import Any
@@ -22,15 +22,15 @@ from sparse_optax._src.state.flags import TrackChangesState
 def track_changes(
     tx: optax.GradientTransformation, *, row_axes: PrefixTree = None
 ) -> optax.GradientTransformationExtraArgs:
-    """`tx`, which also notes the rows that are written, for `take_changes`.
+    """Wraps `tx`, so that it notes which rows are written, for `take_changes`.
 
-    Put it around the whole optimizer. It keeps a byte for each row. Besides steps, it
-    notes `write_rows`, `reset_rows`, `resize` and `exact.flush`.
+    Put it around the whole optimizer. It keeps a byte for each row. It notes the rows
+    written by steps, and by `write_rows`, `reset_rows`, `resize` and `exact.flush`.
 
     Args:
         tx: The transformation. A stock one runs as in `chain`.
-        row_axes: For a stack of tables, over how many leading axes the ids count. A
-            number, or a prefix tree of them.
+        row_axes: For a stack of tables, how many leading axes number the rows. A
+            number, or a prefix tree of numbers.
 
     Examples:
         >>> table, tx = jnp.zeros(100), so.track_changes(so.adagrad(0.1))
@@ -89,15 +89,15 @@ def _noted(leaf: Leaf, changed: jax.Array | None) -> jax.Array | None:
 def take_changes(
     opt_state: optax.OptState, *, size: int | None = None
 ) -> tuple[PyTree, optax.OptState]:
-    """The rows that were written since the last call, and the state without them.
+    """Returns the ids of the rows written since the last call, and clears their marks.
 
     It reads one byte for each row of the tables.
 
     Args:
         opt_state: The state of `track_changes`.
         size: If given, each table gets this many ids, padded with -1. That shape is
-            fixed, as `jit` needs. If more rows have changed, each has the same chance,
-            and the others wait for the next call.
+            fixed, as `jit` needs. If more rows have changed, each is equally likely to
+            be picked, and the rest wait for the next call.
 
     Returns:
         `(ids, opt_state)`. `ids` is a tree like the parameters, for `read_rows`, with
@@ -142,7 +142,7 @@ def take_changes(
 
 
 def _has_later_stage(opt_state: optax.OptState) -> bool:
-    """Whether a chain, whose state is a plain tuple, goes on after `track_changes`."""
+    """Returns whether any stage follows `track_changes` in a chain (a plain tuple)."""
     is_tracking = lambda x: isinstance(x, TrackChangesState)
     tracks = lambda x: bool(trees.nodes(TrackChangesState, x))
     is_chain = lambda x: type(x) is tuple and tracks(x[:-1])
@@ -151,7 +151,7 @@ def _has_later_stage(opt_state: optax.OptState) -> bool:
 
 
 def _random_offset(state: TrackChangesState) -> jax.Array:
-    """A uint32 that differs from step to step, hashed from the state's counters."""
+    """Hashes the state's counters into a uint32 that differs from step to step."""
     is_integer = lambda x: jnp.issubdtype(jnp.result_type(x), jnp.integer)
     inner = jax.tree.leaves(state.inner_state)
     counters = [x for x in inner if not jnp.ndim(x) and is_integer(x)]
@@ -160,9 +160,10 @@ def _random_offset(state: TrackChangesState) -> jax.Array:
 
 
 def _some_changed(changed: jax.Array, size: int, offset: jax.Array) -> jax.Array:
-    """The ids of up to `size` changed rows, from the `offset`th on, wrapping around.
+    """Returns the ids of up to `size` changed rows, padded with -1.
 
-    If it always began at the first, rows that change often could starve the others.
+    It starts at the `offset`th changed row and wraps around. With a fixed start, rows
+    that change often could starve the others.
     """
     whole = shards.replicate_leading(jnp.asarray(changed), changed.ndim).ravel()
     ranks = jnp.cumsum(whole, dtype=jnp.int32) - 1

@@ -113,7 +113,7 @@ def reset(
     drop = lambda _, table, held: held.without(distinct[table])
     opt_state = call.on_pending(drop, params, opt_state)
     new_state = changed(fresh_rows, owners, opt_state)
-    # Averages start at the given rows. Reading those from the table would copy it.
+    # Averages start at the given rows. Reading the rows back would copy the table.
     new_state = _with_averages(lambda _, __, rows: rows, new_state, new_params)
     return params, _with_rows(call, opt_state, owners, distinct, new_state)
 
@@ -126,7 +126,7 @@ def _init(tx: optax.GradientTransformation, params: optax.Params) -> optax.OptSt
 def _fresh(
     tx: optax.GradientTransformation, params: optax.Params, names: Collection[str]
 ) -> dict[str, jax.Array]:
-    """These arrays of `tx.init(params)`, which is traced once for all tables."""
+    """Returns the named arrays of `tx.init(params)`. All calls share one trace."""
 
     def chosen(params: optax.Params) -> list[jax.Array]:
         state = trees.by_name(_init(tx, params))
@@ -140,7 +140,6 @@ def _fresh(
 def _with_averages(
     average_of: Callable, opt_state: optax.OptState, rows: dict
 ) -> optax.OptState:
-    """`opt_state` with `average_of(history, average, rows)` for each moving average."""
 
     def replaced(state: exact_state.ExactState) -> exact_state.ExactState:
         past = exact_state.history_of(state)
@@ -157,7 +156,7 @@ def _with_rows(
     ids: dict,
     new: optax.OptState,
 ) -> optax.OptState:
-    """Writes the rows that `new` has for `owners`, and marks them as up to date."""
+    """Writes the state rows in `new` at `ids`, and marks the rows as up to date."""
 
     def marked(
         table: str, past: History, last_step: jax.Array, masks: list
@@ -166,9 +165,9 @@ def _with_rows(
             return last_step
         old = call.gather(ids, table, last_step)
         now = ring.up_to_date(past, old)
-        # Leave a newly added table unmarked, so that the next step sees that it is new.
-        # `write_rows` must mark it: a table also looks new while a delta checkpoint is
-        # being loaded, once the history is restored and before the rows are.
+        # `reset_rows` leaves a newly added table unmarked, so the next step sees that
+        # it is new. `write_rows` always marks, since an old table looks new too when a
+        # checkpoint has restored the history but not yet the rows.
         if call.where == "reset_rows":
             is_new = corrections.standing(past, last_step, masks).is_new
             now = jnp.where(is_new, old, now)
