@@ -29,7 +29,7 @@ NUM_TRAIN = 90_003
 REGULARIZATION = 0.1
 DTYPES = "float32", "bfloat16", "float16"
 
-# Each takes the dtype of its state.
+# Each function takes the dtype in which to store the optimizer's state.
 OPTIMIZERS: dict[str, Callable[[str], optax.GradientTransformation]] = {
     "adagrad": lambda d: so.adagrad(0.1, accumulator_dtype=d),
     "rowwise_adagrad": lambda d: so.rowwise_adagrad(0.1, accumulator_dtype=d),

@@ -2,9 +2,9 @@
 
     python -m sparse_optax.examples.ngrams --run=stock,ours
 
-It predicts the next byte of the help topics that ship with Python. Each byte is
-embedded with the two, three and four bytes that end in it, and a transformer block
-follows. The two runs differ in `TrainState` and `jit` alone.
+It predicts the next byte of the help topics that ship with Python. The input at each
+byte embeds that byte and the 2-, 3- and 4-grams that end there. A transformer block
+follows. The two runs differ only in their `TrainState` and `jit`.
 """
 
 import pydoc_data.topics
@@ -38,7 +38,7 @@ flags.register_validator(
 
 
 def ngram_ids(text: jax.Array, rows: int) -> jax.Array:
-    """For each byte, the hashed ids of the n-grams that end there."""
+    """Returns, for each byte, the hashed ids of the n-grams that end there."""
     hashes, ids = text.astype(jnp.uint32), []
     for length in range(2, max(NGRAM_LENGTHS) + 1):
         earlier = jnp.pad(text, ((0, 0), (length - 1, 0)))[:, : text.shape[1]]
@@ -64,7 +64,7 @@ class LanguageModel(nn.Module):
 
 
 def load_text() -> tuple[np.ndarray, np.ndarray]:
-    """Bytes to train on, and windows of the topics that are held out."""
+    """Returns the training bytes, and the held-out text cut into windows."""
     topics = [text.encode() for text in sorted(set(pydoc_data.topics.topics.values()))]
     join = lambda texts: np.frombuffer(b"".join(texts), np.uint8)
     train = join(text for i, text in enumerate(topics) if i % 10)
@@ -78,7 +78,7 @@ def loss(params: optax.Params, apply_fn: Callable, windows: jax.Array) -> jax.Ar
 
 
 def train(name: str, text: np.ndarray, held_out: np.ndarray) -> tuple[float, float]:
-    """The validation loss, and the median seconds of a step."""
+    """Trains a model. Returns its validation loss and the median seconds per step."""
     state_type, jit = RUNS[name]
     model = LanguageModel(_ROWS.value)
     rate = optax.warmup_cosine_decay_schedule(0, 0.01, _STEPS.value // 10, _STEPS.value)

@@ -3,7 +3,7 @@
     python -m sparse_optax.examples.ranking --optimizer=dense,lazy,exact --seeds=0,1,2
 
 `dense` is Flax's `TrainState` under `jax.jit`, and `exact` is ours under `so.jit`.
-`lazy` is the same with `so.lazy` around the optimizer.
+`lazy` is like `exact`, but with `so.lazy` around the optimizer.
 
 One tower encodes the user's last ten movies, the other a candidate. They are trained
 with a sampled softmax. Each user's last five ratings are held out, and ranked among all
@@ -55,7 +55,7 @@ flags.register_validator(_SEEDS, lambda x: all(map(str.isdigit, x)), "give numbe
 
 
 class Examples(NamedTuple):
-    """Movies, each with those that its user rated just before. Padding is -1."""
+    """Pairs each movie with the movies its user rated just before, padded with -1."""
 
     contexts: Any
     movies: Any
@@ -96,7 +96,7 @@ class TwoTowers(nn.Module):
         self.recency = self.param("recency", nn.initializers.ones, (CONTEXT, 1))
 
     def __call__(self, contexts: jax.Array, movies: jax.Array) -> jax.Array:
-        """The score of each of `movies` after each of `contexts`."""
+        """Returns the score of each of `movies` as the next one after each context."""
         queries = (self.recency * so.lookup(self.seen, contexts)).mean(1)
         return queries @ self.candidates(movies).T + self.biases(movies).T
 
@@ -123,7 +123,7 @@ def train_epoch(
 
 
 def evaluate(state: so.TrainState, task: Task) -> tuple[jax.Array, jax.Array]:
-    """The hit rate and the NDCG of the top ten."""
+    """Returns the hit rate and the NDCG of the top ten movies."""
     movies = jnp.arange(task.is_known.shape[1])
     scores = state.apply_fn(state.params, task.test.contexts, movies)
     own = jnp.take_along_axis(scores, task.test.movies[:, None], axis=1)

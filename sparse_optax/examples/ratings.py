@@ -35,7 +35,7 @@ def _frame() -> Any:
 
 
 def load_stream() -> Ratings:
-    """All ratings in the order in which they were given, with names for ids."""
+    """Returns all ratings, oldest first. Users and movies are strings like "user 7"."""
     frame = _frame().sort_values("timestamp", kind="stable")
     return Ratings(
         np.array([f"user {x}" for x in frame["userId"]]),
@@ -45,7 +45,7 @@ def load_stream() -> Ratings:
 
 
 def load_ratings(by_time: bool = False) -> Ratings:
-    """All ratings, user by user. Users and movies are numbered from 0."""
+    """Returns all ratings, grouped by user. Users and movies are numbered from 0."""
     frame = _frame()
     users, movies = (
         np.unique(frame[name], return_inverse=True)[1].astype(np.int32)

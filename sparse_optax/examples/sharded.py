@@ -64,7 +64,7 @@ class ClickModel(nn.Module):
 
 
 def make_batch(step: int) -> tuple[np.ndarray, ...]:
-    """Dense features, Zipf-distributed ids, and clicks that depend on both."""
+    """Returns dense features, Zipf-distributed ids, and clicks that depend on both."""
     rng = np.random.default_rng(step)
     dense = rng.normal(size=(BATCH_SIZE, NUM_DENSE)).astype(np.float32)
     ids = rng.zipf(1.3, (BATCH_SIZE, len(TABLE_ROWS))) % TABLE_ROWS * 7919 % TABLE_ROWS
@@ -78,7 +78,7 @@ def is_table(path: tuple) -> bool:
 
 
 def make_state(mesh: Mesh) -> so.TrainState:
-    """Builds each shard where it lives, so no device ever holds a whole table."""
+    """Builds each shard on its own device, so no device ever holds a whole table."""
     model = ClickModel()
     label = lambda path, _: "tables" if is_table(path) else "dense"
     tx = optax.partition(

@@ -2,9 +2,9 @@
 
     python -m sparse_optax.examples.streaming --checkpoints=folder
 
-Each batch is predicted before it is trained on. The error is compared with that of
-`key % capacity`, in a table that gets the vocabulary's memory too. Kill the program at
-any point and start it again: it ends with the same bits.
+Each batch is predicted before it is trained on. A `Vocabulary` maps keys to rows. The
+baseline maps them by `key % capacity`, with extra rows so that it uses as much memory.
+If you kill the program and start it again, it ends with exactly the same result.
 
 The ratings are by GroupLens Research. See `sparse_optax.examples.ratings` for their
 terms.
@@ -74,7 +74,7 @@ def train_step(run: Run, ids: jax.Array, stars: jax.Array) -> Run:
 
 
 def without_rows(run: Run) -> dict[str, object]:
-    """The vocabulary and counters, which a delta checkpoint saves beside its rows."""
+    """Returns the vocabulary and counters, which a delta checkpoint saves in full."""
     opt_state = jax.tree.map(lambda x: None if x.ndim else x, run.opt_state)
     names = "step", "vocabulary", "squared_error"
     return {name: getattr(run, name) for name in names} | {"opt_state": opt_state}
@@ -94,7 +94,7 @@ def save(manager: ocp.CheckpointManager, step: int, run: Run, is_full: bool) -> 
 
 
 def restore(manager: ocp.CheckpointManager, run: Run) -> Run:
-    """The last full checkpoint, with the deltas after it."""
+    """Loads the last full checkpoint, and applies the deltas saved after it."""
 
     def load(step: int, **targets: object) -> ocp.args.Composite:
         items = {name: ocp.args.StandardRestore(x) for name, x in targets.items()}

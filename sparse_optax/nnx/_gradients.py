@@ -28,8 +28,8 @@ def value_and_grad(
 ) -> Callable:
     """`nnx.value_and_grad`, with a `SparseGrad` in the `Param` of each table.
 
-    Tables are found as in `sparse_optax.value_and_grad`. What `fun` does to the
-    state of its modules, such as batch statistics and random streams, is kept.
+    Tables are found as in `sparse_optax.value_and_grad`. Changes that `fun` makes to
+    its modules, such as to batch statistics and random streams, are kept.
 
     Args:
         fun: A function that returns a scalar and can be jitted.
@@ -38,7 +38,7 @@ def value_and_grad(
         sparse: A prefix of the gradient, in which dicts may stand for `nnx.State`.
             `True` demands a `SparseGrad`, `False` keeps the gradient dense, and
             `None` decides by how `fun` reads the leaf.
-        optimizer: Needed only if it is one of `sparse_optax.exact`. `fun` then sees
+        optimizer: Needed only if it uses `sparse_optax.exact`. `fun` then sees
             the module with its rows caught up, as by `exact.current`.
 
     Returns:
@@ -71,8 +71,8 @@ def grad(
         fun: A function that returns a scalar and can be jitted.
         argnums: The argument to differentiate, an `nnx.DiffState`, or several.
         has_aux: Whether `fun` returns `(scalar, aux)`.
-        sparse: Pins each leaf's kind of gradient, as in `value_and_grad`.
-        optimizer: Needed only if it is an exact one, as in `value_and_grad`.
+        sparse: Forces a leaf's gradient to be sparse or dense, as in `value_and_grad`.
+        optimizer: Needed only if it uses `sparse_optax.exact`, as in `value_and_grad`.
 
     Returns:
         A function of `fun`'s arguments that returns `grads`, or with `has_aux`,
@@ -128,7 +128,7 @@ def _positions(argnums: _Argnums) -> Any:
 
 
 def _at_current(fun: Callable, argnums: _Argnums, optimizer: object) -> Callable:
-    """`fun`, called with the rows that an exact `optimizer` has skipped caught up."""
+    """Wraps `fun` to see its modules with the exact `optimizer`'s rows caught up."""
     if optimizer is None:
         return fun
     if not isinstance(optimizer, nnx.Optimizer):
@@ -183,18 +183,18 @@ def _is_stateful(x: object) -> bool:
 
 
 def _with_dicts(tree: PyTree) -> PyTree:
-    """`tree` with the same leaves in the same order, in dicts instead of states."""
+    """Replaces each `nnx.State` in `tree` with a dict, keeping the order of leaves."""
     return trees.map_nodes(nnx.to_pure_dict, nnx.State, tree)
 
 
 def call_purely(run: Callable, fun: Callable, args: tuple, kwargs: dict) -> PyTree:
-    """Calls `fun` on modules, by way of a pure function of their state.
+    """Turns `fun` into a pure function of its modules' state, and calls it via `run`.
 
-    `run(pure_fun, args, kwargs)` returns what `pure_fun` does: the result of `fun`
-    and the new state. All changes to the modules are then made to the caller's.
+    `run(pure_fun, args, kwargs)` must return `(result of fun, new state)`, just as
+    `pure_fun` does. The new state is then written to the caller's modules.
     """
     leaves, treedef = jax.tree.flatten((args, kwargs), is_leaf=_is_stateful)
-    # One split for all, so that modules which share variables still do.
+    # Split all modules together, so that shared variables stay shared.
     nodes = {i: x for i, x in enumerate(leaves) if _is_stateful(x)}
     tag = object()
     graphdefs: list[nnx.GraphDef] = []

@@ -1,7 +1,7 @@
 """`jit` for NNX.
 
-NNX would catch every table up in order to pass it to a jitted function. So during a
-call each variable holds a `_Place`, and the stored arrays go in an extra argument.
+NNX reads each variable that it passes to a jitted function, which would catch up every
+table. So variables hold a `_Place` during a call, and the arrays are an extra argument.
 """
 
 import dataclasses
@@ -28,7 +28,7 @@ _CELLS = "sparse_optax_cells"
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Place:
-    """Stands for a `Pending` during a call. `number` is the position of its cell."""
+    """Replaces a `Pending` during a call. `number` indexes the call's list of cells."""
 
     number: int
     key: str
@@ -42,7 +42,7 @@ def jit(fun: Callable | None = None, /, **options: Any) -> Any:
 
     Args:
         fun: A function of modules and arrays. Without it, the result is a decorator.
-        **options: Those of `nnx.jit`, except for `in_shardings` and `out_shardings`.
+        **options: Passed on to `nnx.jit`, but `in_shardings` and `out_shardings` raise.
 
     Examples:
         >>> from flax import nnx
@@ -108,7 +108,7 @@ def jit(fun: Callable | None = None, /, **options: Any) -> Any:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class _Results:
-    """The cells after a call. `origins` has each one's position among those given."""
+    """The cells that a call returns. `origins` has each one's input index, or None."""
 
     tables: list[WaitingTable]
     origins: tuple[int | None, ...] = dataclasses.field(metadata=dict(static=True))
@@ -148,9 +148,9 @@ class _Reads:
 
 
 def _settle_edited(variables: Sequence[Lazy]) -> set[Cell]:
-    """Catches up the optimizer state of tables that were assigned to, as by `nnx.jit`.
+    """Catches up the optimizer state of any table that has been assigned a new array.
 
-    That state can no longer wait together with its table. Returns the cells given up.
+    The state cannot wait without its table. Returns the cells that are no longer used.
     """
     held = [x for x in map(peek, variables) if isinstance(x, Pending)]
     edited = {x.cell for x in held if x.key != PARAMS} - whole_cells(held)

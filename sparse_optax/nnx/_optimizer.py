@@ -28,11 +28,11 @@ class Optimizer(nnx.Optimizer):
     `sparse_optax.nnx.jit`, the first read of a table after a step costs all of it.
 
     Args:
-        model: The module. Its tables become instances of a subclass of their type,
-            so clone it afterwards if you will map over the two together.
+        model: The module. The class of its table variables changes to a subclass, so
+            a clone made before this call no longer has the same tree structure.
         tx: Any optax optimizer, or a lazy one of ours.
         wrt: A filter for the variables to train, such as `nnx.Param`.
-        tables: As in `TrainState.create`, for `nnx.to_pure_dict` of those variables.
+        tables: As in `TrainState.create`, for `nnx.to_pure_dict` of the `wrt` state.
         **kwargs: Passed on to `nnx.Optimizer`.
 
     Examples:
@@ -71,7 +71,7 @@ class Optimizer(nnx.Optimizer):
         for variable in jax.tree.leaves(variables, is_variable):
             if jnp.shape(variable.get_raw_value())[:1] in lengths:
                 _variables.make_lazy(variable)
-        # A step deletes these arrays, which the caller may still hold.
+        # Copy the arrays, since a step deletes them and the caller may still hold them.
         fresh = owning.Fresh(run.opt_state, run.params)
         params, state = owning.copied((run.params, fresh))
         _store(variables, run._replace(params=params, opt_state=state))
@@ -107,7 +107,7 @@ class Optimizer(nnx.Optimizer):
         return nnx.state(model, self.wrt), self.opt_state
 
     def _run(self, held: tuple) -> Run:
-        """The `Run` of `held`. A table waits on unless it or its state was assigned."""
+        """Builds a `Run` from the variables' contents, catching up edited tables."""
         whole = _variables.whole_cells(held)
         cells = {
             name: x.cell
@@ -156,7 +156,7 @@ def _if_shown(x: object) -> jax.Array | None:
 
 
 def _alone(array: jax.Array) -> Pending:
-    """A cell for one array that never waits, so that a step can write it in place."""
+    """Puts an array that never waits in its own cell, so a step can write in place."""
     return Pending(Cell(WaitingTable(None, {PARAMS: array}, None, None)), PARAMS)  # type: ignore[arg-type]
 
 

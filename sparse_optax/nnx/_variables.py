@@ -22,7 +22,7 @@ _SLOT = vars(nnx.Variable)["_raw_value"]
 
 @dataclasses.dataclass(eq=False)
 class Cell:
-    """Stored arrays, which nobody else holds, so that a step may write them in place.
+    """Holds arrays that nothing else refers to, so a step may write them in place.
 
     Attributes:
         table: A table and the optimizer state that waits with it, or a single array,
@@ -54,7 +54,7 @@ class Cell:
 
 @dataclasses.dataclass(frozen=True)
 class Pending:
-    """What a `Lazy` variable holds in place of an array: the array `key` of a cell."""
+    """Points to the array `key` of `cell`. A `Lazy` variable holds it as its value."""
 
     cell: Cell
     key: str
@@ -65,14 +65,14 @@ class Pending:
 
 
 def whole_cells(held: PyTree) -> set[Cell]:
-    """The cells that have a `Pending` in the tree `held` for each of their arrays."""
+    """Returns the cells all of whose arrays still have a `Pending` in `held`."""
     pending = {x for x in jax.tree.leaves(held) if isinstance(x, Pending)}
     has_all = lambda cell: all(Pending(cell, x) in pending for x in cell.table.arrays)
     return set(filter(has_all, {x.cell for x in pending}))
 
 
 class _Base(NamedTuple):
-    """Makes a variable of NNX's own type when it is unpickled."""
+    """Lets a `Lazy` variable be unpickled as its original NNX type, `kind`."""
 
     kind: type
 
@@ -81,7 +81,7 @@ class _Base(NamedTuple):
 
 
 class Lazy:
-    """The base of the variables that may hold a `Pending`."""
+    """A base for variables that may hold a `Pending`. It is unrelated to `so.lazy`."""
 
     __slots__ = ()
 
@@ -92,7 +92,7 @@ class Lazy:
 
     @_raw_value.setter
     def _raw_value(self, value: PyTree) -> None:
-        # NNX transformations write back what they read. Ignore that, so rows wait on.
+        # NNX transformations write back the array they read. Keep the `Pending` then.
         try:
             old = _SLOT.__get__(self)
         except AttributeError:
@@ -120,7 +120,7 @@ def is_variable(x: object) -> bool:
 
 
 def peek(variable: nnx.Variable | Lazy) -> PyTree:
-    """What a variable holds, with nothing brought up to date."""
+    """Returns a variable's array or `Pending`, without catching anything up."""
     if isinstance(variable, Lazy):
         return _SLOT.__get__(variable)
     return variable.get_raw_value()

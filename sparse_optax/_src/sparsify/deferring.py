@@ -1,8 +1,8 @@
-"""Putting off an optimizer's update until the interpreter knows its sparse gradients.
+"""Deferring an optimizer's update until it is known which gradients are sparse.
 
-`handover` traces the whole step again for that. An update that closes over no tracer
-can instead become one equation, which the interpreter fills in. Anything else that runs
-the equation runs the update as it was traced, with dense gradients.
+Only the interpreter can tell, so `handover.py` traces the whole step again. But an
+update that closes over no tracer can become one equation, which the interpreter expands
+with sparse gradients. Outside the interpreter, the equation runs the dense update.
 """
 
 import dataclasses
@@ -25,11 +25,11 @@ from sparse_optax._src.sparsify import handover
 
 
 class LeafInfo(NamedTuple):
-    """What is known of the leaf that a gradient is for.
+    """Describes the parameter that a gradient belongs to.
 
     Attributes:
         name: The leaf's name, for warnings.
-        table_shape: The leaf's shape, if it is taken for a table.
+        table_shape: The leaf's shape if it is a table, and otherwise None.
         may_be_dense: Whether the user accepts the cost of a dense gradient.
     """
 
@@ -43,10 +43,10 @@ class Call:
     """A deferred update.
 
     Attributes:
-        update: A function of flat arrays, of which the first are gradients. It also
-            takes a `SparseGrad` for a gradient.
+        update: A function of flat arrays, with the gradients first. Any of the
+            gradients may be a `SparseGrad`.
         dense: The trace of `update` with dense gradients.
-        gradients: What is known of the leaf of each gradient.
+        gradients: A `LeafInfo` for each gradient.
         written_shapes: The shapes of the arrays that `update` may write by rows.
         if_unreached: Called if anything but the interpreter runs the equation.
     """
@@ -69,12 +69,12 @@ def deferred(
     written_shapes: frozenset[Shape],
     if_unreached: Callable[[], None],
 ) -> PyTree:
-    """`update(grads, rest)` as one equation. `gradients` describes `grads` by leaf."""
+    """Binds `update(grads, rest)` as one equation if it can, or else just calls it."""
     arguments, arrays = trees.Skeleton.of((grads, rest), trees.is_array)
     results = []
 
     def on_arrays(*arrays: object) -> list[jax.Array]:
-        # Set the mesh as the interpreter does, so that both traces share JAX's caches.
+        # Set the mesh as the interpreter will, so that its trace hits JAX's caches.
         mesh = jax.sharding.use_abstract_mesh(jax.sharding.get_abstract_mesh())
         with interceptor(None), mesh:
             result = update(*arguments.filled(arrays))
@@ -134,7 +134,7 @@ def evaluate(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any]:
 
 
 def _as_given(interp: Interpreter, leaf: LeafInfo, value: Value, aval: Aval) -> Value:
-    """The gradient that the update gets for `leaf`. Warns if a table's is dense."""
+    """Returns the gradient to give the update. Warns if a table gets a dense one."""
     name, shape, may_be_dense = leaf
     if values.is_zero(value) and aval.shape == shape:
         return values.no_rows(aval)

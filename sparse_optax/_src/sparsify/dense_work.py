@@ -16,7 +16,7 @@ from sparse_optax._src.sparsify import lagging
 
 
 def updated_shapes(jaxpr: Jaxpr, with_state: bool = False) -> set[Shape]:
-    """The shapes that our row operations write; `with_state`, only those with slots."""
+    """Returns the shapes written by row operations, or only by those with slots."""
     return {
         eqn.outvars[result].aval.shape
         for eqn in jaxprs.equations(jaxpr)
@@ -42,7 +42,7 @@ def warn_of_catching_up(jaxpr: Jaxpr) -> None:
     is_whole = lambda eqn: catches_up(eqn) and gives_table(eqn)
     if not any(map(is_whole, jaxprs.equations(jaxpr))):
         return
-    # A custom derivative keeps its unused operands in the jaxpr, but not in the graph.
+    # Confirm in the graph, which omits the unused operands of custom derivatives.
     graph = Graph(jaxpr)
     for node in reachable(graph.outputs, graph.sources):
         if node.made and is_whole(node.eqn):
@@ -73,7 +73,7 @@ def warn_of_leaks(interp: Interpreter, traced: TracedCall, minds_small: bool) ->
         for name, shape in leak.tables.items():
             if name in trained or leak.is_gradient_of(shape):
                 tables.setdefault(name, leak)
-        # A leak that was never added to a table can only be named by its shape.
+        # If the dense result was never added to a table, guess the table by its shape.
         is_loose = not (leak.tables or leak.is_contracted)
         if is_loose and leak.shape in first_of_shape and leak.shape not in named:
             tables.setdefault(f"a table shaped like {first_of_shape[leak.shape]}", leak)

@@ -1,8 +1,8 @@
 """Refusing a sparsified step that changes an exact optimizer's update.
 
-That update is *final*: the optimizer's state assumes that it is applied as it is. But
-the step sees it as a plain array, which it may measure, cast or drop. So we follow that
-array through the graph, and look at what reaches the parameters.
+That update is *final*: the optimizer's state assumes that it is applied unchanged. But
+the step sees a plain array, and may measure, cast or drop it. So we follow that array
+through the graph, and check what reaches the parameters.
 """
 
 import collections
@@ -21,10 +21,10 @@ _KEEP_VALUES = (*kinds.CASTS, "optimization_barrier", "select_n", "stop_gradient
 
 
 class _Kind(enum.IntEnum):
-    """What an array holds. If it may be of two kinds, the later one counts."""
+    """What an array holds. If two kinds are possible, the one listed later is used."""
 
     OTHER = enum.auto()
-    STORED = enum.auto()  # an input of the step, or that plus updates
+    STORED = enum.auto()  # an input of the step, perhaps with updates added
     UPDATE = enum.auto()  # a final update
     CHANGED = enum.auto()  # the result of arithmetic on a final update
 
@@ -61,7 +61,7 @@ def _check_kept_with_state(graph: Graph, finals: Sequence[Node]) -> None:
     outputs = set(graph.outputs)
 
     def fate(start: Node) -> tuple[bool, bool]:
-        """Whether `start` may reach the step's results, and whether it always does."""
+        """Returns whether `start` may reach the results, and whether it always does."""
         onward = _readers_of_shape(graph, start.shape)
         reached = reachable([start], onward)
         cases = lambda x: x.sources[1:] if x.name == "select_n" else x.aliases
@@ -69,7 +69,7 @@ def _check_kept_with_state(graph: Graph, finals: Sequence[Node]) -> None:
         sure = reachable([start], lambda x: filter(is_sure, onward(x)))
         return bool(reached & outputs), bool(sure & outputs)
 
-    # The results of one equation share their list of operands, whose `id` is the key.
+    # `id(x.sources)` identifies an equation, since all its results share that list.
     is_slot = lambda x: (op := x.row_op) and x.made.result in op.results.slots
     first_slots = {id(x.sources): x for x in reversed(graph.computed) if is_slot(x)}
     for update in finals:
@@ -87,7 +87,7 @@ def _check_kept_with_state(graph: Graph, finals: Sequence[Node]) -> None:
 
 
 def _check_caught_up_once(graph: Graph, finals: Sequence[Node]) -> None:
-    """Raises if `lagging` has not made the loss read the caught-up rows, just once."""
+    """Raises unless the rows that the loss reads were caught up exactly once."""
     keeps_values = lambda x: not x.made or x.name in _KEEP_VALUES
 
     def readers(starts: Iterable[Node]) -> set[Node]:
@@ -121,7 +121,7 @@ def _check_caught_up_once(graph: Graph, finals: Sequence[Node]) -> None:
 
 
 def _after_last_step(graph: Graph, shape: Shape) -> set[Node]:
-    """What depends on the new `last_step` of a table of `shape`, as a flush does."""
+    """Returns the nodes that depend on the new `last_step` of a table of `shape`."""
     is_per_row = lambda x: x.shape and x.shape == shape[: len(x.shape)]
     per_row = filter(is_per_row, graph.named(dispatch.NAME))
     last_steps = (x for x in per_row if x.aval.dtype == "uint32")
@@ -131,7 +131,7 @@ def _after_last_step(graph: Graph, shape: Shape) -> set[Node]:
 def _check_not_edited_after(graph: Graph, update: Node, aware: set[Node]) -> None:
     """Raises if the step edits the updated table, whose skipped rows still lag.
 
-    The nodes in `aware` have read `last_step`, and so may change the table.
+    Edits by the nodes in `aware` are allowed: like `flush`, they read `last_step`.
     """
     onward = _readers_of_shape(graph, update.shape)
     harmless = (*_KEEP_VALUES, dispatch.NAME, "")

@@ -1,9 +1,9 @@
 """Handing `SparseGrad`s to our transformations inside a sparsified step.
 
-The step is traced with dense gradients, and only the interpreter can tell which
-of them are sparse. But a transformation cannot wait for the interpreter, since
-it may close over tracers. So the step is traced again: each trace runs the
-transformations on what the last one found, until that stays the same.
+The step is traced with dense gradients, and only the interpreter can tell which are
+sparse. But a transformation may close over tracers, so it has to run during the trace.
+The step is therefore traced repeatedly. Each trace gives the transformations the kinds
+of gradient found in the previous trace, until two traces agree.
 """
 
 import contextlib
@@ -42,20 +42,20 @@ def _enter_types(*avals: Aval, call: int, planned: tuple[Form, ...]) -> list[Ava
     return [*jax.tree.leaves(parts), *avals[len(planned) :]]
 
 
-# Takes each gradient apart, in its planned form. Further operands pass through.
+# Splits each gradient into the arrays of its planned `Form`. Other operands pass as is.
 _enter_p = marker(ENTER, _enter_types)
-# Joins the arrays of an update into one of the type `aval`.
+# Joins the parts of an update, such as ids and values, into one array of type `aval`.
 _leave_p = marker(LEAVE, lambda *_, aval, **__: [aval])
 
 
 class Attempt:
-    """One trace of a step, made on the assumption that `plan` holds.
+    """One trace of a step, which assumes that the gradients have the forms in `plan`.
 
     Args:
-        plan: What earlier traces found.
-        rehearses: Whether to run a call that has no plan yet on dense gradients.
-            Skipping it is quicker, but fails if the step reads a field that the call
-            adds to its state.
+        plan: The forms that earlier traces found, for each call of a transformation.
+        rehearses: Whether a call that is missing from `plan` runs on dense gradients.
+            Skipping the call is quicker, but fails if the step reads a field that the
+            call adds to the optimizer state.
     """
 
     def __init__(self, plan: KnownForms, *, rehearses: bool = False) -> None:
@@ -70,7 +70,6 @@ class Attempt:
 
     @property
     def next_plan(self) -> KnownForms:
-        """`plan`, corrected by what the interpreter found."""
         return self._plan | self._found
 
     def intercept(
@@ -123,7 +122,7 @@ class Attempt:
 
 
 def for_a_stage(interp: Interpreter, gradient: Value) -> Value:
-    """`gradient` as our stages take it: sparse over its leading axes, or dense."""
+    """Returns `gradient` as our stages need it: sparse over leading axes, or dense."""
     if not isinstance(gradient, Sparse):
         return gradient
     interp.survey.warn_of_parts(gradient.selection)
@@ -143,7 +142,6 @@ def _planned_parts(value: Value, aval: Aval, form: Form) -> forms.Parts:
 
 
 def assemble(parts: forms.Parts, aval: Aval, form: Form) -> optax.Updates:
-    """Builds one gradient, an array or a `SparseGrad`, from its `parts`."""
     if form.count is None:
         return parts.values
     known, row_dims = Known(form.unique, parts.pooled), aval.shape[: len(form.axes)]
@@ -152,10 +150,10 @@ def assemble(parts: forms.Parts, aval: Aval, form: Form) -> optax.Updates:
 
 
 def _disguise(update: Any, given: Aval, table: PyTree, entered: tuple) -> jax.Array:
-    """`update` as a plain array for the step, which `_leave` turns back into rows.
+    """Returns `update` as a traced plain array, which `_leave` later unpacks.
 
-    As from a stock stage, the array has 16 bits if the gradient's type, `given`, has.
-    `entered` is the number of the call, and that of this leaf among its operands.
+    If the gradient's type, `given`, has 16 bits, so does the array, as in stock optax.
+    `entered` is `(index of the call, index of this leaf among the call's gradients)`.
     """
     finish, arguments, caution = None, (), None
     parts: dict[str, Any]

@@ -1,9 +1,9 @@
 """Giving the loss of a sparsified step the rows of `exact.current`.
 
-An exact optimizer's stored rows *lag*: they lack the steps that have skipped them. A
-step takes its gradient first, and only then shows which state goes with the
-parameters. So a marker notes that pair, and the traced step is edited afterwards.
-`final_updates` refuses a step in which this does not succeed.
+An exact optimizer's stored rows *lag*: they have missed the steps that skipped them.
+The loss needs them caught up, but is traced before `tx.update` reveals which optimizer
+state belongs to the parameters. So a marker equation records that pair, and the trace
+is edited afterwards. `final_updates` refuses a step in which the edit fails.
 """
 
 import collections
@@ -28,10 +28,10 @@ _lag_p = jaxprs.marker(jaxprs.MARKER_PREFIX + "lag", lambda *avals, **_: avals[:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Layout:
-    """The operands of a marker: `count` arrays of `(params, state)`, then gradients.
+    """Describes a marker's operands: `count` arrays of `(params, state)`, then grads.
 
     Attributes:
-        times: For the position of each parameter that lags, that of its `last_step`.
+        times: Maps the position of each lagging parameter to that of its `last_step`.
     """
 
     skeleton: trees.Skeleton
@@ -40,7 +40,7 @@ class _Layout:
 
 
 class _Request(NamedTuple):
-    """The parameters at the positions `chosen` of `arrays` are to be caught up."""
+    """Asks to catch up the parameters at the positions `chosen` in `arrays`."""
 
     marker: Eqn
     chosen: Sequence[int]
@@ -50,7 +50,7 @@ class _Request(NamedTuple):
 def mark(
     gradients: Sequence[jax.Array], state: optax.OptState, params: optax.Params
 ) -> None:
-    """Notes that an optimizer with `state` updates `params`, if it is an exact one."""
+    """Records in the trace that `state` belongs to `params`, if the state is exact."""
     if params is None or not state_lib.find(state):
         return
     skeleton, arrays = trees.Skeleton.of((params, state), trees.is_array)
@@ -66,17 +66,17 @@ def mark(
 
 
 def caught_up(jaxpr: Jaxpr) -> Jaxpr:
-    """`jaxpr` without its markers, and with each loss reading caught-up tables."""
+    """Removes the markers from `jaxpr`, and makes each loss read caught-up tables."""
     return _edited(jaxpr, _stale(Graph(jaxpr)))[0] if _has_marker(jaxpr) else jaxpr
 
 
 def is_for_the_loss(node: Node) -> bool:
-    """Whether `caught_up` put this table into the step."""
+    """Whether `node` is a caught-up table that `caught_up` inserted for the loss."""
     return bool(node.made) and _catches_up(node.eqn)
 
 
 def caught_up_whole(jaxpr: Jaxpr) -> set[tuple]:
-    """The shapes of the arrays that a rewritten step still catches up as a whole."""
+    """Returns the shapes of the arrays in which `jaxpr` still catches up every row."""
     eqns = filter(_catches_up, jaxprs.equations(jaxpr))
     return {eqn.outvars[0].aval.shape for eqn in eqns}
 
@@ -91,7 +91,7 @@ def _has_marker(jaxpr: Jaxpr) -> bool:
 
 
 def _stale(graph: Graph) -> dict[_Layout, list[int]]:
-    """For each marker, the parameters that the loss reads without their `last_step`."""
+    """Finds each marker's parameters that the loss reads without their `last_step`."""
     stale: dict[_Layout, list[int]] = {}
     differentiated: list[Node] = []
     for node in graph.computed:
@@ -119,7 +119,7 @@ def _origin(node: Node) -> Node:
 def _edited(
     jaxpr: Jaxpr, stale: Mapping[_Layout, Sequence[int]]
 ) -> tuple[Jaxpr, list[_Request]]:
-    """The edited `jaxpr`, and its requests, as the loss may lie in its caller."""
+    """Returns the edited `jaxpr`, and its requests, in case its caller has the loss."""
     eqns: list[Eqn] = []
     requests: list[_Request] = []
     for eqn in jax_internals.open_up(jaxpr)[0].eqns:
@@ -141,7 +141,7 @@ def _edited(
 def _edited_body(
     eqn: Eqn, stale: Mapping[_Layout, Sequence[int]], outside: list, body: Jaxpr
 ) -> Jaxpr:
-    """Edits `body`, and adds to `outside` its requests that need only its inputs."""
+    """Edits `body`. A request that uses only its inputs is also added to `outside`."""
     body, requests = _edited(body, stale)
     if eqn.primitive.name in (*kinds.CALLS, "cond"):
         invars = jax_internals.open_up(body)[0].invars
@@ -159,7 +159,7 @@ def _variables(atoms: Sequence[Atom]) -> Iterator[Atom]:
 
 
 def _with_current(eqns: list[Eqn], request: _Request, ends: list[Atom]) -> list[Eqn]:
-    """`eqns`, edited so that the loss and all that feeds `ends` read `current`."""
+    """Inserts a call of `current`, for the loss and the equations that feed `ends`."""
     skeleton = request.marker.params["layout"].skeleton
 
     def catch_up(*arrays: jax.Array) -> list[jax.Array]:

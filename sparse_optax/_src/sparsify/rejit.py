@@ -15,7 +15,7 @@ _Arguments = dict[str, Any]
 
 @jax.tree_util.register_pytree_node_class
 class _Unhashable:
-    """A probe that `jit` refuses as a static argument, or else unwraps to `value`."""
+    """Tests if an argument is static: `jit` then raises, and otherwise sees `value`."""
 
     __hash__ = None  # type: ignore[assignment]
 
@@ -31,14 +31,14 @@ class _Unhashable:
 
 
 def rejitted(jitted: jax.stages.Wrapped, call: Callable, tracer: Callable) -> Callable:
-    """A `jit` of `call(jitted, args, kwargs)`, static and donating as `jitted` is.
+    """Jits `call(jitted, args, kwargs)` with `jitted`'s static and donated arguments.
 
     Args:
         jitted: The result of `jax.jit`.
         call: Runs `jitted` with the transformation applied.
-        tracer: Calls the function that it is given, in a context fit to trace `jitted`.
+        tracer: Calls a given function in the context needed to trace `jitted`.
     """
-    # A `jit` does not tell what it keeps static or donates, but its traces show it.
+    # JAX does not expose which arguments are static or donated, so trace to find out.
     signatures: dict[tuple, tuple[set[str], set[str]]] = {}
 
     def run(donated: _Arguments, kept: _Arguments, static: tuple) -> PyTree:

@@ -36,11 +36,11 @@ _Trace = TypeVar("_Trace")
 def sparsify(step: Callable) -> Callable:
     """Makes a training step written with stock JAX and optax cost what it looks up.
 
-    Stock code computes what it did, on the listed rows of each table's gradient:
-    the other rows stay zero, even times NaN. Our transformations see a
-    `SparseGrad`, and so update the listed rows only. Code that needs a table's
-    gradient dense gets it, with a `DenseGradientWarning`. Under an exact optimizer,
-    the loss sees the rows of `exact.current`.
+    Stock code runs as written, but only on the listed rows of each table's gradient.
+    The other rows stay zero, even if multiplied by NaN. Our transformations see a
+    `SparseGrad`, and so update the listed rows only. Code that needs a table's dense
+    gradient gets it, with a `DenseGradientWarning`. Under an exact optimizer, the loss
+    sees the rows of `exact.current`.
 
     Args:
         step: A pure function that can be jitted. It is traced twice or more.
@@ -77,7 +77,7 @@ def sparsify(step: Callable) -> Callable:
 def call_sparsely(
     step: Callable, args: tuple, kwargs: dict, *, minds_small: bool = True
 ) -> PyTree:
-    """Runs `step` sparsely. Only with `minds_small` does cheap dense work warn too."""
+    """Runs `step` sparsely. With `minds_small`, even cheap dense gradients warn."""
     plan: handover.KnownForms = {}
     for _ in range(_MAX_TRACES):
         traced, attempt = _attempt(plan, lambda: tracing.trace(step, args, kwargs))
@@ -116,7 +116,7 @@ def _attempt(
 def _rewrite(
     traced: TracedCall, attempt: handover.Attempt
 ) -> tuple[Jaxpr, Interpreter]:
-    """The sparse form of a traced step, and the interpreter that knows its leaks."""
+    """Returns the sparse jaxpr, and the interpreter, which noted what turned dense."""
     jaxpr = jax_internals.without_dead_code(traced.jaxpr)
     body, consts = jax_internals.open_up(jaxpr)
     graph = Graph(traced.jaxpr)
@@ -155,7 +155,7 @@ def _rewrite(
         sparse = jax.make_jaxpr(functools.partial(run, interp))(*traced.inputs)
         return jax_internals.without_dead_code(sparse), interp
 
-    # The first pass shows which versions of a table are needed. A second may use that.
+    # One pass finds which old table values are needed. A second may then avoid copies.
     first = rewritten(writes := TableWrites())
     better = None if attempt.has_skipped else writes.with_hindsight()
     return rewritten(better) if better else first

@@ -1,4 +1,4 @@
-"""Which leaves of the parameters are tables. This decides what a step costs."""
+"""Deciding which parameters are tables. Only a table can be stepped by rows."""
 
 import dataclasses
 import math
@@ -14,14 +14,14 @@ from sparse_optax._src.base.aliases import PrefixTree
 from sparse_optax._src.base.ids import MAX_ROWS
 from sparse_optax._src.catch_up import waiting
 
-# A leaf is guessed to be a table if it has `_TALL` times more rows than columns, or is
-# a vector of `_LONG` elements.
+# To be guessed a table by shape alone, a matrix needs `_TALL` times more rows than
+# columns, and a vector needs `_LONG` elements.
 _TALL, _LONG = 8, 2**14
 
 
 @dataclasses.dataclass(frozen=True)
 class Choices:
-    """The names of the leaves marked True or False in `tables=`. Others are guessed."""
+    """Holds the names of the leaves that the user marked True or False in `tables=`."""
 
     tables: frozenset[str] = frozenset()
     dense: frozenset[str] = frozenset()
@@ -45,7 +45,7 @@ class Choices:
         return cls(having(True), having(False))
 
     def tables_in(self, params: optax.Params) -> dict[str, jax.Array]:
-        """The leaves that count as tables, by name."""
+        """Returns the leaves that are marked or guessed to be tables, by name."""
         return {
             name: x
             for name, x in trees.by_name(params).items()

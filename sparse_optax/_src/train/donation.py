@@ -14,7 +14,7 @@ from sparse_optax._src.train.state import TrainState
 
 # An argument's position, or its name.
 Place = int | str
-# Some `TrainState`s, each as its argument and its index among that argument's states.
+# Each pair locates a `TrainState`: its argument, and its index among the states there.
 StateIndices = frozenset[tuple[Place, int]]
 
 
@@ -27,14 +27,14 @@ def states_in(tree: PyTree) -> list[TrainState]:
 
 
 def stepped_states(traced: Traced, arguments: Mapping[Place, PyTree]) -> StateIndices:
-    """The given states that are returned after a step or a write of some rows."""
+    """Finds the states in `arguments` that are returned stepped or with new rows."""
     if not (returned := _leaves_of_states(traced.out_info)):
         return frozenset()
     places = [
         (place, i) for place, x in arguments.items() for i in range(len(states_in(x)))
     ]
     given = dict(zip(places, _leaves_of_states(list(arguments.values())), strict=True))
-    # A state's first leaf is its `step`, whose graph is small.
+    # Check `step`, a state's first leaf, before the rest: it is quick to analyse.
     changed = _inputs_added_to(traced, [leaves[0] for leaves in returned])
     if not all(leaves[0] in changed for leaves in given.values()):
         changed |= _inputs_written(traced, [i for leaves in returned for i in leaves])
@@ -42,7 +42,7 @@ def stepped_states(traced: Traced, arguments: Mapping[Place, PyTree]) -> StateIn
 
 
 def _leaves_of_states(tree: PyTree) -> list[range]:
-    """For each state in `tree`, the positions of its leaves among all."""
+    """Returns the range of `jax.tree.leaves(tree)` that each `TrainState` takes up."""
     start, found = 0, []
     for part in jax.tree.leaves(tree, is_state):
         end = start + len(jax.tree.leaves(part))
@@ -52,7 +52,7 @@ def _leaves_of_states(tree: PyTree) -> list[range]:
 
 
 def _inputs_added_to(traced: Traced, outputs: list[int]) -> set[int | None]:
-    """The positions of the integers that reach these outputs through a sum."""
+    """Returns the positions of integer inputs that reach `outputs` through an `add`."""
     graph = Graph(jax_internals.without_dead_code(traced.jaxpr, outputs))
     is_count = lambda x: jnp.issubdtype(getattr(x.aval, "dtype", bool), jnp.integer)
     earlier = lambda node: filter(is_count, graph.sources(node))
@@ -61,7 +61,7 @@ def _inputs_added_to(traced: Traced, outputs: list[int]) -> set[int | None]:
 
 
 def _inputs_written(traced: Traced, outputs: list[int]) -> set[int | None]:
-    """The positions of the arrays that become these outputs by a write of some rows."""
+    """Returns the positions of inputs that become `outputs` by having rows written."""
     graph = Graph(jax_internals.without_dead_code(traced.jaxpr, outputs))
 
     def earlier(node: Node) -> list[Node]:
@@ -79,7 +79,7 @@ def _inputs_written(traced: Traced, outputs: list[int]) -> set[int | None]:
 
 
 def with_copies_of_others(argument: PyTree, stepped: Iterable[TrainState]) -> PyTree:
-    """Copies all of `argument` but the `stepped` states, as JAX will donate it all."""
+    """Copies all of `argument` but the `stepped` states, as JAX donates all of it."""
 
     def visit(node: PyTree) -> PyTree:
         if any(node is state for state in stepped):

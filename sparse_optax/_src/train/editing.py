@@ -16,7 +16,7 @@ from sparse_optax._src.train.run import Run
 
 
 def _listed(run: Run, ids: PrefixTree, row_axes: PrefixTree) -> dict[str, tuple]:
-    """By the name of each waiting table, its ids and their `row_axes`."""
+    """Maps the name of each waiting table in `ids` to `(its ids, its row_axes)`."""
     ids = arguments.for_tables(ids, run.params, "ids")
     tables = waiting.all_tables(run.params, run.opt_state)
     plain = waiting.unwrapped(run.opt_state)
@@ -39,7 +39,7 @@ def read(run: Run, ids: PrefixTree, row_axes: PrefixTree) -> dict[str, PyTree]:
     listed = _listed(run, ids, row_axes)
 
     def of_rows(state: WaitingState, own: PyTree) -> WaitingState:
-        """Treats the gathered rows as small waiting tables, to catch only them up."""
+        """Wraps the gathered state rows, `own`, so that only these rows catch up."""
         gather = lambda name, x: ops.gather(jnp.asarray(x), *listed[name])
         last_step = trees.changed(gather, listed, state.last_step, keep=False)
         return state._replace(inner_state=own, last_step=last_step)
@@ -54,7 +54,7 @@ def read(run: Run, ids: PrefixTree, row_axes: PrefixTree) -> dict[str, PyTree]:
 def edited(
     edit: Callable[..., tuple], run: Run, ids: PrefixTree, new: PyTree, axes: PrefixTree
 ) -> Run:
-    """`run` after `write_rows` or `reset_rows`. The new rows have missed no steps."""
+    """Applies `edit` (`write_rows` or `reset_rows`), and marks the rows up to date."""
     plain = waiting.unwrapped(run.opt_state)
     params, plain = edit(run.tx, run.params, plain, ids, new, row_axes=axes)
     listed = _listed(run, ids, axes)

@@ -1,7 +1,7 @@
 """How a `TrainState` holds its fields.
 
-It *stores* arrays whose rows may be waiting. Reading a field *shows* it: computes the
-arrays that training with the dense optimizer would have given.
+The state *stores* arrays whose rows may be waiting. Reading a field *shows* it, that
+is, computes the arrays that training with the dense optimizer would have given.
 """
 
 import dataclasses
@@ -45,7 +45,7 @@ def _make_state_class(cls: Any) -> None:
         set_fields(self, *args, **kwargs)
         given = {name: vars(self).pop(name) for name in self._data_names}
         vars(self)["tables"] = Choices.of(self.tables, given["params"])
-        # Outside `jit`, `vmap` gives back the very arrays that are returned unchanged.
+        # Copy tracers too. Outside `jit`, `vmap` would return the caller's own arrays.
         apart = lambda x: jnp.copy(x) if jax_internals.is_traced(x) else x
         self._hold(jax.tree.map(apart, owning.copied(given)))
         self._restart()
@@ -62,15 +62,15 @@ def _make_state_class(cls: Any) -> None:
 class Holder:
     """The base of `TrainState`, whose subclasses are frozen dataclasses and pytrees.
 
-    The first read of a field shows it and caches the result, and `replace` turns such a
-    value back into stored arrays. See `flattening.py` for the leaves of the pytree.
+    The first read of a field shows it and caches the result. `replace` turns shown
+    values back into stored arrays. See `flattening.py` for the leaves of the pytree.
     """
 
     _static_names: ClassVar[tuple[str, ...]]
     _data_names: ClassVar[tuple[str, ...]]
     if TYPE_CHECKING:
         _stored: dict[str, PyTree]  # the fields that hold arrays
-        _is_started: bool  # whether the optimizer state has been made one that can wait
+        _is_started: bool  # whether `_restart` has converted the stock optimizer state
         _outline: Shapes | None  # see `flattening.Notes`
         _lags: bool  # whether the optimizer lets rows wait
         _has_missed: bool  # whether any stored row may be behind the dense run
@@ -110,7 +110,7 @@ class Holder:
         return Run(self.tx, self.tables, *map(self._stored.get, _RUN))
 
     def _plain(self, name: str) -> PyTree:
-        """A field with the stock structure, but with its rows not caught up."""
+        """Returns a field in its stock structure, without catching up any rows."""
         stored = self._stored[name]
         return waiting.unwrapped(stored) if name == "opt_state" else stored
 
@@ -122,12 +122,11 @@ class Holder:
 
     @property
     def _has_arrays(self) -> bool:
-        """False for a state whose leaves are shapes or shardings."""
         run = [self._stored[x] for x in _RUN]
         return bool(jax.tree.leaves(run)) and owning.has_arrays(run)
 
     def _for_each_replica(self, fn: Callable[[Run, ArrayLike], _T]) -> _T:
-        """`fn(run, step)`, mapped over the axes that `pmap` or `vmap` gave `step`."""
+        """Calls `fn(run, step)`, under `vmap` if the state has leading batch axes."""
         step, arrays = self._stored["step"], [self._stored[x] for x in _RUN]
         call = lambda step, arrays: fn(Run(self.tx, self.tables, *arrays), step)
         batch = getattr(step, "shape", ())
@@ -144,13 +143,13 @@ class Holder:
         vars(self).update(facts, _stored=stored, _shown={}, _trace=trace)
 
     def _remember(self, given: Mapping[str, PyTree]) -> None:
-        """Keeps the caller's containers, so that assigning into them edits `self`."""
+        """Caches `given` as shown fields, so that assigning into them edits `self`."""
         for name, tree in given.items():
             if owning.has_arrays(tree):
                 self._shown[name] = Shown.given(tree, self._shown.get(name))
 
     def _restart(self) -> None:
-        """Turns the stored stock optimizer state into one whose rows can wait."""
+        """Converts the stored optimizer state from stock to a form that can wait."""
         stored = self._stored
 
         def started(run: Run, step: ArrayLike) -> optax.OptState:
@@ -168,7 +167,7 @@ class Holder:
         vars(self).update(_is_started=True, _lags=lags, _has_missed=False)
 
     def _started(self) -> Self:
-        """This state, ready to step. Outside a trace that is done only once."""
+        """Returns the state ready to step, calling `_restart` if it has not yet run."""
         if self._is_started:
             return self
         if jax_internals.is_traced(self._stored):
@@ -199,7 +198,7 @@ class Holder:
         return self._with(dict(params=run.params, opt_state=run.opt_state, **stored))
 
     def _with_edits(self) -> Self:
-        """The state after assignments like `state.opt_state.hyperparams[name] = x`."""
+        """Returns the state with edits like `opt_state.hyperparams[k] = x` applied."""
         edits = {name: x.tree for name, x in self._shown.items() if x.is_edited}
         return self._replaced(edits) if edits else self
 
@@ -215,7 +214,7 @@ class Holder:
         new = self._with(owning.copied(given), **static)
         is_same_setup = (new.tx, new.tables) == (self.tx, self.tables)
         if not owning.has_arrays(run) or not (self._has_arrays or len(run) == 2):
-            # Shapes or shardings.
+            # The new state holds shapes or shardings, so it has no rows to catch up.
             new._stored.update({name: self._plain(name) for name in _RUN} | run)
             vars(new).update(_is_started=False, _has_missed=False, _shown={})
         elif is_same_setup and (kept := self._keeping_rows(run)) is not None:
@@ -239,7 +238,7 @@ class Holder:
         return new
 
     def _keeping_rows(self, run: Mapping[str, PyTree]) -> dict[str, PyTree] | None:
-        """The new fields with the stored rows, or None if rows must catch up first."""
+        """Merges `run` into the stored fields. Returns None if rows must catch up."""
         shown = self._shown
         if not run.keys() <= shown.keys():
             return None
@@ -247,15 +246,15 @@ class Holder:
         return None if any(x is None for x in kept.values()) else kept
 
     def _dense_fields(self) -> dict[str, PyTree]:
-        """The fields in the dense form. Outside a trace, the state goes on from them.
+        """Returns the fields with all rows caught up. Outside a trace, stores them too.
 
-        So it catches up only once, and a saved run goes on as its checkpoint does.
+        The work is then done once, and a saved run continues just as a restored one.
         """
         if self._has_missed and self._has_arrays:
             if jax_internals.is_traced(self._stored):
                 if (
                     not flattening.is_in_our_jit()
-                ):  # which warns if the work is not dropped
+                ):  # our `jit` warns by itself if this catch-up stays in the step
                     owning.warn_if_leaving_our_jit(self._run.waiting_tables)
                 return self._stored | {name: self._dense(name) for name in _RUN}
             owning.check_alive(self._stored, "arrays")

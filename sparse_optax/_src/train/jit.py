@@ -25,14 +25,14 @@ _States = Mapping[Place, list[TrainState]]
 def jit(fun: Callable | None = None, /, **options: Any) -> Any:
     """`jax.jit`, under which a lookup in a table costs only its rows.
 
-    That holds for the gradient, for `TrainState.apply_gradients`, and for evaluating
-    `state.params`. A `TrainState` that `fun` steps or writes rows of, and returns, is
-    donated, so that its tables are written in place: use the new one afterwards. Other
-    states stay valid.
+    Gradients, `TrainState.apply_gradients` and lookups in `state.params` all cost only
+    the rows used. If `fun` steps a `TrainState` or writes rows of it, and returns the
+    result, that state is donated and its tables are written in place. Use the returned
+    state afterwards. Other states stay valid.
 
     Args:
         fun: A pure function. Without it, the result is a decorator.
-        **options: Those of `jax.jit`.
+        **options: Passed on to `jax.jit`.
 
     Examples:
         >>> state = so.TrainState.create(params=jnp.ones((2000, 2)), tx=optax.sgd(0.5))
@@ -63,12 +63,12 @@ def jit(fun: Callable | None = None, /, **options: Any) -> Any:
 
 
 class _Variant(NamedTuple):
-    """What differs between the `jax.jit`s that are made for one function.
+    """The settings of one `jax.jit` of a function. Each variant is compiled apart.
 
     Attributes:
         stepped: The states that the function steps, which are donated.
         donated: The arguments that the user donates.
-        may_pass: Whether arrays that are returned unchanged may bypass XLA.
+        may_pass: Whether unchanged inputs may be returned directly, not through XLA.
     """
 
     stepped: StateIndices
@@ -77,15 +77,15 @@ class _Variant(NamedTuple):
 
 
 class _OtherStatesError(Exception):
-    """The function steps other states than the variant that was tried."""
+    """Raised if `_Variant.stepped` was a wrong guess. `args[0]` is the right value."""
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class _Partial:
-    """A result without the leaves that bypass XLA.
+    """A function's result without its unchanged inputs, which XLA would have copied.
 
-    For each leaf, `sources` has its index in `_kept_leaves`, or None if it is computed.
+    `sources` has each leaf's index in `_kept_leaves`, or None for a leaf in `computed`.
     """
 
     computed: list[jax.Array]
@@ -101,7 +101,7 @@ class _Partial:
 
 @dataclasses.dataclass
 class _Stage:
-    """A traced, lowered or compiled function, whose states take their stored form."""
+    """Wraps a traced, lowered or compiled function to give it states in stored form."""
 
     _stage: Any
 
@@ -119,11 +119,11 @@ class _Stage:
 
 
 class _Jitted:
-    """The `jax.jit`s of one function, one for each `_Variant`.
+    """Holds the `jax.jit`s of one function, one for each `_Variant`.
 
     JAX must know what to donate before it traces, but only the trace shows which states
-    are stepped. So a call tries the last variant, whose trace raises if another is
-    needed. All variants share one trace of the function itself.
+    are stepped. So a call tries the variant that last worked, and switches if that
+    raises `_OtherStatesError`. All variants share one trace of the function itself.
     """
 
     def __init__(self, fun: Callable, options: dict[str, Any]) -> None:
@@ -151,7 +151,7 @@ class _Jitted:
         return self._in_right_variant(self._run, args, kwargs, may_pass)
 
     def staged(self, method: str) -> Callable:
-        """A method of `jax.jit`, such as `lower`, of the variant that fits its call."""
+        """Wraps a `jax.jit` method, like `lower`, so that it uses the right variant."""
 
         def run(
             variant: _Variant, states: _States, args: tuple, kwargs: dict
@@ -167,19 +167,19 @@ class _Jitted:
         self._variants.cache_clear()
 
     def _places_of(self, kind: str, count: int, names: tuple) -> frozenset[Place]:
-        """The "static" or "donate" arguments of a call with `count` positional ones."""
+        """Returns the places of a call's arguments of `kind` "static" or "donate"."""
         numbers = _as_set(self._options.get(f"{kind}_argnums"))
         named = _as_set(self._options.get(f"{kind}_argnames"))
         parameters = tracing.parameter_names(self._fun, count + len(names) + 64)
         pairs = list(enumerate(parameters))
-        if not (numbers and named):  # JAX infers each from the other
+        if not (numbers and named):  # JAX infers argnums from argnames, and vice versa
             numbers |= {i for i, name in pairs if name in named}
             named |= {name for i, name in pairs if i in numbers}
         positions = {i for i in range(count) if {i, i - count} & numbers}
         return frozenset(positions | (named & {*names}))
 
     def _dynamic(self, args: tuple, kwargs: dict) -> dict[Place, PyTree]:
-        """The arguments that are traced, in the order in which JAX flattens them."""
+        """Returns the arguments that are not static, in JAX's order of flattening."""
         static = self._places("static", len(args), tuple(kwargs))
         given: Any = (*enumerate(args), *sorted(kwargs.items()))
         return {place: x for place, x in given if place not in static}
@@ -229,7 +229,7 @@ class _Jitted:
             raise
         stepped = [states[place][i] for place, i in variant.stepped]
         if jax_internals.is_traced([x._stored["step"] for x in stepped]):
-            # A state whose rows wait gives its own warning, when it leaves that `jit`.
+            # Skip states with waiting rows: they warn when the outer `jit` returns.
             tables = (
                 x for own in stepped if not own._lags for x in own._run.tables.values()
             )
@@ -270,10 +270,10 @@ class _Jitted:
 
 
 def _shared_jitted(fun: Callable, options: dict[str, Any]) -> _Jitted:
-    """As with `jax.jit`, to jit a function again in a loop does not trace it again."""
+    """Returns a cached `_Jitted`, so that jitting `fun` again does not retrace it."""
     if not inspect.isfunction(fun):
         return _Jitted(fun, options)
-    # Kept on the function, they are freed with it. `functools.wraps` copies this list.
+    # The cache is freed with `fun`. Never append: `functools.wraps` shares the list.
     known = vars(fun).setdefault("_sparse_optax_jits", [])
     for jitted in known:
         if jitted.is_for(fun, options):
@@ -291,7 +291,7 @@ def _as_set(option: Place | Iterable[Place] | None) -> set[Place]:
 def _warn_of_whole_tables(
     jitted: Callable, args: tuple, kwargs: dict, stepped: Sequence[TrainState]
 ) -> None:
-    """Warns if XLA copies a large table, which only the compiled step can show."""
+    """Compiles the step, and warns if XLA copies a large table in it."""
     tables = (x for state in stepped for x in state._run.tables.values())
     shapes = {x.shape for x in tables if owning.is_large_table(x)}
     if not shapes or jax_internals.is_traced(args, kwargs):
@@ -305,7 +305,7 @@ def _warn_of_whole_tables(
 
 
 def _kept_leaves(variant: _Variant, states: _States) -> list[jax.Array]:
-    """The leaves of the states that are not donated."""
+    """Returns the leaves of the states that are not donated."""
     donated = variant.donated | {place for place, _ in variant.stepped}
     return jax.tree.leaves([x for place, x in states.items() if place not in donated])
 
@@ -313,13 +313,13 @@ def _kept_leaves(variant: _Variant, states: _States) -> list[jax.Array]:
 def _without_unchanged(result: PyTree, unchanged: list, given: list) -> PyTree:
     """Drops the state leaves of `result` that are in `given`, as XLA would copy them.
 
-    That spares the tables of a state that is returned with only new metrics. For each
-    leaf of `result`, `unchanged` has the input that it is identical to, or None.
+    So a function that changes only a state's metrics does not copy its tables. For each
+    leaf of `result`, `unchanged` has the input that the leaf is identical to, or None.
     """
     positions = {id(x): i for i, x in enumerate(given)}
     leaves, structure = jax.tree.flatten(result)
     in_states = {id(x) for x in jax.tree.leaves(donation.states_in(result))}
-    # An array bypasses XLA only once, since a later step cannot donate it twice.
+    # Reuse each input for one leaf at most, or the next step would donate it twice.
     sources = [
         positions.pop(id(argument), None) if id(x) in in_states else None
         for x, argument in zip(leaves, unchanged, strict=True)

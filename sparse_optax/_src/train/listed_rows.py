@@ -1,4 +1,4 @@
-"""The step of a waiting table on its listed rows, and what the other rows then miss."""
+"""Stepping a waiting table's listed rows, and recording what the skipped rows miss."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -25,16 +25,16 @@ from sparse_optax._src.state import boxes, flags
 from sparse_optax._src.state.flags import TrackChangesState
 from sparse_optax._src.train.reading import RowWork
 
-# The largest error allowed in the fit of `catch_up/missed.py`, at the worst size of
-# gradient. Adam with the usual betas stays near 1e-3.
+# `catch_up/missed.py` approximates the sum of Adam's missed steps. This is the largest
+# relative error allowed in that fit. Adam with the usual betas stays near 1e-3.
 _MOST_MISFIT = 3e-3
 
 
 @rule
 class _AfterMissed(Rule):
-    """Catches rows up, and then steps them, unless `listed` is None.
+    """Catches rows up, and then steps them with the rule `listed`, if there is one.
 
-    Its slots are `last_step`, and then the arrays of `names`.
+    The slots are `last_step`, followed by the state arrays named in `names`.
     """
 
     listed: ProgramRule | None
@@ -64,14 +64,14 @@ def _part(listed: ProgramRule | None, table: WaitingTable, slots: dict) -> step.
 def part_for(
     work: RowWork, leaf: Leaf, slots: Sequence[jax.Array], table: WaitingTable | None
 ) -> tuple[step.Part, Leaf]:
-    """The step, and `leaf` plus zero gradients for the rows that must catch up now."""
+    """Returns the table's step, and `leaf` with the rows of `ring.swept` listed too."""
     listed = ProgramRule.of(list(work.results.values()))
     if table is None:
         reads_table = TABLE in listed.program.inputs
         return step.Part(listed, slots, reads_table=reads_table), leaf
     last_step, missed = jnp.asarray(table.last_step), table.missed
     swept = ring.swept(missed, last_step)
-    if len(missed.now) > 1:  # frozen rows have a second ring, and never catch up
+    if len(missed.now) > 1:  # a second ring is for frozen rows, which need no sweep
         is_frozen = ops.gather(last_step, swept, last_step.ndim) >= missed.length
         swept = jnp.where(is_frozen, -1, swept)
     part = _part(listed, table, dict(zip(work.slots, slots, strict=True)))
@@ -79,7 +79,7 @@ def part_for(
 
 
 def advanced(table: WaitingTable, work: RowWork) -> Missed:
-    """What the rows of `table` have missed after this step."""
+    """Returns the table's record of missed steps, with this step added."""
     idle, missed = work.idle.evaluated(), jax.tree.map(jnp.asarray, table.missed)
     is_frozen = jnp.arange(missed.length * len(missed.now)) >= missed.length
 
@@ -92,7 +92,7 @@ def advanced(table: WaitingTable, work: RowWork) -> Missed:
         return new
     decays = work.decays
     restarts_often = bool(decays and decays[1] < min(decays[0], 0.95))
-    # With such decays the fit's error grows so fast that most rows near the limit.
+    # With a small b2, most rows would soon be near the error limit, so make it tighter.
     limit = _MOST_MISFIT / 10 if restarts_often else _MOST_MISFIT
     if decays and restarts_often and table.last_step.size >= warning.MANY_ROWS:
         warning.warn_dense(
@@ -103,7 +103,7 @@ def advanced(table: WaitingTable, work: RowWork) -> Missed:
         )
     is_lost = missed_lib.largest_misfit(new) > limit
     new = jax.lax.cond(is_lost, lambda: after(missed_lib.cleared(missed)), lambda: new)
-    # With almost nothing under the root, even one step misfits. NaN makes that visible.
+    # If `eps` is tiny, the fit can fail even after a restart. Give NaN, not wrong rows.
     is_spoiled = missed_lib.largest_misfit(new) > limit
     spoil = lambda x: jnp.where(is_spoiled, jnp.nan, x)
     return new._replace(factors=jax.tree.map(spoil, new.factors), is_restarted=is_lost)
@@ -112,7 +112,7 @@ def advanced(table: WaitingTable, work: RowWork) -> Missed:
 def after_restarts(
     params: optax.Params, before: optax.OptState, after: optax.OptState
 ) -> tuple[optax.Params, optax.OptState]:
-    """Catches up all rows of each table whose ring this step had to restart."""
+    """Catches up all rows of each table whose `Missed.is_restarted` this step set."""
     earlier = iter(waiting.find_waiting(before))
     tables, restarts = {}, {}
 
@@ -144,7 +144,7 @@ def after_restarts(
 def _catch_all_up(
     arrays: dict, last_step: jax.Array, after: Missed, before: Missed, clock: Any
 ) -> tuple[dict, jax.Array]:
-    """Loops zero times unless the ring restarted, as a `cond` would copy the table."""
+    """Catches up all rows if `after.is_restarted`, and otherwise changes nothing."""
     # The rows that this step listed have missed nothing.
     missed = missed_lib.cleared(before, ring.is_at(after, after.now))
     key = None if clock is None else rounding.subkey(rounding.step_key(0, clock), "all")
@@ -160,6 +160,7 @@ def _catch_all_up(
         slots = dict(zip(slots, new, strict=True))
         return {PARAMS: update.added_to(array)} | slots, last_step
 
+    # Skip the work by looping zero times, since a `cond` would copy the table.
     turns = jnp.where(after.is_restarted, missed.length, 0).astype(jnp.uint32)
     first = shards.vary(jnp.uint32(0), shards.varying_axes(turns))
     return jax.lax.fori_loop(first, turns, turn, (arrays, last_step))

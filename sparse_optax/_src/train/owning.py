@@ -1,7 +1,7 @@
 """Keeping the arrays of a `TrainState` apart from the caller's.
 
-A step deletes the arrays that are donated to it. So outside `jit`, what goes into a
-state or comes out of it is copied. The warnings of costly reads are here too.
+A step deletes the arrays that are donated to it. So outside `jit`, arrays are copied as
+they enter or leave a state. This module also warns of reads that cost whole tables.
 """
 
 import collections
@@ -22,7 +22,7 @@ from sparse_optax._src.base import interception, jax_internals, trees, warning
 from sparse_optax._src.base.aliases import PyTree, TreeDef
 from sparse_optax._src.catch_up import waiting
 
-# In elements. A copy of a smaller array takes about as long as a call of JAX.
+# Below this many elements, copying an array takes about as long as any JAX call.
 LARGE = 2**22
 # Reading whole tables at this many consecutive steps gives a warning.
 MANY_STEPS = 5
@@ -31,7 +31,7 @@ _T = TypeVar("_T")
 
 @dataclasses.dataclass
 class Fresh:
-    """An optimizer's new state, whose large arrays need no copy unless shared."""
+    """Wraps a result of `tx.init`, so `copied` skips its large, unshared arrays."""
 
     tree: optax.OptState
     made_from: optax.Params
@@ -45,7 +45,7 @@ def copy_of(x: _T) -> _T:
 
 
 def copied(tree: PyTree) -> PyTree:
-    """`tree` with arrays of its own."""
+    """Copies the concrete JAX arrays in `tree`, and unwraps any `Fresh` in it."""
 
     def visit(node: object) -> PyTree:
         if not isinstance(node, Fresh):
@@ -68,11 +68,11 @@ def has_arrays(tree: PyTree) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Shown:
-    """A field of a state as the caller holds it. They may assign into its containers.
+    """A state's field as it was given to the user, who may assign into its containers.
 
     Attributes:
         tree: The field.
-        leaves: Its leaves when it was handed out, which with `structure` reveal edits.
+        leaves: The leaves that `tree` had at first, kept to detect such assignments.
         waiting: The positions of the leaves that were caught up in order to be shown.
     """
 
@@ -98,7 +98,7 @@ class Shown:
 
     @classmethod
     def given(cls, tree: PyTree, before: Self | None) -> Self:
-        """For a field that the caller has set, and that was shown as `before`."""
+        """Records a field that the user set. `before` is the record it replaces."""
         leaves, structure = jax.tree.flatten(tree)
         return cls(tree, leaves, structure, before.waiting if before else frozenset())
 
@@ -109,10 +109,10 @@ class Shown:
         return structure != self.structure or any(are_new)
 
     def carried_over(self, new: PyTree, stored: PyTree) -> PyTree | None:
-        """`stored` with the leaves in which `new` differs from this field.
+        """Returns `stored`, with the leaves of `new` that differ from `self.leaves`.
 
-        Returns None if the rows have to catch up first: when a waiting array changes,
-        or a leaf that is not a float, such as a step count or a mask.
+        Returns None if the rows must catch up first. They must if the change is to a
+        waiting array, a structure, a type, or a non-float leaf such as a step count.
         """
         leaves, structure = jax.tree.flatten(new)
         if structure != self.structure:
@@ -153,10 +153,10 @@ def _has_large_table(tree: PyTree) -> bool:
 
 
 def warn_if_nested(name: str, tables: Iterable[object]) -> None:
-    """Warns if our `jit` is not the outermost one, the only one that can donate."""
+    """Warns if our `jit` is inside another. Only the outermost `jit` can donate."""
     if not _has_large_table(list(tables)) or interception.interceptor.value:
         return
-    # `jit` and loops trace an operation with no operands, but `vmap` and `grad` do not.
+    # Detect an outer `jit` or loop: they trace even `iota`, unlike `vmap` and `grad`.
     if jax_internals.is_traced(jax.lax.iota(jnp.int32, 1)):
         warning.warn_dense(
             f"A function with {name} on it is called inside another jit or a loop of "
@@ -166,7 +166,7 @@ def warn_if_nested(name: str, tables: Iterable[object]) -> None:
 
 
 def warn_if_leaving_our_jit(arrays: Iterable[jax.Array]) -> None:
-    """For waiting tables that are flattened under a transformation that is not ours."""
+    """Warns, if any of `arrays` is large, that a stock transformation catches it up."""
     if any(
         math.prod(waiting.vector_dims(x.shape)) >= warning.MANY_ROWS for x in arrays
     ):
@@ -179,7 +179,7 @@ def warn_if_leaving_our_jit(arrays: Iterable[jax.Array]) -> None:
 
 
 def note_whole_read(tx: Hashable, what: str, step: ArrayLike, tree: PyTree) -> None:
-    """Warns of a loop that does `what` outside `jit` after every step."""
+    """Records a read of whole tables, and warns if that happens after every step."""
     if jax_internals.is_traced(step) or not _has_large_table(tree):
         return
     steps = _recent_reads(tx, what)

@@ -46,7 +46,7 @@ class RowWork(NamedTuple):
 
     @property
     def needs_watching(self) -> bool:
-        """Whether steps must check the fit of `missed.py`. The usual Adam need not."""
+        """Whether each step must check the error of the fit in `catch_up/missed.py`."""
         if not (divisor := self.idle.divisor):
             return False
         decays = self.decays
@@ -59,7 +59,7 @@ class RowWork(NamedTuple):
 
     @property
     def holds_for(self) -> dict[str, jax.Array] | None:
-        """`Missed.holds_for`: the values of `eps` that an unwatched fit relies on."""
+        """Returns `Missed.holds_for`: the `eps` that an unchecked fit assumes."""
         if not (divisor := self.idle.divisor) or self.needs_watching:
             return None
         eps, eps_root = divisor.beside.number, divisor.under.number
@@ -67,7 +67,7 @@ class RowWork(NamedTuple):
 
     @property
     def decays(self) -> tuple[float, float] | None:
-        """The slowest decays, like Adam's `(b1, b2)`, if all of them are constant."""
+        """Returns the largest decays, like Adam's `(b1, b2)`, if all are constant."""
         terms = self.idle.terms.values()
         sources = [idle.Source.parse(x) for own in terms for x in own]
         decay = lambda name: 1 if (x := self.idle.decay_of(name)) is None else x.number
@@ -77,16 +77,16 @@ class RowWork(NamedTuple):
 
 @dataclasses.dataclass
 class Reading:
-    """One call of `update(grads, state, params)`, traced on arrays of the true sizes.
+    """Traces `update(grads, state, params)`, and finds what it does to each table.
 
     Args:
-        update: The function.
-        arguments: Its three arguments, of which only the types count.
+        update: The `update` of a stock optimizer.
+        arguments: The three arguments. Only their shapes and dtypes are used.
         tables: The names of the leaves to analyse.
 
     Attributes:
-        rows: By name, the tables whose listed rows can step alone.
-        faults: For each other table, why it cannot, as a phrase for a warning.
+        rows: The `RowWork` of each table that can be stepped on its listed rows alone.
+        faults: Why each other table needs the dense step, as a phrase for a warning.
     """
 
     update: Update
@@ -119,13 +119,13 @@ class Reading:
         return bool(self._programs.totals)
 
     def run(self, arguments: Arguments, leaves: Mapping[str, Leaf]) -> stages.Stepped:
-        """`RowPrograms.run`. Its results for the tables in `rows` are placeholders."""
+        """Runs `update`, but returns placeholders for the tables in `self.rows`."""
         works = [(x.results, x.idle) for x in self.rows.values()]
         return self._programs.run(arguments, leaves, works)
 
     @functools.cached_property
     def _slots_of(self) -> dict[str, list[str]]:
-        """Each table's slots, guessed from paths and shapes. `Split` checks them."""
+        """Guesses each table's slots from paths and shapes. `Split` checks them."""
         avals = self._traced.jaxpr.in_avals
         found: dict[str, list[str]] = {name: [] for name in self.tables}
         for slot, position in self._slots.items():
@@ -148,7 +148,7 @@ class Reading:
         )
 
     def _read(self, tables: list[str]) -> dict[str, str]:
-        """Sets `rows`, or gives the faults of some tables."""
+        """Analyses `tables` into `self.rows`. Returns the faults of those that fail."""
         arrays = {name: self._arrays_of(name) for name in tables}
         inlines = splitting.WITH_CUSTOM_JVP
         try:
@@ -171,7 +171,7 @@ class Reading:
         dtype = dtypes.wide_dtype(*(x.dtype for x in results.values()))
         inputs = {TABLE: PARAMS} | dict(enumerate(slots, FIRST_SLOT))
         reader = idle.Reader(inputs, dtype)
-        # A sum over the table only sees the listed rows, so skipped ones must add zero.
+        # Table-wide sums will run over listed rows only, so skipped rows must add zero.
         if not all(reader.is_zero(x) for x in self._programs.totals if x.table == name):
             return STATISTIC
         step = reader.idle_step(results)

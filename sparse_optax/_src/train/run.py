@@ -40,7 +40,7 @@ class _Plan(NamedTuple):
     """How an optimizer runs in a `TrainState`.
 
     Attributes:
-        tx: The optimizer, with a `waiting_stage` around each stock part that is found.
+        tx: The optimizer, with a `waiting_stage` around each of its stock parts.
         is_stock: Whether the whole optimizer is stock.
         lazy: The names of the leaves that a lazy optimizer steps.
     """
@@ -74,7 +74,7 @@ def _state_shapes(tx: optax.GradientTransformation, shapes: Shapes) -> optax.Opt
 
 
 class Run(NamedTuple):
-    """An optimizer and its stored arrays. Each row is as its last step left it."""
+    """An optimizer with its stored parameters and state, whose rows may be waiting."""
 
     tx: optax.GradientTransformation
     choices: Choices
@@ -82,7 +82,7 @@ class Run(NamedTuple):
     opt_state: optax.OptState
 
     def started(self, step: ArrayLike) -> optax.OptState:
-        """Converts `opt_state`, which must be stock, into one whose rows can wait."""
+        """Returns `opt_state`, which must be stock, in a form whose rows can wait."""
         if isinstance(self.params, Mapping) and _OVERWRITTEN in self.params:
             raise ValueError(
                 f"TrainState does not support Flax's 8-bit layers, but params has "
@@ -113,7 +113,7 @@ class Run(NamedTuple):
 
     @property
     def with_moved_rows_marked(self) -> Self:
-        """For `track_changes`, every row of a waiting table has changed."""
+        """Marks every row of each waiting table as changed, for `track_changes`."""
         paths = exact_state.stepped_paths(self.opt_state)
         return self._replace(opt_state=flags.all_changed(self.opt_state, paths))
 
@@ -139,17 +139,14 @@ class Run(NamedTuple):
     def stepped(
         self, grads: optax.Updates, extra: Mapping[str, PyTree], shown: optax.Params
     ) -> Self:
-        """The run after one step.
-
-        `shown` is `dense_params()` if that has been computed, and otherwise None.
-        """
+        """Takes one step. `shown` is `dense_params()` if already computed, or None."""
         plan, intercept = self._plan, interception.interceptor.value
 
         def step(grads: optax.Updates, rest: tuple) -> tuple:
             params, before, extra, shown = rest
             state, whole = before, _not_listed(grads, shown)
             if whole:
-                # A loss that has read all of a table has caught it up already.
+                # These tables take the dense step, so start from their shown arrays.
                 state = waiting.without_tables(before, params, whole)
                 params = boxes.with_params(params, whole)
             updates, new = plan.tx.update(grads, state, params, **extra)
@@ -177,7 +174,7 @@ class Run(NamedTuple):
         return self._replace(params=params, opt_state=state)
 
     def _deferred(self, step: Callable, grads: optax.Updates, rest: tuple) -> tuple:
-        """`step(grads, rest)`, put off until it is known which gradients are sparse."""
+        """Defers `step(grads, rest)` until it is known which gradients are sparse."""
         shapes = {name: x.shape for name, x in self.tables.items()}
         gradients = [
             deferring.LeafInfo(name, shapes.get(name), name in self.choices.dense)
@@ -198,7 +195,7 @@ class Run(NamedTuple):
                 )
 
     def _check_lazy_needs_no_ids(self) -> None:
-        """A dense gradient does not tell which rows a lazy optimizer should skip."""
+        """Raises if a lazy optimizer needs row ids, which dense gradients lack."""
         arrays = trees.by_name(self.params)
         lazy_names = sorted(self._plan.lazy - self.choices.dense)
         names = [x for x in lazy_names if jnp.ndim(arrays[x])]
@@ -219,7 +216,7 @@ def has_sparse(tree: PyTree) -> bool:
 
 
 def _not_listed(grads: optax.Updates, tables: dict[str, jax.Array]) -> dict:
-    """The `tables` whose gradient is dense, or too long to be stepped by rows."""
+    """Returns the `tables` whose gradient is dense, or lists too many rows."""
     leaves, tree = jax.tree.flatten(grads, is_leaf=is_sparse)
     is_listed = (stock_step.is_listed(leaves_lib.as_gradient(x)) for x in leaves)
     listed = dict(zip(trees.names_in(tree), is_listed, strict=True))

@@ -1,4 +1,4 @@
-"""Making a stock optimizer's state into one whose rows can wait."""
+"""Converting a stock optimizer's state to a form in which rows can wait."""
 
 from collections.abc import Mapping
 
@@ -18,7 +18,7 @@ from sparse_optax._src.state.flags import FreezeRowsState
 
 
 def started(shapes: PyTree, params: PyTree, state: PyTree, step: ArrayLike) -> PyTree:
-    """A stock optimizer's `state`, with a `WaitingState` wherever `shapes` has one."""
+    """Wraps parts of the stock `state` in `WaitingState`s, where `shapes` has them."""
     tables = trees.by_name(params)
 
     def start(like: WaitingState, inner_state: PyTree) -> PyTree:
@@ -49,10 +49,10 @@ def started(shapes: PyTree, params: PyTree, state: PyTree, step: ArrayLike) -> P
 
 
 def described(like: PyTree, params: PyTree, state: PyTree, step: PyTree) -> PyTree:
-    """`started` for trees that describe the arrays, such as their shapes or shardings.
+    """Does what `started` does, for trees of shapes or shardings instead of arrays.
 
-    `like` has the types of the started state. A `last_step` is split as the rows of its
-    table are, and the other new arrays as `step` is.
+    `like` has the shapes and dtypes of the converted state. Each `last_step` is sharded
+    like the rows of its table, and the other new arrays like `step`.
     """
     tables = trees.by_name(params)
     has_shapes = any(isinstance(x, jax.ShapeDtypeStruct) for x in tables.values())
@@ -75,7 +75,7 @@ def described(like: PyTree, params: PyTree, state: PyTree, step: PyTree) -> PyTr
 
 
 def _leading(placement: PyTree, axes: int | None) -> PyTree:
-    """A sharding, cut down to its first axes. Anything else stays as it is."""
+    """Cuts a sharding down to its first `axes` axes. Returns other values unchanged."""
     if isinstance(placement, jax.NamedSharding):
         return placement.update(spec=_leading(placement.spec, axes))
     return (
@@ -84,7 +84,7 @@ def _leading(placement: PyTree, axes: int | None) -> PyTree:
 
 
 def _with_frozen(state: WaitingState, masks: Mapping[str, ArrayLike]) -> WaitingState:
-    """Puts the frozen rows on a second ring, in which they miss no steps."""
+    """Points frozen rows at a second ring in `Missed`, where no step is ever missed."""
     missed = dict(state.missed)
 
     def on_second_ring(name: str, last_step: jax.Array) -> jax.Array:

@@ -23,20 +23,20 @@ class TrainState(Holder):
     """Flax's `TrainState`, for a step that costs what its batch looks up.
 
     Under `sparse_optax.jit`, a stock optax optimizer steps only the rows of a table
-    that the batch uses. The other rows get their steps in closed form when they are
-    needed, so the results are those of dense training. An optimizer that has no such
-    form takes the dense step, with a `DenseGradientWarning`.
+    that the batch uses. The other rows catch up in closed form when they are needed, so
+    the results match dense training. If an optimizer's missed steps have no closed
+    form, it takes the dense step, with a `DenseGradientWarning`.
 
     Subclass it to add fields. It needs no Flax, and `params` may be any pytree.
 
     Attributes:
-        step: How often `apply_gradients` has been called.
-        apply_fn: Usually `model.apply`. It is only kept here.
+        step: The number of calls of `apply_gradients` so far.
+        apply_fn: Usually `model.apply`. The state stores it, but never calls it.
         params: The parameters, as dense training would have them. Outside `jit`,
-            reading them costs the whole tables, and gives arrays that no step deletes.
+            reading them copies the whole tables, and later steps leave the copy valid.
         tx: The optimizer.
         opt_state: The state of `tx`, which is read in the same way as `params`.
-        tables: Which leaves `create` was told are tables, and which are not.
+        tables: The leaves that were marked True or False in `tables=` of `create`.
 
     Examples:
         >>> tx = optax.adamw(0.1, weight_decay=1.0)
@@ -66,15 +66,15 @@ class TrainState(Holder):
         tables: PrefixTree = None,
         **fields: Any,
     ) -> Self:
-        """A state at step 0, with its own copy of `params`.
+        """Returns a state at step 0, with its own copy of `params`.
 
         Args:
             apply_fn: Usually `model.apply`.
             params: Any pytree of arrays.
             tx: Any optax optimizer, or one of ours.
-            tables: A prefix tree of booleans that says which leaves may wait for their
-                steps, with None for a guess from the shape and the name. A leaf that is
-                False takes the dense step with no warning.
+            tables: A prefix tree of `params`. True marks a table, whose rows may wait.
+                False marks a leaf that may take the dense step with no warning. With
+                None, the choice is guessed from the leaf's shape and name.
             **fields: The fields that a subclass adds.
         """
         choices = Choices.of(tables, params)
@@ -102,7 +102,7 @@ class TrainState(Holder):
         tables: PrefixTree = None,
         **fields: Any,
     ) -> Self:
-        """A state that continues plain optax training. See `create` for arguments."""
+        """Returns a state that resumes plain optax training. See `create`."""
         return cls(
             step=step,
             apply_fn=apply_fn,
@@ -114,7 +114,7 @@ class TrainState(Holder):
         )
 
     def to_dense(self) -> tuple[optax.Params, optax.OptState]:
-        """The `(params, opt_state)` that plain optax training would have."""
+        """Returns the `(params, opt_state)` that plain optax training would have."""
         return self.params, self.opt_state
 
     def apply_gradients(
@@ -124,7 +124,7 @@ class TrainState(Holder):
         extra_args: Mapping[str, Any] | None = None,
         **fields: Any,
     ) -> Self:
-        """The state after one step of the optimizer.
+        """Returns the state after one step of the optimizer.
 
         Args:
             grads: A tree like `params`.
@@ -140,17 +140,17 @@ class TrainState(Holder):
         return state.replace(**fields)
 
     def replace(self, **changes: Any) -> Self:
-        """A state with these fields changed, from which training goes on.
+        """Returns a state with these fields changed. Training can continue from it.
 
-        To change a table, its optimizer state or `tx` costs the whole tables. To change
-        some rows, use `reset_rows` or `write_rows`.
+        Changing a table, its optimizer state or `tx` costs the whole tables. To change
+        only some rows, use `reset_rows` or `write_rows`.
         """
         return self._with_edits()._replaced(changes) if changes else self
 
     def read_rows(
         self, ids: PrefixTree, *, row_axes: PrefixTree = None
     ) -> dict[str, PyTree]:
-        """`sparse_optax.read_rows`, of this state."""
+        """Returns the rows at `ids`, caught up. See `sparse_optax.read_rows`."""
         return editing.read(self._with_edits()._run, ids, row_axes)
 
     def write_rows(
@@ -160,7 +160,7 @@ class TrainState(Holder):
         *,
         row_axes: PrefixTree = None,
     ) -> Self:
-        """The state after `sparse_optax.write_rows`."""
+        """Returns the state with `rows` at `ids`. See `sparse_optax.write_rows`."""
         state = self._with_edits()
         run = editing.edited(write_rows, state._run, ids, rows, row_axes)
         return state._with_run(run)
@@ -168,22 +168,23 @@ class TrainState(Holder):
     def reset_rows(
         self, ids: PrefixTree, values: PyTree, *, row_axes: PrefixTree = None
     ) -> Self:
-        """The state after `sparse_optax.reset_rows`."""
+        """Returns the state with some rows reset. See `sparse_optax.reset_rows`."""
         state = self._with_edits()
         run = editing.edited(reset_rows, state._run, ids, values, row_axes)
         return state._with_run(run)
 
     def resize(self, tables: PyTree, *, row_axes: PrefixTree = None) -> Self:
-        """The state after `sparse_optax.resize`."""
+        """Returns the state with resized tables. See `sparse_optax.resize`."""
         params, opt_state = resizing.resize(
             self.tx, *self.to_dense(), tables, row_axes=row_axes
         )
         return self.replace(params=params, opt_state=opt_state)
 
     def take_changes(self, *, size: int | None = None) -> tuple[PyTree, Self]:
-        """`sparse_optax.take_changes`: the changed ids, and the state without them.
+        """Returns the ids of the changed rows, and the state with that record cleared.
 
-        If the optimizer moves the rows that a batch skips, all rows have changed.
+        If the optimizer also moves skipped rows, every row counts as changed. See
+        `sparse_optax.take_changes`.
         """
         state = self._with_edits()
         run = state._run.with_moved_rows_marked if state._has_missed else state._run

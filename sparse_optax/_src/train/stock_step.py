@@ -1,7 +1,7 @@
 """A stock optimizer as a stage whose skipped rows wait for their steps.
 
-A table with a sparse gradient steps its listed rows, which first get the steps that
-they missed. Any other table is brought up to date whole, and takes the dense step.
+If a table has a sparse gradient, its listed rows catch up and are then stepped. Any
+other table catches up all its rows, and takes the dense step.
 """
 
 import dataclasses
@@ -42,12 +42,12 @@ _CHANGED = "moves rows in another way than when the state was made"
 
 
 def waiting_stage(tx: optax.GradientTransformation, choices: Choices) -> stages.Stage:
-    """`tx`, with a `WaitingState`. It also takes the plain state, if no table waits."""
+    """Wraps `tx` to keep a `WaitingState`. If given a stock state, no rows wait."""
     stock = optax.with_extra_args_support(tx)
     jitted = jax.jit(stock.update)
 
     def stock_update(*arguments: Any, **extra: Any) -> tuple:
-        """Uses `jit` where possible, whose cache helps when a step is traced again."""
+        """Calls `tx.update`, jitted if possible, so that retracing hits a cache."""
         leaves = jax.tree.leaves((arguments, extra))
         may_jit = all(map(trees.is_array, leaves)) and jax_internals.is_traced(leaves)
         return (jitted if may_jit else stock.update)(*arguments, **extra)
@@ -102,9 +102,9 @@ def read_at_start(
     params: optax.Params,
     tables: Collection[str],
 ) -> dict[str, RowWork]:
-    """Analyses `tx` before its first step, with 0 for each keyword that it requires.
+    """Returns what `tx` does to each table's rows, passing 0 for required keywords.
 
-    If that fails, no table waits, and the first step says why.
+    If tracing fails, returns `{}`. No table then waits, and the first step says why.
     """
     extra: dict[str, jax.Array] = {}
     while tables:
@@ -176,7 +176,7 @@ class _StockUpdate:
         return updates, WaitingState(inner_state, last_step, missed, clocks)
 
     def _leaf(self, name: str) -> Leaf:
-        """A table and its sparse gradient, whose rows are vectors on the last axis."""
+        """Returns a table and its gradient, with a row as a vector on the last axis."""
         grad = self._sparse[name]
         row_axes = len(waiting.vector_dims(grad.shape))
         return Leaf(name, grad.over(row_axes), self._stored[name])
@@ -212,7 +212,7 @@ class _StockUpdate:
         return reading
 
     def _is_worth_listing(self, name: str) -> bool:
-        """The dense step is quicker for a small leaf, or for a long list of rows."""
+        """Whether stepping the leaf by rows is possible, and beats the dense step."""
         grad = self._sparse[name]
         is_large = name in self._waiting or grad.num_rows >= warning.MANY_ROWS
         has_vectors = grad.row_axes <= len(waiting.vector_dims(grad.shape))
@@ -220,7 +220,7 @@ class _StockUpdate:
         return is_large and has_vectors and is_real and is_listed(grad)
 
     def _cannot_wait(self, name: str, work: RowWork) -> str | None:
-        """Why the table's skipped rows cannot wait under `work`, or None."""
+        """Returns why the table's skipped rows cannot wait, or None if they can."""
         if not (table := self._waiting.get(name)):
             return None if work.idle.is_still else _NOT_WAITING
         is_watched = table.missed.misfit is not None
@@ -249,7 +249,7 @@ class _StockUpdate:
     def _whole_arguments(self, rows: Collection[str]) -> tuple[dict, tuple]:
         """Catches up the tables that are not in `rows`, for their dense step.
 
-        Returns how far each of them moved, and the arguments for `update`.
+        Returns the change in each such table, and the arguments for `update`.
         """
         changes, slots = {}, dict[str, jax.Array]()
         for name, table in self._waiting.items():
@@ -289,12 +289,12 @@ class _StockUpdate:
 
 
 def is_listed(grad: Gradient) -> bool:
-    """Whether a gradient is sparse, and short enough to beat the dense step."""
+    """Whether `grad` is sparse, and lists few enough rows to beat the dense step."""
     return isinstance(grad, Entries) and waiting.is_short(grad.ids.size, grad.num_rows)
 
 
 def _as_dense(grad: Entries, table: jax.Array | None) -> jax.Array:
-    """`grad` as a dense array with the sharding of `table`."""
+    """Returns `grad` as a dense array with the sharding of `table`."""
     if getattr(table, "shape", None) != grad.shape:
         return grad.dense()
     return grad.added_to(ops.full_like(jnp.asarray(table), 0, grad.dtype))
