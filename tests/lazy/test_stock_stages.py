@@ -10,7 +10,15 @@ import pytest
 from jax import lax
 
 import sparse_optax as so
-from support import assert_close, assert_same_bits, normal, train
+from support import (
+    BACKENDS,
+    assert_close,
+    assert_same_bits,
+    jitted_step,
+    normal,
+    on_backend,
+    train,
+)
 
 ROWS = 50
 TABLE = normal(0, ROWS, 4)
@@ -253,3 +261,30 @@ def test_a_stage_that_runs_whole_is_tracked_and_averaged_whole():
 def test_a_16_bit_table_that_goes_dense_is_rounded_as_a_dense_leaf_is():
     tx, table = so.chain(ADAMW, so.stochastic_round()), TABLE.astype("bfloat16")
     assert_same_bits(*(train(tx, table, x)[0] for x in (GRADS, so.to_dense(GRADS))))
+
+
+@pytest.mark.parametrize("is_jitted", [False, True])
+def test_a_stage_follows_a_python_variable_that_has_changed(is_jitted):
+    table, grad, decay = (
+        jnp.ones((8, 2)),
+        so.SparseGrad([1], jnp.ones((1, 2)), 8),
+        [0.0],
+    )
+    decayed = lambda g, p: g + decay[0] * p if decay[0] else g
+    tx = so.chain(optax.stateless(decayed), optax.sgd(1.0))
+    for decay[0] in 0.0, 0.25:
+        step = lambda table: so.apply_gradients(tx, grad, tx.init(table), table)[0]
+        new = (jax.jit(step) if is_jitted else step)(table)
+        assert_close(new, (1 - decay[0]) * table - grad.to_dense())
+
+
+@pytest.mark.in_place
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_stage_that_keeps_a_norm_of_the_parameters_copies_no_table(backend):
+    noted = lambda grads, _, params: (grads, optax.tree.norm(params))
+    tx = so.chain(
+        optax.GradientTransformation(lambda _: jnp.zeros(()), noted), so.adagrad(0.1)
+    )
+    table, grad = jnp.ones((4096, 4)), so.SparseGrad([1, 5], jnp.ones((2, 4)), 4096)
+    with on_backend(backend):
+        so.assert_in_place(jitted_step(tx, donate=True), table, tx.init(table), grad)

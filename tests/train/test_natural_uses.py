@@ -456,3 +456,11 @@ def test_to_jit_a_function_again_does_not_trace_it_again(pair):
     values = [so.jit(evaluate)(pair[0]) for _ in range(3)]
     assert len(traces) == 1
     assert so.jit(functools.wraps(evaluate)(doubled))(pair[0]) == 2 * values[0]
+
+
+def test_a_new_jit_sees_the_python_variables_of_the_optimizer_anew():
+    rate = [0.02]
+    pair = twin_runs.states(optax.adamw(lambda _: rate[0]))
+    for rate[0] in 0.01, 0.05, 0.002:
+        pair = twin_runs.both_trained(pair, IDS[:3], lambda *x: twin_runs.step(*x))
+    assert_same_run(pair)

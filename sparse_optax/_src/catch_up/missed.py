@@ -63,7 +63,7 @@ class Missed(NamedTuple):
         is_restarted: Whether the latest step found `misfit` too large, and cleared the
             ring. All rows must then catch up with the factors from before that step.
         holds_for: A fit that is not watched needs `eps` to stay the same. This dict's
-            only key spells out `eps`, so a checkpoint with another `eps` fails to load.
+            only key spells out `eps`, so that a step can tell if it has changed.
     """
 
     now: Any
@@ -104,7 +104,11 @@ def _sources_after(step: IdleStep, before: dict[str, set[str]]) -> dict[str, set
 def start(
     step: IdleStep, rings: int, length: int, dtype: DTypeLike, is_watched: bool = False
 ) -> Missed:
-    """Returns new rings with the factors that `step` needs, and no missed steps."""
+    """Returns a `Missed` in which no row has missed a step yet.
+
+    It has `rings` rings of `length` entries, with room for all factors that any number
+    of repeats of `step`, the update of a skipped row, can give.
+    """
     zeros = lambda *lines: jnp.zeros((*lines, rings * length), dtype)
     factor = lambda key: zeros(len(_NODES)) if Source.parse(key).over else zeros()
     factors_of = lambda keys: {key: factor(key) for key in sorted(keys)}
@@ -253,7 +257,8 @@ def _over_divisor(
     z = jnp.asarray(at[:, None], kept.dtype)
     under, beside = missed.under_root[None], missed.beside_root[None]
     at_zero = root(under) + beside
-    # Each term below is divided by `d(nu)` or its square, so that none overflows.
+    # `nu` is infinite at z = 0. So `total` is the divisor over `d(nu)`, which is
+    # finite, as `1 / d(nu) = z / at_zero`. The variable `nu` holds `nu / d(nu)**2`.
     nu = (1 - z) * (1 + z - 2 * z * beside / at_zero)
     under_root = jnp.square(z * root(new.under) / at_zero)
     total = root(new.factor * nu_kept[None] * nu + under_root)

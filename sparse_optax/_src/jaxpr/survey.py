@@ -59,20 +59,22 @@ class Read:
 
 
 class Survey:
-    """The lookups of a program.
+    """Finds where a traced function looks up rows of its tables.
 
     Args:
-        graph: The program.
+        graph: The traced function.
         tables: The positions of the inputs that may be tables.
 
     Attributes:
         lookups: The shape of each array that is looked up, and the axis of its ids.
         others: The shape and the indexed axis of each dense activation that is indexed.
-        lengths: The numbers of rows of the arrays between a table and its lookups.
+        lengths: The numbers of rows of the arrays that are computed on the way from a
+            table to a lookup, as `2 * table` is in `(2 * table)[ids]`.
         looked_up: Maps a table's position to the number of ids in its largest lookup.
         trained: Maps a table's position to the result of a lookup that gives the table
             a gradient, if there is such a lookup.
-        parts: For each shape that is looked up by parts of rows, the size of a part.
+        parts: If a lookup reads only part of each row, as `table[ids, :4]` does, maps
+            the array's shape to the number of elements read for each id.
         unmovable: Large arrays that feed a lookup and cannot be computed for the
             listed rows alone, such as noise of a table's shape.
         across_edges: Large arrays that are computed from a table, and enter or leave

@@ -1,5 +1,7 @@
 """Running a stock transformation on gathered copies of the listed rows."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -11,7 +13,7 @@ from sparse_optax._src.lazy import padding
 from sparse_optax._src.lazy.row_analysis import Reductions
 from sparse_optax._src.lazy.stock_call import StockCall
 from sparse_optax._src.lazy.traced_update import TracedUpdate
-from sparse_optax._src.rows import ops
+from sparse_optax._src.rows import ops, order
 from sparse_optax._src.rows.order import replacing
 
 
@@ -40,6 +42,12 @@ def run(call: StockCall, reductions: Reductions) -> tuple[Leaves, optax.OptState
         in_turn = iter(reductions)
         results = padding.evaluate(traced.jaxpr, traced.arrays, in_turn, is_padding)
         steps, new_state = traced.results.filled(results)
+        # A norm of the table may go only into the state. The table's write must wait.
+        positions = trees.by_path(traced.inputs[2])
+        for i, grad in sparse.items():
+            if (position := positions.get(flat[i].path)) in traced.inputs_read:
+                ids = order.after(grad.ids, traced.arrays[position])
+                sparse[i] = dataclasses.replace(grad, ids=ids)
     else:
         steps, new_state = call.update(*arguments)
     whole, old = trees.by_path(call.state), trees.by_path(state)

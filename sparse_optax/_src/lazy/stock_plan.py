@@ -19,7 +19,7 @@ from sparse_optax._src.base.jax_internals import Eqn, Jaxpr
 from sparse_optax._src.engine.leaves import Leaf, Leaves
 from sparse_optax._src.lazy import row_state
 from sparse_optax._src.lazy.row_analysis import Analysis, Reductions, Skipped
-from sparse_optax._src.lazy.stock_call import Probe, RowDims, StockCall
+from sparse_optax._src.lazy.stock_call import Probe, StockCall
 from sparse_optax._src.lazy.traced_update import TracedUpdate, Update
 from sparse_optax._src.sparse.entries import Context
 from sparse_optax._src.state import states
@@ -45,8 +45,8 @@ class StockPlan(NamedTuple):
         lazy: The leaves in `whole` whose results are kept only in the listed rows.
         cautions: The sparse updates that no exact optimizer may take, with the reasons.
         reductions: Which axes hold rows in each reduction, for masking padding.
-        primes: The made-up row counts used to trace the leaves that stay sparse.
-        probe: The trace made with `primes`, or None if the plan comes from the cache.
+        probe: The trace in which the leaves that stay sparse have primes for their
+            numbers of rows, or None if no leaf stays sparse.
     """
 
     owners: dict[str, int]
@@ -54,7 +54,6 @@ class StockPlan(NamedTuple):
     lazy: set[int]
     cautions: dict[int, str]
     reductions: Reductions
-    primes: RowDims
     probe: Probe | None
 
 
@@ -63,7 +62,6 @@ class _Findings(NamedTuple):
 
     faults: dict[int, list[str]]
     reductions: Reductions = ()
-    primes: RowDims | None = None
     probe: Probe | None = None
 
 
@@ -105,8 +103,7 @@ def plan(
     cut = {i for i in whole if i in may_skip_noise or (i in lazy and whole[i] != NOISE)}
     cautions = {i: whole[i] for i in cut}
     cautions |= {i: faults[0] for i, faults in found.faults.items() if faults}
-    _, reductions, primes, probe = found
-    return StockPlan(owners, whole, cut, cautions, reductions, primes or {}, probe)
+    return StockPlan(owners, whole, cut, cautions, found.reductions, found.probe)
 
 
 def _final_updates(flat: Leaves, dense: Probe) -> set[int]:
@@ -136,7 +133,7 @@ def _findings(call: StockCall, dense: TracedUpdate, listed: list[int]) -> _Findi
         # We cannot tell which leaf made the traces differ, so blame small tables first.
         small = [i for i, x in grads.items() if x.num_rows < warning.MANY_ROWS]
         return _Findings({i: [WHOLE] if i in (small or listed) else [] for i in listed})
-    return _Findings(_faults(analysis, probe), analysis.reductions, primes, probe)
+    return _Findings(_faults(analysis, probe), analysis.reductions, probe)
 
 
 def _faults(analysis: Analysis, probe: Probe) -> dict[int, list[str]]:
@@ -151,7 +148,6 @@ def _faults(analysis: Analysis, probe: Probe) -> dict[int, list[str]]:
     own = {n for table in probe.tables.values() for n in table.outputs}
     others = (x for n, x in enumerate(jaxpr.outvars) if n not in own)
     analysis.whole |= analysis.tables_in(others)
-    used = {id(x) for eqn in jaxpr.eqns for x in eqn.invars} | {*map(id, jaxpr.outvars)}
     moved, read = set(analysis.summed), set()
     for i, table in probe.tables.items():
         for old, new in zip(table.inputs, table.outputs, strict=True):
@@ -162,7 +158,7 @@ def _faults(analysis: Analysis, probe: Probe) -> dict[int, list[str]]:
             held = results[new]
             if not (held.is_zero if old in gradients else held.source == old):
                 moved.add(i)
-        if table.param is not None and id(jaxpr.invars[table.param]) in used:
+        if table.param in probe.traced.inputs_read:
             read.add(i)
     found = {NOISE: analysis.noisy, WHOLE: analysis.whole, MOVES: moved, READS: read}
     return {i: [x for x, own in found.items() if i in own] for i in probe.tables}

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -36,7 +35,6 @@ def stock_stage(tx: optax.GradientTransformation, unless_ours: bool) -> stages.S
             "one, call it, as in optax.adam(1e-3)."
         )
     stock = optax.with_extra_args_support(tx)
-    plans: dict[Hashable, StockPlan] = {}
 
     def update_fn(
         queue: Queue, flat: Leaves, state: optax.OptState, /, **extra: Any
@@ -54,26 +52,11 @@ def stock_stage(tx: optax.GradientTransformation, unless_ours: bool) -> stages.S
             widened = (x.grad if x.is_sparse else dtypes.widen(x.grad) for x in flat)
             updates, state = update(flat.with_grads(widened).unflatten(), state, params)
             return flat.replaced_by(updates), state
-        # Without this cache, each step outside `jit` would trace `tx` again.
-        key = None if extra else _types_of(flat, state)
-        if (plan := plans.get(key)) is None:
-            plan = stock_plan.plan(stock, update, flat, state)
-            if key is not None:
-                plans[key] = plan._replace(probe=None)
+        plan = stock_plan.plan(stock, update, flat, state)
         return _follow(plan, update, queue, flat, state)
 
     init_fn = lambda params: _init(stock, params)
     return stages.queueing_stage(init_fn, update_fn, takes_final=True)
-
-
-def _types_of(flat: Leaves, state: optax.OptState) -> Hashable | None:
-    """Returns the cache key for a plan, or None if a leaf is not a `jax.Array`."""
-    grads = [(x.grad.ids, x.grad.values) if x.is_sparse else x.grad for x in flat]
-    arrays, structure = jax.tree.flatten((grads, [x.param for x in flat], state))
-    if not all(isinstance(x, jax.Array) for x in arrays):
-        return None
-    forms = ((x.row_dims, x.is_final, x.notes.context) for x in flat.sparse.values())
-    return flat.tree, structure, *forms, *map(jax.typeof, arrays)
 
 
 def _follow(
@@ -133,7 +116,7 @@ def _as_rules(call: StockCall, plan: StockPlan) -> StockRules | None:
     grads = call.flat.sparse.values()
     arrays = jax.tree.leaves(([x.values for x in grads], call.state, call.flat.params))
     if (
-        not grads
+        not plan.probe
         or states.holds_ours(call.state)
         or any(x.is_final for x in grads)
         or not jax_internals.is_traced(arrays)
@@ -141,7 +124,7 @@ def _as_rules(call: StockCall, plan: StockPlan) -> StockRules | None:
     ):
         return None
     try:
-        return StockRules(plan.probe or call.trace(plan.primes))
+        return StockRules(plan.probe)
     except NotLocalError:
         return None
 

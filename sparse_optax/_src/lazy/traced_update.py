@@ -1,6 +1,7 @@
 """Tracing a stock `update`, and splitting it into a program for each table's rows."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
@@ -65,6 +66,15 @@ class TracedUpdate:
         self.jaxpr = jax_internals.without_dead_code(jax.make_jaxpr(call)(*self.arrays))
         self.inputs = self._arguments.positions()
         self.outputs = self.results.positions()
+
+    @functools.cached_property
+    def inputs_read(self) -> set[int]:
+        """The positions of the inputs on which any result depends."""
+        jaxpr, _ = jax_internals.open_up(self.jaxpr)
+        used = {id(x) for eqn in jaxpr.eqns for x in eqn.invars} | {
+            *map(id, jaxpr.outvars)
+        }
+        return {i for i, var in enumerate(jaxpr.invars) if id(var) in used}
 
     def arrays_in(self, arguments: Arguments) -> list[jax.Array | None]:
         """Returns the inputs of `jaxpr` from new `arguments` of the same structure."""

@@ -26,6 +26,8 @@ from sparse_optax._src.train.owning import Shown
 from sparse_optax._src.train.run import Run
 
 _RUN = "params", "opt_state"
+# What a `Holder` knows of its stored arrays before `_restart` has run.
+_NOT_STARTED = dict(_is_started=False, _lags=False, _has_missed=False, _outline=None)
 _T = TypeVar("_T")
 
 
@@ -136,11 +138,8 @@ class Holder:
         return call(step, arrays)
 
     def _hold(self, stored: dict[str, PyTree], **facts: object) -> None:
-        vars(self).update(
-            _is_started=False, _lags=False, _has_missed=False, _outline=None
-        )
         trace = jax_internals.current_trace()
-        vars(self).update(facts, _stored=stored, _shown={}, _trace=trace)
+        vars(self).update(_NOT_STARTED | facts, _stored=stored, _shown={}, _trace=trace)
 
     def _remember(self, given: Mapping[str, PyTree]) -> None:
         """Caches `given` as shown fields, so that assigning into them edits `self`."""
@@ -185,10 +184,7 @@ class Holder:
     def _with(self, stored: Mapping[str, PyTree], **static: object) -> Self:
         new = object.__new__(type(self))
         vars(new).update({x: vars(self)[x] for x in self._static_names} | static)
-        facts = {
-            x: vars(self)[x]
-            for x in ("_is_started", "_lags", "_has_missed", "_outline")
-        }
+        facts = {name: vars(self)[name] for name in _NOT_STARTED}
         new._hold(self._stored | dict(stored), **facts)
         if self._is_in_own_trace:
             new._shown.update({k: x for k, x in self._shown.items() if k not in stored})
@@ -219,9 +215,8 @@ class Holder:
             vars(new).update(_is_started=False, _has_missed=False, _shown={})
         elif is_same_setup and (kept := self._keeping_rows(run)) is not None:
             if "opt_state" in kept:
-                kept["opt_state"] = waiting.rewrapped(
-                    self._stored["opt_state"], kept["opt_state"]
-                )
+                like = self._stored["opt_state"]
+                kept["opt_state"] = waiting.rewrapped(like, kept["opt_state"])
             new._stored.update(kept)
             new._remember(run)
         else:  # catch all rows up, and start waiting anew
@@ -252,9 +247,8 @@ class Holder:
         """
         if self._has_missed and self._has_arrays:
             if jax_internals.is_traced(self._stored):
-                if (
-                    not flattening.is_in_our_jit()
-                ):  # our `jit` warns by itself if this catch-up stays in the step
+                # Our `jit` warns by itself, if this work is not dead code.
+                if not flattening.is_in_our_jit():
                     owning.warn_if_leaving_our_jit(self._run.waiting_tables)
                 return self._stored | {name: self._dense(name) for name in _RUN}
             owning.check_alive(self._stored, "arrays")
@@ -272,11 +266,8 @@ class Holder:
         fields = state._stored if is_stored else state._dense_fields()
         static = tuple(map(vars(state).get, self._static_names))
         notes = flattening.Notes(is_stored, state._outline)
-        return [fields[name] for name in self._data_names], (
-            static,
-            is_stored and state._lags,
-            notes,
-        )
+        layout = static, is_stored and state._lags, notes
+        return [fields[name] for name in self._data_names], layout
 
     def _flatten_with_keys(self) -> tuple[list[tuple[object, PyTree]], tuple]:
         children, layout = self._flatten(own_frames=2)

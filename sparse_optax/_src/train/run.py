@@ -141,6 +141,7 @@ class Run(NamedTuple):
     ) -> Self:
         """Takes one step. `shown` is `dense_params()` if already computed, or None."""
         plan, intercept = self._plan, interception.interceptor.value
+        jits: dict[Callable, Callable] = {}
 
         def step(grads: optax.Updates, rest: tuple) -> tuple:
             params, before, extra, shown = rest
@@ -149,7 +150,11 @@ class Run(NamedTuple):
                 # These tables take the dense step, so start from their shown arrays.
                 state = waiting.without_tables(before, params, whole)
                 params = boxes.with_params(params, whole)
-            updates, new = plan.tx.update(grads, state, params, **extra)
+            token = stock_step.jits_of_step.set(jits)
+            try:
+                updates, new = plan.tx.update(grads, state, params, **extra)
+            finally:
+                stock_step.jits_of_step.reset(token)
             params = optax.apply_updates(params, updates)
             if has_sparse(updates) or not plan.is_stock:
                 params, new = listed_rows.after_restarts(params, state, new)

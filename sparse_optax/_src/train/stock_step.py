@@ -4,6 +4,7 @@ If a table has a sparse gradient, its listed rows catch up and are then stepped.
 other table catches up all its rows, and takes the dense step.
 """
 
+import contextvars
 import dataclasses
 import functools
 import math
@@ -39,18 +40,23 @@ _NOT_WAITING = (
     "moves rows that have no gradient, and the leaf was not taken for a table"
 )
 _CHANGED = "moves rows in another way than when the state was made"
+# The jitted form of each stock `update`, for the traces of one `apply_gradients`.
+jits_of_step = contextvars.ContextVar[dict[Callable, Callable]]("sparse_optax_jits")
 
 
 def waiting_stage(tx: optax.GradientTransformation, choices: Choices) -> stages.Stage:
     """Wraps `tx` to keep a `WaitingState`. If given a stock state, no rows wait."""
     stock = optax.with_extra_args_support(tx)
-    jitted = jax.jit(stock.update)
 
     def stock_update(*arguments: Any, **extra: Any) -> tuple:
-        """Calls `tx.update`, jitted if possible, so that retracing hits a cache."""
-        leaves = jax.tree.leaves((arguments, extra))
+        """Calls `tx.update`, jitted if possible, since one step is traced twice."""
+        leaves, jits = jax.tree.leaves((arguments, extra)), jits_of_step.get(None)
         may_jit = all(map(trees.is_array, leaves)) and jax_internals.is_traced(leaves)
-        return (jitted if may_jit else stock.update)(*arguments, **extra)
+        if jits is None or not may_jit:
+            return stock.update(*arguments, **extra)
+        # A new function has no earlier trace, whose Python variables may have changed.
+        jitted = jits.setdefault(stock.update, jax.jit(functools.partial(stock.update)))
+        return jitted(*arguments, **extra)
 
     def init_fn(params: optax.Params) -> WaitingState:
         tables = choices.tables_in(params)
