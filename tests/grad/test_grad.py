@@ -360,3 +360,18 @@ def test_metric_of_other_rows_costs_no_copy_of_the_table(metric, decorated):
 
     step = jax.jit(so.sparsify(step) if decorated else step, donate_argnums=0)
     so.assert_in_place(step, jnp.zeros((5000, 8)), jnp.arange(4), jnp.arange(6))
+
+
+def test_a_tree_of_tables_may_be_put_on_a_device_before_the_lookup():
+    params, ids = (
+        {"table": normal(50, 4), "scale": jnp.float32(2)},
+        jnp.array([3, 7]),
+    )
+
+    def loss(params):
+        params = jax.device_put(params)
+        return jnp.sum((params["table"][ids] * params["scale"]) ** 2)
+
+    grads = jax.jit(so.grad(loss))(params)
+    assert isinstance(grads["table"], so.SparseGrad)
+    assert_close(so.to_dense(grads), jax.grad(loss)(params))

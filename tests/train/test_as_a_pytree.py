@@ -229,6 +229,7 @@ CARRIERS = {
     "cond": lambda x: jax.lax.cond(
         x.step >= 0, lambda y: twin_runs.step(y, IDS[0]), lambda y: y, x
     ),
+    "device_put": lambda x: twin_runs.step(jax.device_put(x), IDS[0]),
     "stop_gradient": lambda x: twin_runs.step(jax.lax.stop_gradient(x), IDS[0]),
     "checkpoint": lambda x: twin_runs.step(jax.checkpoint(lambda y: y)(x), IDS[0]),
 }
@@ -245,3 +246,19 @@ def test_a_tree_of_none_from_outside_serves_as_the_axes_of_vmap():
     axes = jax.tree.map(lambda _: None, state), 0
     losses = jax.vmap(lambda x, ids: loss(x.params, ids), axes)
     assert_close(so.jit(losses)(state, IDS), losses(state, IDS))
+
+
+def test_vmap_takes_any_axes_for_a_state():
+    def members(state):
+        step = lambda ids: twin_runs.step(state, ids)
+        axes = state.replace(step=None, params=0, opt_state=0)
+        return [jax.vmap(step, out_axes=x)(IDS[:2]).params for x in (-1, axes)]
+
+    ours, stock = went_on(states(TX))
+    with twin_runs.dense_warnings():
+        assert_close(so.jit(members)(ours), jax.jit(members)(stock), 1e-4)
+
+
+def test_a_state_of_numbers_is_returned_as_it_is():
+    ones = so.jit(lambda state: jax.tree.map(lambda _: 1.0, state))(run())
+    assert jax.tree.leaves(ones) == [1.0] * 8

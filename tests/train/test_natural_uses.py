@@ -359,10 +359,6 @@ def test_an_ensemble_under_vmap():
     create = jax.vmap(lambda params: so.TrainState.create(params=params, tx=TX))
     stock = trained(STEPS[1], twin_runs.states(TX)[1], IDS[:5])
     first = lambda state: jax.tree.map(lambda x: x[0], state.params)
-    ours = trained(
-        so.jit(jax.vmap(so.jit(twin_runs.step), (0, None))), create(members), IDS[:5]
-    )
-    assert_alike(first(ours), stock.params)
     with twin_runs.dense_warnings() as warned:
         ours = trained(
             so.jit(jax.vmap(twin_runs.step, (0, None))), create(members), IDS[:5]

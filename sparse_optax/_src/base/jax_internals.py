@@ -42,9 +42,11 @@ _HAS_ONE_JAXPR_CLASS = core.ClosedJaxpr is core.Jaxpr  # type: ignore[comparison
 # into a function and back. *Users* compute with the leaves, even inside a carrier.
 _CARRIERS = re.compile(
     r"control_flow|pjit|shard_map|ad_checkpoint|stages"
-    r"| (vmap_f|device_put|stop_gradient)$"
+    r"| (device_put|stop_gradient)$"
 )
-_USERS = re.compile(r"parallel|flatten_util|custom_deriv| \w*(grad|jvp|vjp|lineariz)")
+_USERS = re.compile(
+    r"batching|parallel|flatten_util|custom_deriv| \w*(grad|jvp|vjp|lineariz|vmap)"
+)
 _OUR_CARRIERS = re.compile(
     r"sparse_optax\._src\.(base|inspection|jaxpr|sparsify|train)"
 )

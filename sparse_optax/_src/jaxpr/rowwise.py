@@ -36,6 +36,8 @@ def operand_axes(eqn: Eqn, result: int, axis: int) -> list[int | None] | None:
     shapes = [getattr(var.aval, "shape", ()) for var in eqn.invars]
     shape = eqn.outvars[result].aval.shape
     first_only = lambda own: [own, *[None] * (len(shapes) - 1)]
+    if name == "device_put":  # each result is one of its operands
+        return [axis if i == result else None for i in range(len(shapes))]
     if name in kinds.ELEMENTWISE:
         return [axis if x and x[axis] == shape[axis] else None for x in shapes]
     if name in kinds.SHIFTING:

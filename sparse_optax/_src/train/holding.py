@@ -157,8 +157,12 @@ class Holder:
             vars(self)["_outline"] = None if is_stock else Shapes.of(run.opt_state)
             return run.opt_state
 
+        # A state of Python numbers, such as a mask, has no stored form.
+        is_number = lambda x: isinstance(x, int | float)
         if self._has_arrays:
             stored["opt_state"] = self._for_each_replica(started)
+        elif any(map(is_number, jax.tree.leaves(stored["params"]))):
+            vars(self)["_outline"] = None
         elif self._outline:
             arrays = map(stored.get, (*_RUN, "step"))
             stored["opt_state"] = starting.described(self._outline.tree(), *arrays)

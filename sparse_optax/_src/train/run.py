@@ -29,8 +29,8 @@ _NOT_SPARSIFIED = (
     "place of nnx.jit. In place of jax.pmap, put it around jax.shard_map."
 )
 _UNREACHED = (
-    "The step lies under vmap or differentiation: put sparse_optax.jit inside those "
-    "too."
+    "The step lies under vmap or differentiation, where it cannot be sparse. Step each "
+    "state of an ensemble apart."
 )
 # Flax keeps the state of its 8-bit layers under this key.
 _OVERWRITTEN = "_overwrite_with_gradient"

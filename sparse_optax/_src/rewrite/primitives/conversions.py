@@ -92,7 +92,7 @@ def _convert_rows(eqn: Eqn, rows: Sparse) -> Sparse:
     return rows.replaced(ids=placement.sharded(rows.ids, after))
 
 
-def _convert(interp: Interpreter, eqn: Eqn, operand: Value) -> Results:
+def _convert(interp: Interpreter, eqn: Eqn, operand: Value) -> Value | None:
     before, after = eqn.invars[0].aval, eqn.outvars[0].aval
     if not isinstance(operand, values.Symbolic) or not placement.is_plain(after):
         return None
@@ -132,8 +132,24 @@ def _convert(interp: Interpreter, eqn: Eqn, operand: Value) -> Results:
     return None
 
 
+def _device_put(interp: Interpreter, eqn: Eqn, *operands: Value) -> list[Value]:
+    """Evaluates each array apart, since JAX puts a whole tree in one equation."""
+    results = []
+    for i, operand in enumerate(operands):
+        params = {name: x[i : i + 1] for name, x in eqn.params.items()}
+        own = eqn.replace(
+            invars=[eqn.invars[i]], outvars=[eqn.outvars[i]], params=params
+        )
+        # A move to another kind of memory changes the type, and has to be made.
+        keeps_type = own.invars[0].aval == own.outvars[0].aval
+        result = _convert(interp, own, operand) if keeps_type else None
+        results += interp.run_densely(own, operand) if result is None else [result]
+    return results
+
+
 EVALUATORS: dict[str, Evaluator] = {
     "broadcast_in_dim": _broadcast,
     "empty2": _empty,
     **dict.fromkeys(("convert_element_type", *_MOVES), _convert),
+    "device_put": _device_put,
 }
