@@ -23,6 +23,8 @@ def is_state(x: object) -> bool:
 
 
 def states_in(tree: PyTree) -> list[TrainState]:
+    if isinstance(tree, jax.Array):  # a shortcut, since each call of a step asks
+        return []
     return [tree] if is_state(tree) else trees.nodes(TrainState, tree)
 
 

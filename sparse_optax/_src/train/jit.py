@@ -228,12 +228,10 @@ class _Jitted:
                 ) from None
             raise
         stepped = [states[place][i] for place, i in variant.stepped]
-        if jax_internals.is_traced([x._stored["step"] for x in stepped]):
-            # Skip states with waiting rows: they warn when the outer `jit` returns.
-            tables = (
-                x for own in stepped if not own._lags for x in own._run.tables.values()
-            )
-            owning.warn_if_nested("sparse_optax.jit", tables)
+        for state in stepped:
+            # A state whose rows wait warns by itself when the outer `jit` returns.
+            if not state._lags and jax_internals.is_traced(state._stored["step"]):
+                owning.warn_if_nested("sparse_optax.jit", state._run.tables.values())
         if self._is_unchecked:  # this call has traced the function
             self._is_unchecked = False
             _warn_of_whole_tables(self._variants(variant), args, kwargs, stepped)
