@@ -10,7 +10,7 @@ import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Concatenate, TypeAlias
 
 import jax
 import optax
@@ -25,33 +25,16 @@ from sparse_optax._src.engine.round_last import Stepped
 from sparse_optax._src.sparse import sparse_grad
 
 Init = Callable[[optax.Params], optax.OptState]
-
-
-class TreeUpdate(Protocol):
-    def __call__(
-        self,
-        updates: optax.Updates,
-        state: optax.OptState,
-        params: optax.Params | None,
-        /,
-        **extra: Any,
-    ) -> Stepped: ...
-
-
-class FlatUpdate(Protocol):
-    """An `update` that takes flattened `Leaves`, and returns a tree of updates."""
-
-    def __call__(
-        self, flat: Leaves, state: optax.OptState, /, **extra: Any
-    ) -> Stepped: ...
-
-
-class QueueingUpdate(Protocol):
-    """An `update` on `Leaves` that may defer the steps of sparse leaves to `queue`."""
-
-    def __call__(
-        self, queue: Queue, flat: Leaves, state: optax.OptState, /, **extra: Any
-    ) -> tuple[Leaves, optax.OptState]: ...
+# An `update` comes in three forms, and each also takes optax's extra keyword arguments.
+# The first is optax's own. The second gets the gradients and parameters as `Leaves`.
+# The third also returns `Leaves`, and may defer the steps of sparse ones to the queue.
+TreeUpdate = Callable[
+    Concatenate[optax.Updates, optax.OptState, optax.Params | None, ...], Stepped
+]
+FlatUpdate = Callable[Concatenate[Leaves, optax.OptState, ...], Stepped]
+QueueingUpdate = Callable[
+    Concatenate[Queue, Leaves, optax.OptState, ...], tuple[Leaves, optax.OptState]
+]
 
 
 class Stage(optax.GradientTransformationExtraArgs):
@@ -102,24 +85,18 @@ class _Update:
             return intercept(run, updates, state, params)
 
 
-def stage(
-    init: Init,
-    update: TreeUpdate,
-    kind: type[Stage] = Stage,
-    *,
-    takes_final: bool = False,
-) -> Stage:
+def stage(init: Init, update: TreeUpdate, *, takes_final: bool = False) -> Stage:
     """Makes a stage from `init` and `update`.
 
     The stage raises if given an exact optimizer's update, which is *final*: it must be
     applied unchanged. Set `takes_final` if `update` never changes a final update.
     """
-    return kind(init, _Update(update, takes_final))
+    return Stage(init, _Update(update, takes_final))
 
 
 def flat_stage(init: Init, update: FlatUpdate, kind: type[Stage] = Stage) -> Stage:
     """Makes a stage whose `update` gets the gradients and parameters as `Leaves`."""
-    return stage(init, _flattening(update), kind)
+    return kind(init, _Update(_flattening(update), takes_final=False))
 
 
 def queueing_stage(
