@@ -15,7 +15,7 @@ from typing import Any, Self, TypeAlias
 import jax
 import numpy as np
 
-from sparse_optax._src.base.aliases import PyTree, TreeDef
+from sparse_optax._src.base.aliases import PrefixTree, PyTree, TreeDef
 
 Kind: TypeAlias = type | UnionType | tuple  # the second argument of `isinstance`
 
@@ -111,12 +111,10 @@ def by_path(tree: PyTree, is_leaf: Callable | None = None) -> dict[str, PyTree]:
     return {jax.tree_util.keystr(path): leaf for path, leaf in pairs}
 
 
-def map_by_path(
-    change: Callable, tree: PyTree, *others: PyTree, is_leaf: Callable | None = None
-) -> PyTree:
+def map_by_path(change: Callable, tree: PyTree, *others: PyTree) -> PyTree:
     """Works like `jax.tree.map_with_path`, but passes each path as a string."""
     visit = lambda path, *leaves: change(jax.tree_util.keystr(path), *leaves)
-    return jax.tree.map_with_path(visit, tree, *others, is_leaf=is_leaf)
+    return jax.tree.map_with_path(visit, tree, *others)
 
 
 def nodes(kind: Kind, tree: PyTree) -> list[PyTree]:
@@ -133,3 +131,19 @@ def map_nodes(change: Callable, kind: Kind, tree: PyTree, *others: PyTree) -> Py
     is_kind = lambda node: isinstance(node, kind)
     visit = lambda *parts: change(*parts) if is_kind(parts[0]) else parts[-1]
     return jax.tree.map(visit, tree, *others, is_leaf=is_kind)
+
+
+def broadcast_prefix(prefix: PrefixTree, params: PyTree, name: str) -> PyTree:
+    """Expands `prefix` to a tree like `params`, with one value for each leaf."""
+    try:
+        return jax.tree.broadcast(prefix, params)
+    except ValueError as error:
+        raise ValueError(
+            f"{name} is {prefix}, which is no prefix of the parameters' tree "
+            f"{jax.tree.structure(params)}. Give one value for each leaf or subtree."
+        ) from error
+
+
+def is_function(choice: object) -> bool:
+    """Whether `choice` is a plain function, and not a callable pytree (a module)."""
+    return callable(choice) and jax.tree.structure(choice).num_nodes == 1

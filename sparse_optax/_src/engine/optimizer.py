@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src.base import dtypes, jax_internals, prefixes
+from sparse_optax._src.base import dtypes, jax_internals, trees
 from sparse_optax._src.base.aliases import PrefixTree, PyTree
 from sparse_optax._src.engine import hyperparameters, leaves, round_last, stages, step
 from sparse_optax._src.engine.hyperparameters import DType, Rounding, Scalar
@@ -67,7 +67,7 @@ class WeightDecay:
         is_zero = not jax_internals.is_traced(self.rate) and float(self.rate) == 0  # type: ignore[arg-type]
         if is_zero and not self.even_if_zero:
             return [False] * len(flat)
-        if flat and prefixes.is_function(self.mask):
+        if flat and trees.is_function(self.mask):
             leaves.require_params(flat[0], "weight_decay")
         like = flat.tree.unflatten([0] * len(flat))
         flags = mask_flags(self.mask, flat.params, like, self.mask_name)
@@ -77,8 +77,8 @@ class WeightDecay:
 def mask_flags(mask: Mask, params: optax.Params, like: PyTree, name: str) -> PyTree:
     """Returns a tree shaped as `like`, with each leaf's flag. None means all True."""
     choice: PrefixTree = True if mask is None else mask
-    flags = choice(params) if prefixes.is_function(choice) else choice
-    return prefixes.broadcast(flags, like, name)
+    flags = choice(params) if trees.is_function(choice) else choice
+    return trees.broadcast_prefix(flags, like, name)
 
 
 def scalars(params: optax.Params, value: Scalar) -> optax.Updates:

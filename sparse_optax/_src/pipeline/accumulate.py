@@ -12,9 +12,8 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from sparse_optax._src.base import dtypes, jax_internals, prefixes, warning
+from sparse_optax._src.base import dtypes, jax_internals, trees, warning
 from sparse_optax._src.base.aliases import PrefixTree
-from sparse_optax._src.base.trees import Shapes, name_of
 from sparse_optax._src.engine import leaves, stages
 from sparse_optax._src.engine.leaves import Leaf, Leaves
 from sparse_optax._src.engine.stages import Stepped
@@ -110,10 +109,10 @@ def accumulate(
             # Hide the buffers from `map_params`: they do not have the tables' rows.
             indices = values = max_ids
         else:
-            limits = prefixes.broadcast(max_ids, params, "max_ids")
+            limits = trees.broadcast_prefix(max_ids, params, "max_ids")
             indices = boxes.for_each_param(no_ids, params, limits)
             counts = row_axes_lib.for_each_leaf(given_axes, params)
-            names = jax.tree.map_with_path(lambda path, _: name_of(path), params)
+            names = jax.tree.map_with_path(lambda path, _: trees.name_of(path), params)
             values = boxes.for_each_param(no_values, params, limits, counts, names)
         return AccumulateState(
             # Under `stages.outline`, make this `room` long, for `every_k_of` to read.
@@ -224,7 +223,7 @@ def _likely_axes(shape: tuple[int, ...], limit: int, room: int) -> int:
 
 
 @functools.lru_cache(maxsize=32)
-def every_k_of(tx: optax.GradientTransformation, params: Shapes) -> list[int]:
+def every_k_of(tx: optax.GradientTransformation, params: trees.Shapes) -> list[int]:
     """Returns each `accumulate`'s largest `every_k`, in the order of `flags.mapped`."""
     found, state = list[int](), stages.outline(tx, params.tree())
     flags.mapped(lambda x: found.append(x.mini_step.size), AccumulateState, state)

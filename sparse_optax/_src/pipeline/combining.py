@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import optax
 
-from sparse_optax._src.base import prefixes, trees
+from sparse_optax._src.base import trees
 from sparse_optax._src.base.aliases import PrefixTree
 from sparse_optax._src.engine import leaves, stages
 from sparse_optax._src.engine.leaves import Leaves
@@ -97,7 +97,7 @@ def _with_choice(
     If `choice` is a function, optax would call it on the gradients, which may be
     sparse. We call it on the parameters, or without them on the gradients' shapes.
     """
-    is_function = prefixes.is_function(choice)
+    is_function = trees.is_function(choice)
 
     def shape_of(x: optax.Updates) -> optax.Updates:
         return jax.ShapeDtypeStruct(x.shape, x.dtype) if is_sparse(x) else x

@@ -7,9 +7,8 @@ import jax
 import numpy as np
 import optax
 
-from sparse_optax._src.base import dtypes, prefixes
+from sparse_optax._src.base import dtypes, trees
 from sparse_optax._src.base.aliases import PrefixTree, PyTree
-from sparse_optax._src.base.trees import by_name
 from sparse_optax._src.state import states
 
 # State fields whose shapes say nothing about `row_axes`. A `frozen` mask may cover
@@ -32,12 +31,12 @@ def checked(row_axes: PrefixTree) -> PrefixTree:
 
 
 def for_each_leaf(row_axes: PrefixTree, tree: PyTree) -> PyTree:
-    return prefixes.broadcast(row_axes, tree, "row_axes")
+    return trees.broadcast_prefix(row_axes, tree, "row_axes")
 
 
 def declared(params: optax.Params, opt_state: optax.OptState) -> dict[str, set[int]]:
     """Infers each leaf's `row_axes` from the ranks of our per-row state arrays."""
-    tables, found = by_name(params), collections.defaultdict(set)
+    tables, found = trees.by_name(params), collections.defaultdict(set)
 
     def visit(tree: optax.OptState) -> None:
         for state in states.ours_in(tree):
@@ -45,7 +44,7 @@ def declared(params: optax.Params, opt_state: optax.OptState) -> dict[str, set[i
                 if states.holds_ours(value := getattr(state, field)):
                     visit(value)
                     continue
-                for name, x in by_name(value).items():
+                for name, x in trees.by_name(value).items():
                     if name in tables and _is_per_row(x, tables[name]):
                         found[name].add(x.ndim)
 

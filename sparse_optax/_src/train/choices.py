@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from sparse_optax._src.base import dtypes, prefixes, trees, warning
+from sparse_optax._src.base import dtypes, trees, warning
 from sparse_optax._src.base.aliases import PrefixTree
 from sparse_optax._src.base.ids import MAX_ROWS
 from sparse_optax._src.catch_up import waiting
@@ -32,7 +32,7 @@ class Choices:
             return tables
         if tables is None:
             return cls()
-        tables = tables(params) if prefixes.is_function(tables) else tables
+        tables = tables(params) if trees.is_function(tables) else tables
         for flag in jax.tree.leaves(tables):
             if not isinstance(flag, bool | np.bool_):
                 raise TypeError(
@@ -40,7 +40,7 @@ class Choices:
                 )
         mark = lambda x: "guess" if x is None else bool(x)
         tables = jax.tree.map(mark, tables, is_leaf=lambda x: x is None)
-        said = trees.by_name(prefixes.broadcast(tables, params, "`tables`"))
+        said = trees.by_name(trees.broadcast_prefix(tables, params, "`tables`"))
         having = lambda flag: frozenset(name for name, x in said.items() if x is flag)
         return cls(having(True), having(False))
 
