@@ -16,11 +16,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from sparse_optax._src.base import dtypes, jax_internals
+from sparse_optax._src.base.aliases import Shape
 from sparse_optax._src.base.jax_internals import Aval, Eqn
 from sparse_optax._src.jaxpr import accesses, selection
 from sparse_optax._src.jaxpr.selection import Axes, Selection
-from sparse_optax._src.rewrite.pieces import Pieces
 from sparse_optax._src.rows import ops, placement
+from sparse_optax._src.rows.arrays import listed_only
 from sparse_optax._src.sparse import entries as entries_lib
 from sparse_optax._src.sparse import sparse_grad
 from sparse_optax._src.sparse.entries import Entries, Known, common_stamp
@@ -253,6 +254,36 @@ class Sparse(Symbolic):
             return self
         longer, unique = self.entries.padded(extra), self.known.unique
         return derived([self], self.aval, longer.ids, longer.values, unique=unique)
+
+
+class Pieces(NamedTuple):
+    """The gradients of lookups of parts of the same rows, like `t[ids, j]` for each j.
+
+    The first two axes of every field are `(lookups, ids)`. A *window* is the part read.
+
+    Attributes:
+        ids: The same for all lookups, except that any of them may have padding.
+        corners: Where each window begins, along each axis of a row.
+    """
+
+    ids: jax.Array
+    corners: jax.Array
+    windows: jax.Array
+
+    def joined(self, other: "Pieces") -> "Pieces":
+        return jax.tree.map(lambda *both: jnp.concatenate(both), self, other)
+
+    def rows(self, row_shape: Shape) -> tuple[jax.Array, jax.Array]:
+        """Returns the ids, and for each id a whole row that sums its windows."""
+        axes = tuple(range(len(row_shape)))
+        numbers = jax.lax.ScatterDimensionNumbers(tuple(1 + a for a in axes), (), axes)
+
+        def row(ids: jax.Array, corners: jax.Array, windows: jax.Array) -> jax.Array:
+            wide = listed_only(ids, dtypes.widen(windows))
+            zeros = jnp.zeros_like(wide, shape=row_shape)
+            return jax.lax.scatter_add(zeros, corners, wide, numbers)
+
+        return self.ids.max(0), jax.vmap(row, 1)(*self).astype(self.windows.dtype)
 
 
 class Summands(NamedTuple):

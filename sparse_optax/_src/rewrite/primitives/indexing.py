@@ -17,9 +17,8 @@ from sparse_optax._src.jaxpr.accesses import Access
 from sparse_optax._src.rewrite import moving, values
 from sparse_optax._src.rewrite.dense_values import Computed, Table
 from sparse_optax._src.rewrite.interpreter import Evaluator, Interpreter, Results
-from sparse_optax._src.rewrite.pieces import Pieces
 from sparse_optax._src.rewrite.primitives import arithmetic, bags
-from sparse_optax._src.rewrite.values import Sparse, Summands, Value
+from sparse_optax._src.rewrite.values import Pieces, Sparse, Summands, Value
 from sparse_optax._src.rows import placement
 from sparse_optax._src.rows.arrays import listed_only
 from sparse_optax._src.sparse.entries import Known
