@@ -1,16 +1,23 @@
-"""Running a stock transformation on gathered copies of the listed rows."""
+"""Running a stock transformation on gathered copies of the listed rows.
+
+Padding enters as rows of zeros, but one operation may turn them into NaN or noise,
+which a later one would count in a norm. So if the transformation reduces over the rows,
+we run its jaxpr ourselves, and mask the padding in each such reduction.
+"""
 
 import dataclasses
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from sparse_optax._src.base import dtypes, trees
+from sparse_optax._src.base import dtypes, jax_internals, jaxprs, kinds, trees
+from sparse_optax._src.base.jax_internals import Eqn, Jaxpr
 from sparse_optax._src.engine import leaf_math, together
 from sparse_optax._src.engine.leaves import Leaves
-from sparse_optax._src.lazy import padding
-from sparse_optax._src.lazy.row_analysis import Reductions
+from sparse_optax._src.lazy.row_analysis import Reductions, RowAxis
 from sparse_optax._src.lazy.stock_call import StockCall
 from sparse_optax._src.lazy.traced_update import TracedUpdate
 from sparse_optax._src.rows import ops, order
@@ -40,7 +47,7 @@ def run(call: StockCall, reductions: Reductions) -> tuple[Leaves, optax.OptState
         traced = TracedUpdate(call.update, arguments)
         is_padding = {i: grad.ids < 0 for i, grad in sparse.items()}
         in_turn = iter(reductions)
-        results = padding.evaluate(traced.jaxpr, traced.arrays, in_turn, is_padding)
+        results = _run_masked(traced.jaxpr, traced.arrays, in_turn, is_padding)
         steps, new_state = traced.results.filled(results)
         # A norm of the table may go only into the state. The table's write must wait.
         positions = trees.by_path(traced.inputs[2])
@@ -63,3 +70,48 @@ def run(call: StockCall, reductions: Reductions) -> tuple[Leaves, optax.OptState
     for i, grad in sparse.items():
         updates[i] = grad if grad.is_final else grad.with_values(squeeze(updates[i], i))
     return flat.with_grads(updates), trees.map_by_path(written, new_state)
+
+
+def _run_masked(
+    jaxpr: Jaxpr,
+    arguments: Sequence[jax.Array],
+    reductions: Iterator[Sequence[RowAxis | None]],
+    is_padding: Mapping[int, jax.Array],
+) -> list[jax.Array]:
+    """Runs `jaxpr`, and masks each reduction as the next item of `reductions` says.
+
+    `is_padding` maps each table to a flag for each of its gathered rows.
+    """
+    run = functools.partial(_run_masked, reductions=reductions, is_padding=is_padding)
+
+    def apply(eqn: Eqn, operands: list[jax.Array]) -> list[jax.Array]:
+        name = eqn.primitive.name
+        with jax_internals.context_of(eqn):
+            if name in kinds.INLINED:
+                return run(jaxprs.called_jaxpr(eqn), operands)
+            if name == "cond":
+                index, *rest = operands
+                branch = lambda body: functools.partial(run, body, rest)
+                return jax.lax.switch(index, list(map(branch, eqn.params["branches"])))
+            if name in kinds.NEUTRAL:
+                pairs = zip(operands, next(reductions), strict=True)
+                operands = [_masked(x, rows, is_padding) for x, rows in pairs]
+            return jax_internals.bind(eqn, *operands)
+
+    results = jaxprs.walk(jaxpr, arguments, apply, lambda value, _: value)
+    return list(map(jnp.asarray, results))
+
+
+def _masked(
+    array: jax.Array, rows: RowAxis | None, is_padding: Mapping[int, jax.Array]
+) -> jax.Array:
+    if rows is None or array.size == 0:
+        return array
+    flags, axis, fill = is_padding[rows.table], rows.axis, rows.fill
+    if jnp.issubdtype(array.dtype, jnp.integer):
+        info = jnp.iinfo(array.dtype)
+        fill = min(max(fill, info.min), info.max)
+    # The axis may hold several elements of each row, as it does after `ravel`.
+    flags = jnp.repeat(flags, array.shape[axis] // flags.size)
+    flags = jnp.expand_dims(flags, [x for x in range(array.ndim) if x != axis])
+    return jnp.where(flags, jnp.array(fill, array.dtype), array)
