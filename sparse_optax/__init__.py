@@ -47,8 +47,8 @@ from sparse_optax._src.optimizers.stochastic_round import (
 from sparse_optax._src.optimizers.wngrad import WngradState, wngrad
 from sparse_optax._src.pipeline.accumulate import AccumulateState, accumulate
 from sparse_optax._src.pipeline.apply_gradients import apply_gradients
-from sparse_optax._src.pipeline.apply_if_finite import apply_if_finite
 from sparse_optax._src.pipeline.combining import chain, masked, partition
+from sparse_optax._src.pipeline.gating import apply_if_finite
 from sparse_optax._src.pipeline.reductions import global_norm, pmean, psum
 from sparse_optax._src.rows.backends.choice import backend
 from sparse_optax._src.sparse.sparse_grad import SparseGrad, to_dense
