@@ -10,7 +10,7 @@ import optax
 from sparse_optax._src.base import jax_internals, trees
 from sparse_optax._src.base.aliases import PrefixTree, PyTree
 from sparse_optax._src.rows import earlier_reads
-from sparse_optax._src.tables import arguments, reading, row_call, writing
+from sparse_optax._src.tables import arguments, compiled, row_call
 
 _NO_ROOM = (
     "write_rows: `accumulate` has no room for the pending gradients of {} rows. Write "
@@ -54,7 +54,7 @@ def read_rows(
         [3. 1.] [2. 2.]
     """
     call, ids = row_call.checked("read_rows", tx, params, opt_state, ids, row_axes)
-    return _noted(reading.read(call, params, opt_state, ids), ids, params)
+    return _noted(compiled.read(call, params, opt_state, ids), ids, params)
 
 
 def write_rows(
@@ -86,7 +86,7 @@ def write_rows(
     call, ids = row_call.checked("write_rows", tx, params, opt_state, ids, row_axes)
     rows = _noted(trees.by_name(rows), ids, params)  # `rows` may be read from `params`
     ids = _after_reads(ids, params)
-    params, opt_state, lost = writing.write(call, params, opt_state, ids, rows)
+    params, opt_state, lost = compiled.write(call, params, opt_state, ids, rows)
     if lost is not None and jax_internals.is_traced(lost):
         report = lambda require, lost: require(lost == 0, _NO_ROOM, lost)
         jax_internals.check_under_checkify(report, lost)
@@ -128,7 +128,7 @@ def reset_rows(
             "both, or neither."
         )
     values = {name: jnp.asarray(x) for name, x in values.items()}
-    return writing.reset(call, params, opt_state, _after_reads(ids, params), values)
+    return compiled.reset(call, params, opt_state, _after_reads(ids, params), values)
 
 
 def _noted(rows: dict, names: Iterable[str], params: optax.Params) -> dict[str, PyTree]:
