@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparse_optax._src.base import jax_internals, jaxprs
-from sparse_optax._src.base.jax_internals import Aval
 from sparse_optax._src.keys import key_index
 from sparse_optax._src.keys.key_index import Index
 from sparse_optax._src.rows import shards
@@ -53,10 +52,6 @@ def _plain(*operands: jax.Array, call: _Call) -> list[jax.Array]:
     return jax.tree.leaves(key_index.insert(Index(*index), keys, **call.policy))
 
 
-def _result_types(*avals: Aval, call: _Call) -> list[Aval]:
-    return _plain.trace(*avals, call=call).jaxpr.out_avals
-
-
 def _lower(
     *operands: jax.Array, call: _Call, on_cpu: bool, exporting: bool, num_devices: int
 ) -> Any:
@@ -86,7 +81,7 @@ def _batch(operands: tuple, axes: tuple, *, call: _Call) -> list[jax.Array]:
 
 _keys_p: jax_internals.Primitive = jax_internals.define_primitive(
     jaxprs.KEY_OPERATION,
-    _result_types,
+    lambda *avals, call: _plain.trace(*avals, call=call).jaxpr.out_avals,
     run=_run_eagerly,
     lower=_lower,
     for_jvp=_plain,

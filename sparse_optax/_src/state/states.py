@@ -1,6 +1,5 @@
 """Telling our optimizer states from others."""
 
-import dataclasses
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -10,15 +9,9 @@ import optax
 from sparse_optax._src.base import trees
 
 _StateType = TypeVar("_StateType", bound=type)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Traits:
-    salt: str | None
-    is_lazy: bool
-
-
-_OURS: dict[type, _Traits] = {}
+# Maps each of our state classes to its salt. See `register`.
+_OURS: dict[type, str | None] = {}
+_LAZY: set[type] = set()
 
 
 def register(
@@ -35,14 +28,16 @@ def register(
     """
 
     def decorate(state_type: _StateType) -> _StateType:
-        _OURS[state_type] = _Traits(salt, is_lazy)
+        _OURS[state_type] = salt
+        if is_lazy:
+            _LAZY.add(state_type)
         return state_type
 
     return decorate
 
 
 def salt_of(state: optax.OptState) -> str:
-    salt = _OURS[type(state)].salt
+    salt = _OURS[type(state)]
     assert salt is not None, "a state that rounds must be registered with a salt"
     return salt
 
@@ -67,7 +62,7 @@ def lazily_stepped(state: optax.OptState, paths: Iterable[str]) -> set[str]:
     """
     found: set[str] = set()
     for node in trees.nodes((*_OURS, optax.MaskedState), state):
-        if is_ours(node) and _OURS[type(node)].is_lazy:
+        if type(node) in _LAZY:
             fields = set(node._fields) - {"count", "clock", "inner_state"}
             own = {x for name in fields for x in trees.by_path(getattr(node, name))}
             found |= own or set(paths)

@@ -1,7 +1,7 @@
 """Treating the gradients that `accumulate` has buffered as part of a row's state."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -76,24 +76,22 @@ def visited(
         (mini_step,) = jax.tree.leaves(state.mini_step)
         values, new = trees.by_name(state.values), {}
         for name, ids in trees.by_name(state.indices).items():
-            if name in row_dims:
-                _check_axes(name, tables[name].ndim + 1 - values[name].ndim, row_dims)
-                in_use = jnp.arange(len(ids)) < mini_step * (len(ids) // every_k)
-                new[name] = visit(str(number), name, Held(ids, values[name], in_use))
+            if name not in row_dims:
+                continue
+            axes = tables[name].ndim + 1 - values[name].ndim
+            if axes != len(row_dims[name]):
+                raise ValueError(
+                    f"`accumulate` numbers the rows of {arguments.describe(name)} over "
+                    f"{axes} axes. Pass row_axes={axes} for it here too."
+                )
+            in_use = jnp.arange(len(ids)) < mini_step * (len(ids) // every_k)
+            new[name] = visit(str(number), name, Held(ids, values[name], in_use))
         return state._replace(
             indices=trees.changed(lambda name, _: new[name].ids, new, state.indices),
             values=trees.changed(lambda name, _: new[name].values, new, state.values),
         )
 
     return flags.mapped(on_state, AccumulateState, opt_state)
-
-
-def _check_axes(name: str, count: int, row_dims: Mapping) -> None:
-    if count != len(row_dims[name]):
-        raise ValueError(
-            f"`accumulate` numbers the rows of {arguments.describe(name)} over {count} "
-            f"axes. Pass row_axes={count} for it here too."
-        )
 
 
 def without_past_sums(opt_state: optax.OptState) -> optax.OptState:

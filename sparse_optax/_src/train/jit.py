@@ -134,7 +134,7 @@ class _Jitted:
             self._is_unchecked = not noted
             return result
 
-        self._fun, self._options = fun, options
+        self.fun, self.options = fun, options
         jax.jit(sparse, **options)  # to refuse wrong options at once
         static = {k: x for k, x in options.items() if k in _STATIC_OPTIONS}
         self._sparse: Any = jax.jit(sparse, **static)
@@ -143,11 +143,8 @@ class _Jitted:
         self._stepped: dict[tuple, StateIndices] = {}
         self._is_unchecked = False  # whether a new trace has yet to be inspected
 
-    def is_for(self, fun: Callable, options: dict[str, Any]) -> bool:
-        return self._fun is fun and self._options == options
-
     def call(self, args: tuple, kwargs: dict) -> PyTree:
-        may_pass = self._options.get("out_shardings") is None
+        may_pass = self.options.get("out_shardings") is None
         return self._in_right_variant(self._run, args, kwargs, may_pass)
 
     def staged(self, method: str) -> Callable:
@@ -168,9 +165,9 @@ class _Jitted:
 
     def _places_of(self, kind: str, count: int, names: tuple) -> frozenset[Place]:
         """Returns the places of a call's arguments of `kind` "static" or "donate"."""
-        numbers = _as_set(self._options.get(f"{kind}_argnums"))
-        named = _as_set(self._options.get(f"{kind}_argnames"))
-        parameters = tracing.parameter_names(self._fun, count + len(names) + 64)
+        numbers = _as_set(self.options.get(f"{kind}_argnums"))
+        named = _as_set(self.options.get(f"{kind}_argnames"))
+        parameters = tracing.parameter_names(self.fun, count + len(names) + 64)
         pairs = list(enumerate(parameters))
         if not (numbers and named):  # JAX infers argnums from argnames, and vice versa
             numbers |= {i for i, name in pairs if name in named}
@@ -240,7 +237,7 @@ class _Jitted:
         return result
 
     def _compiled(self, variant: _Variant) -> Callable:
-        @functools.wraps(self._fun, updated=())
+        @functools.wraps(self.fun, updated=())
         def checked(*args: Any, **kwargs: Any) -> Any:
             arguments = self._dynamic(args, kwargs)
             states = {place: donation.states_in(x) for place, x in arguments.items()}
@@ -260,7 +257,7 @@ class _Jitted:
             return _without_unchanged(result, sources, _kept_leaves(variant, states))
 
         donated = variant.donated | {place for place, _ in variant.stepped}
-        options: dict[str, Any] = self._options | {
+        options: dict[str, Any] = self.options | {
             "donate_argnums": [x for x in donated if isinstance(x, int)],
             "donate_argnames": [x for x in donated if isinstance(x, str)],
         }
@@ -274,7 +271,7 @@ def _shared_jitted(fun: Callable, options: dict[str, Any]) -> _Jitted:
     # The cache is freed with `fun`. Never append: `functools.wraps` shares the list.
     known = vars(fun).setdefault("_sparse_optax_jits", [])
     for jitted in known:
-        if jitted.is_for(fun, options):
+        if jitted.fun is fun and jitted.options == options:
             return jitted
     vars(fun)["_sparse_optax_jits"] = [*known[-7:], jitted := _Jitted(fun, options)]
     return jitted
