@@ -111,7 +111,7 @@ class _Results:
     """The cells that a call returns. `origins` has each one's input index, or None."""
 
     tables: list[WaitingTable]
-    origins: tuple[int | None, ...] = dataclasses.field(metadata=dict(static=True))
+    origins: tuple[int | None, ...] = jax.tree.static()
 
     @classmethod
     def of(cls, variables: Iterator[Lazy], given: Sequence[Cell]) -> "_Results":

@@ -49,7 +49,7 @@ class ClockWithKeys:
 
     clock: jax.Array
     keys: _Keys
-    has_params: bool = dataclasses.field(metadata=dict(static=True))
+    has_params: bool = jax.tree.static()
 
 
 def clock_of(state: optax.OptState) -> jax.Array:

@@ -1,7 +1,6 @@
 """`Vocabulary`: a row of its own for each raw key."""
 
 import dataclasses
-import functools
 import numbers
 from typing import Literal, Self
 
@@ -15,8 +14,6 @@ from sparse_optax._src.keys import keys as keys_lib
 from sparse_optax._src.keys.key_index import Index
 from sparse_optax._src.keys.keys import Keys
 from sparse_optax._src.rows import earlier_reads, ops, shards
-
-_static = functools.partial(dataclasses.field, metadata=dict(static=True))
 
 
 @jax.tree_util.register_dataclass
@@ -46,8 +43,8 @@ class Vocabulary:
     counters: jax.Array
     sightings: jax.Array | None
     sightings_hand: jax.Array | None
-    eviction: Literal["lru", "lfu"] | None = _static()
-    min_count: int = _static()
+    eviction: Literal["lru", "lfu"] | None = jax.tree.static()
+    min_count: int = jax.tree.static()
 
     @classmethod
     def create(

@@ -89,8 +89,8 @@ class _Partial:
     """
 
     computed: list[jax.Array]
-    structure: TreeDef = dataclasses.field(metadata=dict(static=True))
-    sources: tuple[int | None, ...] = dataclasses.field(metadata=dict(static=True))
+    structure: TreeDef = jax.tree.static()
+    sources: tuple[int | None, ...] = jax.tree.static()
 
     def filled(self, given: Sequence[jax.Array]) -> PyTree:
         computed = iter(self.computed)
