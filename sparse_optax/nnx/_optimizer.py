@@ -1,4 +1,4 @@
-"""`Optimizer`."""
+"""An `nnx.Optimizer` that takes the step of a `TrainState` on NNX's variables."""
 
 from typing import Any
 

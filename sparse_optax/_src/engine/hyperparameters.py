@@ -1,4 +1,4 @@
-"""Checks on the arguments of optimizers. Traced numbers cannot be checked."""
+"""Checks on the arguments of optimizers. The value of a traced one is not checked."""
 
 import math
 from typing import Literal

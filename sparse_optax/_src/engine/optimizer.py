@@ -101,8 +101,9 @@ class Stepper:
         seed: Seeds that rounding.
         slots: The state arrays, in the order that the rule takes them.
         weight_decay: Sets the rule's `weight_decay` field, if the rule has one.
-        reads_params: The stage's name for errors, if it always reads `rows.params`.
-        is_direction: Whether later stages must scale the result.
+        reads_params: Set if the rule always reads `rows.params`. It is the name that
+            the error gives when `params` is None.
+        is_direction: Whether the result still lacks the learning rate and the sign.
         row_axes: The result of `row_axes.checked`. Needed only if the rule reduces
             over each row, or has a slot with one number per row.
     """
@@ -194,7 +195,7 @@ class Stepper:
         )
 
     def finish(self, flat: Leaves, state: optax.OptState) -> stages.Stepped:
-        """Attaches rounding keys to the ready updates in `flat`; counts the step."""
+        """Counts a step whose updates are in `flat`, and gives them rounding keys."""
         queue = Queue()
         return stages.finished(queue, *self.apply(Identity(), queue, flat, state))
 

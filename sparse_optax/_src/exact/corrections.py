@@ -44,8 +44,9 @@ class Standing(NamedTuple):
 def standing(history: History, last_step: jax.Array, masks: Masks) -> Standing:
     """Reads a table's `Standing` from the two rows of `ring.first_rows`.
 
-    `init` puts every row at position 0 of its ring, and the first step sweeps the
-    second row. So if both rows are at 0 while `now` is not, the table never stepped.
+    `init` puts every row at position 0 of its ring, and a table's first step lists the
+    second of these rows even if the batch does not. So if both rows are at 0 while
+    `now` is not, the table has never stepped.
     """
     ids = ring.first_rows(history, last_step)
     entries = _at(ids, last_step, last_step.shape)

@@ -84,7 +84,7 @@ def replaced(
 
 
 def paused(opt_state: optax.OptState, is_paused: jax.Array) -> optax.OptState:
-    """Stops the sweep of every ring if `is_paused`, in a `WaitingState` too."""
+    """If `is_paused`, keeps every ring from adding rows to the step (see `ring.py`)."""
     pause = lambda own: ring.paused(own, is_paused)
     in_each = lambda x: x._replace(missed={k: pause(v) for k, v in x.missed.items()})
     return waiting.map_waiting(in_each, with_histories(pause, opt_state))

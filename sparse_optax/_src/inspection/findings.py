@@ -89,7 +89,10 @@ def _at(node: Node) -> str:
 def _own_fault(
     graph: StepGraph, table: Argument, seen: list[hlo.Instruction]
 ) -> _Fault | None:
-    """Returns a fault that `graph` shows and the compiled writes in `seen` confirm."""
+    """Returns a fault that the traced step shows, if the compiled step confirms it.
+
+    `seen` has the compiled instructions that write a whole array of the table's shape.
+    """
     opcodes = {instruction.opcode for instruction in seen}
     is_returned = any(node.shape == table.node.shape for node in graph.outputs)
     is_costly = lambda x: seen or (is_returned and not graph.is_only_looked_up(x))

@@ -49,7 +49,8 @@ def run(call: StockCall, reductions: Reductions) -> tuple[Leaves, optax.OptState
         in_turn = iter(reductions)
         results = _run_masked(traced.jaxpr, traced.arrays, in_turn, is_padding)
         steps, new_state = traced.results.filled(results)
-        # A norm of the table may go only into the state. The table's write must wait.
+        # If a norm of the table goes only into the state, the update does not depend on
+        # that read. Make its ids do so, or XLA would copy the table to write it.
         positions = trees.by_path(traced.inputs[2])
         for i, grad in sparse.items():
             if (position := positions.get(flat[i].path)) in traced.inputs_read:

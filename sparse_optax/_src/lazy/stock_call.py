@@ -18,7 +18,12 @@ RowDims = Mapping[int, tuple[int, ...]]
 
 
 class Probe(NamedTuple):
-    """A traced call, with each resized leaf's array positions and state paths."""
+    """A trace of a stock `update`, in which some leaves have other numbers of rows.
+
+    Attributes:
+        tables: For each such leaf, where its arrays are among the inputs and outputs.
+        slots: For each such leaf, the paths of the state arrays that have its rows.
+    """
 
     traced: TracedUpdate
     tables: dict[int, TableArrays]
@@ -27,7 +32,10 @@ class Probe(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class StockCall:
-    """A pending call of `update`. `owners` maps per-row state paths to leaves."""
+    """A stock `update` with its arguments.
+
+    `owners` maps the path of each per-row array of `state` to its leaf's position.
+    """
 
     update: Update
     flat: Leaves

@@ -130,7 +130,8 @@ def _findings(call: StockCall, dense: TracedUpdate, listed: list[int]) -> _Findi
     except (AssertionError, IndexError, KeyError, TypeError, ValueError):
         is_alike = False
     if not is_alike:
-        # We cannot tell which leaf made the traces differ, so blame small tables first.
+        # We cannot tell which leaf made the traces differ. Small tables are cheap to
+        # make dense, so blame them first; `plan` then tries again with the others.
         small = [i for i, x in grads.items() if x.num_rows < warning.MANY_ROWS]
         return _Findings({i: [WHOLE] if i in (small or listed) else [] for i in listed})
     return _Findings(_faults(analysis, probe), analysis.reductions, probe)

@@ -143,7 +143,7 @@ def _adam(
     rectified: bool = False,
     row_axes: PrefixTree = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Builds Adam: only its direction if `rate` is None, row-wise given `row_axes`."""
+    """Builds Adam. With no `rate` it is `scale_by_*`, and with `row_axes` row-wise."""
     per_row = row_axes is not None
     check_moments(b1, b2, eps)
     kind = RowwiseAdam if per_row else Adam

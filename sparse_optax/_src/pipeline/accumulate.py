@@ -115,7 +115,7 @@ def accumulate(
             names = jax.tree.map_with_path(lambda path, _: trees.name_of(path), params)
             values = boxes.for_each_param(no_values, params, limits, counts, names)
         return AccumulateState(
-            # Under `stages.outline`, make this `room` long, for `every_k_of` to read.
+            # `every_k_of` sees only shapes, so under `outline` this shape tells `room`.
             mini_step=jnp.zeros(room if stages.is_outlining.value else (), jnp.int32),
             gradient_step=jnp.zeros((), jnp.int32),
             indices=indices,
@@ -198,7 +198,7 @@ def _room_for(every_k: int | Callable, max_every_k: int | None, has_ids: bool) -
 
 
 def _scheduled(k: ArrayLike, room: int | None) -> tuple[jax.Array, jax.Array]:
-    """Returns `k` as an int32, and as a float that is NaN if `k` is not allowed."""
+    """Returns a scheduled `every_k` as an int32, and as a float, NaN if invalid."""
     k = jnp.asarray(k)
     whole = jnp.clip(k, 1, room).astype(jnp.int32)
     if jax_internals.is_traced(whole):

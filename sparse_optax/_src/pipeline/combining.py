@@ -67,7 +67,8 @@ def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExt
     result = stages.queueing_stage(init_fn, update_fn, takes_final=True)
 
     def rebuild(change: stages.Change, state: tuple) -> stages.Stage:
-        # Change nothing if an earlier stage is ours: it may make the last stage lazy.
+        # Only the last stage's update leaves the chain unchanged. But if an earlier
+        # stage is ours, it may make the last one lazy, and a replacement would not be.
         if not txs or states.holds_ours(state[:-1]):
             return result
         return chain(*txs[:-1], change(txs[-1], state[-1]))

@@ -45,7 +45,7 @@ class AccumulateState(NamedTuple):
 
 
 def _paused(state: optax.OptState, is_paused: jax.Array) -> optax.OptState:
-    """Pauses exact optimizers and `accumulate`, which move rows even if ids are -1."""
+    """Pauses exact optimizers and `accumulate`, which list rows of their own."""
 
     def not_full(own: AccumulateState) -> AccumulateState:
         return own._replace(mini_step=jnp.where(is_paused, -1, own.mini_step))

@@ -287,7 +287,7 @@ class Pieces(NamedTuple):
 
 
 class Summands(NamedTuple):
-    """The terms of a sum. `pieces` groups the terms that have one `same_rows` key."""
+    """The terms of a sum. `pieces` groups those that `same_rows.py` gives one key."""
 
     pieces: dict[Hashable, Pieces]
     others: tuple[Sparse, ...] = ()

@@ -42,7 +42,7 @@ class Known:
 
 
 class Context(enum.Enum):
-    """Where a stage stands in its pipeline, as far as one gradient is concerned."""
+    """What the pipeline around a stage does with one sparse gradient."""
 
     NONE = enum.auto()
     LAZY = enum.auto()  # the stage is inside `lazy`
@@ -55,7 +55,7 @@ class Notes:
     """What stages tell each other about a sparse array, as part of its pytree.
 
     Attributes:
-        context: Where the receiving stage stands. The enclosing pipeline sets this.
+        context: The pipeline around the receiving stage sets this. See `Context`.
         caution: If set, an exact optimizer that gets this array raises, and gives this
             text as the reason. The field is left out of comparisons, so that the two
             branches of a `cond` may differ in it.

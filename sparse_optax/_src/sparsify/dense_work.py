@@ -16,7 +16,10 @@ from sparse_optax._src.sparsify import lagging
 
 
 def updated_shapes(jaxpr: Jaxpr, with_state: bool = False) -> set[Shape]:
-    """Returns the shapes written by row operations, or only by those with slots."""
+    """Returns the shapes that row operations write.
+
+    With `with_state`, only the operations that also write optimizer state count.
+    """
     return {
         eqn.outvars[result].aval.shape
         for eqn in jaxprs.equations(jaxpr)

@@ -1,4 +1,4 @@
-"""`sparsify`."""
+"""`sparsify`, which traces a whole step and runs it with sparse gradients."""
 
 import dataclasses
 import functools

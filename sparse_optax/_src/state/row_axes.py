@@ -53,7 +53,7 @@ def declared(params: optax.Params, opt_state: optax.OptState) -> dict[str, set[i
 
 
 def _is_per_row(array: jax.Array, table: jax.Array) -> bool:
-    """Whether `array` has one number per row. Full-size floats do not count."""
+    """Whether `array` has one number per row. Floats shaped like `table` do not."""
     shape, whole = np.shape(array), np.shape(table)
     if not shape or shape != whole[: len(shape)]:
         return False

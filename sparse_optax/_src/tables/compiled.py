@@ -42,8 +42,8 @@ def read(
     state = changed(lambda name, x: gather(owners[name], x), owners, opt_state)
     state = pending.without_past_sums(state)
     if exact_state.find(state):
-        # Flush the gathered rows as if they were whole tables. What is computed for the
-        # other tables is dead code.
+        # Catch the gathered rows up by flushing them as if they were whole tables. That
+        # also flushes the tables that have no ids, but nothing reads those results.
         def entries(
             table: str, past: History, last_step: jax.Array, masks: list
         ) -> jax.Array:

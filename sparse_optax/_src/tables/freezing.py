@@ -101,7 +101,7 @@ def _placed(name: str, mask: jax.typing.ArrayLike, table: jax.Array) -> jax.Arra
             f"shape {mask.shape}. Give a boolean for each row, such as "
             "`np.isin(np.arange(len(table)), ids)`."
         )
-    # Wrappers probe `init` with other sizes, so only `update` can check the shape.
+    # `state/layout.py` calls `init` on longer tables, so a wrong shape is no error yet.
     if mask.shape != jnp.shape(table)[: mask.ndim]:
         return mask
     return ops.full_like(jnp.asarray(table), False, bool, row_axes=mask.ndim) | mask

@@ -23,7 +23,7 @@ from sparse_optax._src.tables.arguments import RowDims
 def find_all(
     tx: optax.GradientTransformation, params: Shapes, state: Shapes
 ) -> tuple[RowDims, dict]:
-    """Runs `find` with every non-scalar leaf as a table. Errors give empty dicts."""
+    """Runs `find` with every non-scalar leaf as a table. If it raises, finds none."""
     run = params.tree(), state.tree()
     names = {name for name, x in by_name(run[0]).items() if x.ndim}
     try:

@@ -47,7 +47,8 @@ def _make_state_class(cls: Any) -> None:
         set_fields(self, *args, **kwargs)
         given = {name: vars(self).pop(name) for name in self._data_names}
         vars(self)["tables"] = Choices.of(self.tables, given["params"])
-        # Copy tracers too. Outside `jit`, `vmap` would return the caller's own arrays.
+        # Copy tracers too, or a `vmap` outside `jit` would return the caller's own
+        # arrays in the state, and the next step would delete them.
         apart = lambda x: jnp.copy(x) if jax_internals.is_traced(x) else x
         self._hold(jax.tree.map(apart, owning.copied(given)))
         self._restart()
@@ -251,7 +252,7 @@ class Holder:
         """
         if self._has_missed and self._has_arrays:
             if jax_internals.is_traced(self._stored):
-                # Our `jit` warns by itself, if this work is not dead code.
+                # Our `jit` warns later, once it knows that the result is used.
                 if not flattening.is_in_our_jit():
                     owning.warn_if_leaving_our_jit(self._run.waiting_tables)
                 return self._stored | {name: self._dense(name) for name in _RUN}

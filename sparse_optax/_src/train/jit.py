@@ -226,7 +226,7 @@ class _Jitted:
             raise
         stepped = [states[place][i] for place, i in variant.stepped]
         for state in stepped:
-            # A state whose rows wait warns by itself when the outer `jit` returns.
+            # If rows wait, `holding.py` warns instead, when the outer `jit` returns.
             if not state._lags and jax_internals.is_traced(state._stored["step"]):
                 owning.warn_if_nested("sparse_optax.jit", state._run.tables.values())
         if self._is_unchecked:  # this call has traced the function
@@ -268,7 +268,8 @@ def _shared_jitted(fun: Callable, options: dict[str, Any]) -> _Jitted:
     """Returns a cached `_Jitted`, so that jitting `fun` again does not retrace it."""
     if not inspect.isfunction(fun):
         return _Jitted(fun, options)
-    # The cache is freed with `fun`. Never append: `functools.wraps` shares the list.
+    # Keep the cache on `fun`, so that it is freed with `fun`. Replace the list instead
+    # of appending to it, since `functools.wraps` shares it with other functions.
     known = vars(fun).setdefault("_sparse_optax_jits", [])
     for jitted in known:
         if jitted.fun is fun and jitted.options == options:

@@ -31,7 +31,11 @@ _T = TypeVar("_T")
 
 @dataclasses.dataclass
 class Fresh:
-    """Wraps a result of `tx.init`, so `copied` skips its large, unshared arrays."""
+    """Marks a result of `tx.init(made_from)`, which the user has never held.
+
+    `copied` then need not copy a large array of it, unless it occurs twice or is a
+    parameter.
+    """
 
     tree: optax.OptState
     made_from: optax.Params
@@ -166,7 +170,7 @@ def warn_if_nested(name: str, tables: Iterable[object]) -> None:
 
 
 def warn_if_leaving_our_jit(arrays: Iterable[jax.Array]) -> None:
-    """Warns, if any of `arrays` is large, that a stock transformation catches it up."""
+    """Warns that leaving a JAX transformation catches `arrays` up, if any is large."""
     if any(
         math.prod(waiting.vector_dims(x.shape)) >= warning.MANY_ROWS for x in arrays
     ):

@@ -46,7 +46,11 @@ class RowWork(NamedTuple):
 
     @property
     def needs_watching(self) -> bool:
-        """Whether each step must check the error of the fit in `catch_up/missed.py`."""
+        """Whether each step must measure the error of approximating missed steps.
+
+        Steps that divide as Adam's do are summed by a fit (`catch_up/missed.py`). It is
+        known to be accurate only for a constant `eps` and the usual decays.
+        """
         if not (divisor := self.idle.divisor):
             return False
         decays = self.decays
@@ -59,7 +63,7 @@ class RowWork(NamedTuple):
 
     @property
     def holds_for(self) -> dict[str, jax.Array] | None:
-        """Returns `Missed.holds_for`: the `eps` that an unchecked fit assumes."""
+        """Returns `Missed.holds_for`, the `eps` that a fit assumes if not measured."""
         if not (divisor := self.idle.divisor) or self.needs_watching:
             return None
         eps, eps_root = divisor.beside.number, divisor.under.number
@@ -125,7 +129,7 @@ class Reading:
 
     @functools.cached_property
     def _slots_of(self) -> dict[str, list[str]]:
-        """Guesses each table's slots from paths and shapes. `Split` checks them."""
+        """Guesses each table's slots from paths and shapes. `_read` checks them."""
         avals = self._traced.jaxpr.in_avals
         found: dict[str, list[str]] = {name: [] for name in self.tables}
         for slot, position in self._slots.items():

@@ -1,4 +1,4 @@
-"""`TrainState`."""
+"""The public methods of `TrainState`. `holding.py` says how it stores its fields."""
 
 import dataclasses
 from collections.abc import Callable, Mapping

@@ -40,7 +40,7 @@ _NOT_WAITING = (
     "moves rows that have no gradient, and the leaf was not taken for a table"
 )
 _CHANGED = "moves rows in another way than when the state was made"
-# The jitted form of each stock `update`, for the traces of one `apply_gradients`.
+# The jitted form of each stock `update`. It lasts for one `apply_gradients`.
 jits_of_step = contextvars.ContextVar[dict[Callable, Callable]]("sparse_optax_jits")
 
 
@@ -54,7 +54,8 @@ def waiting_stage(tx: optax.GradientTransformation, choices: Choices) -> stages.
         may_jit = all(map(trees.is_array, leaves)) and jax_internals.is_traced(leaves)
         if jits is None or not may_jit:
             return stock.update(*arguments, **extra)
-        # A new function has no earlier trace, whose Python variables may have changed.
+        # Jit a new `partial`, so that JAX cannot reuse the trace of an earlier step:
+        # Python variables that `update` reads may have changed since.
         jitted = jits.setdefault(stock.update, jax.jit(functools.partial(stock.update)))
         return jitted(*arguments, **extra)
 
@@ -182,7 +183,7 @@ class _StockUpdate:
         return updates, WaitingState(inner_state, last_step, missed, clocks)
 
     def _leaf(self, name: str) -> Leaf:
-        """Returns a table and its gradient, with a row as a vector on the last axis."""
+        """Returns a table and its gradient, with ids over all axes but the last."""
         grad = self._sparse[name]
         row_axes = len(waiting.vector_dims(grad.shape))
         return Leaf(name, grad.over(row_axes), self._stored[name])

@@ -47,7 +47,8 @@ def average(
         [-0.75 -0.5   0.  ]
     """
     inner, decay_at = as_stage(tx), hp.as_schedule(decay, "decay", highest=1)
-    # `follower` averages leaves that have no exact optimizer, and passes updates on.
+    # Only an exact state can hold an average. So leaves with no exact optimizer get
+    # `follower`, an exact optimizer that passes their updates on unchanged.
     passing_on = Stepper("nearest", seed=0, is_direction=True)
     follower = exact_optimizer(lambda _: ExactStep(Identity()), passing_on, row_axes)
 

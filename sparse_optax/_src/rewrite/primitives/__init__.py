@@ -26,7 +26,7 @@ _MODULES = (
     spmd,
     writes,
     loops,
-    linear,  # last, as the others know quicker ways
+    linear,  # last, since the others are quicker where they apply
 )
 EVALUATORS: dict[str, list[Evaluator]] = {
     name: [module.EVALUATORS[name] for module in _MODULES if name in module.EVALUATORS]

@@ -59,7 +59,10 @@ def add_to_table(interp: Interpreter, eqn: Eqn, table: Table, update: Sparse) ->
 
 
 def _with_its_stamp(update: Computed, table: Table, aval: Aval) -> Value:
-    """Makes a dense update a `Sparse` of all rows, if it lost its rounding key."""
+    """Gives an update for a 16-bit table its rounding key back, if it turned dense.
+
+    Only a `Sparse` can hold that key, so the result then lists all rows.
+    """
     leak = update.leak
     if not leak or leak.rows.stamp is None or not dtypes.has_16_bits(table.source):
         return update

@@ -132,7 +132,8 @@ def _plan(exit: Exit, results: Sequence[Value], outside: Sequence[Value]) -> _Pl
     is_same = all(x is used[0] for x in used)
     if is_same and isinstance(used[0], Table | Computed) and is_given(used[0]):
         return used[0]
-    # Recipes redo every branch's work, which is cheap only on looked-up rows.
+    # A `Recipe` repeats every branch's work outside. That is cheap only if a lookup
+    # can then move before it, so that it runs on the looked-up rows.
     if exit.interp.survey.lengths.isdisjoint(exit.aval.shape):
         return None
     is_given_table = lambda x: isinstance(x, Table) and is_given(x)

@@ -140,7 +140,7 @@ def _device_put(interp: Interpreter, eqn: Eqn, *operands: Value) -> list[Value]:
         own = eqn.replace(
             invars=[eqn.invars[i]], outvars=[eqn.outvars[i]], params=params
         )
-        # A move to another kind of memory changes the type, and has to be made.
+        # A move to another kind of memory changes the type, so it cannot be put off.
         keeps_type = own.invars[0].aval == own.outvars[0].aval
         result = _convert(interp, own, operand) if keeps_type else None
         results += interp.run_densely(own, operand) if result is None else [result]

@@ -80,7 +80,7 @@ def _written(
 
 
 def _is_on_each_device(aval: Aval) -> bool:
-    """False if the compiler may split the columns between devices."""
+    """False if an Explicit or Auto mesh axis may split the columns of the array."""
     return not (aval.sharding.mesh.explicit_axes or aval.sharding.mesh.auto_axes)
 
 
