@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import re
 
 import chex
 import jax
@@ -138,6 +139,12 @@ def train(tx, params, grads, state=None, step=None):
     for grad in grads:
         params, state = step(params, state, grad)
     return params, state
+
+
+def native_calls_in(traced):
+    """The handlers that a traced step calls on the CPU, in order."""
+    text = traced.lower(lowering_platforms=("cpu",)).as_text()
+    return re.findall(r'custom_call @"sparse_optax_(\w+)', text)
 
 
 def assert_close(actual, expected, tolerance=1e-5):

@@ -1,7 +1,6 @@
 """Rules, stock stages and whole chains as one pass over the rows."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +10,15 @@ import pytest
 from jax import lax
 
 import sparse_optax as so
-from sparse_optax._src.rows.backends.native import registers
 from sparse_optax._src.rows.programs.program import ELEMENTWISE
-from support import ALL_OPTIMIZERS, CPU_BACKENDS, assert_close, normal, on_backend
+from support import (
+    ALL_OPTIMIZERS,
+    CPU_BACKENDS,
+    assert_close,
+    native_calls_in,
+    normal,
+    on_backend,
+)
 
 needs_native = pytest.mark.skipif(so.backend() != "native", reason="no native kernels")
 TABLE, GRAD = normal(0, 40, 5), so.SparseGrad([3, 7, 3, -1], normal(1, 4, 5), 40)
@@ -23,8 +28,7 @@ CLIP = optax.clip_by_global_norm(1.0)
 def native_calls(tx, grad=GRAD, table=TABLE):
     step = jax.jit(functools.partial(so.apply_gradients, tx))
     traced = step.trace(grad, jax.eval_shape(tx.init, table), table)
-    text = traced.lower(lowering_platforms=("cpu",)).as_text()
-    return re.findall(r"custom_call @sparse_optax_(\w+)", text)
+    return native_calls_in(traced)
 
 
 def stateless(f):
@@ -55,7 +59,7 @@ def test_what_is_local_to_a_row_is_one_call_and_a_norm_one_more(name):
         "exact_rowwise_adam": ["gather", "gather", "scatter"],
     }.get(name, [])
     for tx, passes in (ONE_PASS[name], 1), (so.chain(CLIP, ONE_PASS[name]), 2):
-        assert sorted(native_calls(tx)) == sorted(times + ["program"] * passes)
+        assert sorted(native_calls(tx)) == sorted(times + ["step"] * passes)
 
 
 SCALINGS = {
@@ -70,9 +74,10 @@ SCALINGS = {
 @needs_native
 @pytest.mark.parametrize("first", SCALINGS.values(), ids=SCALINGS)
 @pytest.mark.parametrize("name", ["adam", "rowwise_adagrad"])
-def test_a_fused_kernel_also_scales_its_gradient(first, name):
+def test_scaling_the_gradient_takes_no_pass_of_its_own(first, name):
     tx = so.chain(first, getattr(so, name)(0.1, eps=1.0))
-    assert native_calls(tx)[-1] == "step" and native_calls(tx).count("program") <= 2
+    # A norm takes a pass, and the stages before it take one together.
+    assert native_calls(tx) == ["step"] * (3 if first is SCALINGS["several"] else 2)
     step = functools.partial(so.apply_gradients, tx, GRAD, tx.init(TABLE))
     assert_close(jax.jit(step)(TABLE), step(jnp.asarray(TABLE)))
 
@@ -108,10 +113,11 @@ SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.3, -2.5, 7.0, 1e-3, 7e4, np.inf, -np.inf, np.
 as_integers = lambda x, dtype: (x > 0).astype(dtype) * 3 - (x < 1).astype(dtype)
 UNARY = "abs cbrt ceil exp exp2 expm1 floor is_finite log log1p logistic neg rsqrt"
 BINARY = "add div eq ge gt le lt max min mul ne pow sub"
+SHIFTS = "shift_left", "shift_right_arithmetic", "shift_right_logical"
 ON_FLOATS = {
     **{
         name: lambda a, b, name=name: ELEMENTWISE[name](b)
-        for name in f"{UNARY} sign sqrt square stop_gradient tanh".split()
+        for name in f"{UNARY} round sign sqrt square stop_gradient tanh".split()
     },
     **{name: ELEMENTWISE[name] for name in BINARY.split()},
     **{
@@ -135,14 +141,15 @@ ON_INTEGERS = {
     f"{name}_{dtype}": lambda a, b, name=name, dtype=dtype: ELEMENTWISE[name](
         as_integers(a, dtype), as_integers(b, dtype)
     )
-    for name in set(BINARY.split()) - {"div", "pow"}
+    for name in (*set(BINARY.split()) - {"pow"}, "rem", *SHIFTS)
     for dtype in ("int32", "uint32")
 }
+ON_INTEGERS |= {name: ON_INTEGERS[f"{name}_int32"] for name in ("rem", *SHIFTS)}
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
-def test_every_operation_on_special_values(backend, monkeypatch):
-    functions, used = ON_FLOATS | ON_INTEGERS, set()
+def test_every_operation_on_special_values(backend):
+    functions = ON_FLOATS | ON_INTEGERS
     assert set(ELEMENTWISE) <= set(functions)
     a, b = map(jnp.asarray, np.meshgrid(SPECIAL, SPECIAL))
     results = lambda a, b: {k: jnp.float32(f(a, b)) for k, f in functions.items()}
@@ -151,15 +158,14 @@ def test_every_operation_on_special_values(backend, monkeypatch):
         lambda grad, state, table: (grad, results(state["add"], table)),
     )
     grad = so.SparseGrad(np.arange(len(a)), jnp.ones_like(a), len(a))
-    in_order = registers._in_order
-    note = lambda order: used.update(x.op for x in order) or order
-    monkeypatch.setattr(registers, "_in_order", lambda x: note(in_order(x)))
     with on_backend(backend):
         found = jax.jit(so.lazy(tx).update)(grad, tx.init(a), b)[1]
     for name, expected in jax.jit(results)(a, b).items():
         np.testing.assert_allclose(found[name], expected, rtol=2e-6, err_msg=name)
-    if backend == "native" and jax.default_backend() == "cpu":
-        assert set(registers.OPS) - used <= {"load_values", "store", "emit"}
+    if backend == "native":
+        assert native_calls_in(
+            jax.jit(so.lazy(tx).update).trace(grad, tx.init(a), b)
+        ) == ["step"]
 
 
 @needs_native
@@ -195,7 +201,8 @@ def test_a_chain_on_many_blocks_equals_its_stages_one_by_one(row_shape):
         lambda g, p: g - g.sum(0),
         lambda g, p: g * jnp.sum(g * p),
         lambda g, p: (g[:, :, None] * p[:, None, :]).sum(1),
-        lambda g, p: g.astype(int) * 1.0,
+        lambda g, p: g.astype("int8") * 1.0,
+        lambda g, p: lax.round(jnp.floor(g) + 0.5),
         lambda g, p: jnp.sin(g),
         lambda g, p: 2 * g if g.size > 1000 else g,
         lambda g, p: functools.reduce(lambda x, _: 0.99 * x + g, range(400), p),
@@ -250,47 +257,10 @@ def test_a_stock_stage_keeps_its_derivatives():
     assert_close(jax.jit(jax.grad(total))(2.0), 4 * GRAD.to_dense().sum())
 
 
-LOAD, STORE = map(registers.OPS.index, ("load", "store"))
-
-
-def call_program(load=(LOAD, 1, 1, 0, 0), store=(STORE, 1, 1, 1, 0), aliased=True):
-    call = jax.ffi.ffi_call(
-        "sparse_optax_program",
-        jax.ShapeDtypeStruct(TABLE.shape, TABLE.dtype),
-        input_output_aliases={6: 0} if aliased else {},
-    )
-    code, words = np.int32([*load, 0, 0, *store, 0, 0]), jnp.zeros(2, jnp.uint32)
-    sizes = dict(num_short=np.int64(1), row_axes=np.int64(1))
-    return call(
-        GRAD.indices,
-        GRAD.values,
-        *(np.int32(0), np.float32(0)),
-        words[:1],
-        words,
-        TABLE,
-        code=code,
-        unique=False,
-        **sizes,
-    )
-
-
-@needs_native
-@pytest.mark.parametrize(
-    "wrong",
-    [
-        dict(load=(99, 1, 1, 0, 0)),
-        dict(load=(LOAD, 1, 256, 0, 0)),
-        dict(load=(LOAD, 1, 0, 0, 0)),
-        dict(load=(LOAD, 0, 1, 0, 0)),
-        dict(load=(LOAD, 1, 1, 0, 1)),
-        dict(load=(registers.OPS.index("take"), 0, 1, 1, 0)),
-        dict(store=(LOAD, 1, 1, 0, 0)),
-        dict(store=(STORE,)),
-        dict(aliased=False),
-    ],
-)
-def test_a_malformed_program_is_refused(wrong):
-    with jax.default_device(jax.devices("cpu")[0]):
-        assert_close(call_program(), TABLE, 0)
-        with pytest.raises(Exception, match="sparse_optax kernel needs"):
-            jax.block_until_ready(call_program(**wrong))
+@pytest.mark.parametrize("gradient", [GRAD, TABLE], ids=["sparse", "dense"])
+def test_two_rules_with_as_many_fields_are_not_taken_for_one(gradient):
+    dense = so.to_dense(gradient)
+    update = lambda tx: so.to_dense(tx.update(gradient, tx.init(TABLE), TABLE)[0])
+    with_decay = -(dense + 0.5 * TABLE * dense.any(1, keepdims=True))
+    assert_close(update(so.sgd(1.0, weight_decay=0.5)), with_decay)
+    assert_close(update(so.max_row_norm(1e3)), dense)

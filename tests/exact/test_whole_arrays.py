@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import sparse_optax as so
-from sparse_optax._src.exact import current
+from sparse_optax._src.exact import flushing
 from support import assert_close, assert_same_bits, jitted_step, normal, train
 
 
@@ -59,8 +59,8 @@ def test_blocks_change_no_bit_of_a_flush(monkeypatch):
     grads = [so.SparseGrad([i, 97], normal(i, 2, 4), 100) for i in range(3)]
     run = train(tx, normal(0, 100, 4, dtype="bfloat16"), grads)
     whole = so.exact.flush(*run)
-    monkeypatch.setattr(current, "_BLOCK", 30 * 4)
-    monkeypatch.setattr(current, "_flushed", current._flushed.__wrapped__)
+    monkeypatch.setattr(flushing, "_BLOCK", 30 * 4)
+    monkeypatch.setattr(flushing, "flushed", flushing.flushed.__wrapped__)
     assert_same_bits(so.exact.flush(*run), whole)
 
 

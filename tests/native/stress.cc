@@ -1,16 +1,19 @@
 // Random operations on exactly sized arrays, for the sanitizers to watch. Each must
 // give the same bytes on one thread and on several, and with every instruction set.
-// The Python tests hold the results to the rules.
+// Plain loops stand in for generated code, which `tests/rows/test_compiler.py` checks.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <mutex>
 #include <random>
 #include <stdexcept>
+#include <string>
 #include <thread>
 #include <vector>
 
+#include "code_cache.h"
 #include "huge_pages.h"
 #include "key_index.h"
 #include "operations.h"
@@ -51,47 +54,73 @@ class Threads {
 };
 
 struct Matrix {
-  // Small multiples of 1/8, whose sums of squares are exact in any order.
-  Matrix(int64_t rows, int64_t width, Type type)
-      : type(type), row_bytes(width * (type == Type::kFloat32 ? 4 : 2)), bytes(rows * row_bytes) {
-    constexpr float kFloats[] = {0, 0.125f, 0.5f, 1};
-    constexpr uint16_t kBfloat16[] = {0, 0x3e00, 0x3f00, 0x3f80};
-    constexpr uint16_t kFloat16[] = {0, 0x3000, 0x3800, 0x3c00};
-    for (int64_t i = 0; i < rows * width; ++i) {
-      if (type == Type::kFloat32) {
-        std::memcpy(&bytes[4 * i], kFloats + Below(4), 4);
-      } else {
-        std::memcpy(&bytes[2 * i], (type == Type::kFloat16 ? kFloat16 : kBfloat16) + Below(4), 2);
-      }
+  // Small multiples of 1/8, whose sums are exact in any order.
+  Matrix(int64_t rows, int64_t width) : rows(rows), width(width), numbers(rows * width) {
+    for (float& x : numbers) x = OneOf({0.0f, 0.125f, 0.5f, 1.0f});
+  }
+
+  Array AsArray() { return {reinterpret_cast<char*>(numbers.data()), rows, 4 * width}; }
+
+  void AddRow(int64_t row, const Matrix& other, int64_t other_row, float weight) {
+    for (int64_t i = 0; i < width; ++i) {
+      numbers[row * width + i] += weight * other.numbers[other_row * width + i];
     }
   }
 
-  Array AsArray() { return {bytes.data(), type, row_bytes, 7}; }
+  void Fill(float value) { std::fill(numbers.begin(), numbers.end(), value); }
 
-  bool HasRowOf(const Matrix& other, int64_t row, int64_t other_row) const {
-    return std::equal(bytes.begin() + row * row_bytes, bytes.begin() + (row + 1) * row_bytes,
-                      other.bytes.begin() + other_row * row_bytes);
-  }
-
-  Type type;
-  int64_t row_bytes;
-  Bytes bytes;
+  int64_t rows, width;
+  std::vector<float> numbers;
 };
 
-Type AnyType() { return OneOf({Type::kFloat32, Type::kBfloat16, Type::kFloat16}); }
+// Calls `visit(stored, gradient, output, weight)` with the elements of each entry of `batch`.
+template <typename Visit>
+void ForElements(const Batch& batch, Visit visit) {
+  const int64_t width = batch.stored[0].row_bytes / 4;
+  for (int64_t i = 0; i < batch.count; ++i) {
+    const auto at = [&](const char* data, const uint32_t* rows, int64_t column) {
+      return data ? reinterpret_cast<float*>(const_cast<char*>(data)) + rows[i] * width + column
+                  : nullptr;
+    };
+    for (int64_t column = 0; column < width; ++column) {
+      batch.scratch[column] = 1;
+      visit(at(batch.stored[0].data, batch.rows, column), at(batch.gradient, batch.sources, column),
+            at(batch.output, batch.targets, column), batch.scalars[0] ? batch.weights[i] : 1.0f);
+    }
+  }
+}
 
-struct Batch {
+void Accumulate(const Batch* batch) {
+  ForElements(*batch, [](float* row, float*, float* sum, float weight) { *sum += weight * *row; });
+}
+
+void Copy(const Batch* batch) {
+  ForElements(*batch, [](float* row, float*, float* output, float) { *output = *row; });
+}
+
+// The doubling shows whether a row was stepped exactly once.
+void DoubleAndAdd(const Batch* batch) {
+  ForElements(*batch, [](float* row, float* gradient, float* update, float weight) {
+    *row = 2 * *row + weight * *gradient;
+    if (update) *update = weight * *gradient;
+  });
+}
+
+struct Trial {
   int64_t num_rows = OneOf({0, 1, 7, 300, 5000});
-  int64_t width = OneOf({0, 1, 3, 8, 13, 16, 16, 29, 64});
+  int64_t width = OneOf({1, 3, 8, 13, 16, 29, 64});
   int64_t bag_size = OneOf({1, 1, 3});
   int64_t num_bags = OneOf({0, 1, 65, 700, 2500});
+  int64_t num_idle = OneOf({0, 0, 1, 600});
+  int64_t num_given = num_bags * bag_size;
   bool unique = Below(4) == 0;
-  std::vector<int32_t> list = std::vector<int32_t>(num_bags * bag_size);
+  std::vector<int32_t> list = std::vector<int32_t>(num_given + num_idle);
   // Either may be empty. The bags may lie outside the values.
-  std::vector<uint32_t> bags = std::vector<uint32_t>(Below(3) ? 0 : list.size());
-  std::vector<float> weights = std::vector<float>(Below(3) ? 0 : list.size());
+  std::vector<uint32_t> bags = std::vector<uint32_t>(Below(3) ? 0 : num_given);
+  std::vector<float> weights = std::vector<float>(Below(3) ? 0 : num_given);
+  uint32_t is_weighted = !weights.empty();
 
-  Batch() {
+  Trial() {
     const int64_t stride = OneOf({0, 1, 1, 64});
     for (size_t i = 0; i < list.size(); ++i) {
       const int64_t id = unique ? list.size() - i - 1 : Below(num_rows + 2) * stride;
@@ -101,193 +130,101 @@ struct Batch {
     for (float& weight : weights) weight = OneOf({0.5f, 1.0f, 2.0f});
   }
 
-  Ids ids() const { return {list.data(), static_cast<int64_t>(list.size()), num_rows}; }
-
-  Step StepOn(Matrix& values) const {
-    Step step;
-    step.width = width;
-    step.values = values.AsArray();
-    step.inverse_length = InverseOf(bag_size);
-    step.bags = bags.data();
-    step.last_value_row = num_bags - 1;
-    step.weights = weights.data();
-    return step;
+  Ids ids(int64_t count) const { return {list.data(), count, num_rows}; }
+  float weight(int64_t i) const { return is_weighted ? weights[i] : 1; }
+  Routine Running(Code code, const Array& stored) const {
+    return {code, width, 5, {&stored, 1}, nullptr, &is_weighted};
   }
 };
 
-struct Outcome {
-  std::vector<Matrix> arrays;  // the table, then the slots
-  std::vector<int32_t> updated_ids;
-  std::vector<float> updates;
-};
+void StressStep(const Trial& own) {
+  const Ids ids = own.ids(own.list.size());
+  const bool emits = Below(2);
+  const Matrix start(own.num_rows, own.width);
+  Matrix values(own.num_bags, own.width), table = start, updates(ids.count, own.width);
+  std::vector<int32_t> updated_ids(ids.count, -1), firsts(own.num_rows, -1);
+  updates.Fill(0);
+  for (int64_t i = 0; i < ids.count; ++i) {
+    if (!IsListed(ids, i)) continue;
+    const int32_t row = ids.data[i];
+    if (firsts[row] < 0) firsts[row] = i, updated_ids[i] = row, table.AddRow(row, start, row, 1);
+    if (i >= own.num_given) continue;
+    const int64_t bag =
+        own.bags.empty() ? i / own.bag_size : std::min<int64_t>(own.bags[i], own.num_bags - 1);
+    table.AddRow(row, values, bag, own.weight(i));
+    updates.AddRow(firsts[row], values, bag, own.weight(i));
+  }
 
-void ExpectSame(const Outcome& a, const Outcome& b, const char* what) {
-  for (size_t i = 0; i < a.arrays.size(); ++i) Expect(a.arrays[i].bytes == b.arrays[i].bytes, what);
-  const auto bytes = [](const std::vector<float>& x) {
-    const char* start = reinterpret_cast<const char*>(x.data());
-    return Bytes(start, start + 4 * x.size());
-  };
-  Expect(a.updated_ids == b.updated_ids && bytes(a.updates) == bytes(b.updates), what);
-}
-
-void ExpectOnlyListedRows(const Batch& batch, const Outcome& before, const Outcome& after) {
-  std::vector<bool> is_seen(batch.num_rows);
-  for (size_t i = 0; i < batch.list.size(); ++i) {
-    const bool is_first = IsListed(batch.ids(), i) && !is_seen[batch.list[i]];
-    if (is_first) is_seen[batch.list[i]] = true;
-    Expect(after.updated_ids.empty() || after.updated_ids[i] == (is_first ? batch.list[i] : -1),
+  for (const KernelSet* kernels : SupportedKernels()) {
+    Matrix found = start, found_updates = updates;
+    found_updates.Fill(NAN);
+    std::vector<int32_t> found_ids(ids.count, -2);
+    const Array stored = found.AsArray(), gradient = values.AsArray();
+    Step step = {
+        {ids, own.unique, own.num_given, gradient, own.width, own.bags.data(), own.weights.data()},
+        own.Running(Accumulate, gradient),
+        own.Running(DoubleAndAdd, stored)};
+    if (emits) step.updated_ids = found_ids.data(), step.updates = found_updates.AsArray();
+    RunStep(Threads().Some(OneOf({1, 2, 3, 8})), *kernels, step);
+    Expect(found.numbers == table.numbers, "one step for each listed row");
+    Expect(!emits || (found_ids == updated_ids && found_updates.numbers == updates.numbers),
            "an update at the first position of each id");
   }
-  for (int64_t row = 0; row < batch.num_rows; ++row) {
-    for (size_t i = 0; i < after.arrays.size() && !is_seen[row]; ++i) {
-      Expect(after.arrays[i].HasRowOf(before.arrays[i], row, row), "other rows unchanged");
-    }
-  }
 }
 
-void StressStep(const Batch& batch) {
-  const std::vector<const KernelSet*> sets = SupportedKernels();
-  const int kernel_index = Below(sets[0]->count);
-  const Kernel& kernel = sets[0]->all[kernel_index];
-  const Type type = AnyType();
-  Matrix values(batch.num_bags, batch.width, Below(2) ? type : AnyType());
-  Outcome start;
-  for (int i = 0; i <= kernel.num_slots; ++i) {
-    const bool is_per_row = kernel.last_slot_is_per_row && i == kernel.num_slots;
-    start.arrays.emplace_back(batch.num_rows, is_per_row ? 1 : batch.width,
-                              Below(4) ? type : AnyType());
-  }
-  if (Below(2)) {
-    start.updated_ids.assign(batch.list.size(), -2);
-    start.updates.assign(batch.list.size() * batch.width, NAN);
-  }
-
-  Step step = batch.StepOn(values);
-  step.update_width = batch.width;
-  step.scale = OneOf({0.5f, 1.0f});
-  step.write_table = Below(4);
-  step.stochastic = Below(4);
-  const uint32_t table_key = step.stochastic ? 7 : OneOf({kPlain, kNearest});
-  std::fill_n(step.hyper, kMaxHyper, 0.5f);
-  const auto run = [&](const KernelSet& kernels, int64_t num_threads) {
-    Outcome end = start;
-    step.table = end.arrays[0].AsArray();
-    step.table.key = table_key;
-    for (int i = 0; i < kernel.num_slots; ++i) step.slots[i] = end.arrays[1 + i].AsArray();
-    step.updates = end.updates.data();
-    RunStep(Threads().Some(num_threads), kernels, kernels.all[kernel_index].run, step, batch.ids(),
-            batch.unique, end.updated_ids.data());
-    return end;
-  };
-
-  const Outcome baseline = run(*sets[0], 1);
-  ExpectOnlyListedRows(batch, start, baseline);
-  for (float update : baseline.updates) Expect(!std::isnan(update), "every update written");
-  for (const KernelSet* kernels : sets) {
-    const Outcome alone = run(*kernels, 1);
-    ExpectSame(run(*kernels, OneOf({2, 3, 8})), alone, "the same step on any number of threads");
-    // A row's mean is summed in an order that depends on the vector width.
-    const bool sums_exactly = batch.list.size() < 200 || batch.unique;
-    if (!kernel.last_slot_is_per_row || sums_exactly) {
-      ExpectSame(alone, baseline, "the same step with every instruction set");
-    }
-  }
-}
-
-// Registers 0 and 1 are scalars, 2 is short, 3 to 5 hold elements, and 6 and 7 rows.
-std::vector<Instruction> RandomCode(bool emits, bool emits_elements) {
-  std::vector<Instruction> code = {{Op::kLoadValues, 1, 3, 0, 0, 0, 0},
-                                   {Op::kLoad, 1, 4, 0, 0, 0, 0},
-                                   {Op::kLoad, 0, 6, 0, 1, 0, 0},
-                                   {Op::kTake, 0, 7, 6, 0, 0, 0},
-                                   {Op::kSpread, 1, 5, 7, 0, 0, 0}};
-  for (int64_t left = Below(12); left; --left) {
-    const int32_t is_wide = Below(3) > 0;
-    const auto own = [&] { return is_wide ? OneOf({3, 4, 5}) : OneOf({6, 7}); };
-    const auto any = [&] { return Below(4) ? own() : OneOf({0, 1}); };
-    const auto between = [](Op first, Op last) {
-      return static_cast<Op>(int(first) + Below(int(last) - int(first) + 1));
-    };
-    if (Below(4) == 0)
-      code.push_back({between(Op::kPow, Op::kCeil), is_wide, own(), any(), any(), 0, 0});
-    code.push_back(
-        {between(Op::kAdd, Op::kRoundToFloat16), is_wide, 2, any(), any(), any(), any()});
-    code.push_back(
-        {between(Op::kAdd, Op::kRoundToFloat16), is_wide, own(), kLastResult, 2, any(), any()});
-  }
-  code.push_back({Op::kSum, 0, 7, 3, 0, 0, 0});
-  if (emits) code.push_back({Op::kEmit, emits_elements, 3, emits_elements ? 5 : 7, 0, 0, 0});
-  code.push_back({Op::kStore, 1, 3, 4, 0, 0, 0});
-  code.push_back({Op::kStore, 0, 3, 6, 1, 0, 0});
-  return code;
-}
-
-void StressProgram(const Batch& batch) {
-  const bool emits = Below(2), emits_elements = Below(2);
-  const std::vector<Instruction> code = RandomCode(emits, emits_elements);
-  const std::vector<float> scalars = {0.5f, 3}, vector(1 + Below(5), 0.25f);
-  const Span<float> shared = {vector.data(), uint32_t(vector.size())};
-  Matrix values(batch.num_bags, batch.width, AnyType());
-  Step step = batch.StepOn(values);
-  step.update_width = emits_elements ? batch.width : 1;
-  Outcome start;
-  start.arrays = {Matrix(batch.num_rows, batch.width, AnyType()),
-                  Matrix(batch.num_rows, 1, AnyType())};
-  start.updated_ids.assign(emits * batch.list.size(), -2);
-  start.updates.resize(start.updated_ids.size() * step.update_width);
-
-  const auto run = [&](const KernelSet& kernels, int64_t num_threads) {
-    Outcome end = start;
-    const Array arrays[] = {end.arrays[0].AsArray(), end.arrays[1].AsArray()};
-    Program program = {
-        {code.data(), uint32_t(code.size())}, {arrays, 2}, {&shared, 1}, {scalars.data(), 2}, 3};
-    const std::vector<int32_t> layout = LayOut(program, 8, batch.width);
-    step.program = &program;
-    step.updates = end.updates.data();
-    RunStep(Threads().Some(num_threads), kernels, kernels.run_program, step, batch.ids(),
-            batch.unique, end.updated_ids.data());
-    return end;
-  };
-  for (const KernelSet* kernels : SupportedKernels()) {
-    const Outcome alone = run(*kernels, 1);
-    ExpectOnlyListedRows(batch, start, alone);
-    ExpectSame(run(*kernels, OneOf({2, 3, 8})), alone, "the same program on any number of threads");
-  }
-}
-
-void StressMoves(const Batch& batch) {
+void StressMoves(const Trial& own) {
   Threads threads;
-  const Ids ids = batch.ids();
-  Matrix table(batch.num_rows, batch.width, AnyType()), rows(ids.count, batch.width, table.type);
-  if (batch.unique) {
-    ScatterRows(threads.Some(3), table.bytes.data(), table.row_bytes, ids, rows.bytes.data());
-  } else {
-    GatherRows(threads.Some(3), table.bytes.data(), table.row_bytes, ids, rows.bytes.data());
-  }
+  const Ids ids = own.ids(own.num_given);
+  Matrix table(own.num_rows, own.width), rows(ids.count, own.width), read = rows, expected = rows;
+  const Array stored = table.AsArray();
+  if (own.unique)
+    ScatterRows(threads.Some(3), stored.data, stored.row_bytes, ids, rows.AsArray().data);
+  expected.Fill(0);
   for (int64_t i = 0; i < ids.count; ++i) {
-    Expect(!IsListed(ids, i) || rows.HasRowOf(table, i, ids.data[i]), "each row in its place");
+    if (IsListed(ids, i))
+      expected.AddRow(i, own.unique ? rows : table, own.unique ? i : ids.data[i], 1);
   }
+  GatherRows(threads.Some(3), stored.data, stored.row_bytes, ids, rows.AsArray().data);
+  ReadRows(threads.Some(3),
+           {own.Running(Copy, stored), ids, read.AsArray(), false, nullptr, own.weights.data()});
+  Expect(rows.numbers == expected.numbers && read.numbers == expected.numbers,
+         "each row in its place");
 
-  std::vector<int32_t> offsets(Below(2) ? batch.num_bags : 0);
+  std::vector<int32_t> offsets(Below(2) ? own.num_bags : 0);
   for (int32_t& offset : offsets) offset = Below(ids.count + 9) - 4;
-  if (batch.num_bags > 65) std::sort(offsets.begin(), offsets.end());
-  const auto pool = [&](const KernelSet& kernels, int64_t num_threads) {
-    std::vector<float> sums(batch.num_bags * batch.width, NAN);
-    PoolRows(threads.Some(num_threads), kernels,
-             {table.AsArray(),
-              batch.width,
-              ids,
-              batch.bag_size,
-              sums.data(),
-              {offsets.data(), uint32_t(offsets.size())},
-              batch.weights.data()},
-             batch.num_bags);
-    return sums;
+  if (own.num_bags > 65) std::sort(offsets.begin(), offsets.end());
+  const auto start_of = [&](int64_t bag) {
+    if (offsets.empty() || bag == own.num_bags) return bag * own.bag_size;
+    return std::clamp<int64_t>(offsets[bag], 0, ids.count);
   };
-  const std::vector<float> baseline = pool(kBaselineKernels, 1);
-  for (const KernelSet* kernels : SupportedKernels()) {
-    Expect(pool(*kernels, 3) == baseline, "the same bags");
+  Matrix sums(own.num_bags, own.width), found = sums;
+  sums.Fill(0);
+  for (int64_t bag = 0; bag < own.num_bags; ++bag) {
+    for (int64_t i = start_of(bag); i < start_of(bag + 1); ++i) {
+      if (IsListed(ids, i)) sums.AddRow(bag, table, ids.data[i], own.weight(i));
+    }
   }
+  ReadRows(threads.Some(3), {own.Running(Accumulate, stored), ids, found.AsArray(), true,
+                             offsets.data(), own.weights.data()});
+  Expect(found.numbers == sums.numbers, "the sum of each bag");
+}
+
+// Threads use more routines than the loader keeps. A routine's key says which function it is.
+void StressCodeCache() {
+  static constexpr Code kCodes[] = {Accumulate, Copy, DoubleAndAdd};
+  SetLoader([](const char* packed, size_t size) {
+    static std::mutex mutex;
+    const std::lock_guard<std::mutex> lock(mutex);
+    const std::string_view key(packed, size);
+    while (DropCode()) continue;
+    if (!HasCode(key)) AddCode(key, kCodes[int(packed[0])]);
+    return true;
+  });
+  ParallelFor(Threads().Some(4), 20000, [&](int64_t i) {
+    const CodeInUse code(std::string(kKeyLength, i % 3));
+    std::this_thread::yield();
+    Expect(code.code() == kCodes[i % 3], "code that stays while it is in use");
+  });
 }
 
 void StressKeys() {
@@ -346,12 +283,12 @@ void StressHugePages() {
 int main() {
   using namespace sparse_optax;
   for (; trial < 600; ++trial) {
-    const Batch batch;
-    StressStep(batch);
-    StressProgram(batch);
-    StressMoves(batch);
+    const Trial own;
+    StressStep(own);
+    StressMoves(own);
     StressKeys();
   }
+  StressCodeCache();
   StressHugePages();
   for (const KernelSet* kernels : SupportedKernels()) {
     std::printf("%s: %d trials passed\n", kernels->instruction_set, trial);

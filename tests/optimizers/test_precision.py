@@ -123,7 +123,7 @@ def test_every_combination_of_dtypes(name):
     table, values = exact(normal(0, 4, 13)), exact(normal(1, 4, 13))
     ids, dense = np.arange(4)[::-1], values[::-1]
     expected = train(OPTIMIZERS[name](), table, [dense])
-    # Only the kernels tell the two 16-bit types of state apart.
+    # All rules load and round alike, so a few of them take every combination.
     for state_dtype in ("float32", *(HALVES if name in FUSED else HALVES[:1])):
         tx, pairs = OPTIMIZERS[name](state_dtype), [t[:2] for t in DTYPE_TRIPLES[::3]]
 
@@ -132,7 +132,6 @@ def test_every_combination_of_dtypes(name):
 
         tables = [table.astype(t) for t, _ in pairs]
         grads = [so.SparseGrad(ids, values.astype(g), 4) for _, g in pairs]
-        # Only the kernels tell the pairs of table and gradient apart.
         chosen = slice(None) if name in FUSED else slice(1, None, 2)
         tables, grads = tables[chosen], grads[chosen]
         tables, grads = [*tables, tables[-1]], [*grads, dense.astype(state_dtype)]

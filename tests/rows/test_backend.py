@@ -13,8 +13,17 @@ import optax
 import pytest
 
 import sparse_optax as so
-from sparse_optax._src.rows.backends.native import library
-from support import OPTIMIZERS, assert_close, mixed_grads, mixed_params, on_backend
+from sparse_optax._src.rows.arrays import Arrays, Listing
+from sparse_optax._src.rows.backends import xla
+from sparse_optax._src.rows.backends.native import calls, library
+from support import (
+    OPTIMIZERS,
+    assert_close,
+    mixed_grads,
+    mixed_params,
+    native_calls_in,
+    on_backend,
+)
 
 needs_native = pytest.mark.skipif(so.backend() != "native", reason="no native kernels")
 
@@ -110,10 +119,10 @@ def test_kernels_from_other_sources_are_not_used(tmp_path, monkeypatch):
         pytest.skip("an installed wheel has no sources")
     shutil.copytree(library._SOURCES, tmp_path / "native")
     monkeypatch.setattr(library, "_SOURCES", tmp_path / "native")
-    with (tmp_path / "native" / "rules.h").open("a") as file:
+    with (tmp_path / "native" / "lists.h").open("a") as file:
         file.write("// changed")
     with pytest.raises(library.UnavailableError, match=r"other sources.*Reinstall"):
-        library.register()
+        library.registered.__wrapped__()
 
 
 @needs_native
@@ -123,77 +132,94 @@ def test_update_and_apply_updates_are_one_native_call(applied):
     step = jax.jit(functools.partial(so.apply_gradients, tx) if applied else tx.update)
     traced = step.trace(mixed_grads(0)["table"], tx.init(table), table)
     text = traced.lower(lowering_platforms=("cpu",)).as_text()
-    assert text.count("@sparse_optax_step") == 1
-    assert f"write_table = {str(applied).lower()}" in text
-    assert f"emit = {str(not applied).lower()}" in text
+    assert native_calls_in(traced) == ["step"]
+    assert text.count("output_operand_alias<") == 2 + applied
+    assert f"emits = {str(not applied).lower()}" in text
 
 
-def _floats(*shape):
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
+def _recorded(run, monkeypatch):
+    """Returns the last native call of `run`, to be made again with some changes."""
+    recorded = {}
+
+    def call(name, results, aliases=None):
+        def record(*operands, **attributes):
+            ones = [np.ones(jnp.shape(x), x.dtype) for x in operands]
+            recorded.update(name=name, results=results, aliases=aliases)
+            recorded.update(operands=ones, attributes=attributes)
+            return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), results)
+
+        return record
+
+    with monkeypatch.context() as patch:
+        patch.setattr(calls, "_call", call)
+        jax.eval_shape(functools.partial(run, calls.NativeKernels()), _GIVEN)
+
+    def again(shapes=(), aliased=True, result=None, **attributes):
+        operands = list(recorded["operands"])
+        for i, shape in dict(shapes).items():
+            operands[i] = jnp.ones(shape, operands[i].dtype)
+        results = (
+            jax.ShapeDtypeStruct(result, "float32") if result else recorded["results"]
+        )
+        aliases = recorded["aliases"] if aliased else None
+        call = calls._call(recorded["name"], results, aliases)
+        return jax.block_until_ready(
+            call(*operands, **recorded["attributes"] | attributes)
+        )
+
+    return again
 
 
-def _call_step(
-    table=(4, 3),
-    slot=(4, 3),
-    values=(2, 3),
-    bags=(),
-    weights=(),
-    hyper=4,
-    aliased=True,
-    **attrs,
-):
-    call = jax.ffi.ffi_call(
-        "sparse_optax_step",
-        [_floats(*table), _floats(*slot)],
-        input_output_aliases={6: 0, 7: 1} if aliased else {},
-    )
-    flags = dict(unique=False, has_table=True, write_table=True)
-    return call(
-        *(jnp.array([3, 2**31 - 1]), jnp.ones(values)),
-        *(jnp.full(bags, -1), jnp.ones(weights), jnp.ones(hyper)),
-        *(jnp.zeros(2, jnp.uint32), jnp.ones(table), jnp.ones(slot)),
-        **flags | dict(kernel="adagrad", emit=False) | attrs,
-    )
+def _with_a_slot(rows):
+    taken = rows.scalars[0].at[rows.ids].get(mode="clip")[:, None]
+    update = rows.values * taken * rows.scalars[1] * rows.scalars[2]
+    return Arrays(rows.table + update, [rows.slots[0] + update], values=update)
+
+
+_TABLE, _IDS = jnp.ones((4, 3)), jnp.zeros(2, jnp.int32)
+_GIVEN = Arrays(
+    _TABLE, (_TABLE,), _IDS, _TABLE[:2], scalars=(jnp.ones(5), *jnp.ones(2))
+)
+IDS, VALUES, BAGS, WEIGHTS, SCALARS, TABLE, SLOT, VECTOR = range(8)
+# Each call, and changes to it that a handler must refuse.
+MISFITS = {
+    "step": (
+        lambda x, given: x.run_in_one_pass(
+            _with_a_slot, given, Arrays(True, ()), Listing(), 1
+        ),
+        *({"shapes": {SLOT: x}} for x in ((3, 3), (4,), ())),
+        *({"shapes": {VALUES: x}} for x in ((3, 3), (0, 3), (2, 4))),
+        *({"shapes": {i: (3,)}} for i in (BAGS, WEIGHTS)),
+        dict(shapes={SCALARS: (1,)}),
+        dict(shapes={VECTOR: (5, 2)}),
+        dict(shapes={BAGS: (2,), VALUES: (0, 3)}),
+        dict(aliased=False),
+        dict(emits=True),
+        *(dict(num_idle=np.int64(x)) for x in (-1, 3)),
+        *(dict(first_written=np.int64(x)) for x in (-1, 1, 2)),
+        *(
+            {name: np.zeros(n, np.int64)}
+            for name in ("sizes", "sum_sizes")
+            for n in (1, 7)
+        ),
+    ),
+    "read": (
+        lambda x, _: x.pool(xla.as_stored, Arrays(_TABLE, ids=_IDS[:, None])),
+        *(dict(result=x) for x in ((1, 3), (2, 4))),
+        *({"shapes": {i: x}} for i, x in enumerate([(2,), (3,), (3,)])),
+        dict(shapes={4: (4, 2)}),
+    ),
+    "gather": (lambda x, _: x.gather(_TABLE, _IDS), dict(result=(1, 3))),
+}
 
 
 @needs_native
-@pytest.mark.parametrize(
-    "call",
-    [
-        functools.partial(_call_step, **wrong)
-        for wrong in (
-            dict(slot=(3, 3)),
-            dict(slot=(4,)),
-            dict(values=(3, 3)),
-            dict(values=(0, 3)),
-            dict(values=(2, 4)),
-            dict(table=()),
-            dict(hyper=3),
-            dict(hyper=6),
-            dict(bags=(3,)),
-            dict(weights=(1,)),
-            dict(bags=(2,), values=(0, 3)),
-            dict(aliased=False),
-            dict(kernel="adam"),
-            dict(kernel="unknown"),
-            dict(emit=True),
-            dict(has_table=False),
-        )
-    ]
-    + [
-        lambda name=name, rest=rest: jax.ffi.ffi_call(
-            f"sparse_optax_{name}", _floats(1, 3)
-        )(jnp.ones((4, 3)), jnp.zeros((2, 1), jnp.int32), *rest)
-        for name, rest in (
-            ("gather", ()),
-            ("pool", (np.int32(0), np.float32(0))),
-            ("pool", (np.int32([0, 1]), np.float32(0))),
-            ("pool", (np.int32([0]), np.float32([1]))),
-        )
-    ],
-)
-def test_kernels_refuse_operands_that_do_not_fit(call):
+@pytest.mark.parametrize("name", MISFITS)
+def test_kernels_refuse_operands_that_do_not_fit(name, monkeypatch):
+    run, *misfits = MISFITS[name]
     with jax.default_device(jax.devices("cpu")[0]):
-        assert (_call_step()[0][:3] == 1).all()
-        with pytest.raises(Exception, match="sparse_optax kernel needs"):
-            jax.block_until_ready(call())
+        call = _recorded(run, monkeypatch)
+        assert np.isfinite(jax.tree.leaves(call())[0]).all()
+        for misfit in misfits:
+            with pytest.raises(Exception, match="sparse_optax kernel needs"):
+                call(**misfit)

@@ -21,7 +21,9 @@ from support import (
     BACKENDS,
     assert_close,
     assert_same_bits,
+    cpu_mesh,
     in_turn,
+    native_calls_in,
     normal,
     on_backend,
     train,
@@ -344,3 +346,17 @@ def test_a_checkpoint_from_4_devices_restores_on_2(tmp_path):
         run = make_step(tx)(*orbax.restore(tmp_path / "run", fresh(2)), *batch(1))
     assert_holds_its_share(run, make_mesh((2, 1)), P("a"))
     assert_same_bits(run, single_device("nesterov_sgd", "bfloat16"))
+
+
+@pytest.mark.skipif(so.backend() != "native", reason="no native kernels")
+def test_stock_stages_on_a_mesh_gather_no_rows():
+    tx = so.chain(optax.clip_by_global_norm(1.0), so.lazy(optax.adamw(0.1)))
+    table, grad = normal(0, 40, 4), so.SparseGrad([3, 39, 3, -1], normal(1, 4, 4), 40)
+    step = jax.jit(
+        lambda grad, table: so.apply_gradients(tx, grad, tx.init(table), table)
+    )
+    expected = step(grad, table)
+    with jax.set_mesh(cpu_mesh(rows=4)):
+        table = jax.device_put(table, jax.P("rows"))
+        assert native_calls_in(step.trace(grad, table)) == ["step", "step"]
+        assert_close(step(grad, table), expected)

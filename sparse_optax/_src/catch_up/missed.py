@@ -287,7 +287,11 @@ def caught_up(
     """
 
     def own(lines: jax.Array) -> Any:
-        return shards.take(lines, last_step) if lines.ndim == 1 else [*map(own, lines)]
+        if lines.ndim == 1:
+            return shards.take(lines, last_step)
+        # Index the flat array, since XLA would copy each line that is sliced out.
+        flat, starts = lines.ravel(), range(0, lines.size, lines.shape[1])
+        return [shards.take(flat, last_step + start) for start in starts]
 
     @functools.cache
     def divided_by(nu: str) -> tuple[jax.Array, jax.Array]:

@@ -1,5 +1,6 @@
 """The rule that runs a `Program`, such as a program traced from a stock `update`."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Self
 
@@ -9,6 +10,7 @@ from jax.typing import DTypeLike
 
 from sparse_optax._src.engine.rule import Rows, Rule, rule, static
 from sparse_optax._src.rows.programs.program import Node, Program
+from sparse_optax._src.rows.shards import Shard
 
 # The positions of a program's inputs.
 GRADIENT, TABLE, FIRST_SLOT = range(3)
@@ -41,8 +43,13 @@ class ProgramRule(Rule):
         return jax.tree.map(jnp.asarray, self)
 
     def __call__(self, rows: Rows, *slots: jax.Array) -> tuple:
+        if rows.shard.ids_are_local:
+            # In a user's `shard_map`, stock code sums only this device's columns.
+            rows = dataclasses.replace(rows, shard=Shard())
         inputs = rows.gradient, rows.params, *slots
         results = self.program.evaluate(inputs, self.shared, rows.sum)
-        first = rows.sum(rows.gradient) if self.is_total else rows.gradient
+        if self.is_total:
+            shape = rows.sum(rows.gradient).shape
+            return (jnp.broadcast_to(results[0], shape).reshape(shape[0]),)
         like = lambda x, old: jnp.broadcast_to(x.astype(old.dtype), old.shape)
-        return tuple(map(like, results, (first, *slots)))
+        return tuple(map(like, results, (rows.gradient, *slots)))

@@ -55,9 +55,6 @@ class Rule:
     per row arrives shaped like the result of `rows.mean`.
     """
 
-    # The name of this rule's C++ version in `rows/backends/native/rules.h`, if any. The
-    # two must have the same fields.
-    kernel: ClassVar[str | None] = None
     __call__: ClassVar[Callable[..., tuple[jax.Array, ...]]]
 
     def factor(self) -> jax.Array | None:
@@ -82,14 +79,24 @@ _RuleType = TypeVar("_RuleType", bound=Rule)
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
 def rule(cls: type[_RuleType]) -> type[_RuleType]:
     """Makes a subclass of `Rule` a frozen dataclass and a pytree."""
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+    fields = dataclasses.fields(dataclasses.dataclass(frozen=True)(cls))
+    leaves = [x.name for x in fields if not x.metadata.get("static")]
+    statics = [x.name for x in fields if x.name not in leaves]
+    values = lambda own, names: tuple(getattr(own, name) for name in names)
+
+    def unflatten(kept: tuple, children: tuple) -> _RuleType:
+        return cls(**dict(zip((*statics, *leaves), (*kept, *children), strict=True)))
+
+    # With `register_dataclass`, the structures of two classes compare equal if they
+    # have as many fields. A cache of traces would then take one rule for the other.
+    flatten = lambda own: (values(own, leaves), values(own, statics))
+    jax.tree_util.register_pytree_node(cls, flatten, unflatten)
+    return cls
 
 
 @rule
 class Identity(Rule):
     """Returns the gradient as the update. The engine still sums repeats and rounds."""
-
-    kernel = "add"
 
     def __call__(self, rows: Rows) -> tuple[jax.Array]:
         return (rows.gradient,)
@@ -112,15 +119,3 @@ class InSequence(Rule):
             update, *own_slots = own(given, *itertools.islice(old, count))
             new += own_slots
         return update, *new
-
-
-@rule
-class Scaled(Rule):
-    """Runs `inner` on `scale * gradient`. The fused kernels have this built in."""
-
-    inner: Rule
-    scale: jax.Array
-
-    def __call__(self, rows: Rows, *slots: jax.Array) -> tuple:
-        gradient = self.scale * rows.gradient
-        return self.inner(dataclasses.replace(rows, gradient=gradient), *slots)

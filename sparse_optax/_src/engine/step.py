@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 
 import jax
@@ -13,9 +12,9 @@ import numpy as np
 from sparse_optax._src.base import dtypes, jax_internals
 from sparse_optax._src.base.aliases import TreeDef
 from sparse_optax._src.engine.leaves import Leaf
-from sparse_optax._src.engine.rule import InSequence, Rows, Rule, Scaled
+from sparse_optax._src.engine.rule import InSequence, Rows, Rule
 from sparse_optax._src.rows import dispatch, ops, order, rounding, shards
-from sparse_optax._src.rows.arrays import Arrays, listed_only, per_entry
+from sparse_optax._src.rows.arrays import Arrays, Listing, listed_only, per_entry
 from sparse_optax._src.rows.order import replacing
 from sparse_optax._src.rows.shards import Role, Shard
 from sparse_optax._src.sparse.entries import Entries, Known
@@ -24,72 +23,22 @@ _WHOLE = Shard()
 
 
 @dataclasses.dataclass(frozen=True)
-class _RuleOp:
-    """Runs a rule on a table's rows. The rule's fields arrive as `Arrays.scalars`.
-
-    A call returns `Arrays` with the ids (repeats merged), their unrounded updates as
-    `values`, the new slots, and the table with the updates added.
+class _RuleFn:
+    """A rule as a `RowFn`. The rule's fields arrive as `Arrays.scalars`.
 
     Attributes:
-        rule: The pytree structure of the rule.
-        kernel: The name of its fused C++ kernel, if it has one.
+        fields: The pytree structure of the rule.
         dtype: The dtype in which the rule computes.
         reads_table: Whether the rule gets the table's rows.
-        unique: Whether the ids are known to have no repeats.
+        is_total: Whether its update is one number for each row.
     """
 
-    rule: TreeDef
-    kernel: str | None
+    fields: TreeDef
     dtype: np.dtype
     reads_table: bool
-    unique: bool = False
+    is_total: bool
 
-    def __call__(self, site: dispatch.Site, given: Arrays) -> Arrays:
-        shard, wanted = site.shard, site.wanted
-        stored = given.stored
-        own = ops.own_part(shard, given) if stored else given
-        if not (self.reads_table or wanted.table):
-            own = own._replace(table=None)
-
-        result = None
-        if self.dtype == jnp.float32 and not shard.column_mesh_axes:
-            kernels, unique = site.kernels, self.unique
-            if self.kernel:
-                result = kernels.fused_step(self.kernel, own, wanted, unique=unique)
-            result = result or kernels.run_in_one_pass(
-                self._exactly, own, wanted, unique=unique, row_axes=shard.row_axes
-            )
-        result = result or self._unfused(site, own)
-        if not (stored and (wanted.ids or wanted.values)):
-            return result
-        ids = shard.merge_ids(result.ids, stored[0])
-        return result._replace(ids=ids, values=shard.merge_entries(result.values))
-
-    def result_types(self, given: Arrays) -> Arrays:
-        shape = (*given.ids.shape, *given.values.shape[1:])
-        values = given.values.update(shape=shape, dtype=self.dtype)
-        return Arrays(given.table, given.slots, given.ids, values)
-
-    def _unfused(self, site: dispatch.Site, given: Arrays) -> Arrays:
-        """Sums repeats, gathers, runs the rule and scatters, as separate kernels."""
-        kernels, unique = site.kernels, self.unique
-        emits = site.wanted.ids or site.wanted.values
-        ids, values = kernels.distinct(given, unique=unique, in_any_order=not emits)
-        gather = lambda array: kernels.gather(array, ids, site.shard.row_axes)
-        old = Arrays(*jax.tree.map(gather, (given.table, given.slots)))
-        rows = given._replace(table=old.table, slots=old.slots, ids=ids)
-        new = self.on_rows(site.shard, rows.with_values(values))
-
-        table = None
-        if site.wanted.table:
-            table = ops.add_distinct(site, given, ids, new.values, old.table)
-        slots = []
-        for slot, before, after in zip(given.slots, old.slots, new.slots, strict=True):
-            late_ids = _after_gradient(ids, values, slot)
-            slots.append(kernels.scatter(slot, late_ids, replacing(ids, before, after)))
-        return Arrays(table, tuple(slots), ids, listed_only(ids, new.values))
-
-    def _exactly(
+    def __call__(
         self, rows: Arrays, shard: Shard = _WHOLE, row_axes: int = 1
     ) -> Arrays:
         """Runs the rule on gathered rows, and rounds nothing."""
@@ -100,13 +49,13 @@ class _RuleOp:
 
         table = None if rows.table is None else load(rows.table)
         params = table if self.reads_table else None
-        update, *slots = self.rule.unflatten(rows.scalars)(
+        update, *slots = self.fields.unflatten(rows.scalars)(
             Rows(load(rows.values), params, shard, row_axes), *map(load, rows.slots)
         )
         update = update.astype(self.dtype)
         return Arrays(None if table is None else table + update, slots, values=update)
 
-    def on_rows(self, shard: Shard, rows: Arrays, row_axes: int = 1) -> Arrays:
+    def rounded(self, shard: Shard, rows: Arrays, row_axes: int = 1) -> Arrays:
         """Runs the rule on gathered rows, and rounds new slots to their dtypes."""
 
         def store(index: int, new: jax.Array) -> jax.Array:
@@ -115,8 +64,66 @@ class _RuleOp:
             new = rounding.round_rows(new, old.dtype, key, rows.ids, shard)
             return new.astype(old.dtype)
 
-        new = self._exactly(rows, shard, row_axes)
+        new = self(rows, shard, row_axes)
         return new._replace(slots=tuple(itertools.starmap(store, enumerate(new.slots))))
+
+
+@dataclasses.dataclass(frozen=True)
+class _RuleOp:
+    """Runs a rule on a table's listed rows.
+
+    A call returns `Arrays` with the ids (repeats merged), their unrounded updates as
+    `values`, the new slots, and the table with the updates added.
+    """
+
+    rule: _RuleFn
+    listing: Listing
+
+    def __call__(self, site: dispatch.Site, given: Arrays) -> Arrays:
+        shard, wanted = site.shard, site.wanted
+        stored = given.stored
+        own = ops.own_part(shard, given) if stored else given
+        if not (self.rule.reads_table or wanted.table):
+            own = own._replace(table=None)
+
+        result = None
+        if self.rule.dtype == jnp.float32 and not shard.column_mesh_axes:
+            result = site.kernels.run_in_one_pass(
+                self.rule, own, wanted, self.listing, shard.row_axes
+            )
+        result = result or self._unfused(site, own)
+        if not (stored and (wanted.ids or wanted.values)):
+            return result
+        ids = shard.merge_ids(result.ids, stored[0])
+        return result._replace(ids=ids, values=shard.merge_entries(result.values))
+
+    def result_types(self, given: Arrays) -> Arrays:
+        shape = given.ids.shape + (() if self.rule.is_total else given.values.shape[1:])
+        values = given.values.update(shape=shape, dtype=self.rule.dtype)
+        return Arrays(given.table, given.slots, given.ids, values)
+
+    def _unfused(self, site: dispatch.Site, given: Arrays) -> Arrays:
+        """Sums repeats, gathers, runs the rule and scatters, as separate kernels."""
+        kernels, (unique, num_idle) = site.kernels, self.listing
+        if num_idle:
+            listed = kernels.expanded(given._replace(ids=given.ids[:-num_idle]))
+            zeros = [(0, num_idle)] + [(0, 0)] * (listed.ndim - 1)
+            given = given.with_values(jnp.pad(listed, zeros))
+        emits = site.wanted.ids or site.wanted.values
+        ids, values = kernels.distinct(given, unique=unique, in_any_order=not emits)
+        gather = lambda array: kernels.gather(array, ids, site.shard.row_axes)
+        old = Arrays(*jax.tree.map(gather, (given.table, given.slots)))
+        rows = given._replace(table=old.table, slots=old.slots, ids=ids)
+        new = self.rule.rounded(site.shard, rows.with_values(values))
+
+        table = None
+        if site.wanted.table:
+            table = ops.add_distinct(site, given, ids, new.values, old.table)
+        slots = []
+        for slot, before, after in zip(given.slots, old.slots, new.slots, strict=True):
+            late_ids = _after_gradient(ids, values, slot)
+            slots.append(kernels.scatter(slot, late_ids, replacing(ids, before, after)))
+        return Arrays(table, tuple(slots), ids, listed_only(ids, new.values))
 
 
 def _after_gradient(ids: jax.Array, values: jax.Array, slot: jax.Array) -> jax.Array:
@@ -134,7 +141,7 @@ def _after_gradient(ids: jax.Array, values: jax.Array, slot: jax.Array) -> jax.A
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _dense_step(
-    step: _RuleOp, row_axes: int, given: Arrays
+    rule: _RuleFn, row_axes: int, given: Arrays
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     table, slots, values = jax.tree.map(
         jnp.atleast_1d, (given.table, given.slots, given.values)
@@ -143,7 +150,7 @@ def _dense_step(
     row_axes = min(row_axes, values.ndim)
     shard = shards.manual_shard([Role.TABLE] * len(rows.stored), rows.stored, row_axes)
     ids = shard.first_row(values) + jnp.arange(len(values), dtype=jnp.int32)
-    new = step.on_rows(shard, rows._replace(ids=ids), row_axes)
+    new = rule.rounded(shard, rows._replace(ids=ids), row_axes)
     as_given = lambda array, like: array.reshape(like.shape)
     return jax.tree.map(as_given, (new.values, new.slots), (given.values, given.slots))
 
@@ -176,28 +183,25 @@ def leading_factors(parts: Sequence[Part]) -> list[jax.Array]:
     return list(itertools.takewhile(lambda x: x is not None, factors))  # type: ignore[arg-type]
 
 
-def _prepared(parts: Sequence[Part], leaf: Leaf) -> tuple[_RuleOp, Arrays]:
-    """Returns an operation that runs `parts`, and all its operands but the gradient."""
+def _prepared(parts: Sequence[Part], leaf: Leaf) -> tuple[_RuleFn, Arrays]:
+    """Returns a function that runs `parts`, and all its operands but the gradient."""
     slots = tuple(jnp.asarray(x) for part in parts for x in part.slots)
     arrays = (leaf.grad, leaf.param, *slots)
     dtype = dtypes.wide_dtype(*(x.dtype for x in arrays if x is not None))
-    factors = [x.astype(dtype) for x in leading_factors(parts[:-1])]
-    parts = parts[len(factors) :]
     rules = tuple(part.rule.with_arrays(dtype) for part in parts)
     reads = tuple(part.reads_table for part in parts)
     counts = tuple(len(part.slots) for part in parts)
     rule = rules[0] if len(parts) == 1 else InSequence(rules, counts, reads)
-    scaled = Scaled(rule, jnp.asarray(math.prod(factors))) if factors else rule
-    fields, tree = jax.tree.flatten(scaled)
+    fields, tree = jax.tree.flatten(rule)
     table = jnp.asarray(leaf.param) if any(reads) else None
     given = Arrays(table, slots, keys=parts[0].keys, scalars=tuple(fields))
-    return _RuleOp(tree, rule.kernel, dtype, any(reads)), given
+    return _RuleFn(tree, dtype, any(reads), getattr(rule, "is_total", False)), given
 
 
 def step_dense(part: Part, leaf: Leaf, row_axes: int) -> tuple[jax.Array, tuple]:
     """Runs `part` on a dense leaf. Returns the unrounded update and the new slots."""
-    step, given = _prepared([part], leaf)
-    return _dense_step(step, row_axes, given._replace(values=leaf.grad))
+    rule, given = _prepared([part], leaf)
+    return _dense_step(rule, row_axes, given._replace(values=leaf.grad))
 
 
 def step_sparse(
@@ -207,10 +211,10 @@ def step_sparse(
 
     The update keeps the gradient's `stamp`. `is_last` says that no stage follows.
     """
-    step, given = _prepared(parts, leaf)
+    rule, given = _prepared(parts, leaf)
     grad = leaf.grad
     if grad.ids.size == 0:
-        values = grad.values.astype(step.dtype)
+        values = grad.values.astype(rule.dtype)
         return grad.replaced(grad.ids, values, unique=True), given.slots
     if len(parts) > 1 or given.keys is None:
         given = given._replace(keys=_joined_keys(parts, grad.stamp))
@@ -220,12 +224,17 @@ def step_sparse(
     offers_table = may_be_added and jax_internals.is_traced(leaf.param)
     varying = (axis for part in parts for axis in shards.varying_axes(part.clock))
     summed = grad.known.summed
+    listing, values = Listing(unique=True), summed and summed.values
+    if not summed:
+        nonzero = grad.known.before_zeros or grad
+        listing = Listing(grad.known.unique, grad.ids.size - nonzero.ids.size)
+        values = nonzero.shortest_values
     result = dispatch.run(
-        dataclasses.replace(step, unique=grad.known.unique or summed is not None),
+        _RuleOp(rule, listing),
         given._replace(
             table=leaf.param if offers_table else given.table,
             ids=shards.vary((summed or grad).ids, varying),
-        ).with_values(summed.values if summed else grad.shortest_values),
+        ).with_values(values),
         Arrays(offers_table or None, (True,) * len(given.slots), ids=True, values=True),
         grad.row_axes,
     )

@@ -71,11 +71,18 @@ def corrected(
     pick: Callable[[jax.Array], jax.Array] = lambda array: array,
 ) -> jax.Array:
     """Returns the corrected `last_step`, for the rows that `pick(array)` selects."""
-    own, entries = standing(history, last_step, masks), pick(last_step)
+    own = standing(history, last_step, masks)
+    return corrected_rows(history, own, pick(last_step), list(map(pick, masks)))
+
+
+def corrected_rows(
+    history: History, own: Standing, entries: jax.Array, masks: Masks
+) -> jax.Array:
+    """Corrects any rows of a table's `last_step`, given the same rows of its masks."""
     now = ring.up_to_date(history, entries)
     entries = jnp.where(own.is_new, now, entries)
     for frozen in masks:
-        entries = jnp.where(per_entry(pick(frozen), now), now, entries)
+        entries = jnp.where(per_entry(frozen, now), now, entries)
     return entries if len(history.now) == 1 else entries % history.length + own.ring
 
 
@@ -94,6 +101,18 @@ def mapped(
     forget = lambda x: FreezeRowsState(x.frozen, without_masks(x.inner_state))
     told = flags.mapped(tell, FreezeRowsState, opt_state)
     return flags.mapped(forget, FreezeRowsState, state_lib.replaced(on_state, told))
+
+
+def masks_of_tables(opt_state: optax.OptState) -> dict[str, Masks]:
+    """Returns the masks of frozen rows for each table of an exact optimizer."""
+    found: dict[str, Masks] = {}
+
+    def noted(name: str, _: History, last_step: jax.Array, masks: Masks) -> jax.Array:
+        found[name] = masks
+        return last_step
+
+    mapped(noted, opt_state)
+    return found
 
 
 def all_corrected(opt_state: optax.OptState) -> optax.OptState:

@@ -4,23 +4,20 @@ import weakref
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from sparse_optax._src.base import dtypes, trees
 from sparse_optax._src.base.aliases import PyTree
-from sparse_optax._src.catch_up import ring
-from sparse_optax._src.exact import corrections, faults, pairing
+from sparse_optax._src.exact import corrections, faults, flushing, pairing
 from sparse_optax._src.exact import history as history_lib
 from sparse_optax._src.exact import state as state_lib
+from sparse_optax._src.exact.corrections import Masks, Standing
 from sparse_optax._src.exact.history import History, Stale
 from sparse_optax._src.exact.state import PER_ROW, ExactState
-from sparse_optax._src.rows import rounding, row_map, shards
+from sparse_optax._src.rows import rounding, row_map
 from sparse_optax._src.rows.arrays import per_entry
 from sparse_optax._src.state import boxes, flags
 
-# `flush` works on this many elements of a table at a time.
-_BLOCK = 2**16
 # Maps `id(array)`, for each live result of `current`, to a leaf of the state it used.
 _CAUGHT_UP: dict[int, weakref.ref] = {}
 
@@ -122,33 +119,32 @@ def averaged(params: optax.Params, opt_state: optax.OptState) -> optax.Params:
 def _read(params: optax.Params, opt_state: optax.OptState, caller: str) -> optax.Params:
     results = {}
     refuse_caught_up(params, opt_state, f"exact.{caller}")
-    states = [state for state, _ in pairing.paired(params, opt_state, caller)]
-    pairs = pairing.paired(params, corrections.all_corrected(opt_state), caller)
-    for state, (_, stored) in zip(states, pairs, strict=True):
+    pairs = pairing.paired(params, opt_state, caller)
+    masks = corrections.masks_of_tables(opt_state)
+    for state, stored in pairs:
         history = jax.lax.stop_gradient(state_lib.history_of(state))
         for name, rows in stored.items():
-            average = rows.average if caller == "averaged" else None
-            rest = jax.lax.stop_gradient(rows._replace(params=None, average=average))
-            rows = rest._replace(params=rows.params)
-            results[name] = row_map.row_map(_catch_up, rows, history)
+            rows = rows._replace(average=rows.average if caller == "averaged" else None)
+            own = corrections.standing(history, rows.last_step, masks[name])
+            results[name] = row_map.row_map(
+                _catch_up, (rows, masks[name]), (history, own)
+            )
             faults.check_result(results[name], history, f"exact.{caller}", name)
             _CAUGHT_UP[id(results[name])] = weakref.ref(jax.tree.leaves(state)[-1])
             weakref.finalize(results[name], _CAUGHT_UP.pop, id(results[name]))
     return boxes.with_params(params, results)
 
 
-def _loaded(history: History, rows: Stale) -> tuple[History, Stale]:
-    dtype = dtypes.wide_dtype(*(x.dtype for x in jax.tree.leaves(rows)))
+def _catch_up(rows: tuple[Stale, Masks], shared: tuple[History, Standing]) -> jax.Array:
+    (stale, masks), (history, own) = rows, shared
+    entries = corrections.corrected_rows(history, own, stale.last_step, masks)
+    dtype = dtypes.wide_dtype(*(x.dtype for x in jax.tree.leaves(stale)))
     cast = lambda x: x.astype(dtype) if dtypes.is_float(x.dtype) else x
-    load = lambda x: per_entry(cast(x), rows.params)
-    return jax.tree.map(cast, history), jax.tree.map(load, rows)
-
-
-def _catch_up(rows: Stale, history: History) -> jax.Array:
-    history, wide = _loaded(history, rows)
-    new = history_lib.caught_up(history, wide)
+    load = lambda x: per_entry(cast(x), stale.params)
+    wide = jax.tree.map(load, stale._replace(last_step=entries))
+    new = history_lib.caught_up(jax.tree.map(cast, history), wide)
     result = wide.params + new.params if new.average is None else new.average
-    return result.astype(rows.params.dtype)
+    return result.astype(stale.params.dtype)
 
 
 def flush(
@@ -189,7 +185,7 @@ def settled(
         history, (clock,) = state_lib.history_of(state), jax.tree.leaves(state.clock)
         key = rounding.subkey(rounding.step_key(0, clock), "flush")
         flushed = {
-            name: _flushed(history, rows, rounding.subkey(key, name))
+            name: flushing.flushed(history, rows, rounding.subkey(key, name))
             for name, rows in stored.items()
         }
         for name, rows in flushed.items():
@@ -200,57 +196,6 @@ def settled(
     opt_state = state_lib.replaced(lambda _: next(states), opt_state)
     params = boxes.with_params(params, new_params)
     return params, flags.all_changed(opt_state) if new_states else opt_state
-
-
-@jax.jit
-def _flushed(history: History, rows: Stale, key: jax.Array) -> Stale:
-    """Flushes a table in blocks, since XLA would copy the moments of a whole table."""
-    count = len(rows.params) if rows.params.ndim else 1
-    size = max(_BLOCK * count // max(rows.params.size, 1), 1)
-    if size >= count or not shards.mesh_of(*jax.tree.leaves(rows)).empty:
-        return _flushed_rows(history, rows, key, None)
-
-    def block_at(rows: Stale, start: jax.Array | int) -> Stale:
-        block = lambda x: jax.lax.dynamic_slice_in_dim(x, start, size)
-        return jax.tree.map(block, rows)
-
-    def advance(number: jax.Array, carry: tuple[Stale, Stale]) -> tuple[Stale, Stale]:
-        rows, old = carry
-        # The last block overlaps the one before.
-        start = jnp.minimum(number * size, count - size)
-        ids = start + jnp.arange(size, dtype=jnp.int32)
-
-        def write(whole: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
-            new = jnp.where(per_entry(ids < number * size, new), old, new)
-            return jax.lax.dynamic_update_slice_in_dim(whole, new, start, 0)
-
-        rows = jax.tree.map(write, rows, old, _flushed_rows(history, old, key, ids))
-        # Read the next block now, so that XLA sees that its read precedes its write.
-        return rows, block_at(rows, start + size)
-
-    num_blocks = -(-count // size)
-    return jax.lax.fori_loop(0, num_blocks, advance, (rows, block_at(rows, 0)))[0]
-
-
-def _flushed_rows(
-    history: History, rows: Stale, key: jax.Array, ids: jax.Array | None
-) -> Stale:
-    history, wide = _loaded(history, rows)
-    new = history_lib.caught_up(history, wide)
-    new = new._replace(
-        params=wide.params + new.params,
-        last_step=ring.up_to_date(history, wide.last_step),
-    )
-
-    def store(path: tuple, old: jax.Array, new: jax.Array) -> jax.Array:
-        new = new.reshape(old.shape)
-        if dtypes.is_16_bit(old.dtype):
-            own_key, old_wide = rounding.subkey(key, path[0].name), dtypes.widen(old)
-            change = jnp.where(new == old_wide, 0, new - old_wide)
-            new = old_wide + rounding.rounded_update(change, old, own_key, ids)
-        return new.astype(old.dtype)
-
-    return jax.tree.map_with_path(store, rows, new)
 
 
 def _with_rows(

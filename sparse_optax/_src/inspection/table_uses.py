@@ -113,7 +113,7 @@ def _reads_through(node: Node, reader: Node) -> bool:
     if not (row_op := reader.row_op):
         return reader.name in kinds.READS
     is_cast = node.name == "convert_element_type"
-    return is_cast and row_op.is_lookup and node in reader.sources
+    return is_cast and row_op.is_plain_lookup and node in reader.sources
 
 
 def _is_fusible(node: Node) -> bool:

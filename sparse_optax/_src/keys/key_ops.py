@@ -13,6 +13,7 @@ from sparse_optax._src.keys import key_index
 from sparse_optax._src.keys.key_index import Index
 from sparse_optax._src.rows import shards
 from sparse_optax._src.rows.backends import choice
+from sparse_optax._src.rows.backends.native import library
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +60,7 @@ def _lower(
     if not on_cpu or exporting or has_mesh or call.backend != "native":
         return _plain(*operands, call=call)
     results = _plain.eval_shape(*operands, call=call)
-    target = functools.partial(jax.ffi.ffi_call, f"sparse_optax_{call.name}", results)
+    target = functools.partial(jax.ffi.ffi_call, library.target(call.name), results)
     if call.name == "find":
         return target()(*operands)
     return target(input_output_aliases={0: 0, 1: 1, 2: 2})(*operands, **call.policy)

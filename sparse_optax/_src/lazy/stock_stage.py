@@ -18,7 +18,7 @@ from sparse_optax._src.lazy.stock_call import StockCall
 from sparse_optax._src.lazy.stock_plan import StockPlan
 from sparse_optax._src.lazy.stock_rules import StockRules
 from sparse_optax._src.lazy.traced_update import Update
-from sparse_optax._src.rows import ops, shards
+from sparse_optax._src.rows import ops
 from sparse_optax._src.rows.programs.program import NotLocalError
 from sparse_optax._src.sparse.entries import Entries
 from sparse_optax._src.state import states
@@ -112,7 +112,7 @@ def _whole(leaf: Leaf, grad: Entries, reason: str) -> jax.Array:
 
 
 def _as_rules(call: StockCall, plan: StockPlan) -> StockRules | None:
-    """Converts `call` to rules, or returns None. Rules need `jit` and one device."""
+    """Converts `call` to rules, or returns None. Rules need `jit`."""
     grads = call.flat.sparse.values()
     arrays = jax.tree.leaves(([x.values for x in grads], call.state, call.flat.params))
     if (
@@ -120,7 +120,6 @@ def _as_rules(call: StockCall, plan: StockPlan) -> StockRules | None:
         or states.holds_ours(call.state)
         or any(x.is_final for x in grads)
         or not jax_internals.is_traced(arrays)
-        or not shards.mesh_of(*arrays).empty
     ):
         return None
     try:

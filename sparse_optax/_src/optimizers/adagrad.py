@@ -60,7 +60,6 @@ class RowwiseAdagradState(NamedTuple):
 
 @rule
 class _Adagrad(Rule):
-    kernel = "adagrad"
     scale: Any
     eps: Any
     decay: Any
@@ -74,7 +73,6 @@ class _Adagrad(Rule):
 
 @rule
 class RowwiseAdagrad(Rule):
-    kernel = "rowwise_adagrad"
     scale: Any
     eps: Any
     weight_decay: Any = 0.0

@@ -1,6 +1,6 @@
 """Adam, with a second moment per element or per row."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -56,7 +56,6 @@ class RowwiseAdamState(NamedTuple):
 
 @rule
 class Adam(Rule):
-    kernel: ClassVar[str | None] = "adam"
     scale: Any  # includes the bias correction
     b1: Any
     one_minus_b1: Any  # subtracted in Python, since float32 would lose digits
@@ -83,8 +82,6 @@ class Adam(Rule):
 
 @rule
 class RowwiseAdam(Adam):
-    kernel = "rowwise_adam"
-
     def square(self, rows: Rows) -> jax.Array:
         return rows.mean(rows.gradient * rows.gradient)
 

@@ -35,7 +35,6 @@ class SgdState(NamedTuple):
 
 @rule
 class _Sgd(Rule):
-    kernel = "sgd"
     learning_rate: Any
     weight_decay: Any = 0.0
 
@@ -45,7 +44,6 @@ class _Sgd(Rule):
 
 @rule
 class _Momentum(Rule):
-    kernel = "momentum"
     learning_rate: Any
     momentum: Any
     nesterov: Any

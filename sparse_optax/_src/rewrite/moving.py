@@ -23,7 +23,7 @@ from sparse_optax._src.rewrite import values
 from sparse_optax._src.rewrite.dense_values import Computed, Table, Version, WideSum
 from sparse_optax._src.rewrite.values import Sparse, Uniform, Value
 from sparse_optax._src.rows import ops, placement, row_map
-from sparse_optax._src.rows.arrays import listed_only, per_entry
+from sparse_optax._src.rows.arrays import Mapped, listed_only, per_entry
 
 # Each layer like `t[1:] - t[:-1]` can double the lookups in the array below it. If one
 # lookup in the model leads to more than this many in an array, it is computed whole.
@@ -103,6 +103,34 @@ def _take(
     return taken.reshape(shape).astype(aval.dtype)
 
 
+def readable(value: Value, rows: Selection) -> jax.Array | Mapped | None:
+    """Returns `value` in a form that `rows.ops` reads in one pass, if it has one."""
+    if isinstance(value, Table):
+        return None if value.casts or value.version.is_transient else value.source
+    made = value.made if isinstance(value, Computed) else None
+    return _mapped(made, rows) if made and _is_worth_moving(made, rows) else None
+
+
+def _mapped(made: Made, rows: Selection) -> Mapped | None:
+    """Returns `made` as a `Mapped`, if it is a `row_map` of arrays that are stored."""
+    if made.name != row_map.NAME or rows.axes != tuple(range(len(rows.axes))):
+        return None
+    tables = [x for x in made.operands if isinstance(x, Table)]
+    if any(x.deferred or x.version.is_transient for x in tables):
+        return None
+    for operand, axis in zip(
+        made.operands, row_map.operand_axes(made.eqn, 0), strict=True
+    ):
+        if axis is not None and not isinstance(operand, Table | jax.Array):
+            return None
+    for table in tables:
+        table.version.is_looked_up = True
+    arrays = [
+        x.source if isinstance(x, Table) else values.dense(x) for x in made.operands
+    ]
+    return row_map.as_mapped(made.eqn, list(map(jnp.asarray, arrays)), len(rows.axes))
+
+
 def _is_worth_moving(made: Made, rows: Selection) -> bool:
     is_row_map = made.name == row_map.NAME
     if is_row_map and waiting.SCOPE in jax_internals.scope_names(made.eqn):
@@ -177,6 +205,9 @@ def _through(value: Computed | None, made: Made, rows: Selection) -> Recursive:
         source = eqn.invars[0].aval
         rows = dataclasses.replace(rows, ids=placement.sharded(rows.ids, source))
         return placement.sharded(take(made.operands[0], source, rows), aval)
+    if value and (mapped := _mapped(made, rows)):
+        taken = ops.gather(mapped, placement.sharded(rows.ids, aval), len(rows.axes))
+        return placement.sharded(taken, aval)
     if name == "iota":
         return _rows_of_iota(params["dimension"], rows)
 

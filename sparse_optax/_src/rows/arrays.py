@@ -1,5 +1,6 @@
 """The arrays that row operations take and give."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +26,19 @@ class Pooled(NamedTuple):
     def is_plain(self) -> bool:
         """Whether the bags are equally long and unweighted."""
         return self.bags is None and self.weights is None
+
+
+class Listing(NamedTuple):
+    """What is known of a gradient's ids while tracing.
+
+    Attributes:
+        unique: Whether no id repeats.
+        num_idle: How many ids at the end have a gradient of zero, which is left out of
+            the values, bags and weights.
+    """
+
+    unique: bool = False
+    num_idle: int = 0
 
 
 class Arrays(NamedTuple):
@@ -64,6 +78,23 @@ class Arrays(NamedTuple):
 
     def key(self, index: int) -> jax.Array | None:
         return None if self.keys is None else self.keys[index]
+
+
+# Takes the listed rows' `values`, `table` and `slots`, with the `scalars`, and returns
+# new ones that are not yet rounded. Its traces are cached, so it must be hashable.
+RowFn = Callable[[Arrays], Arrays]
+
+
+class Mapped(NamedTuple):
+    """A table that is not stored: its rows are the `values` that `fn` makes.
+
+    Attributes:
+        fn: A function that is elementwise, and keeps the type of the table.
+        operands: The `table`, `slots` and `scalars` that `fn` takes.
+    """
+
+    fn: RowFn
+    operands: Arrays
 
 
 def per_entry(flags: jax.Array, like: jax.Array) -> jax.Array:

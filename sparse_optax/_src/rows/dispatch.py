@@ -134,6 +134,11 @@ class RowEquation(NamedTuple):
         return self.operands.table is not None and self.operands.values is None
 
     @property
+    def is_plain_lookup(self) -> bool:
+        """Whether it reads the rows as they are stored, and not through a function."""
+        return self.is_lookup and not (self.operands.slots or self.operands.scalars)
+
+    @property
     def written(self) -> dict[int, int]:
         """Maps the position of each updated table or slot to its operand's position."""
         results = self.results.table, *(self.results.slots or ())
@@ -252,7 +257,7 @@ def _look_back(
         results = _row_op_p.bind(*stacks, call=call, jaxpr=jaxpr)
         pairs = zip(_roles(call.wanted), results, strict=True)
         return [x.squeeze(0) if role is Role.TABLE else x for role, x in pairs]
-    is_lookup = given.table is not None and given.values is None
+    is_lookup = RowEquation(given, call.wanted, call.row_axes).is_plain_lookup
     if is_lookup and (uncast := origins[stored[0]].uncast) is not None:
         return _lookup_before_cast(call, jaxpr, given, uncast)
     is_written = Role.TABLE in _roles(call.wanted) and rows >= warning.MANY_ROWS

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from sparse_optax._src.base import dtypes, jax_internals
 from sparse_optax._src.rows import dispatch, rounding, shards
-from sparse_optax._src.rows.arrays import Arrays, Pooled
+from sparse_optax._src.rows.arrays import Arrays, Listing, Mapped, Pooled, RowFn
 from sparse_optax._src.rows.backends import xla
 from sparse_optax._src.rows.dispatch import Site
 
@@ -64,10 +64,28 @@ def sum_repeats(ids: jax.Array, values: jax.Array | Pooled) -> Summed:
     return Summed(result.ids, result.values, result.offsets)
 
 
-def gather(table: jax.Array, ids: jax.Array, row_axes: int = 1) -> jax.Array:
+@dataclasses.dataclass(frozen=True)
+class _GatherThrough:
+    fn: RowFn
+    row_axes: int
+
+    def __call__(self, site: Site, given: Arrays) -> Arrays:
+        own = own_part(site.shard, given)
+        rows = site.kernels.gather_through(self.fn, own, site.shard.row_axes)
+        return Arrays(values=site.shard.merge_entries(rows))
+
+    def result_types(self, given: Arrays) -> Arrays:
+        shape = (*given.ids.shape, *given.table.shape[self.row_axes :])
+        return Arrays(values=given.table.update(shape=shape))
+
+
+def gather(table: jax.Array | Mapped, ids: jax.Array, row_axes: int = 1) -> jax.Array:
     """Returns the rows at `ids`, which count over `row_axes` axes. Padding gives 0."""
-    given = Arrays(table, ids=ids)
-    return dispatch.run(dispatch.gather_op, given, _VALUES, row_axes).values
+    op: dispatch.RowOp = dispatch.gather_op
+    given = Arrays(table)
+    if isinstance(table, Mapped):
+        op, given = _GatherThrough(table.fn, row_axes), table.operands
+    return dispatch.run(op, given._replace(ids=ids), _VALUES, row_axes).values
 
 
 def _fusible_gather(site: Site, given: Arrays) -> Arrays:
@@ -80,13 +98,17 @@ def fusible_gather(table: jax.Array, ids: jax.Array, row_axes: int = 1) -> jax.A
     return dispatch.run(_fusible_gather, given, _VALUES, row_axes).values
 
 
-def _pool(site: Site, given: Arrays) -> Arrays:
-    sums = site.kernels.pool(own_part(site.shard, given))
-    return Arrays(values=site.shard.merge_entries(sums))
+@dataclasses.dataclass(frozen=True)
+class _Pool:
+    fn: RowFn
+
+    def __call__(self, site: Site, given: Arrays) -> Arrays:
+        sums = site.kernels.pool(self.fn, own_part(site.shard, given))
+        return Arrays(values=site.shard.merge_entries(sums))
 
 
 def pool(
-    table: jax.Array,
+    table: jax.Array | Mapped,
     ids: jax.Array,
     weights: jax.Array | None = None,
     offsets: jax.Array | None = None,
@@ -96,8 +118,9 @@ def pool(
     A bag is a row of the matrix `ids` or, with `offsets`, a slice of the vector `ids`.
     `offsets` must not decrease or be negative. `weights` have the shape of `ids`.
     """
-    given = Arrays(table, ids=ids, weights=weights, offsets=offsets)
-    return dispatch.run(_pool, given, _VALUES).values
+    fn, given = table if isinstance(table, Mapped) else (xla.as_stored, Arrays(table))
+    given = given._replace(ids=ids, weights=weights, offsets=offsets)
+    return dispatch.run(_Pool(fn), given, _VALUES).values
 
 
 def scatter(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
@@ -113,8 +136,14 @@ class _Add:
 
     def __call__(self, site: Site, given: Arrays) -> Arrays:
         kernels, given = site.kernels, own_part(site.shard, given)
-        if fused := kernels.fused_step("add", given, _TABLE, unique=self.unique):
-            return fused
+        how = Listing(self.unique), site.shard.row_axes
+        is_float = (
+            dtypes.is_float(given.table.dtype) and not site.shard.column_mesh_axes
+        )
+        if is_float and (
+            new := kernels.run_in_one_pass(xla.added, given, _TABLE, *how)
+        ):
+            return new
         ids, values = kernels.distinct(given, unique=self.unique, in_any_order=True)
         old = kernels.gather(given.table, ids, site.shard.row_axes)
         return Arrays(table=add_distinct(site, given, ids, values, old))

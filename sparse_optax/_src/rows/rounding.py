@@ -1,7 +1,7 @@
 """Rounding float32 values to 16-bit storage.
 
 A uint32 key says how: it is `PLAIN`, `NEAREST`, or the seed of the random bits for
-stochastic rounding. `backends/native/storage.h` must compute the same bits.
+stochastic rounding. Saved runs go on with these bits, so they must never change.
 """
 
 import functools
@@ -15,6 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from sparse_optax._src.base import dtypes
 from sparse_optax._src.rows import shards
+from sparse_optax._src.rows.arrays import per_entry
 from sparse_optax._src.rows.shards import Shard
 
 PLAIN = np.uint32(0)  # round to nearest, and overflow to infinity, as a cast does
@@ -22,7 +23,7 @@ NEAREST = np.uint32(1)  # round to nearest, but saturate, as stochastic rounding
 
 _ROW_STRIDE = np.uint32(0x9E3779B1)
 _COLUMN_STRIDE = np.uint32(0x85EBCA77)
-_FLOAT16_MAX = 65504.0
+_FLOAT16_MAX, _BFLOAT16_MAX = 65504.0, (2 - 2**-7) * 2.0**127
 # The smallest magnitudes that a cast makes infinite.
 _OVERFLOWS_AT = {"float16": 65520.0, "bfloat16": (2 - 2**-8) * 2.0**127}
 
@@ -51,34 +52,33 @@ def skip_rows(key: jax.Array, rows: jax.Array) -> jax.Array:
     return jnp.where(key > NEAREST, key + rows.astype(jnp.uint32) * _ROW_STRIDE, key)
 
 
-def _noise(key: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
-    """Returns 16 random bits per element, in shape `rows.shape + columns.shape`."""
-    per_row = mix(key + rows.astype(jnp.uint32) * _ROW_STRIDE)
-    x = per_row.reshape(rows.shape + (1,) * columns.ndim)
-    x += columns[None] * _COLUMN_STRIDE
+def noise(key: jax.Array, rows: jax.Array, columns: ArrayLike) -> jax.Array:
+    """Returns 16 random bits for each element. `rows` and `columns` are its indices."""
+    x = mix(key + rows.astype(jnp.uint32) * _ROW_STRIDE) + columns * _COLUMN_STRIDE
     return ((x ^ (x >> 15)) * np.uint32(0x846CA68B)) >> 16
 
 
 def _round_to_bfloat16(x: jax.Array, key: jax.Array, bits: jax.Array) -> jax.Array:
     raw = jax.lax.bitcast_convert_type(x, jnp.uint32)
-    size = raw & np.uint32(0x7FFFFFFF)
-    bits = jnp.where(key > NEAREST, bits, 0x7FFF + ((size >> 16) & 1))
-    # The minimum stops at the largest finite value. The maximum keeps inf and NaN.
-    rounded = jnp.maximum(size, jnp.minimum(size + bits, np.uint32(0x7F7FFFFF)))
-    raw = (raw ^ size | rounded) & np.uint32(0xFFFF0000)
-    return jax.lax.bitcast_convert_type(raw, jnp.float32)
+    bits = jnp.where(key > NEAREST, bits, 0x7FFF + ((raw >> 16) & 1))
+    # The largest values are only cut short: they saturate, or stay infinite or NaN.
+    raw += jnp.where(jnp.abs(x) < _BFLOAT16_MAX, bits, 0)
+    return jax.lax.bitcast_convert_type(raw & np.uint32(0xFFFF0000), jnp.float32)
 
 
 def _round_to_float16(x: jax.Array, key: jax.Array, bits: jax.Array) -> jax.Array:
+    as_bits = lambda x: jax.lax.bitcast_convert_type(x, jnp.int32)
+    as_float = lambda x: jax.lax.bitcast_convert_type(x, jnp.float32)
     size = jnp.minimum(jnp.abs(x), _FLOAT16_MAX)
-    exponent = jax.lax.bitcast_convert_type(size, jnp.int32) >> 23
     # The gap between neighbours stops shrinking at 2^-24, in the subnormals.
-    exponent = jnp.maximum(exponent, 127 - 14) - 10
-    gap = jax.lax.bitcast_convert_type(exponent << 23, jnp.float32)
-    gaps = size * jax.lax.bitcast_convert_type((254 - exponent) << 23, jnp.float32)
-    at_random = jnp.floor(gaps + (bits >> 3).astype(jnp.float32) * 2.0**-13)
+    gap = jnp.maximum(as_bits(size) & (255 << 23), (127 - 14) << 23) - (10 << 23)
+    gaps = size * as_float((254 << 23) - gap)
+    at_random = jnp.floor(
+        gaps + (bits >> 3).astype(jnp.int32).astype(x.dtype) * 2.0**-13
+    )
     gaps = jnp.where(key > NEAREST, at_random, jnp.round(gaps))
-    return jnp.where(jnp.isfinite(x), jnp.copysign(gaps * gap, x), x)
+    signed = as_float(as_bits(gaps * as_float(gap)) | (as_bits(x) & np.int32(-(2**31))))
+    return jnp.where(jnp.isfinite(x), signed, x)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -89,8 +89,9 @@ def round_with_bits(
 
     It uses bit operations, because XLA may drop a cast to 16 bits and back.
     """
-    overflows = (key == PLAIN) & (jnp.abs(x) >= _OVERFLOWS_AT[dtype.name])
-    x = jnp.where(overflows, x * jnp.inf, x)
+    # Compiled code skips the unused side of a choice that depends on the key alone.
+    overflowed = jnp.where(jnp.abs(x) >= _OVERFLOWS_AT[dtype.name], x * jnp.inf, x)
+    x = jnp.where(key == PLAIN, overflowed, x)
     round_to = _round_to_bfloat16 if dtype == jnp.bfloat16 else _round_to_float16
     return round_to(x, key, bits)
 
@@ -110,7 +111,7 @@ def round_rows(
     """
     if key is None or not dtypes.is_16_bit(dtype):
         return rows
-    bits = _noise(key, ids, shard.columns(rows.shape[1:]))
+    bits = noise(key, per_entry(ids, rows), shard.columns(rows.shape[1:])[None])
     return round_with_bits(jnp.dtype(dtype), rows.astype(jnp.float32), key, bits)
 
 

@@ -6,13 +6,14 @@ So `rewrite/` can turn `row_map(fn, table)[ids]` into `row_map(fn, table[ids])` 
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 
 from sparse_optax._src.base import jax_internals
 from sparse_optax._src.base.aliases import PyTree, TreeDef
 from sparse_optax._src.base.jax_internals import Aval, Eqn
+from sparse_optax._src.rows.arrays import Arrays, Mapped
 
 NAME = "sparse_optax_row_map"
 
@@ -47,6 +48,40 @@ def operand_axes(eqn: Eqn, axis: int) -> list[int | None]:
         axis if axis < (var.aval.ndim if i < rows else call.batch_ndim) else None
         for i, var in enumerate(eqn.invars)
     ]
+
+
+def as_mapped(eqn: Eqn, operands: Sequence[jax.Array], row_axes: int) -> Mapped | None:
+    """Returns the result of `eqn` in the form that a lookup can compute rows of.
+
+    Returns None if some array of the rows has fewer than `row_axes` axes.
+    """
+    call = eqn.params["call"]
+    count = call.operands.children()[0].num_leaves
+    table, *slots = operands[:count]
+    if call.batch_ndim or any(x.ndim < row_axes for x in slots):
+        return None
+    given = Arrays(table, tuple(slots), scalars=tuple(operands[count:]))
+    return Mapped(_OnListedRows(call), given)
+
+
+@dataclasses.dataclass(frozen=True)
+class _OnListedRows:
+    """A call as a `RowFn`. It is plain JAX, so that it can be read as a program."""
+
+    call: _Call
+
+    def __call__(self, rows: Arrays) -> Arrays:
+        return Arrays(values=_like_the_first(self.call, *rows.stored, *rows.scalars))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _like_the_first(call: _Call, *operands: jax.Array) -> jax.Array:
+    return _run(*operands, call=call)[0]
+
+
+@_like_the_first.defjvp
+def _first_tangent(call: _Call, primals: tuple, tangents: tuple) -> tuple:
+    return _like_the_first(call, *primals), tangents[0]
 
 
 @functools.partial(jax.jit, static_argnames="call", inline=True)

@@ -183,10 +183,12 @@ def replicate_leading(x: jax.Array, count: int) -> jax.Array:
 
 
 def take(whole: jax.Array, indices: jax.Array) -> jax.Array:
-    """Returns `whole[indices]`, sharded like `indices`, which must be in range."""
+    """Returns `whole[indices]`, sharded like `indices`, which it clips."""
     sharding = jax.typeof(indices).sharding
     split = sharding if sharding.mesh.explicit_axes else None
-    return whole.at[indices].get(mode="clip", out_sharding=split)
+    return whole.at[indices].get(
+        mode="clip", out_sharding=split, wrap_negative_indices=False
+    )
 
 
 def alike(*arrays: jax.Array) -> Sequence[jax.Array]:

@@ -32,6 +32,7 @@ class Known:
         applied: The sum of `table` and this update, which the optimizer's kernel
             computes along with the update.
         summed: The ids and values with repeats summed, if already computed.
+        before_zeros: The first entries alone, if all the later ones have zero values.
     """
 
     unique: bool = False
@@ -39,6 +40,7 @@ class Known:
     table: Any = None
     applied: jax.Array | None = None
     summed: ops.Summed | None = None
+    before_zeros: "Entries | None" = None
 
 
 class Context(enum.Enum):
@@ -158,11 +160,13 @@ class Entries:
     def also_listing(self, ids: jax.Array) -> Self:
         """Appends `ids`, each with a row of zeros."""
         padding = [(0, ids.size)] + [(0, 0)] * (self.values.ndim - 1)
-        all_ids, pooled = jnp.concatenate(shards.alike(self.ids, ids)), None
+        all_ids = jnp.concatenate(shards.alike(self.ids, ids))
+        values, pooled = jnp.pad(self.values, padding), None
         if self.known.pooled:
             zeros = Pooled(jnp.zeros((1, *self.values.shape[1:]), self.values.dtype))
             pooled = _joined([(self.ids, self.known.pooled), (ids, zeros)])
-        return self.replaced(all_ids, jnp.pad(self.values, padding), pooled=pooled)
+        before_zeros = self if self.ids.size != 0 else None
+        return self.replaced(all_ids, values, pooled=pooled, before_zeros=before_zeros)
 
     def over(self, row_axes: int) -> "Entries":
         """Returns the same array, with ids that count over `row_axes` leading axes.

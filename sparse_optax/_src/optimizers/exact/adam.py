@@ -18,7 +18,6 @@ from sparse_optax._src.optimizers import adam as lazy_adam
 
 @rule
 class _OptaxAdam(lazy_adam.Adam):
-    kernel = None
     lookahead: Any  # the weight of the gradient itself, for Nesterov
     correction: Any
     eps_root: Any

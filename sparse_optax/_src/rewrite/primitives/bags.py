@@ -24,16 +24,21 @@ from sparse_optax._src.rewrite.dense_values import (
 from sparse_optax._src.rewrite.interpreter import Interpreter, Results
 from sparse_optax._src.rewrite.values import Value
 from sparse_optax._src.rows import ops, placement, shards
-from sparse_optax._src.rows.arrays import Pooled, per_entry
+from sparse_optax._src.rows.arrays import Mapped, Pooled, per_entry
 
 
 def looked_up(
-    rows: jax.Array, table: jax.Array, ids: jax.Array, axis: int, fill: np.ndarray
+    rows: jax.Array,
+    table: jax.Array | Mapped,
+    ids: jax.Array,
+    axis: int,
+    fill: np.ndarray,
 ) -> Bags:
     """Wraps `rows` as `Bags`. They are `table[ids]`, with `fill` where an id is -1."""
 
     def pool(weights: jax.Array | None) -> jax.Array:
-        with placement.on_mesh_of(jax.typeof(table)):
+        stored = table.operands.table if isinstance(table, Mapped) else table
+        with placement.on_mesh_of(jax.typeof(stored)):
             bags = ids.reshape(-1, rows.shape[axis])
             weights = None if weights is None else weights.reshape(bags.shape)
             sums = ops.pool(table, bags, weights)

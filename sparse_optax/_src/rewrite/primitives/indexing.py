@@ -167,12 +167,11 @@ def _read(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
     if axis < 0:  # the slice may be one table of a stack, and be looked up later
         return interp.computed(rows, result, eqn, operands=operands)
     is_in_order = access.order == sorted(access.order) and listed.ids.size != 0
-    if not (isinstance(array, Table) and is_plain and is_in_order):
+    if not (access.is_of_whole_rows and is_in_order and listed.axes == (0,)):
         return rows
-    if array.casts or array.version.is_transient:
+    if (table := moving.readable(array, listed)) is None:
         return rows
-
-    return bags.looked_up(rows, array.source, listed.ids, axis, fill)
+    return bags.looked_up(rows, table, listed.ids, axis, fill)
 
 
 def _wrap_around(interp: Interpreter, eqn: Eqn, ids: Value, size: Value) -> Results:

@@ -11,7 +11,7 @@ from sparse_optax._src.rewrite.dense_values import Table
 from sparse_optax._src.rewrite.interpreter import Evaluator, Interpreter, Results
 from sparse_optax._src.rewrite.values import Uniform, Value
 from sparse_optax._src.rows import dispatch, ops, placement
-from sparse_optax._src.rows.arrays import listed_only
+from sparse_optax._src.rows.arrays import Mapped, listed_only
 
 
 def _is_stored(value: Value) -> TypeGuard[Table]:
@@ -21,7 +21,7 @@ def _is_stored(value: Value) -> TypeGuard[Table]:
 def _row_operation(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
     if not (traced := dispatch.traced(eqn)):
         return None
-    if traced.is_lookup:
+    if traced.is_plain_lookup:
         return _lookup(eqn, traced, operands)
     written = {i: operands[j] for i, j in traced.written.items()}
     tables = {i: x for i, x in written.items() if _is_stored(x)}
@@ -46,10 +46,13 @@ def _lookup(eqn: Eqn, traced: dispatch.RowEquation, operands: tuple) -> Results:
         return None
     ids, result = values.dense(operands[at.ids]), eqn.outvars[0].aval
     listed = Selection(aval.shape, tuple(range(traced.row_axes)), ids.ravel())
-    rows = listed_only(listed.ids, moving.take(table, aval, listed))
     optional = lambda i: None if i is None else values.dense(operands[i])
     weights, offsets = optional(at.weights), optional(at.offsets)
-    if ids.ndim == 2 or offsets is not None:
+    is_sum = ids.ndim == 2 or offsets is not None
+    if is_sum and isinstance(mapped := moving.readable(table, listed), Mapped):
+        return [placement.like(ops.pool(mapped, ids, weights, offsets), result)]
+    rows = listed_only(listed.ids, moving.take(table, aval, listed))
+    if is_sum:
         positions = jnp.arange(ids.size, dtype=ids.dtype).reshape(ids.shape)
         rows = ops.pool(rows, listed_only(ids, positions, -1), weights, offsets)
     return [placement.like(rows, result)]

@@ -32,7 +32,7 @@ def _default_backend() -> str:
     if not _has_cpu():
         return "xla"
     try:
-        instruction_set = library.register()
+        instruction_set = library.registered().instruction_set
     except library.UnavailableError as reason:
         if requested == "native":
             raise

@@ -1,17 +1,23 @@
 """The kernels in plain JAX: they run anywhere, and are the tests' reference."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 
 from sparse_optax._src.base import dtypes
 from sparse_optax._src.base.ids import unravel
 from sparse_optax._src.rows import repeats, shards
-from sparse_optax._src.rows.arrays import Arrays, listed_only, weighted
+from sparse_optax._src.rows.arrays import Arrays, Listing, RowFn, listed_only, weighted
 
-# A function from the listed rows' `values`, `table` and `slots` to new, unrounded ones.
-RowFn = Callable[[Arrays], Arrays]
+
+def as_stored(rows: Arrays) -> Arrays:
+    """The `RowFn` of a plain lookup."""
+    return Arrays(values=rows.table)
+
+
+def added(rows: Arrays) -> Arrays:
+    """The `RowFn` whose update is the gradient itself."""
+    table = None if rows.table is None else dtypes.widen(rows.table) + rows.values
+    return Arrays(table, values=rows.values)
 
 
 def _at_distinct(
@@ -40,6 +46,14 @@ class Kernels:
         rows = table.at[unravel(ids, table.shape[:row_axes])]
         return rows.get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
+    def gather_through(self, fn: RowFn, given: Arrays, row_axes: int) -> jax.Array:
+        """Returns the `values` that `fn` makes of the listed rows. Padding gives 0."""
+        ids = given.ids.ravel()
+        gather = lambda array: self.gather(array, ids, row_axes)
+        table, slots = jax.tree.map(gather, (given.table, given.slots))
+        rows = listed_only(ids, fn(Arrays(table, slots, scalars=given.scalars)).values)
+        return rows.reshape(given.ids.shape + rows.shape[1:])
+
     def scatter(self, table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
         """Returns `table` with `rows` written at `ids`, which must not repeat."""
         return _at_distinct("set", table, ids, rows)
@@ -48,9 +62,12 @@ class Kernels:
         """Returns `table` with `rows` added at `ids`, which must not repeat."""
         return _at_distinct("add", table, ids, rows)
 
-    def pool(self, given: Arrays) -> jax.Array:
+    def pool(self, fn: RowFn, given: Arrays) -> jax.Array:
         """Returns the sum of each bag's rows, in float32 or wider. See `ops.pool`."""
-        rows = dtypes.widen(self.gather(given.table, given.ids))
+        if fn is as_stored:
+            rows = dtypes.widen(self.gather(given.table, given.ids))
+        else:
+            rows = dtypes.widen(self.gather_through(fn, given, 1))
         if given.weights is not None:
             weights = listed_only(given.ids, given.weights).astype(rows.dtype)
             rows = weighted(rows, weights)
@@ -64,7 +81,7 @@ class Kernels:
 
     def coalesce(self, given: Arrays) -> tuple[jax.Array, jax.Array]:
         """Sums repeats into each id's first entry. The rest get id -1 and zeros."""
-        ids, values = given.ids, self._expand(given)
+        ids, values = given.ids, self.expanded(given)
         if ids.size == 0:
             return ids, values
         runs = repeats.find_runs(ids)
@@ -80,16 +97,16 @@ class Kernels:
         any entry, and padding may hold any values.
         """
         if unique or given.ids.size == 0:
-            return given.ids, self._expand(given)
+            return given.ids, self.expanded(given)
         return self.sum_repeats(given)[:2] if in_any_order else self.coalesce(given)
 
     def sum_repeats(self, given: Arrays) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Sums repeats in any order, and returns the fields of `ops.Summed`."""
         runs = repeats.find_runs(given.ids)
-        in_order = self._expand(given)[runs.order]
+        in_order = self.expanded(given)[runs.order]
         return *repeats.sums_of_runs(runs.sorted_ids, in_order), runs.sorted_firsts
 
-    def _expand(self, given: Arrays) -> jax.Array:
+    def expanded(self, given: Arrays) -> jax.Array:
         """Expands per-bag values to one weighted row per id, in float32 or wider."""
         count, values = given.ids.size, given.values
         if given.bags is not None:
@@ -106,14 +123,8 @@ class Kernels:
         # XLA propagates shardings along data flow, so add zeros computed from `table`.
         return array + (jnp.isnan(column) & (column == 0)).astype(array.dtype)
 
-    def fused_step(
-        self, kernel: str, given: Arrays, wanted: Arrays, *, unique: bool
-    ) -> Arrays | None:
-        """Runs a whole optimizer step in one pass. Returns None if no kernel can."""
-        return None
-
     def run_in_one_pass(
-        self, fn: RowFn, given: Arrays, wanted: Arrays, *, unique: bool, row_axes: int
+        self, fn: RowFn, given: Arrays, wanted: Arrays, listing: Listing, row_axes: int
     ) -> Arrays | None:
         """Runs `fn` on each listed row in one pass. Returns None if no kernel can."""
         return None

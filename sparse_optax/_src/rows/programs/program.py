@@ -20,10 +20,12 @@ ELEMENTWISE: dict[str, Callable] = {
     for name in (
         *("abs", "add", "cbrt", "ceil", "clamp", "div", "eq", "exp", "exp2", "expm1"),
         *("floor", "ge", "gt", "is_finite", "le", "log", "log1p", "logistic", "lt"),
-        *("max", "min", "mul", "ne", "neg", "pow", "rsqrt", "select_n", "sign", "sqrt"),
-        *("square", "stop_gradient", "sub", "tanh"),
+        *("max", "min", "mul", "ne", "neg", "pow", "rem", "rsqrt", "select_n"),
+        *("shift_left", "shift_right_arithmetic", "shift_right_logical", "sign"),
+        *("sqrt", "square", "stop_gradient", "sub", "tanh"),
     )
 } | {name: getattr(lax, f"bitwise_{name}") for name in ("and", "not", "or", "xor")}
+ELEMENTWISE["round"] = jnp.round  # a tie goes to the even neighbour
 
 # For `is_scaling`: the operand patterns for which an operation's result is a multiple
 # of the input. "x" is a multiple of the input, and "c" a number that all rows share.
@@ -55,9 +57,9 @@ class Node:
     """An expression on the rows of a table, as a node in a graph of operations.
 
     Attributes:
-        op: One of `ELEMENTWISE`, or "convert", "integer_pow", "spread" (from a row to
-            its elements), "sum" (of a row), "take" (from a shared vector), or a leaf:
-            "input", "shared" or "constant".
+        op: One of `ELEMENTWISE`, or "bitcast", "convert", "integer_pow", "spread" (from
+            a row to its elements), "sum" (of a row), "take" (from a shared vector), or
+            a leaf: "input", "shared" or "constant".
         param: The exponent of "integer_pow", the index of an "input", the array of
             "shared" or "take", or the bytes of a "constant".
         table: The table whose rows the expression depends on, if any.
@@ -121,6 +123,10 @@ class Program:
     def inputs(self) -> set[int]:
         return {x.param for x in self.instructions if x.op == "input"}
 
+    def shared_by(self, op: str) -> list[int]:
+        """Lists the shared arrays that `op`, which is "shared" or "take", reads."""
+        return sorted({x.param for x in self.instructions if x.op == op})
+
     @property
     def is_scaling(self) -> bool:
         """Whether the program only multiplies input 0 by a number that rows share."""
@@ -155,6 +161,8 @@ class Program:
                     value = row_sum(*args)
                 case "convert":
                     value = args[0]
+                case "bitcast":
+                    value = lax.bitcast_convert_type(args[0], dtype)
                 case "integer_pow":
                     value = lax.integer_pow(args[0], param)
                 case _:

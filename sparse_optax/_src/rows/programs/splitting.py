@@ -236,7 +236,7 @@ class Split:
             is_clipped = params["mode"] == jax.lax.GatherScatterMode.CLIP
             is_vector = isinstance(operands[0], Shared) and avals[0].ndim == 1
             _require(is_clipped and is_vector, name)
-            _require(self._row_size(result, operands[1].table) == 1, name)
+            _require(params["slice_sizes"] == (1,) and avals[1].dtype == np.int32, name)
             return self._node("take", result, operands[1:], operands[0])
         args = list(map(as_node, operands, avals))
         if name == "reduce_sum":
@@ -252,6 +252,10 @@ class Split:
             return args[0]
         if name == "convert_element_type":
             return self._node("convert", result, args)
+        if name == "bitcast_convert_type" and result.shape == avals[0].shape:
+            return self._node("bitcast", result, args)
+        if params.get("rounding_method") == jax.lax.RoundingMethod.TO_NEAREST_EVEN:
+            return self._node("round", result, args)
         _require(name in ELEMENTWISE or name == "integer_pow", name)
         _require(not jaxprs.has_options(eqn), name)
         return self._node(name, result, args, params.get("y"))

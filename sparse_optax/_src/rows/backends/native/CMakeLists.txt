@@ -16,16 +16,16 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-# No fused multiply-adds: every instruction set then rounds an element alike.
-add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno)
+add_compile_options(-Wall -Wextra -Wno-psabi)
 
-add_library(operations STATIC huge_pages.cc key_index.cc operations.cc parallel.cc step.cc)
+add_library(operations STATIC code_cache.cc huge_pages.cc key_index.cc operations.cc
+                              parallel.cc routine.cc step.cc)
 target_include_directories(operations PUBLIC .)
 find_package(Threads REQUIRED)
 target_link_libraries(operations PUBLIC Threads::Threads)
 
 function(add_kernel_set name label lanes)
-  add_library(${name} OBJECT kernels.cc)
+  add_library(${name} OBJECT grouping.cc)
   target_compile_definitions(
     ${name} PRIVATE KERNEL_SET=${name} INSTRUCTION_SET="${label}" LANES=${lanes})
   # The loops are vectorised by hand; more of it only slows the build.
@@ -36,9 +36,9 @@ endfunction()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   target_compile_definitions(operations PRIVATE HAS_X86_KERNELS)
   add_kernel_set(kBaselineKernels SSE2 4)
-  add_kernel_set(kAvx2Kernels AVX2 8 -mavx2 -mf16c)
+  add_kernel_set(kAvx2Kernels AVX2 8 -mavx2)
   add_kernel_set(kAvx512Kernels AVX-512 16
-                 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mf16c
+                 -mavx512f -mavx512bw -mavx512vl -mavx512dq
                  # GCC 12 warns about its own AVX-512 headers.
                  $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")

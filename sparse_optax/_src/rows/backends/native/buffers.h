@@ -15,6 +15,7 @@ namespace {
 namespace ffi = xla::ffi;
 using IdBuffer = ffi::Buffer<ffi::S32>;
 using FloatBuffer = ffi::Buffer<ffi::F32>;
+using WordBuffer = ffi::Buffer<ffi::U32>;
 
 constexpr int64_t kMaxCount = std::numeric_limits<int32_t>::max();
 
@@ -34,6 +35,8 @@ ffi::Error Guarded(Body body) {
     return ffi::Error::Success();
   } catch (const std::invalid_argument& error) {
     return ffi::Error::InvalidArgument(std::string("sparse_optax kernel needs ") + error.what());
+  } catch (const std::runtime_error& error) {
+    return ffi::Error(ffi::ErrorCode::kFailedPrecondition, error.what());
   } catch (const std::bad_alloc&) {
     return ffi::Error(ffi::ErrorCode::kResourceExhausted, "sparse_optax is out of memory");
   }
@@ -57,20 +60,7 @@ struct Matrix {
     row_bytes = width * static_cast<int64_t>(ffi::ByteWidth(type));
   }
 
-  Array AsFloats() const {
-    Require(type == ffi::F32 || type == ffi::BF16 || type == ffi::F16,
-            "float32, bfloat16 or float16 arrays");
-    const Type storage = type == ffi::F32    ? Type::kFloat32
-                         : type == ffi::BF16 ? Type::kBfloat16
-                                             : Type::kFloat16;
-    return {data, storage, row_bytes};
-  }
-
-  // Loading and storing a float32 keeps its bits, so that serves for integers too.
-  Array AsNumbers() const {
-    const bool is_integer = type == ffi::S32 || type == ffi::U32;
-    return is_integer ? Array{data, Type::kFloat32, row_bytes} : AsFloats();
-  }
+  Array AsArray() const { return {data, count, row_bytes}; }
 
   bool Is(ffi::DataType of_type, int64_t with_count, int64_t with_width) const {
     return type == of_type && count == with_count && width == with_width;
@@ -122,6 +112,10 @@ ffi::AnyBuffer Nth(const ffi::RemainingRets& results, size_t i) {
 template <typename T>
 Span<T> SpanOf(const T* data, size_t count) {
   return {data, static_cast<uint32_t>(count)};
+}
+
+Span<uint32_t> SpanOf(const WordBuffer& words) {
+  return SpanOf(words.typed_data(), words.element_count());
 }
 
 }  // namespace

@@ -1,65 +1,30 @@
 """The kernels as calls into `handlers.cc`."""
 
-import math
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparse_optax._src.rows import rounding
-from sparse_optax._src.rows.arrays import Arrays
-from sparse_optax._src.rows.backends import xla_cpu
-from sparse_optax._src.rows.backends.native.encoding import Encoder, Target
-from sparse_optax._src.rows.backends.xla import RowFn
-from sparse_optax._src.rows.programs import splitting
-from sparse_optax._src.rows.programs.program import NotLocalError, Program
+from sparse_optax._src.base import dtypes
+from sparse_optax._src.rows.arrays import Arrays, Listing, RowFn
+from sparse_optax._src.rows.backends import xla, xla_cpu
+from sparse_optax._src.rows.backends.native import library, machine_code
+from sparse_optax._src.rows.compiler import cpu_loop
+from sparse_optax._src.rows.programs import routine
+from sparse_optax._src.rows.programs.program import NotLocalError
+
+_FLOAT = np.dtype(np.float32)
 
 
 def _like(x: jax.Array) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype)
 
 
-def _has_kernel(*arrays: jax.Array) -> bool:
-    return all(x.dtype in (jnp.float32, jnp.bfloat16, jnp.float16) for x in arrays)
-
-
 def _can_copy_rows(x: jax.Array) -> bool:
     return jnp.issubdtype(x.dtype, jnp.number) and x.dtype.itemsize > 1
-
-
-def _encoded(
-    fn: RowFn, given: Arrays, wanted: Arrays, row_axes: int
-) -> tuple[Encoder, tuple[int, ...]]:
-    """Returns the encoded program of `fn`, and the shape of one row of its updates."""
-    arrays = [(given.values, 1), *((x, row_axes) for x in given.stored)]
-    length = splitting.unused_length(given)
-    rows = [jax.ShapeDtypeStruct((length, *x.shape[n:]), x.dtype) for x, n in arrays]
-
-    def on_rows(values: jax.Array, *stored: jax.Array) -> list[jax.Array]:
-        arrays = jax.tree.structure(Arrays(given.table, given.slots)).unflatten(stored)
-        new = fn(arrays._replace(values=values, scalars=given.scalars))
-        written = Arrays(new.table if wanted.table else None, new.slots).stored
-        return [new.values, *written] if _emits(wanted) else written
-
-    split = splitting.of_rule(on_rows, rows, {length})
-    if split.totals:
-        raise NotLocalError(fn)
-    outputs = list(map(splitting.as_node, split.outputs, split.out_avals))
-    split.run()
-    program, shared = Program.of(outputs)
-    first = split.out_avals[0]
-    level_of = lambda like: splitting.input_node(0, like).level
-    targets: list[Target] = [(None, level_of(first))] if _emits(wanted) else []
-    targets += [(i, level_of(rows[1 + i])) for i in _written(given, wanted)]
-    return Encoder(program, [x.value for x in shared], targets), first.shape[1:]
-
-
-def _keys(given: Arrays, count: int) -> jax.Array:
-    if given.keys is None:
-        return jnp.full(count, rounding.PLAIN)
-    return jnp.pad(given.keys, (count - len(given.keys), 0))
 
 
 def _optional(integers: jax.Array | None, weights: jax.Array | None) -> tuple:
@@ -70,113 +35,158 @@ def _optional(integers: jax.Array | None, weights: jax.Array | None) -> tuple:
     )
 
 
-def _emits(wanted: Arrays) -> bool:
-    """Whether the kernel must return the ids and their updates."""
-    return bool(wanted.ids or wanted.values)
+def _as_word(x: jax.Array) -> jax.Array:
+    x = dtypes.widen(jnp.asarray(x).reshape(()))
+    if x.dtype == bool:
+        return x.astype(jnp.uint32)
+    return jax.lax.bitcast_convert_type(x, jnp.uint32)
 
 
-def _written(given: Arrays, wanted: Arrays) -> range:
-    """Returns the indices in `given.stored` that the kernel writes in place."""
-    first_slot = len(given.stored) - len(given.slots)
-    end = first_slot + len(wanted.slots)
-    return range(0 if wanted.table else first_slot, end)
+_source_of = functools.lru_cache(64)(cpu_loop.source_of)
 
 
-def _call_in_place(
-    name: str,
+class _Compiled(NamedTuple):
+    """A routine as the operands and attributes that `bound_routine.h` takes."""
+
+    code: str
+    sizes: np.ndarray
+    scalars: jax.Array
+    vectors: list[jax.Array]
+    row_shape: tuple[int, ...]
+
+
+def _compiled(
+    fn: RowFn,
     given: Arrays,
-    wanted: Arrays,
-    row_shape: tuple,
-    numbers: Sequence[jax.Array],
-    vectors: Sequence[jax.Array],
-    attributes: dict[str, Any],
-) -> Arrays:
-    """Calls a kernel with the gradient, `numbers`, the stored arrays, and `vectors`.
+    row_axes: int,
+    written: range = range(0),
+    output: np.dtype | None = None,
+    accumulates: bool = False,
+) -> _Compiled:
+    """Takes the arguments of `routine.trace`. Raises `NotLocalError` as that does."""
+    gradient = jax.tree.leaves(given.values)
+    for x in *gradient, *given.stored:
+        is_too_slow = (
+            x.dtype == jnp.float16 and not machine_code.host().converts_float16
+        )
+        if is_too_slow or x.dtype.itemsize not in (2, 4):
+            raise NotLocalError(x.dtype)
+    own, shared, row_shape = routine.trace(
+        fn, given, row_axes, written, output, accumulates
+    )
+    source = _source_of(own, machine_code.host().lanes)
+    scalars = [_as_word(shared[i]) for i in own.program.shared_by("shared")]
+    vectors = [dtypes.widen(shared[i]) for i in own.program.shared_by("take")]
+    bytes_of = lambda shape, dtype: np.prod(shape, dtype=int) * dtype.itemsize
+    sizes = [
+        *(source.scratch_bytes, source.entries_ahead, len(scalars), len(vectors)),
+        sum(bytes_of(x.shape[1:], x.dtype) for x in gradient),
+        0 if output is None else bytes_of(row_shape, output),
+        *(bytes_of(x.shape[row_axes:], x.dtype) for x in given.stored),
+    ]
+    code = library.registered().code.packed(source.text)
+    # An empty operand will not do: XLA can lose the attributes of a call that has one.
+    words = jnp.hstack(scalars or [np.uint32(0)])
+    return _Compiled(code, np.array(sizes, np.int64), words, vectors, row_shape)
 
-    No array in `numbers` may be empty: XLA can lose the attributes of such a call.
-    """
-    first = [given.ids, given.values, *_optional(given.bags, given.weights), *numbers]
-    updates = jax.ShapeDtypeStruct(given.ids.shape + row_shape, jnp.float32)
-    emitted = dict(ids=_like(given.ids), values=updates) if _emits(wanted) else {}
-    written = _written(given, wanted)
-    aliases = {len(first) + x: len(emitted) + i for i, x in enumerate(written)}
-    results = jax.ffi.ffi_call(
-        f"sparse_optax_{name}",
+
+def _call(name: str, results: Any, aliases: dict[int, int] | None = None) -> Any:
+    return jax.ffi.ffi_call(library.target(name), results, input_output_aliases=aliases)
+
+
+def _step(
+    fn: RowFn, given: Arrays, wanted: Arrays, listing: Listing, row_axes: int
+) -> Arrays:
+    first_slot = len(given.stored) - len(given.slots)
+    written = range(0 if wanted.table else first_slot, first_slot + len(wanted.slots))
+    emits = wanted.ids or wanted.values
+    rule = _compiled(fn, given, row_axes, written, _FLOAT if emits else None)
+    adding = dict(sum_code="", sum_sizes=rule.sizes)
+    if not listing.unique:
+        gradient = Arrays(given.values, weights=given.weights)
+        of_sums = _compiled(xla.as_stored, gradient, 1, output=_FLOAT, accumulates=True)
+        adding = dict(sum_code=of_sums.code, sum_sizes=of_sums.sizes)
+
+    updates = jax.ShapeDtypeStruct(given.ids.shape + rule.row_shape, _FLOAT)
+    emitted = dict(ids=_like(given.ids), values=updates) if emits else {}
+    optional = _optional(given.bags, given.weights)
+    first = [given.ids, given.values, *optional, rule.scalars]
+    results: Sequence[jax.Array] = _call(
+        "step",
         [*emitted.values(), *(_like(given.stored[i]) for i in written)],
-        input_output_aliases=aliases,
-    )(*first, *given.stored, *vectors, **attributes)
+        {len(first) + x: len(emitted) + i for i, x in enumerate(written)},
+    )(
+        *(*first, *given.stored, *rule.vectors),
+        **dict(code=rule.code, sizes=rule.sizes, **adding),
+        first_written=np.int64(written.start),
+        num_idle=np.int64(listing.num_idle),
+        emits=bool(emits),
+        row_axes=np.int64(row_axes),
+    )
     arrays = list(results[len(emitted) :])
     table = arrays.pop(0) if wanted.table else None
     return Arrays(table, tuple(arrays), **dict(zip(emitted, results, strict=False)))
 
 
+def _read(fn: RowFn, given: Arrays, row_axes: int, bags: int | None) -> jax.Array:
+    """Returns the rows that `fn` makes, or their float32 sums in this many `bags`."""
+    if not given.ids.size or bags == 0:
+        raise NotLocalError("nothing to read")
+    is_sum = bags is not None
+    dtype = _FLOAT if is_sum else given.table.dtype
+    own = _compiled(fn, given, row_axes, output=dtype, accumulates=is_sum)
+    rows = jax.ShapeDtypeStruct((bags or given.ids.size, *own.row_shape), dtype)
+    optional = _optional(given.offsets, given.weights)
+    return _call("read", rows)(
+        *(given.ids, *optional, own.scalars, *given.stored, *own.vectors),
+        **dict(code=own.code, sizes=own.sizes, is_sum=is_sum),
+        row_axes=np.int64(row_axes),
+    )
+
+
 class NativeKernels(xla_cpu.CpuKernels):
-    """The C++ kernels. They fall back on XLA for dtypes such as float64."""
+    """The C++ and generated code. They fall back on XLA for dtypes such as float64."""
 
     def gather(self, table: jax.Array, ids: jax.Array, row_axes: int = 1) -> jax.Array:
         if not _can_copy_rows(table):
             return super().gather(table, ids, row_axes)
         row_shape = table.shape[row_axes:]
         result = jax.ShapeDtypeStruct((ids.size, *row_shape), table.dtype)
-        rows = jax.ffi.ffi_call("sparse_optax_gather", result)(table, ids)
-        return rows.reshape(ids.shape + row_shape)
+        return _call("gather", result)(table, ids).reshape(ids.shape + row_shape)
+
+    def gather_through(self, fn: RowFn, given: Arrays, row_axes: int) -> jax.Array:
+        try:
+            rows = _read(fn, given, row_axes, None)
+        except NotLocalError:
+            return super().gather_through(fn, given, row_axes)
+        return rows.reshape(given.ids.shape + rows.shape[1:])
 
     def scatter(self, table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
         if not _can_copy_rows(table):
             return super().scatter(table, ids, rows)
-        return jax.ffi.ffi_call(
-            "sparse_optax_scatter", _like(table), input_output_aliases={0: 0}
-        )(table, ids, rows)
+        return _call("scatter", _like(table), {0: 0})(table, ids, rows)
 
-    def pool(self, given: Arrays) -> jax.Array:
-        table, ids, offsets = given.table, given.ids, given.offsets
-        count = len(ids if offsets is None else offsets)
-        if not (_has_kernel(table) and ids.size and count):
-            return super().pool(given)
-        sums = jax.ShapeDtypeStruct((count, *table.shape[1:]), jnp.float32)
-        optional = _optional(offsets, given.weights)
-        return jax.ffi.ffi_call("sparse_optax_pool", sums)(table, ids, *optional)
+    def pool(self, fn: RowFn, given: Arrays) -> jax.Array:
+        bags = len(given.ids if given.offsets is None else given.offsets)
+        try:
+            if not dtypes.is_float(given.table.dtype):
+                raise NotLocalError("integers")
+            return _read(fn, given, 1, bags)
+        except NotLocalError:
+            return super().pool(fn, given)
 
     def coalesce(self, given: Arrays) -> tuple[jax.Array, jax.Array]:
         gradient = given._replace(table=None, slots=(), keys=None, scalars=())
         wanted = Arrays(ids=True, values=True)
-        fused = self.fused_step("add", gradient, wanted, unique=False)
-        return (fused.ids, fused.values) if fused else super().coalesce(given)
-
-    def fused_step(
-        self, kernel: str, given: Arrays, wanted: Arrays, *, unique: bool
-    ) -> Arrays | None:
-        """Runs a kernel of `rules.h`, or returns None for an unsupported dtype.
-
-        It updates the slots in place, and the table if that is `wanted`. The returned
-        ids and values are the updates, with repeats summed. If `given.scalars` has one
-        more entry than the kernel has hyperparameters, the last scales the gradient.
-        """
-        if not _has_kernel(given.values, *given.scalars, *given.stored):
-            return None
-        hyper = jnp.hstack(given.scalars or [jnp.float32(1)])
-        numbers = hyper, _keys(given, 1 + len(given.slots))
-        table = dict(has_table=given.table is not None, write_table=bool(wanted.table))
-        attributes = dict(kernel=kernel, unique=unique, **table, emit=_emits(wanted))
-        row_shape = given.values.shape[1:]
-        return _call_in_place("step", given, wanted, row_shape, numbers, (), attributes)
+        sums = self.run_in_one_pass(xla.added, gradient, wanted, Listing(), 1)
+        return (sums.ids, sums.values) if sums else super().coalesce(given)
 
     def run_in_one_pass(
-        self, fn: RowFn, given: Arrays, wanted: Arrays, *, unique: bool, row_axes: int
+        self, fn: RowFn, given: Arrays, wanted: Arrays, listing: Listing, row_axes: int
     ) -> Arrays | None:
-        floats = [x for x in given.stored if x.dtype not in (jnp.int32, jnp.uint32)]
-        sizes = {math.prod(x.shape[row_axes:]) for x in given.stored}
-        width = math.prod(given.values.shape[1:])
-        if not (_has_kernel(given.values, *floats) and width and sizes <= {1, width}):
+        if not dtypes.is_float(given.values.dtype):
             return None
         try:
-            encoder, row_shape = _encoded(fn, given, wanted, row_axes)
+            return _step(fn, given, wanted, listing, row_axes)
         except NotLocalError:
             return None
-        keys = _keys(given, 1 + len(given.stored))
-        numbers = encoder.scalars(), keys
-        code = dict(code=encoder.code, num_short=np.int64(encoder.num_short))
-        attributes = dict(**code, unique=unique, row_axes=np.int64(row_axes))
-        return _call_in_place(
-            "program", given, wanted, row_shape, numbers, encoder.vectors, attributes
-        )

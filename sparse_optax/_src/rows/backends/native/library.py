@@ -1,15 +1,19 @@
 """Finding the compiled kernels and handing them to XLA."""
 
 import ctypes
+import functools
 import hashlib
 import importlib.util
 import os
 import pathlib
+from typing import NamedTuple
 
 import jax
 
+from sparse_optax._src.rows.backends.native import machine_code
+
 _SOURCES = pathlib.Path(__file__).parent
-_HANDLERS = ("step", "program", "gather", "scatter", "pool", "find", "insert")
+_HANDLERS = ("step", "read", "gather", "scatter", "find", "insert")
 _CURE = "Reinstall sparse_optax where a C++17 compiler (GCC or Clang) is on the PATH."
 
 
@@ -40,8 +44,23 @@ def _text(library: ctypes.CDLL, name: str) -> str:
     return function().decode()
 
 
-def register() -> str:
-    """Registers the kernels with XLA, and returns the instruction set they use."""
+def target(handler: str) -> str:
+    """Returns the name under which XLA knows a handler of `handlers.cc`.
+
+    A process may load a serialized step before it has registered the handlers. XLA's
+    error then quotes this name and says no more, so the name includes the cure.
+    """
+    return f"sparse_optax_{handler} (to load it, call sparse_optax.backend)"
+
+
+class Library(NamedTuple):
+    instruction_set: str
+    code: machine_code.CodeCache
+
+
+@functools.cache
+def registered() -> Library:
+    """Registers the kernels with XLA, the first time that it is called."""
     # The library sits outside the package, so that a checkout in the working
     # directory, which shadows the installed package, still finds it.
     spec = importlib.util.find_spec("_sparse_optax_kernels")
@@ -49,15 +68,20 @@ def register() -> str:
         raise UnavailableError(f"its native kernels were not built. {_CURE}")
     try:
         library = ctypes.CDLL(spec.origin)
-        if _source_hash() not in (None, _text(library, "source_hash")):
+        if _source_hash() not in (None, build := _text(library, "source_hash")):
             raise RuntimeError(f"they were built from other sources than {_SOURCES}")
         # Start the CPU client, or XLA would defer a registration error until it starts.
         jax.devices("cpu")
         for name in _HANDLERS:
-            target = f"sparse_optax_{name}"
-            jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library[target]))
+            handler = jax.ffi.pycapsule(library[f"sparse_optax_{name}"])
+            jax.ffi.register_ffi_target(target(name), handler)
     except (AttributeError, OSError, RuntimeError) as error:
         message = f"the kernels in {spec.origin} do not load ({error}). {_CURE}"
         raise UnavailableError(message) from error
+    try:
+        code = machine_code.CodeCache(library, build)
+    except (ImportError, OSError) as error:
+        message = f"generated code cannot run ({error}). It needs llvmlite, on a system"
+        raise UnavailableError(f"{message} that allows such code.") from error
     library.sparse_optax_use_huge_pages(ctypes.c_bool(_wants_huge_pages()))
-    return _text(library, "instruction_set")
+    return Library(_text(library, "instruction_set"), code)

@@ -4,35 +4,48 @@
 
 #include <vector>
 
-#include "kernels.h"
 #include "parallel.h"
-#include "program.h"
+#include "routine.h"
 
 namespace sparse_optax {
-
-template <typename T>
-const T* begin(Span<T> span) {
-  return span.data;
-}
-template <typename T>
-const T* end(Span<T> span) {
-  return span.data + span.count;
-}
 
 // The kernel sets that this CPU can run, the fastest last.
 std::vector<const KernelSet*> SupportedKernels();
 
-// For `Step::inverse_length`. A product with it is much quicker than a division.
-inline uint64_t InverseOf(uint64_t length) { return ~uint64_t{0} / length + 1; }
+// A sparse gradient. The ids of a bag share a row of `values`.
+struct Gradient {
+  Ids ids = {};
+  bool unique = false;    // whether no id repeats
+  int64_t num_given = 0;  // the ids after this many have a gradient of zero, and no values
+  Array values = {};
+  int64_t width = 0;
+  const uint32_t* bags = nullptr;  // each id's bag; if null, all bags have the same length
+  const float* weights = nullptr;  // for each id, what its row is multiplied by
+};
 
-// Chooses the size of the blocks of `program`, which uses this many registers in all.
-// `program.row_of_element` then points into the result, which the caller must keep alive.
-std::vector<int32_t> LayOut(Program& program, int64_t num_registers, int64_t width);
+// One optimizer step on one table.
+struct Step {
+  Gradient gradient;
+  Routine sum;   // adds the weighted rows of its one stored array to its float32 output
+  Routine rule;  // runs once for each listed row
+  // If these are given, each id's first position gets its update, and the others -1 and zeros.
+  int32_t* updated_ids = nullptr;
+  Array updates = {};
+};
 
-// Sums repeats and applies `rule` once to each listed row. With `step.updates`,
-// each id's first position gets its update; `updated_ids` marks the rest as -1.
-void RunStep(const Workers& workers, const KernelSet& kernels, RowLoop rule, const Step& step,
-             const Ids& ids, bool unique, int32_t* updated_ids);
+void RunStep(const Workers& workers, const KernelSet& kernels, const Step& step);
+
+// Reading rows through a routine, whose output for each bag of ids goes to one row of `output`.
+struct Reading {
+  Routine routine;
+  Ids ids = {};
+  Array output = {};
+  bool is_sum = false;  // whether the routine adds to its output; if not, a bag has one id
+  const int32_t* offsets = nullptr;  // where each bag starts; if null, all have the same length
+  const float* weights = nullptr;
+};
+
+void ReadRows(const Workers& workers, const Reading& reading);
 
 void GatherRows(const Workers& workers, const char* table, int64_t row_bytes, const Ids& ids,
                 char* rows);
@@ -40,8 +53,5 @@ void GatherRows(const Workers& workers, const char* table, int64_t row_bytes, co
 // `ids` must not repeat, or it is unspecified which of their rows is written.
 void ScatterRows(const Workers& workers, char* table, int64_t row_bytes, const Ids& ids,
                  const char* rows);
-
-void PoolRows(const Workers& workers, const KernelSet& kernels, const Pooling& pooling,
-              int64_t num_bags);
 
 }  // namespace sparse_optax

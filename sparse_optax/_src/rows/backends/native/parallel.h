@@ -13,8 +13,9 @@ struct Workers {
 };
 
 // Enough ids to amortise the start of a task, and few enough to balance the threads.
-inline int64_t IdsPerTask(int64_t bytes_per_id) {
-  return std::clamp<int64_t>((128 << 10) / (bytes_per_id + 1), 16, 512);
+inline int64_t IdsPerTask(int64_t bytes_per_id, int64_t num_ids) {
+  const int64_t most = std::clamp<int64_t>(num_ids / 32, 512, 2048);
+  return std::clamp<int64_t>((128 << 10) / (bytes_per_id + 1), 16, most);
 }
 
 inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }

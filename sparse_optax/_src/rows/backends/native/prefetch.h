@@ -1,7 +1,7 @@
 // Prefetching rows. The kernels spend their time waiting on memory, not computing.
 #pragma once
 
-#include "kernels.h"
+#include "lists.h"
 
 namespace sparse_optax {
 namespace {

@@ -1,9 +1,8 @@
 // Finding repeated ids. Whether an id is new cannot be predicted, so nothing here branches
 // on one. Each loop does one small thing to a whole list, so the CPU overlaps its iterations.
-#pragma once
-
-#include "kernels.h"
+// This file is compiled once per instruction set, as KERNEL_SET.
 #include "lanes.h"
+#include "lists.h"
 
 namespace sparse_optax {
 namespace {
@@ -43,9 +42,9 @@ inline void Gather(const uint32_t* from, const uint32_t* at, uint32_t count, uin
 template <typename IsWanted>
 __attribute__((flatten)) uint32_t Select(const Ids& ids, int64_t begin, int64_t end, Pairs to,
                                          IsWanted is_wanted) {
-  const uint32_t num_rows = static_cast<uint32_t>(Min(ids.num_rows, int64_t{1} << 31));
+  const uint32_t num_rows = static_cast<uint32_t>(ids.num_rows >> 31 ? 1u << 31 : ids.num_rows);
   const int32_t* data = ids.data + begin;
-  ForColumns(end - begin, [&](auto lanes, int64_t i) {
+  InVectors(end - begin, [&](auto lanes, int64_t i) {
     const auto id = BitsAt(lanes, data, i);
     const auto flags = (id < num_rows) & is_wanted(lanes, begin + i, id);
     to.Keep(lanes, flags, id, Counting(lanes, begin + i));
@@ -82,7 +81,7 @@ class RepeatFinder {
 #pragma GCC unroll 4
     for (int64_t i = 0; i < later.count; ++i) table_[later.left[i]] = 1;
     Pairs firsts = {open_.left, open_.right};
-    ForColumns(count, [&](auto lanes, int64_t i) {
+    InVectors(count, [&](auto lanes, int64_t i) {
       firsts.Keep(lanes, BitsAt(lanes, table_, i) != 0, BitsAt(lanes, entries_.rows, i),
                   Counting(lanes, i));
     });
@@ -103,8 +102,8 @@ class RepeatFinder {
     firsts_ = NewList();
     first_rows_ = NewList();
     table_ = free_;
-    ForColumns(open_.count,
-               [&](auto lanes, int64_t i) { Write(open_.right + i, Counting(lanes, i)); });
+    InVectors(open_.count,
+              [&](auto lanes, int64_t i) { Write(open_.right + i, Counting(lanes, i)); });
     const uint32_t* rows = entries_.rows;
     for (uint32_t salt = 0; open_.count > 1; salt += 0x6a09e667u, rows = open_.left) {
       later = Match(rows, salt, later);
@@ -118,8 +117,8 @@ class RepeatFinder {
   Pairs Match(const uint32_t* rows, uint32_t salt, Pairs later) {
     const uint32_t count = open_.count, *indices = open_.right;
     uint32_t *firsts = firsts_, *first_rows = first_rows_, *table = table_;
-    const int shift = Max(__builtin_clz(count) - 1, 0);
-    ForColumns(count, [&](auto lanes, int64_t i) {
+    const int shift = __builtin_clz(count) - 1;
+    InVectors(count, [&](auto lanes, int64_t i) {
       // Two rounds, so that no stride of ids clusters in the top bits.
       const auto x = (BitsAt(lanes, rows, i) + salt) * 0x9e3779b1u;
       Write(firsts + i, (x ^ x >> 15) * 0x85ebca77u >> shift);
@@ -129,13 +128,13 @@ class RepeatFinder {
     Gather(table, firsts, count, firsts);
 
     Pairs losers = {firsts, open_.right}, open = {open_.left, open_.right};
-    ForColumns(count, [&](auto lanes, int64_t i) {
+    InVectors(count, [&](auto lanes, int64_t i) {
       const auto first = BitsAt(lanes, firsts, i), own = BitsAt(lanes, indices, i);
       losers.Keep(lanes, first != own, first, own);
     });
     Gather(entries_.rows, losers.left, losers.count, first_rows);
     Gather(entries_.rows, losers.right, losers.count, open.left);
-    ForColumns(losers.count, [&](auto lanes, int64_t i) {
+    InVectors(losers.count, [&](auto lanes, int64_t i) {
       const auto row = BitsAt(lanes, open.left, i), own = BitsAt(lanes, losers.right, i);
       const auto is_repeat = row == BitsAt(lanes, first_rows, i);
       later.Keep(lanes, is_repeat, BitsAt(lanes, losers.left, i), own);
@@ -155,4 +154,7 @@ Repeats FindRepeats(Entries entries, uint32_t* scratch) {
 }
 
 }  // namespace
+
+const KernelSet KERNEL_SET = {INSTRUCTION_SET, SelectPart, SelectSingles, FindRepeats};
+
 }  // namespace sparse_optax

@@ -1,0 +1,152 @@
+"""Compiling routines for this CPU with llvmlite, and keeping the code for the C++.
+
+A call of a kernel carries its routine's IR, so it does not depend on the process that
+traced it. The C++ asks for the code if it has none: after a step was serialized and
+loaded, or after the code was dropped to make room for newer routines.
+"""
+
+import base64
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import threading
+import zlib
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from sparse_optax._src.rows.compiler import cpu_loop
+
+# How many routines stay loaded. Each takes some tens of kilobytes.
+CAPACITY = 512
+_KEY_LENGTH = 32  # as in `code_cache.h`
+_Loader = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_size_t)
+
+
+class Target(NamedTuple):
+    """A CPU, in LLVM's names."""
+
+    triple: str
+    cpu: str
+    features: str = ""
+
+    @property
+    def converts_float16(self) -> bool:
+        """Whether it has instructions for that. LLVM would call a library otherwise."""
+        return self.triple.startswith(("aarch64", "arm64")) or "+f16c" in self.features
+
+    @property
+    def lanes(self) -> int:
+        """How many floats to work on at once. Narrower vectors go in pairs."""
+        return 16 if "+avx512f" in self.features else 8
+
+
+@functools.cache
+def _llvm() -> ModuleType:
+    from llvmlite import binding  # not at the top, as it is slow and GPUs never need it
+
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding
+
+
+@functools.cache
+def host() -> Target:
+    llvm, features = _llvm(), ""
+    with contextlib.suppress(RuntimeError):  # on some systems, LLVM knows only the name
+        features = llvm.get_host_cpu_features().flatten()
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def _machine(target: Target) -> Any:
+    own = _llvm().Target.from_triple(target.triple)
+    return own.create_target_machine(
+        target.cpu, target.features, reloc="pic", codemodel="small", jit=True
+    )
+
+
+_compiling_machine = functools.cache(_machine)
+
+
+def object_code(text: str, target: Target) -> bytes:
+    """Compiles a module of IR to an object file. The IR needs no optimizing."""
+    llvm, machine = _llvm(), _compiling_machine(target)
+    # A context keeps its constants for ever, so each module gets one of its own.
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = target.triple, str(machine.target_data)
+        module.verify()
+        return machine.emit_object(module)
+
+
+class Loaded:
+    """Machine code, which can be called at `address` while this object lives."""
+
+    def __init__(self, text: str, target: Target) -> None:
+        llvm = _llvm()
+        # llvmlite's memory manager keeps the code within reach of its constants. It has
+        # no room for links to other libraries, so a routine must call none.
+        self._engine = llvm.create_mcjit_compiler(
+            llvm.parse_assembly(""), _machine(target), use_lmm=True
+        )
+        self._engine.add_object_file(
+            llvm.ObjectFileRef.from_data(object_code(text, target))
+        )
+        self._engine.finalize_object()
+        self.address = self._engine.get_function_address(cpu_loop.NAME)
+
+
+class CodeCache:
+    """Owns the code that `code_cache.h` hands out to the kernels.
+
+    Raises:
+        ImportError: If llvmlite is missing.
+        OSError: If it does not load, or the system forbids generated code.
+    """
+
+    def __init__(self, library: ctypes.CDLL, build: str) -> None:
+        _llvm().check_jit_execution()
+        self._library, self._build = library, build
+        self._loaded: dict[int, Loaded] = {}
+        self._lock = threading.Lock()
+        # A forked child has none of the other threads, so none may hold the lock then.
+        release = self._lock.release
+        os.register_at_fork(
+            before=self._lock.acquire, after_in_parent=release, after_in_child=release
+        )
+        library.sparse_optax_drop_code.restype = ctypes.c_void_p
+        library.sparse_optax_has_code.restype = ctypes.c_bool
+        self._loader = _Loader(lambda *text: self._load(ctypes.string_at(*text)))
+        library.sparse_optax_set_loader(self._loader)
+
+    def __len__(self) -> int:
+        return len(self._loaded)
+
+    def _key(self, payload: bytes) -> bytes:
+        """Hashes the IR, and the sources of the C++ that the IR was written for."""
+        digest = hashlib.sha256(self._build.encode() + payload).hexdigest()
+        return digest[:_KEY_LENGTH].encode()
+
+    def packed(self, text: str) -> str:
+        """Compiles the IR `text`, and returns it in the form that a kernel takes."""
+        payload = base64.b64encode(zlib.compress(text.encode()))
+        self._load(packed := self._key(payload) + payload)
+        return packed.decode()
+
+    def _load(self, packed: bytes) -> bool:
+        """Makes sure that the code is loaded. Returns False for another build's IR."""
+        key, payload = packed[:_KEY_LENGTH], packed[_KEY_LENGTH:]
+        if key != self._key(payload):
+            return False
+        with self._lock:
+            if not self._library.sparse_optax_has_code(key):
+                while len(self) >= CAPACITY and (
+                    idle := self._library.sparse_optax_drop_code()
+                ):
+                    del self._loaded[idle]
+                code = Loaded(
+                    zlib.decompress(base64.b64decode(payload)).decode(), host()
+                )
+                self._loaded[code.address] = code
+                self._library.sparse_optax_add_code(key, ctypes.c_void_p(code.address))
+        return True

@@ -1,0 +1,1 @@
+"""Turning a `Routine` into LLVM IR. Nothing here needs llvmlite, or knows the CPU."""

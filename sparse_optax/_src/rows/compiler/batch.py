@@ -1,0 +1,144 @@
+"""Reading the `Batch` that a routine is called with. `native/routine.h` defines it.
+
+A batch is a list of *entries*. Each names a stored row, and has its own rows in the
+gradient and in the output.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sparse_optax._src.rows.compiler import instructions, ir
+from sparse_optax._src.rows.compiler.ir import BYTE_POINTER, INDEX, WORD, Type, Value
+from sparse_optax._src.rows.programs.routine import FIRST_STORED, GRADIENT, ID, WEIGHT
+
+# The fields of the C++ structs, in order. Each has 8 bytes.
+FIELDS = (
+    *("count", "rows", "sources", "targets", "weights", "gradient", "is_summed"),
+    *("output", "stored", "shared", "scalars", "scratch"),
+)
+ARRAY_FIELDS = "data", "count", "row_bytes"
+ARGUMENT = Value(BYTE_POINTER, "%batch")
+LINE_BYTES = 64
+_FLOAT = np.dtype(np.float32)
+
+
+class Array(NamedTuple):
+    """An array of which each entry uses one row.
+
+    Attributes:
+        numbers: The list that gives each entry's row. If None, entry `i` has row `i`.
+        is_summed: For a 16-bit gradient, whether float32 sums stand in its place.
+        itemsize: The bytes in an element, which may depend on `is_summed`.
+    """
+
+    data: Value
+    numbers: Value | None
+    dtype: np.dtype
+    width: int
+    itemsize: ir.Number
+    is_summed: Value | None = None
+
+
+class Batch:
+    """Writes the code that reads a batch. Create it and its arrays before any loop."""
+
+    def __init__(self, f: ir.Function) -> None:
+        self._f = f
+        self.fields = {name: self._field(ARGUMENT, FIELDS, name) for name in FIELDS}
+        self._last_entry = f.binary("sub", self.fields["count"], 1)
+
+    def _field(self, structs: Value, names: tuple, name: str, number: int = 0) -> Value:
+        address = self._f.offset(structs, number * len(names) + names.index(name), 8)
+        is_number = name in ("count", "is_summed")
+        return self._f.load(INDEX if is_number else BYTE_POINTER, address)
+
+    def input(self, number: int, dtype: np.dtype, width: int) -> Array:
+        """Returns the array for the routine's input `number`."""
+        f, fields = self._f, self.fields
+        if number in (ID, WEIGHT):
+            return Array(
+                fields["rows" if number == ID else "weights"], None, dtype, 1, 4
+            )
+        if number != GRADIENT:
+            data = self._field(
+                fields["stored"], ARRAY_FIELDS, "data", number - FIRST_STORED
+            )
+            return Array(data, fields["rows"], dtype, width, dtype.itemsize)
+        array = Array(fields["gradient"], fields["sources"], dtype, width, 4)
+        if dtype == _FLOAT:
+            return array
+        is_summed = f.binary("icmp ne", fields["is_summed"], 0)
+        sizes = ir.constant(INDEX, 4), ir.constant(INDEX, dtype.itemsize)
+        return array._replace(itemsize=f.select(is_summed, *sizes), is_summed=is_summed)
+
+    def output(self, dtype: np.dtype, width: int) -> Array:
+        fields = self.fields
+        return Array(fields["output"], fields["targets"], dtype, width, dtype.itemsize)
+
+    def scalar(self, number: int, dtype: np.dtype) -> Value:
+        address = self._f.offset(self.fields["scalars"], number, 4)
+        if dtype.kind == "b":
+            return self._f.binary("icmp ne", self._f.load(WORD, address), 0)
+        return self._f.load(Type.of(dtype), address)
+
+    def vector(self, number: int) -> tuple[Value, Value]:
+        """Returns the data of a shared vector, and the index of its last element."""
+        field = lambda name: self._field(
+            self.fields["shared"], ARRAY_FIELDS, name, number
+        )
+        last = self._f.binary("sub", field("count"), 1)
+        return field("data"), self._f.cast("trunc", last, "i32")
+
+    def taken(
+        self, vector: tuple[Value, Value], indices: Value, dtype: np.dtype
+    ) -> Value:
+        """Reads a `vector` of `dtype` at the int32 `indices`, which it clips."""
+        f, (data, last), lanes = self._f, vector, indices.type.lanes or 1
+        indices = f.first_if("sgt", indices, 0)
+        indices = f.first_if("slt", indices, f.splat(last, lanes))
+        addresses = (f.offset(data, f.lane(indices, k), 4) for k in range(lanes))
+        return f.packed([f.load(Type.of(dtype), address) for address in addresses])
+
+    def entry(self, start: Value, steps: int) -> Value:
+        """Returns the entry `steps` after `start`, but at most the last entry."""
+        entry = self._f.binary("add", start, steps)
+        return self._f.first_if("ult", entry, self._last_entry)
+
+    def row(self, array: Array, entry: Value) -> Value:
+        """Returns the address of the row that `entry` uses."""
+        f, number = self._f, entry
+        if array.numbers:
+            number = f.cast(
+                "zext", f.load(WORD, f.offset(array.numbers, entry, 4)), "i64"
+            )
+        return self.element(array, array.data, f.binary("mul", number, array.width))
+
+    def element(self, array: Array, start: Value, index: ir.Number) -> Value:
+        return self._f.offset(start, index, array.itemsize)
+
+    def load(self, array: Array, addresses: list[Value], lanes: int | None) -> Value:
+        """Loads `lanes` elements from one address, or with None, one from each."""
+        f = self._f
+
+        def load_as(dtype: np.dtype) -> Value:
+            loaded = [f.load(Type.of(dtype, lanes), x) for x in addresses]
+            x = f.resized(loaded[0], ir.padded(lanes)) if lanes else f.packed(loaded)
+            return instructions.converted(f, x, dtype, instructions.held_as(dtype))
+
+        if array.is_summed is None:
+            return load_as(array.dtype)
+        return f.either(
+            array.is_summed, lambda: load_as(_FLOAT), lambda: load_as(array.dtype)
+        )
+
+    def store(self, array: Array, x: Value, address: Value, lanes: int) -> None:
+        """Stores the first `lanes` elements of `x`."""
+        f, dtype = self._f, array.dtype
+        narrow = instructions.converted(f, x, instructions.held_as(dtype), dtype)
+        f.store(f.resized(narrow, lanes), address)
+
+    def prefetch(self, address: Value) -> None:
+        to_read, into_all_caches, of_data = (ir.constant(WORD, x) for x in (0, 3, 1))
+        name = "llvm.prefetch.p0i8"
+        self._f.call(None, name, address, to_read, into_all_caches, of_data)

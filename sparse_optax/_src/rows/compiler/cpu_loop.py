@@ -1,0 +1,273 @@
+"""A routine as a loop over a batch, for any CPU.
+
+The loop takes a *block* of entries at a time, through each of the routine's phases.
+Numbers of whole rows are computed for the block at once, with a row in each lane of a
+vector. Elements are computed a *chunk* of one row at a time. Beside each chunk that is
+loaded, the same chunk of a later entry is prefetched, so memory is never idle.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from sparse_optax._src.rows.compiler import batch, expansion, instructions, ir, phases
+from sparse_optax._src.rows.compiler.batch import LINE_BYTES, Array
+from sparse_optax._src.rows.compiler.ir import Type, Value
+from sparse_optax._src.rows.compiler.phases import Phase
+from sparse_optax._src.rows.compiler.scratch import Scratch, as_words, from_words
+from sparse_optax._src.rows.programs.program import Level
+from sparse_optax._src.rows.programs.routine import COLUMN, FIRST_STORED, Routine
+
+NAME = "routine"
+_BLOCK = 8
+# Wider rows are taken one at a time, so that a block stays in the cache.
+_WIDEST_IN_BLOCKS = 1024
+_BYTES_AHEAD = 6144
+# A row is summed in this many lanes on every CPU, so that all give the same bits.
+_SUM_LANES = 8
+
+
+class Source(NamedTuple):
+    """A routine's LLVM IR, and what its caller must know.
+
+    Attributes:
+        scratch_bytes: The size of `Batch.scratch`.
+        entries_ahead: How far the code prefetches. The caller does the first entries.
+    """
+
+    text: str
+    scratch_bytes: int
+    entries_ahead: int
+
+
+def source_of(routine: Routine, lanes: int) -> Source:
+    """Writes `routine` with chunks of `lanes` elements, which is 8 or 16.
+
+    Raises:
+        NotLocalError: If the routine has work that cannot be compiled.
+    """
+    return _Writer(routine, lanes).source()
+
+
+class _Row(NamedTuple):
+    """The addresses that one entry uses in one phase.
+
+    Attributes:
+        number: The entry's place in its block.
+        inputs: Its row of each input that the phase loads.
+        ahead: A later entry's row of each input that the phase prefetches.
+        writes: For each result, its instruction, its array, and its row there.
+    """
+
+    number: Value
+    inputs: dict[int, Value]
+    ahead: dict[int, Value]
+    writes: list[tuple[int, Array, Value]]
+
+
+class _Writer:
+    """Writes one routine. An `int` that stands for a value is a position in `_code`."""
+
+    def __init__(self, routine: Routine, lanes: int) -> None:
+        self._routine, self._chunk, self._f = routine, lanes, ir.Function()
+        program = expansion.expanded(routine.program)
+        self._code, self._outputs = program.instructions, program.outputs
+        shared, self._phases = phases.of(program)
+        self._block = _BLOCK if routine.width <= _WIDEST_IN_BLOCKS else 1
+        self._batch = own = batch.Batch(self._f)
+        self._scratch = Scratch(
+            self._f, own.fields["scratch"], self._block, routine.width
+        )
+
+        width_at = lambda level: routine.width if level == Level.ELEMENT else 1
+        live = (i for x in self._phases for i in x.on_rows + x.on_elements)
+        self._inputs = {
+            i: own.input(x.param[0], x.param[1], width_at(x.level))
+            for i in dict.fromkeys(live)
+            if (x := self._code[i]).op == "input" and x.param[0] != COLUMN
+        }
+        self._written = [
+            own.output(dtype, width_at(level))
+            if array is None
+            else own.input(FIRST_STORED + array, dtype, width_at(level))
+            for array, dtype, level in routine.writes
+        ]
+        self._unfetched = {i for i, x in self._inputs.items() if x.numbers}
+        fetched = (self._inputs[i] for i in self._unfetched)
+        row_bytes = sum(x.width * x.dtype.itemsize for x in fetched)
+        self._ahead = int(np.clip(_BYTES_AHEAD // (row_bytes + LINE_BYTES), 3, 32))
+
+        self._scalars = routine.program.shared_by("shared")
+        takes = enumerate(routine.program.shared_by("take"))
+        self._vectors = {param: own.vector(number) for number, param in takes}
+        # The scalar of each shared instruction, and the vector of each one on rows.
+        self._values: dict[int, Value] = {}
+        for i in shared:
+            self._values[i] = self._computed(i, None, self._values.__getitem__)
+
+    def source(self) -> Source:
+        with self._f.loop(self._batch.fields["count"], self._block) as blocks:
+            for phase in self._phases:
+                self._on_block(phase, blocks.index)
+                self._on_each_row(phase, blocks.index)
+        text = self._f.module(f"@{NAME}({batch.ARGUMENT})")
+        return Source(text, self._scratch.size, self._ahead)
+
+    def _computed(
+        self, i: int, lanes: int | None, operand: Callable[[int], Value]
+    ) -> Value:
+        """Writes an instruction that is not an input or a sum."""
+        x = self._code[i]
+        if x.op == "constant":
+            return ir.constant(
+                Type.of(x.dtype, lanes), np.frombuffer(x.param, x.dtype)[0]
+            )
+        if x.op == "shared":
+            return self._batch.scalar(self._scalars.index(x.param), x.dtype)
+        first, *rest = x.args
+        if x.op == "take":
+            return self._batch.taken(self._vectors[x.param], operand(first), x.dtype)
+        # LLVM makes a branch of a choice that all rows share, and skips the other side.
+        is_branch = x.op == "select_n" and self._code[first].level == Level.TABLE
+        args = [
+            self._values[first] if is_branch else operand(first),
+            *map(operand, rest),
+        ]
+        return instructions.apply(self._f, x, args, self._code[first].dtype)
+
+    def _spread(self, i: int, lanes: int, row: Value | None = None) -> Value:
+        """Returns a vector of a shared number, or of one `row`'s number."""
+        f, x = self._f, self._code[i]
+        if x.op == "constant":
+            return self._computed(i, lanes, self._values.__getitem__)
+        if row and x.level == Level.ROW:
+            scalar = self._scratch.load(x, None, row)
+        else:
+            scalar = as_words(f, self._values[i])
+        return from_words(f, f.splat(scalar, lanes), x.dtype)
+
+    def _outputs_of(self, phase: Phase) -> tuple[int, ...]:
+        return self._outputs if phase is self._phases[-1] else ()
+
+    def _on_block(self, phase: Phase, first: Value) -> None:
+        """Computes numbers of whole rows. Spare lanes repeat the batch's last entry."""
+        own, lanes = self._batch, self._block
+
+        @functools.cache
+        def operand(i: int) -> Value:
+            is_shared = self._code[i].level == Level.TABLE
+            return self._spread(i, lanes) if is_shared else self._values[i]
+
+        entries = functools.cache(lambda: [own.entry(first, k) for k in range(lanes)])
+        for i in phase.on_rows:
+            if array := self._inputs.get(i):
+                addresses = [own.row(array, entry) for entry in entries()]
+                self._values[i] = own.load(array, addresses, None)
+            elif self._code[i].op == "input":  # the column, in a row of one element
+                self._values[i] = ir.constant(Type("i32", lanes), 0)
+            else:
+                self._values[i] = self._computed(i, lanes, operand)
+
+        read = (j for i in phase.on_elements + phase.sums for j in self._code[i].args)
+        for i in (*read, *self._outputs_of(phase)):
+            if (x := self._code[i]).level == Level.ROW and x not in self._scratch:
+                self._scratch.save(x, self._values[i])
+
+    def _on_each_row(self, phase: Phase, first: Value) -> None:
+        """Goes over the elements of the block's rows. The last phase also writes."""
+        f, block = self._f, self._block
+        left = f.binary("sub", self._batch.fields["count"], first)
+        no_sums = [ir.constant(Type("float", block), 0)] * len(phase.sums)
+        with f.loop(f.first_if("ult", left, block), carried=no_sums) as rows:
+            row = self._addresses(phase, rows.index, f.binary("add", first, rows.index))
+            sums = self._on_chunks(phase, row)
+            for i, array, address in row.writes:
+                if array.width == 1:
+                    self._write(array, self._spread(i, 1, rows.index), address, 1)
+            for k, partial_sums in enumerate(sums):
+                total = instructions.sum_of_lanes(f, partial_sums)
+                rows.carried[k] = f.with_lane(rows.carried[k], rows.index, total)
+        self._values.update(zip(phase.sums, rows.carried, strict=True))
+
+    def _addresses(self, phase: Phase, number: Value, entry: Value) -> _Row:
+        """Finds an entry's rows, and prefetches what `_on_chunk` will leave out."""
+        own, later = self._batch, self._batch.entry(entry, self._ahead)
+        loaded = [i for i in phase.on_elements if i in self._inputs]
+        short = [i for i, array in self._inputs.items() if array.width == 1]
+        fetched = [i for i in (*loaded, *short) if i in self._unfetched]
+        self._unfetched.difference_update(fetched)
+        ahead = {i: own.row(self._inputs[i], later) for i in fetched}
+        for i, address in ahead.items():
+            array = self._inputs[i]
+            size = array.width * array.dtype.itemsize
+            # XLA aligns arrays to cache lines. A row that is not may end in one more.
+            if array.width == 1 or (size % LINE_BYTES and LINE_BYTES % size):
+                own.prefetch(own.element(array, address, array.width - 1))
+        pairs = zip(self._outputs_of(phase), self._written, strict=False)
+        writes = [(i, array, own.row(array, entry)) for i, array in pairs]
+        inputs = {i: own.row(self._inputs[i], entry) for i in loaded}
+        return _Row(number, inputs, ahead, writes)
+
+    def _on_chunks(self, phase: Phase, row: _Row) -> list[Value]:
+        """Goes over one row. Returns a vector of partial sums for each sum."""
+        width, chunk = self._routine.width, self._chunk
+        whole = width - width % chunk
+        sums = [ir.constant(Type("float", _SUM_LANES), -0.0)] * len(phase.sums)
+        if whole:
+            with self._f.loop(whole, chunk, sums) as loop:
+                loop.carried = self._on_chunk(
+                    phase, row, loop.index, chunk, loop.carried
+                )
+            sums = loop.carried
+        if width > max(whole, 1):
+            start = ir.constant(ir.INDEX, whole)
+            sums = self._on_chunk(phase, row, start, width - whole, sums)
+        return sums
+
+    def _on_chunk(
+        self, phase: Phase, row: _Row, column: Value, count: int, sums: list[Value]
+    ) -> list[Value]:
+        """Computes `count` elements from `column` on, and adds them to the `sums`."""
+        f, own, lanes = self._f, self._batch, ir.padded(count)
+        values: dict[int, Value] = {}
+
+        def operand(i: int) -> Value:
+            x = self._code[i]
+            if i not in values and x.level == Level.ELEMENT:
+                saved = self._scratch.load(x, lanes, row.number, column)
+                values[i] = from_words(f, saved, x.dtype)
+            elif i not in values:
+                values[i] = self._spread(i, lanes, row.number)
+            return values[i]
+
+        # Load first, since a load may branch, and LLVM optimizes less across a branch.
+        for i in sorted(phase.on_elements, key=lambda i: i not in self._inputs):
+            if array := self._inputs.get(i):
+                if i in row.ahead:
+                    own.prefetch(own.element(array, row.ahead[i], column))
+                address = own.element(array, row.inputs[i], column)
+                values[i] = own.load(array, [address], count)
+            elif self._code[i].op == "input":  # the column
+                start = f.splat(f.cast("trunc", column, "i32"), lanes)
+                values[i] = f.binary("add", start, ir.vector(start.type, range(lanes)))
+            else:
+                values[i] = self._computed(i, lanes, operand)
+            if any(i in later.restored for later in self._phases):
+                self._scratch.save(self._code[i], values[i], row.number, column)
+        for i, array, address in row.writes:
+            if array.width > 1:
+                self._write(
+                    array, operand(i), own.element(array, address, column), count
+                )
+        terms = (operand(self._code[i].args[0]) for i in phase.sums)
+        return [
+            instructions.added_by_lane(f, *x, count)
+            for x in zip(sums, terms, strict=True)
+        ]
+
+    def _write(self, array: Array, x: Value, address: Value, count: int) -> None:
+        if self._routine.accumulates:
+            x = self._f.binary("fadd", self._batch.load(array, [address], count), x)
+        self._batch.store(array, x, address, count)

@@ -1,0 +1,94 @@
+"""The basic operations in LLVM IR, on scalars or on vectors of any length.
+
+None is fused or reordered, so every CPU gives the same bits.
+"""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+
+from sparse_optax._src.base import dtypes
+from sparse_optax._src.rows.compiler import ir
+from sparse_optax._src.rows.compiler.ir import Type, Value
+from sparse_optax._src.rows.programs.program import Instruction
+
+# The instruction for floats, for signed integers, and for unsigned ones or booleans.
+_BINARY = {
+    **{op: (f"f{op}", op, op) for op in ("add", "sub", "mul", "and", "or", "xor")},
+    **{op: (f"f{op}", f"s{op}", f"u{op}") for op in ("div", "rem")},
+    **{
+        op: (f"fcmp o{op}", f"icmp s{op}", f"icmp u{op}")
+        for op in ("lt", "le", "gt", "ge")
+    },
+    "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "ne": ("fcmp une", "icmp ne", "icmp ne"),
+    "shift_left": ("shl",) * 3,
+    "shift_right_arithmetic": ("ashr",) * 3,
+    "shift_right_logical": ("lshr",) * 3,
+}
+_INTRINSICS = {"abs": "fabs", "copysign": "copysign", "sqrt": "sqrt"}
+
+
+def apply(f: ir.Function, x: Instruction, args: Sequence[Value], of: np.dtype) -> Value:
+    """Writes the elementwise instruction `x`. `of` is its first operand's dtype."""
+    first = args[0]
+    if x.op in _BINARY:
+        return f.binary(_BINARY[x.op][{"f": 0, "i": 1}.get(of.kind, 2)], *args)
+    if x.op in _INTRINSICS:
+        lanes = f"v{first.type.lanes}" if first.type.lanes else ""
+        name = f"llvm.{_INTRINSICS[x.op]}.{lanes}f{8 * of.itemsize}"
+        return f.call(first.type, name, *args)
+    match x.op:
+        case "neg":
+            return f.assign(first.type, f"fneg {first}")
+        case "select_n":
+            return f.select(first, args[2], args[1])
+        case "bitcast":
+            return f.cast("bitcast", first, Type.of(x.dtype).element)
+    assert x.op == "convert", x.op
+    return converted(f, first, of, x.dtype)
+
+
+def held_as(dtype: np.dtype) -> np.dtype:
+    """Returns the dtype in which a value of `dtype` is held while it is worked on."""
+    return np.dtype(np.float32) if dtypes.is_16_bit(dtype) else dtype
+
+
+def converted(f: ir.Function, x: Value, old: np.dtype, new: np.dtype) -> Value:
+    """Converts `x` to the dtype `new`. A 16-bit dtype must hold `x` exactly."""
+    element = Type.of(new).element
+    if old == new:
+        return x
+    if old == jnp.bfloat16:
+        return f.cast("bitcast", f.binary("shl", f.cast("zext", x, "i32"), 16), element)
+    if new == jnp.bfloat16:
+        return f.cast(
+            "trunc", f.binary("lshr", f.cast("bitcast", x, "i32"), 16), element
+        )
+    if old.kind == new.kind == "f":
+        op = "fpext" if old.itemsize < new.itemsize else "fptrunc"
+    elif old.kind == "f":
+        op = "fptosi" if new.kind == "i" else "fptoui"
+    elif new.kind == "f":
+        op = "sitofp" if old.kind == "i" else "uitofp"
+    else:
+        op = "zext"  # from a boolean; between 32-bit integers, nothing is to be done
+    return f.cast(op, x, element)
+
+
+def added_by_lane(f: ir.Function, sums: Value, x: Value, count: int) -> Value:
+    """Adds the first `count` lanes of `x` to those of `sums`, round and round."""
+    lanes, zero = sums.type.lanes or 1, x.type.lanes or 1
+    for start in range(0, count, lanes):
+        picks = (i if i < count else zero for i in range(start, start + lanes))
+        sums = f.binary("fadd", sums, f.shuffle(x, picks, "zeroinitializer"))
+    return sums
+
+
+def sum_of_lanes(f: ir.Function, x: Value) -> Value:
+    """Adds the halves of `x` until one number is left. Its length is a power of 2."""
+    while half := (x.type.lanes or 1) // 2:
+        low, high = f.shuffle(x, range(half)), f.shuffle(x, range(half, 2 * half))
+        x = f.binary("fadd", low, high)
+    return f.lane(x, 0)

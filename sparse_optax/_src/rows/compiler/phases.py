@@ -1,0 +1,69 @@
+"""Ordering a program's work. A row's sum needs a whole pass over its elements first."""
+
+from collections.abc import Container, Iterable, Sequence
+from typing import NamedTuple
+
+from sparse_optax._src.rows.programs.program import Instruction, Level, Program
+
+
+class Phase(NamedTuple):
+    """Work on numbers of whole rows, and then one pass over the rows' elements.
+
+    Each list has positions in the program, in running order.
+
+    Attributes:
+        on_rows: The instructions that give one number for each row.
+        on_elements: The instructions that give one for each element.
+        sums: The sums that the pass makes, for later phases.
+        restored: The results of earlier passes that this one reads.
+    """
+
+    on_rows: list[int]
+    on_elements: list[int]
+    sums: list[int]
+    restored: list[int]
+
+
+def needed_by(
+    code: Sequence[Instruction], results: Iterable[int], among: Container[int]
+) -> list[int]:
+    """Returns `results` and all they depend on, going no further than `among`."""
+    needed = set(results)
+    for i in reversed(range(len(code))):
+        if i in needed and i in among:
+            needed.update(code[i].args)
+    return sorted(needed)
+
+
+def of(program: Program) -> tuple[list[int], list[Phase]]:
+    """Returns the shared work, and the phases. The last has the outputs."""
+    code = program.instructions
+    live = needed_by(code, program.outputs, range(len(code)))
+    earliest: dict[int, int] = {}
+    for i in live:
+        after = max((earliest[arg] for arg in code[i].args), default=0)
+        earliest[i] = after + (code[i].op == "sum")
+    last = max(earliest.values())
+
+    phases = []
+    undone = {i for i in live if code[i].level == Level.ELEMENT}
+    for number in range(last + 1):
+        sums = [i for i in live if code[i].op == "sum" and earliest[i] == number + 1]
+        results = program.outputs if number == last else [code[i].args[0] for i in sums]
+        read = [
+            i
+            for i in needed_by(code, results, undone)
+            if code[i].level == Level.ELEMENT
+        ]
+        own = [i for i in live if code[i].level == Level.ROW and earliest[i] == number]
+        phases.append(
+            Phase(
+                on_rows=[i for i in own if code[i].op != "sum"],
+                on_elements=[i for i in read if i in undone],
+                sums=sums,
+                restored=[i for i in read if i not in undone],
+            )
+        )
+        # An input is loaded again, which is no slower than restoring a copy of it.
+        undone -= {i for i in read if code[i].op != "input"}
+    return [i for i in live if code[i].level == Level.TABLE], phases

@@ -1,0 +1,95 @@
+"""Calls a routine's machine code directly, on arrays between pages that fault.
+
+The sanitizers cannot see generated code, so this is what catches a stray access.
+"""
+
+import ctypes
+import mmap
+from typing import NamedTuple
+
+import numpy as np
+
+from sparse_optax._src.rows.backends.native import machine_code
+from sparse_optax._src.rows.backends.native.machine_code import Target
+from sparse_optax._src.rows.compiler import batch, cpu_loop
+
+_X86 = "x86_64-unknown-linux-gnu"
+TARGETS = {
+    "SSE2": Target(_X86, "x86-64", "+sse2"),
+    "AVX2": Target(_X86, "haswell", "+avx2,+f16c"),
+    "AVX-512": Target(_X86, "skylake-avx512", "+avx512f,+avx512vl,+f16c"),
+    "NEON": Target("aarch64-unknown-linux-gnu", "generic", "+neon"),
+}
+
+
+def runs_here(target):
+    host = machine_code.host()
+    is_alike = host.triple[:5].replace("arm64", "aarch") == target.triple[:5]
+    needed = set(target.features.split(",")) - {"+neon"}
+    return is_alike and needed <= set(host.features.split(","))
+
+
+def guarded(array, at_the_end):
+    """A copy of `array` that touches a page with no access, after or before it."""
+    pages = -(-array.nbytes // mmap.PAGESIZE)
+    memory = np.frombuffer(mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE), np.uint8)
+    for page in 0, pages + 1:
+        address = ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE)
+        assert not ctypes.CDLL(None).mprotect(
+            address, ctypes.c_size_t(mmap.PAGESIZE), 0
+        )
+    start = mmap.PAGESIZE + at_the_end * (pages * mmap.PAGESIZE - array.nbytes)
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+class Operands(NamedTuple):
+    """The fields of a `Batch`, as NumPy arrays."""
+
+    rows: np.ndarray
+    sources: np.ndarray
+    targets: np.ndarray
+    weights: np.ndarray
+    gradient: np.ndarray
+    is_summed: bool
+    output: np.ndarray
+    stored: list
+    shared: list
+    scalars: np.ndarray
+
+
+def run(routine, operands, target=None, lanes=None):
+    """Returns the output and the stored arrays after the routine has run."""
+    host = machine_code.host()
+    target = (target or host)._replace(triple=host.triple)
+    source = cpu_loop.source_of(routine, lanes or target.lanes)
+    code = machine_code.Loaded(source.text, target)
+    function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.address)
+    for at_the_end in True, False:
+        results = _call(function, operands, source.scratch_bytes, at_the_end)
+    return results
+
+
+def _call(function, operands, scratch_bytes, at_the_end):
+    copies = {}
+
+    def address(name, x):
+        copies[name] = guarded(np.asarray(x), at_the_end)
+        return copies[name].ctypes.data
+
+    def field(name):
+        if name in ("count", "is_summed"):
+            return len(operands.rows) if name == "count" else operands.is_summed
+        if name == "scratch":
+            return address(name, np.full(scratch_bytes, 255, np.uint8))
+        if isinstance(own := getattr(operands, name), np.ndarray):
+            return address(name, own)
+        arrays = [
+            (address((name, i), x), len(x), x[0].nbytes) for i, x in enumerate(own)
+        ]
+        return address(name, np.array(arrays, np.uint64))
+
+    function(address("batch", np.array(list(map(field, batch.FIELDS)), np.uint64)))
+    stored = (copies["stored", i] for i in range(len(operands.stored)))
+    return [copies["output"].copy(), *(x.copy() for x in stored)]
