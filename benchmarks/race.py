@@ -16,6 +16,8 @@ MODULES = {
     "Caffe2 in a program": "caffe2_steps",
     "FBGEMM": "fbgemm_steps",
     "torch.optim": "torch_steps",
+    "torch AdamW": "torch_steps",
+    "torch SparseAdam": "torch_steps",
     "TorchRec": "torchrec_keys",
     "TorchRec's lookup": "torchrec_keys",
     "floor": "floor",
@@ -64,6 +66,7 @@ class Track:
         self.threads: dict[str, int] = {}
         self._jax = self.workers["jax_steps"] = peers.Worker("jax_steps")
         self.on_cpu = " on cpu," in self._jax.description
+        self.is_native = "native back end" in self._jax.description
         self.floor = "floor" if self.on_cpu else "bandwidth floor"
 
     def close(self) -> None:
@@ -117,6 +120,11 @@ class Track:
         """The seconds it takes to trace and compile a step, and its scratch bytes."""
         model = dataclasses.asdict(entry.model)
         return self._jax.call("compile", entry.contender, model, entry.num_ids)
+
+    def compile_rule(self, model: Model) -> Timing:
+        return Timing(
+            np.array([self._jax.call("compile_rule", dataclasses.asdict(model))])
+        )
 
     def compare_transformers(self, kind: str) -> dict[str, float]:
         """One process takes the turns, since it also has to time their compiling."""

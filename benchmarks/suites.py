@@ -18,6 +18,8 @@ _PEERS = {
 }
 _MAIN_OPTIMIZERS = ("rowwise_adagrad", "adagrad", "adam")
 _NUM_IDS = 16_384
+_WIDTHS = 16, 64, 75, 128
+_BATCHES = list(itertools.product((4096, 65_536), ("uniform", "zipf")))
 
 
 def _race(
@@ -33,6 +35,22 @@ def _race(
 def _lead(row: dict, optimizer: str) -> dict[str, float | None]:
     ratios = filter(None, (ratio(row.get(p), row[OURS]) for p in _PEERS[optimizer]))
     return {"fastest peer / ours": min(ratios, default=None)}
+
+
+def example(track: Track) -> Table:
+    table = Table("The whole step of the README's example, in ms")
+    same = Model("adamw", 32, bag=1)
+    models = dict.fromkeys(("example", "dense example", "torch AdamW"), same)
+    models["torch SparseAdam"] = replace(same, optimizer="lazy adam")  # other results
+    batches = [(256, "uniform"), *_BATCHES]
+    timings = track.race(
+        [Entry(*x, *batch) for x in models.items() for batch in batches]
+    )
+    for batch in batches:
+        row = {x[0]: timings.get(Entry(*x, *batch)) for x in models.items()}
+        leads = {f"{x} / ours": ratio(row[x], row["example"]) for x in list(row)[1:]}
+        table.rows.append({"ids": batch[0], "kind": batch[1]} | row | leads)
+    return table
 
 
 def grid(track: Track) -> Table:
@@ -103,29 +121,46 @@ def others(track: Track) -> Table:
     return table
 
 
+def _over_base(
+    track: Track, table: Table, base: tuple[str, Model], others: dict[str, tuple]
+) -> None:
+    """Adds a row for each of `others`, with its times over those of `base`.
+
+    All are pairs of a contender and a model.
+    """
+    pairs = base, *others.values()
+    timings = track.race([Entry(*pair, *batch) for pair in pairs for batch in _BATCHES])
+    for name, pair in others.items():
+        row: dict = {"work": name, "over": base[1].optimizer, "width": base[1].width}
+        for num_ids, kind in _BATCHES:
+            times = (timings.get(Entry(*x, num_ids, kind)) for x in (pair, base))
+            row[f"{num_ids:,} {kind}"] = ratio(*times)
+        table.rows.append(row)
+
+
 def pipelines(track: Track) -> Table:
-    table = Table("One update of 800,000 rows, over that of a fused optimizer")
+    table = Table("One update of 1,000,000 rows, over that of an optimizer of ours")
     like_adam = "lazy(adamw)", "lazy(yogi)", "ftrl", "smart_decay_adam"
-    bases = dict.fromkeys((*like_adam, "adamw as a chain", "exact.adamw"), "adam")
-    bases |= dict.fromkeys(("adagrad, max_row_norm", "clip, adagrad"), "adagrad")
-    bases["counter_halflife"] = "rowwise_adagrad"
-    batches = list(itertools.product((4096, 40_000, 65_536), ("uniform", "zipf")))
-    shapes = [(48, "float32"), (16, "float32"), (100, "float32"), (48, "bfloat16")]
-    for (width, dtype), base in itertools.product(
-        shapes, dict.fromkeys(bases.values())
-    ):
-        model = lambda name: Model(name, width, 800_000, dtype)  # noqa: B023
-        names = [name for name in bases if bases[name] == base]
-        own = batches if (width, dtype) == shapes[0] else batches[2:4]
-        timings = track.race(
-            [Entry(OURS, model(name), *x) for name in (base, *names) for x in own]
-        )
-        for name in names:
-            row: dict = {"pipeline": name, "over": base, "width": width, "table": dtype}
-            for num_ids, kind in own:
-                pair = (Entry(OURS, model(x), num_ids, kind) for x in (name, base))
-                row[f"{num_ids:,} {kind}"] = ratio(*map(timings.get, pair))
-            table.rows.append(row)
+    bases = {
+        "adam": (*like_adam, "adamw as a chain", "clip, lazy(adamw)"),
+        "adagrad": ("adagrad, max_row_norm", "clip, adagrad"),
+        "rowwise_adagrad": ("counter_halflife",),
+    }
+    for (base, names), width in itertools.product(bases.items(), _WIDTHS):
+        others = {name: (OURS, Model(name, width)) for name in names}
+        _over_base(track, table, (OURS, Model(base, width)), others)
+    return table
+
+
+def waiting(track: Track) -> Table:
+    table = Table("AdamW with dense results on 1,000,000 rows, over `so.adam`")
+    for width in _WIDTHS:
+        update, by_hand = Model("adamw", width), Model("exact.adamw", width)
+        others = {"update, by hand": (OURS, by_hand), "update": ("TrainState", update)}
+        _over_base(track, table, (OURS, Model("adam", width)), others)
+        step = Model("adam", width, bag=1)
+        others = {"step, by hand": ("exact.adamw", step), "step": ("TrainState", step)}
+        _over_base(track, table, (OURS, step), others)
     return table
 
 
@@ -133,7 +168,7 @@ def lazy(track: Track) -> Table:
     table = Table(
         "`lazy(optax.adamw)` against `torch.optim.SparseAdam`: width 64, in ms"
     )
-    batches = list(itertools.product((4096, 65_536), ("uniform", "zipf")))
+    batches = _BATCHES
     rows = _race(track, ["lazy(adamw)", "torch.optim"], Model("adam"), batches)
     for (num_ids, kind), row in zip(batches, rows, strict=True):
         lead = {"torch / ours": ratio(row["torch.optim"], row["lazy(adamw)"])}
@@ -187,17 +222,14 @@ def average(track: Track) -> Table:
 
 
 def precision(track: Track) -> Table:
-    table = Table(
-        f"16-bit tables, state and gradients: {_NUM_IDS:,} uniform ids, in ms"
-    )
-    dtypes = "float32", "bfloat16", "float16"
-    for optimizer, width in itertools.product(_MAIN_OPTIMIZERS, (16, 64, 128)):
-        entries = [
-            Entry(OURS, Model(optimizer, width, dtype=d), _NUM_IDS) for d in dtypes
-        ]
-        row: dict = dict(zip(dtypes, track.race(entries).values(), strict=True))
-        row |= {f"{d} / float32": ratio(row[d], row["float32"]) for d in dtypes[1:]}
-        table.rows.append({"optimizer": optimizer, "width": width} | row)
+    table = Table("16-bit tables, state and gradients, over float32")
+    for optimizer, width, bag in itertools.product(
+        _MAIN_OPTIMIZERS, (16, 64, 128), (0, 1)
+    ):
+        model, work = Model(optimizer, width, bag=bag), "step" if bag else "update"
+        halves = "bfloat16", "float16"
+        others = {f"{x} {work}": (OURS, replace(model, dtype=x)) for x in halves}
+        _over_base(track, table, (OURS, model), others)
     return table
 
 
@@ -301,10 +333,37 @@ def programs(track: Track) -> Table:
     return table
 
 
+def rules(track: Track) -> Table:
+    table = Table("Compiling one rule to machine code, in ms")
+    names = *_MAIN_OPTIMIZERS, "smart_decay_adam", "exact.adamw"
+    shapes = list(itertools.product((64, 75), ("float32", "bfloat16")))
+    for name in names if track.is_native else ():
+        times = {
+            f"width {width}, {dtype}": track.compile_rule(
+                Model(name, width, dtype=dtype)
+            )
+            for width, dtype in shapes
+        }
+        table.rows.append({"optimizer": name} | times)
+    return table
+
+
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *(grid, others, pipelines, lazy, exact, average, precision, steps, bags),
-        *(rows, ids, keys, programs, transformer, accelerator),
+        *(
+            example,
+            grid,
+            others,
+            pipelines,
+            lazy,
+            exact,
+            waiting,
+            average,
+            precision,
+            steps,
+            bags,
+        ),
+        *(rows, ids, keys, programs, rules, transformer, accelerator),
     )
 }

@@ -33,6 +33,9 @@ class Server:
     def compile(self, name: str, model: dict, num_ids: int) -> tuple[float, int]:
         return self._module.compile_step(name, Model(**model), num_ids)
 
+    def compile_rule(self, model: dict) -> float:
+        return self._module.compile_rule(Model(**model))
+
     def compare_transformers(self, kind: str, rounds: int) -> dict[str, float]:
         return importlib.import_module("benchmarks.contenders.transformer").compare(
             kind, rounds

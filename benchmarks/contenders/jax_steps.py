@@ -5,13 +5,17 @@ import functools
 import os
 import sys
 import time
+import timeit
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax.training import train_state
 
 import sparse_optax as so
 from benchmarks.workload import (
@@ -25,6 +29,8 @@ from benchmarks.workload import (
     Model,
 )
 from sparse_optax._src.rows.backends import choice
+from sparse_optax._src.rows.backends.native import calls, machine_code
+from sparse_optax._src.rows.compiler import cpu_loop
 
 AVERAGE_DECAY = 0.999
 
@@ -62,6 +68,9 @@ def sparse_optimizer(model: Model) -> optax.GradientTransformation:
         "exact.adamw": lambda: so.exact.adamw(LEARNING_RATE),
         "adagrad, max_row_norm": lambda: so.chain(
             so.adagrad(LEARNING_RATE), so.max_row_norm()
+        ),
+        "clip, lazy(adamw)": lambda: so.chain(
+            optax.clip_by_global_norm(1.0), so.lazy(optax.adamw(LEARNING_RATE))
         ),
         "clip, adagrad": lambda: so.chain(
             optax.clip_by_global_norm(1.0), so.adagrad(LEARNING_RATE)
@@ -223,8 +232,6 @@ class Exact(Sparse):
 
 
 class WithTrainState(DenseAdamw):
-    """Whole steps only."""
-
     uses_kernels = True
 
     def __init__(self, model: Model) -> None:
@@ -236,10 +243,48 @@ class WithTrainState(DenseAdamw):
         return state.replace(step=jnp.int32(0))
 
     def step(self, carry: Any, ids: jax.Array, values: jax.Array) -> Any:
-        return carry.apply_gradients(grads=self.gradients(carry.params, ids, values))
+        # A bare update starts from a `SparseGrad`, as it does for our optimizers.
+        kind = Dense if self.model.bag else Sparse
+        grads = kind.gradients(self, carry.params, ids, values)
+        return carry.apply_gradients(grads=grads)
 
     def read(self, ids: np.ndarray) -> np.ndarray:
         return np.asarray(self._carry.params[-1][ids], np.float32)
+
+
+class Example(WithTrainState):
+    """The README's example: an embedding, a dense layer, clipping and AdamW."""
+
+    state_type: Any = so.TrainState
+
+    def optimizer(self, model: Model) -> optax.GradientTransformation:
+        clip = optax.clip_by_global_norm(1.0)
+        return optax.chain(clip, optax.adamw(LEARNING_RATE, eps=EPS))
+
+    def start(self) -> Any:
+        filled = nn.initializers.constant(INITIAL_VALUE)
+        embed = nn.Embed(self.model.rows, self.model.width, embedding_init=filled)
+        model = nn.Sequential([embed, nn.Dense(1, kernel_init=filled)])
+        params = model.init(jax.random.key(0), jnp.zeros(1, int))
+        state = self.state_type.create(apply_fn=model.apply, params=params, tx=self.tx)
+        return state.replace(step=jnp.int32(0))
+
+    def step(self, carry: Any, ids: jax.Array, values: jax.Array) -> Any:
+        def loss(params: Any) -> jax.Array:
+            return jnp.mean((carry.apply_fn(params, ids[0]) - values[0, :, :1]) ** 2)
+
+        return carry.apply_gradients(grads=jax.grad(loss)(carry.params))
+
+    def read(self, ids: np.ndarray) -> np.ndarray:
+        return np.asarray(self._carry.params["params"]["layers_0"]["embedding"][ids])
+
+
+class DenseExample(Example):
+    state_type, uses_kernels = train_state.TrainState, False
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self.jitted = jax.jit(self.step, donate_argnums=0)
 
 
 class Averaged(Sparse):
@@ -305,6 +350,8 @@ CONTENDERS: dict[str, Any] = {
     "dense adamw": DenseAdamw,
     "exact.adamw": Exact,
     "TrainState": WithTrainState,
+    "example": Example,
+    "dense example": DenseExample,
     "exact.average": Averaged,
     "incremental_update": AveragedDensely,
     "bandwidth floor": Stream,
@@ -324,3 +371,20 @@ def compile_step(name: str, model: Model, num_ids: int) -> tuple[float, int]:
         compiled: Any = contender.jitted.lower(carry, ids, values).compile()
         seconds.append(time.perf_counter() - start)
     return float(np.median(seconds)), compiled.memory_analysis().temp_size_in_bytes
+
+
+def compile_rule(model: Model) -> float:
+    """The median seconds that the update's longest routine takes to compile."""
+    contender = Sparse(model)
+    ids = jax.ShapeDtypeStruct((1, 256), jnp.int32)
+    values = jax.ShapeDtypeStruct((1, 256, model.width), model.dtype)
+    jax.clear_caches()
+    with mock.patch.object(calls, "_source_of", wraps=cpu_loop.source_of) as spy:
+        contender.jitted.lower(jax.eval_shape(contender.start), ids, values)
+    routines = (call.args[0] for call in spy.call_args_list)
+    longest = max(routines, key=lambda x: len(x.program.instructions))
+    host = machine_code.host()
+    load = lambda: machine_code.Loaded(
+        cpu_loop.source_of(longest, host.lanes).text, host
+    )
+    return float(np.median(timeit.repeat(load, number=1)))
