@@ -129,12 +129,15 @@ def _over_base(
     All are pairs of a contender and a model.
     """
     pairs = base, *others.values()
-    timings = track.race([Entry(*pair, *batch) for pair in pairs for batch in _BATCHES])
+    entries = {
+        pair: [Entry(pair[0], pair[1], *batch) for batch in _BATCHES] for pair in pairs
+    }
+    timings = track.race(list(itertools.chain(*entries.values())))
     for name, pair in others.items():
         row: dict = {"work": name, "over": base[1].optimizer, "width": base[1].width}
-        for num_ids, kind in _BATCHES:
-            times = (timings.get(Entry(*x, num_ids, kind)) for x in (pair, base))
-            row[f"{num_ids:,} {kind}"] = ratio(*times)
+        for own, other in zip(entries[pair], entries[base], strict=True):
+            column = f"{own.num_ids:,} {own.kind}"
+            row[column] = ratio(timings.get(own), timings.get(other))
         table.rows.append(row)
 
 
@@ -351,19 +354,7 @@ def rules(track: Track) -> Table:
 SUITES = {
     suite.__name__: suite
     for suite in (
-        *(
-            example,
-            grid,
-            others,
-            pipelines,
-            lazy,
-            exact,
-            waiting,
-            average,
-            precision,
-            steps,
-            bags,
-        ),
-        *(rows, ids, keys, programs, rules, transformer, accelerator),
+        *(example, grid, others, pipelines, lazy, exact, waiting, average, precision),
+        *(steps, bags, rows, ids, keys, programs, rules, transformer, accelerator),
     )
 }
