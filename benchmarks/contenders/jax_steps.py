@@ -87,7 +87,7 @@ def pooled(table: jax.Array, ids: jax.Array, count: int, kind: str) -> jax.Array
         size = bags.shape[1]
         offsets = size * jnp.arange(count) - bags[:, 0] % size
         return so.embedding_bag(table, ids, offsets=offsets.at[0].set(0))
-    return table[bags].sum(1)
+    return table[bags].sum(1) if bags.shape[1] > 1 else table[ids]
 
 
 def loss(
@@ -147,7 +147,8 @@ class Sparse(Contender):
             self._carry = jax.block_until_ready(self.start())
             if self.uses_kernels and so.backend() == "native":
                 jax.tree.map(settle_in_huge_pages, self._carry)
-        on_device = jnp.array(values, self.model.dtype)
+        # Gradients have the table's dtype. Targets, and so the loss, are float32.
+        on_device = jnp.array(values, "float32" if self.model.bag else self.model.dtype)
 
         def step(ids: jax.Array) -> None:
             self._carry = self.jitted(self._carry, ids, on_device)
