@@ -84,7 +84,8 @@ EXACT_OPTIMIZERS = {
     ),
 }
 ALL_OPTIMIZERS = OPTIMIZERS | EXACT_OPTIMIZERS
-FUSED = ("adagrad", "rowwise_adagrad", "adam", "rowwise_adam", "sgd", "nesterov_sgd")
+# The most used optimizers, which some tests take through more cases.
+CLASSIC = ("adagrad", "rowwise_adagrad", "adam", "rowwise_adam", "sgd", "nesterov_sgd")
 
 
 def in_turn(names, choices):

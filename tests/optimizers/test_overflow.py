@@ -10,7 +10,7 @@ import sparse_optax as so
 from support import BACKENDS, CPU_BACKENDS, assert_close, on_backend
 
 RATE = 1e-3
-FUSED = {
+CLASSIC = {
     "adagrad": so.adagrad(RATE),
     "rowwise_adagrad": so.rowwise_adagrad(RATE),
     "adam": so.adam(RATE),
@@ -44,12 +44,12 @@ def trained(tx, values=VALUES, convert=lambda grad: grad):
 
 @pytest.mark.parametrize(
     ("name", "backend"),
-    [(name, backend) for name in FUSED for backend in CPU_BACKENDS]
+    [(name, backend) for name in CLASSIC for backend in CPU_BACKENDS]
     + [(name, BACKENDS[i % len(BACKENDS)]) for i, name in enumerate(OTHERS)],
 )
 def test_the_row_stays_and_the_state_is_finite(name, backend):
     with on_backend(backend):
-        table, state = trained((FUSED | OTHERS)[name])
+        table, state = trained((CLASSIC | OTHERS)[name])
     np.testing.assert_allclose(table[0], TABLE[0], rtol=1e-6)
     assert (table[1] < TABLE[1] - RATE).all()
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(state))
@@ -70,5 +70,5 @@ def test_exact_optimizers_end_where_optax_does(name, options):
 @pytest.mark.parametrize("name", ["adam", "ftrl"])
 def test_an_infinite_gradient_still_shows(name):
     values = np.where(VALUES == 1, VALUES, jnp.inf)
-    table, _ = trained((FUSED | OTHERS)[name], values)
+    table, _ = trained((CLASSIC | OTHERS)[name], values)
     assert np.isnan(table[0]).all() and np.isfinite(table[1:]).all()

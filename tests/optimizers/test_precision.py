@@ -12,8 +12,8 @@ import sparse_optax as so
 from sparse_optax._src.rows import rounding
 from support import (
     BACKENDS,
+    CLASSIC,
     CPU_BACKENDS,
-    FUSED,
     OPTIMIZERS,
     assert_close,
     assert_same_bits,
@@ -124,7 +124,7 @@ def test_every_combination_of_dtypes(name):
     ids, dense = np.arange(4)[::-1], values[::-1]
     expected = train(OPTIMIZERS[name](), table, [dense])
     # All rules load and round alike, so a few of them take every combination.
-    for state_dtype in ("float32", *(HALVES if name in FUSED else HALVES[:1])):
+    for state_dtype in ("float32", *(HALVES if name in CLASSIC else HALVES[:1])):
         tx, pairs = OPTIMIZERS[name](state_dtype), [t[:2] for t in DTYPE_TRIPLES[::3]]
 
         def step(table, grad, tx=tx):
@@ -132,7 +132,7 @@ def test_every_combination_of_dtypes(name):
 
         tables = [table.astype(t) for t, _ in pairs]
         grads = [so.SparseGrad(ids, values.astype(g), 4) for _, g in pairs]
-        chosen = slice(None) if name in FUSED else slice(1, None, 2)
+        chosen = slice(None) if name in CLASSIC else slice(1, None, 2)
         tables, grads = tables[chosen], grads[chosen]
         tables, grads = [*tables, tables[-1]], [*grads, dense.astype(state_dtype)]
         results = jax.jit(lambda t, g: list(map(step, t, g)))(tables, grads)
@@ -152,7 +152,7 @@ def test_every_combination_of_dtypes(name):
 
 @pytest.mark.parametrize(
     ("name", "dtypes"),
-    in_turn(FUSED, [HALVES]) + in_turn(FUSED, [HALVES[::-1], HALVES[:1] * 2]),
+    in_turn(CLASSIC, [HALVES]) + in_turn(CLASSIC, [HALVES[::-1], HALVES[:1] * 2]),
 )
 def test_all_back_ends_use_the_same_random_bits(name, dtypes):
     table = normal(0, 512, 29, dtype=dtypes[0])
@@ -220,7 +220,7 @@ def test_fp16_momentum_sgd_at_every_length(backend, nesterov, weight_decay):
 @pytest.mark.parametrize(
     ("name", "backend"),
     sorted(
-        {*in_turn(OPTIMIZERS, CPU_BACKENDS), *itertools.product(FUSED, CPU_BACKENDS)}
+        {*in_turn(OPTIMIZERS, CPU_BACKENDS), *itertools.product(CLASSIC, CPU_BACKENDS)}
     ),
 )
 def test_finite_input_gives_finite_float16(name, backend):

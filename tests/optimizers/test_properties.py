@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import sparse_optax as so
 from support import (
     BACKENDS,
-    FUSED,
+    CLASSIC,
     OPTIMIZERS,
     assert_close,
     in_turn,
@@ -71,7 +71,7 @@ def test_coalesce_and_to_dense(backend, ids, width):
 
 
 @pytest.mark.parametrize(
-    ("name", "other"), in_turn([*FUSED, "smart_decay_adam"], BACKENDS[1:])
+    ("name", "other"), in_turn([*CLASSIC, "smart_decay_adam"], BACKENDS[1:])
 )
 @quick(max_examples=6)
 @given(id_arrays(), widths)

@@ -84,7 +84,7 @@ def test_lowers_for_accelerators_with_no_cpu_call_or_atomics(name):
 
 
 SYMBOLIC = {
-    "fused": so.rowwise_adam(0.1),
+    "ours": so.rowwise_adam(0.1),
     "lazy": so.chain(optax.clip_by_global_norm(1.0), optax.adam(0.1)),
     "gated": so.apply_if_finite(so.with_lars(so.sgd(0.1)), 1),
 }
@@ -92,7 +92,7 @@ SYMBOLIC = {
 
 @pytest.mark.parametrize("name", [*SYMBOLIC, "sparsify", "accelerator"])
 def test_a_step_is_exported_with_a_symbolic_batch(name):
-    tx, table = SYMBOLIC.get(name, SYMBOLIC["fused"]), mixed_params()["table"]
+    tx, table = SYMBOLIC.get(name, SYMBOLIC["ours"]), mixed_params()["table"]
 
     def loss(table, ids):
         bags = table[ids].mean(1) * so.embedding_bag(table, ids, combiner="mean")

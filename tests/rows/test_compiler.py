@@ -19,8 +19,7 @@ from sparse_optax._src.rows.programs import routine
 from sparse_optax._src.rows.programs.program import Instruction, Level, Node, Program
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="no native back end")
-# More programs: ROUTINES=2000 python -m pytest tests/rows/test_compiler.py
-SEEDS = range(int(os.environ.get("ROUTINES", 2 * len(WIDTHS))))
+SEEDS = range(int(os.environ.get("SPARSE_OPTAX_PROGRAMS", 2 * len(WIDTHS))))
 _PIECE = 2**13
 
 

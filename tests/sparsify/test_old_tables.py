@@ -49,7 +49,7 @@ def looks_ahead(tx, params, state, factor):
         so.rowwise_adagrad(0.1),
         so.chain(optax.clip_by_global_norm(1.0), so.adagrad(0.1), optax.scale(0.5)),
     ],
-    ids=["stock", "fused", "chain"],
+    ids=["stock", "ours", "chain"],
 )
 @pytest.mark.parametrize("form", [logs_the_old_loss, skips_with_where, looks_ahead])
 def test_equals_the_dense_step_and_copies_no_table(form, tx, backend):

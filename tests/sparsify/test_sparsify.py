@@ -115,7 +115,7 @@ def test_our_stages_equal_the_explicit_step(name):
     assert_close(params, train(explicit, explicit_tx)[0])
 
 
-def test_fused_update_is_kept():
+def test_the_update_stays_one_pass():
     def custom_calls(step):
         compiled = jax.jit(step).lower(PARAMS, tx.init(PARAMS), BATCHES[0]).compile()
         return compiled.as_text().count(" custom-call(")

@@ -14,10 +14,10 @@ def apply_gradients(
 ) -> tuple[optax.Params, optax.OptState]:
     """Calls `tx.update` and then `optax.apply_updates`. Returns `(params, state)`.
 
-    Under `jit`, when `tx` ends in an optimizer with a fused kernel, this is one
-    pass over the listed rows, as are the same two calls made by hand or by Flax's
-    `TrainState`. Donate `params` and `state` to the jitted step, and return them in
-    the order of its arguments. Otherwise each step copies the tables.
+    Under `jit`, the update and its application are one pass over the listed rows, as
+    are the same two calls made by hand or by Flax's `TrainState`. Donate `params` and
+    `state` to the jitted step, and return them in the order of its arguments.
+    Otherwise each step copies the tables.
 
     Args:
         tx: Any transformation.

@@ -45,10 +45,10 @@ def _default_backend() -> str:
 def backend() -> str:
     """Returns the back end that runs on the CPU: `"native"` or `"xla"`.
 
-    It is `"native"` when the C++ kernels were built and load. GPUs and TPUs
-    always use XLA. Before the first step, set the environment variable
-    `SPARSE_OPTAX_BACKEND` to `xla` to do without the kernels, or to `native` to
-    make their absence an error.
+    It is `"native"` when the C++ kernels were built and load, and code generated with
+    llvmlite can run. GPUs and TPUs always use XLA. Before the first step, set the
+    environment variable `SPARSE_OPTAX_BACKEND` to `xla` to do without the kernels, or
+    to `native` to make their absence an error.
 
     Examples:
         >>> so.backend() in ("native", "xla")
