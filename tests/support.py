@@ -11,12 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+import emulated_gpu
 import sparse_optax as so
 from sparse_optax._src.rows.backends import choice
 
-CPU_BACKENDS = ("native", "xla") if so.backend() == "native" else ("xla",)
-# The program that a GPU or TPU gets, run on whatever device there is.
-BACKENDS = (*CPU_BACKENDS, "accelerator")
+CPU_BACKENDS = (
+    ("xla",) if choice.on("cpu", so.backend()) == "xla" else ("native", "xla")
+)
+# The programs that a GPU or TPU gets, run on whatever device there is.
+BACKENDS = (*CPU_BACKENDS, "accelerator", *emulated_gpu.install())
 on_backend = choice.forced
 
 _RATE = optax.linear_schedule(0.1, 0.05, 8)

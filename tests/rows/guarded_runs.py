@@ -4,11 +4,11 @@ The sanitizers cannot see generated code, so this is what catches a stray access
 """
 
 import ctypes
-import mmap
 from typing import NamedTuple
 
 import numpy as np
 
+from guard_pages import guarded
 from sparse_optax._src.rows.backends.native import machine_code
 from sparse_optax._src.rows.backends.native.machine_code import Target
 from sparse_optax._src.rows.compiler import batch, cpu_loop
@@ -27,21 +27,6 @@ def runs_here(target):
     is_alike = host.triple[:5].replace("arm64", "aarch") == target.triple[:5]
     needed = set(target.features.split(",")) - {"+neon"}
     return is_alike and needed <= set(host.features.split(","))
-
-
-def guarded(array, at_the_end):
-    """A copy of `array` that touches a page with no access, after or before it."""
-    pages = -(-array.nbytes // mmap.PAGESIZE)
-    memory = np.frombuffer(mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE), np.uint8)
-    for page in 0, pages + 1:
-        address = ctypes.c_void_p(memory.ctypes.data + page * mmap.PAGESIZE)
-        assert not ctypes.CDLL(None).mprotect(
-            address, ctypes.c_size_t(mmap.PAGESIZE), 0
-        )
-    start = mmap.PAGESIZE + at_the_end * (pages * mmap.PAGESIZE - array.nbytes)
-    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
 
 
 class Operands(NamedTuple):

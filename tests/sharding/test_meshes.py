@@ -134,7 +134,8 @@ def test_stochastic_rounding_uses_the_same_bits(layout, backend, kind):
 
     converts = not CPU_WRITES_BFLOAT16_IN_PLACE and jax.default_backend() == "cpu"
     warns = converts and (backend, kind) == ("xla", AxisType.Auto)
-    converts = warns or (converts and backend == "accelerator")
+    is_plain = backend == "accelerator" or (backend, layout) == ("ptx", "both")
+    converts = warns or (converts and is_plain)
     check = assert_converts if converts else so.assert_in_place
     warning = pytest.warns(match="Upgrade JAX") if warns else contextlib.nullcontext()
     with on_backend(backend), warning:

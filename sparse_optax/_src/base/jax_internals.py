@@ -253,7 +253,8 @@ def define_primitive(
         name: The primitive's name in a jaxpr.
         result_types: `(*avals) -> avals`.
         run: `(*operands) -> results`, outside any trace.
-        lower: `(*operands, on_cpu, exporting, num_devices) -> results`, traced.
+        lower: `(*operands, platform, exporting, num_devices) -> results`, traced.
+            `platform` is "cpu", "cuda" or "other".
         for_jvp: `(*operands) -> results`, in operations that JAX can differentiate.
             If None, there is one result, and its tangent is the first operand's.
         batch: `(operands, axes) -> results`, which have the batch axis first.
@@ -266,11 +267,11 @@ def define_primitive(
     primitive.def_abstract_eval(result_types)
     primitive.def_impl(run)
 
-    def lowering(on_cpu: bool, ctx: Any, *values: Any, **params: Any) -> Any:
+    def lowering(platform: str, ctx: Any, *values: Any, **params: Any) -> Any:
         params.pop("twin_results", None)  # added by `_with_look_back`
         module = ctx.module_context
         target = dict(
-            on_cpu=on_cpu,
+            platform=platform,
             exporting=module.lowering_parameters.for_export,
             num_devices=getattr(module.axis_context, "num_devices", 1),
         )
@@ -308,8 +309,9 @@ def define_primitive(
         return [True] * len(eqn.invars), eqn.replace(outvars=outvars, params=params)
 
     lowered = _with_look_back(primitive, look_back) if look_back else primitive
-    mlir.register_lowering(lowered, functools.partial(lowering, False))
-    mlir.register_lowering(lowered, functools.partial(lowering, True), platform="cpu")
+    mlir.register_lowering(lowered, functools.partial(lowering, "other"))
+    for platform in "cpu", "cuda":
+        mlir.register_lowering(lowered, functools.partial(lowering, platform), platform)
     ad.primitive_jvps[primitive] = jvp
     batching.fancy_primitive_batchers[primitive] = batched
     if drop_results:

@@ -106,9 +106,7 @@ class _RuleOp:
         """Sums repeats, gathers, runs the rule and scatters, as separate kernels."""
         kernels, (unique, num_idle) = site.kernels, self.listing
         if num_idle:
-            listed = kernels.expanded(given._replace(ids=given.ids[:-num_idle]))
-            zeros = [(0, num_idle)] + [(0, 0)] * (listed.ndim - 1)
-            given = given.with_values(jnp.pad(listed, zeros))
+            given = given.with_values(kernels.expanded(given, num_idle))
         emits = site.wanted.ids or site.wanted.values
         ids, values = kernels.distinct(given, unique=unique, in_any_order=not emits)
         gather = lambda array: kernels.gather(array, ids, site.shard.row_axes)
@@ -226,14 +224,14 @@ def step_sparse(
     summed = grad.known.summed
     listing, values = Listing(unique=True), summed and summed.values
     if not summed:
-        nonzero = grad.known.before_zeros or grad
-        listing = Listing(grad.known.unique, grad.ids.size - nonzero.ids.size)
-        values = nonzero.shortest_values
+        values, num_idle = grad.without_idle
+        listing = Listing(grad.known.unique, num_idle)
     result = dispatch.run(
         _RuleOp(rule, listing),
         given._replace(
             table=leaf.param if offers_table else given.table,
             ids=shards.vary((summed or grad).ids, varying),
+            grouping=grad.known.grouping,
         ).with_values(values),
         Arrays(offers_table or None, (True,) * len(given.slots), ids=True, values=True),
         grad.row_axes,

@@ -7,7 +7,7 @@ repeats. So gradients whose rows have one type are joined, as if for one long ta
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -18,21 +18,32 @@ from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.engine import leaf_math
 from sparse_optax._src.engine.leaves import Gradient, Leaves
 from sparse_optax._src.rows import ops, shards
+from sparse_optax._src.rows.arrays import Arrays, Grouping
 from sparse_optax._src.rows.backends import choice
 from sparse_optax._src.sparse import entries
 from sparse_optax._src.sparse.entries import Entries
 
+# A kernel takes three arrays from each, and its arguments must fit in 4 KB.
+_MOST_TABLES = 128
+
 
 def with_sums(grads: Iterable[Gradient]) -> list[Gradient]:
-    """Returns `grads`, with `known.summed` set where several can share one sort."""
-    grads = list(grads)
-    if not choice.expects_accelerator(choice.backend()):
+    """Returns `grads`, where those that can share one sort have its results noted.
+
+    For generated kernels, which sum as they step, that is `known.grouping`. For XLA's
+    it is `known.summed`.
+    """
+    grads, backend = list(grads), choice.backend()
+    if not choice.expects_accelerator(backend):
         return grads
+    fact, kind_of, share, fewest = "summed", _row_type, _sums, 2
+    if backend == "ptx":  # where even one table's norm and step can share a sort
+        fact, kind_of, share, fewest = "grouping", _layout, _groupings, 1
     sparse = {i: grad for i, grad in enumerate(grads) if isinstance(grad, Entries)}
-    for group in _groups(sparse):
-        sums = _sums([sparse[i] for i in group]) if len(group) > 1 else ()
-        for i, summed in zip(group, sums, strict=False):
-            known = dataclasses.replace(sparse[i].known, summed=summed)
+    for group in _groups(sparse, kind_of):
+        results = share([sparse[i] for i in group]) if len(group) >= fewest else ()
+        for i, result in zip(group, results, strict=False):
+            known = dataclasses.replace(sparse[i].known, **{fact: result})
             grads[i] = dataclasses.replace(sparse[i], known=known)
     return grads
 
@@ -42,21 +53,41 @@ def coalesced(flat: Leaves) -> Leaves:
     return flat.with_grads(map(leaf_math.coalesced, with_sums(flat.grads)))
 
 
-def _groups(grads: dict[int, Entries]) -> Iterator[list[int]]:
-    """Groups the keys of `grads` by type of row. A group's rows must fit int32 ids."""
+def _row_type(grad: Entries) -> Hashable:
+    ids, values = jax.typeof(grad.ids), jax.typeof(grad.values)
+    places = [(x.sharding, x.manual_axis_type) for x in (ids, values)]
+    return values.shape[1:], values.dtype, *places
+
+
+def _as_operands(grad: Entries) -> Arrays:
+    return Arrays(ids=grad.ids).with_values(grad.without_idle[0])
+
+
+def _layout(grad: Entries) -> Hashable:
+    """Returns what gradients must share for one kernel to read them all, or None."""
+    own, num_given = _as_operands(grad), grad.ids.size - grad.without_idle[1]
+    if (mesh := shards.mesh_of(own.ids, own.values)).size > 1 or mesh.manual_axes:
+        return None  # each shard sorts its own ids
+    ids_per_bag = num_given // len(own.values) if own.bags is None else None
+    return own.values.shape[1:], own.values.dtype, ids_per_bag, own.weights is None
+
+
+def _groups(
+    grads: dict[int, Entries], kind_of: Callable[[Entries], Hashable]
+) -> Iterator[list[int]]:
+    """Groups the keys of `grads` by their kind. A group's rows must fit int32 ids."""
     alike = collections.defaultdict(list)
     for i, grad in grads.items():
-        ids, values = jax.typeof(grad.ids), jax.typeof(grad.values)
-        is_fixed = all(isinstance(size, int) and size for size in values.shape)
-        is_summed = grad.known.unique or grad.known.summed
-        if is_fixed and not is_summed and jax_internals.is_traced(grad.values):
-            places = [(x.sharding, x.manual_axis_type) for x in (ids, values)]
-            alike[values.shape[1:], values.dtype, *places].append(i)
+        is_fixed = all(isinstance(size, int) and size for size in grad.values.shape)
+        is_done = grad.known.unique or grad.known.summed or grad.known.grouping
+        if is_fixed and not is_done and jax_internals.is_traced(grad.values):
+            alike[kind_of(grad)].append(i)
+    alike.pop(None, None)
     for members in alike.values():
         group: list[int] = []
         free = ids_lib.MAX_ROWS
         for i in members:
-            if (needed := grads[i].num_rows + 1) > free:
+            if (needed := grads[i].num_rows + 1) > free or len(group) == _MOST_TABLES:
                 yield group
                 group, free = [], ids_lib.MAX_ROWS
             group.append(i)
@@ -64,15 +95,29 @@ def _groups(grads: dict[int, Entries]) -> Iterator[list[int]]:
         yield group
 
 
-def _sums(grads: Sequence[Entries]) -> Iterator[ops.Summed]:
+def _joined_ids(grads: Sequence[Entries]) -> tuple[jax.Array, list[int]]:
+    """Returns the ids as those of one long table, and each table's first row there."""
+    if len(grads) == 1:
+        return grads[0].ids, [0]
     # Give each table an extra row for its id -1, so that padding sorts with its table.
-    first_rows = itertools.accumulate((x.num_rows + 1 for x in grads[:-1]), initial=1)
-    pairs = list(zip(grads, first_rows, strict=True))
-    ids = jnp.concatenate([grad.ids + first_row for grad, first_row in pairs])
+    firsts = list(itertools.accumulate((x.num_rows + 1 for x in grads[:-1]), initial=1))
+    shifted = (grad.ids + first for grad, first in zip(grads, firsts, strict=True))
+    return jnp.concatenate(list(shifted)), firsts
+
+
+def _groupings(grads: Sequence[Entries]) -> Iterator[Grouping]:
+    num_idle = [grad.without_idle[1] for grad in grads]
+    joined = ops.group(_joined_ids(grads)[0], list(map(_as_operands, grads)), num_idle)
+    for start in itertools.accumulate((x.ids.size for x in grads[:-1]), initial=0):
+        yield joined._replace(start=jnp.int32(start))
+
+
+def _sums(grads: Sequence[Entries]) -> Iterator[ops.Summed]:
+    ids, first_rows = _joined_ids(grads)
     rows = entries.pooled_together(grads) or jnp.concatenate([x.values for x in grads])
     joined = _whole_on_auto_axes(ops.sum_repeats(ids, _whole_on_auto_axes(rows)))
     start = 0
-    for grad, first_row in pairs:
+    for grad, first_row in zip(grads, first_rows, strict=True):
         ids, values, firsts = (x[start : start + grad.ids.size] for x in joined)
         yield ops.Summed(jnp.maximum(ids - first_row, -1), values, firsts - start)
         start += grad.ids.size

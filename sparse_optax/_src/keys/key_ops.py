@@ -54,10 +54,10 @@ def _plain(*operands: jax.Array, call: _Call) -> list[jax.Array]:
 
 
 def _lower(
-    *operands: jax.Array, call: _Call, on_cpu: bool, exporting: bool, num_devices: int
+    *operands: jax.Array, call: _Call, platform: str, exporting: bool, num_devices: int
 ) -> Any:
     has_mesh = not shards.mesh_of(*operands).empty
-    if not on_cpu or exporting or has_mesh or call.backend != "native":
+    if exporting or has_mesh or choice.on(platform, call.backend) != "native":
         return _plain(*operands, call=call)
     results = _plain.eval_shape(*operands, call=call)
     target = functools.partial(jax.ffi.ffi_call, library.target(call.name), results)

@@ -41,6 +41,25 @@ class Listing(NamedTuple):
     num_idle: int = 0
 
 
+class Grouping(NamedTuple):
+    """The ids of one or more gradients, end to end, sorted into runs of equal ones.
+
+    The sorted list is cut into *pieces* of `repeats.piece_length`.
+
+    Attributes:
+        keys: The sorted ids, each table's shifted past those of the tables before it.
+        order: The position of each of `keys` before the sort.
+        pieces: For each piece whose first run began before it, the float32 sum of that
+            run's gradients in this piece. The other rows may hold anything.
+        start: Where the ids of the gradient at hand begin, before and after the sort.
+    """
+
+    keys: Any
+    order: Any
+    pieces: Any = None
+    start: Any = 0
+
+
 class Arrays(NamedTuple):
     """The operands or the results of a row operation. Most fields are usually unset.
 
@@ -55,6 +74,7 @@ class Arrays(NamedTuple):
         weights: See `Pooled`. For `ops.pool`, what each id's row is multiplied by.
         offsets: For `ops.pool`, where in `ids` each bag starts. As a result of
             `ops.sum_repeats`, where each id is first listed.
+        grouping: The `Grouping` of the ids, if a shared sort has made it already.
     """
 
     table: Any = None
@@ -66,6 +86,7 @@ class Arrays(NamedTuple):
     bags: Any = None
     weights: Any = None
     offsets: Any = None
+    grouping: Any = None
 
     @property
     def stored(self) -> list[jax.Array]:

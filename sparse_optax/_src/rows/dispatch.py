@@ -20,7 +20,8 @@ from sparse_optax._src.base.jax_internals import Aval, Eqn, Jaxpr, Origin
 from sparse_optax._src.rows import shards
 from sparse_optax._src.rows.arrays import Arrays
 from sparse_optax._src.rows.backends import choice, xla, xla_cpu
-from sparse_optax._src.rows.backends.native import calls
+from sparse_optax._src.rows.backends.native import calls as native
+from sparse_optax._src.rows.backends.ptx import calls as ptx
 from sparse_optax._src.rows.shards import Role, Shard
 
 NAME = "sparse_optax_rows"
@@ -209,23 +210,24 @@ def _lower(
     *operands: jax.Array,
     call: _Call,
     jaxpr: Jaxpr,
-    on_cpu: bool,
+    platform: str,
     exporting: bool,
     num_devices: int,
 ) -> Sequence[jax.Array]:
-    mesh = shards.mesh_of(*operands)
-    on_cpu = on_cpu and call.backend != "accelerator"
-    # Only the CPU uses `custom_partitioning`. XLA can partition an accelerator's plain
-    # JAX kernels itself, and a TPU's compiler may never call our partitioner.
-    partitioned = jaxpr is not None and on_cpu and not exporting
+    mesh, backend = shards.mesh_of(*operands), choice.on(platform, call.backend)
+    # XLA can partition an accelerator's plain JAX kernels itself, and a TPU's compiler
+    # may never call our partitioner.
+    partitioned = jaxpr is not None and backend != "accelerator" and not exporting
     may_be_split = shards.has_split_auto_axes(mesh) or (mesh.empty and num_devices > 1)
-    # XLA cannot partition a native call, and would copy the table to every device.
-    left_to_xla = may_be_split and not partitioned
-    if not on_cpu:
+    # XLA cannot partition a call of our code, and would copy the table to every device.
+    is_plain = exporting or (may_be_split and not partitioned)
+    if backend == "accelerator" or (backend == "ptx" and is_plain):
         kernels = _ACCELERATOR
-    elif call.backend == "native" and not (exporting or left_to_xla):
-        kernels = calls.NativeKernels()
-    elif exporting or left_to_xla or partitioned:
+    elif backend == "ptx":
+        kernels = ptx.PtxKernels(platform)
+    elif backend == "native" and not is_plain:
+        kernels = native.NativeKernels()
+    elif is_plain or partitioned:
         kernels = xla_cpu.CpuKernels(xla_cpu.scatter_with_copy)
     else:
         kernels = xla_cpu.CpuKernels(xla_cpu.scatter_with_numpy)

@@ -1,6 +1,7 @@
 """Row operations on whole tables, however sharded. See `Arrays` for the arguments."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,7 +11,14 @@ from jax.typing import ArrayLike, DTypeLike
 
 from sparse_optax._src.base import dtypes, jax_internals
 from sparse_optax._src.rows import dispatch, rounding, shards
-from sparse_optax._src.rows.arrays import Arrays, Listing, Mapped, Pooled, RowFn
+from sparse_optax._src.rows.arrays import (
+    Arrays,
+    Grouping,
+    Listing,
+    Mapped,
+    Pooled,
+    RowFn,
+)
 from sparse_optax._src.rows.backends import xla
 from sparse_optax._src.rows.dispatch import Site
 
@@ -22,12 +30,14 @@ def _coalesce(site: Site, given: Arrays) -> Arrays:
     return Arrays(ids=ids, values=sums)
 
 
-def coalesce(ids: jax.Array, values: jax.Array | Pooled) -> tuple[jax.Array, jax.Array]:
+def coalesce(
+    ids: jax.Array, values: jax.Array | Pooled, grouping: Grouping | None = None
+) -> tuple[jax.Array, jax.Array]:
     """Sums repeats, in float32 or wider, into each id's first entry.
 
     All other entries become padding, with zero values.
     """
-    given = Arrays(ids=ids).with_values(values)
+    given = Arrays(ids=ids, grouping=grouping).with_values(values)
     result = dispatch.run(_coalesce, given, Arrays(ids=True, values=True))
     return result.ids, result.values
 
@@ -62,6 +72,24 @@ def sum_repeats(ids: jax.Array, values: jax.Array | Pooled) -> Summed:
     wanted = Arrays(ids=True, values=True, offsets=True)
     result = dispatch.run(_sum_repeats, Arrays(ids=ids).with_values(values), wanted)
     return Summed(result.ids, result.values, result.offsets)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Group:
+    num_idle: tuple[int, ...]
+
+    def __call__(self, site: Site, given: Arrays) -> Arrays:
+        grouping = site.kernels.group(given.ids, given.values, self.num_idle)
+        return Arrays(grouping=grouping._replace(start=None))
+
+
+def group(
+    keys: jax.Array, gradients: Sequence[Arrays], num_idle: Sequence[int]
+) -> Grouping:
+    """Runs the kernels' `group`, on one device. The result has no `start`."""
+    given = Arrays(ids=keys, values=tuple(gradients))
+    wanted = Arrays(grouping=Grouping(True, True, True, None))
+    return dispatch.run(_Group(tuple(num_idle)), given, wanted).grouping
 
 
 @dataclasses.dataclass(frozen=True)

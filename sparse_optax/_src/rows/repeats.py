@@ -28,9 +28,33 @@ def _starts(ids: jax.Array) -> jax.Array:
     return (jnp.arange(ids.size) == 0) | (ids != jnp.roll(ids, 1))
 
 
+def sort(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the sorted ids and their old positions. Equal ids keep their order."""
+    positions = jnp.arange(ids.size, dtype=jnp.int32)
+    return jax.lax.sort_key_val(ids, positions, is_stable=True)
+
+
+def piece_length(count: int) -> int:
+    """Returns about the root of `count`, so that the pieces are as many as long."""
+    return 2 ** max(count.bit_length() // 2, 2)
+
+
+def sum_pieces(keys: jax.Array, in_order: jax.Array) -> jax.Array:
+    """Returns `Grouping.pieces`, for gradients that are in the order of `keys`."""
+    length = piece_length(keys.size)
+    goes_on = keys == keys[jnp.arange(keys.size) // length * length]
+    rows = jnp.where(per_entry(goes_on, in_order), in_order, 0).astype(jnp.float32)
+    return _in_blocks(rows, length).sum(1)
+
+
+def _in_blocks(x: jax.Array, size: int) -> jax.Array:
+    padding = [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1)
+    return jnp.pad(x, padding).reshape(-(-len(x) // size), size, *x.shape[1:])
+
+
 def find_runs(ids: jax.Array) -> Runs:
     positions = jnp.arange(ids.size, dtype=jnp.int32)
-    sorted_ids, order = jax.lax.sort((ids, positions), num_keys=1, is_stable=True)
+    sorted_ids, order = sort(ids)
     sorted_firsts = order[jax.lax.cummax(jnp.where(_starts(sorted_ids), positions, 0))]
     sorted_firsts = jnp.where(sorted_ids >= 0, sorted_firsts, -1)
     firsts = jnp.zeros_like(order).at[order].set(sorted_firsts, unique_indices=True)
@@ -68,13 +92,8 @@ def _by_blocks(targets: jax.Array, values: jax.Array, size: int = 16) -> jax.Arr
     because multiplying by a mask would spread one row's NaN to its whole block.
     """
     count, size = len(targets), min(size, len(targets))
-
-    def blocks(x: jax.Array) -> jax.Array:
-        padding = [(0, -count % size)] + [(0, 0)] * (x.ndim - 1)
-        return jnp.pad(x, padding).reshape(-(-count // size), size, *x.shape[1:])
-
     only = lambda flags, x: jnp.where(per_entry(flags, x), x, 0)
-    own, rows = blocks(targets), blocks(values)
+    own, rows = _in_blocks(targets, size), _in_blocks(values, size)
     is_earlier = (own[:, :, None] == own[:, None]) & jnp.tri(size, dtype=bool)
     totals = only(is_earlier, rows[:, None]).sum(2)
     if count > size:

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from sparse_optax._src.base import checks, dtypes, jax_internals, warning
 from sparse_optax._src.base import ids as ids_lib
 from sparse_optax._src.rows import ops, shards
-from sparse_optax._src.rows.arrays import Pooled, listed_only
+from sparse_optax._src.rows.arrays import Grouping, Pooled, listed_only
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,6 +32,7 @@ class Known:
         applied: The sum of `table` and this update, which the optimizer's kernel
             computes along with the update.
         summed: The ids and values with repeats summed, if already computed.
+        grouping: The ids in sorted runs, if already computed.
         before_zeros: The first entries alone, if all the later ones have zero values.
     """
 
@@ -40,6 +41,7 @@ class Known:
     table: Any = None
     applied: jax.Array | None = None
     summed: ops.Summed | None = None
+    grouping: Grouping | None = None
     before_zeros: "Entries | None" = None
 
 
@@ -111,6 +113,12 @@ class Entries:
         """The values to pass to `rows.ops`: one row per bag if known, else per id."""
         return self.values if self.known.pooled is None else self.known.pooled
 
+    @property
+    def without_idle(self) -> tuple[jax.Array | Pooled, int]:
+        """The `shortest_values` less any known zeros at the end, and their number."""
+        nonzero = self.known.before_zeros or self
+        return nonzero.shortest_values, self.ids.size - nonzero.ids.size
+
     def check_may_change(self, where: str | None = None) -> None:
         if self.is_final:
             where = where or f"A SparseGrad of shape {self.shape}"
@@ -133,7 +141,7 @@ class Entries:
         if self.known.summed and not self.known.unique:
             return self.replaced(*self.known.summed.in_listed_order(), unique=True)
         if not self.known.unique:
-            sums = ops.coalesce(self.ids, self.shortest_values)
+            sums = ops.coalesce(self.ids, self.shortest_values, self.known.grouping)
             return self.replaced(*sums, unique=True)
         if dtypes.is_16_bit(self.values.dtype):
             return self.replaced(self.ids, dtypes.widen(self.values), unique=True)

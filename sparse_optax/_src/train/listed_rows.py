@@ -61,21 +61,26 @@ def _part(listed: ProgramRule | None, table: WaitingTable, slots: dict) -> step.
     return step.Part(own, [table.last_step, *slots.values()], None, missed.now, True)
 
 
-def part_for(
-    work: RowWork, leaf: Leaf, slots: Sequence[jax.Array], table: WaitingTable | None
-) -> tuple[step.Part, Leaf]:
-    """Returns the table's step, and `leaf` with the rows of `ring.swept` listed too."""
-    listed = ProgramRule.of(list(work.results.values()))
+def with_swept(leaf: Leaf, table: WaitingTable | None) -> Leaf:
+    """Returns `leaf`, with the rows of `ring.swept` listed too if its rows wait."""
     if table is None:
-        reads_table = TABLE in listed.program.inputs
-        return step.Part(listed, slots, reads_table=reads_table), leaf
+        return leaf
     last_step, missed = jnp.asarray(table.last_step), table.missed
     swept = ring.swept(missed, last_step)
     if len(missed.now) > 1:  # a second ring is for frozen rows, which need no sweep
         is_frozen = ops.gather(last_step, swept, last_step.ndim) >= missed.length
         swept = jnp.where(is_frozen, -1, swept)
-    part = _part(listed, table, dict(zip(work.slots, slots, strict=True)))
-    return part, leaf.with_grad(leaf.grad.also_listing(swept))
+    return leaf.with_grad(leaf.grad.also_listing(swept))
+
+
+def part_for(
+    work: RowWork, slots: Sequence[jax.Array], table: WaitingTable | None
+) -> step.Part:
+    """Returns the step of a table's listed rows."""
+    listed = ProgramRule.of(list(work.results.values()))
+    if table is None:
+        return step.Part(listed, slots, reads_table=TABLE in listed.program.inputs)
+    return _part(listed, table, dict(zip(work.slots, slots, strict=True)))
 
 
 def advanced(table: WaitingTable, work: RowWork) -> Missed:

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -163,7 +163,7 @@ class _StockUpdate:
                 summed = together.with_sums(leaf.grad for leaf in leaves)
                 leaves = list(map(Leaf.with_grad, leaves, summed))
             updates, inner_state = reading.run(arguments, {x.path: x for x in leaves})
-            steps, slots, times, advanced = self._on_rows(rows)
+            steps, slots, times, advanced = self._on_rows(rows, leaves)
             updates = trees.changed(lambda name, _: steps[name], steps, updates)
             inner_state = waiting.with_slots(inner_state, slots)
             last_step = trees.changed(lambda name, _: times[name], times, last_step)
@@ -183,10 +183,14 @@ class _StockUpdate:
         return updates, WaitingState(inner_state, last_step, missed, clocks)
 
     def _leaf(self, name: str) -> Leaf:
-        """Returns a table and its gradient, with ids over all axes but the last."""
+        """Returns a table and its gradient, with ids over all axes but the last.
+
+        The swept rows are listed already, so that a norm and the step share one sort.
+        """
         grad = self._sparse[name]
         row_axes = len(waiting.vector_dims(grad.shape))
-        return Leaf(name, grad.over(row_axes), self._stored[name])
+        leaf = Leaf(name, grad.over(row_axes), self._stored[name])
+        return listed_rows.with_swept(leaf, self._waiting.get(name))
 
     def _reading(self) -> Reading | None:
         """Chooses the tables that step by rows, and warns of the others."""
@@ -277,13 +281,15 @@ class _StockUpdate:
         inner_state = waiting.with_slots(self.state.inner_state, slots)
         return changes, (grads, inner_state, params)
 
-    def _on_rows(self, rows: Mapping[str, RowWork]) -> tuple[dict, dict, dict, dict]:
+    def _on_rows(
+        self, rows: Mapping[str, RowWork], given: Sequence[Leaf]
+    ) -> tuple[dict, dict, dict, dict]:
         """Steps the listed rows. Returns updates, slots, `last_step`s and `Missed`s."""
         stored, queue = waiting.slots_in(self.state.inner_state), Queue()
         leaves, slots, times, advanced = [], dict[str, Any](), {}, {}
-        for name, work in rows.items():
+        for (name, work), leaf in zip(rows.items(), given, strict=True):
             table, own = self._waiting.get(name), [stored[x] for x in work.slots]
-            part, leaf = listed_rows.part_for(work, self._leaf(name), own, table)
+            part = listed_rows.part_for(work, own, table)
             grad, new = queue.add(part, leaf, self._keys.get(name))
             leaves.append(leaf.with_grad(grad))
             if table:

@@ -1,4 +1,4 @@
-"""The choice between the native kernels and XLA on the CPU."""
+"""The choice of a back end."""
 
 import functools
 import os
@@ -7,10 +7,12 @@ import jax
 from absl import logging
 
 from sparse_optax._src.rows.backends.native import library
+from sparse_optax._src.rows.backends.ptx import launching
 
 # `with forced("xla"):` picks a back end, so that one process can compare back ends.
 # "accelerator" makes the CPU run the program that a GPU or TPU would.
 forced = jax.make_user_context(None)
+_SLOWER = "sparse_optax uses the slower xla back end: %s"
 
 
 def _has_cpu() -> bool:
@@ -18,15 +20,19 @@ def _has_cpu() -> bool:
     return not platforms or "cpu" in platforms.split(",")
 
 
-@functools.cache
-def _default_backend() -> str:
+def _requested() -> str:
     requested = os.environ.get("SPARSE_OPTAX_BACKEND", "")
-    if requested not in ("", "native", "xla"):
+    if requested not in ("", "native", "ptx", "xla"):
         raise ValueError(
-            f"SPARSE_OPTAX_BACKEND is {requested!r}. Set it to 'native' or 'xla', "
-            "or unset it."
+            f"SPARSE_OPTAX_BACKEND is {requested!r}. Set it to 'native', 'ptx' or "
+            "'xla', or unset it."
         )
-    if requested == "xla":
+    return requested
+
+
+@functools.cache
+def _cpu_backend() -> str:
+    if (requested := _requested()) == "xla":
         logging.info("sparse_optax uses the xla back end (SPARSE_OPTAX_BACKEND).")
         return "xla"
     if not _has_cpu():
@@ -36,28 +42,49 @@ def _default_backend() -> str:
     except library.UnavailableError as reason:
         if requested == "native":
             raise
-        logging.warning("sparse_optax uses the slower xla back end: %s", reason)
+        logging.warning(_SLOWER, reason)
         return "xla"
     logging.info("sparse_optax uses the native back end (%s).", instruction_set)
     return "native"
 
 
-def backend() -> str:
-    """Returns the back end that runs on the CPU: `"native"` or `"xla"`.
+@functools.cache
+def _default_backend() -> str:
+    if _requested() == "ptx":
+        if not (failure := launching.failure()):
+            return "ptx"
+        logging.warning("sparse_optax cannot use the ptx back end: %s", failure)
+    return _cpu_backend()
 
-    It is `"native"` when the C++ kernels were built and load, and code generated with
-    llvmlite can run. GPUs and TPUs always use XLA. Before the first step, set the
-    environment variable `SPARSE_OPTAX_BACKEND` to `xla` to do without the kernels, or
-    to `native` to make their absence an error.
+
+def backend() -> str:
+    """Returns the back end that is in use: `"native"`, `"ptx"` or `"xla"`.
+
+    Each device runs on XLA unless this names a back end for it. `"native"` is for the
+    CPU. It is the default if the C++ kernels were built and load, and code generated
+    with llvmlite can run. `"ptx"` is for NVIDIA GPUs, and leaves the CPU as it is.
+
+    Before the first step, set the environment variable `SPARSE_OPTAX_BACKEND` to `ptx`
+    to ask for that, to `xla` to do without generated code, or to `native` to make its
+    absence an error.
 
     Examples:
-        >>> so.backend() in ("native", "xla")
+        >>> so.backend() in ("native", "ptx", "xla")
         True
     """
     default = _default_backend()
     return forced.value or default
 
 
+def on(platform: str, chosen: str) -> str:
+    """Returns what runs on `platform`. There, "xla" is for CPUs only."""
+    if chosen == "ptx" and platform in launching.LAUNCHERS:
+        return "ptx"
+    if platform != "cpu":
+        return "accelerator"
+    return _cpu_backend() if chosen == "ptx" else chosen
+
+
 def expects_accelerator(chosen: str) -> bool:
     """Guesses the platform while tracing. A wrong guess is slower, but still runs."""
-    return chosen == "accelerator" or jax.default_backend() != "cpu"
+    return chosen in ("accelerator", "ptx") or jax.default_backend() != "cpu"

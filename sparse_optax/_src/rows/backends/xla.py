@@ -1,12 +1,21 @@
 """The kernels in plain JAX: they run anywhere, and are the tests' reference."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 
 from sparse_optax._src.base import dtypes
 from sparse_optax._src.base.ids import unravel
 from sparse_optax._src.rows import repeats, shards
-from sparse_optax._src.rows.arrays import Arrays, Listing, RowFn, listed_only, weighted
+from sparse_optax._src.rows.arrays import (
+    Arrays,
+    Grouping,
+    Listing,
+    RowFn,
+    listed_only,
+    weighted,
+)
 
 
 def as_stored(rows: Arrays) -> Arrays:
@@ -106,14 +115,29 @@ class Kernels:
         in_order = self.expanded(given)[runs.order]
         return *repeats.sums_of_runs(runs.sorted_ids, in_order), runs.sorted_firsts
 
-    def expanded(self, given: Arrays) -> jax.Array:
+    def group(
+        self, keys: jax.Array, gradients: Sequence[Arrays], num_idle: Sequence[int]
+    ) -> Grouping:
+        """Sorts `keys`, the `gradients`' joined ids. See `Listing` for `num_idle`."""
+        grouping = Grouping(*repeats.sort(keys))
+        return grouping._replace(pieces=self._sum_pieces(grouping, gradients, num_idle))
+
+    def _sum_pieces(
+        self, grouping: Grouping, gradients: Sequence[Arrays], num_idle: Sequence[int]
+    ) -> jax.Array:
+        rows = jnp.concatenate(list(map(self.expanded, gradients, num_idle)))
+        return repeats.sum_pieces(grouping.keys, rows[grouping.order])
+
+    def expanded(self, given: Arrays, num_idle: int = 0) -> jax.Array:
         """Expands per-bag values to one weighted row per id, in float32 or wider."""
-        count, values = given.ids.size, given.values
+        count, values = given.ids.size - num_idle, given.values
         if given.bags is not None:
             values = values.at[given.bags].get(mode="clip")
         elif count != values.shape[0]:
             values = jnp.repeat(values, count // values.shape[0], axis=0)
-        return dtypes.widen(weighted(values, given.weights))
+        values = dtypes.widen(weighted(values, given.weights))
+        zeros = [(0, num_idle)] + [(0, 0)] * (values.ndim - 1)
+        return jnp.pad(values, zeros) if num_idle else values
 
     def sharded_like(self, array: jax.Array, table: jax.Array) -> jax.Array:
         """Shards `array` like `table`. `array` has the leading axes of `table`."""

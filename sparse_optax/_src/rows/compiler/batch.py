@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparse_optax._src.rows.compiler import instructions, ir
+from sparse_optax._src.rows.compiler import ir, memory
 from sparse_optax._src.rows.compiler.ir import BYTE_POINTER, INDEX, WORD, Type, Value
 from sparse_optax._src.rows.programs.routine import FIRST_STORED, GRADIENT, ID, WEIGHT
 
@@ -76,12 +76,6 @@ class Batch:
         fields = self.fields
         return Array(fields["output"], fields["targets"], dtype, width, dtype.itemsize)
 
-    def scalar(self, number: int, dtype: np.dtype) -> Value:
-        address = self._f.offset(self.fields["scalars"], number, 4)
-        if dtype.kind == "b":
-            return self._f.binary("icmp ne", self._f.load(WORD, address), 0)
-        return self._f.load(Type.of(dtype), address)
-
     def vector(self, number: int) -> tuple[Value, Value]:
         """Returns the data of a shared vector, and the index of its last element."""
         field = lambda name: self._field(
@@ -89,16 +83,6 @@ class Batch:
         )
         last = self._f.binary("sub", field("count"), 1)
         return field("data"), self._f.cast("trunc", last, "i32")
-
-    def taken(
-        self, vector: tuple[Value, Value], indices: Value, dtype: np.dtype
-    ) -> Value:
-        """Reads a `vector` of `dtype` at the int32 `indices`, which it clips."""
-        f, (data, last), lanes = self._f, vector, indices.type.lanes or 1
-        indices = f.first_if("sgt", indices, 0)
-        indices = f.first_if("slt", indices, f.splat(last, lanes))
-        addresses = (f.offset(data, f.lane(indices, k), 4) for k in range(lanes))
-        return f.packed([f.load(Type.of(dtype), address) for address in addresses])
 
     def entry(self, start: Value, steps: int) -> Value:
         """Returns the entry `steps` after `start`, but at most the last entry."""
@@ -124,7 +108,7 @@ class Batch:
         def load_as(dtype: np.dtype) -> Value:
             loaded = [f.load(Type.of(dtype, lanes), x) for x in addresses]
             x = f.resized(loaded[0], ir.padded(lanes)) if lanes else f.packed(loaded)
-            return instructions.converted(f, x, dtype, instructions.held_as(dtype))
+            return memory.widened(f, x, dtype)
 
         if array.is_summed is None:
             return load_as(array.dtype)
@@ -134,9 +118,8 @@ class Batch:
 
     def store(self, array: Array, x: Value, address: Value, lanes: int) -> None:
         """Stores the first `lanes` elements of `x`."""
-        f, dtype = self._f, array.dtype
-        narrow = instructions.converted(f, x, instructions.held_as(dtype), dtype)
-        f.store(f.resized(narrow, lanes), address)
+        f = self._f
+        f.store(f.resized(memory.narrowed(f, x, array.dtype), lanes), address)
 
     def prefetch(self, address: Value) -> None:
         to_read, into_all_caches, of_data = (ir.constant(WORD, x) for x in (0, 3, 1))

@@ -12,7 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparse_optax._src.rows.compiler import batch, expansion, instructions, ir, phases
+from sparse_optax._src.rows.compiler import (
+    batch,
+    expansion,
+    instructions,
+    ir,
+    memory,
+    phases,
+)
 from sparse_optax._src.rows.compiler.batch import LINE_BYTES, Array
 from sparse_optax._src.rows.compiler.ir import Type, Value
 from sparse_optax._src.rows.compiler.phases import Phase
@@ -125,10 +132,13 @@ class _Writer:
                 Type.of(x.dtype, lanes), np.frombuffer(x.param, x.dtype)[0]
             )
         if x.op == "shared":
-            return self._batch.scalar(self._scalars.index(x.param), x.dtype)
+            words, number = self._batch.fields["scalars"], self._scalars.index(x.param)
+            return memory.scalar(self._f, words, number, x.dtype)
         first, *rest = x.args
         if x.op == "take":
-            return self._batch.taken(self._vectors[x.param], operand(first), x.dtype)
+            return memory.taken(
+                self._f, self._vectors[x.param], operand(first), x.dtype
+            )
         # LLVM makes a branch of a choice that all rows share, and skips the other side.
         is_branch = x.op == "select_n" and self._code[first].level == Level.TABLE
         args = [

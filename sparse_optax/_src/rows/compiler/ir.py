@@ -81,18 +81,23 @@ class Loop:
 
 
 class Function:
-    """The body of a function, to which each method appends."""
+    """The body of a function, to which each method appends.
 
-    def __init__(self) -> None:
+    With `is_aligned`, each load and store promises an address that is a multiple of its
+    size. A GPU would otherwise move one byte at a time.
+    """
+
+    def __init__(self, is_aligned: bool = False) -> None:
+        self._alignment = "" if is_aligned else ", align 1"
         self._lines = ["entry:"]
         self._block = "entry"
         self._numbers = itertools.count()
         self._declarations: dict[str, None] = {}
 
-    def module(self, header: str) -> str:
+    def module(self, header: str, convention: str = "ccc") -> str:
         """Returns a module that defines this function, with the signature `header`."""
-        body = [f"define void {header} nounwind {{", *self._lines, "ret void", "}"]
-        return "\n".join([*body, *self._declarations])
+        first = f"define {convention} void {header} nounwind {{"
+        return "\n".join([first, *self._lines, "ret void", "}", *self._declarations])
 
     def _new(self, type: Type) -> Value:
         return Value(type, f"%v{next(self._numbers)}")
@@ -182,11 +187,11 @@ class Function:
 
     def load(self, type: Type, pointer: Value) -> Value:
         typed = self.cast("bitcast", pointer, f"{type}*")
-        return self.assign(type, f"load {type}, {typed}, align 1")
+        return self.assign(type, f"load {type}, {typed}{self._alignment}")
 
     def store(self, x: Value, pointer: Value) -> None:
         typed = self.cast("bitcast", pointer, f"{x.type}*")
-        self._lines.append(f"store {x}, {typed}, align 1")
+        self._lines.append(f"store {x}, {typed}{self._alignment}")
 
     def _label(self) -> str:
         return f"b{next(self._numbers)}"
@@ -213,10 +218,48 @@ class Function:
         following = self.binary("add nuw", loop.index, step)
         goes_on = self.binary("icmp ult", following, end)
         self._lines.append(f"br {goes_on}, label %{body}, label %{after}")
+        self._carry(top, own, before, firsts, [following, *loop.carried])
+        self._start(after)
+
+    def _carry(
+        self, top: int, own: list[Value], before: str, firsts: list, nexts: list
+    ) -> None:
+        """Defines a loop's `own` values at line `top`, for its first and next turns."""
         self._lines[top:top] = [
             f"{x.name} = phi {x.type} [{a.name}, %{before}], [{b.name}, %{self._block}]"
-            for x, a, b in zip(own, firsts, [following, *loop.carried], strict=True)
+            for x, a, b in zip(own, firsts, nexts, strict=True)
         ]
+
+    def while_(
+        self,
+        goes_on: Callable[..., Value],
+        body: Callable[..., list[Value]],
+        firsts: list[Value],
+    ) -> list[Value]:
+        """Writes a loop like `jax.lax.while_loop`, which may take no turn."""
+        before, (test, turn, after) = self._block, (self._label() for _ in range(3))
+        self._lines.append(f"br label %{test}")
+        self._start(test)
+        own, top = [self._new(x.type) for x in firsts], len(self._lines)
+        self._lines.append(f"br {goes_on(*own)}, label %{turn}, label %{after}")
+        self._start(turn)
+        nexts = body(*own)
+        self._lines.append(f"br label %{test}")
+        self._carry(top, own, before, firsts, nexts)
+        self._start(after)
+        return own
+
+    @contextlib.contextmanager
+    def when(self, condition: Value | None) -> Iterator[None]:
+        """Runs the code written inside only if `condition` holds, or is None."""
+        if condition is None:
+            yield
+            return
+        inside, after = self._label(), self._label()
+        self._lines.append(f"br {condition}, label %{inside}, label %{after}")
+        self._start(inside)
+        yield
+        self._lines.append(f"br label %{after}")
         self._start(after)
 
     def either(

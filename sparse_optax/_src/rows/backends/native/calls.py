@@ -1,26 +1,18 @@
 """The kernels as calls into `handlers.cc`."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparse_optax._src.base import dtypes
 from sparse_optax._src.rows.arrays import Arrays, Listing, RowFn
-from sparse_optax._src.rows.backends import xla, xla_cpu
+from sparse_optax._src.rows.backends import generated, xla, xla_cpu
+from sparse_optax._src.rows.backends.generated import FLOAT
 from sparse_optax._src.rows.backends.native import library, machine_code
 from sparse_optax._src.rows.compiler import cpu_loop
-from sparse_optax._src.rows.programs import routine
 from sparse_optax._src.rows.programs.program import NotLocalError
-
-_FLOAT = np.dtype(np.float32)
-
-
-def _like(x: jax.Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype)
 
 
 def _can_copy_rows(x: jax.Array) -> bool:
@@ -33,13 +25,6 @@ def _optional(integers: jax.Array | None, weights: jax.Array | None) -> tuple:
         np.int32(0) if integers is None else integers,
         np.float32(0) if weights is None else weights.astype(jnp.float32),
     )
-
-
-def _as_word(x: jax.Array) -> jax.Array:
-    x = dtypes.widen(jnp.asarray(x).reshape(()))
-    if x.dtype == bool:
-        return x.astype(jnp.uint32)
-    return jax.lax.bitcast_convert_type(x, jnp.uint32)
 
 
 _source_of = functools.lru_cache(64)(cpu_loop.source_of)
@@ -65,75 +50,35 @@ def _compiled(
 ) -> _Compiled:
     """Takes the arguments of `routine.trace`. Raises `NotLocalError` as that does."""
     gradient = jax.tree.leaves(given.values)
-    for x in *gradient, *given.stored:
-        is_too_slow = (
-            x.dtype == jnp.float16 and not machine_code.host().converts_float16
-        )
-        if is_too_slow or x.dtype.itemsize not in (2, 4):
-            raise NotLocalError(x.dtype)
-    own, shared, row_shape = routine.trace(
+    has_float16 = any(x.dtype == jnp.float16 for x in (*gradient, *given.stored))
+    if has_float16 and not machine_code.host().converts_float16:
+        raise NotLocalError("float16")
+    own, scalars, vectors, row_shape = generated.traced(
         fn, given, row_axes, written, output, accumulates
     )
     source = _source_of(own, machine_code.host().lanes)
-    scalars = [_as_word(shared[i]) for i in own.program.shared_by("shared")]
-    vectors = [dtypes.widen(shared[i]) for i in own.program.shared_by("take")]
     bytes_of = lambda shape, dtype: np.prod(shape, dtype=int) * dtype.itemsize
     sizes = [
-        *(source.scratch_bytes, source.entries_ahead, len(scalars), len(vectors)),
+        *(source.scratch_bytes, source.entries_ahead),
+        *(len(own.program.shared_by("shared")), len(vectors)),
         sum(bytes_of(x.shape[1:], x.dtype) for x in gradient),
         0 if output is None else bytes_of(row_shape, output),
         *(bytes_of(x.shape[row_axes:], x.dtype) for x in given.stored),
     ]
     code = library.registered().code.packed(source.text)
-    # An empty operand will not do: XLA can lose the attributes of a call that has one.
-    words = jnp.hstack(scalars or [np.uint32(0)])
-    return _Compiled(code, np.array(sizes, np.int64), words, vectors, row_shape)
+    return _Compiled(code, np.array(sizes, np.int64), scalars, vectors, row_shape)
 
 
 def _call(name: str, results: Any, aliases: dict[int, int] | None = None) -> Any:
     return jax.ffi.ffi_call(library.target(name), results, input_output_aliases=aliases)
 
 
-def _step(
-    fn: RowFn, given: Arrays, wanted: Arrays, listing: Listing, row_axes: int
-) -> Arrays:
-    first_slot = len(given.stored) - len(given.slots)
-    written = range(0 if wanted.table else first_slot, first_slot + len(wanted.slots))
-    emits = wanted.ids or wanted.values
-    rule = _compiled(fn, given, row_axes, written, _FLOAT if emits else None)
-    adding = dict(sum_code="", sum_sizes=rule.sizes)
-    if not listing.unique:
-        gradient = Arrays(given.values, weights=given.weights)
-        of_sums = _compiled(xla.as_stored, gradient, 1, output=_FLOAT, accumulates=True)
-        adding = dict(sum_code=of_sums.code, sum_sizes=of_sums.sizes)
-
-    updates = jax.ShapeDtypeStruct(given.ids.shape + rule.row_shape, _FLOAT)
-    emitted = dict(ids=_like(given.ids), values=updates) if emits else {}
-    optional = _optional(given.bags, given.weights)
-    first = [given.ids, given.values, *optional, rule.scalars]
-    results: Sequence[jax.Array] = _call(
-        "step",
-        [*emitted.values(), *(_like(given.stored[i]) for i in written)],
-        {len(first) + x: len(emitted) + i for i, x in enumerate(written)},
-    )(
-        *(*first, *given.stored, *rule.vectors),
-        **dict(code=rule.code, sizes=rule.sizes, **adding),
-        first_written=np.int64(written.start),
-        num_idle=np.int64(listing.num_idle),
-        emits=bool(emits),
-        row_axes=np.int64(row_axes),
-    )
-    arrays = list(results[len(emitted) :])
-    table = arrays.pop(0) if wanted.table else None
-    return Arrays(table, tuple(arrays), **dict(zip(emitted, results, strict=False)))
-
-
 def _read(fn: RowFn, given: Arrays, row_axes: int, bags: int | None) -> jax.Array:
     """Returns the rows that `fn` makes, or their float32 sums in this many `bags`."""
-    if not given.ids.size or bags == 0:
+    if not given.ids.size:
         raise NotLocalError("nothing to read")
     is_sum = bags is not None
-    dtype = _FLOAT if is_sum else given.table.dtype
+    dtype = FLOAT if is_sum else given.table.dtype
     own = _compiled(fn, given, row_axes, output=dtype, accumulates=is_sum)
     rows = jax.ShapeDtypeStruct((bags or given.ids.size, *own.row_shape), dtype)
     optional = _optional(given.offsets, given.weights)
@@ -144,8 +89,8 @@ def _read(fn: RowFn, given: Arrays, row_axes: int, bags: int | None) -> jax.Arra
     )
 
 
-class NativeKernels(xla_cpu.CpuKernels):
-    """The C++ and generated code. They fall back on XLA for dtypes such as float64."""
+class NativeKernels(generated.Kernels, xla_cpu.CpuKernels):
+    """The C++ and generated code."""
 
     def gather(self, table: jax.Array, ids: jax.Array, row_axes: int = 1) -> jax.Array:
         if not _can_copy_rows(table):
@@ -164,29 +109,31 @@ class NativeKernels(xla_cpu.CpuKernels):
     def scatter(self, table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
         if not _can_copy_rows(table):
             return super().scatter(table, ids, rows)
-        return _call("scatter", _like(table), {0: 0})(table, ids, rows)
+        return _call("scatter", generated.like(table), {0: 0})(table, ids, rows)
 
-    def pool(self, fn: RowFn, given: Arrays) -> jax.Array:
-        bags = len(given.ids if given.offsets is None else given.offsets)
-        try:
-            if not dtypes.is_float(given.table.dtype):
-                raise NotLocalError("integers")
-            return _read(fn, given, 1, bags)
-        except NotLocalError:
-            return super().pool(fn, given)
+    def _pool(self, fn: RowFn, given: Arrays, num_bags: int) -> jax.Array:
+        return _read(fn, given, 1, num_bags)
 
-    def coalesce(self, given: Arrays) -> tuple[jax.Array, jax.Array]:
-        gradient = given._replace(table=None, slots=(), keys=None, scalars=())
-        wanted = Arrays(ids=True, values=True)
-        sums = self.run_in_one_pass(xla.added, gradient, wanted, Listing(), 1)
-        return (sums.ids, sums.values) if sums else super().coalesce(given)
-
-    def run_in_one_pass(
+    def _step(
         self, fn: RowFn, given: Arrays, wanted: Arrays, listing: Listing, row_axes: int
-    ) -> Arrays | None:
-        if not dtypes.is_float(given.values.dtype):
-            return None
-        try:
-            return _step(fn, given, wanted, listing, row_axes)
-        except NotLocalError:
-            return None
+    ) -> Arrays:
+        results = generated.StepResults.of(given, wanted)
+        rule = _compiled(fn, given, row_axes, results.written, results.output)
+        adding = dict(sum_code="", sum_sizes=rule.sizes)
+        if not listing.unique:
+            gradient = Arrays(given.values, weights=given.weights)
+            sums = _compiled(xla.as_stored, gradient, 1, output=FLOAT, accumulates=True)
+            adding = dict(sum_code=sums.code, sum_sizes=sums.sizes)
+
+        optional = _optional(given.bags, given.weights)
+        first = [given.ids, given.values, *optional, rule.scalars]
+        types = results.types(given, rule.row_shape)
+        new = _call("step", types, results.aliases(len(first)))(
+            *(*first, *given.stored, *rule.vectors),
+            **dict(code=rule.code, sizes=rule.sizes, **adding),
+            first_written=np.int64(results.written.start),
+            num_idle=np.int64(listing.num_idle),
+            emits=results.emits,
+            row_axes=np.int64(row_axes),
+        )
+        return results.as_arrays(new)

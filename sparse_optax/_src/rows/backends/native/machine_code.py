@@ -13,9 +13,9 @@ import hashlib
 import os
 import threading
 import zlib
-from types import ModuleType
 from typing import Any, NamedTuple
 
+from sparse_optax._src.rows.backends import llvm
 from sparse_optax._src.rows.compiler import cpu_loop
 
 # How many routines stay loaded. Each takes some tens of kilobytes.
@@ -43,24 +43,15 @@ class Target(NamedTuple):
 
 
 @functools.cache
-def _llvm() -> ModuleType:
-    from llvmlite import binding  # not at the top, as it is slow and GPUs never need it
-
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
-    return binding
-
-
-@functools.cache
 def host() -> Target:
-    llvm, features = _llvm(), ""
+    binding, features = llvm.binding(), ""
     with contextlib.suppress(RuntimeError):  # on some systems, LLVM knows only the name
-        features = llvm.get_host_cpu_features().flatten()
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+        features = binding.get_host_cpu_features().flatten()
+    return Target(binding.get_process_triple(), binding.get_host_cpu_name(), features)
 
 
 def _machine(target: Target) -> Any:
-    own = _llvm().Target.from_triple(target.triple)
+    own = llvm.binding().Target.from_triple(target.triple)
     return own.create_target_machine(
         target.cpu, target.features, reloc="pic", codemodel="small", jit=True
     )
@@ -71,11 +62,8 @@ _compiling_machine = functools.cache(_machine)
 
 def object_code(text: str, target: Target) -> bytes:
     """Compiles a module of IR to an object file. The IR needs no optimizing."""
-    llvm, machine = _llvm(), _compiling_machine(target)
-    # A context keeps its constants for ever, so each module gets one of its own.
-    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-        module.triple, module.data_layout = target.triple, str(machine.target_data)
-        module.verify()
+    machine = _compiling_machine(target)
+    with llvm.parsed(text, machine) as module:
         return machine.emit_object(module)
 
 
@@ -83,14 +71,14 @@ class Loaded:
     """Machine code, which can be called at `address` while this object lives."""
 
     def __init__(self, text: str, target: Target) -> None:
-        llvm = _llvm()
+        binding = llvm.binding()
         # llvmlite's memory manager keeps the code within reach of its constants. It has
         # no room for links to other libraries, so a routine must call none.
-        self._engine = llvm.create_mcjit_compiler(
-            llvm.parse_assembly(""), _machine(target), use_lmm=True
+        self._engine = binding.create_mcjit_compiler(
+            binding.parse_assembly(""), _machine(target), use_lmm=True
         )
         self._engine.add_object_file(
-            llvm.ObjectFileRef.from_data(object_code(text, target))
+            binding.ObjectFileRef.from_data(object_code(text, target))
         )
         self._engine.finalize_object()
         self.address = self._engine.get_function_address(cpu_loop.NAME)
@@ -105,7 +93,7 @@ class CodeCache:
     """
 
     def __init__(self, library: ctypes.CDLL, build: str) -> None:
-        _llvm().check_jit_execution()
+        llvm.binding().check_jit_execution()
         self._library, self._build = library, build
         self._loaded: dict[int, Loaded] = {}
         self._lock = threading.Lock()

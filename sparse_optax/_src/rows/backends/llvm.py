@@ -1,0 +1,27 @@
+"""LLVM, through llvmlite, which is slow to import and so is imported at first use."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+
+@functools.cache
+def binding() -> ModuleType:
+    from llvmlite import binding
+
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding
+
+
+@contextlib.contextmanager
+def parsed(text: str, machine: Any) -> Iterator[Any]:
+    """Gives the IR `text` as a module that the target `machine` can compile."""
+    llvm = binding()
+    # A context keeps its constants for ever, so each module gets one of its own.
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        yield module

@@ -1,0 +1,1 @@
+"""The back end for NVIDIA GPUs: generated kernels, which XLA launches."""
