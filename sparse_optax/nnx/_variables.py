@@ -6,7 +6,6 @@ interface, so only this module uses it.
 """
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple, SupportsIndex
 
 import jax
@@ -14,6 +13,7 @@ from flax import nnx
 
 from sparse_optax._src.base import jax_internals
 from sparse_optax._src.base.aliases import PyTree
+from sparse_optax._src.base.once import once
 from sparse_optax._src.catch_up.waiting import WaitingTable
 from sparse_optax._src.train import owning
 
@@ -104,7 +104,7 @@ class Lazy:
         return _Base(type(self).__bases__[1]), (), self.__getstate__()
 
 
-@functools.cache
+@once
 def _lazy_type(kind: type) -> type:
     return type(kind)(f"Lazy{kind.__name__}", (Lazy, kind), {"__module__": __name__})
 

@@ -1,6 +1,7 @@
 """The choice of back end, and what reaches each platform."""
 
 import functools
+import inspect
 import os
 import shutil
 import subprocess
@@ -59,7 +60,10 @@ def test_without_a_cpu_platform_nothing_is_said_of_the_kernels():
 
 def test_unknown_back_end_is_refused():
     code = "import sparse_optax as so; so.backend()"
-    assert "'native' or 'xla'" in run_python(code, SPARSE_OPTAX_BACKEND="gpu").stderr
+    assert (
+        "'native', 'ptx' or 'xla'"
+        in run_python(code, SPARSE_OPTAX_BACKEND="gpu").stderr
+    )
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -122,7 +126,7 @@ def test_kernels_from_other_sources_are_not_used(tmp_path, monkeypatch):
     with (tmp_path / "native" / "lists.h").open("a") as file:
         file.write("// changed")
     with pytest.raises(library.UnavailableError, match=r"other sources.*Reinstall"):
-        library.registered.__wrapped__()
+        inspect.unwrap(library.registered)()
 
 
 @needs_native

@@ -118,6 +118,24 @@ def test_without_generated_code_it_warns_once_and_uses_xla(fault, tmp_path):
     assert result.stderr.count("generated code cannot run") == 1
 
 
+def test_threads_may_all_make_the_first_state_and_step(tmp_path):
+    code = """
+        import concurrent.futures, threading, optax, sparse_optax as so
+        from sparse_optax._src.rows.backends.native import library
+        together = threading.Barrier(4)
+        def run(_):
+            together.wait()
+            so.TrainState.create(params=table, tx=optax.sgd(1.0))
+            together.wait()
+            return id(library.registered())
+        libraries = concurrent.futures.ThreadPoolExecutor(4).map(run, range(4))
+        assert len(set(libraries)) == 1
+        report(jax.jit(step))
+    """
+    result = run_python(code, tmp_path)
+    assert result.stdout == STEPPED, result.stderr
+
+
 def scaling_step(factor):
     """A step whose code is its own, since the factor is a constant in it."""
     tx = so.lazy(optax.stateless_with_tree_map(lambda g, _: factor * g + 1))

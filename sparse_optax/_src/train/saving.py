@@ -1,6 +1,5 @@
 """`flax.serialization` for a `TrainState`. Orbax needs nothing but the pytree."""
 
-import functools
 import importlib
 import importlib.util
 from typing import Any
@@ -8,10 +7,11 @@ from typing import Any
 import jax
 
 from sparse_optax._src.base.aliases import PyTree
+from sparse_optax._src.base.once import once
 from sparse_optax._src.train import flattening
 
 
-@functools.cache
+@once
 def register_with_flax(cls: type) -> None:
     if importlib.util.find_spec("flax") is None:
         return

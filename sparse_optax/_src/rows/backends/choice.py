@@ -1,11 +1,11 @@
 """The choice of a back end."""
 
-import functools
 import os
 
 import jax
 from absl import logging
 
+from sparse_optax._src.base.once import once
 from sparse_optax._src.rows.backends.native import library
 from sparse_optax._src.rows.backends.ptx import launching
 
@@ -30,7 +30,7 @@ def _requested() -> str:
     return requested
 
 
-@functools.cache
+@once
 def _cpu_backend() -> str:
     if (requested := _requested()) == "xla":
         logging.info("sparse_optax uses the xla back end (SPARSE_OPTAX_BACKEND).")
@@ -48,7 +48,7 @@ def _cpu_backend() -> str:
     return "native"
 
 
-@functools.cache
+@once
 def _default_backend() -> str:
     if _requested() == "ptx":
         if not (failure := launching.failure()):

@@ -1,7 +1,6 @@
 """Finding the compiled kernels and handing them to XLA."""
 
 import ctypes
-import functools
 import hashlib
 import importlib.util
 import os
@@ -10,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 
+from sparse_optax._src.base.once import once
 from sparse_optax._src.rows.backends.native import machine_code
 
 _SOURCES = pathlib.Path(__file__).parent
@@ -58,7 +58,7 @@ class Library(NamedTuple):
     code: machine_code.CodeCache
 
 
-@functools.cache
+@once
 def registered() -> Library:
     """Registers the kernels with XLA, the first time that it is called."""
     # The library sits outside the package, so that a checkout in the working
