@@ -13,7 +13,7 @@ import sparse_optax as so
 from sparse_optax._src.rows.programs.program import ELEMENTWISE
 from support import (
     ALL_OPTIMIZERS,
-    CPU_BACKENDS,
+    BACKENDS,
     assert_close,
     native_calls_in,
     normal,
@@ -133,6 +133,7 @@ ON_FLOATS = {
     "bfloat16": lambda a, b: lax.max(a.astype("bfloat16"), b.astype("bfloat16")),
     "float16": lambda a, b: b.astype("float16"),
     "rows": lambda a, b: a / jnp.exp(b).sum(1, keepdims=True) - a.sum(1)[:, None],
+    "extremes": lambda a, b: a.max(1)[:, None] + jnp.nanmin(b, 1, keepdims=True) * b,
     "take": lambda a, b: (
         a * jnp.arange(2.0).at[(b.sum(1) > 1) * 3].get(mode="clip")[:, None]
     ),
@@ -147,7 +148,7 @@ ON_INTEGERS = {
 ON_INTEGERS |= {name: ON_INTEGERS[f"{name}_int32"] for name in ("rem", *SHIFTS)}
 
 
-@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_every_operation_on_special_values(backend):
     functions = ON_FLOATS | ON_INTEGERS
     assert set(ELEMENTWISE) <= set(functions)

@@ -80,7 +80,7 @@ class RandomRoutine:
         nodes: The other nodes, in running order.
     """
 
-    def __init__(self, seed, halves=(BFLOAT16, FLOAT16), size=30):
+    def __init__(self, seed, halves=(BFLOAT16, FLOAT16), size=30, has_weights=True):
         self._rng = rng = np.random.default_rng(seed)
         self.width, self._halves = WIDTHS[seed % len(WIDTHS)], halves
         self._wide = Level.ELEMENT if self.width > 1 else Level.ROW
@@ -95,7 +95,8 @@ class RandomRoutine:
         gradient = self._floats(of_gradient, (count, self.width))
         weights = numbers(rng, FLOAT, count)
         self._input(routine.GRADIENT, gradient[lists[1]])
-        self._input(routine.WEIGHT, weights[:, None])
+        if has_weights:
+            self._input(routine.WEIGHT, weights[:, None])
         self._input(routine.ID, lists[0].astype(INT)[:, None])
         self._input(routine.COLUMN, np.indices(gradient.shape, UINT)[1])
         for dtype in FLOAT, FLOAT, INT, UINT, *halves:
@@ -166,7 +167,8 @@ class RandomRoutine:
             self._add("integer_pow", dtype, first, param=exponent)
         else:
             spread = self._add("spread", dtype, first, level=Level.ELEMENT)
-            self._add("sum", dtype, spread, level=Level.ROW)
+            how = self._pick(["sum", "max"])
+            self._add("reduce", dtype, spread, level=Level.ROW, param=how)
 
     def storing(self, nodes):
         """Returns a routine and its operands. The first node is its output."""

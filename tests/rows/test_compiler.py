@@ -28,7 +28,7 @@ def _oracle(op, dtype, dtypes, param):
     inputs = [Instruction("input", x, Level.ROW, (), i) for i, x in enumerate(dtypes)]
     own = Instruction(op, dtype, Level.ROW, tuple(range(len(dtypes))), param)
     program = Program((*inputs, own), (len(dtypes),))
-    return jax.jit(lambda args, shared: program.evaluate(args, shared, None)[0])
+    return jax.jit(lambda args, shared: program.evaluate(args, shared)[0])
 
 
 def expected(node, args, shared):
@@ -54,7 +54,10 @@ def check_each_operation(made, values):
     values = made.known | values
     for node in made.nodes:
         found, args = values[node], [values[x] for x in node.args]
-        if node.op == "sum":
+        if node.param == "max":
+            np.testing.assert_array_equal(found, args[0].max(1, keepdims=True))
+            continue
+        if node.param == "sum":
             wanted, size = (
                 f(args[0].astype(float)).sum(1)[:, None] for f in (np.real, abs)
             )

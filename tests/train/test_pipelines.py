@@ -58,6 +58,15 @@ def torch_style_adam(rate):
     return optax.GradientTransformation(init, update)
 
 
+def with_a_bare_array_of_state():
+    def update(grads, totals, params):
+        totals += jnp.abs(grads["table"])
+        steps = optax.tree.scale(-0.01, grads)
+        return steps | {"table": steps["table"] / (1 + totals)}, totals
+
+    return optax.GradientTransformation(lambda p: jnp.zeros_like(p["table"]), update)
+
+
 def beside(other):
     return optax.chain(
         CLIP, optax.partition({"table": optax.adamw(RATE), "layers": other}, LABELS)
@@ -88,6 +97,12 @@ AT_THE_BATCH_S_COST = {
     ).gradient_transformation(),
     "own_rmsprop": rowwise_rmsprop(0.01, 0.1),
     "own_adam": torch_style_adam(0.01),
+    "own_row_extremes": optax.chain(
+        optax.stateless_with_tree_map(
+            lambda g, _: g / (1 + g.max(-1, keepdims=True) - g.min(-1, keepdims=True))
+        ),
+        optax.sgd(RATE, 0.9),
+    ),
     "our_combinators": so.chain(
         CLIP,
         so.partition({"table": optax.nadamw(RATE), "layers": optax.sgd(RATE)}, LABELS),
@@ -185,8 +200,9 @@ def test_a_sign_ends_where_the_dense_run_s_momentum_underflows():
             "sparse_optax.lazy",
         ),
         (optax.adam(0.001, 0.7, 0.5, 1e-4), {}, "every few steps"),
+        (with_a_bare_array_of_state(), {}, "not laid out like the parameters"),
     ],
-    ids=["multi_steps", "decay_before_adam", "b1_above_b2"],
+    ids=["multi_steps", "decay_before_adam", "b1_above_b2", "layout"],
 )
 def test_a_step_that_costs_the_table_is_right_and_names_its_cure(tx, options, words):
     with pytest.warns(so.DenseGradientWarning, match=words):

@@ -89,7 +89,7 @@ class IdleStep(NamedTuple):
         nodes, tree = jax.tree.flatten(self)
         program, shared = Program.of(nodes)
         numbers = [jnp.asarray(x.value) for x in shared]
-        return tree.unflatten(program.evaluate((), numbers, jnp.sum))
+        return tree.unflatten(program.evaluate((), numbers))
 
 
 class _Sum(NamedTuple):
@@ -215,9 +215,9 @@ class Reader:
                 return self._constant(0, node.dtype)
             return _Sum({Source(self.names[node.param]): self._one})
         args = list(map(self._value, node.args))
-        if node.op == "spread" or (node.op == "sum" and _is_zero(args[0])):
+        if node.op == "spread" or (node.op == "reduce" and _is_zero(args[0])):
             return args[0]
-        if node.op in ("sum", "take"):
+        if node.op in ("reduce", "take"):
             return None
         # As under `sparsify`, zero times anything is zero.
         factors = {"mul": args, "div": args[:1]}.get(node.op, [])

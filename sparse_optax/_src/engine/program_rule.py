@@ -37,7 +37,7 @@ class ProgramRule(Rule):
             return None
         one = jnp.ones((), self.program.instructions[self.program.outputs[0]].dtype)
         shared = jax.tree.map(jnp.asarray, self.shared)
-        return self.program.evaluate([one], shared, jnp.sum)[0]
+        return self.program.evaluate([one], shared)[0]
 
     def with_arrays(self, dtype: DTypeLike) -> Self:
         return jax.tree.map(jnp.asarray, self)
@@ -47,7 +47,7 @@ class ProgramRule(Rule):
             # In a user's `shard_map`, stock code sums only this device's columns.
             rows = dataclasses.replace(rows, shard=Shard())
         inputs = rows.gradient, rows.params, *slots
-        results = self.program.evaluate(inputs, self.shared, rows.sum)
+        results = self.program.evaluate(inputs, self.shared, rows.reduce)
         if self.is_total:
             shape = rows.sum(rows.gradient).shape
             return (jnp.broadcast_to(results[0], shape).reshape(shape[0]),)

@@ -29,14 +29,17 @@ class Rows:
     shard: Shard
     row_axes: int = 1
 
-    def sum(self, x: jax.Array) -> jax.Array:
-        """Sums each row of `x`, across devices if it is split, with `keepdims`."""
-        total = jnp.sum(x, axis=tuple(range(self.row_axes, x.ndim)), keepdims=True)
+    def reduce(self, x: jax.Array, how: str) -> jax.Array:
+        """Takes the "sum" or "max" of each row, across devices too, with `keepdims`."""
+        own = getattr(jnp, how)(x, tuple(range(self.row_axes, x.ndim)), keepdims=True)
         axes = self.shard.column_mesh_axes
-        return jax.lax.psum(total, axes) if axes else total
+        return getattr(jax.lax, f"p{how}")(own, axes) if axes else own
+
+    def sum(self, x: jax.Array) -> jax.Array:
+        return self.reduce(x, "sum")
 
     def mean(self, x: jax.Array) -> jax.Array:
-        """Averages each row of `x`, shaped as in `sum`. An empty row gives 0."""
+        """Averages each row of `x`, shaped as in `reduce`. An empty row gives 0."""
         parts = [jax.lax.axis_size(axis) for axis in self.shard.column_mesh_axes]
         return self.sum(x) / max(math.prod((*x.shape[self.row_axes :], *parts)), 1)
 

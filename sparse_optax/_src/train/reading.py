@@ -158,12 +158,23 @@ class Reading:
         try:
             self._programs = RowPrograms(self._traced, arrays, inlines)
         except NotLocalError as error:
-            what = f"`{error.eqn.primitive.name}`" if error.eqn else str(error)
-            fault = f"does not treat each row alone (it has {what})"
-            return dict.fromkeys(error.tables or tables, fault)
+            return {
+                name: self._why_not_local(name, error)
+                for name in error.tables or tables
+            }
         found = {name: self._row_work(name) for name in tables}
         self.rows = {k: x for k, x in found.items() if isinstance(x, RowWork)}
         return {k: x for k, x in found.items() if isinstance(x, str)}
+
+    def _why_not_local(self, name: str, error: NotLocalError) -> str:
+        avals = self._traced.jaxpr.in_avals
+        rows = avals[self._params[name]].shape[:1]
+        has_rows = lambda slot: avals[self._slots[slot]].shape[:1] == rows
+        ends_like = lambda slot: any(f"/{slot}".endswith(f"/{x}") for x in self._params)
+        if any(has_rows(x) and not ends_like(x) for x in self._slots):
+            return "keeps its state in a tree that is not laid out like the parameters"
+        what = f"`{error.eqn.primitive.name}`" if error.eqn else str(error)
+        return f"mixes rows, or cannot be followed row by row (it has {what})"
 
     def _row_work(self, name: str) -> RowWork | str:
         slots = self._slots_of[name]

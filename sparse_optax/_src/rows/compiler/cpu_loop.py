@@ -125,7 +125,7 @@ class _Writer:
     def _computed(
         self, i: int, lanes: int | None, operand: Callable[[int], Value]
     ) -> Value:
-        """Writes an instruction that is not an input or a sum."""
+        """Writes an instruction that is not an input or a reduction."""
         x = self._code[i]
         if x.op == "constant":
             return ir.constant(
@@ -180,7 +180,9 @@ class _Writer:
             else:
                 self._values[i] = self._computed(i, lanes, operand)
 
-        read = (j for i in phase.on_elements + phase.sums for j in self._code[i].args)
+        read = (
+            j for i in phase.on_elements + phase.reductions for j in self._code[i].args
+        )
         for i in (*read, *self._outputs_of(phase)):
             if (x := self._code[i]).level == Level.ROW and x not in self._scratch:
                 self._scratch.save(x, self._values[i])
@@ -189,17 +191,17 @@ class _Writer:
         """Goes over the elements of the block's rows. The last phase also writes."""
         f, block = self._f, self._block
         left = f.binary("sub", self._batch.fields["count"], first)
-        no_sums = [ir.constant(Type("float", block), 0)] * len(phase.sums)
-        with f.loop(f.first_if("ult", left, block), carried=no_sums) as rows:
+        blanks = [ir.constant(Type("float", block), 0)] * len(phase.reductions)
+        with f.loop(f.first_if("ult", left, block), carried=blanks) as rows:
             row = self._addresses(phase, rows.index, f.binary("add", first, rows.index))
-            sums = self._on_chunks(phase, row)
+            partials = self._on_chunks(phase, row)
             for i, array, address in row.writes:
                 if array.width == 1:
                     self._write(array, self._spread(i, 1, rows.index), address, 1)
-            for k, partial_sums in enumerate(sums):
-                total = instructions.sum_of_lanes(f, partial_sums)
+            for k, i in enumerate(phase.reductions):
+                total = instructions.reduced(f, self._code[i].param, partials[k])
                 rows.carried[k] = f.with_lane(rows.carried[k], rows.index, total)
-        self._values.update(zip(phase.sums, rows.carried, strict=True))
+        self._values.update(zip(phase.reductions, rows.carried, strict=True))
 
     def _addresses(self, phase: Phase, number: Value, entry: Value) -> _Row:
         """Finds an entry's rows, and prefetches what `_on_chunk` will leave out."""
@@ -221,25 +223,26 @@ class _Writer:
         return _Row(number, inputs, ahead, writes)
 
     def _on_chunks(self, phase: Phase, row: _Row) -> list[Value]:
-        """Goes over one row. Returns a vector of partial sums for each sum."""
+        """Goes over one row. Returns a vector of partial results for each reduction."""
         width, chunk = self._routine.width, self._chunk
         whole = width - width % chunk
-        sums = [ir.constant(Type("float", _SUM_LANES), -0.0)] * len(phase.sums)
+        hows = (self._code[i].param for i in phase.reductions)
+        partials = [instructions.neutral(how, _SUM_LANES) for how in hows]
         if whole:
-            with self._f.loop(whole, chunk, sums) as loop:
+            with self._f.loop(whole, chunk, partials) as loop:
                 loop.carried = self._on_chunk(
                     phase, row, loop.index, chunk, loop.carried
                 )
-            sums = loop.carried
+            partials = loop.carried
         if width > max(whole, 1):
             start = ir.constant(ir.INDEX, whole)
-            sums = self._on_chunk(phase, row, start, width - whole, sums)
-        return sums
+            partials = self._on_chunk(phase, row, start, width - whole, partials)
+        return partials
 
     def _on_chunk(
-        self, phase: Phase, row: _Row, column: Value, count: int, sums: list[Value]
+        self, phase: Phase, row: _Row, column: Value, count: int, partials: list[Value]
     ) -> list[Value]:
-        """Computes `count` elements from `column` on, and adds them to the `sums`."""
+        """Computes `count` elements from `column` on. Returns the new `partials`."""
         f, own, lanes = self._f, self._batch, ir.padded(count)
         values: dict[int, Value] = {}
 
@@ -271,10 +274,10 @@ class _Writer:
                 self._write(
                     array, operand(i), own.element(array, address, column), count
                 )
-        terms = (operand(self._code[i].args[0]) for i in phase.sums)
+        reductions = (self._code[i] for i in phase.reductions)
         return [
-            instructions.added_by_lane(f, *x, count)
-            for x in zip(sums, terms, strict=True)
+            instructions.combined_by_lane(f, x.param, so_far, operand(x.args[0]), count)
+            for x, so_far in zip(reductions, partials, strict=True)
         ]
 
     def _write(self, array: Array, x: Value, address: Value, count: int) -> None:

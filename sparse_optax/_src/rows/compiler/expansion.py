@@ -72,7 +72,7 @@ def _expanded(listing: Listing, x: Instruction, args: list[Term]) -> Term:
     match x.op:
         case "input":
             return listing.add(x.op, dtype, x.level, param=(x.param, x.dtype))
-        case "shared" | "sum":
+        case "shared" | "reduce":
             return listing.add(x.op, dtype, x.level, args, x.param)
         case "constant":
             return listing.constant(np.frombuffer(x.param, x.dtype), dtype)

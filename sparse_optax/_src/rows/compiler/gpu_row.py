@@ -51,8 +51,8 @@ class Row:
         self._compute(shared)
         for phase in in_order:
             self._compute(phase.on_rows)
-            if phase.sums:
-                self._compute_sums(phase.sums)
+            if phase.reductions:
+                self._reduce(phase.reductions)
 
     def chunk_of(self, output: int, chunk: Chunk) -> Value:
         """Returns a chunk of the routine's output number `output`."""
@@ -84,14 +84,16 @@ class Row:
         for i, write in short:
             store(self._values[i], write)
 
-    def _compute_sums(self, sums: list[int]) -> None:
-        team = self._team
-        totals = [team.zeros(-0.0)] * len(sums)
-        with team.chunks(totals) as chunk:
-            terms = self._chunks_of([self._code[i].args[0] for i in sums], chunk)
+    def _reduce(self, positions: list[int]) -> None:
+        team, hows = self._team, [self._code[i].param for i in positions]
+        partials = [instructions.neutral(how, team.lanes) for how in hows]
+        with team.chunks(partials) as chunk:
+            terms = self._chunks_of([self._code[i].args[0] for i in positions], chunk)
             for k, x in enumerate(terms):
-                totals[k] = team.added_if(chunk.is_own, totals[k], x)
-        self._values.update(zip(sums, map(team.sum, totals), strict=True))
+                partials[k] = team.combined_if(chunk.is_own, hows[k], partials[k], x)
+        self._values.update(
+            zip(positions, map(team.reduced, hows, partials), strict=True)
+        )
 
     def _chunks_of(self, results: list[int], chunk: Chunk) -> list[Value]:
         elements = {i for i, x in enumerate(self._code) if x.level == Level.ELEMENT}
@@ -106,7 +108,8 @@ class Row:
         # Start all loads first, and the gradient's loops last, so that they overlap.
         inputs = [i for i in positions if self._code[i].op == "input"]
         for i in sorted(inputs, key=lambda i: self._code[i].param[0] == GRADIENT):
-            self._values[i] = self._input(*self._code[i].param, chunk)
+            number, dtype = self._code[i].param
+            self._values[i] = self._input(number, dtype, chunk)
         for i in positions:
             if i not in self._values:
                 self._values[i] = self._computed(i, chunk and self._team.lanes)

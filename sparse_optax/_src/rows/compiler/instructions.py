@@ -77,18 +77,33 @@ def converted(f: ir.Function, x: Value, old: np.dtype, new: np.dtype) -> Value:
     return f.cast(op, x, element)
 
 
-def added_by_lane(f: ir.Function, sums: Value, x: Value, count: int) -> Value:
-    """Adds the first `count` lanes of `x` to those of `sums`, round and round."""
-    lanes, zero = sums.type.lanes or 1, x.type.lanes or 1
+def neutral(how: str, lanes: int) -> Value:
+    """Returns a vector that changes nothing when it is `combined` with another."""
+    return ir.constant(Type("float", lanes), -0.0 if how == "sum" else -np.inf)
+
+
+def combined(f: ir.Function, how: str, a: Value, b: Value) -> Value:
+    """Returns the "sum" or the "max" of two floats. Either keeps a NaN."""
+    if how == "sum":
+        return f.binary("fadd", a, b)
+    larger = f.select(f.binary("fcmp ogt", a, b), a, b)
+    return f.select(f.binary("fcmp uno", a, a), a, larger)
+
+
+def combined_by_lane(
+    f: ir.Function, how: str, own: Value, x: Value, count: int
+) -> Value:
+    """Combines the first `count` lanes of `x` with those of `own`, round and round."""
+    lanes, spare = own.type.lanes or 1, x.type.lanes or 1
     for start in range(0, count, lanes):
-        picks = (i if i < count else zero for i in range(start, start + lanes))
-        sums = f.binary("fadd", sums, f.shuffle(x, picks, "zeroinitializer"))
-    return sums
+        picks = (i if i < count else spare for i in range(start, start + lanes))
+        own = combined(f, how, own, f.shuffle(x, picks, neutral(how, spare).name))
+    return own
 
 
-def sum_of_lanes(f: ir.Function, x: Value) -> Value:
-    """Adds the halves of `x` until one number is left. Its length is a power of 2."""
+def reduced(f: ir.Function, how: str, x: Value) -> Value:
+    """Combines halves of `x` until one number is left. Its length is a power of 2."""
     while half := (x.type.lanes or 1) // 2:
         low, high = f.shuffle(x, range(half)), f.shuffle(x, range(half, 2 * half))
-        x = f.binary("fadd", low, high)
+        x = combined(f, how, low, high)
     return f.lane(x, 0)

@@ -1,4 +1,4 @@
-"""Ordering a program's work. A row's sum needs a whole pass over its elements first."""
+"""Ordering a program's work. A row's sum or maximum takes a whole pass over it."""
 
 from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
@@ -14,13 +14,13 @@ class Phase(NamedTuple):
     Attributes:
         on_rows: The instructions that give one number for each row.
         on_elements: The instructions that give one for each element.
-        sums: The sums that the pass makes, for later phases.
+        reductions: The sums and maxima that the pass makes, for later phases.
         restored: The results of earlier passes that this one reads.
     """
 
     on_rows: list[int]
     on_elements: list[int]
-    sums: list[int]
+    reductions: list[int]
     restored: list[int]
 
 
@@ -42,14 +42,18 @@ def of(program: Program) -> tuple[list[int], list[Phase]]:
     earliest: dict[int, int] = {}
     for i in live:
         after = max((earliest[arg] for arg in code[i].args), default=0)
-        earliest[i] = after + (code[i].op == "sum")
+        earliest[i] = after + (code[i].op == "reduce")
     last = max(earliest.values())
 
     phases = []
     undone = {i for i in live if code[i].level == Level.ELEMENT}
     for number in range(last + 1):
-        sums = [i for i in live if code[i].op == "sum" and earliest[i] == number + 1]
-        results = program.outputs if number == last else [code[i].args[0] for i in sums]
+        reductions = [
+            i for i in live if code[i].op == "reduce" and earliest[i] == number + 1
+        ]
+        results = (
+            program.outputs if number == last else [code[i].args[0] for i in reductions]
+        )
         read = [
             i
             for i in needed_by(code, results, undone)
@@ -58,9 +62,9 @@ def of(program: Program) -> tuple[list[int], list[Phase]]:
         own = [i for i in live if code[i].level == Level.ROW and earliest[i] == number]
         phases.append(
             Phase(
-                on_rows=[i for i in own if code[i].op != "sum"],
+                on_rows=[i for i in own if code[i].op != "reduce"],
                 on_elements=[i for i in read if i in undone],
-                sums=sums,
+                reductions=reductions,
                 restored=[i for i in read if i not in undone],
             )
         )

@@ -152,23 +152,25 @@ class Team:
             yield Chunk(f.binary("mul", number, self.lanes), is_own)
             loop.carried = list(carried)
 
-    def zeros(self, number: float = 0.0) -> Value:
-        return ir.constant(Type("float", self.lanes), number)
+    def zeros(self) -> Value:
+        return ir.constant(Type("float", self.lanes), 0)
 
-    def added_if(self, condition: Value | None, total: Value, x: Value) -> Value:
-        added = self.f.binary("fadd", total, x)
-        return added if condition is None else self.f.select(condition, added, total)
+    def combined_if(
+        self, condition: Value | None, how: str, own: Value, x: Value
+    ) -> Value:
+        """Applies `instructions.combined`, if `condition` holds or is None."""
+        both = instructions.combined(self.f, how, own, x)
+        return both if condition is None else self.f.select(condition, both, own)
 
-    def sum(self, chunk: Value) -> Value:
-        """Adds up a chunk from each member. All members get the same bits."""
-        f, total = self.f, instructions.sum_of_lanes(self.f, chunk)
+    def reduced(self, how: str, chunk: Value) -> Value:
+        """Returns the "sum" or "max" of a chunk from each member, to all of them."""
+        f, own = self.f, instructions.reduced(self.f, how, chunk)
         for bit in range(self._size.bit_length() - 1):
-            how = (ir.constant(WORD, x) for x in (1 << bit, _WARP - 1))
+            partner = (ir.constant(WORD, x) for x in (1 << bit, _WARP - 1))
             name = "llvm.nvvm.shfl.sync.bfly.f32"
-            total = f.binary(
-                "fadd", total, f.call(total.type, name, self._mask, total, *how)
-            )
-        return total
+            other = f.call(own.type, name, self._mask, own, *partner)
+            own = instructions.combined(f, how, own, other)
+        return own
 
     def wait_for_all(self) -> None:
         """Members need not run in step. After this, all have done their loads."""
@@ -195,7 +197,7 @@ class Team:
             for flag, x in zip(
                 [None, *flags], list(map(term, [i, *safe])), strict=True
             ):
-                total = self.added_if(flag, total, x)
+                total = self.combined_if(flag, "sum", total, x)
             return [f.binary("add", i, at_once), total]
 
         return f.while_(lambda i, _: holds(i), add, [first, total])[1]

@@ -58,10 +58,10 @@ class Node:
 
     Attributes:
         op: One of `ELEMENTWISE`, or "bitcast", "convert", "integer_pow", "spread" (from
-            a row to its elements), "sum" (of a row), "take" (from a shared vector), or
-            a leaf: "input", "shared" or "constant".
-        param: The exponent of "integer_pow", the index of an "input", the array of
-            "shared" or "take", or the bytes of a "constant".
+            a row to its elements), "reduce" (a row to a number), "take" (from a shared
+            vector), or a leaf: "input", "shared" or "constant".
+        param: The exponent of "integer_pow", "sum" or "max" for "reduce", the index of
+            an "input", the array of "shared" or "take", or the bytes of a "constant".
         table: The table whose rows the expression depends on, if any.
     """
 
@@ -137,12 +137,17 @@ class Program:
             )
             if (op, param) == ("input", 0) or kinds in _SCALINGS.get(op, ()):
                 scaled.add(i)
-            elif op not in ("input", "take", "spread", "sum") and set(kinds) <= {"c"}:
+            elif op not in ("input", "take", "spread", "reduce") and set(kinds) <= {
+                "c"
+            }:
                 shared.add(i)
         return len(self.outputs) == 1 and self.outputs[0] in scaled
 
-    def evaluate(self, inputs: Sequence, shared: Sequence, row_sum: Callable) -> list:
-        """Runs the program in JAX. `inputs[0]` must have the full shape of the rows."""
+    def evaluate(self, inputs: Sequence, shared: Sequence, reduce: Any = None) -> list:
+        """Runs the program in JAX. `inputs[0]` must have the full shape of the rows.
+
+        `reduce(x, how)` must reduce each row of `x`, where `how` is "sum" or "max".
+        """
         values: list[jax.Array] = []
         for op, dtype, _, positions, param in self.instructions:
             args = [values[i] for i in positions]
@@ -157,8 +162,8 @@ class Program:
                     value = shards.take(shared[param], *args)
                 case "spread":
                     value = jnp.broadcast_to(args[0], inputs[0].shape)
-                case "sum":
-                    value = row_sum(*args)
+                case "reduce":
+                    value = reduce(*args, param)
                 case "convert":
                     value = args[0]
                 case "bitcast":

@@ -239,8 +239,13 @@ class Split:
             _require(params["slice_sizes"] == (1,) and avals[1].dtype == np.int32, name)
             return self._node("take", result, operands[1:], operands[0])
         args = list(map(as_node, operands, avals))
-        if name == "reduce_sum":
-            return self._sum(args[0], avals[0], result, params["axes"])
+        if name in ("reduce_sum", "reduce_max"):
+            how = name.removeprefix("reduce_")
+            return self._reduced(how, args[0], avals[0], result, params["axes"])
+        if name == "reduce_min":
+            negated = self._node("neg", avals[0], args)
+            largest = self._reduced("max", negated, avals[0], result, params["axes"])
+            return self._node("neg", result, [as_node(largest, result)])
         if name in ("reduce_and", "reduce_or") and result.dtype == bool:
             return self._count(name, args[0], avals[0], result, params["axes"])
         if name in _REARRANGE:
@@ -282,20 +287,23 @@ class Split:
         self._depths[node] = 1 + max(self._depths.get(x, 0) for x in args)
         _require(self._depths[node] <= _MAX_DEPTH, "too long")
 
-    def _sum(self, node: Node, source: Aval, result: Aval, axes: tuple) -> _Value:
+    def _reduced(
+        self, how: str, node: Node, source: Aval, result: Aval, axes: tuple
+    ) -> _Value:
         size = self._row_size(source, node.table)
         is_total = min(axes, default=math.inf) < len(self._row_dims[node.table])
         if not is_total and self._row_size(result, node.table) == size:
             return node
         _require(size in (1, self._widths.get(node.table)), "a sum of other elements")
         _require(jnp.issubdtype(node.dtype, jnp.floating), "a count")
+        _require(how == "sum" or not is_total, "an extreme of all rows")
         like = functools.partial(Node, dtype=node.dtype, table=node.table)
         if size != 1:
-            summed = node
+            reduced = node
             if node.level < Level.ELEMENT:
                 node = like("spread", level=Level.ELEMENT, args=(node,))
-            node = like("sum", level=Level.ROW, args=(node,))
-            self._deepen(node, [summed])
+            node = like("reduce", level=Level.ROW, args=(node,), param=how)
+            self._deepen(node, [reduced])
         if not is_total:
             _require(self._row_size(result, node.table) == 1, "a sum of part of a row")
             return node
@@ -310,7 +318,7 @@ class Split:
         is_all = name == "reduce_and"
         flags = self._node("not", source, [flags]) if is_all else flags
         ones = self._node("convert", source.update(dtype=_FLOAT), [flags])
-        count = self._sum(ones, source, result, axes)
+        count = self._reduced("sum", ones, source, result, axes)
         test = "eq" if is_all else "gt"
         if isinstance(count, Shared):
             return self._later(lambda x: ELEMENTWISE[test](x, np.float32(0)), count)
