@@ -10,6 +10,7 @@ import pytest
 from jax.sharding import AxisType
 
 import sparse_optax as so
+from sparse_optax._src.keys import key_index
 from support import (
     BACKENDS,
     CPU_BACKENDS,
@@ -115,6 +116,40 @@ def test_back_ends_agree_on_large_batches_and_when_the_clock_wraps(eviction):
         return vocabulary, results
 
     assert_same_bits(run(CPU_BACKENDS[0]), run("xla"))
+
+
+@pytest.mark.parametrize(
+    ("eviction", "min_count", "capacity", "usual_chain"),
+    [("lfu", 2, 300, 3), ("lru", 1, 300, 4), ("lfu", 1, 70, 10), (None, 2, 300, 2)],
+)
+def test_a_gpu_s_second_go_makes_up_for_any_loop_that_was_cut_short(
+    eviction, min_count, capacity, usual_chain, monkeypatch
+):
+    def run(backend):
+        rng, insert = np.random.default_rng(0), inserter()
+        vocabulary, run = so.Vocabulary.create(capacity, eviction, min_count), []
+        with on_backend(backend):
+            for _ in range(150):
+                raw = rng.integers(0, 2 * capacity, 40)
+                keys = so.as_keys(np.ma.array(raw, mask=rng.random(40) < rng.random()))
+                vocabulary, *results = insert(vocabulary, keys)
+                run.append((vocabulary, results))
+            return run, vocabulary.find(so.as_keys(np.arange(2 * capacity)))
+
+    expected = run(CPU_BACKENDS[0])
+    monkeypatch.setattr(key_index, "_LONGEST_USUAL_CHAIN", usual_chain)
+    jax.clear_caches()
+    assert_same_bits(run("accelerator"), expected)
+    jax.clear_caches()
+
+
+def test_a_gpu_waits_once():
+    vocabulary, keys = so.Vocabulary.create(99, min_count=2), so.as_keys(np.arange(9))
+    with on_backend("xla"):
+        lowered = inserter().trace(vocabulary, keys).lower(lowering_platforms=("cuda",))
+    (main, *_) = lowered.compiler_ir().body.operations
+    loops = [x for x in main.body.blocks[0].operations if x.name == "stablehlo.while"]
+    assert len(loops) == 1
 
 
 @pytest.mark.parametrize(("eviction", "kept"), [("lru", "recent"), ("lfu", "frequent")])

@@ -89,5 +89,6 @@ def tables_among(graph: StepGraph, arguments: Sequence[Argument]) -> list[Argume
     is_state = lambda x: x.node.shape in returned or any(x.uses.by_row)
     has_table_rows = lambda x: x.node.shape in shapes and is_state(x)
     key_operations = graph.named(jaxprs.KEY_OPERATION)
-    vocabularies = {x for node in key_operations for x in node.sources[:2]}
+    stored = (x for node in key_operations for x in node.sources[:-1])
+    vocabularies = {x for x in stored if x.size > 3}  # the others are counters
     return [x for x in arguments if has_table_rows(x) or x.uses.versions & vocabularies]

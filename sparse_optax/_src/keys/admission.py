@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from sparse_optax._src.base.ids import MAX_ROWS
 from sparse_optax._src.keys import keys as keys_lib
+from sparse_optax._src.keys.loops import Loops
 from sparse_optax._src.rows import ops
 
 MAX_COUNT = 255
@@ -21,19 +22,21 @@ def empty(capacity: int) -> tuple[jax.Array, jax.Array]:
 
 
 def counted(
-    cells: jax.Array, hand: jax.Array, keys: jax.Array
+    cells: jax.Array, hand: jax.Array, keys: jax.Array, loops: Loops
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Counts `keys`. Returns the new cells and hand, and each key's estimated count."""
-    cells, hand = _aged(cells, hand, keys)
+    cells, hand = _aged(cells, hand, keys, loops)
     places = jnp.concatenate([keys_lib.hashed(keys, len(cells), x) for x in _SEEDS])
     places = jnp.where(jnp.tile(keys_lib.is_key(keys), len(_SEEDS)), places, -1)
     distinct, counts = ops.coalesce(places, jnp.ones(len(places), jnp.float32))
     counts += ops.gather(cells, distinct).astype(counts.dtype)
-    cells = ops.scatter(cells, distinct, jnp.minimum(counts, MAX_COUNT))
-    return cells, hand, ops.gather(cells, places).reshape(len(_SEEDS), -1).min(0)
+    cells = ops.scatter(cells, loops.due(distinct), jnp.minimum(counts, MAX_COUNT))
+    seen = ops.gather(cells, places).reshape(len(_SEEDS), -1).min(0)
+    hand, seen = loops.kept((hand, seen))
+    return cells, hand, seen
 
 
-def _aged(cells: jax.Array, hand: jax.Array, keys: jax.Array) -> tuple:
+def _aged(cells: jax.Array, hand: jax.Array, keys: jax.Array, loops: Loops) -> tuple:
     """Lowers the cells from position `hand` on, if most are nonzero, to make room.
 
     Clearing them would also forget frequent keys, which might then never get a row.
@@ -44,5 +47,7 @@ def _aged(cells: jax.Array, hand: jax.Array, keys: jax.Array) -> tuple:
     is_crowded = 2 * jnp.count_nonzero(old) > size
     # Subtract more than 1 if the batch is large, or the counts would still pile up.
     amount = 1 + keys_lib.is_key(keys).sum(dtype=jnp.int32) // max(size // 4, 1)
-    cells = ops.scatter(cells, window, jnp.maximum(old - is_crowded * amount, 0))
+    cells = ops.scatter(
+        cells, loops.due(window), jnp.maximum(old - is_crowded * amount, 0)
+    )
     return cells, jnp.where(is_crowded, (hand + size) % len(cells), hand)

@@ -16,12 +16,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparse_optax._src.keys import keys as keys_lib
+from sparse_optax._src.keys.loops import Loops
 
 _NEXT, _SCORE = 2, 3
 _GROUP_SIZE = 16
 # A key that was inserted more often than this is no safer from eviction. So keys that
 # were once frequent cannot keep new keys out for long.
 _FREQUENT = 4
+# Of 65,536 chains in a full table, one is longer than this about once in 100 batches.
+_LONGEST_USUAL_CHAIN = 10
 _LEAVING = np.uint32(2**31)  # set in the link of a row that is being evicted
 
 
@@ -61,17 +64,24 @@ def _runs(*columns: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     return order, starts, jnp.roll(starts, -1)
 
 
-def find(slots: jax.Array, heads: jax.Array, keys: jax.Array) -> jax.Array:
-    def follow(carry: tuple) -> tuple:
-        at, rows = carry
+def find(
+    slots: jax.Array, heads: jax.Array, keys: jax.Array, loops: Loops
+) -> jax.Array:
+    def follow(_: None, walk: tuple) -> tuple:
+        at, rows = walk
         slot = _get(slots, at)
         is_found = (at >= 0) & (slot[:, :2] == keys[:, :2]).all(1)
         following = jnp.where(is_found, -1, _row(slot[:, _NEXT]))
-        return following, jnp.where(is_found, at, rows)
+        return None, (following, jnp.where(is_found, at, rows))
 
     places = jnp.where(keys_lib.is_key(keys), keys_lib.hashed(keys, len(heads)), -1)
     start = _row(_get(heads, places)), places * 0 - 1
-    return jax.lax.while_loop(lambda carry: carry[0].max() >= 0, follow, start)[1]
+    _, (_, rows) = loops.run(_is_walking, follow, None, start, _LONGEST_USUAL_CHAIN)
+    return rows
+
+
+def _is_walking(walk: tuple) -> jax.Array:
+    return walk[0].max() >= 0
 
 
 def _firsts_and_counts(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -85,7 +95,7 @@ def _firsts_and_counts(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def insert(
-    index: Index, keys: jax.Array, evicts: bool, time_mask: np.uint32
+    index: Index, keys: jax.Array, loops: Loops, evicts: bool, time_mask: np.uint32
 ) -> tuple[Index, jax.Array, jax.Array, jax.Array]:
     """Inserts `keys`, and returns the new index and three results for each key.
 
@@ -103,25 +113,26 @@ def insert(
         seen = jnp.minimum((scores >> 16) + counts.astype(jnp.uint32), most)
         return seen << 16 | clock & time_mask
 
-    known = find(slots, heads, jnp.where(is_first[:, None], keys, 0))
-    slots = _set(slots, known, touched(_get(slots, known, _SCORE)), _SCORE)
+    known = find(slots, heads, jnp.where(is_first[:, None], keys, 0), loops)
+    slots = _set(slots, loops.due(known), touched(_get(slots, known, _SCORE)), _SCORE)
 
     is_new = is_first & (known < 0)
     ranks, wanted = jnp.cumsum(is_new, dtype=jnp.int32) - 1, is_new.sum(dtype=jnp.int32)
     free = jnp.minimum(len(heads) - used, wanted)
     places = jnp.where(positions < free, used + positions, -1)
     if evicts:
-        slots = _set(slots, places, clock & time_mask, _SCORE)
-        start = _Search(slots, places, free, hand, hand, jnp.zeros_like(free))
-        slots, places, _, hand, *_ = _stalest(start, wanted, clock, time_mask)
+        slots = _set(slots, loops.due(places), clock & time_mask, _SCORE)
+        start = _Search(places, free, hand, hand, jnp.zeros_like(free))
+        slots, found = _stalest(slots, start, wanted, clock, time_mask, loops)
+        places, hand = found.places, found.hand
     fresh = jnp.where(is_new, _get(places, ranks), -1)
 
     evicted = jnp.zeros_like(keys)
     if evicts:
         leaving = jnp.where(ranks >= free, fresh, -1)
-        slots, heads, evicted = _unlinked(slots, heads, leaving)
+        slots, heads, evicted = _unlinked(slots, heads, leaving, loops)
     scores = touched(jnp.zeros_like(keys[:, 0]))
-    slots, heads = _linked(slots, heads, fresh, keys, scores)
+    slots, heads = _linked(slots, heads, loops.due(fresh), keys, scores)
     counters = jnp.stack([(used + free).astype(jnp.uint32), clock, hand])
     rows = jnp.maximum(known, fresh)[firsts]
     return Index(slots, heads, counters), rows, fresh, evicted
@@ -138,7 +149,6 @@ class _Search(NamedTuple):
         idle: How many consecutive groups had no row to give.
     """
 
-    slots: jax.Array
     places: jax.Array
     count: jax.Array  # type: ignore[assignment]
     hand: jax.Array
@@ -159,27 +169,31 @@ def _staleness(scores: jax.Array, clock: jax.Array, time_mask: np.uint32) -> jax
 
 
 def _stalest(
-    start: _Search, wanted: jax.Array, clock: jax.Array, time_mask: np.uint32
-) -> _Search:
+    slots: jax.Array,
+    start: _Search,
+    wanted: jax.Array,
+    clock: jax.Array,
+    time_mask: np.uint32,
+    loops: Loops,
+) -> tuple[jax.Array, _Search]:
     """Picks stale rows to evict, until `wanted` rows are taken or none is left."""
-    capacity = len(start.slots)
+    capacity = len(slots)
     groups = -(-capacity // _GROUP_SIZE)
     steps = jnp.arange(min(len(start.places), groups), dtype=jnp.uint32)
 
-    def visit(search: _Search) -> _Search:
+    def visit(slots: jax.Array, search: _Search) -> tuple[jax.Array, _Search]:
         group = (search.cursor + steps) % groups
         # A group is spread over the table, since adjacent rows have similar ages.
         strides = groups * jnp.arange(_GROUP_SIZE, dtype=jnp.uint32)
         members = group[:, None] + strides[None]
-        scores = _get(search.slots, members, _SCORE)
+        scores = _get(slots, members, _SCORE)
         stale = jnp.where(members < capacity, _staleness(scores, clock, time_mask), 0)
         ranks = search.count + jnp.cumsum(stale.any(1), dtype=jnp.int32) - 1
         gives = stale.any(1) & (ranks < wanted)
         best = group.astype(jnp.int32) + groups * stale.argmax(1).astype(jnp.int32)
         rows = jnp.where(gives, best, -1)
         past = search.cursor + jnp.where(gives, steps + 1, 0).max()
-        return _Search(
-            _set(search.slots, rows, clock & time_mask, _SCORE),
+        return _set(slots, loops.due(rows), clock & time_mask, _SCORE), _Search(
             _set(search.places, jnp.where(gives, ranks, -1), rows),
             search.count + gives.sum(dtype=jnp.int32),
             jnp.where(gives.any(), past % groups, search.hand),
@@ -188,31 +202,40 @@ def _stalest(
         )
 
     goes_on = lambda search: (search.count < wanted) & (search.idle < groups)
-    return jax.lax.while_loop(goes_on, visit, start)
+    return loops.run(goes_on, visit, slots, start, 2)
 
 
 def _unlinked(
-    slots: jax.Array, heads: jax.Array, rows: jax.Array
+    slots: jax.Array, heads: jax.Array, rows: jax.Array, loops: Loops
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Removes `rows` from their hash chains. Returns slots, heads and the old keys."""
-    slots = _set(slots, rows, _get(slots, rows, _NEXT) | _LEAVING, _NEXT)
+    slots = _set(slots, loops.due(rows), _get(slots, rows, _NEXT) | _LEAVING, _NEXT)
 
-    # Rows that leave the same chain walk it together, and write equal links. The keys
-    # are read inside the loop, or XLA would read them later, from a copy of the slots.
-    def follow(carry: tuple) -> tuple:
-        slots, heads, _, before, at = carry
-        link = _get(slots, at, _NEXT)
-        is_leaving, link = link >= _LEAVING, link & ~_LEAVING
-        slots = _set(slots, jnp.where(is_leaving, before, -1), link, _NEXT)
-        keys = keys_lib.with_flags(_get(slots, rows), rows >= 0)
-        heads = _set(heads, jnp.where(is_leaving & (before < 0), chain(keys), -1), link)
-        return slots, heads, keys, jnp.where(is_leaving, before, at), _row(link)
+    # Each row walks its whole chain, to find the nearest rows that stay on either side.
+    # `before` is such a row, or -1 for the head. `after` is a link.
+    def follow(_: None, walk: tuple) -> tuple:
+        at, before, after, is_past, keys = walk
+        slot = _get(slots, at)
+        stays, link = slot[:, _NEXT] < _LEAVING, slot[:, _NEXT] & ~_LEAVING
+        is_own, has_ended = (at >= 0) & (at == rows), (at < 0) | (is_past & stays)
+        return None, (
+            jnp.where(has_ended, -1, _row(link)),
+            jnp.where(stays & ~has_ended, at, before),
+            jnp.where(has_ended, after, link),
+            is_past | is_own,
+            jnp.where(is_own[:, None], keys_lib.with_flags(slot, is_own), keys),
+        )
 
-    chain = lambda keys: keys_lib.hashed(keys, len(heads))
-    at = _row(_get(heads, jnp.where(rows >= 0, chain(_get(slots, rows)), -1)))
+    chain = lambda keys: jnp.where(rows >= 0, keys_lib.hashed(keys, len(heads)), -1)
+    first = _get(heads, chain(_get(slots, rows)))
     no_keys = jnp.zeros_like(rows, jnp.uint32, shape=(len(rows), keys_lib.WORDS))
-    start = slots, heads, no_keys, at * 0 - 1, at
-    return jax.lax.while_loop(lambda carry: carry[-1].max() >= 0, follow, start)[:3]
+    start = _row(first), _row(first * 0), first, first < 0, no_keys
+    _, walk = loops.run(_is_walking, follow, None, start, _LONGEST_USUAL_CHAIN)
+    _, before, after, _, keys = walk
+    # Rows that leave side by side write equal links.
+    slots = _set(slots, loops.due(before), after, _NEXT)
+    heads = _set(heads, loops.due(jnp.where(before < 0, chain(keys), -1)), after)
+    return slots, heads, keys
 
 
 def _linked(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparse_optax._src.base import jax_internals, jaxprs
-from sparse_optax._src.keys import key_index
+from sparse_optax._src.keys import admission, key_index
 from sparse_optax._src.keys.key_index import Index
+from sparse_optax._src.keys.loops import Loops, with_one_wait
 from sparse_optax._src.rows import shards
 from sparse_optax._src.rows.backends import choice
 from sparse_optax._src.rows.backends.native import library
@@ -23,6 +25,7 @@ class _Call:
     name: str
     backend: str
     eviction: str | None = None
+    min_count: int = 1
 
     @property
     def policy(self) -> dict[str, Any]:
@@ -36,34 +39,82 @@ def find(index: Index, keys: jax.Array) -> jax.Array:
     return _keys_p.bind(*index[:2], keys, call=_Call("find", choice.backend()))[0]
 
 
-def insert(index: Index, keys: jax.Array, eviction: str | None) -> tuple:
-    """Runs `key_index.insert`, or the native kernel that has the same results."""
+def insert(
+    index: Index,
+    sketch: Sequence,
+    keys: jax.Array,
+    eviction: str | None,
+    min_count: int,
+) -> tuple:
+    """Returns the new index and sketch, and then the results of `key_index.insert`.
+
+    `sketch` has the arrays of `admission`. It is empty if every key is admitted.
+    """
     if not len(keys):
-        return index, jnp.zeros(0, jnp.int32), jnp.zeros(0, jnp.int32), keys
-    call = _Call("insert", choice.backend(), eviction)
-    results = _keys_p.bind(*index, keys, call=call)
-    return Index(*results[:3]), *results[3:]
+        return index, sketch, jnp.zeros(0, jnp.int32), jnp.zeros(0, jnp.int32), keys
+    call = _Call("insert", choice.backend(), eviction, min_count)
+    results = _keys_p.bind(*index, *sketch, keys, call=call)
+    return Index(*results[:3]), results[3:-3], *results[-3:]
+
+
+def _run(
+    operands: Sequence[jax.Array], call: _Call, backend: str, loops: Loops
+) -> list:
+    """Runs `call` on the native kernels if `backend` says so, and else in plain JAX."""
+    *stored, keys = operands
+
+    def find(keys: jax.Array) -> jax.Array:
+        if backend != "native":
+            return key_index.find(stored[0], stored[1], keys, loops)
+        rows = jax.ShapeDtypeStruct(keys.shape[:1], jnp.int32)
+        return jax.ffi.ffi_call(library.target("find"), rows)(*stored[:2], keys)
+
+    if call.name == "find":
+        return [find(keys)]
+    index, sketch = Index(*stored[:3]), stored[3:]
+    if sketch:
+        is_known = find(keys) >= 0
+        unknown = jnp.where(is_known[:, None], 0, keys)
+        with choice.forced(backend):
+            *sketch, seen = admission.counted(sketch[0], sketch[1], unknown, loops)
+        keys = jnp.where((is_known | (seen >= call.min_count))[:, None], keys, 0)
+    insert: Callable = functools.partial(key_index.insert, loops=loops, **call.policy)
+    if backend == "native":
+        types = jax.tree.leaves(jax.eval_shape(insert, index, keys))
+        aliases = {i: i for i in range(len(index))}
+        own = jax.ffi.ffi_call(
+            library.target("insert"), types, input_output_aliases=aliases
+        )
+        results = own(*index, keys, **call.policy)
+    else:
+        results = jax.tree.leaves(insert(index, keys))
+    return [*results[:3], *sketch, *results[3:]]
 
 
 @jax.jit(static_argnames="call", inline=True)
 def _plain(*operands: jax.Array, call: _Call) -> list[jax.Array]:
-    if call.name == "find":
-        return [key_index.find(*operands)]
-    *index, keys = operands
-    return jax.tree.leaves(key_index.insert(Index(*index), keys, **call.policy))
+    return _run(operands, call, "accelerator", Loops())
 
 
 def _lower(
     *operands: jax.Array, call: _Call, platform: str, exporting: bool, num_devices: int
-) -> Any:
+) -> list[jax.Array]:
     has_mesh = not shards.mesh_of(*operands).empty
-    if exporting or has_mesh or choice.on(platform, call.backend) != "native":
-        return _plain(*operands, call=call)
-    results = _plain.eval_shape(*operands, call=call)
-    target = functools.partial(jax.ffi.ffi_call, library.target(call.name), results)
-    if call.name == "find":
-        return target()(*operands)
-    return target(input_output_aliases={0: 0, 1: 1, 2: 2})(*operands, **call.policy)
+    backend = (
+        "accelerator" if exporting or has_mesh else choice.on(platform, call.backend)
+    )
+    if platform != "cuda" and call.backend != "accelerator":
+        return _run(operands, call, backend, Loops())
+    # Both goes start from the old counters, and write the same large arrays.
+    written = [i for i in (0, 1, 3) if i < len(operands) - 1 and call.name == "insert"]
+
+    def work(stored: dict, loops: Loops) -> tuple[dict, dict]:
+        own = [stored.get(i, x) for i, x in enumerate(operands)]
+        results = dict(enumerate(_run(own, call, backend, loops)))
+        return {i: results.pop(i) for i in written}, results
+
+    stored, others = with_one_wait(work, {i: operands[i] for i in written})
+    return jax.tree.leaves(stored | others)
 
 
 @jax.jit(static_argnames="call")

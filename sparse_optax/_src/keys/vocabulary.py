@@ -98,7 +98,7 @@ class Vocabulary:
             got no row, so read the table with `lookup`. `fresh` lists each newly
             assigned row once, and is -1 elsewhere. Pass it to `reset_rows`.
         """
-        flat, new = _flat(keys, "Vocabulary.insert"), self
+        flat = _flat(keys, "Vocabulary.insert")
         if axes := shards.varying_axes(flat) - shards.varying_axes(self.slots):
             raise ValueError(
                 f"Vocabulary.insert: the keys differ along the axes {set(axes)}, so "
@@ -106,16 +106,14 @@ class Vocabulary:
             )
         # The factor is 1, but makes the insert wait for earlier reads of `slots`.
         flat *= earlier_reads.awaited_by(jnp.int32(1), self.slots).astype(flat.dtype)
-        if self.sightings is not None and self.sightings_hand is not None and len(flat):
-            is_known = key_ops.find(self._index, flat) >= 0
-            sketch = jnp.asarray(self.sightings), self.sightings_hand
-            unknown = jnp.where(is_known[:, None], 0, flat)
-            cells, hand, seen = admission.counted(*sketch, unknown)
-            flat = jnp.where((is_known | (seen >= self.min_count))[:, None], flat, 0)
-            new = dataclasses.replace(new, sightings=cells, sightings_hand=hand)
-        index, *results = key_ops.insert(self._index, flat, self.eviction)
+        names = ("sightings", "sightings_hand") if self.sightings is not None else ()
+        old = [jnp.asarray(getattr(self, name)) for name in names]
+        index, sketch, *results = key_ops.insert(
+            self._index, old, flat, self.eviction, self.min_count
+        )
+        new = index._asdict() | dict(zip(names, sketch, strict=True))
         results = [_shaped_as(keys, x) for x in results[: 2 + return_evicted]]
-        return dataclasses.replace(new, **index._asdict()), *results
+        return dataclasses.replace(self, **new), *results
 
     def find(self, keys: Keys) -> jax.Array:
         """Returns each key's row, or -1. This does not protect a key from eviction."""
