@@ -23,7 +23,7 @@ LAYERS = [
     ["pipeline"],
     ["optimizers", "tables"],
     ["train"],
-    ["pickles"],
+    ["checking", "pickles"],
 ]
 LEVELS = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 each_module = pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""The check of a device that `python -m sparse_optax.check` runs."""
