@@ -6,6 +6,7 @@ other end of each array. So a race gives an error, and a stray access a crash.
 
 import ctypes
 import functools
+import hashlib
 import itertools
 import pathlib
 import re
@@ -14,10 +15,11 @@ import subprocess
 import sys
 import tempfile
 
+import jax
 import numpy as np
 
 from guard_pages import guarded
-from sparse_optax._src.base import jax_internals
+from sparse_optax._src.base.once import once
 from sparse_optax._src.rows.backends.native import machine_code
 from sparse_optax._src.rows.backends.ptx import launching
 from sparse_optax._src.rows.compiler import cpu_loop
@@ -32,13 +34,17 @@ _INTRINSICS = {
 }
 
 
-@functools.cache
-def _warps():
-    source = pathlib.Path(__file__).parent / "native" / "warps.c"
+def _built(name, compiler):
+    source = pathlib.Path(__file__).parent / "native" / name
     with tempfile.TemporaryDirectory() as folder:
-        command = ["cc", "-O2", "-shared", "-fPIC", source, "-o", f"{folder}/warps.so"]
-        subprocess.run(command, check=True)
-        library = ctypes.CDLL(f"{folder}/warps.so")
+        options = "-O2", "-shared", "-fPIC", "-w", f"-I{jax.ffi.include_dir()}"
+        subprocess.run([compiler, *options, source, "-o", f"{folder}/x.so"], check=True)
+        return ctypes.CDLL(f"{folder}/x.so")
+
+
+@once
+def _warps():
+    library = _built("warps.c", "cc")
     library.launch.restype = ctypes.c_char_p
     return library
 
@@ -110,21 +116,47 @@ def run(kernel, num_blocks, operands, types, aliases):
     return one
 
 
+_launches, _errors = {}, []
+
+
+def _at(address, like):
+    memory = (ctypes.c_char * (like.size * like.dtype.itemsize)).from_address(address)
+    return np.frombuffer(memory, like.dtype).reshape(like.shape)
+
+
+@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64, ctypes.POINTER(ctypes.c_void_p))
+def _on_call(key, addresses):
+    try:
+        kernel, num_blocks, operands, types, aliases = _launches[key]
+        arrays = [_at(addresses[i], x) for i, x in enumerate((*operands, *types))]
+        found = run(kernel, num_blocks, arrays[: len(operands)], types, aliases)
+        for result, x in zip(arrays[len(operands) :], found, strict=True):
+            result[...] = x
+    except Exception as error:
+        _errors.append(ctypes.create_string_buffer(repr(error).encode()))
+        return ctypes.addressof(_errors[-1])
+
+
+@once
+def _target():
+    library = _built("call_python.cc", "c++")
+    library.set_callback(_on_call)
+    jax.ffi.register_ffi_target("emulated_gpu", jax.ffi.pycapsule(library.call_python))
+    return "emulated_gpu"
+
+
 def _launch(kernel, num_blocks, operands, types, aliases):
-    _compiled(kernel)  # now, since XLA may run two callbacks at once
-
-    def on_host(_, results, *operands):
-        found = run(kernel, num_blocks, list(map(np.asarray, operands)), types, aliases)
-        for result, x in zip(results, found, strict=True):
-            np.asarray(result)[...] = x
-
-    call = jax_internals.buffer_callback(on_host, types, input_output_aliases=aliases)
-    return call(*operands)
+    launch = kernel, num_blocks, list(map(jax.typeof, operands)), types, aliases
+    # The key is the same in each process, so that JAX's persistent cache can serve.
+    key = int(hashlib.sha256(repr(launch).encode()).hexdigest()[:15], 16)
+    _launches[key] = launch
+    call = jax.ffi.ffi_call(_target(), types, input_output_aliases=aliases)
+    return call(*operands, key=np.int64(key))
 
 
 def install():
     """Returns `["ptx"]` if that back end can run here, and else `[]`."""
-    can_emulate = sys.platform == "linux" and shutil.which("cc")
+    can_emulate = sys.platform == "linux" and shutil.which("c++")
     if not (can_emulate and machine_code.host().converts_float16):
         return []
     launching.LAUNCHERS["cpu"] = _launch

@@ -5,11 +5,15 @@
 
 import argparse
 import functools
+import importlib.metadata
 import math
+import os
 import re
 import socket
+import subprocess
 from collections.abc import Callable
 from typing import NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +24,10 @@ from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType
 
 import sparse_optax as so
+from sparse_optax._src.checking.runs import Example
 from sparse_optax._src.inspection import hlo
 from sparse_optax._src.rows.backends import choice
+from sparse_optax._src.rows.backends.ptx import launching
 
 ROWS, WIDTH, IDS = 1_000_000, 64, 65_536
 # The compute capability, and the number of multiprocessors.
@@ -65,22 +71,28 @@ class Case(NamedTuple):
     tables: int = 1
     axes: AxisType | None = None
     has_keys: bool = False
-    most_launches: float = math.inf
-    most_passes: float = math.inf
+    # For the back ends "xla" and "ptx".
+    most_launches: tuple[float, float] = math.inf, math.inf
+    most_scratch: float = math.inf  # for "ptx", for each table
+    most_passes: float = math.inf  # for "xla"
 
 
+EXAMPLE = "the README's example"
 CASES = {
-    "rowwise_adagrad": Case(most_launches=20, most_passes=9.5),
+    "rowwise_adagrad": Case(most_launches=(20, 8), most_scratch=1.4, most_passes=9.5),
+    EXAMPLE: Case(Example.tx, most_launches=(74, 33), most_scratch=2.1),
     "clipping and exact.adamw": Case(
         so.chain(optax.clip_by_global_norm(1.0), so.exact.adamw(1e-3))
     ),
-    "exact.adamw": Case(so.exact.adamw(1e-3)),
+    "exact.adamw": Case(so.exact.adamw(1e-3), most_scratch=1.4),
     "bfloat16": Case(dtype="bfloat16"),
     "lazy(adamw)": Case(so.lazy(optax.adamw(1e-3))),
     "weighted, ragged bags": Case(read=ragged),
     "raw keys": Case(read=so.lookup, has_keys=True),
-    "2 tables": Case(tables=2, most_launches=20 + 4),
-    "12 tables": Case(tables=12, most_launches=20 + 11 * 4),
+    "2 tables": Case(tables=2, most_launches=(20 + 4, 8 + 2), most_scratch=1.4),
+    "12 tables": Case(
+        tables=12, most_launches=(20 + 11 * 4, 8 + 11 * 2), most_scratch=1.4
+    ),
     "12 tables and clipping": Case(
         so.chain(optax.clip_by_global_norm(1.0), so.rowwise_adagrad(0.1)), tables=12
     ),
@@ -89,7 +101,7 @@ CASES = {
     "12 tables, Auto mesh": Case(tables=12, axes=AxisType.Auto),
     "12 tables, Explicit mesh": Case(read=so.lookup, tables=12, axes=AxisType.Explicit),
 }
-QUICK = "rowwise_adagrad", "2 tables", "Auto mesh", "raw keys"
+QUICK = "rowwise_adagrad", EXAMPLE, "2 tables", "Auto mesh", "raw keys"
 
 
 def four_of(card):
@@ -150,40 +162,81 @@ def passes(launches, entry):
     return total / (IDS * WIDTH)
 
 
-def checked(case, card):
-    """The launches of a step, and its scratch in arrays of a row for each id."""
+def staged(case, card):
+    """A jitted step, and its arguments."""
     carry, *batch = arguments(case, card)
+    if case.tx is Example.tx:
+        run, (ids,) = Example().ours(), batch[0]
+        targets = ids.update(shape=(IDS, 1), dtype="float32")
+        return run.step, jax.eval_shape(run.start, *carry[0]), ids, targets
     options = dict(donate_argnums=0)
     if card == "TPU":  # which would store rows of this width by column
         by_row = lambda x: Format(Layout(tuple(range(x.ndim))), x.sharding)
         options |= dict(out_shardings=jax.tree.map(by_row, carry))
         options |= dict(in_shardings=(options["out_shardings"], None, None))
-    jitted = jax.jit(functools.partial(step, case), **options)
-    so.assert_in_place(jitted, carry, *batch)
-    compiled = jitted.lower(carry, *batch).compile()
+    return jax.jit(functools.partial(step, case), **options), carry, *batch
+
+
+def assemble(kernel, card):
+    """XLA would only do that when the step runs. A spill fails here."""
+    package = importlib.metadata.distribution("nvidia-cuda-nvcc-cu12")
+    ptxas, text = (
+        package.locate_file("nvidia/cuda_nvcc/bin/ptxas"),
+        launching.ptx_of(kernel),
+    )
+    assert not re.search(r"\b(atom|red|fma)\.|\.local", text), kernel.name
+    options = "--warn-on-spills", "--warning-as-error", "-o", os.devnull, "/dev/stdin"
+    command = [ptxas, "-arch=sm_{}{}".format(*CARDS[card]), *options]
+    subprocess.run(command, input=text, text=True, check=True)
+
+
+def checked(case, card, backend):
+    """The launches of a step, and its scratch in arrays of a row for each id."""
+    launch, kernels = launching.LAUNCHERS["cuda"], set()
+    noting = lambda kernel, *rest: kernels.add(kernel) or launch(kernel, *rest)
+    # "accelerator" is what "xla" means if the default device is a GPU.
+    forced = choice.forced("ptx" if backend == "ptx" else "accelerator")
+    with forced, mock.patch.dict(launching.LAUNCHERS, cuda=noting):
+        jitted, *given = staged(case, card)
+        so.assert_in_place(jitted, *given)
+        compiled = jitted.lower(*given).compile()
+    assert bool(kernels) == (backend == "ptx")
+    for kernel in kernels:
+        assemble(kernel, card)
+
     text = compiled.as_text()
     entry = hlo.parse(text)[re.search(r"^ENTRY %?([\w.\-]+)", text, re.M)[1]]
     launches = [x for x in entry if x.opcode not in NO_LAUNCH]
+    scratch = compiled.memory_analysis().temp_size_in_bytes / (4 * IDS * WIDTH)
     if card != "TPU":  # where a program is one launch
-        assert 0 < len(launches) <= case.most_launches, f"{len(launches)} launches"
+        most = case.most_launches[backend == "ptx"]
+        assert 0 < len(launches) <= most, f"{len(launches)} launches"
+        # The host waits at a loop. That of the keys has no turn in a usual step.
+        waits = [x.name for x in entry if x.opcode in ("while", "conditional")]
+        assert len(waits) == case.has_keys, waits
+    if backend == "ptx":
+        assert scratch <= case.most_scratch * case.tables, scratch
+    elif card != "TPU":
         assert 2 < (count := passes(launches, entry)) <= case.most_passes, count
-    scratch = compiled.memory_analysis().temp_size_in_bytes
-    return len(launches), scratch / (4 * IDS * WIDTH)
+    return f"{len(launches)}, {scratch:.1f}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cards", nargs="+", choices=[*CARDS, "TPU"])
-    parser.add_argument("--quick", action="store_true", help="only four steps")
+    parser.add_argument(
+        "--backends", nargs="+", default=["xla"], choices=["xla", "ptx"]
+    )
+    parser.add_argument("--quick", action="store_true", help="only five steps")
     options = parser.parse_args()
-    cards = options.cards
-    print("| Step |", " | ".join(f"{x}: launches | scratch" for x in cards), "|")
-    print("|---" * (1 + 2 * len(cards)) + "|")
+    columns = [(card, x) for x in options.backends for card in options.cards]
+    print(f"Launches and scratch, with JAX {jax.__version__}")
+    print("| Step |", " | ".join(map(" on ".join, map(reversed, columns))), "|")
+    print("|---" * (1 + len(columns)) + "|")
     for name in QUICK if options.quick else CASES:
-        cells = ("{} | {:.1f}".format(*checked(CASES[name], card)) for card in cards)
+        cells = (checked(CASES[name], *column) for column in columns)
         print(f"| {name} |", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":
-    with choice.forced("accelerator"):  # as if the default device were a GPU
-        main()
+    main()

@@ -10,9 +10,11 @@ from jax.sharding import AxisType
 import sparse_optax as so
 from support import (
     ALL_OPTIMIZERS,
+    BACKENDS,
     CPU_BACKENDS,
     assert_close,
     cpu_mesh,
+    in_turn,
     jitted_step,
     normal,
     on_backend,
@@ -43,38 +45,46 @@ def grads(seed):
     return found
 
 
-def on_both(run):
-    with on_backend("accelerator"):
+ON_ACCELERATORS = BACKENDS[len(CPU_BACKENDS) :]
+each_backend = pytest.mark.parametrize("backend", ON_ACCELERATORS)
+
+
+def on_both(backend, run):
+    with on_backend(backend):
         together = run()
     with on_backend(CPU_BACKENDS[0]):
         return together, run()
 
 
-def sorts(fun, *args):
-    with on_backend("accelerator"):
+def sorts(backend, fun, *args):
+    with on_backend(backend):
         text = jax.jit(fun).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
     return text.count('"stablehlo.sort"')
 
 
-@pytest.mark.parametrize("name", PIPELINES)
-def test_training(name):
-    assert_close(*on_both(lambda: train(PIPELINES[name], tables(), map(grads, (0, 1)))))
+@pytest.mark.parametrize(("name", "backend"), in_turn(PIPELINES, ON_ACCELERATORS))
+def test_training(name, backend):
+    assert_close(
+        *on_both(backend, lambda: train(PIPELINES[name], tables(), map(grads, (0, 1))))
+    )
 
 
 @pytest.mark.parametrize("name", ["rowwise_adam", "lazy_adamw", "lamb", "two_passes"])
-def test_updates_keep_the_listed_order(name):
+@each_backend
+def test_updates_keep_the_listed_order(name, backend):
     def run():
         tx = PIPELINES[name]
         update = jax.jit(lambda *args: tx.update(*args)[0])
         updates = update(grads(0), tx.init(tables()), tables())
         return [(x.indices, x.values) for x in updates]
 
-    assert_close(*on_both(run))
+    assert_close(*on_both(backend, run))
 
 
-def test_a_nan_stays_in_its_row():
+@each_backend
+def test_a_nan_stays_in_its_row(backend):
     listed = [so.SparseGrad([7, 0], [x, 1.0], 8) for x in (np.nan, 1.0)]
-    with on_backend("accelerator"):
+    with on_backend(backend):
         stepped = np.array(train(so.sgd(1.0), [jnp.zeros(8)] * 2, [listed])[0])
     np.testing.assert_array_equal(stepped[:, [0, 7]], [[-1, np.nan], [-1, -1]])
     assert not stepped[:, 1:7].any()
@@ -87,21 +97,24 @@ def test_a_nan_stays_in_its_row():
         *("with_lars", "adapt_learning_rate", "wngrad"),
     ],
 )
-def test_one_sort_for_each_width(name):
+@each_backend
+def test_one_sort_for_each_width(name, backend):
     tx = PIPELINES[name]
     step = lambda *args: jitted_step(tx)(*args)
-    assert sorts(step, tables()[:5], tx.init(tables()[:5]), grads(0)[:5]) == 2
+    assert sorts(backend, step, tables()[:5], tx.init(tables()[:5]), grads(0)[:5]) == 2
 
 
-def test_more_rows_in_all_than_int32_can_number():
+@each_backend
+def test_more_rows_in_all_than_int32_can_number(backend):
     rows = 2**30 - 1
     listed = [so.SparseGrad([rows - 1, 0, rows - 1], [1.0, 2.0, 3.0], rows)] * 5
-    with on_backend("accelerator"):
+    with on_backend(backend):
         assert jax.jit(lambda x: so.global_norm(x))(listed) == 10
 
 
 @pytest.mark.parametrize("form", ["grad", "sparsify", AxisType.Auto, AxisType.Explicit])
-def test_whole_steps_on_bags_and_rows(form):
+@each_backend
+def test_whole_steps_on_bags_and_rows(form, backend):
     tx, ids = so.rowwise_adagrad(0.1), jnp.arange(24).reshape(8, 3) ** 2 % 11 - 1
 
     def loss(p):
@@ -122,7 +135,7 @@ def test_whole_steps_on_bags_and_rows(form):
         so.assert_in_place(step, p, tx.init(p))
         return jax.device_get(step(p, tx.init(p)))
 
-    assert_close(*on_both(run))
+    assert_close(*on_both(backend, run))
 
 
 @pytest.mark.in_place

@@ -8,6 +8,7 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +37,7 @@ def with_sums(grads: Iterable[Gradient]) -> list[Gradient]:
     grads, backend = list(grads), choice.backend()
     if not choice.expects_accelerator(backend):
         return grads
+    share: Callable[[Sequence[Entries]], Iterator]
     fact, kind_of, share, fewest = "summed", _row_type, _sums, 2
     if backend == "ptx":  # where even one table's norm and step can share a sort
         fact, kind_of, share, fewest = "grouping", _layout, _groupings, 1
@@ -43,7 +45,8 @@ def with_sums(grads: Iterable[Gradient]) -> list[Gradient]:
     for group in _groups(sparse, kind_of):
         results = share([sparse[i] for i in group]) if len(group) >= fewest else ()
         for i, result in zip(group, results, strict=False):
-            known = dataclasses.replace(sparse[i].known, **{fact: result})
+            facts: dict[str, Any] = {fact: result}
+            known = dataclasses.replace(sparse[i].known, **facts)
             grads[i] = dataclasses.replace(sparse[i], known=known)
     return grads
 

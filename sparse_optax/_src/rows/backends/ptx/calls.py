@@ -34,7 +34,9 @@ def _routine_operands(call: generated.Call, given: Arrays, row_axes: int) -> tup
     if not (num_rows and given.ids.size):
         raise NotLocalError("no rows")
     sizes = dict(num_ids=given.ids.size, num_rows=np.uint32(min(num_rows, 2**31)))
-    arrays = stored | vectors | dict(ids=given.ids, scalars=call.scalars)
+    arrays = (
+        stored | vectors | dict(ids=given.ids.astype(np.int32), scalars=call.scalars)
+    )
     return arrays, sizes | {name: len(x) for name, x in vectors.items()}
 
 
@@ -51,7 +53,7 @@ def _gradient_operands(
     layout = gpu_kernels.GradientLayout(values.dtype, ids_per_bag, weights is not None)
     arrays = dict(
         values=values,
-        bags=np.int32(0) if bags is None else bags,
+        bags=np.int32(0) if bags is None else bags.astype(np.int32),
         weights=np.float32(0) if weights is None else weights.astype(FLOAT),
     )
     sizes = dict(start=start, num_given=num_given, num_values=len(values))
@@ -89,17 +91,20 @@ class PtxKernels(generated.Kernels):
         self, grouping: Grouping, gradients: Sequence[Arrays], num_idle: Sequence[int]
     ) -> jax.Array:
         arrays = dict(keys=grouping.keys, order=grouping.order)
-        sizes, layouts, start = dict(num_keys=grouping.keys.size), set(), 0
+        sizes, start = dict(num_keys=grouping.keys.size), 0
+        layouts: set[gpu_kernels.GradientLayout] = set()
         try:
-            for number, gradient in enumerate(gradients):
-                num_given = gradient.ids.size - num_idle[number]
-                layout, *own = _gradient_operands(gradient, num_given, start, number)
-                arrays, sizes, layouts = (
-                    arrays | own[0],
-                    sizes | own[1],
-                    layouts | {layout},
+            for number, own in enumerate(gradients):
+                num_given = own.ids.size - num_idle[number]
+                layout, its_arrays, its_sizes = _gradient_operands(
+                    own, num_given, start, number
                 )
-                start += gradient.ids.size
+                layouts.add(layout)
+                arrays, sizes, start = (
+                    arrays | its_arrays,
+                    sizes | its_sizes,
+                    start + own.ids.size,
+                )
             if len(layouts) > 1:
                 raise NotLocalError(layouts)
         except NotLocalError:
@@ -154,7 +159,7 @@ class PtxKernels(generated.Kernels):
             raise NotLocalError("XLA sums bags of one length in one kernel")
         call = generated.traced(fn, given._replace(weights=None), 1, output=FLOAT)
         arrays, sizes = _routine_operands(call, given, 1)
-        arrays["offsets"] = given.offsets
+        arrays["offsets"] = given.offsets.astype(np.int32)
         if is_weighted := given.weights is not None:
             arrays["weights"] = given.weights.astype(FLOAT)
         sums = jax.ShapeDtypeStruct((num_bags, *call.row_shape), FLOAT)

@@ -57,7 +57,7 @@ def _launch(
 LAUNCHERS = {"cuda": _launch}
 
 
-def failure() -> str | None:
+def failure(platform: str = "cuda") -> str | None:
     """Tries a small kernel on the first card. Returns what went wrong, if anything."""
     own, dtype = team.Team(1), np.dtype(np.int32)
     doubled = own.f.binary(
@@ -68,9 +68,11 @@ def failure() -> str | None:
     numbers = np.arange(2 * THREADS_PER_BLOCK, dtype=dtype)
     types = [jax.ShapeDtypeStruct(numbers.shape, dtype)]
     try:
-        card = jax.local_devices(backend="cuda")[0]
+        card = jax.local_devices(backend=platform)[0]
         with jax_internals.outside_traces(), jax.set_mesh(None), jax.disable_jit(False):
-            run = jax.jit(lambda old: _launch(kernel, 2, [old], types, {0: 0})[0])
+            run = jax.jit(
+                lambda old: LAUNCHERS[platform](kernel, 2, [old], types, {0: 0})[0]
+            )
             found = np.asarray(run(jax.device_put(numbers, card)))
     except (ImportError, OSError, RuntimeError) as error:
         return str(error)
