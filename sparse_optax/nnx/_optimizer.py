@@ -17,7 +17,7 @@ from sparse_optax._src.train import owning
 from sparse_optax._src.train.choices import Choices
 from sparse_optax._src.train.run import Run
 from sparse_optax.nnx import _variables
-from sparse_optax.nnx._variables import Cell, Lazy, Pending, is_variable
+from sparse_optax.nnx._variables import Cell, Lazy, Pending, dense, is_variable
 
 
 class Optimizer(nnx.Optimizer):
@@ -100,7 +100,7 @@ class Optimizer(nnx.Optimizer):
         self.step[...] += 1
         for cell in _variables.whole_cells(held):
             cell.is_spent = True
-        change = lambda new, old: new.get_raw_value() - _dense(old)
+        change = lambda new, old: new.get_raw_value() - dense(old)
         return jax.tree.map(change, variables[0], held[0], is_leaf=is_variable)
 
     def _variables(self, model: PyTree) -> tuple[nnx.State, optax.OptState]:
@@ -119,7 +119,7 @@ class Optimizer(nnx.Optimizer):
 
         def started(kept: dict[str, Cell]) -> Run:
             is_kept = lambda x: isinstance(x, Pending) and x.cell in kept.values()
-            array = lambda x: x.stored if is_kept(x) else _dense(x)
+            array = lambda x: x.stored if is_kept(x) else dense(x)
             run = Run(self.tx, self.tables, *jax.tree.map(array, held))
             return run._replace(opt_state=run.started(self.step[...]))
 
@@ -141,10 +141,6 @@ class Optimizer(nnx.Optimizer):
 
 def _peeked(variables: PyTree) -> PyTree:
     return jax.tree.map(_variables.peek, variables, is_leaf=is_variable)
-
-
-def _dense(held: Pending | jax.Array) -> jax.Array:
-    return held.cell.show(held.key) if isinstance(held, Pending) else held
 
 
 def _values(tree: PyTree) -> PyTree:

@@ -6,7 +6,7 @@ interface, so only this module uses it.
 """
 
 import dataclasses
-from typing import Any, NamedTuple, SupportsIndex
+from typing import Any, SupportsIndex
 
 import jax
 from flax import nnx
@@ -64,20 +64,15 @@ class Pending:
         return self.cell.table.arrays[self.key]
 
 
+def dense(held: PyTree) -> PyTree:
+    return held.cell.show(held.key) if isinstance(held, Pending) else held
+
+
 def whole_cells(held: PyTree) -> set[Cell]:
     """Returns the cells all of whose arrays still have a `Pending` in `held`."""
     pending = {x for x in jax.tree.leaves(held) if isinstance(x, Pending)}
     has_all = lambda cell: all(Pending(cell, x) in pending for x in cell.table.arrays)
     return set(filter(has_all, {x.cell for x in pending}))
-
-
-class _Base(NamedTuple):
-    """Lets a `Lazy` variable be unpickled as its original NNX type, `kind`."""
-
-    kind: type
-
-    def __call__(self) -> nnx.Variable:
-        return object.__new__(self.kind)
 
 
 class Lazy:
@@ -87,8 +82,7 @@ class Lazy:
 
     @property
     def _raw_value(self) -> PyTree:
-        value = _SLOT.__get__(self)
-        return value.cell.show(value.key) if isinstance(value, Pending) else value
+        return dense(_SLOT.__get__(self))
 
     @_raw_value.setter
     def _raw_value(self, value: PyTree) -> None:
@@ -101,7 +95,8 @@ class Lazy:
             _SLOT.__set__(self, value)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple:
-        return _Base(type(self).__bases__[1]), (), self.__getstate__()
+        """Pickles the variable as its original NNX type."""
+        return object.__new__, (type(self).__bases__[1],), self.__getstate__()
 
 
 @once
@@ -127,6 +122,4 @@ def peek(variable: nnx.Variable | Lazy) -> PyTree:
 
 
 def put(variable: Any, value: object) -> None:
-    if isinstance(value, Pending) and not isinstance(variable, Lazy):
-        value = value.cell.show(value.key)
-    variable.set_raw_value(value)
+    variable.set_raw_value(value if isinstance(variable, Lazy) else dense(value))

@@ -1,12 +1,19 @@
-"""Checks that gradients and tables are well formed, and fit each other."""
+"""Checks that arguments, gradients and tables are well formed, and fit each other."""
 
 import math
+import numbers
 import operator
 from typing import Any
 
 from sparse_optax._src.base import dtypes
 from sparse_optax._src.base.aliases import Shape, Shaped
 from sparse_optax._src.base.ids import MAX_ROWS
+
+
+def check_count(name: str, value: object, low: int, high: float = math.inf) -> None:
+    if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        bounds = f"from {low} to {high}" if high < math.inf else f"of at least {low}"
+        raise ValueError(f"{name} must be a Python integer {bounds}, but is {value!r}.")
 
 
 def checked_row_dims(num_rows: Any) -> tuple[int, ...]:

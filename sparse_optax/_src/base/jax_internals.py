@@ -234,11 +234,16 @@ def is_from_jax(jaxpr: Jaxpr) -> bool:
     return jax.__path__[0] in origin
 
 
+@jax.jit(static_argnums=(0, 1))
+def _compiled(primitive: Primitive, params: tuple, *operands: jax.Array) -> Any:
+    return primitive.bind(*operands, **dict(params))
+
+
 def define_primitive(
     name: str,
     result_types: Callable,
     *,
-    run: Callable,
+    run: Callable | None = None,
     lower: Callable,
     for_jvp: Callable | None,
     batch: Callable,
@@ -252,7 +257,7 @@ def define_primitive(
     Args:
         name: The primitive's name in a jaxpr.
         result_types: `(*avals) -> avals`.
-        run: `(*operands) -> results`, outside any trace.
+        run: `(*operands) -> results`, outside any trace. By default it uses `jit`.
         lower: `(*operands, platform, exporting, num_devices) -> results`, traced.
             `platform` is "cpu", "cuda" or "other".
         for_jvp: `(*operands) -> results`, in operations that JAX can differentiate.
@@ -265,7 +270,10 @@ def define_primitive(
     primitive = core.Primitive(name)
     primitive.multiple_results = True
     primitive.def_abstract_eval(result_types)
-    primitive.def_impl(run)
+
+    def run_compiled(*operands: jax.Array, **params: Any) -> list[jax.Array]:
+        with jax.disable_jit(False):
+            return _compiled(primitive, tuple(params.items()), *operands)
 
     def lowering(platform: str, ctx: Any, *values: Any, **params: Any) -> Any:
         params.pop("twin_results", None)  # added by `_with_look_back`
@@ -308,6 +316,7 @@ def define_primitive(
         params = drop_results(is_read, **eqn.params)  # type: ignore[misc]
         return [True] * len(eqn.invars), eqn.replace(outvars=outvars, params=params)
 
+    primitive.def_impl(run or run_compiled)
     lowered = _with_look_back(primitive, look_back) if look_back else primitive
     mlir.register_lowering(lowered, functools.partial(lowering, "other"))
     for platform in "cpu", "cuda":

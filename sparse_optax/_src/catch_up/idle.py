@@ -119,7 +119,7 @@ _ONE = Source()
 
 
 def _is_zero(value: _Value) -> bool:
-    return isinstance(value, Node) and value.number is not None and value.number == 0
+    return isinstance(value, Node) and value.number == 0
 
 
 def _is_overflow(value: _Value) -> bool:
@@ -219,7 +219,7 @@ class Reader:
             return args[0]
         if node.op in ("reduce", "take"):
             return None
-        # As under `sparsify`, zero times anything is zero.
+        # Zero times anything, even NaN, counts as zero. `sparsify` assumes the same.
         factors = {"mul": args, "div": args[:1]}.get(node.op, [])
         if any(map(_is_zero, factors)):
             return self._constant(0, node.dtype)

@@ -46,10 +46,6 @@ class WaitingState(NamedTuple):
     clocks: dict[str, Any]
 
 
-def is_waiting(node: object) -> bool:
-    return isinstance(node, WaitingState)
-
-
 def find_waiting(opt_state: optax.OptState) -> list[WaitingState]:
     return trees.nodes(WaitingState, opt_state)
 
@@ -75,7 +71,7 @@ def is_short(num_ids: Size, num_rows: int) -> bool:
 
 
 def key_of(table: str) -> str:
-    """Returns a table's key in `WaitingState`. A name may be empty, but no key is."""
+    """Returns a table's key in `WaitingState`. Unlike its name, it is never empty."""
     return f"{PARAMS}/{table}".rstrip("/")
 
 
@@ -98,13 +94,12 @@ class WaitingTable(NamedTuple):
     last_step: jax.Array
     missed: Missed
 
-    def caught_up(self, *targets: str) -> dict[str, jax.Array]:
-        """Catches up `targets`, in float32 or wider. A table gives new minus old."""
-        first = self.arrays[targets[0]]
-        load = lambda x: per_entry(dtypes.widen(x), first)
-        needed = set().union(*map(self.missed.arrays_for, targets))
-        arrays = {name: load(self.arrays[name]) for name in needed}
-        return missed_lib.caught_up(self.missed, arrays, load(self.last_step), targets)
+    def caught_up(self, target: str) -> jax.Array:
+        """Catches up `target`, in float32 or wider. A table gives new minus old."""
+        load = lambda x: per_entry(dtypes.widen(x), self.arrays[target])
+        rows = {x: load(self.arrays[x]) for x in self.missed.arrays_for(target)}
+        last_step = load(self.last_step)
+        return missed_lib.caught_up(self.missed, rows, last_step, [target])[target]
 
     def shown(self, target: str) -> jax.Array:
         """Returns `target` caught up. A lookup in the result computes only its rows."""
@@ -137,7 +132,7 @@ class _Show:
         def shown(array: jax.Array, turn: ArrayLike = 0) -> jax.Array:
             # `turn` is 0, but adding it stops XLA hoisting the work out of the loop.
             table = WaitingTable("", others | {target: array}, last_step + turn, missed)
-            new = table.caught_up(target)[target]
+            new = table.caught_up(target)
             return (array + new if target == PARAMS else new).astype(array.dtype)
 
         if last_step.shape != self.row_dims:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from sparse_optax._src.engine.rule import Rows, Rule, rule, static
+from sparse_optax._src.engine.rule import Rows, Rule, rule
 from sparse_optax._src.rows.programs.program import Node, Program
 from sparse_optax._src.rows.shards import Shard
 
@@ -24,8 +24,8 @@ class ProgramRule(Rule):
     """
 
     shared: tuple
-    program: Program = static()
-    is_total: bool = static(False)
+    program: Program = jax.tree.static()
+    is_total: bool = jax.tree.static(default=False)
 
     @classmethod
     def of(cls, outputs: Sequence[Node], is_total: bool = False) -> Self:

@@ -52,7 +52,7 @@ class Queue:
     def scale_or_run_on(self, leaf: Leaf) -> Leaf:
         """Acts as `run_on`, but just multiplies if all queued parts only scale."""
         parts, _ = self._queued.get(leaf.path, ([], []))
-        factors = step.leading_factors(parts)
+        factors = [x for part in parts if (x := part.rule.factor()) is not None]
         if not parts or len(factors) < len(parts):
             return self.run_on(leaf)
         del self._queued[leaf.path]

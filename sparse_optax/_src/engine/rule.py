@@ -71,15 +71,10 @@ class Rule:
         return jax.tree.map(convert, self)
 
 
-def static(default: Any = dataclasses.MISSING) -> Any:
-    """Declares a field of a rule as static: it is not a leaf of the pytree."""
-    return dataclasses.field(default=default, metadata=dict(static=True))
-
-
 _RuleType = TypeVar("_RuleType", bound=Rule)
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+@dataclass_transform(frozen_default=True, field_specifiers=(jax.tree.static,))
 def rule(cls: type[_RuleType]) -> type[_RuleType]:
     """Makes a subclass of `Rule` a frozen dataclass and a pytree."""
     fields = dataclasses.fields(dataclasses.dataclass(frozen=True)(cls))
@@ -110,8 +105,8 @@ class InSequence(Rule):
     """Runs `rules` in order, each with the previous rule's update as its gradient."""
 
     rules: tuple[Rule, ...]
-    slot_counts: tuple[int, ...] = static()
-    reads_table: tuple[bool, ...] = static()
+    slot_counts: tuple[int, ...] = jax.tree.static()
+    reads_table: tuple[bool, ...] = jax.tree.static()
 
     def __call__(self, rows: Rows, *slots: jax.Array) -> tuple:
         update, old, new = rows.gradient, iter(slots), []

@@ -175,12 +175,6 @@ class Part:
     is_direction: bool = False
 
 
-def leading_factors(parts: Sequence[Part]) -> list[jax.Array]:
-    """Returns the factors of the leading parts that only scale the gradient."""
-    factors = (part.rule.factor() for part in parts)
-    return list(itertools.takewhile(lambda x: x is not None, factors))  # type: ignore[arg-type]
-
-
 def _prepared(parts: Sequence[Part], leaf: Leaf) -> tuple[_RuleFn, Arrays]:
     """Returns a function that runs `parts`, and all its operands but the gradient."""
     slots = tuple(jnp.asarray(x) for part in parts for x in part.slots)
@@ -207,7 +201,7 @@ def step_sparse(
 ) -> tuple[Entries, tuple[jax.Array, ...]]:
     """Runs `parts` on a sparse leaf. Returns the unrounded update and all new slots.
 
-    The update keeps the gradient's `stamp`. `is_last` says that no stage follows.
+    The update keeps the gradient's rounding key. `is_last` says that no stage follows.
     """
     rule, given = _prepared(parts, leaf)
     grad = leaf.grad

@@ -9,7 +9,7 @@ from sparse_optax._src.base import dtypes
 from sparse_optax._src.catch_up import ring
 from sparse_optax._src.engine import step
 from sparse_optax._src.engine.leaves import Leaf
-from sparse_optax._src.engine.rule import Rows, Rule, rule, static
+from sparse_optax._src.engine.rule import Rows, Rule, rule
 from sparse_optax._src.exact import history as history_lib
 from sparse_optax._src.exact.history import History, Stale
 from sparse_optax._src.rows import rounding, shards
@@ -22,10 +22,10 @@ _BLOCK = 2**18
 
 @rule
 class _Flush(Rule):
-    """Its slots are the fields of `Stale` that `names` lists."""
+    """Catches rows up. Its slots are the fields of `Stale` that `names` lists."""
 
     history: History
-    names: tuple[str, ...] = static()
+    names: tuple[str, ...] = jax.tree.static()
 
     def __call__(self, rows: Rows, *slots: jax.Array) -> tuple:
         old = Stale(rows.params, **dict(zip(self.names, slots, strict=True)))
@@ -53,7 +53,7 @@ def flushed(history: History, rows: Stale, key: jax.Array) -> Stale:
             change = rounding.rounded_update(change, table, keys[0])
         return as_stale((table + change).astype(table.dtype), slots)
 
-    # The random bits of a stack are numbered by its first axis alone.
+    # Rounding to 16 bits takes the first axis of a stack of tables for its rows.
     row_axes = 1 if dtypes.has_16_bits(rows) else max(rows.last_step.ndim, 1)
     row_dims, row_shape = table.shape[:row_axes], table.shape[row_axes:]
     count, size = math.prod(row_dims), max(_BLOCK // math.prod(row_shape), 1)

@@ -19,7 +19,7 @@ from sparse_optax._src.engine import optimizer, stages
 from sparse_optax._src.engine.leaves import Gradient, Leaf, Leaves
 from sparse_optax._src.engine.optimizer import Mask, Slot, Stepper, WeightDecay
 from sparse_optax._src.engine.queue import Queue
-from sparse_optax._src.engine.rule import Rows, Rule, rule, static
+from sparse_optax._src.engine.rule import Rows, Rule, rule
 from sparse_optax._src.exact import corrections, current, faults
 from sparse_optax._src.exact import history as history_lib
 from sparse_optax._src.exact import state as state_lib
@@ -74,7 +74,7 @@ class _CatchUp(Rule):
 
     listed: Rule
     history: History
-    moments: tuple[str, ...] = static()
+    moments: tuple[str, ...] = jax.tree.static()
     weight_decay: Any = None
 
     @property

@@ -67,7 +67,7 @@ def paired(
 
 
 def _frozen_beside(state: ExactState, opt_state: optax.OptState) -> set[str]:
-    """If `state` has moments, names the tables of each `freeze_rows` not around it."""
+    """Names the tables whose `freeze_rows` does not wrap `state`, if it has moments."""
     if not jax.tree.leaves((state.mu, state.nu, state.trace)):
         return set()
     names: set[str] = set()

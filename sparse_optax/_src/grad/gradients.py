@@ -179,7 +179,7 @@ def call_with_sparse_grads(
     avals = traced.jaxpr.out_avals
     # Below, a gradient leaf is identified by its position among the jaxpr's results.
     _, positions = traced.results.filled(range(len(avals)))
-    pins = dict(zip(jax.tree.leaves(positions), _pins(sparse, positions), strict=True))
+    pins = _pins(sparse, positions)
     names = _leaf_names(fun, argnums, len(args), positions)
     allowed = {names[i]: i for i, pin in pins.items() if pin is not False}
     leaf_at = _results_by_input(traced.input_names, allowed)
@@ -255,8 +255,8 @@ def _leaf_names(fun: Callable, argnums: _Argnums, count: int, grads: PyTree) -> 
     return {leaf: name for name, leaf in tracing.named_leaves(arguments)}
 
 
-def _pins(sparse: PrefixTree, grads: PyTree) -> list[bool | None]:
-    """Returns each gradient leaf's *pin*: its entry in the prefix tree `sparse`."""
+def _pins(sparse: PrefixTree, grads: PyTree) -> dict[int, bool | None]:
+    """Maps each leaf of `grads` to its *pin*: its entry in the prefix tree `sparse`."""
     pins, treedef = jax.tree.flatten(sparse, is_leaf=lambda x: x is None)
     for pin in pins:
         if not isinstance(pin, bool | np.bool_ | None):
@@ -269,11 +269,11 @@ def _pins(sparse: PrefixTree, grads: PyTree) -> list[bool | None]:
             f"gradient's, {jax.tree.structure(grads)}. Give every key, with None "
             "where either kind will do, and a tuple if `argnums` is one."
         ) from error
-    return [
-        None if pin is None else bool(pin)
+    return {
+        leaf: None if pin is None else bool(pin)
         for pin, subtree in zip(pins, subtrees, strict=True)
-        for _ in jax.tree.leaves(subtree)
-    ]
+        for leaf in jax.tree.leaves(subtree)
+    }
 
 
 def _gradient(
@@ -297,7 +297,10 @@ def _gradient(
 
 
 def _leak_origin(value: Value, aval: Aval, leaks: list[Leak] | None) -> Eqn | None:
-    """Finds where a gradient turned dense. Only trained tables are given `leaks`."""
+    """Finds where a gradient turned dense.
+
+    `leaks` is None unless the leaf is a table that gets a gradient from a lookup.
+    """
     if isinstance(value, Patched):
         return value.origin if value.patches.is_gradient else None
     leak = getattr(value, "leak", None)

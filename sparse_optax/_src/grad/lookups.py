@@ -149,16 +149,14 @@ def _checked(
     if not table.ndim:
         raise ValueError(f"{where}: the table is a scalar. Give it one row per id.")
     ids = ids_lib.as_integers(ids, f"{where}: ids")
-    if padding_id is None:
-        return table, ids_lib.checked(ids, table.shape[0])
-    if not isinstance(padding_id, numbers.Integral):
+    if not isinstance(padding_id, numbers.Integral | None):
         raise TypeError(
             f"{where}: padding_id must be a Python integer, but is {padding_id!r}."
         )
-    # `padding_id` may lie past the end, so hide it from the check of the range.
     info, xp = jnp.iinfo(ids.dtype), jnp if isinstance(ids, jax.Array) else np
-    if not info.min <= int(padding_id) <= info.max:
+    if padding_id is None or not info.min <= int(padding_id) <= info.max:
         return table, ids_lib.checked(ids, table.shape[0])
+    # `padding_id` may lie past the end, so hide it from the check of the range.
     is_padding = ids == ids.dtype.type(padding_id)
     ids = ids_lib.checked(xp.where(is_padding, 0, ids), table.shape[0])
     return table, jnp.where(is_padding, -1, ids)

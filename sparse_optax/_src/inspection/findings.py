@@ -93,14 +93,13 @@ def _own_fault(
 
     `seen` has the compiled instructions that write a whole array of the table's shape.
     """
-    opcodes = {instruction.opcode for instruction in seen}
     is_returned = any(node.shape == table.node.shape for node in graph.outputs)
     is_costly = lambda x: seen or (is_returned and not graph.is_only_looked_up(x))
     if use := graph.first(filter(is_costly, table.uses.whole)):
         return "dense", _why_dense(graph, table, use, seen)
     if table.is_resharded and seen:
         return _fault_in_program(table, seen)
-    if "copy" not in opcodes:
+    if not any(instruction.opcode == "copy" for instruction in seen):
         return None
     if not table.is_donated and not table.uses.versions.isdisjoint(graph.outputs):
         return "copied", (
@@ -128,7 +127,7 @@ def _own_fault(
 def _work_on_as_many_rows(
     graph: StepGraph, tables: Sequence[Argument], faults: Container
 ) -> dict[Argument, _Fault]:
-    """Marks a table dense if the step builds another array as long, such as noise."""
+    """Marks a table dense if the step builds an array with as many rows as it has."""
     length = lambda table: max(table.node.shape)
     own = {node for table in tables for node in table.uses.versions}
     others = {size for x in graph.inputs if x not in own for size in x.shape}

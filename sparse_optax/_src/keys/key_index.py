@@ -23,7 +23,7 @@ _GROUP_SIZE = 16
 # A key that was inserted more often than this is no safer from eviction. So keys that
 # were once frequent cannot keep new keys out for long.
 _FREQUENT = 4
-# Of 65,536 chains in a full table, one is longer than this about once in 100 batches.
+# A batch that walks 65,536 chains of a full table has a 1% chance to meet a longer one.
 _LONGEST_USUAL_CHAIN = 10
 _LEAVING = np.uint32(2**31)  # set in the link of a row that is being evicted
 

@@ -105,7 +105,8 @@ def _lower(
     )
     if platform != "cuda" and call.backend != "accelerator":
         return _run(operands, call, backend, Loops())
-    # Both goes start from the old counters, and write the same large arrays.
+    # The second pass of `with_one_wait` gets the slots, heads and sketch cells that the
+    # first has written. It starts again from the old values of the other operands.
     written = [i for i in (0, 1, 3) if i < len(operands) - 1 and call.name == "insert"]
 
     def work(stored: dict, loops: Loops) -> tuple[dict, dict]:
@@ -117,16 +118,6 @@ def _lower(
     return jax.tree.leaves(stored | others)
 
 
-@jax.jit(static_argnames="call")
-def _compiled(*operands: jax.Array, call: _Call) -> list[jax.Array]:
-    return _keys_p.bind(*operands, call=call)
-
-
-def _run_eagerly(*operands: jax.Array, call: _Call) -> list[jax.Array]:
-    with jax.disable_jit(False):
-        return _compiled(*operands, call=call)
-
-
 def _batch(operands: tuple, axes: tuple, *, call: _Call) -> list[jax.Array]:
     return jax.vmap(functools.partial(_plain, call=call), axes)(*operands)
 
@@ -134,7 +125,6 @@ def _batch(operands: tuple, axes: tuple, *, call: _Call) -> list[jax.Array]:
 _keys_p: jax_internals.Primitive = jax_internals.define_primitive(
     jaxprs.KEY_OPERATION,
     lambda *avals, call: _plain.trace(*avals, call=call).jaxpr.out_avals,
-    run=_run_eagerly,
     lower=_lower,
     for_jvp=_plain,
     batch=_batch,

@@ -2,7 +2,7 @@
 
 The host must wait for a GPU at each test of such a loop. So `with_one_wait` first gives
 each loop a fixed number of turns, which are nearly always enough. If one loop is not
-finished by then, all later writes are left out, and a second run makes up for them.
+finished by then, all later writes are left out, and a second pass makes up for them.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,19 +15,19 @@ from sparse_optax._src.base.aliases import PyTree
 
 
 class Loops:
-    """Runs each loop to its end. Its subclasses run parts of the work in two goes.
+    """Runs each loop to its end. Its subclasses divide the work between two passes.
 
-    For them, work on *stored* arrays must pass the rows of each write through `due`.
-    What it reads from those arrays and uses after a later loop must go through `kept`,
-    unless a loop returned it.
+    Code that uses them must wrap the rows of each write to a *stored* array in `due`,
+    so that only one pass writes. If it reads a value from such an array and uses it
+    after a later loop, it must wrap the value in `kept`, unless a loop returned it.
     """
 
     def due(self, rows: jax.Array) -> jax.Array:
-        """Returns `rows`, or all -1 if this write is for the other go."""
+        """Returns `rows`, or all -1 if the other pass makes this write."""
         return rows
 
     def kept(self, values: PyTree) -> PyTree:
-        """Returns `values`, as they were in the go that did this part of the work."""
+        """Returns `values`, as they were in the pass that did this part of the work."""
         return values
 
     def run(
@@ -41,7 +41,7 @@ class Loops:
         return jax.lax.while_loop(test, body, (stored, own))
 
 
-class _FirstGo(Loops):
+class _FirstPass(Loops):
     def __init__(self) -> None:
         self.is_due: Any = True  # whether all loops so far have finished
         self.log: list[tuple[Any, PyTree]] = []
@@ -63,7 +63,7 @@ class _FirstGo(Loops):
         return stored, own
 
 
-class _SecondGo(Loops):
+class _SecondPass(Loops):
     def __init__(self, log: Iterator[tuple[Any, PyTree]]) -> None:
         self._log, self._is_due = log, False
 
@@ -84,12 +84,12 @@ class _SecondGo(Loops):
 
 def with_one_wait(work: Callable[[PyTree, Loops], tuple], stored: PyTree) -> tuple:
     """Returns `work(stored, Loops())`: the new stored arrays, and other results."""
-    first = _FirstGo()
+    first = _FirstPass()
     results = work(stored, first)
 
-    def second_go(carry: tuple) -> tuple:
+    def finish(carry: tuple) -> tuple:
         is_done, (stored, _) = carry
-        return ~is_done, work(stored, _SecondGo(iter(first.log)))
+        return ~is_done, work(stored, _SecondPass(iter(first.log)))
 
     # It loops once or never, since a `cond` would copy the stored arrays.
-    return jax.lax.while_loop(lambda x: ~x[0], second_go, (first.is_due, results))[1]
+    return jax.lax.while_loop(lambda x: ~x[0], finish, (first.is_due, results))[1]

@@ -1,7 +1,6 @@
 """`Vocabulary`: a row of its own for each raw key."""
 
 import dataclasses
-import numbers
 from typing import Literal, Self
 
 import jax
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 
 from sparse_optax._src.base import ids as ids_lib
 from sparse_optax._src.base.aliases import IdsLike
+from sparse_optax._src.base.checks import check_count
 from sparse_optax._src.keys import admission, key_index, key_ops
 from sparse_optax._src.keys import keys as keys_lib
 from sparse_optax._src.keys.key_index import Index
@@ -66,8 +66,8 @@ class Vocabulary:
                 `capacity` keys wait for a row, each count drops by 1 for every
                 `capacity` or so inserts of other keys.
         """
-        _check_count("capacity", capacity, 1, ids_lib.MAX_ROWS)
-        _check_count("min_count", min_count, 1, admission.MAX_COUNT)
+        check_count("Vocabulary: capacity", capacity, 1, ids_lib.MAX_ROWS)
+        check_count("Vocabulary: min_count", min_count, 1, admission.MAX_COUNT)
         if eviction not in ("lru", "lfu", None):
             raise ValueError(
                 f"Vocabulary: eviction is {eviction!r}. Use 'lru', 'lfu' or None."
@@ -136,7 +136,7 @@ class Vocabulary:
 
         Keys that have not yet reached `min_count` are counted from zero again.
         """
-        _check_count("capacity", capacity, self.capacity, ids_lib.MAX_ROWS)
+        check_count("Vocabulary: capacity", capacity, self.capacity, ids_lib.MAX_ROWS)
         empty = self.create(capacity, self.eviction, self.min_count)
         index = key_index.grown(self._index, capacity)
         return dataclasses.replace(empty, **index._asdict())
@@ -168,11 +168,3 @@ def _shaped_as(keys: Keys, flat: jax.Array) -> jax.Array:
     if not any(spec := sharding.spec[: keys.ndim - 1]):
         return result
     return jax.reshard(result, sharding.update(spec=jax.P(*spec)))
-
-
-def _check_count(name: str, value: object, lowest: int, highest: int) -> None:
-    if not isinstance(value, numbers.Integral) or not lowest <= int(value) <= highest:
-        raise ValueError(
-            f"Vocabulary: {name} must be a Python integer from {lowest} to {highest}, "
-            f"but is {value!r}."
-        )

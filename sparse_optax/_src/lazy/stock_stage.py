@@ -105,14 +105,11 @@ def _whole(leaf: Leaf, grad: Entries, reason: str) -> jax.Array:
             f"all {grad.num_rows} rows at each step. {cure}. To accept the cost, mark "
             "the leaf False in `sparse=`."
         )
-    grad = dataclasses.replace(grad, stamp=None)
-    if leaf.param is None:
-        return grad.dense()
-    return grad.added_to(ops.full_like(jnp.asarray(leaf.param), 0, grad.dtype))
+    return grad.dense(like=leaf.param)
 
 
 def _as_rules(call: StockCall, plan: StockPlan) -> StockRules | None:
-    """Converts `call` to rules, or returns None. Rules need `jit`."""
+    """Converts `call` to rules. Returns None if it cannot, as outside a trace."""
     grads = call.flat.sparse.values()
     arrays = jax.tree.leaves(([x.values for x in grads], call.state, call.flat.params))
     if (

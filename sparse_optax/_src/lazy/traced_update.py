@@ -71,9 +71,8 @@ class TracedUpdate:
     def inputs_read(self) -> set[int]:
         """The positions of the inputs on which any result depends."""
         jaxpr, _ = jax_internals.open_up(self.jaxpr)
-        used = {id(x) for eqn in jaxpr.eqns for x in eqn.invars} | {
-            *map(id, jaxpr.outvars)
-        }
+        operands = (x for eqn in jaxpr.eqns for x in eqn.invars)
+        used = set(map(id, (*operands, *jaxpr.outvars)))
         return {i for i, var in enumerate(jaxpr.invars) if id(var) in used}
 
     def arrays_in(self, arguments: Arguments) -> list[jax.Array | None]:

@@ -112,7 +112,7 @@ def bias_corrected(
     factor = jnp.where(adaptive, factor * jnp.sqrt(_one_minus_power(b2, t)), 1)
     scale = factor / _one_minus_power(b1, t)
     scale = scale if rate is None else -rate(count) * scale
-    return kind(scale, b1, 1 - b1, b2, 1 - b2, eps, adaptive)
+    return kind(scale, b1, 1 - b1, b2, 1 - b2, eps, adaptive if rectified else None)
 
 
 def check_moments(b1: hp.Scalar, b2: hp.Scalar, eps: hp.Scalar) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from sparse_optax._src.base import dtypes, jax_internals, trees, warning
+from sparse_optax._src.base import checks, dtypes, jax_internals, trees, warning
 from sparse_optax._src.base.aliases import PrefixTree
 from sparse_optax._src.engine import leaves, stages
 from sparse_optax._src.engine.leaves import Leaf, Leaves
@@ -82,7 +81,7 @@ def accumulate(
         [-0.5  0.  -0.5]
     """
     for limit in jax.tree.leaves(max_ids):
-        _check_count("max_ids", limit, 0)
+        checks.check_count("max_ids", limit, 0)
     has_ids = any(jax.tree.leaves(max_ids))
     room = _room_for(every_k, max_every_k, has_ids)
     inner, given_axes = as_stage(tx), row_axes_lib.checked(row_axes)
@@ -115,7 +114,7 @@ def accumulate(
             names = jax.tree.map_with_path(lambda path, _: trees.name_of(path), params)
             values = boxes.for_each_param(no_values, params, limits, counts, names)
         return AccumulateState(
-            # `every_k_of` sees only shapes, so under `outline` this shape tells `room`.
+            # `every_k_of` sees only shapes, so it reads `room` from this array's size.
             mini_step=jnp.zeros(room if stages.is_outlining.value else (), jnp.int32),
             gradient_step=jnp.zeros((), jnp.int32),
             indices=indices,
@@ -180,10 +179,10 @@ def accumulate(
 def _room_for(every_k: int | Callable, max_every_k: int | None, has_ids: bool) -> int:
     """Returns how many micro-batches the buffers of ids must hold."""
     if not callable(every_k):
-        _check_count("every_k", every_k, 1)
+        checks.check_count("every_k", every_k, 1)
         return every_k
     if max_every_k is not None:
-        _check_count("max_every_k", max_every_k, 1)
+        checks.check_count("max_every_k", max_every_k, 1)
         return max_every_k
     if not has_ids:
         return 1
@@ -249,13 +248,6 @@ def _in_held_form(leaf: Leaf, ids: _Ids, values: jax.Array) -> Leaf:
         "the leaf False in `sparse=` to accept this."
     )
     return leaf.with_grad(leaf.grad.coalesced().dense())
-
-
-def _check_count(name: str, value: object, lowest: int) -> None:
-    if not isinstance(value, numbers.Integral) or int(value) < lowest:
-        raise ValueError(
-            f"{name} must be a Python integer of at least {lowest}, but is {value!r}."
-        )
 
 
 def _check_limit(leaf: Leaf, limit: int) -> None:

@@ -45,7 +45,7 @@ class AccumulateState(NamedTuple):
 
 
 def _paused(state: optax.OptState, is_paused: jax.Array) -> optax.OptState:
-    """Pauses exact optimizers and `accumulate`, which list rows of their own."""
+    """Pauses exact optimizers and `accumulate`, which step even if all ids are -1."""
 
     def not_full(own: AccumulateState) -> AccumulateState:
         return own._replace(mini_step=jnp.where(is_paused, -1, own.mini_step))

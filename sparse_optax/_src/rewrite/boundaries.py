@@ -4,7 +4,6 @@ Only arrays can leave a body. An `Exit` remembers what else was known of each va
 """
 
 import dataclasses
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -76,8 +75,7 @@ def inside(outside: Value, array: jax.Array) -> Value:
     return Table(array, outside.name) if isinstance(outside, Table) else array
 
 
-def arrays(interp: Interpreter, eqn: Eqn, operands: Sequence[Value]) -> list[jax.Array]:
-    """Makes `operands` dense to enter the body of `eqn`, and records any leaks."""
-    for operand in operands:
-        interp.leak_of(operand, eqn)
-    return [values.dense(operand) for operand in operands]
+def entering(interp: Interpreter, eqn: Eqn, operand: Value) -> jax.Array:
+    """Makes `operand` dense to enter the body of `eqn`, and records any leak."""
+    interp.leak_of(operand, eqn)
+    return values.dense(operand)

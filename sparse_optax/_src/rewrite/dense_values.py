@@ -22,6 +22,7 @@ class Version:
         update: What that write added, if it was `before + update` with no random key.
         overwritten: The write's ids and the old rows there, if it may be undone.
         is_transient: Whether lookups compute their rows from `before` and `update`.
+        is_looked_up: Whether a lookup reads rows of this version.
         is_kept: Whether the step needs the whole array, so that it must be written.
     """
 

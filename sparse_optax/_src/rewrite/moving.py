@@ -85,7 +85,8 @@ def _take(
         case Uniform():
             taken = jnp.broadcast_to(placement.sharded(value.scalar, aval), shape)
         case Sparse() if value.selection.without_unit_axes().axes == rows.axes:
-            taken = _of_sparse(value.coalesced(), rows)
+            unique = value.coalesced()
+            taken = ops.gather(unique.values, _last_matches(rows.ids, unique.ids))
         case Table():
             taken = yield from _of_table(value, rows)
         case WideSum(table, update):
@@ -112,17 +113,15 @@ def readable(value: Value, rows: Selection) -> jax.Array | Mapped | None:
 
 
 def _mapped(made: Made, rows: Selection) -> Mapped | None:
-    """Returns `made` as a `Mapped`, if it is a `row_map` of arrays that are stored."""
+    """Returns `made` as a `Mapped`, if it works row by row on stored arrays only."""
     if made.name != row_map.NAME or rows.axes != tuple(range(len(rows.axes))):
         return None
     tables = [x for x in made.operands if isinstance(x, Table)]
     if any(x.deferred or x.version.is_transient for x in tables):
         return None
-    for operand, axis in zip(
-        made.operands, row_map.operand_axes(made.eqn, 0), strict=True
-    ):
-        if axis is not None and not isinstance(operand, Table | jax.Array):
-            return None
+    pairs = zip(made.operands, row_map.operand_axes(made.eqn, 0), strict=True)
+    if not all(axis is None or isinstance(x, Table | jax.Array) for x, axis in pairs):
+        return None
     for table in tables:
         table.version.is_looked_up = True
     arrays = [
@@ -166,10 +165,6 @@ def _last_matches(ids: jax.Array, among: jax.Array) -> jax.Array:
     order = jnp.argsort(among, stable=True)
     last = order[jnp.searchsorted(among[order], ids, side="right") - 1]
     return jnp.where((among[last] == ids) & (ids >= 0), last, -1).astype(jnp.int32)
-
-
-def _of_sparse(unique: Sparse, rows: Selection) -> jax.Array:
-    return ops.gather(unique.values, _last_matches(rows.ids, unique.ids))
 
 
 @jax.custom_jvp

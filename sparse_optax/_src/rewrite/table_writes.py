@@ -57,7 +57,7 @@ class TableWrites:
         """Returns `table + update`, the result of `eqn`, as the table's new version."""
         given, update = update, update.over_leading_axes()
         ids, (version,) = self.before_write([table], update.ids, len(update.axes))
-        if ids is not update.ids:  # `known.applied` would not wait for the new ids
+        if ids is not update.ids:  # drop `known.applied`, as it used the old ids
             known = Known(update.known.unique, update.known.pooled)
             update = update.replaced(ids=ids, known=known)
         if update.stamp is None:

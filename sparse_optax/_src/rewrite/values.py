@@ -93,7 +93,7 @@ class Sparse(Symbolic):
             the dtype of `aval` or, if they come from one of our stages, a wider one.
         axes: The axes that number the rows, as in `Selection`.
         leak: If the values come from a gradient that turned dense, where it did so.
-        target: The table that this update is for, if it has a `stamp` (rounding key).
+        target: The 16-bit table that this update is for, or None.
         summands: The array as separate terms, so that parts of a row can be merged.
         is_gradient: Whether skipped rows stay zero even if multiplied by NaN, so that
             an optimizer can skip them. If False, `0 * NaN` is NaN as usual.
@@ -287,7 +287,7 @@ class Pieces(NamedTuple):
 
 
 class Summands(NamedTuple):
-    """The terms of a sum. `pieces` groups those that `same_rows.py` gives one key."""
+    """The terms of a sum. Terms that list the same rows share a key in `pieces`."""
 
     pieces: dict[Hashable, Pieces]
     others: tuple[Sparse, ...] = ()

@@ -196,16 +196,6 @@ def _result_types(*avals: Aval, call: _Call, jaxpr: Jaxpr) -> list[Aval]:
     return with_rows(dims, results, call.wanted)
 
 
-@functools.partial(jax.jit, static_argnames=("call", "jaxpr"))
-def _compiled(*operands: jax.Array, call: _Call, jaxpr: Jaxpr) -> list[jax.Array]:
-    return _row_op_p.bind(*operands, call=call, jaxpr=jaxpr)
-
-
-def _run_eagerly(*operands: jax.Array, **params: Any) -> list[jax.Array]:
-    with jax.disable_jit(False):
-        return _compiled(*operands, **params)
-
-
 def _lower(
     *operands: jax.Array,
     call: _Call,
@@ -321,7 +311,6 @@ def _drop_results(is_read: list[bool], call: _Call, jaxpr: Jaxpr) -> dict[str, o
 _row_op_p: jax_internals.Primitive = jax_internals.define_primitive(
     NAME,
     _result_types,
-    run=_run_eagerly,
     lower=_lower,
     for_jvp=_for_jvp,
     batch=_batch,

@@ -115,7 +115,7 @@ class Entries:
 
     @property
     def without_idle(self) -> tuple[jax.Array | Pooled, int]:
-        """The `shortest_values` less any known zeros at the end, and their number."""
+        """`shortest_values` without the known zero rows at the end, and their count."""
         nonzero = self.known.before_zeros or self
         return nonzero.shortest_values, self.ids.size - nonzero.ids.size
 
@@ -206,8 +206,12 @@ class Entries:
         joined = self.replaced(join(self.ids), join(self.values))
         return dataclasses.replace(joined, stamp=stamp)
 
-    def dense(self) -> jax.Array:
-        zeros = jnp.zeros(self.shape, self.values.dtype)
+    def dense(self, like: Any = None) -> jax.Array:
+        """Returns the dense array, sharded as `like` is if that has the same shape."""
+        if getattr(like, "shape", None) == self.shape:
+            zeros = ops.full_like(jnp.asarray(like), 0, self.dtype)
+        else:
+            zeros = jnp.zeros(self.shape, self.dtype)
         return dataclasses.replace(self, stamp=None).added_to(zeros)
 
     def added_to(self, table: Any) -> Any:

@@ -104,7 +104,7 @@ def _check_caught_up_once(graph: Graph, finals: Sequence[Node]) -> None:
         starts = (x for x in graph.named(ENTER) if x.eqn.params["call"] == call)
         return {x for x in reachable(starts, earlier) if earlier(x) or not x.made}
 
-    given_current = readers(filter(lagging.is_for_the_loss, graph.computed))
+    given_current = readers(x for x in graph.computed if lagging.is_for_the_loss(x.eqn))
     is_wrong = any(x.name == row_map.NAME for x in given_current)
     for update in finals:
         sums = {x for x in readers([update]) if x.name == "add"}
@@ -151,7 +151,7 @@ def _check_not_edited_after(graph: Graph, update: Node, aware: set[Node]) -> Non
 
 
 def _check_earlier_stages(graph: Graph, finals: Sequence[Node]) -> None:
-    """Raises if an exact optimizer follows a stage whose `Notes.caution` forbids it."""
+    """Raises if an exact optimizer follows a lazy stage that would make it inexact."""
     calls = {x.eqn.params["call"]: x for x in graph.named(ENTER)}
 
     def earlier(node: Node) -> Sequence[Node]:

@@ -42,7 +42,7 @@ def _enter_types(*avals: Aval, call: int, planned: tuple[Form, ...]) -> list[Ava
     return [*jax.tree.leaves(parts), *avals[len(planned) :]]
 
 
-# Splits each gradient into the arrays of its planned `Form`, and returns the rest too.
+# Splits each gradient into the arrays of its `Form`. Other operands pass through.
 _enter_p = marker(ENTER, _enter_types)
 # Joins the parts of an update, such as ids and values, into one array of type `aval`.
 _leave_p = marker(LEAVE, lambda *_, aval, **__: [aval])

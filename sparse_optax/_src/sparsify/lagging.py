@@ -70,20 +70,16 @@ def caught_up(jaxpr: Jaxpr) -> Jaxpr:
     return _edited(jaxpr, _stale(Graph(jaxpr)))[0] if _has_marker(jaxpr) else jaxpr
 
 
-def is_for_the_loss(node: Node) -> bool:
-    """Whether `node` is a caught-up table that `caught_up` inserted for the loss."""
-    return bool(node.made) and _catches_up(node.eqn)
+def is_for_the_loss(eqn: Eqn) -> bool:
+    """Whether `caught_up` inserted `eqn`, to catch up a table for the loss."""
+    is_row_map = eqn.primitive.name == row_map.NAME
+    return is_row_map and _SCOPE in jax_internals.scope_names(eqn)
 
 
 def caught_up_whole(jaxpr: Jaxpr) -> set[tuple]:
     """Returns the shapes of the arrays in which `jaxpr` still catches up every row."""
-    eqns = filter(_catches_up, jaxprs.equations(jaxpr))
+    eqns = filter(is_for_the_loss, jaxprs.equations(jaxpr))
     return {eqn.outvars[0].aval.shape for eqn in eqns}
-
-
-def _catches_up(eqn: Eqn) -> bool:
-    is_row_map = eqn.primitive.name == row_map.NAME
-    return is_row_map and _SCOPE in jax_internals.scope_names(eqn)
 
 
 def _has_marker(jaxpr: Jaxpr) -> bool:

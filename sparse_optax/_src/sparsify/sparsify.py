@@ -77,7 +77,7 @@ def sparsify(step: Callable) -> Callable:
 def call_sparsely(
     step: Callable, args: tuple, kwargs: dict, *, minds_small: bool = True
 ) -> PyTree:
-    """Runs `step` sparsely. With `minds_small`, even cheap dense gradients warn."""
+    """Runs `step` sparsely. With `minds_small`, it warns about small tables too."""
     plan: handover.KnownForms = {}
     for _ in range(_MAX_TRACES):
         traced, attempt = _attempt(plan, lambda: tracing.trace(step, args, kwargs))

@@ -37,7 +37,7 @@ def read(
             waiting[row_call.pending_name(number, table, field)] = shaped(table, rows)
         return held
 
-    call.on_pending(read_pending, params, opt_state)
+    pending.visited(read_pending, call.tx, params, opt_state, call.row_dims)
     params = changed(gather, ids, params)
     state = changed(lambda name, x: gather(owners[name], x), owners, opt_state)
     state = pending.without_past_sums(state)
@@ -106,11 +106,10 @@ def write(
 
     tables = trees.by_name(params)
     new_params = {x: rows_for("params", x, x, tables[x]) for x in ids}
-    new_state = changed(
-        lambda name, x: rows_for("opt_state", name, owners[name], x), owners, opt_state
-    )
+    state_rows = lambda name, x: rows_for("opt_state", name, owners[name], x)
+    new_state = changed(state_rows, owners, opt_state)
     new_state = _with_averages(history.as_stored, new_state, new_params)
-    state = call.on_pending(write_pending, params, opt_state)
+    state = pending.visited(write_pending, call.tx, params, opt_state, call.row_dims)
     put = lambda table, x: ops.scatter(x, distinct[table], new_params[table])
     params = changed(put, ids, params)
     state = _with_rows(call, state, owners, distinct, new_state)
@@ -155,7 +154,7 @@ def reset(
         return listed.get(mode="clip", wrap_negative_indices=False, out_sharding=split)
 
     drop = lambda _, table, held: held.without(distinct[table])
-    opt_state = call.on_pending(drop, params, opt_state)
+    opt_state = pending.visited(drop, call.tx, params, opt_state, call.row_dims)
     new_state = changed(fresh_rows, owners, opt_state)
     # Averages start at the given rows. Reading the rows back would copy the table.
     new_state = _with_averages(lambda _, __, rows: rows, new_state, new_params)
@@ -184,7 +183,6 @@ def _fresh(
 def _with_averages(
     average_of: Callable, opt_state: optax.OptState, rows: dict
 ) -> optax.OptState:
-
     def replaced(state: exact_state.ExactState) -> exact_state.ExactState:
         past = exact_state.history_of(state)
         own = lambda table, x: average_of(past, x, rows[table])

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from sparse_optax._src.base.aliases import PrefixTree, PyTree
 from sparse_optax._src.base.trees import Shapes
 from sparse_optax._src.exact import current
 from sparse_optax._src.rows import ops, shards
-from sparse_optax._src.tables import arguments, pending
+from sparse_optax._src.tables import arguments
 from sparse_optax._src.tables import owners as owners_lib
 
 
@@ -39,11 +39,6 @@ class RowCall:
 
     def gather(self, ids: Mapping, table: str, array: jax.Array) -> jax.Array:
         return ops.gather(array, flat(ids[table]), len(self.row_dims[table]))
-
-    def on_pending(
-        self, visit: Callable, params: optax.Params, opt_state: optax.OptState
-    ) -> optax.OptState:
-        return pending.visited(visit, self.tx, params, opt_state, self.row_dims)
 
 
 def checked(

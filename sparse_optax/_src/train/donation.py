@@ -70,11 +70,9 @@ def _inputs_written(traced: Traced, outputs: list[int]) -> set[int | None]:
         if not node.made:
             return graph.sources(node)
         written = node.row_op.written if node.row_op else {}
-        return (
-            [node.sources[written[node.made.result]]]
-            if node.made.result in written
-            else []
-        )
+        if node.made.result not in written:
+            return []
+        return [node.sources[written[node.made.result]]]
 
     writes = (x for x in reachable(graph.outputs, earlier) if x.made and earlier(x))
     return {x.position for x in reachable(writes, earlier)}

@@ -15,27 +15,23 @@ from collections.abc import Iterator
 from sparse_optax._src.base import jax_internals
 from sparse_optax._src.base.trees import Shapes
 
-_is_in_our_jit = contextvars.ContextVar("sparse_optax_in_our_jit", default=False)
+is_in_our_jit = contextvars.ContextVar("sparse_optax_in_our_jit", default=False)
 
 
 @contextlib.contextmanager
 def our_jit() -> Iterator[None]:
-    token = _is_in_our_jit.set(True)
+    token = is_in_our_jit.set(True)
     try:
         yield
     finally:
-        _is_in_our_jit.reset(token)
-
-
-def is_in_our_jit() -> bool:
-    return _is_in_our_jit.get()
+        is_in_our_jit.reset(token)
 
 
 def wants_stored_form(own_frames: int) -> bool:
     """Chooses the form by who is flattening, skipping `own_frames` stack frames."""
     caller = jax_internals.who_flattens(own_frames + 1)
     # "waiting" means `jax.block_until_ready`, which does not read the leaves' values.
-    return caller == "waiting" or (caller == "carrying" and is_in_our_jit())
+    return caller == "waiting" or (caller == "carrying" and is_in_our_jit.get())
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -26,7 +26,7 @@ from sparse_optax._src.train.owning import Shown
 from sparse_optax._src.train.run import Run
 
 _RUN = "params", "opt_state"
-# What a `Holder` knows of its stored arrays before `_restart` has run.
+# The values that these attributes of a `Holder` have until `_restart` has run.
 _NOT_STARTED = dict(_is_started=False, _lags=False, _has_missed=False, _outline=None)
 _T = TypeVar("_T")
 
@@ -85,7 +85,7 @@ class Holder:
         _make_state_class(cls)
 
     def __getattr__(self, name: str) -> Any:
-        """Shows a field that holds arrays. Such fields are not in `vars(self)`."""
+        """Returns an array field, caught up. Such fields are not in `vars(self)`."""
         if name not in self._data_names or "_stored" not in vars(self):
             raise AttributeError(f"{type(self).__name__} has no attribute '{name}'.")
         if name in self._shown:
@@ -253,7 +253,7 @@ class Holder:
         if self._has_missed and self._has_arrays:
             if jax_internals.is_traced(self._stored):
                 # Our `jit` warns later, once it knows that the result is used.
-                if not flattening.is_in_our_jit():
+                if not flattening.is_in_our_jit.get():
                     owning.warn_if_leaving_our_jit(self._run.waiting_tables)
                 return self._stored | {name: self._dense(name) for name in _RUN}
             owning.check_alive(self._stored, "arrays")

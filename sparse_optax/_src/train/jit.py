@@ -226,7 +226,7 @@ class _Jitted:
             raise
         stepped = [states[place][i] for place, i in variant.stepped]
         for state in stepped:
-            # If rows wait, `holding.py` warns instead, when the outer `jit` returns.
+            # If rows wait, `holding.py` warns of an outer `jit` when that returns.
             if not state._lags and jax_internals.is_traced(state._stored["step"]):
                 owning.warn_if_nested("sparse_optax.jit", state._run.tables.values())
         if self._is_unchecked:  # this call has traced the function

@@ -18,7 +18,7 @@ from sparse_optax._src.catch_up.waiting import WaitingState, WaitingTable, key_o
 from sparse_optax._src.engine import step
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.engine.program_rule import TABLE, ProgramRule
-from sparse_optax._src.engine.rule import Rows, Rule, rule, static
+from sparse_optax._src.engine.rule import Rows, Rule, rule
 from sparse_optax._src.rows import ops, rounding, shards
 from sparse_optax._src.sparse.entries import Entries, Known
 from sparse_optax._src.state import boxes, flags
@@ -39,7 +39,7 @@ class _AfterMissed(Rule):
 
     listed: ProgramRule | None
     missed: Missed
-    names: tuple[str, ...] = static()
+    names: tuple[str, ...] = jax.tree.static()
 
     def with_arrays(self, dtype: DTypeLike) -> Self:
         return jax.tree.map(jnp.asarray, self)

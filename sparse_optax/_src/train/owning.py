@@ -171,9 +171,8 @@ def warn_if_nested(name: str, tables: Iterable[object]) -> None:
 
 def warn_if_leaving_our_jit(arrays: Iterable[jax.Array]) -> None:
     """Warns that leaving a JAX transformation catches `arrays` up, if any is large."""
-    if any(
-        math.prod(waiting.vector_dims(x.shape)) >= warning.MANY_ROWS for x in arrays
-    ):
+    lengths = (math.prod(waiting.vector_dims(x.shape)) for x in arrays)
+    if any(x >= warning.MANY_ROWS for x in lengths):
         warning.warn_dense(
             "A TrainState leaves a jit, a pmap, a vmap or a loop that has no "
             "sparse_optax.jit around it, so each call brings the whole tables up to "

@@ -63,7 +63,7 @@ class RowWork(NamedTuple):
 
     @property
     def holds_for(self) -> dict[str, jax.Array] | None:
-        """Returns `Missed.holds_for`, the `eps` that a fit assumes if not measured."""
+        """Returns `Missed.holds_for`: the fit's `eps`, unless its error is measured."""
         if not (divisor := self.idle.divisor) or self.needs_watching:
             return None
         eps, eps_root = divisor.beside.number, divisor.under.number

@@ -162,7 +162,7 @@ class Run(NamedTuple):
 
         was_shown, is_dense = shown is not None, not has_sparse(grads)
         tables = {}
-        if was_shown and waiting.is_waiting(self.opt_state):
+        if was_shown and isinstance(self.opt_state, waiting.WaitingState):
             arrays = trees.by_name(shown)
             names = arrays.keys() & trees.by_name(self.opt_state.last_step)
             tables = {name: arrays[name] for name in names}

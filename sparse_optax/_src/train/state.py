@@ -20,7 +20,7 @@ _STATIC = dict(pytree_node=False)
 
 
 class TrainState(Holder):
-    """Flax's `TrainState`, for a step that costs what its batch looks up.
+    """Flax's `TrainState`, whose step costs only the table rows that its batch uses.
 
     Under `sparse_optax.jit`, a stock optax optimizer steps only the rows of a table
     that the batch uses. The other rows catch up in closed form when they are needed, so

@@ -22,20 +22,21 @@ from sparse_optax._src.catch_up import missed as missed_lib
 from sparse_optax._src.catch_up import ring, waiting
 from sparse_optax._src.catch_up.idle import PARAMS
 from sparse_optax._src.catch_up.missed import Missed
-from sparse_optax._src.catch_up.waiting import WaitingState, is_waiting, key_of
+from sparse_optax._src.catch_up.waiting import WaitingState, key_of
 from sparse_optax._src.engine import leaves as leaves_lib
 from sparse_optax._src.engine import stages, together
 from sparse_optax._src.engine.leaves import Gradient, Leaf, Leaves
 from sparse_optax._src.engine.queue import Queue
-from sparse_optax._src.rows import ops, rounding
+from sparse_optax._src.rows import rounding
 from sparse_optax._src.sparse import sparse_grad
 from sparse_optax._src.sparse.entries import Entries
 from sparse_optax._src.sparse.sparse_grad import is_sparse
-from sparse_optax._src.state import boxes, states
+from sparse_optax._src.state import boxes
 from sparse_optax._src.train import listed_rows
 from sparse_optax._src.train.choices import Choices
 from sparse_optax._src.train.reading import Reading, RowWork
 
+# Reasons for a dense step. In a warning, they follow "The optimizer of <leaf>".
 _NOT_WAITING = (
     "moves rows that have no gradient, and the leaf was not taken for a table"
 )
@@ -66,20 +67,16 @@ def waiting_stage(tx: optax.GradientTransformation, choices: Choices) -> stages.
         rows = read_at_start(stock, state, wide, tables)
         moving = {name: x for name, x in rows.items() if not x.idle.is_still}
 
-        def last_step(table: jax.Array, name: str) -> jax.Array | None:
-            shape = waiting.vector_dims(table.shape) if name in moving else None
-            return None if shape is None else jnp.zeros(shape, jnp.uint32)
-
         def start(name: str, work: RowWork) -> Missed:
             shape, dtype = tables[name].shape, dtypes.wide_dtype(tables[name].dtype)
             length = ring.length_for(math.prod(waiting.vector_dims(shape)))
             missed = missed_lib.start(work.idle, 1, length, dtype, work.needs_watching)
             return missed._replace(holds_for=work.holds_for)
 
-        names = jax.tree.map_with_path(lambda path, _: trees.name_of(path), params)
+        zeros = lambda _, x: jnp.zeros(waiting.vector_dims(x.shape), jnp.uint32)
         return WaitingState(
             state,
-            boxes.for_each_param(last_step, params, names),
+            boxes.fitted(trees.changed(zeros, moving, params, keep=False), params),
             {key_of(name): start(name, work) for name, work in moving.items()},
             {key_of(x): jnp.uint32(0) for x in tables if dtypes.has_16_bits(tables[x])},
         )
@@ -91,10 +88,11 @@ def waiting_stage(tx: optax.GradientTransformation, choices: Choices) -> stages.
         /,
         **extra: Any,
     ) -> stages.Stepped:
-        own = state if is_waiting(state) else WaitingState(state, None, {}, {})
+        waits = isinstance(state, WaitingState)
+        own = state if waits else WaitingState(state, None, {}, {})
         update = functools.partial(stock_update, **sparse_grad.to_dense(extra))
         updates, new = _StockUpdate(update, grads, own, params, choices).run()
-        return updates, new if is_waiting(state) else new.inner_state
+        return updates, new if waits else new.inner_state
 
     return stages.stage(init_fn, update_fn)
 
@@ -144,7 +142,7 @@ class _StockUpdate:
         self._grads = dict(zip(names, map(leaves_lib.as_gradient, grads), strict=True))
         self._sparse = {k: x for k, x in self._grads.items() if isinstance(x, Entries)}
         self._waiting = {x.name: x for x in waiting.tables_in(self.params, state)}
-        # The key for rounding each 16-bit table.
+        # The random key for the stochastic rounding of each 16-bit table.
         self._keys = {
             x: rounding.subkey(rounding.step_key(0, state.clocks[key_of(x)]), x)
             for x in self._stored
@@ -185,7 +183,8 @@ class _StockUpdate:
     def _leaf(self, name: str) -> Leaf:
         """Returns a table and its gradient, with ids over all axes but the last.
 
-        The swept rows are listed already, so that a norm and the step share one sort.
+        The gradient also lists the rows that this step sweeps (see `catch_up/ring.py`).
+        Adding them this early lets a norm and the step share one sort of the ids.
         """
         grad = self._sparse[name]
         row_axes = len(waiting.vector_dims(grad.shape))
@@ -246,8 +245,7 @@ class _StockUpdate:
         if name in self.choices.dense or grad.num_rows < warning.MANY_ROWS:
             return
         cure = "Put sparse_optax.lazy around the optimizer to leave skipped rows alone"
-        kinds = states.node_types(self.state.inner_state)
-        if optax.MultiStepsState in kinds or optax.ApplyEvery in kinds:
+        if trees.nodes((optax.MultiStepsState, optax.ApplyEvery), self.state):
             cure = "Use sparse_optax.accumulate to sum micro-batches"
         elif fault == _NOT_WAITING:
             cure = "Mark it True in `tables=` of TrainState.create"
@@ -266,13 +264,13 @@ class _StockUpdate:
         for name, table in self._waiting.items():
             if name not in rows:
                 slots |= table.shown_slots()
-                changes[name] = table.caught_up(PARAMS)[PARAMS]
+                changes[name] = table.caught_up(PARAMS)
 
         def whole(name: str, grad: Gradient) -> Gradient:
             if name in rows:
                 return grad
             if isinstance(grad, Entries):
-                grad = _as_dense(grad, self._stored.get(name))
+                grad = grad.dense(like=self._stored.get(name))
             return dtypes.widen(grad) if name in self._keys else grad
 
         params = widened(self.params, self._keys.keys() - set(rows))
@@ -304,10 +302,3 @@ class _StockUpdate:
 def is_listed(grad: Gradient) -> bool:
     """Whether `grad` is sparse, and lists few enough rows to beat the dense step."""
     return isinstance(grad, Entries) and waiting.is_short(grad.ids.size, grad.num_rows)
-
-
-def _as_dense(grad: Entries, table: jax.Array | None) -> jax.Array:
-    """Returns `grad` as a dense array with the sharding of `table`."""
-    if getattr(table, "shape", None) != grad.shape:
-        return grad.dense()
-    return grad.added_to(ops.full_like(jnp.asarray(table), 0, grad.dtype))

@@ -1,6 +1,5 @@
 """Adam and AdamW as optax defines them, and our row-wise Adam."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -176,7 +175,7 @@ def rowwise_adam(
     def make_step(count: jax.Array) -> ExactStep:
         kind = lazy_adam.RowwiseAdam
         listed = lazy_adam.bias_corrected(kind, count, rate, b1, b2, eps, False)
-        return ExactStep(dataclasses.replace(listed, adaptive=None), decay(count))
+        return ExactStep(listed, decay(count))
 
     slots = lazy_adam.moment_slots(mu_dtype, nu_dtype, per_row=True)
     return exact_optimizer(make_step, Stepper(rounding, seed, slots), row_axes, mask)

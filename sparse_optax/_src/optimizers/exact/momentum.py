@@ -14,7 +14,7 @@ from sparse_optax._src.base.numerics import (
 )
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine.optimizer import Slot, Stepper
-from sparse_optax._src.engine.rule import Rows, Rule, rule, static
+from sparse_optax._src.engine.rule import Rows, Rule, rule
 from sparse_optax._src.exact.optimizer import ExactStep, exact_optimizer
 from sparse_optax._src.optimizers.sgd import momentum_slots
 
@@ -25,7 +25,7 @@ class _Trace(Rule):
 
     scale: Any
     momentum: Any
-    nesterov: bool = static()
+    nesterov: bool = jax.tree.static()
 
     def __call__(self, rows: Rows, *slots: jax.Array) -> tuple:
         return self.smoothed(rows.gradient, *slots)
@@ -49,7 +49,7 @@ class _RmsProp(Rule):
     eps_root: Any
     eps: Any
     trace: _Trace
-    centered: bool = static()
+    centered: bool = jax.tree.static()
 
     def __call__(self, rows: Rows, nu: jax.Array, *slots: jax.Array) -> tuple:
         g = rows.gradient

@@ -18,7 +18,7 @@ from sparse_optax._src.rows import placement
 from sparse_optax._src.rows.arrays import listed_only
 from sparse_optax._src.rows.programs import constants
 
-# These primitives turn an update into another update, which still needs its rounding.
+# Applied to an update, these give another update, which must still be rounded later.
 _KEEP_UPDATES = ("clamp", "div", "max", "min", "mul", "neg", "select_n")
 
 
@@ -112,10 +112,9 @@ def _is_offset(value: Value) -> bool:
 
 def _scaled(rows: Sparse, scale: Callable, aval: Aval) -> Sparse:
     rows = rows.coalesced_if_free().map(scale, aval)
-    entries = rows.values
-    if rows.known.unique:  # `unique` promises zeros in the padding, even times NaN
-        entries = listed_only(rows.ids, entries)
-    return rows.replaced(values=entries)
+    if rows.known.unique:  # the padding must stay zero, even if the scale is NaN
+        return rows.replaced(values=listed_only(rows.ids, rows.values))
+    return rows
 
 
 def _scale(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
@@ -149,7 +148,7 @@ def _in_one_dtype(arrays: list[jax.Array]) -> list[jax.Array]:
 
 
 def _split(eqn: Eqn, operands: Sequence[Value]) -> tuple[list, list[Value]]:
-    """Returns each operand as a scalar or None, and the operands that got None."""
+    """Returns the scalar operands, with None for each array, and then the arrays."""
     scalars, arrays = [], []
     for x, var in zip(operands, eqn.invars, strict=True):
         if isinstance(x, Uniform):
@@ -195,7 +194,7 @@ def _aligned(operands: Sequence[Sparse | Patched]) -> list[Sparse] | None:
 
 
 def _on_narrowed(interp: Interpreter, eqn: Eqn, operands: Sequence[Value]) -> Results:
-    """Runs `eqn` on unrounded updates, but a sum (new parameters) on rounded ones."""
+    """Runs `eqn` on unrounded updates. A sum, like `p + update`, rounds them first."""
     aval, name = eqn.outvars[0].aval, eqn.primitive.name
     if not dtypes.is_float(aval.dtype):
         return None

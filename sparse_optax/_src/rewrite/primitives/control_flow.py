@@ -28,9 +28,9 @@ from sparse_optax._src.rewrite.interpreter import Interpreter, Results
 from sparse_optax._src.rewrite.values import Sparse, Uniform, Value
 from sparse_optax._src.rows import dispatch, shards
 
-# How a result leaves a `cond`. For a `Value`, known outside, nothing is returned.
+# How a result leaves a `cond`. A `Value` is known outside, so no branch returns it.
 # With a `Form`, the branches return a sparse array's parts. With a list, each branch
-# returns the inputs of its recipe. With None, they return a dense array.
+# returns the inputs of its `Recipe`. With None, they return a dense array.
 _Plan: TypeAlias = Value | Form | list[recipes.Recipe | None] | None
 
 

@@ -175,7 +175,10 @@ def _read(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
 
 
 def _wrap_around(interp: Interpreter, eqn: Eqn, ids: Value, size: Value) -> Results:
-    """Hides the constant in `ids + len(table)` from XLA, so tables share a kernel."""
+    """Hides the constant in `ids + len(table)`, with which JAX wraps negative ids.
+
+    XLA would otherwise compile a separate kernel for each length of table.
+    """
     is_ids = isinstance(ids, jax.Array) and ids.ndim and ids.dtype == jnp.int32
     if not (is_ids and isinstance(size, values.Uniform) and size.constant is not None):
         return None

@@ -107,7 +107,7 @@ def _has_fixed_rows(aval: Aval) -> bool:
 
 def _shortened(rows: Sparse) -> Sparse:
     rows = rows.coalesced_if_free()
-    if rows.values.dtype == jnp.float16:  # terms may underflow where their sum won't
+    if rows.values.dtype == jnp.float16:  # a repeat may underflow, unlike the sum
         rows = rows.coalesced()
     return rows.compacted()
 

@@ -137,7 +137,7 @@ class _Scanned:
                 return value.inputs
             if self._stays_whole(value, aval):
                 return jnp.arange(self._eqn.params["length"])
-            return boundaries.arrays(self._interp, self._eqn, [value])[0]
+            return boundaries.entering(self._interp, self._eqn, value)
 
         return list(map(array, self.values, self._avals))
 

@@ -104,7 +104,7 @@ def _shard_map(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
         out_specs=list(map(parts_spec, params["out_specs"])),
         axis_names=jaxprs.manual_axes(eqn),
         check_vma=params["check_vma"],
-    )(*boundaries.arrays(interp, eqn, operands))
+    )(*(boundaries.entering(interp, eqn, x) for x in operands))
     return list(map(receive, exits, results))
 
 
