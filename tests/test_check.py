@@ -31,6 +31,12 @@ def test_a_gpu_s_kernels_pass(name):
     assert not faults_of(name, BACKENDS[-1])
 
 
+def test_a_vocabulary_passes_with_a_batch_that_can_reach_all_its_rows():
+    sizes = cases.Sizes(rows=2048, width=8, ids=200)
+    (line,) = checks.lines(cases.all_cases()["vocabulary"], sizes, ["xla"])
+    assert not line.faults
+
+
 def test_a_kernel_that_drops_a_row_fails_loudly(monkeypatch, capsys):
     def add(self, table, ids, rows):
         return xla._at_distinct("add", table, ids.at[ids.argmax()].set(-1), rows)

@@ -80,7 +80,7 @@ class Case(NamedTuple):
 EXAMPLE = "the README's example"
 CASES = {
     "rowwise_adagrad": Case(most_launches=(20, 8), most_scratch=1.4, most_passes=9.5),
-    EXAMPLE: Case(Example.tx, most_launches=(74, 33), most_scratch=2.1),
+    EXAMPLE: Case(Example.tx, most_launches=(74, 31), most_scratch=2.1),
     "clipping and exact.adamw": Case(
         so.chain(optax.clip_by_global_norm(1.0), so.exact.adamw(1e-3))
     ),

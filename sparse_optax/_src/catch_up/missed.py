@@ -230,7 +230,8 @@ def _times(number: jax.Array, values: jax.Array) -> jax.Array:
 
 
 def _product(matrix: np.ndarray, lines: jax.Array) -> jax.Array:
-    return jnp.matmul(matrix.astype(lines.dtype), lines, precision="highest")
+    # Unlike a `matmul`, this fuses with the work around it on a GPU.
+    return (matrix.astype(lines.dtype)[..., None] * lines[None]).sum(1)
 
 
 def _with_first_divisor(

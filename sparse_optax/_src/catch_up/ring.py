@@ -77,8 +77,8 @@ def first_rows(ring: Ring, last_step: jax.Array) -> jax.Array:
 
 def swept(ring: Ring, last_step: jax.Array) -> jax.Array:
     """Returns the ids that the next step sweeps, or padding if the ring is paused."""
-    ids = swept_in(ring, last_step, following(ring)[0])
-    return jnp.where(is_running(ring), ids, -1)
+    turn = following(ring)[0]
+    return jnp.where(turn < ring.length, swept_in(ring, last_step, turn), -1)
 
 
 def is_running(ring: Ring) -> jax.Array:

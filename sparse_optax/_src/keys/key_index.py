@@ -179,7 +179,8 @@ def _stalest(
     """Picks stale rows to evict, until `wanted` rows are taken or none is left."""
     capacity = len(slots)
     groups = -(-capacity // _GROUP_SIZE)
-    steps = jnp.arange(min(len(start.places), groups), dtype=jnp.uint32)
+    # A turn takes at most half the groups, so that no array is as long as the table.
+    steps = jnp.arange(min(len(start.places), -(-groups // 2)), dtype=jnp.uint32)
 
     def visit(slots: jax.Array, search: _Search) -> tuple[jax.Array, _Search]:
         group = (search.cursor + steps) % groups
