@@ -10,7 +10,7 @@ from jax.experimental.layout import Format, Layout
 
 import sparse_optax as so
 from sparse_optax._src.inspection import hlo
-from support import CPU_BACKENDS, jitted_step, on_backend
+from support import CPU_BACKENDS, in_turn, jitted_step, on_backend
 
 pytestmark = pytest.mark.in_place
 TX = so.rowwise_adagrad(0.1)
@@ -251,3 +251,19 @@ def test_moves_to_the_memory_on_a_tpu_chip_are_not_copies(line, is_a_write):
     text = f"ENTRY %main () -> () {{\n  %result = {line}\n}}"
     assert len(hlo.parse(text)["main"]) == 1
     assert bool(list(hlo.whole_writes(text, {(5000,)}))) == is_a_write
+
+
+@pytest.mark.parametrize(
+    ("tx", "backend"),
+    in_turn(
+        [so.adagrad(0.1), so.adam(0.1), optax.adagrad(0.1)], ["xla", "accelerator"]
+    ),
+)
+def test_a_batch_of_one_id(backend, tx):
+    def step(state, ids):
+        loss = lambda table: jnp.sin(table[ids]).sum()
+        return state.apply_gradients(grads=jax.grad(loss)(state.params))
+
+    with on_backend(backend):
+        state = so.TrainState.create(params=jnp.ones((5000, 8)), tx=tx)
+        so.assert_in_place(so.jit(step), state, jnp.array([5]))

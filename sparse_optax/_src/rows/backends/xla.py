@@ -29,11 +29,21 @@ def added(rows: Arrays) -> Arrays:
     return Arrays(table, values=rows.values)
 
 
+def _lengthened(x: jax.Array, padding: int) -> jax.Array:
+    """Pads a list of one entry to two.
+
+    XLA would make a slice of one row, fuse it with other work, and then copy the table.
+    """
+    widths = [(0, 1)] + [(0, 0)] * (x.ndim - 1)
+    return jnp.pad(x, widths, constant_values=padding) if x.shape[:1] == (1,) else x
+
+
 def _at_distinct(
     method: str, table: jax.Array, ids: jax.Array, rows: jax.Array
 ) -> jax.Array:
     if table.size == 0:
         return table
+    ids, rows = _lengthened(ids, -1), _lengthened(rows, 0)
     # Give each padding entry its own negative id. Unique indices need no atomics.
     ids = jnp.where(ids >= 0, ids, -1 - jnp.arange(ids.size, dtype=ids.dtype))
     listed = table.at[unravel(ids, table.shape[: table.ndim + 1 - rows.ndim])]
@@ -52,6 +62,9 @@ class Kernels:
         """Returns the rows at `ids`, counted over `row_axes` axes. Padding gives 0."""
         if table.size == 0:
             return jnp.zeros_like(table, shape=ids.shape + table.shape[row_axes:])
+        if ids.size == 1:
+            two = Kernels.gather(self, table, _lengthened(ids.ravel(), -1), row_axes)
+            return two[0].reshape(ids.shape + two.shape[1:])
         rows = table.at[unravel(ids, table.shape[:row_axes])]
         return rows.get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
