@@ -53,7 +53,7 @@ def flushed(history: History, rows: Stale, key: jax.Array) -> Stale:
             change = rounding.rounded_update(change, table, keys[0])
         return as_stale((table + change).astype(table.dtype), slots)
 
-    # Rounding to 16 bits takes the first axis of a stack of tables for its rows.
+    # Only axis 0 is cut into blocks: 16-bit rounding numbers a stack's rows by it.
     row_axes = 1 if dtypes.has_16_bits(rows) else max(rows.last_step.ndim, 1)
     row_dims, row_shape = table.shape[:row_axes], table.shape[row_axes:]
     count, size = math.prod(row_dims), max(_BLOCK // math.prod(row_shape), 1)

@@ -48,7 +48,7 @@ def _sum_output(jaxpr: Jaxpr, position: int) -> int | None:
 
 
 def _sum_result(eqn: Eqn, position: int) -> int | None:
-    """Returns which result of `eqn` is operand `position` plus terms, or None."""
+    """Finds the result of `eqn` that is operand `position` plus other values."""
     name = eqn.primitive.name
     if name in ("add", "add_any") or (name in ("sub", "scatter-add") and position == 0):
         is_broadcast = eqn.invars[position].aval.shape != eqn.outvars[0].aval.shape

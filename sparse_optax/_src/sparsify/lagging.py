@@ -28,10 +28,11 @@ _lag_p = jaxprs.marker(jaxprs.MARKER_PREFIX + "lag", lambda *avals, **_: avals[:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Layout:
-    """Describes a marker's operands: `count` arrays of `(params, state)`, then grads.
+    """The operands of `_lag_p`: `count` arrays of `(params, state)`, then gradients.
 
     Attributes:
-        times: Maps the position of each lagging parameter to that of its `last_step`.
+        times: Maps the position of each table whose rows wait to that of its
+            `last_step`.
     """
 
     skeleton: trees.Skeleton

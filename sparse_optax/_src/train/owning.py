@@ -170,7 +170,7 @@ def warn_if_nested(name: str, tables: Iterable[object]) -> None:
 
 
 def warn_if_leaving_our_jit(arrays: Iterable[jax.Array]) -> None:
-    """Warns that leaving a JAX transformation catches `arrays` up, if any is large."""
+    """If any array is large, warns that a JAX transformation updates all its rows."""
     lengths = (math.prod(waiting.vector_dims(x.shape)) for x in arrays)
     if any(x >= warning.MANY_ROWS for x in lengths):
         warning.warn_dense(

@@ -214,7 +214,7 @@ class _Writer:
         for i, address in ahead.items():
             array = self._inputs[i]
             size = array.width * array.dtype.itemsize
-            # XLA aligns arrays to cache lines. A row that is not may end in one more.
+            # A row that starts inside a cache line may reach into one more line.
             if array.width == 1 or (size % LINE_BYTES and LINE_BYTES % size):
                 own.prefetch(own.element(array, address, array.width - 1))
         pairs = zip(self._outputs_of(phase), self._written, strict=False)
