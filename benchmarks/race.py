@@ -1,5 +1,6 @@
 """Timing several contenders in alternating rounds."""
 
+import contextlib
 import dataclasses
 import pathlib
 import tempfile
@@ -129,6 +130,11 @@ class Track:
     def compare_transformers(self, kind: str) -> dict[str, float]:
         """One process takes the turns, since it also has to time their compiling."""
         return self._jax.call("compare_transformers", kind, self._rounds)
+
+    def compare_scaling(self, devices: Sequence[int]) -> list[dict[str, float]]:
+        """This has a process of its own, in which JAX has many CPU devices."""
+        with contextlib.closing(peers.Worker("scaling")) as worker:
+            return [worker.call("compare", count, self._rounds) for count in devices]
 
     def _fresh_ids(self, entry: Entry, files: dict, folder: pathlib.Path) -> str:
         """A file of new ids for each step, which all contenders of a round share."""

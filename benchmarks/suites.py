@@ -214,6 +214,16 @@ def transformer(track: Track) -> Table:
     return table
 
 
+def scaling(track: Track) -> Table:
+    table = Table("Whole steps on a sharded table, with 1,024 ids for each device")
+    counts = 8, 16, 32, 64
+    for devices, row in zip(counts, track.compare_scaling(counts), strict=True):
+        table.rows.append({"devices": devices} | row)
+    table.notes.append("Bytes are for one device, in multiples of its batch's rows.")
+    table.notes.append("All devices share this CPU: a time is the sum of their work.")
+    return table
+
+
 def average(track: Track) -> Table:
     table = Table("Whole steps of Adam with a moving average, on the same table, in ms")
     names, sizes = [OURS, "exact.average", "incremental_update"], (256, 4096)
@@ -355,6 +365,7 @@ SUITES = {
     suite.__name__: suite
     for suite in (
         *(example, grid, others, pipelines, lazy, exact, waiting, average, precision),
-        *(steps, bags, rows, ids, keys, programs, rules, transformer, accelerator),
+        *(steps, bags, rows, ids, keys, programs, rules, transformer, scaling),
+        accelerator,
     )
 }

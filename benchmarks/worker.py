@@ -41,6 +41,9 @@ class Server:
             kind, rounds
         )
 
+    def compare(self, *arguments: object) -> dict[str, float]:
+        return self._module.compare(*arguments)
+
     def clear(self) -> None:
         self._built.clear()
         gc.collect()

@@ -26,6 +26,7 @@ from jax.sharding import AxisType
 import sparse_optax as so
 from sparse_optax._src.checking.runs import Example
 from sparse_optax._src.inspection import hlo
+from sparse_optax._src.rows import split
 from sparse_optax._src.rows.backends import choice
 from sparse_optax._src.rows.backends.ptx import launching
 
@@ -71,6 +72,7 @@ class Case(NamedTuple):
     tables: int = 1
     axes: AxisType | None = None
     has_keys: bool = False
+    exchanges: bool = False  # as it would with a larger batch
     # For the back ends "xla" and "ptx".
     most_launches: tuple[float, float] = math.inf, math.inf
     most_scratch: float = math.inf  # for "ptx", for each table
@@ -98,10 +100,15 @@ CASES = {
     ),
     "Auto mesh": Case(axes=AxisType.Auto),
     "Explicit mesh": Case(read=so.lookup, axes=AxisType.Explicit),
+    "Auto mesh, to owners": Case(axes=AxisType.Auto, exchanges=True),
+    "Explicit mesh, to owners": Case(
+        read=so.lookup, axes=AxisType.Explicit, exchanges=True
+    ),
     "12 tables, Auto mesh": Case(tables=12, axes=AxisType.Auto),
     "12 tables, Explicit mesh": Case(read=so.lookup, tables=12, axes=AxisType.Explicit),
 }
 QUICK = "rowwise_adagrad", EXAMPLE, "2 tables", "Auto mesh", "raw keys"
+QUICK += ("Auto mesh, to owners",)
 
 
 def four_of(card):
@@ -196,7 +203,9 @@ def checked(case, card, backend):
     noting = lambda kernel, *rest: kernels.add(kernel) or launch(kernel, *rest)
     # "accelerator" is what "xla" means if the default device is a GPU.
     forced = choice.forced("ptx" if backend == "ptx" else "accelerator")
-    with forced, mock.patch.dict(launching.LAUNCHERS, cuda=noting):
+    least = 1 if case.exchanges else split._LEAST_SAVING_ON_ACCELERATORS
+    saving = mock.patch.object(split, "_LEAST_SAVING_ON_ACCELERATORS", least)
+    with forced, saving, mock.patch.dict(launching.LAUNCHERS, cuda=noting):
         jitted, *given = staged(case, card)
         so.assert_in_place(jitted, *given)
         compiled = jitted.lower(*given).compile()
@@ -211,9 +220,10 @@ def checked(case, card, backend):
     if card != "TPU":  # where a program is one launch
         most = case.most_launches[backend == "ptx"]
         assert 0 < len(launches) <= most, f"{len(launches)} launches"
-        # The host waits at a loop. That of the keys has no turn in a usual step.
+        # The host waits at each loop. None has a turn in a usual step.
         waits = [x.name for x in entry if x.opcode in ("while", "conditional")]
-        assert len(waits) == case.has_keys, waits
+        assert len(waits) == case.has_keys + 2 * case.exchanges, waits
+        assert "all-to-all" in text or not case.exchanges
     if backend == "ptx":
         assert scratch <= case.most_scratch * case.tables, scratch
     elif card != "TPU":
@@ -227,7 +237,7 @@ def main():
     parser.add_argument(
         "--backends", nargs="+", default=["xla"], choices=["xla", "ptx"]
     )
-    parser.add_argument("--quick", action="store_true", help="only five steps")
+    parser.add_argument("--quick", action="store_true", help="only six steps")
     options = parser.parse_args()
     columns = [(card, x) for x in options.backends for card in options.cards]
     print(f"Launches and scratch, with JAX {jax.__version__}")

@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 
 from sparse_optax._src.base import dtypes
-from sparse_optax._src.engine.leaves import Gradient
+from sparse_optax._src.engine import step
+from sparse_optax._src.engine.leaves import Gradient, Leaf
+from sparse_optax._src.engine.rule import Rows, Rule, rule
 from sparse_optax._src.sparse.entries import Entries
 
 
@@ -26,6 +28,14 @@ def scaled(grad: Gradient, factor: jax.Array) -> Gradient:
     return grad.with_values(values) if isinstance(grad, Entries) else values
 
 
+@rule
+class _Squares(Rule):
+    def __call__(self, rows: Rows) -> tuple[jax.Array]:
+        return (rows.sum(jnp.square(rows.gradient)).ravel(),)
+
+
 def sum_of_squares(grad: Gradient) -> jax.Array:
+    if isinstance(grad, Entries) and dtypes.is_float(grad.dtype) and grad.split_parts():
+        return step.total(_Squares(), Leaf("", grad, None))
     values = values_of(coalesced(grad))
     return jnp.sum(jnp.square(jnp.abs(values) if jnp.iscomplexobj(values) else values))

@@ -13,7 +13,7 @@ from sparse_optax._src.base import dtypes, jax_internals
 from sparse_optax._src.base.aliases import TreeDef
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.engine.rule import InSequence, Rows, Rule
-from sparse_optax._src.rows import dispatch, ops, order, rounding, shards
+from sparse_optax._src.rows import dispatch, exchange, ops, order, rounding, shards
 from sparse_optax._src.rows.arrays import Arrays, Listing, listed_only, per_entry
 from sparse_optax._src.rows.order import replacing
 from sparse_optax._src.rows.shards import Role, Shard
@@ -30,13 +30,11 @@ class _RuleFn:
         fields: The pytree structure of the rule.
         dtype: The dtype in which the rule computes.
         reads_table: Whether the rule gets the table's rows.
-        is_total: Whether its update is one number for each row.
     """
 
     fields: TreeDef
     dtype: np.dtype
     reads_table: bool
-    is_total: bool
 
     def __call__(
         self, rows: Arrays, shard: Shard = _WHOLE, row_axes: int = 1
@@ -81,6 +79,8 @@ class _RuleOp:
 
     def __call__(self, site: dispatch.Site, given: Arrays) -> Arrays:
         shard, wanted = site.shard, site.wanted
+        if shard.exchanges:
+            return site.delivered(functools.partial(_RuleOp, self.rule), given)
         stored = given.stored
         own = ops.own_part(shard, given) if stored else given
         if not (self.rule.reads_table or wanted.table):
@@ -98,7 +98,7 @@ class _RuleOp:
         return result._replace(ids=ids, values=shard.merge_entries(result.values))
 
     def result_types(self, given: Arrays) -> Arrays:
-        shape = given.ids.shape + (() if self.rule.is_total else given.values.shape[1:])
+        shape = given.ids.shape + given.values.shape[1:]
         values = given.values.update(shape=shape, dtype=self.rule.dtype)
         return Arrays(given.table, given.slots, given.ids, values)
 
@@ -122,6 +122,31 @@ class _RuleOp:
             late_ids = _after_gradient(ids, values, slot)
             slots.append(kernels.scatter(slot, late_ids, replacing(ids, before, after)))
         return Arrays(table, tuple(slots), ids, listed_only(ids, new.values))
+
+
+@dataclasses.dataclass(frozen=True)
+class _TotalOp:
+    """Sums the updates of a rule that has no state, and reads no table."""
+
+    rule: _RuleFn
+    listing: Listing
+
+    def __call__(self, site: dispatch.Site, given: Arrays) -> Arrays:
+        site = dataclasses.replace(site, wanted=Arrays(ids=True, values=True))
+        if not site.shard.exchanges:
+            updates = _RuleOp(self.rule, self.listing)(site, given).values
+            return Arrays(scalars=(updates.sum(),))
+
+        def add(ids: jax.Array, values: jax.Array, total: jax.Array) -> jax.Array:
+            own = Arrays(ids=ids, values=values, scalars=given.scalars)
+            return total + _TotalOp(self.rule, Listing())(site.as_owner, own).scalars[0]
+
+        zero, given = jnp.zeros((), self.rule.dtype), given._replace(idle=None)
+        total = exchange.delivered(site.kernels, site.shard, given, add, zero)
+        return Arrays(scalars=(jax.lax.psum(total, site.shard.batch_axes),))
+
+    def result_types(self, given: Arrays) -> Arrays:
+        return Arrays(scalars=(given.values.update(shape=(), dtype=self.rule.dtype),))
 
 
 def _after_gradient(ids: jax.Array, values: jax.Array, slot: jax.Array) -> jax.Array:
@@ -187,13 +212,34 @@ def _prepared(parts: Sequence[Part], leaf: Leaf) -> tuple[_RuleFn, Arrays]:
     fields, tree = jax.tree.flatten(rule)
     table = jnp.asarray(leaf.param) if any(reads) else None
     given = Arrays(table, slots, keys=parts[0].keys, scalars=tuple(fields))
-    return _RuleFn(tree, dtype, any(reads), getattr(rule, "is_total", False)), given
+    return _RuleFn(tree, dtype, any(reads)), given
 
 
 def step_dense(part: Part, leaf: Leaf, row_axes: int) -> tuple[jax.Array, tuple]:
     """Runs `part` on a dense leaf. Returns the unrounded update and the new slots."""
     rule, given = _prepared([part], leaf)
     return _dense_step(rule, row_axes, given._replace(values=leaf.grad))
+
+
+def _with_gradient(given: Arrays, grad: Entries) -> tuple[Arrays, Listing]:
+    """Adds `grad` to the operands, in the forms that save the most work."""
+    given = given._replace(parts=grad.split_parts(), grouping=grad.known.grouping)
+    given = given._replace(idle=grad.idle_ids) if given.parts else given
+    if summed := grad.known.summed:
+        return given._replace(ids=summed.ids, values=summed.values), Listing(True)
+    values, num_idle = grad.without_idle
+    given = given._replace(ids=grad.ids).with_values(values)
+    return given, Listing(grad.known.unique, num_idle)
+
+
+def total(rule: Rule, leaf: Leaf) -> jax.Array:
+    """Sums the updates that `rule` makes of a sparse gradient. Zero must give zero."""
+    fn, given = _prepared([Part(rule)], leaf)
+    if leaf.grad.ids.size == 0:
+        return leaf.grad.values.astype(fn.dtype).sum()
+    given, listing = _with_gradient(given, leaf.grad)
+    wanted, row_axes = Arrays(scalars=(True,)), leaf.grad.row_axes
+    return dispatch.run(_TotalOp(fn, listing), given, wanted, row_axes).scalars[0]
 
 
 def step_sparse(
@@ -215,23 +261,18 @@ def step_sparse(
     may_be_added = is_last and not parts[-1].is_direction
     offers_table = may_be_added and jax_internals.is_traced(leaf.param)
     varying = (axis for part in parts for axis in shards.varying_axes(part.clock))
-    summed = grad.known.summed
-    listing, values = Listing(unique=True), summed and summed.values
-    if not summed:
-        values, num_idle = grad.without_idle
-        listing = Listing(grad.known.unique, num_idle)
+    given, listing = _with_gradient(given, grad)
     result = dispatch.run(
         _RuleOp(rule, listing),
         given._replace(
             table=leaf.param if offers_table else given.table,
-            ids=shards.vary((summed or grad).ids, varying),
-            grouping=grad.known.grouping,
-        ).with_values(values),
+            ids=shards.vary(given.ids, varying),
+        ),
         Arrays(offers_table or None, (True,) * len(given.slots), ids=True, values=True),
         grad.row_axes,
     )
     ids, values = result.ids, result.values
-    if summed:
+    if summed := grad.known.summed:
         summed = summed._replace(ids=ids, values=values)
         ids, values = summed.in_listed_order()
     table = leaf.param if offers_table else None

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from sparse_optax._src.base import checks, dtypes, jax_internals
 from sparse_optax._src.base import ids as ids_lib
-from sparse_optax._src.rows import earlier_reads, ops, placement, repeats, shards
+from sparse_optax._src.rows import earlier_reads, ops, placement, repeats, shards, split
 from sparse_optax._src.rows.arrays import listed_only, per_entry, weighted
 
 # Ids as the user gives them. A list may have gaps, such as None.
@@ -255,7 +255,8 @@ def _rows_spec(table: jax.Array, ids_spec: tuple) -> tuple:
 
 def _flat(x: jax.Array, kept: int) -> jax.Array:
     outer, inner = x.shape[: x.ndim - kept], x.shape[x.ndim - kept :]
-    return shards.replicate_leading(x, x.ndim).reshape(math.prod(outer), *inner)
+    x = x if split.is_split(x) else shards.replicate_leading(x, x.ndim)
+    return split.reshaped(x, (math.prod(outer), *inner))
 
 
 def _laid_out(
@@ -263,7 +264,7 @@ def _laid_out(
 ) -> jax.Array:
     """Reshapes and shards flat `rows` to match the first `ndim` axes of `like`."""
     spec = _rows_spec(table, placement.partitions(jax.typeof(like))[:ndim])
-    rows = rows.reshape(like.shape[:ndim] + table.shape[1:])
+    rows = split.reshaped(rows, like.shape[:ndim] + table.shape[1:])
     return placement.sharded(rows, jax.typeof(rows), *spec)
 
 

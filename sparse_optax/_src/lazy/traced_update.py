@@ -183,6 +183,4 @@ class RowPrograms:
 
 def _total(node: Node, leaf: Leaf) -> jax.Array:
     """Evaluates `node` on the listed rows of `leaf`'s gradient, and returns the sum."""
-    part = step.Part(program_rule.ProgramRule.of([node], is_total=True))
-    sums, _ = step.step_sparse([part], leaf, False)
-    return (sums.known.summed or sums).values.sum()
+    return step.total(program_rule.ProgramRule.of([node], is_total=True), leaf)

@@ -63,7 +63,8 @@ class Exit:
     def receive_rows(self, parts: Parts, *, unique: bool = False) -> Sparse:
         ids, stamp, known = parts.ids, parts.stamp, Known(unique, parts.pooled)
         rows = Sparse.of(self.aval, ids, parts.values, known, stamp, self._axes)
-        return dataclasses.replace(rows, is_gradient=self._is_gradient)
+        rows = dataclasses.replace(rows, is_gradient=self._is_gradient)
+        return rows.with_parts(parts.split)
 
 
 def exits(interp: Interpreter, eqn: Eqn) -> list[Exit]:

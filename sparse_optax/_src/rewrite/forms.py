@@ -16,7 +16,7 @@ from sparse_optax._src.rewrite import values
 from sparse_optax._src.rewrite.dense_values import Narrowed
 from sparse_optax._src.rewrite.values import Sparse, Value
 from sparse_optax._src.rows import placement
-from sparse_optax._src.rows.arrays import Pooled
+from sparse_optax._src.rows.arrays import Arrays, Pooled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Form:
     Attributes:
         count: The number of ids, or None if the value is dense.
         pooled: The length of each array of the value's `Pooled` form, if there is one.
+        split: The numbers of ids and of rows in each of its `Entries.noted_parts`.
     """
 
     dtype: np.dtype
@@ -34,6 +35,7 @@ class Form:
     unique: bool = False
     stamped: bool = False
     axes: tuple[int, ...] = (0,)
+    split: tuple[tuple[int, int], ...] = ()
 
 
 class Parts(NamedTuple):
@@ -43,6 +45,7 @@ class Parts(NamedTuple):
     ids: Any = None
     pooled: Any = None
     stamp: Any = None
+    split: Any = ()
 
 
 def form_of(value: Value, aval: Aval) -> Form:
@@ -50,7 +53,11 @@ def form_of(value: Value, aval: Aval) -> Form:
         return Form(value.wide.dtype if isinstance(value, Narrowed) else aval.dtype)
     dtype, known, stamped = value.values.dtype, value.known, value.stamp is not None
     lengths = jax.tree.map(lambda x: x.shape[0], known.pooled)
-    return Form(dtype, value.ids.size, lengths, known.unique, stamped, value.axes)
+    form = Form(dtype, value.ids.size, lengths, known.unique, stamped, value.axes)
+    parts = value.entries.split_parts() if value.entries.noted_parts else ()
+    return dataclasses.replace(
+        form, split=tuple((len(x.ids), len(x.values)) for x in parts)
+    )
 
 
 def covering(a: Form, b: Form) -> Form:
@@ -91,7 +98,15 @@ def part_types(aval: Aval, form: Form) -> Parts:
     )
     ids = for_each_id(form.count, np.int32)
     stamp = part((), np.uint32) if form.stamped else None
-    return Parts(rows(form.count), ids, pooled, stamp)
+    row_shape, devices = rows(0).shape[1:], aval.sharding.mesh.explicit_axes or None
+    split = tuple(
+        Arrays(
+            ids=part((num_ids,), np.int32, devices),
+            values=part((num_rows, *row_shape), form.dtype, devices),
+        )
+        for num_ids, num_rows in form.split
+    )
+    return Parts(rows(form.count), ids, pooled, stamp, split)
 
 
 def take_apart(value: Value, aval: Aval, form: Form) -> Parts:
@@ -105,7 +120,9 @@ def take_apart(value: Value, aval: Aval, form: Form) -> Parts:
     rows = value if value.axes == form.axes else values.no_rows(aval, form.axes)
     rows = rows.padded(form.count)
     entries, pooled = rows.values.astype(form.dtype), form.pooled and rows.known.pooled
-    parts = Parts(entries, rows.ids, pooled)
+    split = value.entries.split_parts() if form.split else ()
+    split = tuple(x._replace(values=x.values.astype(form.dtype)) for x in split)
+    parts = Parts(entries, rows.ids, pooled, split=split)
     if form.stamped:
         stamp = jnp.uint32(0) if rows.stamp is None else rows.stamp
         parts = parts._replace(stamp=stamp)

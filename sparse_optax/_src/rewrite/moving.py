@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from sparse_optax._src.base import dtypes, jax_internals, kinds
 from sparse_optax._src.base.jax_internals import Aval, Eqn
@@ -22,8 +23,8 @@ from sparse_optax._src.jaxpr.selection import Selection
 from sparse_optax._src.rewrite import values
 from sparse_optax._src.rewrite.dense_values import Computed, Table, Version, WideSum
 from sparse_optax._src.rewrite.values import Sparse, Uniform, Value
-from sparse_optax._src.rows import ops, placement, row_map
-from sparse_optax._src.rows.arrays import Mapped, listed_only, per_entry
+from sparse_optax._src.rows import ops, placement, row_map, split
+from sparse_optax._src.rows.arrays import Arrays, Mapped, listed_only, per_entry
 
 # Each layer like `t[1:] - t[:-1]` can double the lookups in the array below it. If one
 # lookup in the model leads to more than this many in an array, it is computed whole.
@@ -110,6 +111,33 @@ def readable(value: Value, rows: Selection) -> jax.Array | Mapped | None:
         return None if value.casts or value.version.is_transient else value.source
     made = value.made if isinstance(value, Computed) else None
     return _mapped(made, rows) if made and _is_worth_moving(made, rows) else None
+
+
+def take_split(value: Value, ids: jax.Array) -> jax.Array | None:
+    """Looks up a vector of `ids` in a table on an Explicit mesh, with no gathering.
+
+    The rows come back split over all devices. Returns None unless that may pay, and
+    `value` is a stored or waiting table, or a cast of one.
+    """
+    casts: list[np.dtype] = []
+    while (made := getattr(value, "made", None)) and made.name in kinds.CASTS:
+        value = made.operands[0]
+        casts.insert(0, made.eqn.outvars[0].aval.dtype)
+    table: Any = None
+    if isinstance(value, Table) and not value.version.is_transient:
+        table, casts = value.source, value.casts + casts
+        value.version.is_looked_up = True
+    elif isinstance(value, Computed) and value.made:
+        table = readable(value, Selection(value.array.shape, (0,), ids))
+    if table is None:
+        return None
+    aval = jax.typeof(table.operands.table if isinstance(table, Mapped) else table)
+    mesh = aval.sharding.mesh
+    if not (mesh.explicit_axes and split.suits_lookup(aval, Arrays(ids=ids), 1)):
+        return None
+    with placement.on_mesh_of(aval):
+        rows = ops.gather(table, split.on_all_devices(ids, mesh))
+        return functools.reduce(lambda x, dtype: x.astype(dtype), casts, rows)
 
 
 def _mapped(made: Made, rows: Selection) -> Mapped | None:

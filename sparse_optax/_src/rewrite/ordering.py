@@ -52,7 +52,11 @@ class Awaited:
                 for key, x in summands.pieces.items()
             }
             summands = summands._replace(pieces=pieces)
-        return rows.replaced(ids=ids).with_summands(summands)
+        parts = (
+            x._replace(ids=self.ids_after(x.ids, rows.aval))
+            for x in rows.entries.noted_parts
+        )
+        return rows.replaced(ids=ids).with_summands(summands).with_parts(parts)
 
     def ids_after(self, ids: jax.Array, aval: Aval) -> jax.Array:
         while self._waiting:

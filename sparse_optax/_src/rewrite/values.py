@@ -7,7 +7,7 @@ only on demand, while those in `dense_values.py` hold one already.
 
 import abc
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import jax
@@ -21,7 +21,7 @@ from sparse_optax._src.base.jax_internals import Aval, Eqn
 from sparse_optax._src.jaxpr import accesses, selection
 from sparse_optax._src.jaxpr.selection import Axes, Selection
 from sparse_optax._src.rows import ops, placement
-from sparse_optax._src.rows.arrays import listed_only
+from sparse_optax._src.rows.arrays import Arrays, listed_only
 from sparse_optax._src.sparse import entries as entries_lib
 from sparse_optax._src.sparse import sparse_grad
 from sparse_optax._src.sparse.entries import Entries, Known, common_stamp
@@ -144,6 +144,10 @@ class Sparse(Symbolic):
         """Returns a copy with these fields of `entries` changed."""
         listed = dataclasses.replace(self.entries, **changes)
         return dataclasses.replace(self, entries=listed)
+
+    def with_parts(self, parts: Iterable[Arrays]) -> "Sparse":
+        rows = dataclasses.replace(self, entries=self.entries.with_parts(parts))
+        return rows.with_summands(self.summands)
 
     def with_summands(self, summands: "Summands | None") -> "Sparse":
         rows = dataclasses.replace(self)
@@ -339,7 +343,8 @@ def derived(
 def concatenate(aval: Aval, *terms: Sparse) -> Sparse:
     """Sums `terms` by joining their lists of rows. They must have the same `axes`."""
     joined = entries_lib.concatenate(*(rows.entries for rows in terms))
-    return derived(terms, aval, joined.ids, joined.values, pooled=joined.known.pooled)
+    rows = derived(terms, aval, joined.ids, joined.values, pooled=joined.known.pooled)
+    return rows.with_parts(joined.noted_parts)
 
 
 def sum_of(aval: Aval, *terms: Sparse) -> Sparse | None:

@@ -75,6 +75,9 @@ class Arrays(NamedTuple):
         offsets: For `ops.pool`, where in `ids` each bag starts. As a result of
             `ops.sum_repeats`, where each id is first listed.
         grouping: The `Grouping` of the ids, if a shared sort has made it already.
+        parts: On a mesh, the batch again, as one or more `Arrays` with `ids`, and with
+            `values` or `weights`. See `split.py`.
+        idle: The ids that `parts` leave out, whose gradients are zero.
     """
 
     table: Any = None
@@ -87,6 +90,8 @@ class Arrays(NamedTuple):
     weights: Any = None
     offsets: Any = None
     grouping: Any = None
+    parts: Any = ()
+    idle: Any = None
 
     @property
     def stored(self) -> list[jax.Array]:

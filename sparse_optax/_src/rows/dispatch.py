@@ -9,7 +9,7 @@ Under `vmap` and differentiation, an operation runs as plain JAX.
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
@@ -17,8 +17,8 @@ import jax.numpy as jnp
 
 from sparse_optax._src.base import jax_internals, warning
 from sparse_optax._src.base.jax_internals import Aval, Eqn, Jaxpr, Origin
-from sparse_optax._src.rows import shards
-from sparse_optax._src.rows.arrays import Arrays
+from sparse_optax._src.rows import exchange, shards
+from sparse_optax._src.rows.arrays import Arrays, Listing
 from sparse_optax._src.rows.backends import choice, xla, xla_cpu
 from sparse_optax._src.rows.backends.native import calls as native
 from sparse_optax._src.rows.backends.ptx import calls as ptx
@@ -26,6 +26,7 @@ from sparse_optax._src.rows.shards import Role, Shard
 
 NAME = "sparse_optax_rows"
 _ROLES = dict(table=Role.TABLE, slots=Role.TABLE, ids=Role.IDS, values=Role.ENTRIES)
+_ROLES |= dict(parts=Role.PART)
 _ACCELERATOR, _CPU = xla.Kernels(), xla_cpu.CpuKernels()
 
 
@@ -42,6 +43,27 @@ class Site:
     kernels: xla.Kernels
     shard: Shard
     wanted: Arrays
+
+    @property
+    def as_owner(self) -> "Site":
+        return dataclasses.replace(self, shard=exchange.as_owner(self.shard))
+
+    def fetched(self, op: "RowOp", given: Arrays) -> Arrays:
+        """Has the owners of this device's ids run the lookup `op` on them."""
+        read = lambda ids: op(self.as_owner, given._replace(ids=ids)).values
+        return Arrays(values=exchange.fetched(self.kernels, self.shard, given, read))
+
+    def delivered(self, op_for: Callable[[Listing], "RowOp"], given: Arrays) -> Arrays:
+        """Has the owners of this device's gradients write their rows with an op."""
+
+        def write(ids: jax.Array, values: jax.Array, old: Arrays) -> Arrays:
+            table = old.table if self.wanted.table else given.table
+            own = Arrays(table, old.slots, ids, values, given.keys, given.scalars)
+            new = op_for(Listing(num_idle=ids.size - len(values)))(self.as_owner, own)
+            return Arrays(new.table if self.wanted.table else None, tuple(new.slots))
+
+        old = Arrays(given.table if self.wanted.table else None, given.slots)
+        return exchange.delivered(self.kernels, self.shard, given, write, old)
 
 
 class RowOp(Protocol):
@@ -83,13 +105,21 @@ class _Call:
         kept = jax.tree.map(select, self.wanted, results, is_leaf=lambda x: x is None)
         return jax.tree.leaves(kept)
 
-    def sharded(self, kernels: xla.Kernels) -> shards.ShardedOp:
+    def sharded(self, kernels: xla.Kernels, may_exchange: bool) -> shards.ShardedOp:
         def per_shard(shard: Shard, *flat: jax.Array) -> list[jax.Array]:
-            site = Site(kernels, shard, self.wanted)
-            return self.wanted_of(self.op(site, self.operands(flat)))
+            site, given = Site(kernels, shard, self.wanted), self.operands(flat)
+            if shard.batch_axes and given.values is None:
+                (part,) = given.parts
+                given = given._replace(ids=part.ids, weights=part.weights)
+            return self.wanted_of(self.op(site, given))
+
+        def planned(shard: Shard, mesh: object, types: Sequence) -> Shard:
+            if not may_exchange:
+                return shard
+            return exchange.planned(shard, mesh, self.operands(types), self.wanted)
 
         roles = _roles(self.given), _roles(self.wanted)
-        return shards.ShardedOp(per_shard, *roles, self.row_axes)
+        return shards.ShardedOp(per_shard, *roles, self.row_axes, planned)
 
 
 def run(op: RowOp, given: Arrays, wanted: Arrays, row_axes: int = 1) -> Arrays:
@@ -107,6 +137,8 @@ def run(op: RowOp, given: Arrays, wanted: Arrays, row_axes: int = 1) -> Arrays:
 
 def gather_op(site: Site, given: Arrays) -> Arrays:
     """Implements `ops.gather`. It is in this file because `_look_back` calls it."""
+    if site.shard.exchanges:
+        return site.fetched(gather_op, given)
     table, ids = given.table, site.shard.own_ids(given.ids, given.table)
     rows = site.kernels.gather(table, ids, site.shard.row_axes)
     return Arrays(values=site.shard.merge_entries(rows))
@@ -169,7 +201,8 @@ def _partitioning_witness() -> Jaxpr:
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _plain(call: _Call, kernels: xla.Kernels, *operands: jax.Array) -> list[jax.Array]:
-    return list(shards.on_typed_axes(call.sharded(kernels), operands, check_vma=True))
+    plan = call.sharded(kernels, may_exchange=False)
+    return list(shards.on_typed_axes(plan, operands, check_vma=True))
 
 
 def _plain_kernels(call: _Call, cpu_kernels: xla.Kernels) -> xla.Kernels:
@@ -205,9 +238,10 @@ def _lower(
     num_devices: int,
 ) -> Sequence[jax.Array]:
     mesh, backend = shards.mesh_of(*operands), choice.on(platform, call.backend)
-    # XLA can partition an accelerator's plain JAX kernels itself, and a TPU's compiler
-    # may never call our partitioner.
-    partitioned = jaxpr is not None and backend != "accelerator" and not exporting
+    # XLA can partition an accelerator's plain JAX kernels itself, but only by gathering
+    # the batch. A TPU's compiler may never call our partitioner.
+    is_needed = backend != "accelerator" or (call.given.parts and platform != "other")
+    partitioned = jaxpr is not None and is_needed and not exporting
     may_be_split = shards.has_split_auto_axes(mesh) or (mesh.empty and num_devices > 1)
     # XLA cannot partition a call of our code, and would copy the table to every device.
     is_plain = exporting or (may_be_split and not partitioned)
@@ -221,9 +255,10 @@ def _lower(
         kernels = xla_cpu.CpuKernels(xla_cpu.scatter_with_copy)
     else:
         kernels = xla_cpu.CpuKernels(xla_cpu.scatter_with_numpy)
+    plan = call.sharded(kernels, may_exchange=True)
     if partitioned:
-        return shards.on_auto_axes(call.sharded(kernels), operands)
-    return shards.on_typed_axes(call.sharded(kernels), operands, check_vma=False)
+        return shards.on_auto_axes(plan, operands)
+    return shards.on_typed_axes(plan, operands, check_vma=False)
 
 
 def _look_back(
@@ -266,13 +301,17 @@ def _lookup_before_cast(
     call: _Call, jaxpr: Jaxpr, given: Arrays, uncast: jax.Array
 ) -> Sequence[jax.Array]:
     """Gathers the rows from `uncast`, casts only those, and runs `call` on them."""
+    if call.op is gather_op:
+        operands = jax.tree.leaves(given._replace(table=uncast))
+        (rows,) = _row_op_p.bind(*operands, call=call, jaxpr=jaxpr)
+        return [rows.astype(given.table.dtype)]
     ids, present = given.ids.ravel(), Arrays(True, ids=True)
     gather = dataclasses.replace(call, op=gather_op, given=present)
     (rows,) = _row_op_p.bind(uncast, ids, call=gather, jaxpr=jaxpr)
     positions = jnp.where(ids >= 0, jnp.arange(ids.size, dtype=ids.dtype), -1)
     rows = rows.astype(given.table.dtype)
-    given = given._replace(table=rows, ids=positions.reshape(given.ids.shape))
-    call = dataclasses.replace(call, row_axes=1)
+    given = given._replace(table=rows, ids=positions.reshape(given.ids.shape), parts=())
+    call = dataclasses.replace(call, given=call.given._replace(parts=()), row_axes=1)
     return _row_op_p.bind(*jax.tree.leaves(given), call=call, jaxpr=jaxpr)
 
 

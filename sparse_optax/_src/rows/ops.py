@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from sparse_optax._src.base import dtypes, jax_internals
-from sparse_optax._src.rows import dispatch, rounding, shards
+from sparse_optax._src.rows import dispatch, rounding, shards, split
 from sparse_optax._src.rows.arrays import (
     Arrays,
     Grouping,
@@ -18,6 +18,7 @@ from sparse_optax._src.rows.arrays import (
     Mapped,
     Pooled,
     RowFn,
+    listed_only,
 )
 from sparse_optax._src.rows.backends import xla
 from sparse_optax._src.rows.dispatch import Site
@@ -98,6 +99,8 @@ class _GatherThrough:
     row_axes: int
 
     def __call__(self, site: Site, given: Arrays) -> Arrays:
+        if site.shard.exchanges:
+            return site.fetched(self, given)
         own = own_part(site.shard, given)
         rows = site.kernels.gather_through(self.fn, own, site.shard.row_axes)
         return Arrays(values=site.shard.merge_entries(rows))
@@ -113,7 +116,9 @@ def gather(table: jax.Array | Mapped, ids: jax.Array, row_axes: int = 1) -> jax.
     given = Arrays(table)
     if isinstance(table, Mapped):
         op, given = _GatherThrough(table.fn, row_axes), table.operands
-    return dispatch.run(op, given._replace(ids=ids), _VALUES, row_axes).values
+    given = given._replace(ids=ids)
+    given = split.for_lookup(given, row_axes) if jnp.ndim(ids) == 1 else given
+    return dispatch.run(op, given, _VALUES, row_axes).values
 
 
 def _fusible_gather(site: Site, given: Arrays) -> Arrays:
@@ -131,8 +136,15 @@ class _Pool:
     fn: RowFn
 
     def __call__(self, site: Site, given: Arrays) -> Arrays:
-        sums = site.kernels.pool(self.fn, own_part(site.shard, given))
-        return Arrays(values=site.shard.merge_entries(sums))
+        if not site.shard.exchanges:
+            sums = site.kernels.pool(self.fn, own_part(site.shard, given))
+            return Arrays(values=site.shard.merge_entries(sums))
+        is_plain, ids = self.fn is xla.as_stored, given.ids
+        read = dispatch.gather_op if is_plain else _GatherThrough(self.fn, 1)
+        rows = site.fetched(read, given._replace(weights=None)).values
+        places = jnp.arange(ids.size, dtype=jnp.int32).reshape(ids.shape)
+        near = Arrays(rows, ids=listed_only(ids, places, -1), weights=given.weights)
+        return Arrays(values=site.kernels.pool(xla.as_stored, near))
 
 
 def pool(
@@ -148,7 +160,7 @@ def pool(
     """
     fn, given = table if isinstance(table, Mapped) else (xla.as_stored, Arrays(table))
     given = given._replace(ids=ids, weights=weights, offsets=offsets)
-    return dispatch.run(_Pool(fn), given, _VALUES).values
+    return dispatch.run(_Pool(fn), split.for_lookup(given, 1), _VALUES).values
 
 
 def scatter(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
@@ -163,6 +175,8 @@ class _Add:
     unique: bool
 
     def __call__(self, site: Site, given: Arrays) -> Arrays:
+        if site.shard.exchanges:
+            return site.delivered(lambda _: _Add(unique=False), given)
         kernels, given = site.kernels, own_part(site.shard, given)
         how = Listing(self.unique), site.shard.row_axes
         is_float = (
@@ -196,12 +210,13 @@ def add(
     *,
     unique: bool = False,
     key: jax.Array | None = None,
+    parts: tuple[Arrays, ...] = (),
 ) -> jax.Array:
     """Adds `values` at `ids`. Repeats are summed, then rounded once with `key`."""
     if ids.size == 0:
         return table
     keys = key[None] if key is not None and dtypes.is_16_bit(table.dtype) else None
-    given = Arrays(table, ids=ids, keys=keys).with_values(values)
+    given = Arrays(table, ids=ids, keys=keys, parts=parts).with_values(values)
     row_axes = table.ndim + 1 - given.values.ndim
     return dispatch.run(_Add(unique), given, _TABLE, row_axes).table
 

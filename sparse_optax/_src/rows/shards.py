@@ -1,7 +1,7 @@
 """Running a row operation on each shard of a table.
 
-Every device sees all ids and works on the rows it holds, so what crosses
-between devices has the size of the batch, never that of the table.
+Each device works on the rows it holds, so what crosses between devices has the size of
+the batch, never that of the table. A device sees all ids, unless `exchange.py` is used.
 """
 
 import dataclasses
@@ -30,6 +30,7 @@ class Role(enum.Enum):
     TABLE = enum.auto()  # the shape of a table, or of only its row axes
     ENTRIES = enum.auto()  # one entry per id, then the table's columns
     IDS = enum.auto()  # the ids, replicated on every device
+    PART = enum.auto()  # a part of the batch, split along its first axis
     WHOLE = enum.auto()  # other replicated arrays, such as scalars and keys
 
 
@@ -42,12 +43,16 @@ class Shard:
         column_axes: For each axis within a row, the mesh axes that split it.
         ids_are_local: Whether ids count from this shard's first row already.
         row_dims: The sizes of the whole table's leading axes, if they are split.
+        batch_axes: The mesh axes that split the batch. With none, each device has all.
+        exchanges: Whether ids are sent to the devices that own their rows.
     """
 
     leading_axes: tuple[Axes, ...] = ((),)
     column_axes: tuple[Axes, ...] = ()
     ids_are_local: bool = False
     row_dims: tuple[int, ...] = ()
+    batch_axes: Axes = ()
+    exchanges: bool = False
 
     @property
     def row_axes(self) -> int:
@@ -112,8 +117,15 @@ class Shard:
     def spec(self, role: Role, ndim: int) -> PartitionSpec:
         if role in (Role.IDS, Role.WHOLE):
             return PartitionSpec()
+        if role is Role.PART:
+            return PartitionSpec(self.batch_axes or None)
         leading = self.leading_axes if role is Role.TABLE else ((),)
         return PartitionSpec(*(a or None for a in (*leading, *self.column_axes)[:ndim]))
+
+    def result_spec(self, role: Role, ndim: int) -> PartitionSpec:
+        spec = self.spec(role, ndim)
+        is_part = self.batch_axes and role is Role.ENTRIES
+        return PartitionSpec(self.batch_axes, *spec[1:]) if is_part else spec
 
 
 class ShardedOp(NamedTuple):
@@ -122,12 +134,19 @@ class ShardedOp(NamedTuple):
     Attributes:
         fn: `(shard, *operands) -> results`, whose roles are `inputs` and `outputs`.
         row_axes: How many leading axes of each table number its rows.
+        planned: `(shard, mesh, operand types) -> shard`, with its `batch_axes` set.
     """
 
     fn: Callable[..., Sequence[jax.Array]]
     inputs: Sequence[Role]
     outputs: Sequence[Role]
     row_axes: int
+    planned: Callable[..., Shard]
+
+    @property
+    def returns_part(self) -> bool:
+        """Whether this is a lookup, whose rows belong with a part of the batch."""
+        return Role.PART in self.inputs and Role.ENTRIES not in self.inputs
 
     def on_whole_tables(self, *operands: jax.Array) -> tuple[jax.Array, ...]:
         return tuple(self.fn(Shard(((),) * self.row_axes), *operands))
@@ -241,27 +260,32 @@ def on_typed_axes(
     plan: ShardedOp, operands: Sequence[jax.Array], *, check_vma: bool
 ) -> Sequence[jax.Array]:
     """Runs `plan` on the shards that the operands' Explicit or Manual axes describe."""
-    mesh, (fn, inputs, outputs, row_axes) = mesh_of(*operands), plan
+    mesh, (fn, inputs, outputs, row_axes, _) = mesh_of(*operands), plan
     if not mesh.explicit_axes:
         return fn(manual_shard(inputs, operands, row_axes), *operands)
-    shard = _shard_of(plan, [jax.typeof(x) for x in operands])
+    avals = [jax.typeof(x) for x in operands]
+    shard = plan.planned(_shard_of(plan, avals), mesh, avals)
     specs = [shard.spec(k, x.ndim) for k, x in zip(inputs, operands, strict=True)]
     whole = NamedSharding(mesh, PartitionSpec())
     types = (jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole) for x in operands)
     with jax.sharding.use_abstract_mesh(mesh):
         results = jax.eval_shape(plan.on_whole_tables, *types)
-        return jax.shard_map(
+        results = jax.shard_map(
             lambda *xs: tuple(fn(shard, *xs)),
             in_specs=tuple(specs),
-            out_specs=tuple(map(shard.spec, outputs, (x.ndim for x in results))),
+            out_specs=tuple(map(shard.result_spec, outputs, (x.ndim for x in results))),
             axis_names=frozenset(mesh.explicit_axes),
             check_vma=check_vma,
         )(*map(jax.reshard, operands, specs))
+        if not plan.returns_part:
+            return results
+        first = avals[inputs.index(Role.PART)].sharding.spec[0]
+        return jax.reshard(results, PartitionSpec(first))
 
 
 def on_auto_axes(plan: ShardedOp, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
     """Runs `plan` on the shards that the compiler will choose."""
-    fn, inputs, outputs, row_axes = plan
+    fn, inputs, outputs, row_axes, _ = plan
     leading = {Role.TABLE: row_axes, Role.ENTRIES: 1}
 
     def partition(mesh: Mesh, arguments: tuple, results: tuple) -> tuple:
@@ -274,13 +298,15 @@ def on_auto_axes(plan: ShardedOp, operands: Sequence[jax.Array]) -> Sequence[jax
             for size, axes in zip(widest, shard.column_axes, strict=True)
         ]
         shard = dataclasses.replace(shard, column_axes=tuple(even))
+        shard = plan.planned(shard, mesh, arguments)
 
-        def shardings(roles: Sequence[Role], arrays: tuple) -> tuple:
-            specs = map(shard.spec, roles, (x.ndim for x in arrays))
+        def shardings(spec_of: Callable, roles: Sequence[Role], arrays: tuple) -> tuple:
+            specs = map(spec_of, roles, (x.ndim for x in arrays))
             return tuple(NamedSharding(mesh, spec) for spec in specs)
 
         on_one = lambda *xs: tuple(fn(shard, *xs))
-        return mesh, on_one, shardings(outputs, results), shardings(inputs, arguments)
+        returned = shardings(shard.result_spec, outputs, results)
+        return mesh, on_one, returned, shardings(shard.spec, inputs, arguments)
 
     def sharding_rule(_: object, arguments: list, results: list) -> SdyShardingRule:
         unshared: list[str] = []
@@ -290,6 +316,10 @@ def on_auto_axes(plan: ShardedOp, operands: Sequence[jax.Array]) -> Sequence[jax
             for axis in range(len(array.shape)):
                 if role is Role.TABLE or (role is Role.ENTRIES and axis):
                     names.append(f"axis{axis + row_axes - leading[role]}")
+                elif (
+                    plan.returns_part and role in (Role.PART, Role.ENTRIES) and not axis
+                ):
+                    names.append("batch")
                 else:
                     unshared.append(f"whole{len(unshared)}")
                     names.append(unshared[-1])

@@ -4,8 +4,8 @@ import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Hashable, Sequence
-from typing import Any, Self
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,24 @@ from jax.typing import ArrayLike
 
 from sparse_optax._src.base import checks, dtypes, jax_internals, warning
 from sparse_optax._src.base import ids as ids_lib
-from sparse_optax._src.rows import ops, shards
-from sparse_optax._src.rows.arrays import Grouping, Pooled, listed_only
+from sparse_optax._src.rows import ops, shards, split
+from sparse_optax._src.rows.arrays import Arrays, Grouping, Pooled, listed_only
+
+
+class Split(NamedTuple):
+    """The entries of `ids` and `values` as they were before a mesh gathered them.
+
+    It holds for those very arrays alone, so that no change can leave it stale.
+
+    Attributes:
+        parts: See `Arrays.parts`.
+        idle: See `Arrays.idle`.
+    """
+
+    ids: jax.Array
+    values: jax.Array
+    parts: tuple[Arrays, ...]
+    idle: jax.Array | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,6 +50,7 @@ class Known:
         summed: The ids and values with repeats summed, if already computed.
         grouping: The ids in sorted runs, if already computed.
         before_zeros: The first entries alone, if all the later ones have zero values.
+        split: See `Split`.
     """
 
     unique: bool = False
@@ -43,6 +60,7 @@ class Known:
     summed: ops.Summed | None = None
     grouping: Grouping | None = None
     before_zeros: "Entries | None" = None
+    split: Split | None = None
 
 
 class Context(enum.Enum):
@@ -119,6 +137,46 @@ class Entries:
         nonzero = self.known.before_zeros or self
         return nonzero.shortest_values, self.ids.size - nonzero.ids.size
 
+    @property
+    def _split(self) -> Split | None:
+        own = self.known.split
+        return (
+            own if own and own.ids is self.ids and own.values is self.values else None
+        )
+
+    @property
+    def noted_parts(self) -> tuple[Arrays, ...]:
+        """The parts that `with_parts` has noted, if they hold all the entries."""
+        return own.parts if (own := self._split) and own.idle is None else ()
+
+    @property
+    def parts(self) -> tuple[Arrays, ...]:
+        """The `noted_parts`, or else all the entries as one part."""
+        pooled = self.known.pooled
+        values = pooled.values if pooled and pooled.is_plain else self.values
+        return self.noted_parts or (Arrays(ids=self.ids, values=values),)
+
+    @property
+    def idle_ids(self) -> jax.Array | None:
+        return own.idle if (own := self._split) else None
+
+    def split_parts(self) -> tuple[Arrays, ...]:
+        """Returns `Arrays.parts` for a row operation, or `()` if they are of no use."""
+        mesh, own = shards.mesh_of(self.ids, self.values), self._split
+        parts = own.parts if own else () if mesh.explicit_axes else self.parts
+        parts = tuple(x for x in parts if x.ids.size != 0)
+        is_of_use = split.may_pay(parts)
+        return tuple(split.evenly(x, mesh) for x in parts) if is_of_use else ()
+
+    def with_parts(self, parts: Iterable[Arrays], idle: Any = None) -> Self:
+        """Notes that `parts`, and zeros at the ids `idle`, sum to this array."""
+        if not (parts := tuple(parts)):
+            return self
+        own = Split(self.ids, self.values, parts, idle)
+        return dataclasses.replace(
+            self, known=dataclasses.replace(self.known, split=own)
+        )
+
     def check_may_change(self, where: str | None = None) -> None:
         if self.is_final:
             where = where or f"A SparseGrad of shape {self.shape}"
@@ -157,7 +215,9 @@ class Entries:
         scaled = lambda x: dtypes.widen(x) * factor
         pooled = self.known.pooled
         pooled = pooled and pooled._replace(values=scaled(pooled.values))
-        return self.replaced(self.ids, scaled(self.values), pooled=pooled)
+        parts = (x._replace(values=scaled(x.values)) for x in self.noted_parts)
+        new = self.replaced(self.ids, scaled(self.values), pooled=pooled)
+        return new.with_parts(parts)
 
     def padded(self, count: int) -> Self:
         """Appends `count` entries of padding."""
@@ -174,7 +234,8 @@ class Entries:
             zeros = Pooled(jnp.zeros((1, *self.values.shape[1:]), self.values.dtype))
             pooled = _joined([(self.ids, self.known.pooled), (ids, zeros)])
         before_zeros = self if self.ids.size != 0 else None
-        return self.replaced(all_ids, values, pooled=pooled, before_zeros=before_zeros)
+        new = self.replaced(all_ids, values, pooled=pooled, before_zeros=before_zeros)
+        return new.with_parts(_parts_of([self]), idle=ids)
 
     def over(self, row_axes: int) -> "Entries":
         """Returns the same array, with ids that count over `row_axes` leading axes.
@@ -241,7 +302,8 @@ class Entries:
                 total[np.unravel_index(ids[listed], self.row_dims)] += values[listed]
                 return total
         table, rows = jnp.asarray(table), self.shortest_values
-        total = ops.add(table, self.ids, rows, unique=self.known.unique, key=self.stamp)
+        how = dict[str, Any](unique=self.known.unique, parts=self.split_parts())
+        total = ops.add(table, self.ids, rows, key=self.stamp, **how)
         on_host = on_host and not jax_internals.is_traced(total)
         return np.array(total) if on_host else total
 
@@ -250,6 +312,15 @@ def common_stamp(*stamps: jax.Array | None) -> jax.Array | None:
     """Merges the operands' rounding keys (`Entries.stamp`) into one for a result."""
     found = [stamp for stamp in stamps if stamp is not None]
     return functools.reduce(jnp.maximum, found) if found else None
+
+
+def _parts_of(terms: Sequence[Entries]) -> list[Arrays]:
+    """Lists the parts of `terms`. XLA would gather them in order to join them."""
+    mesh = shards.mesh_of(*(term.values for term in terms))
+    is_split = not mesh.explicit_axes or any(term.noted_parts for term in terms)
+    if not (is_split and split.may_be_split(mesh)):
+        return []
+    return [part for term in terms for part in term.parts]
 
 
 def _joined(parts: Sequence[tuple[jax.Array, Pooled]]) -> Pooled | None:
@@ -306,4 +377,4 @@ def concatenate(*terms: Entries) -> Entries:
         common_stamp(*(term.stamp for term in terms)),
         Known(pooled=pooled_together(terms)),
         notes=next((x.notes for x in terms if x.notes.caution), first.notes),
-    )
+    ).with_parts(_parts_of(terms))

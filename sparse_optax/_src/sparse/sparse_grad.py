@@ -13,8 +13,8 @@ from jax.typing import ArrayLike, DTypeLike
 from sparse_optax._src.base import checks, dtypes, jax_internals, trees
 from sparse_optax._src.base import ids as ids_lib
 from sparse_optax._src.base.aliases import IdsLike, PyTree, Shape
-from sparse_optax._src.rows import ops, rounding, shards
-from sparse_optax._src.rows.arrays import per_entry
+from sparse_optax._src.rows import ops, rounding, shards, split
+from sparse_optax._src.rows.arrays import Arrays, per_entry
 from sparse_optax._src.sparse import sealing
 from sparse_optax._src.sparse.entries import Entries, Notes, concatenate
 
@@ -335,12 +335,18 @@ def entries(grad: SparseGrad) -> Entries:
         return grad._entries
     check_well_formed(grad, "SparseGrad")
     ids, stamp = sealing.unseal(grad._sealed_ids)
+    parts = []
+    if ids.ndim and split.is_split(grad._values):
+        ids = ids if split.is_split(ids) else shards.replicate_leading(ids, ids.ndim)
+        shape = ids.size, *grad._values.shape[ids.ndim :]
+        own = split.reshaped(ids, shape[:1]), split.reshaped(grad._values, shape)
+        parts.append(Arrays(ids=own[0], values=own[1]))
     values = shards.replicate_leading(grad._values, ids.ndim)
     values = values.reshape(ids.size, *values.shape[ids.ndim :])
     ids = shards.replicate_leading(ids, ids.ndim).reshape(ids.size)
     return Entries(
         ids, values, grad._row_dims, stamp, is_final=grad._is_final, notes=grad._notes
-    )
+    ).with_parts(parts)
 
 
 def check_well_formed(grad: SparseGrad, where: str) -> None:

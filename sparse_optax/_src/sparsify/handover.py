@@ -146,7 +146,7 @@ def assemble(parts: forms.Parts, aval: Aval, form: Form) -> optax.Updates:
         return parts.values
     known, row_dims = Known(form.unique, parts.pooled), aval.shape[: len(form.axes)]
     listed = Entries(parts.ids, parts.values, row_dims, parts.stamp, known)
-    return sparse_grad.from_entries(listed)
+    return sparse_grad.from_entries(listed.with_parts(parts.split))
 
 
 def _disguise(update: Any, given: Aval, table: PyTree, entered: tuple) -> jax.Array:

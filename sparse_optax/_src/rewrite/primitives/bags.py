@@ -23,8 +23,8 @@ from sparse_optax._src.rewrite.dense_values import (
 )
 from sparse_optax._src.rewrite.interpreter import Interpreter, Results
 from sparse_optax._src.rewrite.values import Value
-from sparse_optax._src.rows import ops, placement, shards
-from sparse_optax._src.rows.arrays import Mapped, Pooled, per_entry
+from sparse_optax._src.rows import ops, placement, shards, split
+from sparse_optax._src.rows.arrays import Arrays, Mapped, Pooled, per_entry
 
 
 def looked_up(
@@ -38,14 +38,21 @@ def looked_up(
 
     def pool(weights: jax.Array | None) -> jax.Array:
         stored = table.operands.table if isinstance(table, Mapped) else table
-        with placement.on_mesh_of(jax.typeof(stored)):
+        with placement.on_mesh_of(jax.typeof(ids)):
             bags = ids.reshape(-1, rows.shape[axis])
+        with placement.on_mesh_of(aval := jax.typeof(stored)):
+            may_pay = split.suits_lookup(aval, Arrays(ids=bags), 1)
+            bags = (
+                split.on_all_devices(bags, aval.sharding.mesh)
+                if may_pay
+                else placement.sharded(bags, aval)
+            )
             weights = None if weights is None else weights.reshape(bags.shape)
             sums = ops.pool(table, bags, weights)
             if fill != 0 or weights is not None:
                 each = fill.astype(sums.dtype) * (1 if weights is None else weights)
                 sums += per_entry(jnp.where(bags < 0, each, 0).sum(1), sums)
-            return sums.reshape(without(rows.shape, [axis]))
+            return split.reshaped(sums, without(rows.shape, [axis]))
 
     return Bags(rows, axis, pool)
 

@@ -1,8 +1,10 @@
 """Evaluators for broadcasts, casts, copies and reshardings."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax.numpy as jnp
+from jax.sharding import AbstractMesh
 
 from sparse_optax._src.base import dtypes, jax_internals
 from sparse_optax._src.base.jax_internals import Aval, Eqn
@@ -20,7 +22,8 @@ from sparse_optax._src.rewrite.dense_values import (
 from sparse_optax._src.rewrite.interpreter import Evaluator, Interpreter, Results
 from sparse_optax._src.rewrite.primitives import arithmetic
 from sparse_optax._src.rewrite.values import Patched, Sparse, Summands, Uniform, Value
-from sparse_optax._src.rows import placement
+from sparse_optax._src.rows import placement, split
+from sparse_optax._src.rows.arrays import Arrays
 
 _MOVES = ("copy", "pvary", "reshard", "sharding_constraint")
 
@@ -88,8 +91,18 @@ def _convert_rows(eqn: Eqn, rows: Sparse) -> Sparse:
         like = dataclasses.replace(rows, aval=after)
         return values.of_summands(like, [Summands(cast, others)])
     convert = lambda x: placement.like_rows_of(x, after, rows.axes).astype(dtype)
+    parts = _parts_on(after.sharding.mesh, rows)
     rows = rows.map(convert, after)
-    return rows.replaced(ids=placement.sharded(rows.ids, after))
+    rows = rows.replaced(ids=placement.sharded(rows.ids, after))
+    return rows.with_parts(x._replace(values=x.values.astype(dtype)) for x in parts)
+
+
+def _parts_on(mesh: AbstractMesh, rows: Sparse) -> Sequence[Arrays]:
+    """Returns the parts of `rows` that the conversion to `mesh` would gather."""
+    if mesh == rows.aval.sharding.mesh:
+        return rows.entries.noted_parts
+    parts = rows.entries.split_parts() if split.may_be_split(mesh) else ()
+    return [split.evenly(x, mesh) for x in parts]
 
 
 def _convert(interp: Interpreter, eqn: Eqn, operand: Value) -> Value | None:

@@ -19,7 +19,7 @@ from sparse_optax._src.rewrite.dense_values import Computed, Table
 from sparse_optax._src.rewrite.interpreter import Evaluator, Interpreter, Results
 from sparse_optax._src.rewrite.primitives import arithmetic, bags
 from sparse_optax._src.rewrite.values import Pieces, Sparse, Summands, Value
-from sparse_optax._src.rows import placement
+from sparse_optax._src.rows import placement, split
 from sparse_optax._src.rows.arrays import listed_only
 from sparse_optax._src.sparse.entries import Known
 
@@ -135,6 +135,19 @@ def _read_sparse(access: Access, array: Sparse, operands: tuple) -> jax.Array | 
     return placement.like(rows.transpose(np.argsort(access.order).tolist()), result)
 
 
+def _read_split(access: Access, array: Value, operands: tuple) -> jax.Array | None:
+    """Reads rows by `moving.take_split`, for a lookup with `out_sharding=`.
+
+    JAX runs such a lookup on Auto axes, where the ids have not been gathered.
+    """
+    mesh = access.aval.sharding.mesh
+    if not (mesh.auto_axes and split.may_be_split(mesh) and access.is_of_whole_rows):
+        return None
+    ids = access.rows(_starts(access, operands, access.aval)).ids
+    rows = moving.take_split(array, ids)
+    return None if rows is None else placement.sharded(rows, access.aval)
+
+
 def _read(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
     array, access = operands[0], Access.of(eqn)
     if access and isinstance(array, Sparse):
@@ -152,10 +165,13 @@ def _read(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
     fill = np.asarray(eqn.params["fill_value"] if fills else 0, result.dtype)
     shape = [result.shape[axis] for axis in access.order]
 
+    rows = _read_split(access, array, operands)
+    stored = stored if rows is None else access.aval
     with placement.on_mesh_of(stored):
         starts = _starts(access, operands, stored)
         listed = access.rows(starts)
-        rows = moving.take(array, stored.update(dtype=result.dtype), listed)
+        if rows is None:
+            rows = moving.take(array, stored.update(dtype=result.dtype), listed)
         rows = access.cut(rows, starts)
         is_zero_already = fill == 0 and isinstance(array, Table)
         if fills and not is_zero_already:

@@ -10,7 +10,7 @@ from sparse_optax._src.rewrite import dense_values, moving, values
 from sparse_optax._src.rewrite.dense_values import Table
 from sparse_optax._src.rewrite.interpreter import Evaluator, Interpreter, Results
 from sparse_optax._src.rewrite.values import Uniform, Value
-from sparse_optax._src.rows import dispatch, ops, placement
+from sparse_optax._src.rows import dispatch, ops, order, placement
 from sparse_optax._src.rows.arrays import Mapped, listed_only
 
 
@@ -28,10 +28,14 @@ def _row_operation(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
     if not (tables and interp.writes):
         return None
     position, inputs = traced.operands.ids, list(operands)
-    ids = values.dense(operands[position])
-    ids = interp.awaited.ids_after(ids, eqn.invars[position].aval)
+    aval = eqn.invars[position].aval
+    ids = interp.awaited.ids_after(values.dense(operands[position]), aval)
     old = list(tables.values())
     inputs[position], versions = interp.writes.before_write(old, ids, traced.row_axes)
+    saved = [x.overwritten[1] for x in versions if x.overwritten]
+    for part in traced.operands.parts:
+        ids = interp.awaited.ids_after(values.dense(inputs[part.ids]), aval)
+        inputs[part.ids] = order.after(ids, *saved)
     results = interp.run_densely(eqn, *inputs)
     for (i, table), version in zip(tables.items(), versions, strict=True):
         dense_values.keep(table)
@@ -49,8 +53,15 @@ def _lookup(eqn: Eqn, traced: dispatch.RowEquation, operands: tuple) -> Results:
     optional = lambda i: None if i is None else values.dense(operands[i])
     weights, offsets = optional(at.weights), optional(at.offsets)
     is_sum = ids.ndim == 2 or offsets is not None
+    (part,) = at.parts or [at]  # the ids and weights from before they were gathered
+    near = values.dense(operands[part.ids])
     if is_sum and isinstance(mapped := moving.readable(table, listed), Mapped):
-        return [placement.like(ops.pool(mapped, ids, weights, offsets), result)]
+        sums = ops.pool(mapped, near, optional(part.weights), offsets)
+        return [placement.like(sums, result)]
+    if at.parts and not is_sum and traced.row_axes == 1:
+        rows = moving.take_split(table, near)
+        if rows is not None:
+            return [placement.like(rows, result)]
     rows = listed_only(listed.ids, moving.take(table, aval, listed))
     if is_sum:
         positions = jnp.arange(ids.size, dtype=ids.dtype).reshape(ids.shape)

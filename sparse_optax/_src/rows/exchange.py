@@ -1,0 +1,207 @@
+"""Sending each listed row's id, or its gradient, only to the device that owns the row.
+
+Shapes are static, so each pair of devices has a fixed number of *slots*, a few more
+than evenly spread ids need. Ids that do not fit go in further *rounds*, so none is ever
+dropped. The first round lies outside the loop, as it is nearly always the only one.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparse_optax._src.base import ids as ids_lib
+from sparse_optax._src.rows import repeats, split
+from sparse_optax._src.rows.arrays import Arrays, listed_only
+from sparse_optax._src.rows.backends import xla
+from sparse_optax._src.rows.shards import Shard, as_axes
+
+_PADDING = np.uint32(2**32 - 1)  # its key sorts last
+_GOLDEN_RATIO = 0.6180339887
+_Carry = TypeVar("_Carry")
+
+
+def planned(shard: Shard, mesh: Any, given: Arrays, wanted: Arrays) -> Shard:
+    """Chooses how an operation reads its batch, and notes that in `shard`.
+
+    `given` has the types of the operands, with their shardings.
+    """
+    if not given.parts:
+        return shard
+    firsts = (x.sharding.spec[:1] for x in jax.tree.leaves(given.parts))
+    split_over = next((as_axes(x[0]) for x in firsts if any(x)), ())
+    owners = shard.row_mesh_axes if given.stored else mesh.axis_names
+    size = lambda axes: math.prod(mesh.shape[axis] for axis in axes)
+    may_exchange = split_over and size(owners) > 1 and not shard.column_mesh_axes
+    pays = functools.partial(split.pays, given.parts, mesh.size, size(owners))
+    if given.values is None:
+        # Each copy of the table can answer the lookups of its own part of the batch.
+        kept = tuple(
+            a for a in split_over if a not in (*owners, *shard.column_mesh_axes)
+        )
+        shard = dataclasses.replace(shard, batch_axes=kept)
+        row_bytes = split.bytes_of_row(given.table, shard.row_axes)
+        is_cheaper = may_exchange and pays(row_bytes, groups=size(kept))
+    else:
+        # Updates that are read would have to be gathered anyway.
+        may_exchange = may_exchange and not (wanted.ids or wanted.values)
+        copies = mesh.size // size(owners)
+        is_cheaper = may_exchange and pays(split.bytes_of_row(given.values), copies)
+    if not is_cheaper:
+        return shard
+    return dataclasses.replace(shard, batch_axes=mesh.axis_names, exchanges=True)
+
+
+class _Owners:
+    """The devices that own rows, and a *key* for each id that sorts it by its owner.
+
+    Within one owner, keys are in a scrambled order. So each device's ids are spread
+    over the owner's keys, and all devices have something to send in each round.
+
+    Attributes:
+        starts: The first key of each owner, and the end of the last one's.
+    """
+
+    def __init__(self, shard: Shard, stored: list[jax.Array]) -> None:
+        self._shard = shard
+        self.axes = shard.row_mesh_axes if stored else shard.batch_axes
+        self.count = jax.lax.axis_size(self.axes)
+        # With no table, the ids only have to meet their repeats, on any device.
+        self._dims = stored[0].shape[: shard.row_axes] if stored else None
+        self._bits = (math.prod(self._dims) - 1).bit_length() if self._dims else 31
+        self._factor = int(2**self._bits * _GOLDEN_RATIO) | 1
+        span = 2**self._bits if self._dims else -(-(2**31) // self.count)
+        self.starts = np.arange(self.count + 1, dtype=np.uint32) * np.uint32(span)
+
+    def _times(self, x: jax.Array, factor: int) -> jax.Array:
+        return x.astype(jnp.uint32) * np.uint32(factor) & np.uint32(2**self._bits - 1)
+
+    def keys_of(self, ids: jax.Array) -> jax.Array:
+        own, owner = ids, jnp.zeros_like(ids)
+        if self._dims:
+            indices = ids_lib.unravel(ids, self._shard.row_dims)
+            counts = [
+                jax.lax.axis_size(x) if x else 1 for x in self._shard.leading_axes
+            ]
+            shards, rows = zip(*map(jnp.divmod, indices, self._dims), strict=True)
+            own, owner = ids_lib.ravel(rows, self._dims), ids_lib.ravel(shards, counts)
+        keys = owner.astype(jnp.uint32) << self._bits | self._times(own, self._factor)
+        return jnp.where((ids >= 0) & (owner >= 0), keys, _PADDING)
+
+    def own_ids(self, keys: jax.Array, is_listed: jax.Array) -> jax.Array:
+        """Returns the ids of `keys`, counted from their owner's first row."""
+        ids = self._times(keys, pow(self._factor, -1, 2**self._bits))
+        return jnp.where(is_listed, ids.astype(jnp.int32), -1)
+
+    def swapped(self, x: jax.Array) -> jax.Array:
+        """Cuts `x` into a block for each owner. Returns the blocks sent to this one."""
+        return jax.lax.all_to_all(x, self.axes, 0, 0, tiled=True)
+
+
+def _first_at_least(keys: jax.Array, bounds: jax.typing.ArrayLike) -> jax.Array:
+    return jnp.searchsorted(keys, bounds, method="scan_unrolled").astype(jnp.int32)
+
+
+def _at(keys: jax.Array, places: jax.Array) -> jax.Array:
+    return keys.at[places].get(mode="fill", fill_value=int(_PADDING))
+
+
+def as_owner(shard: Shard) -> Shard:
+    """Returns `shard` for work on the ids that it has received, which are its own."""
+    return dataclasses.replace(
+        shard, batch_axes=(), exchanges=False, ids_are_local=True
+    )
+
+
+def fetched(
+    kernels: xla.Kernels,
+    shard: Shard,
+    given: Arrays,
+    read: Callable[[jax.Array], jax.Array],
+) -> jax.Array:
+    """Returns a row for each of this device's ids, flattened. Padding gives zeros.
+
+    Each owner calls `read` on the ids that it gets. An id is sent only once.
+    """
+    owners, ids = _Owners(shard, given.stored), given.ids.ravel()
+    slots, positions = split.slots_for(ids.size, owners.count), jnp.arange(ids.size)
+    keys = owners.keys_of(ids)
+    in_order, order = repeats.sort(keys)
+    is_new = (positions == 0) | (in_order != jnp.roll(in_order, 1))
+    ranks = jnp.cumsum(is_new, dtype=jnp.int32) - 1
+    distinct = kernels.scatter(
+        jnp.full_like(keys, _PADDING), jnp.where(is_new, ranks, -1), in_order
+    )
+    starts = _first_at_least(distinct, owners.starts)
+    # For each id: its owner, and its place in the queue for that owner.
+    owner = (keys // owners.starts[1]).astype(jnp.int32)
+    owner = jnp.where(keys == _PADDING, 0, owner)
+    place = kernels.scatter(jnp.zeros_like(ranks), order, ranks) - starts[owner]
+    turn = jnp.where(keys == _PADDING, -1, place // slots)
+
+    def in_round(number: jax.Array | int) -> jax.Array:
+        places = starts[:-1, None] + number * slots + jnp.arange(slots)[None]
+        asked = owners.own_ids(_at(distinct, places), places < starts[1:, None])
+        rows = owners.swapped(read(owners.swapped(asked.ravel())))
+        own = jnp.where(turn == number, owner * slots + place % slots, -1)
+        return kernels.gather(rows, own)
+
+    def later(number: jax.Array, rows: jax.Array) -> jax.Array:
+        return listed_only(jnp.where(turn == number, 0, -1), in_round(number), rows)
+
+    last = jax.lax.pmax(turn.max(), shard.batch_axes)
+    return jax.lax.fori_loop(np.int32(1), last + 1, later, in_round(0))
+
+
+def delivered(
+    kernels: xla.Kernels,
+    shard: Shard,
+    given: Arrays,
+    work: Callable[[jax.Array, jax.Array, _Carry], _Carry],
+    carry: _Carry,
+) -> _Carry:
+    """Sends gradients to their owners, which run `carry = work(ids, values, carry)`.
+
+    A device first sums its own repeats. All gradients of a row arrive in one round, at
+    each copy of the table. Past the `values`, the ids have the owner's `given.idle`.
+    """
+    owners = _Owners(shard, given.stored)
+    others = (axis for axis in shard.batch_axes if axis not in owners.axes)
+    replicas = tuple(axis for axis in others if jax.lax.axis_size(axis) > 1)
+    own = given.parts[0]
+    if len(given.parts) > 1:
+        ids = jnp.concatenate([x.ids for x in given.parts])
+        values = jnp.concatenate([kernels.expanded(x) for x in given.parts])
+        own = Arrays(ids=ids, values=values)
+    ids, sums = kernels.distinct(own, unique=False, in_any_order=True)
+    slots, ends = split.slots_for(ids.size, owners.count), owners.starts[1:]
+    keys, order = repeats.sort(owners.keys_of(ids))
+
+    def sent(x: jax.Array) -> jax.Array:
+        x = owners.swapped(x)
+        return jax.lax.all_gather(x, replicas, tiled=True) if replicas else x
+
+    def in_round(state: tuple[jax.Array, _Carry]) -> tuple[jax.Array, _Carry]:
+        """Each owner takes its keys from `lows` on, as far as all senders have room."""
+        lows, carry = state
+        starts = _first_at_least(keys, lows)
+        highs = jnp.minimum(_at(keys, starts + slots), ends)
+        highs = jax.lax.pmin(highs, shard.batch_axes)
+        places = starts[:, None] + jnp.arange(slots)[None]
+        is_sent = _at(keys, places) < highs[:, None]
+        ids = sent(owners.own_ids(_at(keys, places), is_sent).ravel())
+        sources = jnp.where(is_sent, order.at[places].get(mode="clip"), -1)
+        values = sent(kernels.gather(sums, sources.ravel()))
+        if given.idle is not None:
+            idle, me = owners.keys_of(given.idle), jax.lax.axis_index(owners.axes)
+            is_due = (lows[me] <= idle) & (idle < highs[me])
+            ids = jnp.concatenate([ids, owners.own_ids(idle, is_due)])
+        return highs, work(ids, values, carry)
+
+    first = in_round((jnp.asarray(owners.starts[:-1]), carry))
+    return jax.lax.while_loop(lambda state: (state[0] < ends).any(), in_round, first)[1]

@@ -1,0 +1,273 @@
+"""Rows go to their owners: the results of one device, and the bytes of a few rows."""
+
+import contextlib
+import functools
+import json
+import math
+import pathlib
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import P
+from jax.sharding import AxisType, Mesh, NamedSharding
+
+import sparse_optax as so
+from benchmarks.contenders.scaling import delivered_bytes
+from sparse_optax._src.rows import exchange, split
+from support import (
+    ALL_OPTIMIZERS,
+    BACKENDS,
+    assert_close,
+    assert_same_bits,
+    in_turn,
+    normal,
+    on_backend,
+)
+
+pytestmark = pytest.mark.in_place
+ROWS, WIDTH, IDS = 24_000, 6, 8 * 256
+KINDS = AxisType.Auto, AxisType.Explicit
+each_kind = pytest.mark.parametrize("kind", KINDS, ids=str)
+# The shape of the mesh, and the specs of the table and of the batch.
+LAYOUTS = {
+    "rows": ((8, 1), P("a"), P("a")),
+    "both_axes": ((2, 4), P(("b", "a")), P(("a", "b"))),
+    "data_and_table": ((2, 4), P("b"), P(("a", "b"))),
+    "batch_on_data": ((2, 4), P(("a", "b")), P("a")),
+    "replicated": ((8, 1), P(), P("a")),
+    "columns": ((4, 2), P(None, "b"), P("a")),
+}
+CLIP = optax.clip_by_global_norm(1.0)
+
+
+@pytest.fixture(autouse=True)
+def _small_savings_count(monkeypatch):
+    monkeypatch.setattr(split, "_LEAST_SAVING", 1)
+    monkeypatch.setattr(split, "_LEAST_SAVING_ON_ACCELERATORS", 1)
+
+
+def batches():
+    rng, shard = np.random.default_rng(0), ROWS // 8
+    ids = {
+        "uniform": rng.integers(ROWS, size=IDS),
+        "by frequency": rng.zipf(1.1, IDS) % ROWS,
+        "on one shard, in order": 3 * shard + np.arange(IDS),
+        "all equal": np.full(IDS, ROWS - 1),
+        "all padding": np.full(IDS, -1),
+    }
+    return [x.astype(np.int32) for x in ids.values()]
+
+
+def indexed(table, ids):
+    """`table[ids]`, which on Explicit axes has to say how its result is sharded."""
+    sharding = jax.typeof(ids).sharding
+    return table.at[ids].get(
+        out_sharding=sharding if sharding.mesh.explicit_axes else None
+    )
+
+
+def pairs(ids):
+    return jnp.stack([ids, ids // 3], 1)
+
+
+READS = {
+    "lookup": so.lookup,
+    "indexed": indexed,
+    "twice": lambda t, ids: indexed(t, ids) * so.lookup(t, ids // 2),
+    "cast": lambda t, ids: indexed(t.astype("bfloat16"), ids).astype("float32"),
+    "summed": lambda t, ids: indexed(t, pairs(ids)).sum(1),
+    "bags": lambda t, ids: so.embedding_bag(t, pairs(ids), combiner="mean"),
+    "weighted": lambda t, ids: so.embedding_bag(
+        t, pairs(ids), weights=1.0 + pairs(ids) % 3
+    ),
+}
+
+
+def loss(read, table, ids):
+    return jnp.sum(jnp.sin(READS[read](table, ids).astype("float32") + 1))
+
+
+def with_train_state(tx, read="lookup"):
+    def step(state, ids):
+        grad = jax.grad(functools.partial(loss, read))(state.params, ids)
+        return state.apply_gradients(grads=grad), None
+
+    start = lambda table: so.TrainState.create(params=table, tx=tx)
+    return start, so.jit(step), lambda state: state.to_dense()
+
+
+def by_hand(tx, read="lookup"):
+    def step(run, ids):
+        grad = so.grad(functools.partial(loss, read), opt_state=run[1])(run[0], ids)
+        return so.apply_gradients(tx, grad, run[1], run[0]), so.global_norm(grad)
+
+    start = lambda table: (table, tx.init(table))
+    return start, jax.jit(step, donate_argnums=0), lambda run: run
+
+
+def from_a_sparse_grad(tx, row_dims=(ROWS,)):
+    def step(run, ids):
+        # Eighths have exact sums, in any order.
+        values = (ids % 7 - 3)[:, None] / 8 * jnp.arange(1.0, WIDTH + 1)[None]
+        grad = so.SparseGrad(ids, values, row_dims)
+        if tx is None:
+            return (run[0] + grad, None), None
+        return so.apply_gradients(tx, grad, run[1], run[0]), None
+
+    start = lambda table: (table, tx and tx.init(table))
+    return start, jax.jit(step, donate_argnums=0), lambda run: run
+
+
+def on_devices(layout, kind):
+    """A context, and functions that place a table and a batch."""
+    if layout is None:
+        return contextlib.nullcontext(), jnp.asarray, jnp.asarray
+    sizes, *specs = LAYOUTS[layout]
+    mesh = Mesh(np.reshape(jax.devices("cpu"), sizes), ("a", "b"), (kind, kind))
+    context = jax.set_mesh(mesh) if mesh.explicit_axes else contextlib.nullcontext()
+    place = lambda spec: lambda x: jax.device_put(x, NamedSharding(mesh, spec))
+    return context, *map(place, specs)
+
+
+def trained(way, layout=None, kind=None, dtype="float32", shape=(ROWS, WIDTH)):
+    """The results after each kind of batch, and the compiled step."""
+    (start, step, finish), norms = way, []
+    context, as_table, as_batch = on_devices(layout, kind)
+    table = as_table(np.asarray(normal(0, *shape, dtype=dtype)))
+    with context:
+        run = start(table)
+        for ids in map(as_batch, batches()):
+            run, norm = step(run, ids)
+            norms.append(jax.device_get(norm))
+        compiled = step.lower(run, ids).compile()
+        if layout:
+            so.assert_in_place(step, run, ids)
+        return jax.device_get((finish(run), norms)), compiled
+
+
+def assert_like_one_device(way, layout, kind, most=math.inf, **table):
+    """`most` bounds the bytes that a device gets, in multiples of its batch's rows."""
+    found, compiled = trained(way, layout, kind, **table)
+    assert_close(found, trained(way, **table)[0], 1e-4)
+    assert 0 < delivered_bytes(compiled) <= most * (IDS // 8 * WIDTH * 4)
+
+
+# A gather would deliver 8 times a device's rows, and an exchange delivers 2 times.
+ONE_EXCHANGE = 2.3
+
+
+@pytest.mark.parametrize(("name", "kind"), in_turn(ALL_OPTIMIZERS, KINDS), ids=str)
+def test_every_optimizer(name, kind):
+    reads_its_update = name in ("with_lars", "adapt_learning_rate", "wngrad")
+    most = math.inf if reads_its_update else ONE_EXCHANGE
+    assert_like_one_device(
+        from_a_sparse_grad(ALL_OPTIMIZERS[name]()), "rows", kind, most
+    )
+
+
+@pytest.mark.parametrize(
+    ("read", "kind"),
+    [("bags", AxisType.Auto), *in_turn(READS, [AxisType.Explicit])],
+    ids=str,
+)
+def test_lookups_under_the_two_names(read, kind):
+    tx = optax.chain(CLIP, optax.adamw(0.1, eps=1e-3))
+    ids_per_row = 1 if read in ("lookup", "indexed", "cast") else 2
+    most = 3 * ids_per_row * ONE_EXCHANGE  # the lookup, the norm and the step
+    assert_like_one_device(with_train_state(tx, read), "rows", kind, most)
+
+
+@pytest.mark.parametrize(
+    ("read", "kind"), in_turn(["twice", "weighted"], KINDS), ids=str
+)
+def test_lookups_by_hand(read, kind):
+    tx = so.chain(CLIP, so.exact.adamw(0.1, eps=1e-3))
+    most = 4 * 2 * ONE_EXCHANGE  # with the norm that the step returns, on pairs of ids
+    assert_like_one_device(by_hand(tx, read), "rows", kind, most)
+
+
+@each_kind
+@pytest.mark.parametrize("layout", [x for x in LAYOUTS if x != "rows"])
+def test_every_layout(layout, kind):
+    tx = so.chain(CLIP, so.rowwise_adagrad(0.1))
+    assert_like_one_device(with_train_state(tx), layout, kind)
+
+
+@each_kind
+def test_gates_and_frozen_rows(kind):
+    inner = so.accumulate(so.adagrad(0.1), 2, max_ids=IDS)
+    tx = so.freeze_rows(so.apply_if_finite(inner, 1), np.arange(ROWS) % 3 == 0)
+    assert_like_one_device(by_hand(tx), "rows", kind)
+
+
+@each_kind
+def test_adding_a_gradient_to_a_stack_of_tables(kind):
+    way, shape = from_a_sparse_grad(None, (24, ROWS // 24)), (24, ROWS // 24, WIDTH)
+    assert_like_one_device(way, "rows", kind, ONE_EXCHANGE, shape=shape)
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize(("backend", "kind"), in_turn(BACKENDS, KINDS), ids=str)
+def test_16_bits_are_rounded_as_on_one_device(backend, kind):
+    way = lambda: from_a_sparse_grad(ALL_OPTIMIZERS["nesterov_sgd"]("float16"))
+    with on_backend(backend):
+        found, compiled = trained(way(), "rows", kind, "float16")
+    assert "all-to-all" in compiled.as_text()
+    assert_same_bits(found, trained(way(), dtype="float16")[0])
+
+
+def test_a_run_repeats_bit_for_bit_and_keeps_copies_of_a_table_equal(monkeypatch):
+    monkeypatch.setattr(split, "pays", lambda *_, **__: True)
+    way = by_hand(so.adam(0.1))
+    first, compiled = trained(way, "data_and_table", AxisType.Auto)
+    assert "all-to-all" in compiled.as_text()
+    assert_same_bits(trained(way, "data_and_table", AxisType.Auto)[0], first)
+    assert_close(first, trained(way)[0], 1e-4)
+
+
+def test_what_each_kind_of_batch_sends(monkeypatch):
+    """Counts the elements that pass through all rounds, for each device."""
+    sizes, swapped = [], exchange._Owners.swapped
+
+    def counted(self, x):
+        jax.debug.callback(lambda _: sizes.append(x.size), x)
+        return swapped(self, x)
+
+    monkeypatch.setattr(exchange._Owners, "swapped", counted)
+    context, as_table, as_batch = on_devices("rows", AxisType.Explicit)
+    tx, sent = so.sgd(0.1), []
+
+    @jax.jit
+    def step(table, ids):
+        grad = so.SparseGrad(ids, so.lookup(table, ids), ROWS)
+        return so.apply_gradients(tx, grad, tx.init(table), table)
+
+    with context:
+        for ids in batches():
+            jax.block_until_ready(
+                step(as_table(np.ones((ROWS, WIDTH), "f")), as_batch(ids))
+            )
+            jax.effects_barrier()
+            sent.append(sum(sizes) / 8)
+            sizes.clear()
+    uniform, by_frequency, on_one_shard, equal, padding = sent
+    assert uniform == equal == padding < by_frequency < on_one_shard
+    assert on_one_shard <= 1.5 * 2 * IDS * (WIDTH + 1)  # what gathering sends
+
+
+def test_on_64_devices_and_on_2():
+    program = (
+        "import json; from benchmarks.contenders import scaling as s; s.describe(); "
+        "many, two = s.compiled_step(64), s.compiled_step(2); "
+        "print(json.dumps([s.sizes(many), two.as_text()]))"
+    )
+    root = pathlib.Path(__file__).parents[2]
+    output = subprocess.check_output([sys.executable, "-c", program], cwd=root)
+    many, two = json.loads(output)
+    assert 2 < many["delivered"] <= 5 and many["scratch"] <= 12
+    assert "all-gather" in two and "all-to-all" not in two
