@@ -9,6 +9,7 @@ from jax.experimental import checkify
 
 import recorded
 import sparse_optax as so
+import support
 from gradient_checks import assert_close, checked_grad, normal
 
 TABLE = normal(6, 3)
@@ -192,3 +193,13 @@ def test_traced_ids_are_looked_up_under_disable_jit():
     with jax.disable_jit():
         rows = jax.vmap(so.lookup, (None, 0))(jnp.arange(5.0), jnp.array([[3], [-1]]))
     assert rows.tolist() == [[3], [0]]
+
+
+def test_an_id_past_the_end_under_vmap_on_explicit_axes():
+    with jax.set_mesh(support.cpu_mesh(batch=4)):
+        ids = jax.device_put(np.array([[0], [1], [9], [2]]), jax.P("batch"))
+        lookups = jax.jit(jax.vmap(lambda own: so.lookup(jnp.ones(5), own)))
+        assert lookups(ids).tolist() == [[1], [1], [0], [1]]
+        listed = jax.vmap(lambda own: so.SparseGrad(own, jnp.ones(1), 5).indices)
+        error, _ = jax.jit(checkify.checkify(listed))(ids)
+        assert "id 9 is out of range" in error.get()

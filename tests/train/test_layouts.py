@@ -212,3 +212,25 @@ def test_rows_that_waited_under_one_eps_go_on_under_another():
     ours, stock = both_trained(replaced, IDS[10:])
     assert_same_run((ours, stock))
     assert_same_run((trained(STEP, restored, IDS[10:]), stock))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_gate_and_a_vmapped_lookup_on_explicit_axes(dtype):
+    tx = optax.apply_if_finite(optax.adam(0.1, eps=1e-3), 5)
+
+    def run(place):
+        def step(state, ids):
+            each = lambda table: jax.vmap(lambda own: so.lookup(table, own))(ids)
+            grads = jax.grad(lambda table: each(table).sum())(state.params)
+            return state.apply_gradients(grads=grads)
+
+        state = so.TrainState.create(
+            params=place(normal(0, ROWS, 4, dtype=dtype)), tx=tx
+        )
+        return np.asarray(
+            so.jit(step)(state, place(np.arange(24).reshape(8, 3))).params
+        )
+
+    expected = run(jnp.asarray)
+    with jax.set_mesh(support.cpu_mesh(rows=4)):
+        support.assert_close(run(lambda x: jax.device_put(x, jax.P("rows"))), expected)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import checkify
 from jax.experimental.buffer_callback import buffer_callback
 from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
@@ -129,9 +130,37 @@ def opaque_key_type(name: str, shown_as: str) -> Any:
     return define_prng_impl(key_shape=(2,), name=name, tag=Tag(SAVED_KEY_TYPE), **uses)
 
 
+@jax.custom_batching.custom_vmap
+def _first_failure(holds: jax.Array, *values: jax.Array) -> tuple:
+    """Returns its arguments; under `vmap`, those of the first member that fails.
+
+    JAX's own check would sort the batch, which Explicit mesh axes do not allow.
+    """
+    return holds, *values
+
+
+@_first_failure.def_vmap
+def _of_batch(_: int, are_batched: list[bool], *arrays: jax.Array) -> tuple:
+    mesh = jax.typeof(arrays[0]).sharding.mesh
+    whole = (
+        jax.reshard(arrays, jax.NamedSharding(mesh, jax.P()))
+        if mesh.explicit_axes
+        else arrays
+    )
+    first = jnp.argmin(whole[0]) if are_batched[0] else 0
+    pairs = zip(whole, are_batched, strict=True)
+    own = _first_failure(*(x[first] if is_batched else x for x, is_batched in pairs))
+    return own, (False,) * len(own)
+
+
 def check_under_checkify(check: Callable, array: jax.typing.ArrayLike) -> None:
     """Runs `check(require, array)` only if `checkify` transforms the program."""
-    jitted = jax.jit(functools.partial(check, checkify.debug_check))
+
+    def require(holds: jax.Array, message: str, *values: jax.Array) -> None:
+        holds, *shown = _first_failure(holds, *values)
+        checkify.debug_check(holds, message, *shown)
+
+    jitted = jax.jit(functools.partial(check, require))
     if jax.config.jax_enable_checks:  # type: ignore[attr-defined]
         return jitted(array)
     # A check's effect takes the whole jitted step off JAX's fast dispatch path, at
@@ -357,7 +386,7 @@ def _source_of(value: _IrValue, aval: Aval) -> tuple[str, _IrValue, Aval] | None
     if made.name == "stablehlo.convert":
         (source,) = made.operands
         if dtype := _FLOATS.get(str(source.type.element_type)):
-            return "uncast", source, aval.update(dtype=jax.numpy.dtype(dtype))
+            return "uncast", source, aval.update(dtype=jnp.dtype(dtype))
     elif made.name == "stablehlo.reshape":
         (source,) = made.operands
         if tuple(source.type.shape) == (shape := (1, *aval.shape)):

@@ -328,7 +328,7 @@ def _batch(operands: tuple, axes: tuple, call: _Call, jaxpr: Jaxpr) -> list[jax.
     else:
         kernels = xla_cpu.CpuKernels(xla_cpu.scatter_with_copy)
     plain = functools.partial(_plain, call, _plain_kernels(call, kernels))
-    return jax.vmap(plain, axes)(*operands)
+    return shards.vmapped(plain, operands, axes)
 
 
 def _scatter_in_stack(given: Arrays) -> jax.Array:

@@ -112,6 +112,7 @@ def round_rows(
     if key is None or not dtypes.is_16_bit(dtype):
         return rows
     bits = noise(key, per_entry(ids, rows), shard.columns(rows.shape[1:])[None])
+    rows, bits = shards.alike(rows, bits)
     return round_with_bits(jnp.dtype(dtype), rows.astype(jnp.float32), key, bits)
 
 

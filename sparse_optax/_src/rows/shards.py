@@ -201,6 +201,29 @@ def replicate_leading(x: jax.Array, count: int) -> jax.Array:
     return jax.reshard(x, sharding.update(spec=jax.P(*[None] * count, *spec[count:])))
 
 
+def vmapped(fn: Callable, operands: Sequence[jax.Array], axes: Sequence) -> list:
+    """Maps `fn` over `axes`, which are gathered first if Explicit mesh axes split them.
+
+    JAX would otherwise hide those mesh axes from the `shard_map` in `fn`.
+    """
+    given, split = list(operands), None
+    for i, axis in enumerate(axes):
+        sharding = jax.typeof(given[i]).sharding
+        spec = list(sharding.spec.partitions)
+        if axis is not None and any(spec[axis : axis + 1]):
+            split, spec[axis] = spec[axis], None
+            given[i] = jax.reshard(given[i], sharding.update(spec=jax.P(*spec)))
+
+    def split_again(x: jax.Array) -> jax.Array:
+        sharding = jax.typeof(x).sharding
+        is_free = lambda own: set(as_axes(own)).isdisjoint(as_axes(split))
+        rest = (own if is_free(own) else None for own in sharding.spec.partitions[1:])
+        return jax.reshard(x, sharding.update(spec=jax.P(split, *rest)))
+
+    results = jax.vmap(fn, tuple(axes))(*given)
+    return list(map(split_again, results)) if split else results
+
+
 def take(whole: jax.Array, indices: jax.Array) -> jax.Array:
     """Returns `whole[indices]`, sharded like `indices`, which it clips."""
     sharding = jax.typeof(indices).sharding

@@ -15,9 +15,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 
 from sparse_optax._src.base import dtypes, jax_internals, trees, warning
-from sparse_optax._src.base.aliases import PyTree
+from sparse_optax._src.base.aliases import PyTree, Shaped
 from sparse_optax._src.catch_up import missed as missed_lib
 from sparse_optax._src.catch_up import ring, waiting
 from sparse_optax._src.catch_up.idle import PARAMS
@@ -203,11 +204,17 @@ class _StockUpdate:
                 warning.note_dense_by_choice()
         if not listed:
             return None
-        types = {
-            k: jax.ShapeDtypeStruct(x.shape, x.dtype) for k, x in self._sparse.items()
-        }
+
+        def type_of(name: str, like: Shaped, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+            table = self._stored.get(name)
+            fits = getattr(table, "shape", None) == like.shape
+            own = jax.typeof(table).sharding if fits else None
+            sharding = own if own and own.mesh.explicit_axes else None
+            return jax.ShapeDtypeStruct(like.shape, dtype, sharding=sharding)
+
+        types = {k: type_of(k, x, x.dtype) for k, x in self._sparse.items()}
         grads = self._tree.unflatten((self._grads | types).values())
-        wide = lambda _, x: jax.ShapeDtypeStruct(x.shape, jnp.float32)
+        wide = lambda name, x: type_of(name, x, jnp.float32)
         grads = trees.changed(wide, self._keys, grads)
         params = trees.changed(wide, self._keys, self.params)
         reading = Reading(self.update, (grads, self.state.inner_state, params), listed)
