@@ -57,6 +57,7 @@ py_library(
         # These need the installed package, or a checkout.
         exclude = [
             "tests/rows/test_backend.py",
+            "tests/sharding/test_exchange.py",
             "tests/test_benchmark.py",
             "tests/test_examples.py",
         ],

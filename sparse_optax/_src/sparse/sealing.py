@@ -30,7 +30,8 @@ _MARK = np.uint32(1 << 31)
 def seal(ids: jax.Array, stamp: jax.Array | None) -> jax.Array:
     """Packs ids as PRNG keys. It stores id + 1, so that `zeros_like` gives padding."""
     shifted = (ids + 1).astype(jnp.uint32) | _MARK
-    stamps = jnp.full_like(shifted, 0 if stamp is None else stamp)
+    # Unlike `full_like`, this is sharded like the ids under `vmap` too.
+    stamps = shifted * 0 + jnp.uint32(0 if stamp is None else stamp)
     return from_words(jnp.stack([shifted, stamps], -1))
 
 
