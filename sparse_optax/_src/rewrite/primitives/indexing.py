@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.lax import GatherScatterMode as Mode
+from jax.sharding import AxisType
 
 from sparse_optax._src.base import ids as ids_lib
 from sparse_optax._src.base import jax_internals, jaxprs, kinds
@@ -20,7 +21,7 @@ from sparse_optax._src.rewrite.interpreter import Evaluator, Interpreter, Result
 from sparse_optax._src.rewrite.primitives import arithmetic, bags
 from sparse_optax._src.rewrite.values import Pieces, Sparse, Summands, Value
 from sparse_optax._src.rows import placement, split
-from sparse_optax._src.rows.arrays import listed_only
+from sparse_optax._src.rows.arrays import Arrays, listed_only
 from sparse_optax._src.sparse.entries import Known
 
 
@@ -71,7 +72,7 @@ def _written(
     is_gradient = interp.is_backward
     rows = Sparse.of(aval, ids, entries, known, axes=axes, is_gradient=is_gradient)
     if flat.shape == entries.shape or not _is_on_each_device(aval):
-        return rows
+        return _with_split_parts(rows, access, operands, array)
     if (key := interp.survey.row_keys.get(access.eqn.outvars[0])) is None:
         return rows
     corners = jnp.stack(accesses.corners(starts, aval.ndim, axes), -1)
@@ -135,17 +136,44 @@ def _read_sparse(access: Access, array: Sparse, operands: tuple) -> jax.Array | 
     return placement.like(rows.transpose(np.argsort(access.order).tolist()), result)
 
 
-def _read_split(access: Access, array: Value, operands: tuple) -> jax.Array | None:
-    """Reads rows by `moving.take_split`, for a lookup with `out_sharding=`.
+def _on_auto_axes(access: Access) -> Aval | None:
+    """Returns the table's type on Auto axes, if its batch may stay split on a mesh.
 
-    JAX runs such a lookup on Auto axes, where the ids have not been gathered.
+    There the ids can be checked and flattened without being gathered.
     """
-    mesh = access.aval.sharding.mesh
-    if not (mesh.auto_axes and split.may_be_split(mesh) and access.is_of_whole_rows):
+    aval, mesh = access.aval, access.aval.sharding.mesh
+    if not (
+        split.may_be_split(mesh) and access.is_of_whole_rows and access.batch_shape
+    ):
         return None
-    ids = access.rows(_starts(access, operands, access.aval)).ids
+    auto = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
+    return aval.update(sharding=jax.NamedSharding(auto, jax.P()))
+
+
+def _read_split(access: Access, array: Value, operands: tuple) -> jax.Array | None:
+    """Reads rows by `moving.take_split`, and returns them on Auto axes."""
+    if not (aval := _on_auto_axes(access)):
+        return None
+    with placement.on_mesh_of(aval):
+        ids = access.rows(_starts(access, operands, aval)).ids
     rows = moving.take_split(array, ids)
-    return None if rows is None else placement.sharded(rows, access.aval)
+    return None if rows is None else placement.sharded(rows, aval)
+
+
+def _with_split_parts(
+    rows: Sparse, access: Access, operands: tuple, windows: jax.Array
+) -> Sparse:
+    """Notes the parts of a gradient that Explicit axes have made `rows` gather."""
+    mesh = access.aval.sharding.mesh
+    if not (mesh.explicit_axes and (aval := _on_auto_axes(access))):
+        return rows
+    with placement.on_mesh_of(aval):
+        ids = access.rows(_starts(access, operands, aval)).ids
+        flat = access.flattened(placement.sharded(windows, aval))
+        if (pooled := rows.known.pooled) and pooled.is_plain:
+            flat = flat.reshape(len(pooled.values), -1, *flat.shape[1:])[:, 0]
+    parts = [Arrays(ids=ids, values=flat)]
+    return rows.with_parts(split.evenly(x, mesh) for x in parts if split.may_pay(parts))
 
 
 def _read(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
@@ -166,7 +194,7 @@ def _read(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
     shape = [result.shape[axis] for axis in access.order]
 
     rows = _read_split(access, array, operands)
-    stored = stored if rows is None else access.aval
+    stored = stored if rows is None else jax.typeof(rows)
     with placement.on_mesh_of(stored):
         starts = _starts(access, operands, stored)
         listed = access.rows(starts)
