@@ -128,6 +128,12 @@ def per_entry(flags: jax.Array, like: jax.Array) -> jax.Array:
     return flags.reshape(flags.shape + (1,) * (like.ndim - flags.ndim))
 
 
+def positions_of(ids: jax.Array) -> jax.Array:
+    """Returns the ids that read the same rows from a flat list of a row for each id."""
+    positions = jnp.arange(ids.size, dtype=ids.dtype).reshape(ids.shape)
+    return jnp.where(ids >= 0, positions, -1)
+
+
 def weighted(rows: jax.Array, weights: jax.Array | None) -> jax.Array:
     """Multiplies each row by its weight, unless `weights` is None."""
     return rows if weights is None else rows * per_entry(weights, rows)

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from sparse_optax._src.base import jax_internals, warning
 from sparse_optax._src.base.jax_internals import Aval, Eqn, Jaxpr, Origin
 from sparse_optax._src.rows import exchange, shards
-from sparse_optax._src.rows.arrays import Arrays, Listing
+from sparse_optax._src.rows.arrays import Arrays, Listing, positions_of
 from sparse_optax._src.rows.backends import choice, xla, xla_cpu
 from sparse_optax._src.rows.backends.native import calls as native
 from sparse_optax._src.rows.backends.ptx import calls as ptx
@@ -308,9 +308,8 @@ def _lookup_before_cast(
     ids, present = given.ids.ravel(), Arrays(True, ids=True)
     gather = dataclasses.replace(call, op=gather_op, given=present)
     (rows,) = _row_op_p.bind(uncast, ids, call=gather, jaxpr=jaxpr)
-    positions = jnp.where(ids >= 0, jnp.arange(ids.size, dtype=ids.dtype), -1)
     rows = rows.astype(given.table.dtype)
-    given = given._replace(table=rows, ids=positions.reshape(given.ids.shape), parts=())
+    given = given._replace(table=rows, ids=positions_of(given.ids), parts=())
     call = dataclasses.replace(call, given=call.given._replace(parts=()), row_axes=1)
     return _row_op_p.bind(*jax.tree.leaves(given), call=call, jaxpr=jaxpr)
 

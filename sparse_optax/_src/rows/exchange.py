@@ -17,7 +17,7 @@ import numpy as np
 
 from sparse_optax._src.base import ids as ids_lib
 from sparse_optax._src.rows import repeats, split
-from sparse_optax._src.rows.arrays import Arrays, listed_only
+from sparse_optax._src.rows.arrays import Arrays, per_entry
 from sparse_optax._src.rows.backends import xla
 from sparse_optax._src.rows.shards import Shard, as_axes
 
@@ -129,10 +129,9 @@ def fetched(
     Each owner calls `read` on the ids that it gets. An id is sent only once.
     """
     owners, ids = _Owners(shard, given.stored), given.ids.ravel()
-    slots, positions = split.slots_for(ids.size, owners.count), jnp.arange(ids.size)
-    keys = owners.keys_of(ids)
+    slots, keys = split.slots_for(ids.size, owners.count), owners.keys_of(ids)
     in_order, order = repeats.sort(keys)
-    is_new = (positions == 0) | (in_order != jnp.roll(in_order, 1))
+    is_new = repeats.run_starts(in_order)
     ranks = jnp.cumsum(is_new, dtype=jnp.int32) - 1
     distinct = kernels.scatter(
         jnp.full_like(keys, _PADDING), jnp.where(is_new, ranks, -1), in_order
@@ -152,7 +151,7 @@ def fetched(
         return kernels.gather(rows, own)
 
     def later(number: jax.Array, rows: jax.Array) -> jax.Array:
-        return listed_only(jnp.where(turn == number, 0, -1), in_round(number), rows)
+        return jnp.where(per_entry(turn == number, rows), in_round(number), rows)
 
     last = jax.lax.pmax(turn.max(), shard.batch_axes)
     return jax.lax.fori_loop(np.int32(1), last + 1, later, in_round(0))
@@ -193,8 +192,9 @@ def delivered(
         highs = jnp.minimum(_at(keys, starts + slots), ends)
         highs = jax.lax.pmin(highs, shard.batch_axes)
         places = starts[:, None] + jnp.arange(slots)[None]
-        is_sent = _at(keys, places) < highs[:, None]
-        ids = sent(owners.own_ids(_at(keys, places), is_sent).ravel())
+        offered = _at(keys, places)
+        is_sent = offered < highs[:, None]
+        ids = sent(owners.own_ids(offered, is_sent).ravel())
         sources = jnp.where(is_sent, order.at[places].get(mode="clip"), -1)
         values = sent(kernels.gather(sums, sources.ravel()))
         if given.idle is not None:

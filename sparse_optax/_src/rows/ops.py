@@ -18,7 +18,7 @@ from sparse_optax._src.rows.arrays import (
     Mapped,
     Pooled,
     RowFn,
-    listed_only,
+    positions_of,
 )
 from sparse_optax._src.rows.backends import xla
 from sparse_optax._src.rows.dispatch import Site
@@ -139,11 +139,10 @@ class _Pool:
         if not site.shard.exchanges:
             sums = site.kernels.pool(self.fn, own_part(site.shard, given))
             return Arrays(values=site.shard.merge_entries(sums))
-        is_plain, ids = self.fn is xla.as_stored, given.ids
+        is_plain = self.fn is xla.as_stored
         read = dispatch.gather_op if is_plain else _GatherThrough(self.fn, 1)
         rows = site.fetched(read, given._replace(weights=None)).values
-        places = jnp.arange(ids.size, dtype=jnp.int32).reshape(ids.shape)
-        near = Arrays(rows, ids=listed_only(ids, places, -1), weights=given.weights)
+        near = Arrays(rows, ids=positions_of(given.ids), weights=given.weights)
         return Arrays(values=site.kernels.pool(xla.as_stored, near))
 
 

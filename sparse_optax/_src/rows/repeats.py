@@ -24,7 +24,8 @@ class Runs(NamedTuple):
     firsts: jax.Array
 
 
-def _starts(ids: jax.Array) -> jax.Array:
+def run_starts(ids: jax.Array) -> jax.Array:
+    """Marks the first entry of each run of equal `ids`."""
     return (jnp.arange(ids.size) == 0) | (ids != jnp.roll(ids, 1))
 
 
@@ -55,7 +56,9 @@ def _in_blocks(x: jax.Array, size: int) -> jax.Array:
 def find_runs(ids: jax.Array) -> Runs:
     positions = jnp.arange(ids.size, dtype=jnp.int32)
     sorted_ids, order = sort(ids)
-    sorted_firsts = order[jax.lax.cummax(jnp.where(_starts(sorted_ids), positions, 0))]
+    sorted_firsts = order[
+        jax.lax.cummax(jnp.where(run_starts(sorted_ids), positions, 0))
+    ]
     sorted_firsts = jnp.where(sorted_ids >= 0, sorted_firsts, -1)
     firsts = jnp.zeros_like(order).at[order].set(sorted_firsts, unique_indices=True)
     return Runs(sorted_ids, order, sorted_firsts, firsts)
@@ -81,7 +84,7 @@ def sums_of_runs(targets: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.
     """
     is_symbolic = jax.export.is_symbolic_dim(targets.size)
     totals = (_by_doubling if is_symbolic else _by_blocks)(targets, values)
-    return jnp.where(jnp.roll(_starts(targets), -1), targets, -1), totals
+    return jnp.where(jnp.roll(run_starts(targets), -1), targets, -1), totals
 
 
 def _by_blocks(targets: jax.Array, values: jax.Array, size: int = 16) -> jax.Array:
@@ -115,5 +118,5 @@ def _by_doubling(targets: jax.Array, values: jax.Array) -> jax.Array:
         sums = jnp.where(per_entry(is_whole, sums), sums, longer)
         return 2 * shift, is_whole | jnp.roll(is_whole, shift), sums
 
-    start = 1, _starts(targets), values
+    start = 1, run_starts(targets), values
     return jax.lax.while_loop(lambda carry: ~carry[1].all(), double, start)[2]

@@ -11,7 +11,7 @@ from sparse_optax._src.rewrite.dense_values import Table
 from sparse_optax._src.rewrite.interpreter import Evaluator, Interpreter, Results
 from sparse_optax._src.rewrite.values import Uniform, Value
 from sparse_optax._src.rows import dispatch, ops, order, placement
-from sparse_optax._src.rows.arrays import Mapped, listed_only
+from sparse_optax._src.rows.arrays import Mapped, listed_only, positions_of
 
 
 def _is_stored(value: Value) -> TypeGuard[Table]:
@@ -64,8 +64,7 @@ def _lookup(eqn: Eqn, traced: dispatch.RowEquation, operands: tuple) -> Results:
             return [placement.like(rows, result)]
     rows = listed_only(listed.ids, moving.take(table, aval, listed))
     if is_sum:
-        positions = jnp.arange(ids.size, dtype=ids.dtype).reshape(ids.shape)
-        rows = ops.pool(rows, listed_only(ids, positions, -1), weights, offsets)
+        rows = ops.pool(rows, positions_of(ids), weights, offsets)
     return [placement.like(rows, result)]
 
 
