@@ -57,7 +57,6 @@ def mixed_types(number: int, what: str) -> TypeError:
 
 
 def _wrapped(x: IdsLike) -> IdsLike:
-    """Wraps `x` as a narwhals series or frame, if narwhals knows its library."""
     x = nw.from_native(x, allow_series=True, eager_only=True, pass_through=True)
     package: Any = type(x).__module__.partition(".")[0]
     library = nw.Implementation.from_backend(package)
@@ -114,7 +113,7 @@ def _whole(floats: np.ndarray, what: str) -> np.ndarray:
 def _read_items(
     items: list, shape: tuple[int, ...], what: str
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Does `read` on an array given as flat `items`. Nested lists add more axes."""
+    """Like `read`, for the flat `items` of an array of `shape`. Lists add more axes."""
     if not set(map(type, items)) <= _PLAIN_TYPES:
         items = [_plain(x, what) for x in items]
         if lists := [x for x in items if isinstance(x, list)]:
@@ -142,7 +141,6 @@ def _plain(x: object, what: str) -> IdsLike:
 
 
 def _as_lists(values: np.ndarray, is_given: np.ndarray) -> list:
-    """Turns the two results of `read` into nested lists, with None for the gaps."""
     items = np.full(is_given.shape, None)
     items[is_given] = values
     return items.tolist()

@@ -52,15 +52,15 @@ def _not_integers(what: str, found: str) -> TypeError:
 def as_operand(size: Size, ids: jax.Array | np.ndarray) -> Size:
     """Returns a table's `size` as a run-time value, for arithmetic with its `ids`.
 
-    On the CPU, XLA compiles a separate kernel for each constant size. That would be
-    most of the compile time of a model with many tables of different lengths.
+    On the CPU, XLA compiles a separate kernel for each constant size. In a model with
+    many tables of different lengths, those kernels would take most of the compile time.
     """
     is_plain = isinstance(size, int) and size <= MAX_ROWS and ids.dtype == jnp.int32
     if not (is_plain and jax_internals.is_traced(ids)):
         return size
     if jax.default_backend() != "cpu" or not jax.typeof(ids).sharding.mesh.empty:
         return size
-    # XLA would still fold a scalar, or an array of equal elements, into the kernel.
+    # Pair `size` with -1: XLA folds a scalar or a uniform array despite the barrier.
     return jax.lax.optimization_barrier(np.array([size, -1], np.int32))[0]
 
 
@@ -75,7 +75,7 @@ def pad_out_of_range(ids: jax.Array | np.ndarray, num_rows: int) -> jax.Array:
 def checked(ids: jax.Array | np.ndarray, num_rows: int) -> jax.Array:
     """Returns `ids` as int32, with -1 for padding. Raises if an id is too large.
 
-    Traced ids raise only under `checkify`. Otherwise too large an id becomes padding.
+    Traced ids raise only under `checkify`. Without it, too large an id becomes -1.
     """
 
     def report(require: Callable, ids: jax.Array) -> None:

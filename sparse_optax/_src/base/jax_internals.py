@@ -39,8 +39,8 @@ SAVED_KEY_TYPE = "threefry2x32"  # what Orbax saves for an `opaque_key_type`
 _HAS_ONE_JAXPR_CLASS = core.ClosedJaxpr is core.Jaxpr  # type: ignore[comparison-overlap]
 
 
-# Patterns for "module function" of a stack frame. *Carriers* only pass a tree's leaves
-# into a function and back. *Users* compute with the leaves, even inside a carrier.
+# Patterns for a stack frame's "module function". `_CARRIERS` only pass a tree's leaves
+# in and out of a function, as `jit` does. `_USERS` compute with them, as `grad` does.
 _CARRIERS = re.compile(
     r"control_flow|pjit|shard_map|ad_checkpoint|stages"
     r"| (device_put|stop_gradient)$"
@@ -72,11 +72,11 @@ def current_trace() -> object:
 
 
 def who_flattens(skipped: int) -> str:
-    """Tells who is flattening a tree, from the stack above its top `skipped` frames.
+    """Tells why a pytree is being flattened, by reading the Python stack.
 
-    Returns:
-        "waiting" for `jax.block_until_ready`. "carrying" for code in JAX or in this
-        library that only passes the leaves into a function and back. Otherwise "using".
+    The innermost `skipped` frames are ignored. The result is "waiting" under
+    `jax.block_until_ready`, "carrying" if JAX or this library only passes the leaves
+    into a function and back, as `jit` does, and otherwise "using".
     """
     is_mapping = False
     for frame, _ in traceback.walk_stack(sys._getframe(skipped + 1)):
@@ -87,7 +87,7 @@ def who_flattens(skipped: int) -> str:
             # Our `flat_fun` calls the user's function, which has no frame of its own
             # if it is a `functools.partial`. So `flat_fun` counts as the user's code.
             is_ours = _OUR_CARRIERS.match(module) and name != "flat_fun"
-            # A cached `jit` flattens from C++, and so leaves no frame of JAX's.
+            # A cached `jit` flattens from C++, so no JAX frame follows the user's.
             is_direct = frame is sys._getframe(skipped + 1)
             return "carrying" if is_ours or is_direct else "using"
         elif name == "block_until_ready":
@@ -132,9 +132,9 @@ def opaque_key_type(name: str, shown_as: str) -> Any:
 
 @jax.custom_batching.custom_vmap
 def _first_failure(holds: jax.Array, *values: jax.Array) -> tuple:
-    """Returns its arguments; under `vmap`, those of the first member that fails.
+    """Picks, under `vmap`, the arguments of the first example where `holds` is false.
 
-    JAX's own check would sort the batch, which Explicit mesh axes do not allow.
+    `checkify` would sort the batch to find it, which Explicit mesh axes do not allow.
     """
     return holds, *values
 
@@ -163,8 +163,8 @@ def check_under_checkify(check: Callable, array: jax.typing.ArrayLike) -> None:
     jitted = jax.jit(functools.partial(check, require))
     if jax.config.jax_enable_checks:  # type: ignore[attr-defined]
         return jitted(array)
-    # A check's effect takes the whole jitted step off JAX's fast dispatch path, at
-    # 0.1 ms a call. With the effect removed, it is dead code to all but `checkify`.
+    # A check's effect takes a jitted step off JAX's fast dispatch path, which costs
+    # 0.1 ms a call. So remove the effect: only `checkify` then keeps the check alive.
     with jax.disable_jit(False):
         (call,) = jax.make_jaxpr(lambda array: jitted(array))(array).eqns
     body = _edited(call.params["jaxpr"], lambda j: j.replace(effects=core.no_effects))
@@ -225,7 +225,6 @@ def evaluate(closed: Jaxpr, *args: Any) -> list[Any]:
 
 
 def bodies(eqn: Eqn) -> Iterator[Jaxpr]:
-    """Yields the jaxprs among the parameters of `eqn`."""
     return core.jaxprs_in_params(eqn.params)
 
 
@@ -238,7 +237,7 @@ def bind(eqn: Eqn, *operands: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def context_of(eqn: Eqn, line_of: Eqn | None = None) -> Iterator[None]:
-    """Traces with `eqn`'s mesh, scopes and source line. `line_of` sets another line."""
+    """Traces in `eqn`'s mesh and scopes, at the source line of `line_of` or `eqn`."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     source = source_info_util.user_context(
         (line_of or eqn).source_info.traceback, name_stack=names
@@ -362,7 +361,7 @@ class Origin(NamedTuple):
 
     Attributes:
         uncast: If the operand is a cast of a float array, the array before the cast.
-        unsqueezed: If the operand lost a leading axis of length 1, the array before.
+        unsqueezed: If a reshape dropped a leading axis of length 1, the array before.
         crosses_pmap: Whether the operand enters a `jit`, loop or branch in a `pmap`.
     """
 
@@ -406,10 +405,11 @@ def _crosses_pmap(value: _IrValue, aval: Aval) -> bool:
 
 
 def _with_look_back(primitive: Primitive, look_back: Callable) -> Primitive:
-    """Lowers `primitive` through `look_back`, and returns a twin to fall back on.
+    """Lowers `primitive` through `look_back`, and returns a second primitive, `twin`.
 
-    JAX caches one lowering for equal equations, which hides the operands' origins. So
-    `primitive` is lowered uncached. The caller registers the cached rule on the twin.
+    JAX reuses one lowering for equal equations, which would hide where each one's
+    operands come from. So `primitive` is lowered uncached. If `look_back` returns None,
+    it binds `twin`, on which the caller registers the ordinary, cached lowering.
     """
     twin = core.Primitive(primitive.name)
     twin.multiple_results = True

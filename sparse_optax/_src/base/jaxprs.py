@@ -118,7 +118,7 @@ def is_differentiated(eqn: Eqn) -> bool:
 
 
 def is_backward(eqn: Eqn, is_inside_backward: bool) -> bool:
-    """Whether `eqn` is in a backward pass, given the answer for its enclosing call."""
+    """Whether `eqn` is in a backward pass. The flag says if its enclosing call is."""
     for name in jax_internals.scope_names(eqn):
         # `checkpoint` repeats the forward pass inside the backward one.
         if name in ("transpose", "rematted_computation"):

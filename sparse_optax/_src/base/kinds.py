@@ -34,7 +34,7 @@ REDUCTIONS = (
     *("reduce_prod", "reduce_sum", "reduce_xor"),
 )
 
-# These mix elements along one axis only. Each maps to its parameter for that axis.
+# Primitives that mix elements along one axis, and the parameter that names that axis.
 ALONG_ONE_AXIS = {
     **dict.fromkeys(("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"), "axis"),
     "sort": "dimension",
@@ -65,7 +65,7 @@ REARRANGING = (
     *("squeeze", "stack", "transpose", "unstack", *CASTS, "stop_gradient"),
 )
 
-# These give zero if any operand is zero. As under `sparsify`, 0 * NaN counts as 0.
+# Primitives that give zero if any operand is zero. We count 0 * NaN as 0 here.
 KEEP_ZERO = (
     *("cbrt", "conj", "cumsum", "dot_general", "expm1", "log1p", "mul", "reduce_sum"),
     *("round", "sin"),

@@ -6,8 +6,8 @@ from jax.typing import ArrayLike
 
 
 def saturate(x: jax.Array) -> jax.Array:
-    """Stores an infinite sum of squares as the largest float. See `unsaturated`."""
-    # XLA would compute a `minimum` twice, and so copy a dense leaf's old state.
+    """Caps an infinite sum of squares at the largest float. `unsaturated` undoes it."""
+    # Not `minimum`: XLA would compute that twice, and so copy a dense leaf's old state.
     return jnp.where(x == jnp.inf, jnp.finfo(x.dtype).max, x)
 
 
@@ -19,8 +19,8 @@ def unsaturated(x: jax.Array) -> jax.Array:
 def unless_overflowed(x: jax.Array, square: jax.Array) -> jax.Array:
     """Returns `x`, or zero where `square`, the square of a gradient, has overflowed.
 
-    `x` is computed from that gradient. Later steps would divide `x` by the root of a
-    capped sum of squares, and so step too far. An infinite `x` gives NaN, not zero.
+    `x`, such as a momentum, is computed from that gradient. If kept, later steps would
+    divide it by the root of a capped sum, and go too far. An infinite `x` gives NaN.
     """
     return jnp.where(square == jnp.inf, 0 * x, x)
 
@@ -39,6 +39,6 @@ def _root_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
 
 
 def denominator(squares: jax.Array, eps: ArrayLike) -> jax.Array:
-    """Returns `sqrt(squares) + eps`, or infinity if that is 0, so 0 / 0 gives 0."""
+    """Returns `sqrt(squares) + eps`, with 0 made infinite: dividing by it gives 0."""
     total = root(squares) + eps
     return jnp.where(total == 0, jnp.inf, total)

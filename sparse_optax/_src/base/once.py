@@ -9,7 +9,7 @@ _Result = TypeVar("_Result")
 
 
 def once(set_up: Callable[..., _Result]) -> "functools._lru_cache_wrapper[_Result]":
-    """Like `functools.cache`, which would let two threads both make the first call."""
+    """Like `functools.cache`, but locked, so two threads cannot both run `set_up`."""
     cached, lock = functools.cache(set_up), threading.RLock()
 
     @functools.cache  # so that later calls need no lock

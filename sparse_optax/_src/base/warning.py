@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 
-# Work on this many rows is worth a warning.
+# A table with this many rows counts as large: dense work on it is worth a warning.
 MANY_ROWS = 1024
 _LIBRARIES = ("jax", "optax", "flax", "equinox", "haiku")
 _OURS = ("sparse_optax._src", "sparse_optax.nnx")
@@ -51,7 +51,7 @@ def note_dense_by_choice() -> None:
 
 
 def warn_dense(message: str) -> None:
-    """Attributes the warning to the user's line, so that per-module filters apply."""
+    """Issues a `DenseGradientWarning` at the user's line, so module filters apply."""
     _dense_work.get([]).append(True)
     libraries, frame, level = library_paths(), sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(libraries):

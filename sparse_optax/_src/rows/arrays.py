@@ -29,12 +29,12 @@ class Pooled(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """What is known of a gradient's ids while tracing.
+    """What is known about a gradient's ids while tracing.
 
     Attributes:
         unique: Whether no id repeats.
-        num_idle: How many ids at the end have a gradient of zero, which is left out of
-            the values, bags and weights.
+        num_idle: How many of the last ids have a zero gradient. These *idle* ids have
+            no entries in the gradient's values, bags and weights.
     """
 
     unique: bool = False
@@ -42,16 +42,16 @@ class Listing(NamedTuple):
 
 
 class Grouping(NamedTuple):
-    """The ids of one or more gradients, end to end, sorted into runs of equal ones.
+    """The joined ids of one or more gradients, sorted into *runs* of equal ids.
 
-    The sorted list is cut into *pieces* of `repeats.piece_length`.
+    The sorted list is cut into *pieces*, each `repeats.piece_length` ids long.
 
     Attributes:
-        keys: The sorted ids, each table's shifted past those of the tables before it.
+        keys: The sorted ids. Each table's ids are offset, so that tables do not mix.
         order: The position of each of `keys` before the sort.
-        pieces: For each piece whose first run began before it, the float32 sum of that
-            run's gradients in this piece. The other rows may hold anything.
-        start: Where the ids of the gradient at hand begin, before and after the sort.
+        pieces: A row for each piece. If a run continues into the piece, the row is the
+            float32 sum of that run's gradients in the piece. Otherwise it is undefined.
+        start: Where this gradient's ids begin in the joined list, sorted or not.
     """
 
     keys: Any
@@ -75,9 +75,9 @@ class Arrays(NamedTuple):
         offsets: For `ops.pool`, where in `ids` each bag starts. As a result of
             `ops.sum_repeats`, where each id is first listed.
         grouping: The `Grouping` of the ids, if a shared sort has made it already.
-        parts: On a mesh, the batch again, as one or more `Arrays` with `ids`, and with
-            `values` or `weights`. See `split.py`.
-        idle: The ids that `parts` leave out, whose gradients are zero.
+        parts: On a mesh, the same batch still split between devices (see `split.py`).
+            Each part is an `Arrays` with `ids`, and with `values` or `weights`.
+        idle: Ids with a zero gradient, which are in `ids` but not in `parts`.
     """
 
     table: Any = None
@@ -106,13 +106,13 @@ class Arrays(NamedTuple):
         return None if self.keys is None else self.keys[index]
 
 
-# Takes the listed rows' `values`, `table` and `slots`, with the `scalars`, and returns
-# new ones that are not yet rounded. Its traces are cached, so it must be hashable.
+# Maps the listed rows' `values`, `table` and `slots`, and the `scalars`, to new rows
+# that are not yet rounded. It must be hashable, because its traces are cached.
 RowFn = Callable[[Arrays], Arrays]
 
 
 class Mapped(NamedTuple):
-    """A table that is not stored: its rows are the `values` that `fn` makes.
+    """A table that is computed on demand: its rows are `fn(rows of operands).values`.
 
     Attributes:
         fn: A function that is elementwise, and keeps the type of the table.
@@ -129,13 +129,12 @@ def per_entry(flags: jax.Array, like: jax.Array) -> jax.Array:
 
 
 def positions_of(ids: jax.Array) -> jax.Array:
-    """Returns the ids that read the same rows from a flat list of a row for each id."""
+    """Replaces each id with its position in `ids.ravel()`. Padding stays -1."""
     positions = jnp.arange(ids.size, dtype=ids.dtype).reshape(ids.shape)
     return jnp.where(ids >= 0, positions, -1)
 
 
 def weighted(rows: jax.Array, weights: jax.Array | None) -> jax.Array:
-    """Multiplies each row by its weight, unless `weights` is None."""
     return rows if weights is None else rows * per_entry(weights, rows)
 
 

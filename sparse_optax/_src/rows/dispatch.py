@@ -49,12 +49,12 @@ class Site:
         return dataclasses.replace(self, shard=exchange.as_owner(self.shard))
 
     def fetched(self, op: "RowOp", given: Arrays) -> Arrays:
-        """Has the owners of this device's ids run the lookup `op` on them."""
+        """Runs the lookup `op` on the devices that own the rows, and fetches them."""
         read = lambda ids: op(self.as_owner, given._replace(ids=ids)).values
         return Arrays(values=exchange.fetched(self.kernels, self.shard, given, read))
 
     def delivered(self, op_for: Callable[[Listing], "RowOp"], given: Arrays) -> Arrays:
-        """Has the owners of this device's gradients write their rows with an op."""
+        """Sends gradients to their rows' owners, which each run `op_for(listing)`."""
 
         def write(ids: jax.Array, values: jax.Array, old: Arrays) -> Arrays:
             table = old.table if self.wanted.table else given.table
@@ -74,7 +74,7 @@ class RowOp(Protocol):
 
 @runtime_checkable
 class TypedRowOp(Protocol):
-    """An operation that can state its unsharded result types, to save a slow trace."""
+    """An operation that states its unsharded result types, so it need not be traced."""
 
     def result_types(self, given: Arrays, /) -> Arrays: ...
 
@@ -238,12 +238,13 @@ def _lower(
     num_devices: int,
 ) -> Sequence[jax.Array]:
     mesh, backend = shards.mesh_of(*operands), choice.on(platform, call.backend)
-    # XLA can partition an accelerator's plain JAX kernels itself, but only by gathering
-    # the batch. A TPU's compiler may never call our partitioner.
+    # Our partitioner is not needed for an accelerator's plain JAX kernels, which XLA
+    # partitions by gathering the batch. It is needed to keep `parts` split, but a TPU
+    # (platform "other") may never call it.
     is_needed = backend != "accelerator" or (call.given.parts and platform != "other")
     partitioned = jaxpr is not None and is_needed and not exporting
     may_be_split = shards.has_split_auto_axes(mesh) or (mesh.empty and num_devices > 1)
-    # XLA cannot partition a call of our code, and would copy the table to every device.
+    # Use plain JAX if XLA must partition: around a custom call it would copy the table.
     is_plain = exporting or (may_be_split and not partitioned)
     if backend == "accelerator" or (backend == "ptx" and is_plain):
         kernels = _ACCELERATOR

@@ -1,6 +1,6 @@
-"""Recording our functions' reads of an array, so that a later write can wait for them.
+"""Recording where this library reads an array, so that a later write can follow.
 
-Otherwise XLA copies the array; see `order.py`. An unrecorded read only costs time.
+XLA copies an array unless its reads come first (`order.py`). A missed read costs time.
 """
 
 import weakref

@@ -1,8 +1,8 @@
 """Sending each listed row's id, or its gradient, only to the device that owns the row.
 
-Shapes are static, so each pair of devices has a fixed number of *slots*, a few more
-than evenly spread ids need. Ids that do not fit go in further *rounds*, so none is ever
-dropped. The first round lies outside the loop, as it is nearly always the only one.
+Shapes are static, so a device can send a fixed number of ids (`slots`) to each owner at
+once: a few more than evenly spread ids need. Ids that do not fit go in later *rounds*.
+The first round runs outside the loop, as it is nearly always the only one.
 """
 
 import dataclasses
@@ -21,15 +21,15 @@ from sparse_optax._src.rows.arrays import Arrays, per_entry
 from sparse_optax._src.rows.backends import xla
 from sparse_optax._src.rows.shards import Shard, as_axes
 
-_PADDING = np.uint32(2**32 - 1)  # its key sorts last
+_PADDING = np.uint32(2**32 - 1)  # the key of a padding id, which sorts last
 _GOLDEN_RATIO = 0.6180339887
 _Carry = TypeVar("_Carry")
 
 
 def planned(shard: Shard, mesh: Any, given: Arrays, wanted: Arrays) -> Shard:
-    """Chooses how an operation reads its batch, and notes that in `shard`.
+    """Returns `shard`, with its `batch_axes` and `exchanges` set to move fewest bytes.
 
-    `given` has the types of the operands, with their shardings.
+    `given` holds the operands' types and shardings, and not arrays.
     """
     if not given.parts:
         return shard
@@ -48,7 +48,7 @@ def planned(shard: Shard, mesh: Any, given: Arrays, wanted: Arrays) -> Shard:
         row_bytes = split.bytes_of_row(given.table, shard.row_axes)
         is_cheaper = may_exchange and pays(row_bytes, groups=size(kept))
     else:
-        # Updates that are read would have to be gathered anyway.
+        # Do not exchange if the step's updates are read: those must be gathered anyway.
         may_exchange = may_exchange and not (wanted.ids or wanted.values)
         copies = mesh.size // size(owners)
         is_cheaper = may_exchange and pays(split.bytes_of_row(given.values), copies)
@@ -58,20 +58,20 @@ def planned(shard: Shard, mesh: Any, given: Arrays, wanted: Arrays) -> Shard:
 
 
 class _Owners:
-    """The devices that own rows, and a *key* for each id that sorts it by its owner.
+    """The devices that own rows. `keys_of` maps ids to *keys*, which sort by owner.
 
-    Within one owner, keys are in a scrambled order. So each device's ids are spread
-    over the owner's keys, and all devices have something to send in each round.
+    An owner's ids are scrambled within its range of keys. A round sends a stretch of
+    that range, and the scrambling gives every device some ids in each stretch.
 
     Attributes:
-        starts: The first key of each owner, and the end of the last one's.
+        starts: The first key of each owner, followed by the end of the last range.
     """
 
     def __init__(self, shard: Shard, stored: list[jax.Array]) -> None:
         self._shard = shard
         self.axes = shard.row_mesh_axes if stored else shard.batch_axes
         self.count = jax.lax.axis_size(self.axes)
-        # With no table, the ids only have to meet their repeats, on any device.
+        # Without a table, any device may own an id, if its repeats all go there too.
         self._dims = stored[0].shape[: shard.row_axes] if stored else None
         self._bits = (math.prod(self._dims) - 1).bit_length() if self._dims else 31
         self._factor = int(2**self._bits * _GOLDEN_RATIO) | 1
@@ -99,7 +99,7 @@ class _Owners:
         return jnp.where(is_listed, ids.astype(jnp.int32), -1)
 
     def swapped(self, x: jax.Array) -> jax.Array:
-        """Cuts `x` into a block for each owner. Returns the blocks sent to this one."""
+        """Sends block `i` of `x` to owner `i`. Returns the blocks that arrive here."""
         return jax.lax.all_to_all(x, self.axes, 0, 0, tiled=True)
 
 
@@ -112,7 +112,7 @@ def _at(keys: jax.Array, places: jax.Array) -> jax.Array:
 
 
 def as_owner(shard: Shard) -> Shard:
-    """Returns `shard` for work on the ids that it has received, which are its own."""
+    """Returns `shard` as used after an exchange, when all its ids are local."""
     return dataclasses.replace(
         shard, batch_axes=(), exchanges=False, ids_are_local=True
     )
@@ -166,8 +166,9 @@ def delivered(
 ) -> _Carry:
     """Sends gradients to their owners, which run `carry = work(ids, values, carry)`.
 
-    A device first sums its own repeats. All gradients of a row arrive in one round, at
-    each copy of the table. Past the `values`, the ids have the owner's `given.idle`.
+    Each device first sums its own repeats. All gradients of a row arrive in the same
+    round, at every copy of the table. The `ids` that `work` gets may outnumber the
+    `values`: the extra ids at the end are the owner's share of `given.idle`.
     """
     owners = _Owners(shard, given.stored)
     others = (axis for axis in shard.batch_axes if axis not in owners.axes)
@@ -186,7 +187,7 @@ def delivered(
         return jax.lax.all_gather(x, replicas, tiled=True) if replicas else x
 
     def in_round(state: tuple[jax.Array, _Carry]) -> tuple[jax.Array, _Carry]:
-        """Each owner takes its keys from `lows` on, as far as all senders have room."""
+        """Sends each owner its keys from `lows` up, until a sender's slots are full."""
         lows, carry = state
         starts = _first_at_least(keys, lows)
         highs = jnp.minimum(_at(keys, starts + slots), ends)

@@ -44,12 +44,12 @@ def coalesce(
 
 
 class Summed(NamedTuple):
-    """Ids with their repeats summed, in whichever order the back end finds quickest.
+    """Distinct ids and their summed values, in the order that suits the back end.
 
     Attributes:
         ids: The distinct ids, with padding among them.
-        values: The sum for each id. Padding may hold anything.
-        firsts: Where the original list first has each id. May be negative for padding.
+        values: The sum for each id. It is undefined for padding.
+        firsts: Each id's first position in the original list. Ignore it for padding.
     """
 
     ids: jax.Array
@@ -87,7 +87,7 @@ class _Group:
 def group(
     keys: jax.Array, gradients: Sequence[Arrays], num_idle: Sequence[int]
 ) -> Grouping:
-    """Runs the kernels' `group`, on one device. The result has no `start`."""
+    """Sorts `keys`, the joined ids of `gradients`, on one device. `start` is unset."""
     given = Arrays(ids=keys, values=tuple(gradients))
     wanted = Arrays(grouping=Grouping(True, True, True, None))
     return dispatch.run(_Group(tuple(num_idle)), given, wanted).grouping
@@ -164,7 +164,7 @@ def pool(
 
 def scatter(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
     """Returns `table` with `rows` written at `ids`, which must not repeat."""
-    if ids.size == 0:  # XLA could not order an empty write, and would copy the table
+    if ids.size == 0:  # XLA cannot order an empty write after reads, and would copy
         return table
     return dispatch.scatter(table, ids, rows.astype(table.dtype))
 
@@ -193,7 +193,7 @@ class _Add:
 def add_distinct(
     site: Site, given: Arrays, ids: jax.Array, values: jax.Array, old: jax.Array
 ) -> jax.Array:
-    """Adds `values` at distinct `ids`. The `old` rows are only used for rounding."""
+    """Adds `values` to the table at distinct `ids`, whose current rows are `old`."""
     table = given.table
     if table.dtype == values.dtype:
         return site.kernels.add(table, ids, values)
@@ -246,7 +246,7 @@ class _Fill:
 def full_like(
     table: jax.Array, value: ArrayLike, dtype: DTypeLike, *, row_axes: int | None = None
 ) -> jax.Array:
-    """Returns `value` in `table`'s shape and sharding; with `row_axes`, one per row."""
+    """Like `jnp.full_like`, keeping the sharding. `row_axes` gives one value a row."""
     ndim = table.ndim if row_axes is None else min(table.ndim, row_axes)
     if ndim == 0 or shards.mesh_of(table).empty:
         return jnp.full_like(table, value, dtype, shape=table.shape[:ndim])

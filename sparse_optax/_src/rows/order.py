@@ -1,8 +1,8 @@
 """Making the write of some rows wait for the reads of the same array.
 
 XLA writes in place only if it can see that every read of the old array comes first, and
-otherwise copies the array. Some releases drop an optimization barrier too early. So the
-ids of the write get a real dependency on the reads, which leaves their values alone.
+otherwise copies the array. Some releases drop an optimization barrier too early, so we
+make the write's ids depend on the reads by arithmetic that does not change the ids.
 """
 
 import jax
@@ -16,8 +16,8 @@ from sparse_optax._src.rows.arrays import listed_only
 def after(ids: jax.Array, *reads: jax.Array, written: object = 0) -> jax.Array:
     """Returns `ids` unchanged, but XLA must compute all of `reads` before them.
 
-    In a `shard_map`, a read is ignored if it varies along a mesh axis where both `ids`
-    and `written`, the array that they will write to, are the same on all devices.
+    In a `shard_map`, a read is ignored if it varies along a mesh axis along which
+    neither `ids` nor `written` varies. `written` is the array that `ids` will write to.
     """
     may_vary = shards.varying_axes(ids) | shards.varying_axes(written)
     for read in reads:
@@ -35,7 +35,7 @@ def summary(read: jax.Array) -> jax.Array:
 
 
 def each_after(ids: jax.Array, flags: jax.Array) -> jax.Array:
-    """Returns `ids` unchanged, but each depends on its own entry of `flags`."""
+    """Returns `ids` unchanged, but XLA must compute `flags[i]` before `ids[i]`."""
     return jnp.minimum(ids, MAX_ROWS - flags.astype(ids.dtype))
 
 

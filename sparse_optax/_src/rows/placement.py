@@ -42,13 +42,13 @@ def sharded(x: Any, aval: Aval, *spec: Any) -> Any:
 
 
 def like(x: Any, aval: Aval) -> Any:
-    """Gives `x` the sharding and the varying axes of `aval`, whose shape it has."""
+    """Gives `x`, which has `aval`'s shape, the sharding and varying axes of `aval`."""
     x = sharded(x, aval, *partitions(aval))
     return shards.vary(x, aval.manual_axis_type.varying)
 
 
 def like_rows_of(values: Any, aval: Aval, axes: tuple[int, ...] = (0,)) -> Any:
-    """Shards the columns of `values` like the table `aval`, with row axes `axes`."""
+    """Shards the columns of `values` like those of `aval`, whose rows are on `axes`."""
     columns = (x for axis, x in enumerate(partitions(aval)) if axis not in axes)
     values = sharded(values, aval, None, *columns)
     return shards.vary(values, aval.manual_axis_type.varying)

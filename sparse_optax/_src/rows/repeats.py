@@ -14,7 +14,7 @@ class Runs(NamedTuple):
     Attributes:
         sorted_ids: The ids, in ascending order.
         order: The position of each of `sorted_ids` in the original list.
-        sorted_firsts: Where each of `sorted_ids` first occurs there; -1 for padding.
+        sorted_firsts: Each sorted id's first position in that list; -1 for padding.
         firsts: The values of `sorted_firsts`, in the order of the original list.
     """
 
@@ -36,12 +36,12 @@ def sort(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def piece_length(count: int) -> int:
-    """Returns about the root of `count`, so that the pieces are as many as long."""
+    """Returns a power of 2 near `sqrt(count)`, which balances pieces and their size."""
     return 2 ** max(count.bit_length() // 2, 2)
 
 
 def sum_pieces(keys: jax.Array, in_order: jax.Array) -> jax.Array:
-    """Returns `Grouping.pieces`, for gradients that are in the order of `keys`."""
+    """Computes `Grouping.pieces`. `in_order` has a gradient row for each of `keys`."""
     length = piece_length(keys.size)
     goes_on = keys == keys[jnp.arange(keys.size) // length * length]
     rows = jnp.where(per_entry(goes_on, in_order), in_order, 0).astype(jnp.float32)
@@ -110,7 +110,7 @@ def _by_blocks(targets: jax.Array, values: jax.Array, size: int = 16) -> jax.Arr
 
 
 def _by_doubling(targets: jax.Array, values: jax.Array) -> jax.Array:
-    """Sums like `_by_blocks`, for a symbolic length. Each round sums twice as far."""
+    """Like `_by_blocks`, for a symbolic length. Each turn doubles the span summed."""
 
     def double(carry: tuple) -> tuple:
         shift, is_whole, sums = carry

@@ -1,7 +1,7 @@
 """Rounding float32 values to 16-bit storage.
 
-A uint32 key says how: it is `PLAIN`, `NEAREST`, or the seed of the random bits for
-stochastic rounding. Saved runs go on with these bits, so they must never change.
+A uint32 key selects the rounding: it is `PLAIN`, `NEAREST`, or else a seed for
+stochastic rounding. The random bits must never change, as resumed runs depend on them.
 """
 
 import functools
@@ -43,7 +43,6 @@ def step_key(seed: ArrayLike, clock: jax.Array) -> jax.Array:
 
 
 def subkey(key: jax.Array, name: str) -> jax.Array:
-    """Derives from `key` the key for the leaf or array called `name`."""
     return mix(key ^ np.uint32(zlib.crc32(name.encode())))
 
 
@@ -61,7 +60,7 @@ def noise(key: jax.Array, rows: jax.Array, columns: ArrayLike) -> jax.Array:
 def _round_to_bfloat16(x: jax.Array, key: jax.Array, bits: jax.Array) -> jax.Array:
     raw = jax.lax.bitcast_convert_type(x, jnp.uint32)
     bits = jnp.where(key > NEAREST, bits, 0x7FFF + ((raw >> 16) & 1))
-    # The largest values are only cut short: they saturate, or stay infinite or NaN.
+    # From bfloat16's maximum up, only truncate, so that no finite value overflows.
     raw += jnp.where(jnp.abs(x) < _BFLOAT16_MAX, bits, 0)
     return jax.lax.bitcast_convert_type(raw & np.uint32(0xFFFF0000), jnp.float32)
 
@@ -70,7 +69,7 @@ def _round_to_float16(x: jax.Array, key: jax.Array, bits: jax.Array) -> jax.Arra
     as_bits = lambda x: jax.lax.bitcast_convert_type(x, jnp.int32)
     as_float = lambda x: jax.lax.bitcast_convert_type(x, jnp.float32)
     size = jnp.minimum(jnp.abs(x), _FLOAT16_MAX)
-    # The gap between neighbours stops shrinking at 2^-24, in the subnormals.
+    # `gap` is the bits of float16's spacing at `size`, which is at least 2^-24.
     gap = jnp.maximum(as_bits(size) & (255 << 23), (127 - 14) << 23) - (10 << 23)
     gaps = size * as_float((254 << 23) - gap)
     at_random = jnp.floor(
@@ -89,7 +88,7 @@ def round_with_bits(
 
     It uses bit operations, because XLA may drop a cast to 16 bits and back.
     """
-    # Compiled code skips the unused side of a choice that depends on the key alone.
+    # Only `PLAIN` overflows. Generated code branches on the key, so others skip this.
     overflowed = jnp.where(jnp.abs(x) >= _OVERFLOWS_AT[dtype.name], x * jnp.inf, x)
     x = jnp.where(key == PLAIN, overflowed, x)
     round_to = _round_to_bfloat16 if dtype == jnp.bfloat16 else _round_to_float16

@@ -1,7 +1,7 @@
 """A function that is applied to each row of a table alone, as one JAX primitive.
 
-So `rewrite/` can turn `row_map(fn, table)[ids]` into `row_map(fn, table[ids])` for any
-`fn`, and has only one equation to interpret for each table.
+Being one primitive lets `rewrite/` turn `row_map(fn, table)[ids]` into
+`row_map(fn, table[ids])` for any `fn`, and interpret only one equation for each table.
 """
 
 import dataclasses
@@ -51,9 +51,9 @@ def operand_axes(eqn: Eqn, axis: int) -> list[int | None]:
 
 
 def as_mapped(eqn: Eqn, operands: Sequence[jax.Array], row_axes: int) -> Mapped | None:
-    """Returns the result of `eqn` in the form that a lookup can compute rows of.
+    """Returns the result of the `row_map` equation `eqn` as a `Mapped` table.
 
-    Returns None if some array of the rows has fewer than `row_axes` axes.
+    Returns None under `vmap`, or if a per-row operand has fewer than `row_axes` axes.
     """
     call = eqn.params["call"]
     count = call.operands.children()[0].num_leaves
@@ -66,7 +66,7 @@ def as_mapped(eqn: Eqn, operands: Sequence[jax.Array], row_axes: int) -> Mapped 
 
 @dataclasses.dataclass(frozen=True)
 class _OnListedRows:
-    """A call as a `RowFn`. It is plain JAX, so that it can be read as a program."""
+    """A `row_map` call as a `RowFn`, in plain JAX so that it can become a program."""
 
     call: _Call
 

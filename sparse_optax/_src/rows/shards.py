@@ -43,7 +43,7 @@ class Shard:
         column_axes: For each axis within a row, the mesh axes that split it.
         ids_are_local: Whether ids count from this shard's first row already.
         row_dims: The sizes of the whole table's leading axes, if they are split.
-        batch_axes: The mesh axes that split the batch. With none, each device has all.
+        batch_axes: The mesh axes that split the batch. Empty if each device has it all.
         exchanges: Whether ids are sent to the devices that own their rows.
     """
 
@@ -98,7 +98,7 @@ class Shard:
         return jax.lax.pmax(jnp.where(ids >= 0, whole, -1), self.row_mesh_axes)
 
     def merge_entries(self, entries: jax.Array) -> jax.Array:
-        """Sums `entries` over the shards. Only the shard with a row has it nonzero."""
+        """Sums `entries` over the shards. Each gives zeros for rows that it lacks."""
         if not self._splits_ids:
             return entries
         return jax.lax.psum(entries, self.row_mesh_axes).astype(entries.dtype)
@@ -145,7 +145,7 @@ class ShardedOp(NamedTuple):
 
     @property
     def returns_part(self) -> bool:
-        """Whether this is a lookup, whose rows belong with a part of the batch."""
+        """Whether this is a lookup with split ids, whose result is split likewise."""
         return Role.PART in self.inputs and Role.ENTRIES not in self.inputs
 
     def on_whole_tables(self, *operands: jax.Array) -> tuple[jax.Array, ...]:
@@ -202,9 +202,9 @@ def replicate_leading(x: jax.Array, count: int) -> jax.Array:
 
 
 def vmapped(fn: Callable, operands: Sequence[jax.Array], axes: Sequence) -> list:
-    """Maps `fn` over `axes`, which are gathered first if Explicit mesh axes split them.
+    """Runs `jax.vmap(fn, axes)`, with the mapped axes replicated while it runs.
 
-    JAX would otherwise hide those mesh axes from the `shard_map` in `fn`.
+    `vmap` would hide Explicit mesh axes that split them from the `shard_map` in `fn`.
     """
     given, split = list(operands), None
     for i, axis in enumerate(axes):
@@ -225,7 +225,7 @@ def vmapped(fn: Callable, operands: Sequence[jax.Array], axes: Sequence) -> list
 
 
 def take(whole: jax.Array, indices: jax.Array) -> jax.Array:
-    """Returns `whole[indices]`, sharded like `indices`, which it clips."""
+    """Returns `whole[indices]`, sharded like `indices`. Indices are clipped."""
     sharding = jax.typeof(indices).sharding
     split = sharding if sharding.mesh.explicit_axes else None
     return whole.at[indices].get(
@@ -265,7 +265,8 @@ def manual_shard(
     """Infers the shard inside a user's `shard_map`, where only varying axes are known.
 
     Each mesh axis along which the table varies splits either rows or columns. It splits
-    rows if the per-row state varies along it too, or, without such state, the ids do.
+    rows if the arrays with one number a row vary along it too. If there are no such
+    arrays, it splits rows if the ids vary along it.
     """
     pairs = list(zip(roles, operands, strict=True))
     tables = [x for role, x in pairs if role is Role.TABLE]

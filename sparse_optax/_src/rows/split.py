@@ -19,8 +19,8 @@ from sparse_optax._src.rows import placement, shards
 from sparse_optax._src.rows.arrays import Arrays
 from sparse_optax._src.rows.backends import choice
 
-# An exchange has more steps than a gather, so it must save this many bytes. On a GPU
-# it adds about 20 launches and a wait for the host, and so must save more.
+# The bytes that an exchange must save to beat a gather, which has fewer steps. On a GPU
+# an exchange adds about 20 launches and a wait for the host, so it must save more.
 _LEAST_SAVING, _LEAST_SAVING_ON_ACCELERATORS = 2**20, 2**24
 
 
@@ -61,13 +61,13 @@ def bytes_of_row(array: Shaped, row_axes: int = 1) -> int:
 
 
 def may_be_split(mesh: AbstractMesh) -> bool:
-    """Whether `mesh` has enough devices for an exchange, and axes of one known kind."""
+    """Whether `mesh` suits an exchange: over 2 devices, all Auto or all Explicit."""
     is_uniform = mesh.are_all_axes_auto or mesh.are_all_axes_explicit
     return not mesh.empty and mesh.size > 2 and is_uniform
 
 
 def may_pay(parts: Sequence[Arrays], row_bytes: int | None = None) -> bool:
-    """Applies `pays` to the best case, in which each device owns rows of its own."""
+    """Whether an exchange `pays` in the best case, when no table is replicated."""
     if not (parts and may_be_split(mesh := shards.mesh_of(*jax.tree.leaves(parts)))):
         return False
     row_bytes = bytes_of_row(parts[0].values) if row_bytes is None else row_bytes
@@ -82,7 +82,7 @@ def is_split(x: jax.Array) -> bool:
 
 
 def on_all_devices(x: jax.Array, mesh: AbstractMesh) -> jax.Array:
-    """Moves `x` to `mesh`. If that is Explicit, all its axes split the first of `x`."""
+    """Moves `x` to `mesh`, with axis 0 split over all of the mesh's Explicit axes."""
     if not (mesh.explicit_axes or shards.mesh_of(x).explicit_axes):
         return x
     with jax.sharding.use_abstract_mesh(mesh):
@@ -90,7 +90,7 @@ def on_all_devices(x: jax.Array, mesh: AbstractMesh) -> jax.Array:
 
 
 def evenly(part: Arrays, mesh: AbstractMesh) -> Arrays:
-    """Pads a part of a gradient to share it evenly, and splits it over `mesh`."""
+    """Pads the gradient `part` to a multiple of `mesh.size`, and splits it evenly."""
     count = len(part.values)
     missing = -count % mesh.size
 
@@ -108,7 +108,7 @@ def evenly(part: Arrays, mesh: AbstractMesh) -> Arrays:
 
 
 def reshaped(x: jax.Array, shape: Shape) -> jax.Array:
-    """Reshapes leading axes of `x`. The first stays split if it divides evenly."""
+    """Reshapes `x`. Axis 0 stays split if the new size divides evenly over devices."""
     mesh = jax.typeof(x).sharding.mesh
     first = shards.as_axes(placement.partitions(jax.typeof(x))[0]) if x.ndim else ()
     count = math.prod(mesh.shape[axis] for axis in first)
@@ -128,9 +128,9 @@ def suits_lookup(table: Aval, part: Arrays, row_axes: int) -> bool:
 
 
 def for_lookup(given: Arrays, row_axes: int) -> Arrays:
-    """Adds `parts` to the operands of a lookup, if they may be of use.
+    """Adds `parts` to the operands of a lookup, if an exchange may be the cheaper way.
 
-    On an Explicit mesh, that needs split ids. The rows then come back split like them.
+    On an Explicit mesh, the ids must be split already, and the rows are split likewise.
     """
     part = Arrays(ids=given.ids, weights=given.weights)
     is_gathered = shards.mesh_of(given.ids).explicit_axes and not is_split(given.ids)

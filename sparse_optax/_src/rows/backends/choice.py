@@ -60,13 +60,13 @@ def _default_backend() -> str:
 def backend() -> str:
     """Returns the back end that is in use: `"native"`, `"ptx"` or `"xla"`.
 
-    Each device runs on XLA unless this names a back end for it. `"native"` is for the
-    CPU. It is the default if the C++ kernels were built and load, and code generated
-    with llvmlite can run. `"ptx"` is for NVIDIA GPUs, and leaves the CPU as it is.
+    `"native"` runs C++ and generated code on the CPU. It is the default if the C++
+    kernels were built and load, and code generated with llvmlite can run. `"ptx"` runs
+    generated kernels on NVIDIA GPUs, while the CPU keeps its default. Any other device
+    uses plain XLA, as all devices do with `"xla"`.
 
-    Before the first step, set the environment variable `SPARSE_OPTAX_BACKEND` to `ptx`
-    to ask for that, to `xla` to do without generated code, or to `native` to make its
-    absence an error.
+    To choose, set the environment variable `SPARSE_OPTAX_BACKEND` to one of these names
+    before the first step. With `native`, it is an error if that back end cannot load.
 
     Examples:
         >>> so.backend() in ("native", "ptx", "xla")
@@ -77,7 +77,7 @@ def backend() -> str:
 
 
 def on(platform: str, chosen: str) -> str:
-    """Returns what runs on `platform`. There, "xla" is for CPUs only."""
+    """Returns the back end for `platform`. Plain JAX off the CPU is "accelerator"."""
     if chosen == "ptx" and platform in launching.LAUNCHERS:
         return "ptx"
     if platform != "cpu":

@@ -1,4 +1,4 @@
-"""What the back ends share that compile routines: the native one, and the GPUs' one."""
+"""What the two back ends that compile routines, `native` and `ptx`, have in common."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -28,8 +28,6 @@ def _as_word(x: jax.Array) -> jax.Array:
 
 
 class Call(NamedTuple):
-    """A routine, with its shared operands as compiled code takes them."""
-
     routine: routine.Routine
     scalars: jax.Array
     vectors: list[jax.Array]
@@ -44,7 +42,7 @@ def traced(
     output: np.dtype | None = None,
     accumulates: bool = False,
 ) -> Call:
-    """Takes the arguments of `routine.trace`. Raises `NotLocalError` as that does."""
+    """Runs `routine.trace`, and packs the shared arrays. May raise `NotLocalError`."""
     for x in jax.tree.leaves((given.values, given.stored)):
         if x.dtype.itemsize not in (2, 4):
             raise NotLocalError(x.dtype)
@@ -53,15 +51,16 @@ def traced(
     )
     scalars = [_as_word(shared[i]) for i in own.program.shared_by("shared")]
     vectors = [dtypes.widen(shared[i]) for i in own.program.shared_by("take")]
-    # An empty operand will not do: XLA can lose the attributes of a call that has one.
+    # Pass a dummy if there are no scalars: with an empty operand, XLA can lose a call's
+    # attributes.
     return Call(own, jnp.hstack(scalars or [np.uint32(0)]), vectors, row_shape)
 
 
 class StepResults(NamedTuple):
-    """What a step's kernel gives: ids and updates if it `emits`, then stored arrays.
+    """The results of a step's kernel: ids and updates if `emits`, then stored arrays.
 
     Attributes:
-        written: The indices in `Arrays.stored` of the arrays that it writes in place.
+        written: The indices in `Arrays.stored` of the arrays that are written in place.
     """
 
     emits: bool
@@ -86,7 +85,7 @@ class StepResults(NamedTuple):
         return emitted + [like(given.stored[i]) for i in self.written]
 
     def aliases(self, first_stored: int) -> dict[int, int]:
-        """Maps operands to results, if the stored arrays start at `first_stored`."""
+        """Maps in-place operands to results. Operand `first_stored` is `stored[0]`."""
         return {first_stored + x: i for i, x in enumerate(self.written, 2 * self.emits)}
 
     def as_arrays(self, results: Sequence[jax.Array]) -> Arrays:
@@ -96,9 +95,9 @@ class StepResults(NamedTuple):
 
 
 class Kernels(xla.Kernels):
-    """Kernels that run on XLA whatever a subclass cannot compile, such as float64.
+    """The base of the back ends that generate code.
 
-    For that, its `_step` and `_pool` raise `NotLocalError`.
+    If a subclass's `_step` or `_pool` raises `NotLocalError`, plain JAX does the work.
     """
 
     def _step(

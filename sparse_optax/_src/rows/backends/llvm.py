@@ -18,9 +18,9 @@ def binding() -> ModuleType:
 
 @contextlib.contextmanager
 def parsed(text: str, machine: Any) -> Iterator[Any]:
-    """Gives the IR `text` as a module that the target `machine` can compile."""
+    """Parses the IR `text` into a module that the target `machine` can compile."""
     llvm = binding()
-    # A context keeps its constants for ever, so each module gets one of its own.
+    # An LLVM context never frees its constants, so each module gets its own context.
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()

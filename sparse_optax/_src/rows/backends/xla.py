@@ -30,9 +30,9 @@ def added(rows: Arrays) -> Arrays:
 
 
 def _lengthened(x: jax.Array, padding: int) -> jax.Array:
-    """Pads a list of one entry to two.
+    """Pads `x` to length 2 if its length is 1.
 
-    XLA would make a slice of one row, fuse it with other work, and then copy the table.
+    XLA turns an access to one row into a slice, fuses that, and then copies the table.
     """
     widths = [(0, 1)] + [(0, 0)] * (x.ndim - 1)
     return jnp.pad(x, widths, constant_values=padding) if x.shape[:1] == (1,) else x
@@ -44,7 +44,7 @@ def _at_distinct(
     if table.size == 0:
         return table
     ids, rows = _lengthened(ids, -1), _lengthened(rows, 0)
-    # Give each padding entry its own negative id. Unique indices need no atomics.
+    # Give each padding entry its own negative id, so XLA can scatter without atomics.
     ids = jnp.where(ids >= 0, ids, -1 - jnp.arange(ids.size, dtype=ids.dtype))
     listed = table.at[unravel(ids, table.shape[: table.ndim + 1 - rows.ndim])]
     return getattr(listed, method)(
@@ -102,7 +102,7 @@ class Kernels:
         return self._sum_into(sums, bags, rows)
 
     def coalesce(self, given: Arrays) -> tuple[jax.Array, jax.Array]:
-        """Sums repeats into each id's first entry. The rest get id -1 and zeros."""
+        """Sums repeats into each id's first entry. Other entries get -1 and zeros."""
         ids, values = given.ids, self.expanded(given)
         if ids.size == 0:
             return ids, values

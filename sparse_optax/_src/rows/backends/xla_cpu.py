@@ -46,7 +46,8 @@ class CpuKernels(xla.Kernels):
     ) -> jax.Array:
         # On the CPU a scatter-add is a plain loop, so its order is fixed.
         sums = zeros.at[targets].add(values, mode="drop", wrap_negative_indices=False)
-        # Otherwise XLA turns `x + sums` into a scatter-add onto `x`, and loses digits.
+        # Without the barrier, XLA adds each value straight onto `x` in a later
+        # `x + sums`, which loses digits.
         return jax.lax.optimization_barrier(sums)
 
 

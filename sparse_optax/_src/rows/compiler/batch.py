@@ -27,8 +27,8 @@ class Array(NamedTuple):
     """An array of which each entry uses one row.
 
     Attributes:
-        numbers: The list that gives each entry's row. If None, entry `i` has row `i`.
-        is_summed: For a 16-bit gradient, whether float32 sums stand in its place.
+        numbers: The address of each entry's row number. If None, entry `i` has row `i`.
+        is_summed: For a 16-bit gradient, a run-time flag: `data` holds float32 sums.
         itemsize: The bytes in an element, which may depend on `is_summed`.
     """
 
@@ -102,7 +102,7 @@ class Batch:
         return self._f.offset(start, index, array.itemsize)
 
     def load(self, array: Array, addresses: list[Value], lanes: int | None) -> Value:
-        """Loads `lanes` elements from one address, or with None, one from each."""
+        """Loads `lanes` elements at one address; if None, one element at each."""
         f = self._f
 
         def load_as(dtype: np.dtype) -> Value:

@@ -1,9 +1,9 @@
 """A routine as a loop over a batch, for any CPU.
 
-The loop takes a *block* of entries at a time, through each of the routine's phases.
-Numbers of whole rows are computed for the block at once, with a row in each lane of a
-vector. Elements are computed a *chunk* of one row at a time. Beside each chunk that is
-loaded, the same chunk of a later entry is prefetched, so memory is never idle.
+The loop takes a *block* of entries at a time through each of the routine's phases.
+Per-row values are computed for a whole block at once, one row in each lane of a vector.
+Per-element values are computed one *chunk* of a row at a time. Each load of a chunk
+also prefetches the same chunk of a later entry, to keep the memory busy.
 """
 
 import functools
@@ -32,7 +32,7 @@ _BLOCK = 8
 # Wider rows are taken one at a time, so that a block stays in the cache.
 _WIDEST_IN_BLOCKS = 1024
 _BYTES_AHEAD = 6144
-# A row is summed in this many lanes on every CPU, so that all give the same bits.
+# Every CPU sums a row in this many lanes, so that all CPUs give the same bits.
 _SUM_LANES = 8
 
 
@@ -41,7 +41,7 @@ class Source(NamedTuple):
 
     Attributes:
         scratch_bytes: The size of `Batch.scratch`.
-        entries_ahead: How far the code prefetches. The caller does the first entries.
+        entries_ahead: The prefetch distance. The caller prefetches the first entries.
     """
 
     text: str
@@ -63,9 +63,9 @@ class _Row(NamedTuple):
 
     Attributes:
         number: The entry's place in its block.
-        inputs: Its row of each input that the phase loads.
-        ahead: A later entry's row of each input that the phase prefetches.
-        writes: For each result, its instruction, its array, and its row there.
+        inputs: The address of the entry's row in each input that the phase loads.
+        ahead: The address of a later entry's row in each input that is prefetched.
+        writes: The instruction, the array and the row's address for each result.
     """
 
     number: Value
@@ -75,7 +75,7 @@ class _Row(NamedTuple):
 
 
 class _Writer:
-    """Writes one routine. An `int` that stands for a value is a position in `_code`."""
+    """Writes one routine's IR. Throughout, `i` is an instruction's index in `_code`."""
 
     def __init__(self, routine: Routine, lanes: int) -> None:
         self._routine, self._chunk, self._f = routine, lanes, ir.Function()
@@ -109,7 +109,7 @@ class _Writer:
         self._scalars = routine.program.shared_by("shared")
         takes = enumerate(routine.program.shared_by("take"))
         self._vectors = {param: own.vector(number) for number, param in takes}
-        # The scalar of each shared instruction, and the vector of each one on rows.
+        # By instruction: a scalar if all rows share it, or a vector with a lane a row.
         self._values: dict[int, Value] = {}
         for i in shared:
             self._values[i] = self._computed(i, None, self._values.__getitem__)
@@ -139,7 +139,7 @@ class _Writer:
             return memory.taken(
                 self._f, self._vectors[x.param], operand(first), x.dtype
             )
-        # LLVM makes a branch of a choice that all rows share, and skips the other side.
+        # Keep a condition that all rows share scalar, so that LLVM branches on it.
         is_branch = x.op == "select_n" and self._code[first].level == Level.TABLE
         args = [
             self._values[first] if is_branch else operand(first),
@@ -148,7 +148,7 @@ class _Writer:
         return instructions.apply(self._f, x, args, self._code[first].dtype)
 
     def _spread(self, i: int, lanes: int, row: Value | None = None) -> Value:
-        """Returns a vector of a shared number, or of one `row`'s number."""
+        """Broadcasts instruction `i`'s shared value, or its value for `row`."""
         f, x = self._f, self._code[i]
         if x.op == "constant":
             return self._computed(i, lanes, self._values.__getitem__)
@@ -162,7 +162,7 @@ class _Writer:
         return self._outputs if phase is self._phases[-1] else ()
 
     def _on_block(self, phase: Phase, first: Value) -> None:
-        """Computes numbers of whole rows. Spare lanes repeat the batch's last entry."""
+        """Computes a block's per-row values. Spare lanes repeat the last entry."""
         own, lanes = self._batch, self._block
 
         @functools.cache
@@ -175,7 +175,7 @@ class _Writer:
             if array := self._inputs.get(i):
                 addresses = [own.row(array, entry) for entry in entries()]
                 self._values[i] = own.load(array, addresses, None)
-            elif self._code[i].op == "input":  # the column, in a row of one element
+            elif self._code[i].op == "input":  # `COLUMN`, which is 0 in rows of width 1
                 self._values[i] = ir.constant(Type("i32", lanes), 0)
             else:
                 self._values[i] = self._computed(i, lanes, operand)
@@ -188,7 +188,7 @@ class _Writer:
                 self._scratch.save(x, self._values[i])
 
     def _on_each_row(self, phase: Phase, first: Value) -> None:
-        """Goes over the elements of the block's rows. The last phase also writes."""
+        """Loops over each row of the block. The last phase also stores the results."""
         f, block = self._f, self._block
         left = f.binary("sub", self._batch.fields["count"], first)
         blanks = [ir.constant(Type("float", block), 0)] * len(phase.reductions)
@@ -204,7 +204,7 @@ class _Writer:
         self._values.update(zip(phase.reductions, rows.carried, strict=True))
 
     def _addresses(self, phase: Phase, number: Value, entry: Value) -> _Row:
-        """Finds an entry's rows, and prefetches what `_on_chunk` will leave out."""
+        """Finds an entry's rows. Prefetches the cache lines that `_on_chunk` skips."""
         own, later = self._batch, self._batch.entry(entry, self._ahead)
         loaded = [i for i in phase.on_elements if i in self._inputs]
         short = [i for i, array in self._inputs.items() if array.width == 1]
@@ -262,7 +262,7 @@ class _Writer:
                     own.prefetch(own.element(array, row.ahead[i], column))
                 address = own.element(array, row.inputs[i], column)
                 values[i] = own.load(array, [address], count)
-            elif self._code[i].op == "input":  # the column
+            elif self._code[i].op == "input":  # `COLUMN`: each element's index
                 start = f.splat(f.cast("trunc", column, "i32"), lanes)
                 values[i] = f.binary("add", start, ir.vector(start.type, range(lanes)))
             else:

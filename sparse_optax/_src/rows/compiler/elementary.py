@@ -1,4 +1,4 @@
-"""The functions of a maths library on float32, from arithmetic that works on vectors.
+"""`exp`, `log` and the like for float32, built from arithmetic that works on vectors.
 
 Exponentials and logarithms compute in float64. Plain Taylor series are then accurate
 enough that nearly every result is the correctly rounded one.
@@ -63,7 +63,7 @@ def _log(x: Term) -> Term:
 
 
 def _log1p(x: Term) -> Term:
-    # For any larger float32, `1 + x` is exact in float64.
+    # Below 2^-26, `log1p(x)` rounds to `x`. Above, `1 + x` is exact in float64.
     return where(abs(x) < 2.0**-26, x, _log(1 + x))
 
 

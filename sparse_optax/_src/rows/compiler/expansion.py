@@ -1,7 +1,7 @@
 """Rewriting a program in the basic operations of `instructions.py`, with XLA's results.
 
-A 16-bit float becomes a float32 that holds the same value. So the `param` of an input
-becomes a pair: its number, and the dtype in which it is stored.
+A 16-bit float is computed as a float32 of the same value. To remember how an input is
+stored, its `param` becomes a pair: its position, and its stored dtype.
 """
 
 import functools
@@ -26,7 +26,7 @@ from sparse_optax._src.rows.programs.program import Instruction, NotLocalError, 
 DTYPES = "float32", "bfloat16", "float16", "int32", "uint32", "bool"
 _BASIC = *COMPARISONS, "add", "sub", "mul", "and", "or", "xor"
 _BASIC_ON_FLOATS = "abs", "neg", "sqrt"
-# These only move a value, so a 16-bit result needs no rounding.
+# These operations only copy a value, so their 16-bit results need no rounding.
 _MOVES = "input", "shared", "constant", "take", "spread", "select_n", "stop_gradient"
 
 
@@ -61,7 +61,6 @@ def _expand_into(
 
 @functools.cache
 def _cast_to(dtype: np.dtype) -> Program:
-    """Returns the program that rounds a float32 as a cast to `dtype` does."""
     like = jax.ShapeDtypeStruct((2,), np.float32)
     cast = lambda x: rounding.round_with_bits(dtype, x, rounding.PLAIN, np.uint32(0))
     return Program.of(splitting.of_rule(cast, [like]).outputs)[0]
@@ -126,7 +125,7 @@ def _integer_pow(x: Term, exponent: int) -> Term:
 def _extreme(comparison: str, a: Term, b: Term) -> Term:
     """Returns the larger or the smaller of two terms, or NaN if either is NaN."""
     if b.number is not None:
-        a, b = b, a  # so that the test for NaN is on the constant
+        a, b = b, a  # only `a` is tested for NaN, which is free for a constant
     result = where(apply(comparison, a, b), a, b)
     return where(a.equals(a), result, a) if a.dtype.kind == "f" else result
 

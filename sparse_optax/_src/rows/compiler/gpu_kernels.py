@@ -1,8 +1,8 @@
 """The kernels for GPUs. They use no atomics, and every sum has a fixed order.
 
-A step takes sorted ids, as `repeats.Grouping` describes. The team at the start of a run
-of equal ids sums their gradients and steps the row. So that a long run does not fall to
-one team, `sum_pieces` has already summed each of its later pieces with another team.
+A step takes sorted ids, cut into pieces (see `arrays.Grouping`). The team of threads at
+the start of a run of equal ids sums their gradients and steps the row. To share out a
+long run, the kernel `sum_pieces` first sums each of its later pieces with another team.
 """
 
 from collections.abc import Sequence
@@ -21,10 +21,10 @@ _FLOAT, _INT = np.dtype(np.float32), np.dtype(np.int32)
 
 
 class GradientLayout(NamedTuple):
-    """How a gradient is stored, in the terms of `Pooled`.
+    """How a gradient is stored. See `Pooled`.
 
     Attributes:
-        ids_per_bag: How many neighbouring ids share a row, or 0 if `bags` tells.
+        ids_per_bag: How many consecutive ids share a row, or 0 to read `Pooled.bags`.
     """
 
     dtype: np.dtype
@@ -33,7 +33,7 @@ class GradientLayout(NamedTuple):
 
 
 class _Gradient(NamedTuple):
-    """The arrays of one gradient, and its sizes. Ids past `num_given` have zeros."""
+    """A gradient's arrays and sizes. From entry `num_given` on, it is zero."""
 
     values: Value
     bags: Value
@@ -66,7 +66,7 @@ class _Gradient(NamedTuple):
 
 
 class _Run:
-    """Writes the code that follows a run of equal keys on from the sorted `place`."""
+    """Writes code for the run of equal keys that includes sorted position `place`."""
 
     def __init__(self, team: Team, place: Value, piece_length: int) -> None:
         self._team, self._place, self._piece_length = team, place, piece_length
@@ -74,7 +74,7 @@ class _Run:
         self._key = team.word(self._keys, place)
 
     def has(self, place: Value) -> Value:
-        """Whether the run has `place`, which may lie outside the keys."""
+        """Whether position `place` is in this run. It may be out of bounds."""
         team, f = self._team, self._team.f
         is_inside = f.binary("icmp ult", place, self._num_keys)
         key = team.word(self._keys, f.select(is_inside, place, self._place))
@@ -135,8 +135,8 @@ def step(
 ) -> Kernel:
     """Returns the kernel that runs `routine` once on each listed row.
 
-    It has a team for each id. With a `piece_length` of 0, no id may repeat, and they
-    need not be sorted. An output goes to the first entry of its id, as in `coalesce`.
+    Each id gets a team of threads. A `piece_length` of 0 means that the ids are unique
+    and need no sort. As in `coalesce`, an output row goes to its id's first entry.
     """
     team = Team(routine.width)
     f = team.f

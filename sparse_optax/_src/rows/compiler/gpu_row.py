@@ -19,11 +19,11 @@ from sparse_optax._src.rows.programs.routine import (
 
 
 class Row:
-    """Writes `routine` for the stored row `id`.
+    """Writes the IR that runs `routine` on the stored row `id`.
 
-    It reads the arrays "scalars", "stored0", "vector0" and so on. Each member computes
-    the numbers of the whole row for itself. A row that is too wide to stay in registers
-    is loaded and computed again in each phase.
+    The IR reads the kernel's arrays "scalars", "stored0", "vector0" and so on. Every
+    thread of the team computes its own copy of the per-row values. A row too wide to
+    stay in registers is loaded and computed again in each phase.
 
     Args:
         gradient: Writes the code for a chunk of the row's gradient.
@@ -44,7 +44,7 @@ class Row:
         )
         self._program = expansion.expanded(routine.program)
         self._code = self._program.instructions
-        # By position in `_code`: a scalar, or for elements, the current chunk.
+        # By index in `_code`: a scalar, or the current chunk of a per-element value.
         self._values: dict[int, Value] = {}
 
         shared, in_order = phases.of(self._program)
@@ -55,7 +55,6 @@ class Row:
                 self._reduce(phase.reductions)
 
     def chunk_of(self, output: int, chunk: Chunk) -> Value:
-        """Returns a chunk of the routine's output number `output`."""
         (result,) = self._chunks_of([self._program.outputs[output]], chunk)
         return result
 
@@ -80,7 +79,7 @@ class Row:
                 for x, (_, write) in zip(results, wide, strict=True):
                     store(x, write, chunk)
         if short:
-            team.wait_for_all()  # since each member loads what one of them now replaces
+            team.wait_for_all()  # all threads must load the old values before the store
         for i, write in short:
             store(self._values[i], write)
 
@@ -97,7 +96,7 @@ class Row:
 
     def _chunks_of(self, results: list[int], chunk: Chunk) -> list[Value]:
         elements = {i for i, x in enumerate(self._code) if x.level == Level.ELEMENT}
-        if not self._team.has_one_turn:  # those of an earlier loop were other chunks
+        if not self._team.has_one_turn:  # cached elements belong to another chunk
             self._values = {i: x for i, x in self._values.items() if i not in elements}
         missing = elements - set(self._values)
         needed = phases.needed_by(self._code, results, missing)
@@ -105,7 +104,7 @@ class Row:
         return [self._operand(i, self._team.lanes) for i in results]
 
     def _compute(self, positions: list[int], chunk: Chunk | None = None) -> None:
-        # Start all loads first, and the gradient's loops last, so that they overlap.
+        # Start the plain loads before the gradient's summing loops, so they overlap.
         inputs = [i for i in positions if self._code[i].op == "input"]
         for i in sorted(inputs, key=lambda i: self._code[i].param[0] == GRADIENT):
             number, dtype = self._code[i].param

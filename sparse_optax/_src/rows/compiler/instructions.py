@@ -1,6 +1,6 @@
 """The basic operations in LLVM IR, on scalars or on vectors of any length.
 
-None is fused or reordered, so every CPU gives the same bits.
+No operation is fused or reordered, so every CPU gives the same bits.
 """
 
 from collections.abc import Sequence
@@ -73,7 +73,7 @@ def converted(f: ir.Function, x: Value, old: np.dtype, new: np.dtype) -> Value:
     elif new.kind == "f":
         op = "sitofp" if old.kind == "i" else "uitofp"
     else:
-        op = "zext"  # from a boolean; between 32-bit integers, nothing is to be done
+        op = "zext"  # widens a boolean; `cast` skips it between 32-bit integers
     return f.cast(op, x, element)
 
 
@@ -93,7 +93,7 @@ def combined(f: ir.Function, how: str, a: Value, b: Value) -> Value:
 def combined_by_lane(
     f: ir.Function, how: str, own: Value, x: Value, count: int
 ) -> Value:
-    """Combines the first `count` lanes of `x` with those of `own`, round and round."""
+    """Folds the first `count` lanes of `x` into `own`, at `lane % len(own)`."""
     lanes, spare = own.type.lanes or 1, x.type.lanes or 1
     for start in range(0, count, lanes):
         picks = (i if i < count else spare for i in range(start, start + lanes))
@@ -102,7 +102,7 @@ def combined_by_lane(
 
 
 def reduced(f: ir.Function, how: str, x: Value) -> Value:
-    """Combines halves of `x` until one number is left. Its length is a power of 2."""
+    """Reduces `x`, whose length is a power of 2, by repeatedly combining its halves."""
     while half := (x.type.lanes or 1) // 2:
         low, high = f.shuffle(x, range(half)), f.shuffle(x, range(half, 2 * half))
         x = combined(f, how, low, high)

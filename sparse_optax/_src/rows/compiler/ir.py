@@ -1,7 +1,7 @@
 """Writing one function of LLVM IR as text, which is quicker than with `llvmlite.ir`.
 
-Pointers are written with types, as in `i8*`, since LLVM 15 knows no others by default.
-Later versions read them too.
+Pointers are typed, as in `i8*`, because LLVM 15 reads no opaque pointers by default.
+Later versions accept typed pointers too.
 """
 
 import contextlib
@@ -36,7 +36,7 @@ BYTE_POINTER, INDEX, WORD = Type("i8*"), Type("i64"), Type("i32")
 
 
 class Value(NamedTuple):
-    """A register or a constant. As text, it has its type in front."""
+    """A register or a constant. `str` gives its type and name, as in `i32 %v1`."""
 
     type: Type
     name: str
@@ -72,8 +72,8 @@ class Loop:
 
     Attributes:
         index: The counter.
-        carried: The values that pass from turn to turn. The body replaces the items
-            with those for the next turn. After the loop, they are the last turn's.
+        carried: The values that pass between iterations. The body replaces each item
+            with its next value. After the loop, they hold the final values.
     """
 
     index: Value
@@ -81,7 +81,7 @@ class Loop:
 
 
 class Function:
-    """The body of a function, to which each method appends.
+    """The IR of one function's body. Each method appends instructions to it.
 
     With `is_aligned`, each load and store promises an address that is a multiple of its
     size. A GPU would otherwise move one byte at a time.
@@ -135,7 +135,7 @@ class Function:
         return args[0]
 
     def shuffle(self, x: Value, lanes: Iterable[int], filler: str = "undef") -> Value:
-        """Picks `lanes` of `x`. A lane beyond its end is one of `filler`."""
+        """Picks `lanes` of `x`. Indices past its end pick from the vector `filler`."""
         lanes = list(lanes)
         type, mask = (
             x.type._replace(lanes=len(lanes)),
@@ -153,14 +153,14 @@ class Function:
         return self.assign(Type(x.type.element), f"extractelement {x}, i32 {lane}")
 
     def with_lane(self, x: Value, lane: Value, scalar: Value) -> Value:
-        """Replaces a lane of `x` by a blend. `insertelement` would use memory."""
+        """Sets a lane by a select, as `insertelement` would go through memory."""
         lanes = x.type.lanes or 1
         own = self.splat(self.cast("trunc", lane, "i32"), lanes)
         is_own = self.binary("icmp eq", own, vector(own.type, range(lanes)))
         return self.select(is_own, self.splat(scalar, lanes), x)
 
     def packed(self, scalars: list[Value]) -> Value:
-        """Returns the vector of `scalars`."""
+        """Returns a vector with one lane for each of `scalars`."""
         result = Value(scalars[0].type._replace(lanes=len(scalars)), "undef")
         for lane, x in enumerate(scalars):
             result = self.assign(
@@ -169,7 +169,6 @@ class Function:
         return result
 
     def splat(self, x: Value, lanes: int) -> Value:
-        """Returns a vector that has the scalar `x` in every lane."""
         type = x.type._replace(lanes=lanes)
         first = self.assign(type, f"insertelement {type} undef, {x}, i32 0")
         return self.assign(
@@ -224,7 +223,7 @@ class Function:
     def _carry(
         self, top: int, own: list[Value], before: str, firsts: list, nexts: list
     ) -> None:
-        """Defines a loop's `own` values at line `top`, for its first and next turns."""
+        """Inserts phis for `own` at line `top`: `firsts` on entry, then `nexts`."""
         self._lines[top:top] = [
             f"{x.name} = phi {x.type} [{a.name}, %{before}], [{b.name}, %{self._block}]"
             for x, a, b in zip(own, firsts, nexts, strict=True)
@@ -236,7 +235,7 @@ class Function:
         body: Callable[..., list[Value]],
         firsts: list[Value],
     ) -> list[Value]:
-        """Writes a loop like `jax.lax.while_loop`, which may take no turn."""
+        """Writes a loop like `jax.lax.while_loop`, whose body may run zero times."""
         before, (test, turn, after) = self._block, (self._label() for _ in range(3))
         self._lines.append(f"br label %{test}")
         self._start(test)

@@ -19,7 +19,7 @@ def narrowed(f: ir.Function, x: Value, dtype: np.dtype) -> Value:
 
 
 def scalar(f: ir.Function, words: Value, number: int, dtype: np.dtype) -> Value:
-    """Loads a shared number. Each takes one word, whatever its `dtype`."""
+    """Loads shared scalar `number` from `words`, where each scalar takes 4 bytes."""
     address = f.offset(words, number, 4)
     if dtype.kind == "b":
         return f.binary("icmp ne", f.load(WORD, address), 0)

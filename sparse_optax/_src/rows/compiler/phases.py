@@ -1,4 +1,4 @@
-"""Ordering a program's work. A row's sum or maximum takes a whole pass over it."""
+"""Ordering a program into passes over a row. Each sum or maximum needs a full pass."""
 
 from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
@@ -7,15 +7,15 @@ from sparse_optax._src.rows.programs.program import Instruction, Level, Program
 
 
 class Phase(NamedTuple):
-    """Work on numbers of whole rows, and then one pass over the rows' elements.
+    """Work on per-row values, followed by one pass over the rows' elements.
 
-    Each list has positions in the program, in running order.
+    Each list holds indices of the program's instructions, in running order.
 
     Attributes:
         on_rows: The instructions that give one number for each row.
-        on_elements: The instructions that give one for each element.
-        reductions: The sums and maxima that the pass makes, for later phases.
-        restored: The results of earlier passes that this one reads.
+        on_elements: The instructions that give one number for each element.
+        reductions: The sums and maxima that the pass computes, for later phases.
+        restored: The per-element results of earlier passes that this pass reads.
     """
 
     on_rows: list[int]
@@ -27,7 +27,7 @@ class Phase(NamedTuple):
 def needed_by(
     code: Sequence[Instruction], results: Iterable[int], among: Container[int]
 ) -> list[int]:
-    """Returns `results` and all they depend on, going no further than `among`."""
+    """Returns `results` and their dependencies, following only those in `among`."""
     needed = set(results)
     for i in reversed(range(len(code))):
         if i in needed and i in among:
@@ -36,7 +36,7 @@ def needed_by(
 
 
 def of(program: Program) -> tuple[list[int], list[Phase]]:
-    """Returns the shared work, and the phases. The last has the outputs."""
+    """Returns the instructions that all rows share, and the phases in running order."""
     code = program.instructions
     live = needed_by(code, program.outputs, range(len(code)))
     earliest: dict[int, int] = {}
@@ -68,6 +68,6 @@ def of(program: Program) -> tuple[list[int], list[Phase]]:
                 restored=[i for i in read if i not in undone],
             )
         )
-        # An input is loaded again, which is no slower than restoring a copy of it.
+        # Inputs stay in `undone`: reloading one is no slower than restoring a copy.
         undone -= {i for i in read if code[i].op != "input"}
     return [i for i in live if code[i].level == Level.TABLE], phases

@@ -32,7 +32,7 @@ class Scratch:
     def load(
         self, x: Instruction, lanes: int | None, row: Value, column: ir.Number = 0
     ) -> Value:
-        """Returns saved values as `as_words` gives them."""
+        """Loads saved values. Booleans come back 32 bits wide; see `from_words`."""
         type = WORD if x.dtype.kind == "b" else Type.of(x.dtype)
         return self._f.load(type._replace(lanes=lanes), self._address(x, row, column))
 

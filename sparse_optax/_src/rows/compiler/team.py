@@ -1,4 +1,4 @@
-"""The threads of a GPU that share one row, and the frame of a kernel around them.
+"""The GPU threads that share one row, and the kernel boilerplate around them.
 
 A *team* is up to 32 neighbouring threads of a warp, each of which is one of its
 *members*. Narrow rows get small teams, so that a warp works on several rows at once.
@@ -34,12 +34,12 @@ class Kernel(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """The neighbouring elements of a row that one member works on at a time.
+    """The consecutive elements of a row that one thread works on at a time.
 
     Attributes:
-        column: The index of the first of them.
-        is_own: False for a member that is past the row's end. It loads the last chunk
-            again, and must neither store nor sum it. None if there is no such member.
+        column: The index of the first element.
+        is_own: False for a thread past the row's end, which reloads the last chunk but
+            must neither store nor sum it. None if no thread is past the end.
     """
 
     column: Value
@@ -81,7 +81,7 @@ class Team:
         assert set(self._arrays) <= set(arrays), (self._arrays, arrays)
         parameters = ", ".join(f"{BYTE_POINTER} %{name}" for name in arrays)
         module = lambda name: self.f.module(f"@{name}({parameters})", "ptx_kernel")
-        # XLA may take two kernels with one name for the same.
+        # XLA may confuse two kernels that have the same name, so add a hash of the IR.
         digest = hashlib.sha256(module("").encode()).hexdigest()[:12]
         name = f"sparse_optax_{purpose}_{digest}"
         return Kernel(module(name), name, tuple(arrays), tuple(self._sizes), self._size)
@@ -91,7 +91,7 @@ class Team:
         return Value(BYTE_POINTER, f"%{name}")
 
     def size(self, name: str) -> Value:
-        """Loads a size that is not in the code, so that tables can share the code."""
+        """Loads the size `name` at run time, so tables of any size share a kernel."""
         if name not in self._sizes:
             self._sizes.append(name)
         return self.word(self.array("sizes"), self._sizes.index(name))
@@ -110,7 +110,7 @@ class Team:
     def load(
         self, array: Value, dtype: np.dtype, row: Value, chunk: Chunk | None = None
     ) -> Value:
-        """Loads a `chunk` of a row. With none, `array` has one number for each row."""
+        """Loads a `chunk` of `row`. Without a chunk, `array` has one number a row."""
         type = Type.of(dtype, chunk and self.lanes)
         x = self.f.load(type, self._address(array, dtype, row, chunk))
         return memory.widened(self.f, x, dtype)
@@ -123,7 +123,7 @@ class Team:
         row: Value,
         chunk: Chunk | None = None,
     ) -> None:
-        """Stores as `load` loads. Only one member writes each element."""
+        """Stores `x` at the place that `load` reads. One thread writes each element."""
         f = self.f
         with f.when(chunk.is_own if chunk else f.binary("icmp eq", self.member, 0)):
             address = self._address(array, dtype, row, chunk)
@@ -131,14 +131,14 @@ class Team:
 
     @property
     def has_one_turn(self) -> bool:
-        """Whether each member has at most one chunk of a row."""
+        """Whether each thread has at most one chunk of a row, and so needs no loop."""
         return self._num_chunks <= self._size
 
     @contextlib.contextmanager
     def chunks(self, carried: list[Value] | None = None) -> Iterator[Chunk]:
-        """Repeats the code inside for each of this member's chunks.
+        """Repeats the code in the `with` block for each of this thread's chunks.
 
-        That code may replace the items of `carried`, which pass from turn to turn.
+        That code may replace the items of `carried`, which pass between iterations.
         """
         f, carried = self.f, [] if carried is None else carried
         end = -(-self._num_chunks // self._size) * self._size
@@ -158,12 +158,11 @@ class Team:
     def combined_if(
         self, condition: Value | None, how: str, own: Value, x: Value
     ) -> Value:
-        """Applies `instructions.combined`, if `condition` holds or is None."""
         both = instructions.combined(self.f, how, own, x)
         return both if condition is None else self.f.select(condition, both, own)
 
     def reduced(self, how: str, chunk: Value) -> Value:
-        """Returns the "sum" or "max" of a chunk from each member, to all of them."""
+        """Reduces all threads' chunks to one "sum" or "max", which each thread gets."""
         f, own = self.f, instructions.reduced(self.f, how, chunk)
         for bit in range(self._size.bit_length() - 1):
             partner = (ir.constant(WORD, x) for x in (1 << bit, _WARP - 1))
@@ -173,7 +172,7 @@ class Team:
         return own
 
     def wait_for_all(self) -> None:
-        """Members need not run in step. After this, all have done their loads."""
+        """Makes each thread wait until the whole team has finished its loads."""
         if self._size > 1:
             self.f.call(None, "llvm.nvvm.bar.warp.sync", self._mask)
 
@@ -188,7 +187,7 @@ class Team:
 
         Once `holds` is false, it must be so for each later `i`.
         """
-        f, at_once = self.f, 4  # their loads overlap, as none waits for another
+        f, at_once = self.f, 4  # add 4 terms an iteration, so that their loads overlap
 
         def add(i: Value, total: Value) -> list[Value]:
             later = [f.binary("add", i, k) for k in range(1, at_once)]

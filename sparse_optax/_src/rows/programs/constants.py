@@ -41,7 +41,7 @@ FUNCTIONS: dict[str, Callable] = {
 def apply(
     name: str, numbers: Sequence[object], dtype: np.dtype, exponent: int | None = None
 ) -> np.ndarray | None:
-    """Applies primitive `name` in NumPy. Returns None if it or a number is unknown."""
+    """Applies primitive `name` in NumPy. Gives None for an unknown name or operand."""
     if name not in FUNCTIONS or any(x is None for x in numbers):
         return None
     with np.errstate(all="ignore"):

@@ -27,8 +27,8 @@ ELEMENTWISE: dict[str, Callable] = {
 } | {name: getattr(lax, f"bitwise_{name}") for name in ("and", "not", "or", "xor")}
 ELEMENTWISE["round"] = jnp.round  # a tie goes to the even neighbour
 
-# For `is_scaling`: the operand patterns for which an operation's result is a multiple
-# of the input. "x" is a multiple of the input, and "c" a number that all rows share.
+# For `is_scaling`: the operands with which each operation gives a multiple of input 0.
+# One letter an operand: "x" is such a multiple, and "c" a number that all rows share.
 _SCALINGS = {"mul": ("xc", "cx"), "div": ("xc",), "neg": ("x",), "select_n": ("cxx",)}
 
 
@@ -96,7 +96,7 @@ class Instruction(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """Instructions in running order, with no repeats. Equal work compares equal."""
+    """Distinct instructions in running order. Programs with equal work are equal."""
 
     instructions: tuple[Instruction, ...]
     outputs: tuple[int, ...]
@@ -124,7 +124,7 @@ class Program:
         return {x.param for x in self.instructions if x.op == "input"}
 
     def shared_by(self, op: str) -> list[int]:
-        """Lists the shared arrays that `op`, which is "shared" or "take", reads."""
+        """Lists the indices of the shared arrays read by `op`: "shared" or "take"."""
         return sorted({x.param for x in self.instructions if x.op == op})
 
     @property

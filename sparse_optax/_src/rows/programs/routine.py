@@ -15,12 +15,12 @@ from sparse_optax._src.rows.arrays import Arrays, RowFn, per_entry, weighted
 from sparse_optax._src.rows.programs import splitting
 from sparse_optax._src.rows.programs.program import Level, NotLocalError, Program
 
-# The positions of a routine's inputs. `ID` and `COLUMN` say where an element lies.
+# The positions of a routine's inputs. `ID` and `COLUMN` are an element's indices.
 GRADIENT, WEIGHT, ID, COLUMN, FIRST_STORED = range(5)
 
 
 class Write(NamedTuple):
-    """Where a result of a routine goes. Its dtype holds the result exactly.
+    """Where a routine stores one result, which is already rounded to fit `dtype`.
 
     Attributes:
         array: An index into `Arrays.stored`, or None for the array of output rows.
@@ -36,7 +36,7 @@ class Routine:
     """A program with the layout of its rows. Tables of any length can share it.
 
     Attributes:
-        program: It has an output for each of `writes`.
+        program: The work on one row, with an output for each of `writes`.
         width: The number of elements in a row.
         accumulates: Whether the output is added to its row, instead of replacing it.
     """
@@ -67,8 +67,8 @@ def trace(
 
     Args:
         fn: The function of the rows.
-        given: The operands. Their `weights` multiply the gradient, if there is one, and
-            else the output.
+        given: The operands. `given.weights` multiply the gradient `given.values`, or
+            the output if there is no gradient.
         row_axes: How many leading axes of the stored arrays number their rows.
         written: The indices in `given.stored` of the arrays to write.
         output: The dtype in which to output the `values` that `fn` returns, if any.
@@ -132,7 +132,7 @@ def _rounded_results(
     new = fn(rows)
 
     def rounded(index: int) -> jax.Array:
-        position = index + (rows.table is None)  # keys always start with the table's
+        position = index + (rows.table is None)  # key 0 is the table's, even if absent
         result, dtype = (new.table, *new.slots)[position], rows.stored[index].dtype
         if rows.keys is None or not dtypes.is_16_bit(dtype):
             return result.astype(dtype)

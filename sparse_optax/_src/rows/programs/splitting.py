@@ -90,8 +90,8 @@ class Split:
         jaxpr: The function.
         inputs: A `Node` or a `Shared` for each of its arguments.
         inlines: The names of the call primitives whose bodies are inlined and split.
-        stand_in_lengths: The made-up numbers of rows that `jaxpr` was traced with, if
-            any. No shared result may depend on them.
+        stand_in_lengths: Made-up numbers of rows that `jaxpr` was traced with, in place
+            of the tables' true lengths. No shared result may depend on them.
         row_axes: For each table, how many leading axes number its rows, if not 1.
 
     Attributes:

@@ -48,7 +48,7 @@ def _compiled(
     output: np.dtype | None = None,
     accumulates: bool = False,
 ) -> _Compiled:
-    """Takes the arguments of `routine.trace`. Raises `NotLocalError` as that does."""
+    """Compiles `routine.trace` of these arguments. May raise `NotLocalError`."""
     gradient = jax.tree.leaves(given.values)
     has_float16 = any(x.dtype == jnp.float16 for x in (*gradient, *given.stored))
     if has_float16 and not machine_code.host().converts_float16:
@@ -74,7 +74,7 @@ def _call(name: str, results: Any, aliases: dict[int, int] | None = None) -> Any
 
 
 def _read(fn: RowFn, given: Arrays, row_axes: int, bags: int | None) -> jax.Array:
-    """Returns the rows that `fn` makes, or their float32 sums in this many `bags`."""
+    """Returns `fn` of the listed rows; given a number of `bags`, each bag's sum."""
     if not given.ids.size:
         raise NotLocalError("nothing to read")
     is_sum = bags is not None
@@ -90,8 +90,6 @@ def _read(fn: RowFn, given: Arrays, row_axes: int, bags: int | None) -> jax.Arra
 
 
 class NativeKernels(generated.Kernels, xla_cpu.CpuKernels):
-    """The C++ and generated code."""
-
     def gather(self, table: jax.Array, ids: jax.Array, row_axes: int = 1) -> jax.Array:
         if not _can_copy_rows(table):
             return super().gather(table, ids, row_axes)

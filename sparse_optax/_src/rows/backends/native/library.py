@@ -22,7 +22,7 @@ class UnavailableError(RuntimeError):
 
 
 def _source_hash() -> str | None:
-    """Hashes the C++ as `CMakeLists.txt` does. A wheel has no C++, and gives None."""
+    """Hashes the C++ as `CMakeLists.txt` does. Returns None in a wheel (no C++)."""
     sha256 = lambda data: hashlib.sha256(data).hexdigest()
     sources = sorted(x for x in _SOURCES.iterdir() if x.suffix in (".cc", ".h"))
     hashes = "".join(sha256(path.read_bytes()) for path in sources)
@@ -47,8 +47,8 @@ def _text(library: ctypes.CDLL, name: str) -> str:
 def target(handler: str) -> str:
     """Returns the name under which XLA knows a handler of `handlers.cc`.
 
-    A process may load a serialized step before it has registered the handlers. XLA's
-    error then quotes this name and says no more, so the name includes the cure.
+    If a process loads a serialized step before it has registered the handlers, XLA's
+    error quotes only this name. So the name itself tells the user what to do.
     """
     return f"sparse_optax_{handler} (to load it, call sparse_optax.backend)"
 

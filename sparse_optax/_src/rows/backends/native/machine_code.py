@@ -1,7 +1,7 @@
 """Compiling routines for this CPU with llvmlite, and keeping the code for the C++.
 
-A call of a kernel carries its routine's IR, so it does not depend on the process that
-traced it. The C++ asks for the code if it has none: after a step was serialized and
+Each kernel call holds its routine's IR, so it can run in any process. The C++ calls
+back to have the IR compiled if it lacks the machine code: after a serialized step is
 loaded, or after the code was dropped to make room for newer routines.
 """
 
@@ -33,12 +33,12 @@ class Target(NamedTuple):
 
     @property
     def converts_float16(self) -> bool:
-        """Whether it has instructions for that. LLVM would call a library otherwise."""
+        """Whether the CPU converts float16 itself. If not, LLVM calls a library."""
         return self.triple.startswith(("aarch64", "arm64")) or "+f16c" in self.features
 
     @property
     def lanes(self) -> int:
-        """How many floats to work on at once. Narrower vectors go in pairs."""
+        """How many floats to work on at once. A 4-lane CPU uses two vectors for 8."""
         return 16 if "+avx512f" in self.features else 8
 
 
@@ -72,8 +72,8 @@ class Loaded:
 
     def __init__(self, text: str, target: Target) -> None:
         binding = llvm.binding()
-        # llvmlite's memory manager keeps the code within reach of its constants. It has
-        # no room for links to other libraries, so a routine must call none.
+        # `use_lmm` keeps the code close enough to its constants to address them. It
+        # leaves no room for links to other libraries, so a routine must call none.
         self._engine = binding.create_mcjit_compiler(
             binding.parse_assembly(""), _machine(target), use_lmm=True
         )
@@ -97,7 +97,7 @@ class CodeCache:
         self._library, self._build = library, build
         self._loaded: dict[int, Loaded] = {}
         self._lock = threading.Lock()
-        # A forked child has none of the other threads, so none may hold the lock then.
+        # Hold the lock over a fork, or the child could inherit it locked for ever.
         release = self._lock.release
         os.register_at_fork(
             before=self._lock.acquire, after_in_parent=release, after_in_child=release
@@ -116,7 +116,7 @@ class CodeCache:
         return digest[:_KEY_LENGTH].encode()
 
     def packed(self, text: str) -> str:
-        """Compiles the IR `text`, and returns it in the form that a kernel takes."""
+        """Compiles the IR `text`. Returns its key and its compressed form, joined."""
         payload = base64.b64encode(zlib.compress(text.encode()))
         self._load(packed := self._key(payload) + payload)
         return packed.decode()

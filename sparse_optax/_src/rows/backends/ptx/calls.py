@@ -27,7 +27,7 @@ def _written(write: Callable[..., Kernel], *arguments: object) -> Kernel:
 
 
 def _routine_operands(call: generated.Call, given: Arrays, row_axes: int) -> tuple:
-    """Returns what `gpu_row.Row` reads: its arrays, stored ones first, and sizes."""
+    """Returns the arrays (stored ones first) and sizes that `gpu_row.Row` reads."""
     stored = {f"stored{i}": x for i, x in enumerate(given.stored)}
     vectors = {f"vector{i}": x for i, x in enumerate(call.vectors)}
     num_rows = math.prod(given.stored[0].shape[:row_axes]) if stored else 2**31
@@ -43,7 +43,6 @@ def _routine_operands(call: generated.Call, given: Arrays, row_axes: int) -> tup
 def _gradient_operands(
     gradient: Arrays, num_given: int, start: ArrayLike, number: int = 0
 ) -> tuple[gpu_kernels.GradientLayout, dict, dict]:
-    """Returns a gradient's layout, and the arrays and sizes of `_Gradient`."""
     values, bags, weights = gradient.values, gradient.bags, gradient.weights
     if not (
         values.size and dtypes.is_float(values.dtype) and values.dtype.itemsize <= 4
@@ -63,7 +62,7 @@ def _gradient_operands(
 
 @dataclasses.dataclass(frozen=True)
 class PtxKernels(generated.Kernels):
-    """Generated kernels. XLA keeps the lookups, which it fuses into the loss."""
+    """Generated GPU kernels. Lookups are left to XLA, which fuses them into a loss."""
 
     platform: str
 
@@ -76,7 +75,7 @@ class PtxKernels(generated.Kernels):
         results: Mapping[str, jax.ShapeDtypeStruct],
         aliases: dict[int, int] | None = None,
     ) -> Sequence[jax.Array]:
-        """Launches a kernel. `how` has its writer, and the first arguments of that."""
+        """Launches the kernel that `how[0](*how[1:], array_names)` writes."""
         kernel = _written(*how, (*operands, "sizes", *results))
         numbers = jnp.hstack(
             [jnp.asarray(sizes[x]).astype(np.uint32) for x in kernel.sizes]

@@ -1,6 +1,6 @@
 """Compiling a kernel to PTX, and having XLA launch it.
 
-XLA's target for that is not a stable interface, so `failure` tries it out.
+The custom call that launches PTX is not a stable interface, so `failure` tests it.
 """
 
 import functools
@@ -16,7 +16,7 @@ from sparse_optax._src.rows.compiler import team
 from sparse_optax._src.rows.compiler.team import THREADS_PER_BLOCK, Kernel
 
 _TARGET = "__gpu$xla.gpu.ptx"
-# Volta is the first to let a warp's teams go their own ways. Later cards take its PTX.
+# Volta (sm_70) first let threads of a warp run independently. Later cards run its PTX.
 _OLDEST_CARD, _PTX_VERSION = "sm_70", "+ptx63"
 _compiling = threading.Lock()
 
