@@ -1,7 +1,6 @@
-"""Opening states that a release saved with `pickle`.
+"""Lets `pickle` load states that an earlier release saved.
 
-A pickle names each class by its module. These modules held classes of saved states, and
-have since moved.
+A pickle names each class by its module, so each old module path is kept as an alias.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""What is checked, and on which data."""
+"""The cases that `python -m sparse_optax.check` runs, and their data."""
 
 import dataclasses
 from typing import NamedTuple
@@ -26,12 +26,12 @@ class Sizes(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """One line of the check.
+    """One case of `python -m sparse_optax.check`.
 
     Attributes:
         ids: "uniform", "hot" (half are one id) or "padding" (all are -1).
         torch: The name of the nearest optimizer in `torch.optim`, if it is to be timed.
-        tolerance: The largest error allowed, as a share of the distance moved.
+        tolerance: The largest error allowed, relative to how far training moves rows.
     """
 
     runs: ByHand | Example
@@ -41,7 +41,7 @@ class Case:
     tolerance: float = 1e-4
 
     def table(self, sizes: Sizes) -> jax.Array:
-        # A hash is quicker than JAX's random numbers, and needs no second table.
+        # Fill by a formula: `jax.random` is slower, and needs a table-sized temporary.
         rows, columns = jnp.ogrid[: sizes.rows, : sizes.width]
         rows *= not isinstance(self.runs, WithKeys)
         return ((rows % 251 * 7 + columns * 13) % 251 / 256 - 0.49).astype(self.dtype)
@@ -49,7 +49,7 @@ class Case:
     def batches(self, sizes: Sizes) -> list[tuple[np.ndarray, np.ndarray]]:
         """Returns ids and targets. Targets are eighths, so their sums are exact."""
         rng = np.random.default_rng(0)
-        # Most ids come again, but only in some batches, so that rows must catch up.
+        # Draw from a small pool, so rows are skipped, listed again, and must catch up.
         pool = rng.choice(sizes.rows, 4 * sizes.ids).astype(np.int32)
         ids = rng.choice(pool, (NUM_BATCHES, sizes.ids))
         if self.ids == "hot":

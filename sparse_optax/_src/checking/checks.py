@@ -1,4 +1,4 @@
-"""Holding each back end of JAX's default device to dense JAX."""
+"""Checking each back end on JAX's default device against dense JAX."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ class Line(NamedTuple):
 
     Attributes:
         faults: What went wrong. It is empty if the case passed.
-        error: How far the result is from dense JAX's, as a share of the distance moved.
+        error: The distance from dense JAX's result, relative to how far that moved.
     """
 
     backend: str
@@ -52,7 +52,7 @@ def _on_device(run: Run, batches: Sequence) -> list:
 
 
 def _trained(run: Run, table: jax.Array, batches: Sequence) -> tuple:
-    """Returns the last carry, and the table and the rows that the last step read."""
+    """Trains on `batches`. Returns `(carry, (table, rows read by the last step))`."""
     carry = run.start(jnp.copy(table))
     for batch in _on_device(run, batches):
         carry, rows = run.step(carry, *batch)

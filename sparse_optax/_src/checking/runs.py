@@ -1,4 +1,4 @@
-"""Small training runs: ours, and those in dense JAX that they must equal."""
+"""Small training runs with this library, and the dense JAX runs they must equal."""
 
 import dataclasses
 from collections.abc import Callable
@@ -19,11 +19,11 @@ from sparse_optax._src.train.jit import jit
 from sparse_optax._src.train.state import TrainState
 
 BAG = 16  # the mean length of a bag
-_SPREAD = 2**40 + 1  # makes raw keys of ids
+_SPREAD = 2**40 + 1  # ids are multiplied by this to give 64-bit raw keys
 
 
 class Run(NamedTuple):
-    """A way to train.
+    """The functions that make up one training run.
 
     Attributes:
         start: Returns the first carry, given the table.
@@ -65,7 +65,7 @@ def _dense_bags(table: jax.Array, ids: jax.Array) -> jax.Array:
 
 
 def _gradient(grad: Callable, read: Callable, table: jax.Array, *batch: Any) -> tuple:
-    """The loss is linear, so that its gradients are exact in any order and dtype."""
+    """Differentiates a linear loss, whose gradient is exact in any order of summing."""
     ids, targets = batch
 
     def loss(table: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -78,7 +78,7 @@ def _gradient(grad: Callable, read: Callable, table: jax.Array, *batch: Any) -> 
 
 @dataclasses.dataclass(frozen=True)
 class ByHand:
-    """Runs of one of our lazy optimizers, `tx`. `stock` is optax's nearest one."""
+    """Builds runs of our lazy optimizer `tx`. `stock` is optax's closest, to time."""
 
     tx: optax.GradientTransformation
     stock: optax.GradientTransformation | None = None
@@ -112,7 +112,7 @@ class ByHand:
         return Run(lambda table: (table, tx.init(table)), _donating(step))
 
     def expected(self) -> Run:
-        """The same rule on a dense gradient, which takes none of our kernels."""
+        """Returns the reference run: `tx` on a dense gradient, without our kernels."""
         return self._dense(self.tx, is_lazy=True)
 
     def dense_optax(self) -> Run | None:
@@ -120,7 +120,7 @@ class ByHand:
 
 
 class WithKeys(ByHand):
-    """Our run gets raw keys, and its rows in another order. All must start alike."""
+    """Uses a `Vocabulary`. That reorders the rows, so all rows must start equal."""
 
     def ours(self) -> Run:
         def start(table: jax.Array) -> tuple:
@@ -134,7 +134,7 @@ class WithKeys(ByHand):
         def in_order(carry: tuple) -> jax.Array:
             table, _, vocabulary = carry
             rows = vocabulary.find(encode(np.arange(len(table))))
-            return table[rows]  # a key with no row gets the last, which is still unused
+            return table[rows]  # unseen keys get -1: the last row, still untrained
 
         encode = lambda ids: as_keys(ids.astype(np.int64) * _SPREAD)
         return Run(start, _donating(step), in_order, encode)
@@ -156,7 +156,7 @@ class Example:
         def loss(params: dict) -> tuple[jax.Array, jax.Array]:
             rows = params["embedding"][ids]
             outputs = jnp.dot(rows, params["kernel"], precision="highest")
-            # The offset keeps each error far from zero, where Adam would be unstable.
+            # Subtract 20 to keep gradients away from zero, where Adam is unstable.
             errors = outputs + params["bias"] - targets[:, :1] - 20
             return jnp.mean(errors**2), rows.sum(1)
 

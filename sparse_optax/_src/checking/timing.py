@@ -1,4 +1,4 @@
-"""Timing steps, and what they are compared with."""
+"""Timing our steps and their baselines: a plain memory copy, and PyTorch."""
 
 import itertools
 import statistics
@@ -19,7 +19,7 @@ _ROUNDS, _SECONDS_PER_ROUND = 5, 0.03
 def seconds(step: Callable, carry: Any, batches: Sequence, wait: Callable) -> float:
     """Returns the median time of `carry = step(carry, batch)`, called back to back."""
     batch, times, count = itertools.cycle(batches), [], 1
-    for _ in range(2 + _ROUNDS):  # the first compiles, and the second finds `count`
+    for _ in range(2 + _ROUNDS):  # two extra rounds, to compile and to choose `count`
         start = time.perf_counter()
         for _ in range(count):
             carry = step(carry, next(batch))
@@ -35,7 +35,7 @@ def of_step(step: Callable, carry: PyTree, batches: Sequence) -> float:
 
 
 def of_copy(carry: PyTree, sizes: Sizes) -> float:
-    """Times reading and writing, in one block, the bytes that a batch's rows have."""
+    """Times a contiguous read and write of as many bytes as one step's rows hold."""
     by_row = [x for x in jax.tree.leaves(carry) if jnp.shape(x)[:1] == (sizes.rows,)]
     row_bytes = sum(x.size * x.dtype.itemsize for x in by_row) // sizes.rows
     step = jax.jit(lambda block: (block + 1, None), donate_argnums=0)
@@ -70,5 +70,5 @@ def of_torch(optimizer: str, sizes: Sizes, batches: Sequence) -> float | None:
 
     given = [[torch.tensor(x, device=device) for x in batch] for batch in batches]
     wait = lambda _: torch.cuda.synchronize() if device == "cuda" else None
-    with warnings.catch_warnings(action="ignore"):  # they would break up the table
+    with warnings.catch_warnings(action="ignore"):  # keeps the printed report clean
         return seconds(step, None, given, wait)

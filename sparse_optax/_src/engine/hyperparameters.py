@@ -18,7 +18,7 @@ DType = jax.typing.DTypeLike | None
 def check_range(
     name: str, value: object, low: float = 0.0, high: float = math.inf, ends: str = "[)"
 ) -> None:
-    """Raises unless `value` is a scalar in the interval. `ends` holds its brackets."""
+    """Raises unless `value` is a scalar from `low` to `high`. "[)" excludes `high`."""
     if not isinstance(value, int | float | np.number | np.ndarray | jax.Array):
         raise TypeError(f"{name} must be a number, but is {value!r}.")
     if jnp.ndim(value) != 0:
@@ -82,7 +82,7 @@ def check_rounding(mode: str, seed: Scalar) -> None:
 
 
 def storage_dtype(name: str, dtype: DType) -> np.dtype | None:
-    """Checks and returns a state array's dtype. None, for the default, stays None."""
+    """Validates the `dtype` that a user chose for a state array. None is passed on."""
     if dtype is None:
         return None
     if isinstance(dtype, jax.Array):

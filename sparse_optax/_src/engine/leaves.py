@@ -1,4 +1,4 @@
-"""Gradients beside their parameters, as the flat list that our stages work on."""
+"""The flat list of (gradient, parameter) pairs that our stages work on."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -59,8 +59,8 @@ class Leaves:
     Attributes:
         tree: The structure of the gradient, in which a `SparseGrad` is a leaf.
         params: The parameters as they were given, or None.
-        misfit: The error to raise if another stage gets these leaves, because they do
-            not match the parameters. A chain's last stage may return such leaves.
+        misfit: Set if a stage returned updates that do not match `params`. Only a
+            chain's last stage may do that, so any next stage raises this error.
     """
 
     items: Sequence[Leaf]
@@ -138,12 +138,11 @@ def describe(path: str) -> str:
 
 
 def as_array(x: PyTree) -> PyTree:
-    """Converts `x` to an array, unless it is None or already has a dtype."""
     return x if x is None or hasattr(x, "dtype") else jnp.asarray(x)
 
 
 def as_gradient(x: optax.Updates) -> Gradient:
-    """Converts a `SparseGrad` to `Entries`, summing any batch axes, as from `scan`."""
+    """Converts a `SparseGrad` to `Entries`. A batch, as from `scan`, is summed."""
     if is_sparse(x):
         return sparse_grad.entries(x)
     return jnp.asarray(x) if isinstance(x, int | float | complex) else x
@@ -197,7 +196,7 @@ def check_floats(flat: Iterable[Leaf], check: Callable = checks.check_float) -> 
 
 
 def check_params(params: optax.Params, *, floats_only: bool = True) -> None:
-    """Raises unless `init` can take every leaf of `params`."""
+    """Raises if `params` has a `SparseGrad`, or with `floats_only` a non-float leaf."""
     for path, param in trees.by_path(params, is_sparse).items():
         where = describe(path)
         if is_sparse(param):
@@ -207,7 +206,7 @@ def check_params(params: optax.Params, *, floats_only: bool = True) -> None:
 
 
 def refuse_before_exact(leaf: Leaf, fault: str) -> None:
-    """Raises if an exact optimizer steps `leaf` later. `fault` goes in the message."""
+    """Raises if a later stage is an exact optimizer for `leaf`, citing `fault`."""
     if leaf.is_sparse and leaf.grad.notes.context is Context.BEFORE_EXACT:
         raise checks.before_exact(leaf.where, fault)
 

@@ -25,7 +25,7 @@ Mask = PrefixTree | Callable[[optax.Params], PrefixTree] | None
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
-    """Describes a state array of each leaf. By default it is float32 or wider."""
+    """Describes a state array that each leaf has, such as Adam's `mu`."""
 
     dtype: DType = None
     fill: Scalar = 0
@@ -75,7 +75,7 @@ class WeightDecay:
 
 
 def mask_flags(mask: Mask, params: optax.Params, like: PyTree, name: str) -> PyTree:
-    """Returns a tree shaped as `like`, with each leaf's flag. None means all True."""
+    """Expands `mask` to a boolean for each leaf of `like`. None means all True."""
     choice: PrefixTree = True if mask is None else mask
     flags = choice(params) if trees.is_function(choice) else choice
     return trees.broadcast_prefix(flags, like, name)
@@ -101,8 +101,8 @@ class Stepper:
         seed: Seeds that rounding.
         slots: The state arrays, in the order that the rule takes them.
         weight_decay: Sets the rule's `weight_decay` field, if the rule has one.
-        reads_params: Set if the rule always reads `rows.params`. It is the name that
-            the error gives when `params` is None.
+        reads_params: If the rule always reads `rows.params`, the optimizer's name, for
+            the error that is raised when `params` is None.
         is_direction: Whether the result still lacks the learning rate and the sign.
         row_axes: The result of `row_axes.checked`. Needed only if the rule reduces
             over each row, or has a slot with one number per row.
@@ -195,17 +195,17 @@ class Stepper:
         )
 
     def finish(self, flat: Leaves, state: optax.OptState) -> stages.Stepped:
-        """Counts a step whose updates are in `flat`, and gives them rounding keys."""
+        """Gives the final updates `flat` their rounding keys, and counts the step."""
         queue = Queue()
         return stages.finished(queue, *self.apply(Identity(), queue, flat, state))
 
     def _key_maker(self, state: optax.OptState) -> Callable:
-        """Returns a function from (array name, leaf path) to this step's key."""
+        """Returns a function from (array name, leaf path) to a key for rounding."""
 
         @functools.cache
         def array_key(name: str) -> jax.Array:
             key = rounding.step_key(self.seed, jnp.asarray(round_last.clock_of(state)))
-            # Two stages that round the same table must not use the same bits.
+            # Two stages that round the same table must use different random bits.
             salted = rounding.subkey(key, states.salt_of(state))
             return rounding.subkey(salted, name)
 

@@ -27,7 +27,7 @@ from sparse_optax._src.sparse.sparse_grad import is_sparse
 from sparse_optax._src.state import states
 
 Stepped = tuple[optax.Updates, optax.OptState]
-# By path, the rounding key of each dense 16-bit leaf, and None for every other leaf.
+# Maps each leaf's path to its rounding key, or to None unless it is dense and 16-bit.
 _Keys = dict[str, Any]
 
 _CLOCK_MISUSE = (
@@ -62,9 +62,10 @@ def advanced(
     flat: Leaves,
     key_of: Callable[[str], ArrayLike] | None,
 ) -> jax.Array | ClockWithKeys:
-    """Returns `clock`, wrapped in a `ClockWithKeys` if the previous value `old` was.
+    """Returns the new `clock` field of an optimizer's state, whose last value is `old`.
 
-    In that case, the key of each dense 16-bit leaf of `flat` is set to `key_of(path)`.
+    If `old` carries rounding keys, so does the result, with `key_of(path)` as the key
+    of each dense 16-bit leaf of `flat`.
     """
     if not isinstance(old, ClockWithKeys):
         return clock
@@ -93,7 +94,7 @@ def around(
 ) -> Stepped:
     """Calls `update(updates, state, params)`, and rounds its dense 16-bit updates.
 
-    With `hands_over`, it returns each as an `Unfinished`, for `sparsify` to round.
+    `hands_over` leaves the rounding to `sparsify`: such updates come as `Unfinished`.
     """
     stored = updates if params is None else params
     if not dtypes.has_16_bits(stored) or not _is_outermost(state):
@@ -124,7 +125,7 @@ def around(
 def _collecting(
     keys: _Keys, call: Callable[..., Stepped], state: optax.OptState, has_params: bool
 ) -> Stepped:
-    """Returns `call(state)`, and writes into `keys` the last key set for each leaf."""
+    """Returns `call(state)`. Stores in `keys` the rounding keys that optimizers set."""
     if all(key is None for key in keys.values()):
         return call(state)
 

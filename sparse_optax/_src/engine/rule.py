@@ -65,7 +65,7 @@ class Rule:
         return None
 
     def with_arrays(self, dtype: DTypeLike) -> Self:
-        """Casts the fields to arrays of `dtype`, but leaves uint32 step counters."""
+        """Casts the hyperparameters to `dtype`. Step counters (uint32) stay uint32."""
         is_clock = lambda x: getattr(x, "dtype", None) == jnp.uint32
         convert = lambda x: jnp.asarray(x, jnp.uint32 if is_clock(x) else dtype)
         return jax.tree.map(convert, self)
@@ -85,8 +85,8 @@ def rule(cls: type[_RuleType]) -> type[_RuleType]:
     def unflatten(kept: tuple, children: tuple) -> _RuleType:
         return cls(**dict(zip((*statics, *leaves), (*kept, *children), strict=True)))
 
-    # With `register_dataclass`, the structures of two classes compare equal if they
-    # have as many fields. A cache of traces would then take one rule for the other.
+    # Avoid `register_dataclass`: it makes the tree structures of two classes equal if
+    # they have the same number of fields, so a trace cache would confuse two rules.
     flatten = lambda own: (values(own, leaves), values(own, statics))
     jax.tree_util.register_pytree_node(cls, flatten, unflatten)
     return cls

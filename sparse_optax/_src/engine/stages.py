@@ -1,8 +1,8 @@
 """The base of all our transformations.
 
-A stage's `update` also checks its input, rounds 16-bit leaves at the end, and lets
-`sparsify` intercept the call. Only the outermost stage has to do those things, so a
-chain skips them for each `queueing_stage` in it, and passes it flattened `Leaves`.
+Besides its own work, a stage's `update` checks its input, rounds 16-bit leaves, and
+lets `sparsify` intercept the call. That is needed only in the outermost stage, so a
+chain bypasses it and calls each `queueing_stage` directly, with flattened `Leaves`.
 """
 
 import contextlib
@@ -25,9 +25,9 @@ from sparse_optax._src.engine.round_last import Stepped
 from sparse_optax._src.sparse import sparse_grad
 
 Init = Callable[[optax.Params], optax.OptState]
-# An `update` comes in three forms, and each also takes optax's extra keyword arguments.
-# The first is optax's own. The second gets the gradients and parameters as `Leaves`.
-# The third also returns `Leaves`, and may defer the steps of sparse ones to the queue.
+# `TreeUpdate` is optax's own signature. `FlatUpdate` gets the gradients and parameters
+# as `Leaves`. `QueueingUpdate` also returns `Leaves`, and may defer the steps of sparse
+# leaves to the queue. All three take optax's extra keyword arguments.
 TreeUpdate = Callable[
     Concatenate[optax.Updates, optax.OptState, optax.Params | None, ...], Stepped
 ]
@@ -50,14 +50,14 @@ class WholeOptimizer(Stage):
 
 
 Transformation: TypeAlias = optax.GradientTransformation
-# A `Change` maps a wrapper's inner transformation, and its state, to a replacement.
+# A `Change` takes a wrapper's inner transformation and state, and returns a new one.
 Change = Callable[[Transformation, optax.OptState], Transformation]
 Rebuild = Callable[[Change, optax.OptState], Transformation]
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class _Update:
-    """A stage's `update` function, with attributes that chains and `rebuilt` read."""
+    """A stage's `update` function, as an object so that it can carry attributes."""
 
     on_trees: TreeUpdate
     takes_final: bool
@@ -122,7 +122,7 @@ def _flattening(update: FlatUpdate) -> TreeUpdate:
 
 
 def finished(queue: Queue, flat: Leaves, state: optax.OptState) -> Stepped:
-    """Runs the queue, and gives the updates and the state as optax returns them."""
+    """Runs the queued steps, and returns `(updates, state)` as plain optax trees."""
     updates = queue.run(flat, is_last=not _is_followed.get()).unflatten()
     return updates, queue_lib.filled_in(state)
 
@@ -134,7 +134,7 @@ def update_in_turn(
     state: optax.OptState,
     extra: Mapping[str, Any],
 ) -> tuple[Leaves, optax.OptState]:
-    """Calls `tx` as part of a chain. Runs `queue` first, unless `tx` can add to it."""
+    """Calls one stage of a chain. Runs `queue` first if `tx` is no `queueing_stage`."""
     update = tx.update
     if not (isinstance(update, _Update) and update.on_leaves):
         updates = queue.run(flat).unflatten()
@@ -174,8 +174,8 @@ is_outlining = jax.make_user_context(False)
 def outline(tx: Transformation, params: optax.Params) -> optax.OptState:
     """Returns the shapes of `tx.init(params)`, with marks for `lazy` and `accumulate`.
 
-    Only the state reveals which stages a stock wrapper holds. So while `is_outlining`
-    is set, `lazy` wraps its state in a marker, and `accumulate` records its `every_k`.
+    We cannot look inside a stock wrapper, so these two stages leave marks in the state:
+    `lazy` wraps its state in `_InsideLazy`, and `accumulate` records its `every_k`.
     """
     with is_outlining(True):
         return jax.eval_shape(lambda params: tx.init(params), params)
@@ -188,8 +188,8 @@ _is_followed = contextvars.ContextVar("sparse_optax_is_followed", default=False)
 def followed() -> Iterator[None]:
     """Tells the stages called in this block that a later stage changes their updates.
 
-    They then skip computing `table + update` in advance, which nobody would read. This
-    only saves work, which JAX drops anyway, except in a `while_loop` before JAX 0.12.
+    The stages then do not precompute `table + update`, which nobody would read. JAX
+    usually drops that unused work itself, but not in a `while_loop` before JAX 0.12.
     """
     token = _is_followed.set(True)
     try:

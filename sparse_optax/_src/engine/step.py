@@ -24,12 +24,10 @@ _WHOLE = Shard()
 
 @dataclasses.dataclass(frozen=True)
 class _RuleFn:
-    """A rule as a `RowFn`. The rule's fields arrive as `Arrays.scalars`.
+    """Calls a rule on `Arrays` of gathered rows, as the back ends require (`RowFn`).
 
-    Attributes:
-        fields: The pytree structure of the rule.
-        dtype: The dtype in which the rule computes.
-        reads_table: Whether the rule gets the table's rows.
+    The rule is rebuilt from its pytree structure, `fields`, and its hyperparameters,
+    which arrive in `Arrays.scalars`. It computes in `dtype`.
     """
 
     fields: TreeDef
@@ -126,7 +124,7 @@ class _RuleOp:
 
 @dataclasses.dataclass(frozen=True)
 class _TotalOp:
-    """Sums the updates of a rule that has no state, and reads no table."""
+    """A row operation that sums a stateless rule's output over all listed rows."""
 
     rule: _RuleFn
     listing: Listing
@@ -153,7 +151,7 @@ def _after_gradient(ids: jax.Array, values: jax.Array, slot: jax.Array) -> jax.A
     """Returns `ids`, made to depend on the gradient `values` if `slot` has integers.
 
     The loss may read an integer slot, such as `last_step`. XLA copies the slot unless
-    the write is ordered after that read, and the new integers alone do not order it.
+    its write depends on that read, and new step numbers do not depend on the loss.
     """
     is_alike = shards.varying_axes(values) <= shards.varying_axes(slot)
     if dtypes.is_float(slot.dtype) or not is_alike:
@@ -180,16 +178,14 @@ def _dense_step(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Part:
-    """What one stage does to one leaf.
+    """What one stage does to one leaf: a rule, and the state arrays that it updates.
 
     Attributes:
-        rule: The rule to run.
-        slots: The leaf's state arrays.
         keys: The rounding keys of the table and each slot, if any may have 16 bits.
         clock: The stage's step counter. If it varies across the devices of a
             `shard_map`, each device has a whole table of its own, not a shard.
         reads_table: Whether the rule gets the parameter's rows.
-        is_direction: Whether later stages must scale the update.
+        is_direction: Whether the update still lacks the learning rate and the sign.
     """
 
     rule: Rule
@@ -201,7 +197,7 @@ class Part:
 
 
 def _prepared(parts: Sequence[Part], leaf: Leaf) -> tuple[_RuleFn, Arrays]:
-    """Returns a function that runs `parts`, and all its operands but the gradient."""
+    """Returns `parts` joined into one rule, and its operands except the gradient."""
     slots = tuple(jnp.asarray(x) for part in parts for x in part.slots)
     arrays = (leaf.grad, leaf.param, *slots)
     dtype = dtypes.wide_dtype(*(x.dtype for x in arrays if x is not None))
@@ -222,7 +218,7 @@ def step_dense(part: Part, leaf: Leaf, row_axes: int) -> tuple[jax.Array, tuple]
 
 
 def _with_gradient(given: Arrays, grad: Entries) -> tuple[Arrays, Listing]:
-    """Adds `grad` to the operands, in the forms that save the most work."""
+    """Puts `grad` into `given`, reusing any sums or sort cached in `grad.known`."""
     given = given._replace(parts=grad.split_parts(), grouping=grad.known.grouping)
     given = given._replace(idle=grad.idle_ids) if given.parts else given
     if summed := grad.known.summed:
@@ -233,7 +229,7 @@ def _with_gradient(given: Arrays, grad: Entries) -> tuple[Arrays, Listing]:
 
 
 def total(rule: Rule, leaf: Leaf) -> jax.Array:
-    """Sums the updates that `rule` makes of a sparse gradient. Zero must give zero."""
+    """Sums `rule`'s output over the listed rows. `rule` must map zero rows to zero."""
     fn, given = _prepared([Part(rule)], leaf)
     if leaf.grad.ids.size == 0:
         return leaf.grad.values.astype(fn.dtype).sum()

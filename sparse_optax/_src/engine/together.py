@@ -1,7 +1,7 @@
 """Summing the repeated ids of many gradients with one sort.
 
-On an accelerator each kernel costs a launch, and most kernels of a step only sum
-repeats. So gradients whose rows have one type are joined, as if for one long table.
+On an accelerator each kernel launch takes time, and most of a step's kernels just sum
+repeats. So gradients with the same row shape and dtype are concatenated first.
 """
 
 import collections
@@ -24,22 +24,22 @@ from sparse_optax._src.rows.backends import choice
 from sparse_optax._src.sparse import entries
 from sparse_optax._src.sparse.entries import Entries
 
-# A kernel takes three arrays from each, and its arguments must fit in 4 KB.
+# A GPU kernel takes three arrays per table, and all its arguments must fit in 4 KB.
 _MOST_TABLES = 128
 
 
 def with_sums(grads: Iterable[Gradient]) -> list[Gradient]:
-    """Returns `grads`, where those that can share one sort have its results noted.
+    """Sorts the ids of similar gradients together, and caches each one's result.
 
-    For generated kernels, which sum as they step, that is `known.grouping`. For XLA's
-    it is `known.summed`.
+    The result goes in `known.grouping` (the sorted ids) for our GPU kernels, which sum
+    repeats as they step, and in `known.summed` (the summed rows) for XLA's kernels.
     """
     grads, backend = list(grads), choice.backend()
     if not choice.expects_accelerator(backend):
         return grads
     share: Callable[[Sequence[Entries]], Iterator]
     fact, kind_of, share, fewest = "summed", _row_type, _sums, 2
-    if backend == "ptx":  # where even one table's norm and step can share a sort
+    if backend == "ptx":  # even a lone table gains: its norm and step share the sort
         fact, kind_of, share, fewest = "grouping", _layout, _groupings, 1
     sparse = {i: grad for i, grad in enumerate(grads) if isinstance(grad, Entries)}
     for group in _groups(sparse, kind_of):
@@ -78,7 +78,7 @@ def _layout(grad: Entries) -> Hashable:
 def _groups(
     grads: dict[int, Entries], kind_of: Callable[[Entries], Hashable]
 ) -> Iterator[list[int]]:
-    """Groups the keys of `grads` by their kind. A group's rows must fit int32 ids."""
+    """Yields lists of keys of `grads` of equal `kind_of`, small enough for one sort."""
     alike = collections.defaultdict(list)
     for i, grad in grads.items():
         is_fixed = all(isinstance(size, int) and size for size in grad.values.shape)
@@ -99,7 +99,7 @@ def _groups(
 
 
 def _joined_ids(grads: Sequence[Entries]) -> tuple[jax.Array, list[int]]:
-    """Returns the ids as those of one long table, and each table's first row there."""
+    """Renumbers all ids as if the tables were stacked. Also returns their offsets."""
     if len(grads) == 1:
         return grads[0].ids, [0]
     # Give each table an extra row for its id -1, so that padding sorts with its table.
@@ -127,7 +127,7 @@ def _sums(grads: Sequence[Entries]) -> Iterator[ops.Summed]:
 
 
 def _whole_on_auto_axes(tree: PyTree) -> PyTree:
-    """Replicates `tree`, so XLA cannot spread a table's column sharding to the rest."""
+    """Replicates `tree`, or XLA may shard all joined gradients like one table."""
 
     def whole(x: jax.Array) -> jax.Array:
         mesh = shards.mesh_of(x)

@@ -15,10 +15,10 @@ from sparse_optax._src.inspection.table_uses import StepGraph, TableUses
 from sparse_optax._src.jaxpr.graph import Node
 from sparse_optax._src.jaxpr.survey import Survey
 
-# An array that is never looked up counts as a table if it has `_LARGE` elements, and
-# `_TALL` times more rows than columns. A matmul's operand must also have `_LARGE` rows.
+# An array that is never looked up counts as a table if it has `_LARGE` elements and is
+# `_TALL` times taller than wide. If it feeds a matmul, it also needs `_LARGE` rows.
 _LARGE, _TALL = 2**14, 16
-# An array that is computed on before its lookup needs this many elements to be a table.
+# An array read as in `f(array)[ids]` needs this many elements to count as a table.
 LARGE_IF_COMPUTED_ON = 2**10
 
 
@@ -90,5 +90,5 @@ def tables_among(graph: StepGraph, arguments: Sequence[Argument]) -> list[Argume
     has_table_rows = lambda x: x.node.shape in shapes and is_state(x)
     key_operations = graph.named(jaxprs.KEY_OPERATION)
     stored = (x for node in key_operations for x in node.sources[:-1])
-    vocabularies = {x for x in stored if x.size > 3}  # the others are counters
+    vocabularies = {x for x in stored if x.size > 3}  # leaves out the counters
     return [x for x in arguments if has_table_rows(x) or x.uses.versions & vocabularies]

@@ -127,7 +127,7 @@ def _own_fault(
 def _work_on_as_many_rows(
     graph: StepGraph, tables: Sequence[Argument], faults: Container
 ) -> dict[Argument, _Fault]:
-    """Marks a table dense if the step builds an array with as many rows as it has."""
+    """Reports a table as dense if the step builds any array with its number of rows."""
     length = lambda table: max(table.node.shape)
     own = {node for table in tables for node in table.uses.versions}
     others = {size for x in graph.inputs if x not in own for size in x.shape}

@@ -60,9 +60,9 @@ class StepGraph(Graph):
         return uses
 
     def is_shared(self, uses: TableUses) -> bool:
-        """Returns whether a row operation reads the argument whole, and not by row.
+        """Whether the argument is a non-table input of one of our row operations.
 
-        Examples are an exact optimizer's `History`, and the buffers of `accumulate`.
+        Such inputs, like a `History` or `accumulate`'s buffers, are rightly read whole.
         """
         is_listed = any(dims for dims, _ in uses.by_row)
         is_copy = lambda x: not (is_listed or x.is_backward) and _keeps_entries(x)
@@ -82,7 +82,7 @@ class StepGraph(Graph):
         return found.isdisjoint(self.outputs) and all(map(is_read, ends))
 
     def whole_work_near(self, uses: TableUses) -> set[Node]:
-        """Returns the arrays of table size or more that follow or feed `uses.whole`."""
+        """Returns the arrays of at least table size that connect to `uses.whole`."""
         least = min(x.size for x in uses.versions)
         large = lambda nodes: [x for x in nodes if x.size >= least]
         later = reachable(large(uses.whole), lambda x: large(self.readers[x]))
@@ -103,7 +103,7 @@ class StepGraph(Graph):
 
 
 def _keeps_entries(node: Node) -> bool:
-    """Returns whether `node` may only scale, mask, cast or extend a gradient's rows."""
+    """Whether `node` could be a gradient's rows just scaled, masked, cast or padded."""
     names = ("concatenate", "dynamic_update_slice", "mul", "pad", "select_n")
     return not node.made or node.name in (*names, *kinds.CASTS)
 

@@ -16,7 +16,7 @@ _AGED_PER_KEY, _FEWEST_AGED = 8, 1024
 
 
 def empty(capacity: int) -> tuple[jax.Array, jax.Array]:
-    """Returns zeroed cells, and the *hand*: the position of the next cell to lower."""
+    """Returns an empty sketch: its cells, and `hand`, where `_aged` starts next."""
     size = min(max(7 * capacity // 2, 64), MAX_ROWS // 2)
     return jnp.zeros(size, jnp.uint8), jnp.zeros((), jnp.int32)
 
@@ -37,9 +37,9 @@ def counted(
 
 
 def _aged(cells: jax.Array, hand: jax.Array, keys: jax.Array, loops: Loops) -> tuple:
-    """Lowers the cells from position `hand` on, if most are nonzero, to make room.
+    """Lowers the counts in a window of cells from `hand` on, if most are nonzero.
 
-    Clearing them would also forget frequent keys, which might then never get a row.
+    Zeroing the cells would also forget frequent keys, which might then never get a row.
     """
     size = min(max(_AGED_PER_KEY * len(keys), _FEWEST_AGED), len(cells))
     window = (hand + jnp.arange(size, dtype=jnp.int32)) % len(cells)

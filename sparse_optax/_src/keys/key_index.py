@@ -20,16 +20,16 @@ from sparse_optax._src.keys.loops import Loops
 
 _NEXT, _SCORE = 2, 3
 _GROUP_SIZE = 16
-# A key that was inserted more often than this is no safer from eviction. So keys that
-# were once frequent cannot keep new keys out for long.
+# "lfu" eviction caps a key's count of inserts at this value, so that keys which were
+# once frequent cannot keep new keys out for long.
 _FREQUENT = 4
-# A batch that walks 65,536 chains of a full table has a 1% chance to meet a longer one.
+# In a full table, a batch of 65,536 keys meets a longer hash chain 1% of the time.
 _LONGEST_USUAL_CHAIN = 10
 _LEAVING = np.uint32(2**31)  # set in the link of a row that is being evicted
 
 
 class Index(NamedTuple):
-    """`counters` holds the rows in use, the batches seen, and the eviction position."""
+    """A hash table. `counters` is (rows in use, batches seen, eviction position)."""
 
     slots: jax.Array
     heads: jax.Array
@@ -97,9 +97,9 @@ def _firsts_and_counts(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
 def insert(
     index: Index, keys: jax.Array, loops: Loops, evicts: bool, time_mask: np.uint32
 ) -> tuple[Index, jax.Array, jax.Array, jax.Array]:
-    """Inserts `keys`, and returns the new index and three results for each key.
+    """Inserts `keys`, and returns `(index, rows, fresh, evicted)`.
 
-    They are its row, the same row if newly assigned (else -1), and the key it evicted.
+    `fresh` has each newly assigned row (else -1), and `evicted` that row's old key.
     """
     slots, heads, (used, clock, hand) = index
     used, clock = used.astype(jnp.int32), clock + 1
@@ -159,8 +159,8 @@ class _Search(NamedTuple):
 def _staleness(scores: jax.Array, clock: jax.Array, time_mask: np.uint32) -> jax.Array:
     """Returns each key's age in batches, divided for "lfu" by its use count squared.
 
-    The result is 0 only for the keys of this batch. Only ratios of ages matter, so old
-    counts lose weight at any batch size, and never need to be lowered.
+    The result is 0 only for the keys of this batch. A count only scales the age, so a
+    key that falls out of use still goes stale, and counts never need to be lowered.
     """
     ages = (clock - scores) & time_mask
     if not ~time_mask:
@@ -179,7 +179,7 @@ def _stalest(
     """Picks stale rows to evict, until `wanted` rows are taken or none is left."""
     capacity = len(slots)
     groups = -(-capacity // _GROUP_SIZE)
-    # A turn takes at most half the groups, so that no array is as long as the table.
+    # Visit at most half the groups per iteration, so no array is as long as the table.
     steps = jnp.arange(min(len(start.places), -(-groups // 2)), dtype=jnp.uint32)
 
     def visit(slots: jax.Array, search: _Search) -> tuple[jax.Array, _Search]:
@@ -212,8 +212,8 @@ def _unlinked(
     """Removes `rows` from their hash chains. Returns slots, heads and the old keys."""
     slots = _set(slots, loops.due(rows), _get(slots, rows, _NEXT) | _LEAVING, _NEXT)
 
-    # Each row walks its whole chain, to find the nearest rows that stay on either side.
-    # `before` is such a row, or -1 for the head. `after` is a link.
+    # Walk each evicted row's chain, to find its nearest neighbours that stay. `before`
+    # is the row of the previous one (-1 if none), and `after` the link to the next.
     def follow(_: None, walk: tuple) -> tuple:
         at, before, after, is_past, keys = walk
         slot = _get(slots, at)
@@ -233,7 +233,7 @@ def _unlinked(
     start = _row(first), _row(first * 0), first, first < 0, no_keys
     _, walk = loops.run(_is_walking, follow, None, start, _LONGEST_USUAL_CHAIN)
     _, before, after, _, keys = walk
-    # Rows that leave side by side write equal links.
+    # Evicted rows that are neighbours write the same link, so the repeats are safe.
     slots = _set(slots, loops.due(before), after, _NEXT)
     heads = _set(heads, loops.due(jnp.where(before < 0, chain(keys), -1)), after)
     return slots, heads, keys
@@ -253,8 +253,8 @@ def _linked(
     links = (rows + 1).astype(jnp.uint32)
     following = jnp.where(starts, _get(heads, chains), jnp.roll(links, 1))
     slots = _set(slots, rows, jnp.stack([keys[:, 0], keys[:, 1], following, scores], 1))
-    # Hashing the keys from the new slots orders the write of `heads` after its read
-    # above, so that XLA does not copy it.
+    # Recompute `chains` from the new `slots`, so that the write of `heads` depends on
+    # the read of `heads` above. Otherwise XLA would copy `heads`.
     chains = keys_lib.hashed(_get(slots, rows), len(heads))
     return slots, _set(heads, jnp.where(ends & (rows >= 0), chains, -1), links)
 

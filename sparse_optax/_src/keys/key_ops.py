@@ -46,9 +46,9 @@ def insert(
     eviction: str | None,
     min_count: int,
 ) -> tuple:
-    """Returns the new index and sketch, and then the results of `key_index.insert`.
+    """Returns the new index and sketch, then the rows, fresh rows and evicted keys.
 
-    `sketch` has the arrays of `admission`. It is empty if every key is admitted.
+    `sketch` counts keys that have no row yet. It is empty if `min_count` is 1.
     """
     if not len(keys):
         return index, sketch, jnp.zeros(0, jnp.int32), jnp.zeros(0, jnp.int32), keys
@@ -105,8 +105,8 @@ def _lower(
     )
     if platform != "cuda" and call.backend != "accelerator":
         return _run(operands, call, backend, Loops())
-    # The second pass of `with_one_wait` gets the slots, heads and sketch cells that the
-    # first has written. It starts again from the old values of the other operands.
+    # Operands 0, 1 and 3 (slots, heads and sketch cells) are written in place, and go
+    # from the first pass of `with_one_wait` to the second. The others are not carried.
     written = [i for i in (0, 1, 3) if i < len(operands) - 1 and call.name == "insert"]
 
     def work(stored: dict, loops: Loops) -> tuple[dict, dict]:

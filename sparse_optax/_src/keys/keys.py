@@ -53,7 +53,7 @@ def as_keys(x: IdsLike) -> np.ndarray:
 
 def _all_bits(items: list) -> np.ndarray:
     """Returns a uint64 for each item. A repeated string is hashed only once."""
-    # Check the types before removing repeats, since a set takes 1.0 and True for 1.
+    # Check the types before removing repeats, since a set merges 1.0 and True with 1.
     kinds = set(map(type, items))
     for kind in kinds:
         if kind is bool or not issubclass(kind, numbers.Integral | str | bytes):

@@ -1,8 +1,8 @@
-"""Running loops whose ends depend on data, with few waits for a GPU.
+"""Running `while` loops on a GPU with few waits by the host.
 
-The host must wait for a GPU at each test of such a loop. So `with_one_wait` first gives
-each loop a fixed number of turns, which are nearly always enough. If one loop is not
-finished by then, all later writes are left out, and a second pass makes up for them.
+The host must wait for the GPU at each test of a loop's condition. So `with_one_wait`
+first unrolls each loop a fixed number of times, which is nearly always enough. If a
+loop is not done by then, all later writes are skipped, and a second pass makes them.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,19 +15,19 @@ from sparse_optax._src.base.aliases import PyTree
 
 
 class Loops:
-    """Runs each loop to its end. Its subclasses divide the work between two passes.
+    """Runs ordinary `while` loops. Subclasses run the two passes of `with_one_wait`.
 
-    Code that uses them must wrap the rows of each write to a *stored* array in `due`,
-    so that only one pass writes. If it reads a value from such an array and uses it
-    after a later loop, it must wrap the value in `kept`, unless a loop returned it.
+    So that code works in both passes, it must pass the indices of each in-place write
+    through `due`. A value that it reads from a written array and uses after a later
+    loop must go through `kept`, unless a loop returned the value.
     """
 
     def due(self, rows: jax.Array) -> jax.Array:
-        """Returns `rows`, or all -1 if the other pass makes this write."""
+        """Returns a write's indices, `rows`, or -1s if the other pass writes them."""
         return rows
 
     def kept(self, values: PyTree) -> PyTree:
-        """Returns `values`, as they were in the pass that did this part of the work."""
+        """Returns `values`, or the first pass's values if that pass got this far."""
         return values
 
     def run(
@@ -35,7 +35,7 @@ class Loops:
     ) -> tuple[Any, Any]:
         """Repeats `stored, own = turn(stored, own)` while `goes_on(own)`.
 
-        `usual` turns should nearly always be enough, and further ones must do no harm.
+        The first pass runs exactly `usual` turns, so needless turns must do no harm.
         """
         test, body = lambda carry: goes_on(carry[1]), lambda carry: turn(*carry)
         return jax.lax.while_loop(test, body, (stored, own))
@@ -83,7 +83,7 @@ class _SecondPass(Loops):
 
 
 def with_one_wait(work: Callable[[PyTree, Loops], tuple], stored: PyTree) -> tuple:
-    """Returns `work(stored, Loops())`: the new stored arrays, and other results."""
+    """Computes `work(stored, Loops())`, but usually with one wait for the GPU."""
     first = _FirstPass()
     results = work(stored, first)
 
@@ -91,5 +91,5 @@ def with_one_wait(work: Callable[[PyTree, Loops], tuple], stored: PyTree) -> tup
         is_done, (stored, _) = carry
         return ~is_done, work(stored, _SecondPass(iter(first.log)))
 
-    # It loops once or never, since a `cond` would copy the stored arrays.
+    # This `while_loop` runs at most once. A `cond` would copy the stored arrays.
     return jax.lax.while_loop(lambda x: ~x[0], finish, (first.is_due, results))[1]

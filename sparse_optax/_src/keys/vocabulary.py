@@ -104,7 +104,7 @@ class Vocabulary:
                 f"Vocabulary.insert: the keys differ along the axes {set(axes)}, so "
                 "the devices' rows would clash. Insert them before the shard_map."
             )
-        # The factor is 1, but makes the insert wait for earlier reads of `slots`.
+        # Multiply by a 1 that depends on earlier reads of `slots`, to avoid a copy.
         flat *= earlier_reads.awaited_by(jnp.int32(1), self.slots).astype(flat.dtype)
         names = ("sightings", "sightings_hand") if self.sightings is not None else ()
         old = [jnp.asarray(getattr(self, name)) for name in names]

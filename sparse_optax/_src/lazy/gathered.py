@@ -1,8 +1,8 @@
 """Running a stock transformation on gathered copies of the listed rows.
 
-Padding enters as rows of zeros, but one operation may turn them into NaN or noise,
-which a later one would count in a norm. So if the transformation reduces over the rows,
-we run its jaxpr ourselves, and mask the padding in each such reduction.
+Padding is gathered as rows of zeros, but the transformation may turn those into NaN or
+noise, and then count them in a norm. So if it reduces over the rows, we evaluate its
+jaxpr ourselves, and mask the padding in each reduction.
 """
 
 import dataclasses
@@ -49,8 +49,8 @@ def run(call: StockCall, reductions: Reductions) -> tuple[Leaves, optax.OptState
         in_turn = iter(reductions)
         results = _run_masked(traced.jaxpr, traced.arrays, in_turn, is_padding)
         steps, new_state = traced.results.filled(results)
-        # If a norm of the table goes only into the state, the update does not depend on
-        # that read. Make its ids do so, or XLA would copy the table to write it.
+        # Make the update's ids depend on any read of the table. Otherwise a read that
+        # only feeds the state (such as a norm) makes XLA copy the table to write it.
         positions = trees.by_path(traced.inputs[2])
         for i, grad in sparse.items():
             if (position := positions.get(flat[i].path)) in traced.inputs_read:

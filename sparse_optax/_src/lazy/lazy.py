@@ -55,12 +55,12 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
 
 @states.register(is_lazy=True)
 class _InsideLazy(NamedTuple):
-    """Wraps the state under `stages.outline`, to mark `params` as lazily stepped."""
+    """The state of `lazy` during `stages.outline`. It marks `params` as lazy."""
 
     params: optax.Params
     inner_state: optax.OptState
 
 
 def as_stage(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """Returns `tx` as a stage. A stock `tx` is lazy only where its pipeline is."""
+    """Returns `tx` if it is a `Stage`. Else wraps it in one, without making it lazy."""
     return tx if isinstance(tx, stages.Stage) else stock_stage(tx, unless_ours=True)

@@ -39,15 +39,15 @@ class Skipped(NamedTuple):
 
 
 class RowAxis(NamedTuple):
-    """The axis with a table's rows. Before a reduction, padding is set to `fill`."""
+    """Which `axis` has `table`'s rows, and the `fill` for padding in a reduction."""
 
     table: int
     axis: int
     fill: float = 0
 
 
-# `reductions[i][j]` is the row axis that a function's i-th reduction removes from its
-# j-th operand, or None.
+# `reductions[i][j]` describes operand j of a function's i-th reduction: the axis of
+# table rows that the reduction removes, or None if it removes no such axis.
 Reductions = Sequence[Sequence[RowAxis | None]]
 
 
@@ -56,7 +56,7 @@ class Analysis:
     """What a function does to its tables. A table is named by its leaf's position.
 
     Attributes:
-        primes: The lengths of the axes that number each table's rows.
+        primes: For each table, the primes that stand in for its row axes' lengths.
         whole: The tables whose rows the function mixes, moves, picks out by number, or
             treats in an unknown way.
         summed: The tables whose skipped rows would change the result of a reduction.
@@ -86,7 +86,7 @@ class Analysis:
         return {self._table_of[p] for x in variables for p, _ in self.primes_in(x.aval)}
 
     def run(self, jaxpr: Jaxpr, inputs: Sequence[Skipped]) -> list[Skipped]:
-        """Records what `jaxpr` does. Returns what its results hold in skipped rows."""
+        """Analyses `jaxpr`, and returns what each result holds in the skipped rows."""
         return jaxprs.walk(jaxpr, inputs, self._apply, self._constant)
 
     def _constant(self, value: object, aval: Aval) -> Skipped:
@@ -141,7 +141,7 @@ class Analysis:
         return RowAxis(self._table_of[prime], axis, fill)
 
     def _is_sound(self, variable: Atom) -> bool:
-        """Returns whether an array has no rows, or each row of one table just once."""
+        """Returns False if an array has only some of a table's rows, or repeats any."""
         if not (found := self._rows_of(variable.aval)):
             return True
         own, size = self.primes[found.table], math.prod(variable.aval.shape)
@@ -186,7 +186,7 @@ class Analysis:
 
 
 def _stays(eqn: Eqn, operand: int, own: int, result: int, axis: int) -> bool:
-    """Returns whether rows go from operand axis `own` to result `axis` unshifted."""
+    """Whether index i on the operand's axis `own` is index i on the result's `axis`."""
     if eqn.invars[operand].aval.shape[own] != eqn.outvars[result].aval.shape[axis]:
         return False
     made = rowwise.Made(eqn, (), result)
@@ -194,7 +194,7 @@ def _stays(eqn: Eqn, operand: int, own: int, result: int, axis: int) -> bool:
 
 
 def _common(cases: Sequence[Skipped]) -> Skipped:
-    """Returns what is known of an array that may be any one of `cases`."""
+    """Merges the branches of a `cond` or select: known only if all `cases` agree."""
     return cases[0] if all(x == cases[0] for x in cases[1:]) else Skipped()
 
 

@@ -66,7 +66,8 @@ def why_never_lazy(
         return None
     growth = lambda i, axis: int(flat[i].is_sparse)
     larger = layout.shapes_in(layout.grown_state(tx, _as_params(flat), growth))
-    # `larger` may lack a path: `optax.monitor` adds to its state after `init`.
+    # Other state that grows with the tables is factored. A path may be missing from
+    # `larger`, since `optax.monitor` adds to its state after `init`.
     is_factored = any(larger.get(path, x) != x for path, x in others.items())
     return _FACTORED if is_factored else None
 

@@ -18,11 +18,11 @@ RowDims = Mapping[int, tuple[int, ...]]
 
 
 class Probe(NamedTuple):
-    """A trace of a stock `update`, in which some leaves have other numbers of rows.
+    """A trace of a stock `update`, with the sparse leaves' row counts replaced.
 
     Attributes:
-        tables: For each such leaf, where its arrays are among the inputs and outputs.
-        slots: For each such leaf, the paths of the state arrays that have its rows.
+        tables: For each of those leaves, its arrays' positions in the trace.
+        slots: For each of those leaves, the paths of its per-row state arrays.
     """
 
     traced: TracedUpdate

@@ -30,8 +30,8 @@ NOISE = "adds noise to every row"
 READS = "reads the stored parameters, which lag under an exact optimizer"
 WHOLE = "names or mixes rows, minds their number, or does something unknown to them"
 
-# `_is_alike` ignores the `_LAYOUT` primitives, which vary with the sharding and with
-# axes of length 1, and the `_SIZES` parameters, which hold the number of rows.
+# When `_is_alike` compares two traces, it ignores the `_LAYOUT` primitives (they vary
+# with sharding and axes of length 1) and the `_SIZES` parameters (the row counts).
 _LAYOUT = (*kinds.INLINED, *kinds.IDENTITIES, *kinds.RESHAPES)
 _SIZES = ("limit_indices", "new_sizes", "shape", "slice_sizes")
 
@@ -42,11 +42,10 @@ class StockPlan(NamedTuple):
     Attributes:
         owners: Maps the path of each per-row state array to its leaf.
         whole: The sparse leaves that must be made dense, each with the reason.
-        lazy: The leaves in `whole` whose results are kept only in the listed rows.
-        cautions: The sparse updates that no exact optimizer may take, with the reasons.
+        lazy: The leaves in `whole` for which only the results' listed rows are kept.
+        cautions: The leaves whose updates a later exact optimizer must refuse, and why.
         reductions: Which axes hold rows in each reduction, for masking padding.
-        probe: The trace in which the leaves that stay sparse have primes for their
-            numbers of rows, or None if no leaf stays sparse.
+        probe: The trace that `row_analysis` read, or None if no leaf stays sparse.
     """
 
     owners: dict[str, int]
@@ -107,7 +106,7 @@ def plan(
 
 
 def _final_updates(flat: Leaves, dense: Probe) -> set[int]:
-    """Returns the leaves that are exact optimizers' updates. Raises if any changes."""
+    """Finds exact optimizers' updates in `flat`. Raises if the stage changes one."""
     jaxpr, _ = jax_internals.open_up(dense.traced.jaxpr)
     for i, ((gradient, *_), (update, *_), _, _) in dense.tables.items():
         if update is None or jaxpr.outvars[update] is not jaxpr.invars[gradient]:
@@ -116,7 +115,7 @@ def _final_updates(flat: Leaves, dense: Probe) -> set[int]:
 
 
 def _findings(call: StockCall, dense: TracedUpdate, listed: list[int]) -> _Findings:
-    """Analyses a run in which the leaves at the positions `listed` stay sparse."""
+    """Finds what would go wrong if the leaves at the positions `listed` stay sparse."""
     grads = {i: call.flat[i].grad for i in listed}
     unused = _primes_apart_from({size for x in dense.arrays for size in x.shape})
     primes = {i: tuple(itertools.islice(unused, x.row_axes)) for i, x in grads.items()}
@@ -138,7 +137,7 @@ def _findings(call: StockCall, dense: TracedUpdate, listed: list[int]) -> _Findi
 
 
 def _faults(analysis: Analysis, probe: Probe) -> dict[int, list[str]]:
-    """Returns each table's faults, by following a zero-gradient row in the trace."""
+    """Lists, for each table, how skipping rows with zero gradient changes results."""
     jaxpr, _ = jax_internals.open_up(probe.traced.jaxpr)
     gradients = {table.inputs[0] for table in probe.tables.values()}
     inputs = [
@@ -175,9 +174,9 @@ def _primes_apart_from(sizes: Collection[Size]) -> Iterator[int]:
 
 
 def _is_alike(analysis: Analysis, probe: Jaxpr, other: Jaxpr) -> bool:
-    """Returns whether two traces differ in nothing but their numbers of rows.
+    """Returns whether two traces are the same apart from their numbers of rows.
 
-    They differ in more if the code uses that number, as in a mean or an `if` on size.
+    They are not if the code uses the row count, as in a mean or an `if` on the size.
     """
 
     def signature(eqn: Eqn) -> tuple:

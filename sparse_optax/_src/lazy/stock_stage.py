@@ -27,7 +27,7 @@ from sparse_optax._src.state import states
 def stock_stage(tx: optax.GradientTransformation, unless_ours: bool) -> stages.Stage:
     """Makes a stage that runs `tx` on each sparse leaf as `stock_plan` chooses.
 
-    With `unless_ours`, a `tx` that wraps a stage of ours gets `SparseGrad`s as given.
+    If `unless_ours` is set and `tx` wraps one of our stages, `tx` is called directly.
     """
     if not (hasattr(tx, "init") and hasattr(tx, "update")):
         raise TypeError(
@@ -45,7 +45,7 @@ def stock_stage(tx: optax.GradientTransformation, unless_ours: bool) -> stages.S
             _check_runs_inside_lazy(flat, state)
         takes_sparse = is_wrapper and unless_ours
         if takes_sparse or not flat.sparse:
-            # Our updates are float32, and a wrapper may need gradients of that dtype.
+            # Widen gradients: a wrapper may need them to match our float32 updates.
             flat, params = queue.run(flat), flat.params
             if not takes_sparse:
                 params = jax.tree.map(dtypes.widen, params)
@@ -109,7 +109,7 @@ def _whole(leaf: Leaf, grad: Entries, reason: str) -> jax.Array:
 
 
 def _as_rules(call: StockCall, plan: StockPlan) -> StockRules | None:
-    """Converts `call` to rules. Returns None if it cannot, as outside a trace."""
+    """Converts the stock update to rules. Returns None if it cannot, or if eager."""
     grads = call.flat.sparse.values()
     arrays = jax.tree.leaves(([x.values for x in grads], call.state, call.flat.params))
     if (

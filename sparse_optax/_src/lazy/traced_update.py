@@ -87,7 +87,7 @@ def _is_input(x: object) -> bool:
 
 
 class UnfitError(NotLocalError):
-    """An update splits into programs, but a table's listed rows are not enough."""
+    """The update cannot step a table from its listed rows alone. The text says why."""
 
 
 @dataclasses.dataclass
@@ -125,7 +125,7 @@ class RowPrograms:
         return self._split.totals
 
     def results_of(self, key: Hashable) -> list[Node]:
-        """Returns expressions for table `key`'s update and new state, or raises."""
+        """Returns the expressions of table `key`'s update and new state arrays."""
         table, jaxpr, outputs = self.tables[key], self.traced.jaxpr, self._split.outputs
         positions = [j for j in table.outputs if j is not None]
         others = (x for j, x in enumerate(outputs) if j not in positions)
@@ -144,7 +144,7 @@ class RowPrograms:
             if not fits or node.table not in (key, None):
                 raise UnfitError("changes the type of the table's state")
             results.append(node)
-        # Only the gradient may be summed: XLA would copy a summed table or slot.
+        # Refuse sums over the table or its state, since XLA would copy those arrays.
         for total in self.totals:
             if total.table == key and Program.of([total])[0].inputs != {GRADIENT}:
                 raise UnfitError(STATISTIC)
@@ -153,7 +153,7 @@ class RowPrograms:
     def run(
         self, arguments: Arguments, leaves: Mapping[Any, Leaf], expressions: PyTree
     ) -> Stepped:
-        """Computes all results but the tables' arrays, which are returned as `Node`s.
+        """Runs the shared work. The tables' results come back as unevaluated `Node`s.
 
         Args:
             arguments: The arguments of `update`. The tables' arrays are not read.
@@ -172,7 +172,7 @@ class RowPrograms:
             self._split.run(lambda node: _total(node, leaves[node.table]))
             return [jnp.asarray(x.value) for x in needed]
 
-        # Under `jit` this work is one equation, which `sparsify` interprets quickly.
+        # An inner `jit` makes this one equation, which `sparsify` interprets faster.
         is_traced = jax_internals.is_traced(arguments)
         results = jax.jit(shared_work)() if is_traced else shared_work()
         for shared, result in zip(needed, results, strict=True):

@@ -58,7 +58,7 @@ class RowwiseAdamState(NamedTuple):
 class Adam(Rule):
     scale: Any  # includes the bias correction
     b1: Any
-    one_minus_b1: Any  # subtracted in Python, since float32 would lose digits
+    one_minus_b1: Any  # computed in Python, since `1 - b1` in float32 loses digits
     b2: Any
     one_minus_b2: Any
     eps: Any
@@ -140,7 +140,7 @@ def _adam(
     rectified: bool = False,
     row_axes: PrefixTree = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Builds Adam. With no `rate` it is `scale_by_*`, and with `row_axes` row-wise."""
+    """Builds Adam: `scale_by_*` if `rate` is None, row-wise if `row_axes` is given."""
     per_row = row_axes is not None
     check_moments(b1, b2, eps)
     kind = RowwiseAdam if per_row else Adam

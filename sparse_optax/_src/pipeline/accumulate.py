@@ -105,7 +105,7 @@ def accumulate(
             return jnp.zeros_like(ops.gather(param, ids, min(count, param.ndim)), dtype)
 
         if isinstance(params, _PLACEHOLDER):
-            # Hide the buffers from `map_params`: they do not have the tables' rows.
+            # `optax.tree.map_params` must not take the buffers for per-parameter state.
             indices = values = max_ids
         else:
             limits = trees.broadcast_prefix(max_ids, params, "max_ids")
@@ -114,7 +114,7 @@ def accumulate(
             names = jax.tree.map_with_path(lambda path, _: trees.name_of(path), params)
             values = boxes.for_each_param(no_values, params, limits, counts, names)
         return AccumulateState(
-            # `every_k_of` sees only shapes, so it reads `room` from this array's size.
+            # When outlining, encode `room` as this array's size, for `every_k_of`.
             mini_step=jnp.zeros(room if stages.is_outlining.value else (), jnp.int32),
             gradient_step=jnp.zeros((), jnp.int32),
             indices=indices,
@@ -139,7 +139,7 @@ def accumulate(
             held, new = shards.alike(held, new)
             return jax.lax.dynamic_update_slice_in_dim(held, new, mini_step * limit, 0)
 
-        if callable(every_k):  # an earlier step may have had more micro-batches
+        if callable(every_k):  # clear ids left by an earlier step with a larger `k`
             ids = jnp.where(mini_step == 0, -1, ids)
         return write(ids, new_ids), write(values, rows)
 
@@ -197,7 +197,7 @@ def _room_for(every_k: int | Callable, max_every_k: int | None, has_ids: bool) -
 
 
 def _scheduled(k: ArrayLike, room: int | None) -> tuple[jax.Array, jax.Array]:
-    """Returns a scheduled `every_k` as an int32, and as a float, NaN if invalid."""
+    """Returns `k` as an int32, and as a float divisor that is NaN if `k` is invalid."""
     k = jnp.asarray(k)
     whole = jnp.clip(k, 1, room).astype(jnp.int32)
     if jax_internals.is_traced(whole):
@@ -209,7 +209,7 @@ def _scheduled(k: ArrayLike, room: int | None) -> tuple[jax.Array, jax.Array]:
 
 
 def _likely_axes(shape: tuple[int, ...], limit: int, room: int) -> int:
-    """Guesses a leaf's `row_axes`. A wrong guess makes its gradient raise an error.
+    """Guesses a leaf's `row_axes`. If the guess is wrong, `update` raises later.
 
     The guess is 1, unless the buffer would be huge and a micro-batch has more ids than
     the leaf has rows. Such a leaf is taken for a stack of tables.
@@ -223,7 +223,7 @@ def _likely_axes(shape: tuple[int, ...], limit: int, room: int) -> int:
 
 @functools.lru_cache(maxsize=32)
 def every_k_of(tx: optax.GradientTransformation, params: trees.Shapes) -> list[int]:
-    """Returns each `accumulate`'s largest `every_k`, in the order of `flags.mapped`."""
+    """Lists the largest `every_k` of each `accumulate` in `tx`, inner ones first."""
     found, state = list[int](), stages.outline(tx, params.tree())
     flags.mapped(lambda x: found.append(x.mini_step.size), AccumulateState, state)
     return found

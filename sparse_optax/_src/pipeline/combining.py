@@ -67,8 +67,8 @@ def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExt
     result = stages.queueing_stage(init_fn, update_fn, takes_final=True)
 
     def rebuild(change: stages.Change, state: tuple) -> stages.Stage:
-        # Only the last stage's update leaves the chain unchanged. But if an earlier
-        # stage is ours, it may make the last one lazy, and a replacement would not be.
+        # Apply `change` only to the last stage, whose update is the chain's result. Do
+        # nothing if an earlier stage is ours, since it may make the last stage lazy.
         if not txs or states.holds_ours(state[:-1]):
             return result
         return chain(*txs[:-1], change(txs[-1], state[-1]))
@@ -93,10 +93,10 @@ def _check_frozen_rows_stay(earlier: optax.OptState, turned_dense: Set[str]) -> 
 def _with_choice(
     choice: PrefixTree, build: Callable[[Callable], stages.Transformation]
 ) -> stages.Stage:
-    """Returns the stage `build(f)`, where `f` gives the labels or the mask `choice`.
+    """Builds a `partition` or `masked` stage, whose labels or mask are `choice`.
 
     If `choice` is a function, optax would call it on the gradients, which may be
-    sparse. We call it on the parameters, or without them on the gradients' shapes.
+    sparse. We call it on `params`, or on the gradients' shapes if `params` is None.
     """
     is_function = trees.is_function(choice)
 

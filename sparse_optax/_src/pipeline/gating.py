@@ -45,7 +45,7 @@ class AccumulateState(NamedTuple):
 
 
 def _paused(state: optax.OptState, is_paused: jax.Array) -> optax.OptState:
-    """Pauses exact optimizers and `accumulate`, which step even if all ids are -1."""
+    """If `is_paused`, stops exact optimizers and `accumulate`, as padding does not."""
 
     def not_full(own: AccumulateState) -> AccumulateState:
         return own._replace(mini_step=jnp.where(is_paused, -1, own.mini_step))
@@ -74,7 +74,8 @@ def gated_update(
     paused = _paused(state, ~is_open)
     updates, new_state = tx.update(grads, paused, flat.params, **extra)
 
-    # Padding left per-row state unchanged, unless a stock stage made the leaf dense.
+    # A skipped step lists no rows, so per-row state needs restoring only if a stock
+    # stage made its leaf dense.
     steps = flat.tree.flatten_up_to(updates)
     untouched = {path for path, i in owners.items() if is_sparse(steps[i])}
 

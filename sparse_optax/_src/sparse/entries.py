@@ -19,13 +19,10 @@ from sparse_optax._src.rows.arrays import Arrays, Grouping, Pooled, listed_only
 
 
 class Split(NamedTuple):
-    """The entries of `ids` and `values` as they were before a mesh gathered them.
+    """A second copy of an `Entries`' batch, still split over the devices of a mesh.
 
-    It holds for those very arrays alone, so that no change can leave it stale.
-
-    Attributes:
-        parts: See `Arrays.parts`.
-        idle: See `Arrays.idle`.
+    `parts` and `idle` are as in `Arrays`. The copy is used only while the `Entries` has
+    these very `ids` and `values` objects, so that it cannot go stale.
     """
 
     ids: jax.Array
@@ -49,8 +46,8 @@ class Known:
             computes along with the update.
         summed: The ids and values with repeats summed, if already computed.
         grouping: The ids in sorted runs, if already computed.
-        before_zeros: The first entries alone, if all the later ones have zero values.
-        split: See `Split`.
+        before_zeros: The entries before `also_listing` appended rows of zeros.
+        split: The same entries, still split over the devices of a mesh.
     """
 
     unique: bool = False
@@ -77,7 +74,7 @@ class Notes:
     """What stages tell each other about a sparse array, as part of its pytree.
 
     Attributes:
-        context: The pipeline around the receiving stage sets this. See `Context`.
+        context: Whether the stage that gets this array is lazy, or before an exact one.
         caution: If set, an exact optimizer that gets this array raises, and gives this
             text as the reason. The field is left out of comparisons, so that the two
             branches of a `cond` may differ in it.
@@ -99,7 +96,6 @@ class Entries:
             An optimizer sets it on its update, and arrays computed from that keep it.
         is_final: Whether this is an exact optimizer's update. That optimizer's state
             already fixes how skipped rows move, so the update must be added unchanged.
-        notes: See `Notes`.
     """
 
     ids: jax.Array
@@ -133,7 +129,7 @@ class Entries:
 
     @property
     def without_idle(self) -> tuple[jax.Array | Pooled, int]:
-        """`shortest_values` without the known zero rows at the end, and their count."""
+        """The values without the zero rows of `also_listing`, and those rows' count."""
         nonzero = self.known.before_zeros or self
         return nonzero.shortest_values, self.ids.size - nonzero.ids.size
 
@@ -146,12 +142,11 @@ class Entries:
 
     @property
     def noted_parts(self) -> tuple[Arrays, ...]:
-        """The parts that `with_parts` has noted, if they hold all the entries."""
+        """The per-device parts given to `with_parts`, or `()` if they omit any ids."""
         return own.parts if (own := self._split) and own.idle is None else ()
 
     @property
     def parts(self) -> tuple[Arrays, ...]:
-        """The `noted_parts`, or else all the entries as one part."""
         pooled = self.known.pooled
         values = pooled.values if pooled and pooled.is_plain else self.values
         return self.noted_parts or (Arrays(ids=self.ids, values=values),)
@@ -161,7 +156,7 @@ class Entries:
         return own.idle if (own := self._split) else None
 
     def split_parts(self) -> tuple[Arrays, ...]:
-        """Returns `Arrays.parts` for a row operation, or `()` if they are of no use."""
+        """Returns the batch split evenly over the mesh, or `()` if that cannot pay."""
         mesh, own = shards.mesh_of(self.ids, self.values), self._split
         parts = own.parts if own else () if mesh.explicit_axes else self.parts
         parts = tuple(x for x in parts if x.ids.size != 0)
@@ -169,7 +164,7 @@ class Entries:
         return tuple(split.evenly(x, mesh) for x in parts) if is_of_use else ()
 
     def with_parts(self, parts: Iterable[Arrays], idle: Any = None) -> Self:
-        """Notes that `parts`, and zeros at the ids `idle`, sum to this array."""
+        """Attaches `parts`: these entries split over devices, less the `idle` ids."""
         if not (parts := tuple(parts)):
             return self
         own = Split(self.ids, self.values, parts, idle)
@@ -315,7 +310,7 @@ def common_stamp(*stamps: jax.Array | None) -> jax.Array | None:
 
 
 def _parts_of(terms: Sequence[Entries]) -> list[Arrays]:
-    """Lists the parts of `terms`. XLA would gather them in order to join them."""
+    """Lists the terms' split parts. Concatenating them would make XLA gather them."""
     mesh = shards.mesh_of(*(term.values for term in terms))
     is_split = not mesh.explicit_axes or any(term.noted_parts for term in terms)
     if not (is_split and split.may_be_split(mesh)):
@@ -324,7 +319,7 @@ def _parts_of(terms: Sequence[Entries]) -> list[Arrays]:
 
 
 def _joined(parts: Sequence[tuple[jax.Array, Pooled]]) -> Pooled | None:
-    """Concatenates pooled values. Returns None for a mesh, mixed dtypes or no ids."""
+    """Joins `Pooled` values. Returns None if they are on a mesh, or differ in dtype."""
     if not shards.mesh_of(*jax.tree.leaves(parts)).empty:
         return None
     if len({x.values.dtype for _, x in parts}) != 1:

@@ -1,7 +1,7 @@
 """Hiding the ids of a `SparseGrad` from code that would take them for numbers.
 
-A *sealed* id is a PRNG key of a custom type. Its two words are id + 1 and the *stamp*,
-the key for 16-bit rounding. So the stamp crosses a `jit` or `cond` with no extra leaf.
+A *sealed* id is a PRNG key of a custom type. One of its two uint32 words is id + 1. The
+other is the *stamp*, the key for 16-bit rounding, which thus needs no leaf of its own.
 """
 
 import jax
@@ -22,7 +22,7 @@ _SEALED = jax_internals.opaque_key_type(
     ),
 )
 _AS_SAVED = jax.random.key_dtype(jax_internals.SAVED_KEY_TYPE)
-# No id needs this bit. `seal` sets it, so all-zero words must come from `zeros_like`.
+# `seal` always sets this spare bit, so `was_zeroed` can tell `zeros_like` from padding.
 _MARK = np.uint32(1 << 31)
 
 
@@ -30,7 +30,7 @@ _MARK = np.uint32(1 << 31)
 def seal(ids: jax.Array, stamp: jax.Array | None) -> jax.Array:
     """Packs ids as PRNG keys. It stores id + 1, so that `zeros_like` gives padding."""
     shifted = (ids + 1).astype(jnp.uint32) | _MARK
-    # Unlike `full_like`, this is sharded like the ids under `vmap` too.
+    # `shifted * 0` keeps the ids' sharding even under `vmap`, unlike `full_like`.
     stamps = shifted * 0 + jnp.uint32(0 if stamp is None else stamp)
     return from_words(jnp.stack([shifted, stamps], -1))
 

@@ -73,7 +73,7 @@ class SparseGrad(metaclass=_WithAdvice):
         "_stored",
         "_values",
     )
-    __array_ufunc__ = None  # makes NumPy leave `table + self` to us
+    __array_ufunc__ = None  # makes `numpy_table + self` call our `__radd__`
 
     def __init__(
         self, indices: IdsLike, values: ArrayLike | Sequence, num_rows: int | Shape
@@ -330,7 +330,7 @@ def from_entries(listed: Entries, stored: jax.Array | None = None) -> SparseGrad
 
 
 def entries(grad: SparseGrad) -> Entries:
-    """Flattens `grad` without rounding it. Ids on an Explicit mesh get replicated."""
+    """Returns `grad` as unrounded `Entries`, replicating ids on an Explicit mesh."""
     if grad._entries:
         return grad._entries
     check_well_formed(grad, "SparseGrad")

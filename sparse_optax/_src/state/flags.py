@@ -33,7 +33,7 @@ class FreezeRowsState(_FreezeRowsFields):
     __slots__ = ()
 
     def _replace(self, /, **fields: PyTree) -> Self:  # type: ignore[override]
-        """Replaces fields, and tells the inner states if only `frozen` has changed."""
+        """Replaces fields. If only `frozen` changes, also calls `on_new_masks`."""
         new = super()._replace(**fields)
         if new.frozen is self.frozen or not _is_same(new.inner_state, self.inner_state):
             return new
@@ -87,7 +87,7 @@ def all_changed(
 
 
 def ids_in(flags: jax.Array, ids: jax.Array, row_dims: Sequence[int]) -> jax.Array:
-    """Converts `ids` to positions in `flags`, which may lack the last `row_dims`."""
+    """Maps row ids to indices in `flags`, which may have one flag per stacked table."""
     inner = math.prod(row_dims[flags.ndim :])
     return ids if inner == 1 else ids // inner
 

@@ -75,7 +75,7 @@ def grown_state(
     params: optax.Params,
     growth: Callable[[int, int], int],
 ) -> optax.OptState:
-    """Returns the shapes from `tx.init`, with axes longer by `growth(leaf, axis)`."""
+    """Returns the state's shapes for `params` enlarged by `growth(leaf, axis)`."""
     leaves, tree = jax.tree.flatten(params)
 
     def stand_in(i: int, x: jax.Array) -> jax.ShapeDtypeStruct:

@@ -11,8 +11,8 @@ from sparse_optax._src.base import dtypes, trees
 from sparse_optax._src.base.aliases import PrefixTree, PyTree
 from sparse_optax._src.state import states
 
-# State fields whose shapes say nothing about `row_axes`. A `frozen` mask may cover
-# whole tables of a stack, and the other fields have no entry for each row.
+# `declared` ignores these state fields. A `frozen` mask may have one flag for a whole
+# table of a stack, and the other fields have no entry for each row.
 _NOT_DECLARED = {"frozen", "history", "indices", "values"}
 
 
@@ -53,7 +53,7 @@ def declared(params: optax.Params, opt_state: optax.OptState) -> dict[str, set[i
 
 
 def _is_per_row(array: jax.Array, table: jax.Array) -> bool:
-    """Whether `array` has one number per row. Floats shaped like `table` do not."""
+    """Whether `array` has one number per row, not one float per element of `table`."""
     shape, whole = np.shape(array), np.shape(table)
     if not shape or shape != whole[: len(shape)]:
         return False

@@ -9,7 +9,7 @@ import optax
 from sparse_optax._src.base import trees
 
 _StateType = TypeVar("_StateType", bound=type)
-# Maps each of our state classes to its salt. See `register`.
+# Maps each of our state classes to its salt, the text that seeds its rounding.
 _OURS: dict[type, str | None] = {}
 _LAZY: set[type] = set()
 
@@ -17,7 +17,7 @@ _LAZY: set[type] = set()
 def register(
     *, salt: str | None = None, is_lazy: bool = False
 ) -> Callable[[_StateType], _StateType]:
-    """Marks a state class as ours. A stock wrapper around it is then not made lazy.
+    """Marks a state class as ours, so a stock wrapper that holds it counts as ours.
 
     Args:
         salt: For a state with a `clock`, the text that seeds its stochastic rounding,
@@ -67,7 +67,7 @@ def lazily_stepped(state: optax.OptState, paths: Iterable[str]) -> set[str]:
             own = {x for name in fields for x in trees.by_path(getattr(node, name))}
             found |= own or set(paths)
         elif hasattr(node, "inner_state"):
-            # A mask hides some of `paths`, so only the inner state's arrays count.
+            # Under a mask, the optimizer may not step all of `paths`, so assume none.
             is_masked = isinstance(node, optax.MaskedState)
             found |= lazily_stepped(node.inner_state, () if is_masked else paths)
     return found

@@ -42,8 +42,8 @@ def read(
     state = changed(lambda name, x: gather(owners[name], x), owners, opt_state)
     state = pending.without_past_sums(state)
     if exact_state.find(state):
-        # Catch the gathered rows up by flushing them as if they were whole tables. That
-        # also flushes the tables that have no ids, but nothing reads those results.
+        # Catch the gathered rows up by flushing them as if they were whole tables.
+        # Tables with no ids get flushed too, but those results are unused.
         def entries(
             table: str, past: History, last_step: jax.Array, masks: list
         ) -> jax.Array:
@@ -55,8 +55,8 @@ def read(
             return corrections.corrected(past, last_step, masks, pick)
 
         params, state = current.settled(params, corrections.mapped(entries, state))
-        # Return `last_step` as rows too. Else a checkpoint of changed rows would hold
-        # all of `last_step`, and loading it would undo earlier calls of `write_rows`.
+        # Return only the listed rows of `last_step`. A checkpoint of changed rows would
+        # otherwise hold all of it, and loading that would undo earlier `write_rows`.
         last_steps = owners_lib.of_last_steps(state, ids)
         state = changed(lambda _, x: jnp.zeros_like(x), last_steps, state)
         owners = owners | last_steps
@@ -145,7 +145,7 @@ def reset(
     fresh = _fresh(call.tx, params, owners)
 
     def fresh_rows(name: str, _: jax.Array) -> jax.Array:
-        # Use JAX's gather and not ours, so that XLA computes only these rows of `init`.
+        # XLA fuses JAX's gather (not ours) with `init`, and computes only these rows.
         dims, aval = call.row_dims[owners[name]], jax.typeof(fresh[name])
         spec = jax.P(None, *placement.partitions(aval)[len(dims) :])
         is_typed = aval.sharding.mesh.explicit_axes
@@ -156,7 +156,7 @@ def reset(
     drop = lambda _, table, held: held.without(distinct[table])
     opt_state = pending.visited(drop, call.tx, params, opt_state, call.row_dims)
     new_state = changed(fresh_rows, owners, opt_state)
-    # Averages start at the given rows. Reading the rows back would copy the table.
+    # Start moving averages from `new_params`: a read of the table would make a copy.
     new_state = _with_averages(lambda _, __, rows: rows, new_state, new_params)
     return params, _with_rows(call, opt_state, owners, distinct, new_state)
 
@@ -169,7 +169,7 @@ def _init(tx: optax.GradientTransformation, params: optax.Params) -> optax.OptSt
 def _fresh(
     tx: optax.GradientTransformation, params: optax.Params, names: Collection[str]
 ) -> dict[str, jax.Array]:
-    """Returns the named arrays of `tx.init(params)`. All calls share one trace."""
+    """Returns the named arrays of `tx.init(params)`, without computing the others."""
 
     def chosen(params: optax.Params) -> list[jax.Array]:
         state = trees.by_name(_init(tx, params))
@@ -207,9 +207,9 @@ def _with_rows(
             return last_step
         old = call.gather(ids, table, last_step)
         now = ring.up_to_date(past, old)
-        # `reset_rows` leaves a newly added table unmarked, so the next step sees that
-        # it is new. `write_rows` always marks, since an old table looks new too when a
-        # checkpoint has restored the history but not yet the rows.
+        # The next step recognizes a newly added table by its `last_step`, so
+        # `reset_rows` keeps that. `write_rows` always sets it, since an old table also
+        # looks new when a checkpoint has restored the history but not yet the rows.
         if call.where == "reset_rows":
             is_new = corrections.standing(past, last_step, masks).is_new
             now = jnp.where(is_new, old, now)

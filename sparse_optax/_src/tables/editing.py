@@ -84,7 +84,7 @@ def write_rows(
             "set new values with fresh state, use reset_rows."
         )
     call, ids = row_call.checked("write_rows", tx, params, opt_state, ids, row_axes)
-    rows = _noted(trees.by_name(rows), ids, params)  # `rows` may be read from `params`
+    rows = _noted(trees.by_name(rows), ids, params)  # `rows` may come from `params`
     ids = _after_reads(ids, params)
     params, opt_state, lost = compiled.write(call, params, opt_state, ids, rows)
     if lost is not None and jax_internals.is_traced(lost):
@@ -132,7 +132,7 @@ def reset_rows(
 
 
 def _noted(rows: dict, names: Iterable[str], params: optax.Params) -> dict[str, PyTree]:
-    """Notes that `rows` were read from the named tables, so writes come after that."""
+    """Records `rows` as reads of the named tables, which later writes must wait for."""
     for table in map(trees.by_name(params).get, names):
         earlier_reads.noted(table, rows)
     return rows

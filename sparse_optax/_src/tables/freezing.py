@@ -101,7 +101,7 @@ def _placed(name: str, mask: jax.typing.ArrayLike, table: jax.Array) -> jax.Arra
             f"shape {mask.shape}. Give a boolean for each row, such as "
             "`np.isin(np.arange(len(table)), ids)`."
         )
-    # `state/layout.py` calls `init` on longer tables, so a wrong shape is no error yet.
+    # Do not raise on a wrong shape here: `layout.probe` calls `init` on longer tables.
     if mask.shape != jnp.shape(table)[: mask.ndim]:
         return mask
     return ops.full_like(jnp.asarray(table), False, bool, row_axes=mask.ndim) | mask

@@ -23,7 +23,7 @@ from sparse_optax._src.tables.arguments import RowDims
 def find_all(
     tx: optax.GradientTransformation, params: Shapes, state: Shapes
 ) -> tuple[RowDims, dict]:
-    """Runs `find` with every non-scalar leaf as a table. If it raises, finds none."""
+    """Calls `find` for all non-scalar leaves. Returns empty results if it raises."""
     run = params.tree(), state.tree()
     names = {name for name, x in by_name(run[0]).items() if x.ndim}
     try:
@@ -34,7 +34,7 @@ def find_all(
 
 
 def of_last_steps(opt_state: optax.OptState, tables: Container) -> dict[str, str]:
-    """Returns the owner of each `last_step` array of `tables`. `find` omits these."""
+    """Maps the name of each `last_step` array of `tables` to its table's name."""
 
     def labelled(state: ExactState) -> ExactState:
         label = lambda name, _: name

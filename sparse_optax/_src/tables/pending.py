@@ -35,7 +35,7 @@ class Held(NamedTuple):
     def with_rows(
         self, ids: jax.Array, is_listed: jax.Array, values: jax.Array
     ) -> tuple["Held", jax.Array]:
-        """Stores rows from `read` in free entries, and counts the rows with no room."""
+        """Buffers gradients that `read` gave. Also returns how many did not fit."""
         is_listed &= ids >= 0
         is_free = self.in_use & (self.ids < 0)
         free = jnp.flatnonzero(is_free, size=len(ids), fill_value=-1).astype(jnp.int32)
@@ -95,7 +95,7 @@ def visited(
 
 
 def without_past_sums(opt_state: optax.OptState) -> optax.OptState:
-    """Zeroes the sums that `accumulate` has already applied, but keeps in its state."""
+    """Zeroes `accumulate`'s buffers if they only hold gradients already applied."""
 
     def clear(state: AccumulateState) -> AccumulateState:
         (mini_step,) = jax.tree.leaves(state.mini_step)

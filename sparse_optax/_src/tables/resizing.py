@@ -48,7 +48,7 @@ def resize(
     for name, old in trees.by_name(params).items():
         if name in tables:
             _check_fits(name, old, tables[name], len(row_dims[name]))
-    if exact_state.find(opt_state):  # a ring's length depends on the number of rows
+    if exact_state.find(opt_state):  # flush first, as the ring's length will change
         params, opt_state = current.flush(params, opt_state)
 
     def renumbered(_: str, name: str, held: pending.Held) -> pending.Held:

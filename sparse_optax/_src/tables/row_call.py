@@ -19,7 +19,7 @@ from sparse_optax._src.tables import owners as owners_lib
 
 @dataclasses.dataclass(frozen=True)
 class RowCall:
-    """The static arguments of one of these calls. `where` is its name, for errors."""
+    """The static arguments of a call such as `read_rows`, whose name is `where`."""
 
     where: str
     tx: optax.GradientTransformation

@@ -163,7 +163,7 @@ def _some_changed(changed: jax.Array, size: int, offset: jax.Array) -> jax.Array
     """Returns the ids of up to `size` changed rows, padded with -1.
 
     It starts at the `offset`th changed row and wraps around. With a fixed start, rows
-    that change often could starve the others.
+    that change often could fill every result, and later rows would never be taken.
     """
     whole = shards.replicate_leading(jnp.asarray(changed), changed.ndim).ravel()
     ranks = jnp.cumsum(whole, dtype=jnp.int32) - 1

@@ -131,7 +131,7 @@ def adamw(
     decay = hp.as_decay(rate, weight_decay)
 
     def make_step(count: jax.Array) -> ExactStep:
-        # Use optax's formulas for the bias corrections, to get its rounding errors too.
+        # Compute the bias corrections exactly as optax does, so that they round alike.
         t = optax.safe_increment(count)
         scale, correction = -rate(count) / (1 - b1**t), 1 / (1 - b2**t)
         lookahead = (1 - b1) * scale if nesterov else None
