@@ -152,7 +152,7 @@ def _with_sparse_grads(
 
 
 def without_value(value_and_grad_fun: Callable, has_aux: bool) -> Callable:
-    """Wraps a function to return `(aux, grads)`, so that the loss can be dead code."""
+    """Makes a `value_and_grad` return `(aux, grads)`, so the loss can be dead code."""
 
     @functools.wraps(value_and_grad_fun)
     def aux_and_grad_fun(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -199,7 +199,7 @@ def call_with_sparse_grads(
         origin = _leak_origin(result, avals[i], interp.leaks if i in trained else None)
         is_dense = not values.is_sparse(result)
         if is_dense and i in trained and not survey.lengths.isdisjoint(avals[i].shape):
-            origin = origin or trained[i].blamed  # the warning then names the lookup
+            origin = origin or trained[i].blamed  # with no leak, warn at the lookup
         if isinstance(result, Sparse):
             result = interp.late_reads.before(result)
             if pin is None:
@@ -216,7 +216,7 @@ def call_with_sparse_grads(
 
     if not survey.lengths or jax_internals.is_traced(traced.inputs):
         return traced.results.filled(run(*traced.inputs))
-    # Outside `jit`, nothing else drops the unused work on whole tables.
+    # Moved lookups leave dead code on whole tables. Outside `jit`, we must drop it.
     jaxpr, types = jax.make_jaxpr(run, return_shape=True)(*traced.inputs)
     pruned = jax_internals.without_dead_code(jaxpr)
     flat = jax_internals.evaluate(pruned, *traced.inputs)
@@ -307,7 +307,7 @@ def _leak_origin(value: Value, aval: Aval, leaks: list[Leak] | None) -> Eqn | No
     if leaks is None:
         leak = leak if leak and leak.is_gradient_of(aval.shape) else None
     elif not (leak or isinstance(value, Sparse) or values.is_zero(value)):
-        # A loop over the rows can drop `value.leak`. Find a leak with as many rows.
+        # A loop may lose `value.leak`, so look for any leak with the table's length.
         is_like = lambda x: x.rows.is_gradient and aval.shape[0] in x.shape
         leak = next(filter(is_like, leaks), None)
     return leak.origin if leak and leak.rows.is_gradient else None

@@ -193,8 +193,8 @@ def _checked_offsets(offsets: Any, ids: jax.Array) -> jax.Array:
     elif offsets.size:
         check(_require, np.asarray(offsets))
     offsets = shards.replicate_leading(jnp.asarray(offsets).astype(jnp.int32), 1)
-    # Bad offsets do not raise under `jit`. Make them rise, so that the sums and their
-    # gradient still agree on the bags.
+    # Under `jit`, bad offsets cannot raise an error. Make them non-decreasing, so that
+    # the forward and backward passes still put each id in the same bag.
     return jax.lax.cummax(jnp.maximum(offsets, 0))
 
 

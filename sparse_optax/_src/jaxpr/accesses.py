@@ -32,7 +32,7 @@ class Access:
         aval: The type of the array that is indexed.
         indexed: The axes along which `eqn` is given a start for each window.
         window_axes: The axes of the windows' array that lie within a window.
-        batch_shape: The sizes of that array's other axes, which number the windows.
+        batch_shape: The sizes of the other axes of the windows' array.
         splits_rows: Whether each part in `t[ids, part]` counts as a row of its own.
     """
 
@@ -180,7 +180,7 @@ class Access:
         return Selection(self.aval.shape, axes, ids.ravel())
 
     def flattened(self, windows: jax.Array) -> jax.Array:
-        """Reshapes `windows` to `(count, *window)`, less the axes that number rows."""
+        """Reshapes `windows` to `(count, *self.window)`, without the row axes."""
         windows = jnp.transpose(windows, self.order)
         windows = shards.replicate_leading(windows, len(self.batch_shape))
         return windows.reshape(self.count, *without(self.window, self.axes))

@@ -17,7 +17,7 @@ def carry_only_sums(scan: Eqn, carry: int) -> bool:
     return _sum_output(scan.params["jaxpr"], num_consts + carry) == carry
 
 
-# A body is searched once for each table, which without this cache takes quadratic time.
+# Caches `_readers`. A body is searched once per table, which would take quadratic time.
 _READERS: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
 
 
@@ -34,7 +34,7 @@ def _readers(jaxpr: Jaxpr) -> dict[Atom, list[tuple[Eqn | None, int]]]:
 
 
 def _sum_output(jaxpr: Jaxpr, position: int) -> int | None:
-    """Returns which output is input `position` plus terms. None if used otherwise."""
+    """Finds the output that is input `position` plus terms, if that is its only use."""
     jaxpr, _ = jax_internals.open_up(jaxpr)
     total = jaxpr.invars[position]
     while len(readers := _readers(jaxpr)[total]) == 1:

@@ -20,13 +20,13 @@ class Node:
     Attributes:
         made: The equation that computes the array, with nodes as its operands.
         aliases: For an array that enters or leaves a branch, a loop or a `shard_map`,
-            the arrays across that boundary that can supply its value. `made` is None.
+            the arrays on the other side that may supply its value. It has no `made`.
         scanned: For a result of a `scan`, the arrays that the `scan` ran over.
         position: For an input of the program, its index among the inputs.
         literal: For a literal of the program, its value.
         is_in_loop: Whether the array may take several values in one run.
-        caller: The outermost call of a JAX library function around the equation. JAX
-            caches such a function's body, with the source lines of its first caller.
+        caller: The outermost call of a JAX library function around the equation.
+            Messages name its line, as JAX's cached body has an earlier call's lines.
     """
 
     aval: Aval
@@ -79,8 +79,8 @@ class Graph:
 
     Attributes:
         computed: The nodes that have a `made`, in the order of the program.
-        fed_back: For a carry that enters a loop's body, the body's new value for it.
-            This is kept out of `aliases`, so that `Node.sources` has no cycle.
+        fed_back: Maps each carry of a loop's body to its value for the next iteration.
+            These edges are not in `aliases`, so that `Node.sources` has no cycle.
     """
 
     def __init__(self, jaxpr: Jaxpr) -> None:

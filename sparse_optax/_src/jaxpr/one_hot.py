@@ -24,7 +24,7 @@ class OneHot(NamedTuple):
 
 
 def find(value: Any, ndim: int, axis: int) -> OneHot | None:
-    """Matches `value`, a `Node` or `Value`, as a one-hot along `axis`. Else None."""
+    """Returns a `OneHot` if `value` (a `Node` or `Value`) is one-hot along `axis`."""
     order = list(range(ndim))
     while (made := getattr(value, "made", None)) and made.name != "eq":
         if made.name == "transpose":
@@ -43,7 +43,7 @@ def find(value: Any, ndim: int, axis: int) -> OneHot | None:
 
 
 def _variation(value: object, axis: int | None) -> str:
-    """Returns "none" if constant along `axis`, "counter" if `arange`, else "other"."""
+    """How `value` varies along `axis`: "none", "counter" (as `arange`) or "other"."""
     while axis is not None:
         if not (made := getattr(value, "made", None)):
             return "other"

@@ -126,7 +126,7 @@ def reshaped_axes(shape: Shape, axes: Axes, new_shape: Shape) -> Axes | None:
 
 
 class Span(NamedTuple):
-    """Where `count` evenly spaced rows lie in an operand, and where in the result."""
+    """The positions of `count` evenly spaced rows in an operand and in the result."""
 
     count: int  # type: ignore[assignment]
     in_operand: tuple[int | jax.Array, int] = (0, 1)  # the first row, and the stride
@@ -147,7 +147,7 @@ class Span(NamedTuple):
 
 
 def span(made: Made, operand: int, axis: int, array_of: Callable) -> Span | None:
-    """Returns how the equation shifts an operand's rows along `axis`. None if not."""
+    """Returns where `made` moves an operand's rows along `axis`; None if they stay."""
     eqn, params = made.eqn, made.eqn.params
     if made.name not in kinds.SHIFTING:
         return None
@@ -199,7 +199,7 @@ def _for_one_row(eqn: Eqn, axes: Axes, first_operands: Axes) -> Eqn:
 
 
 def alike(eqn: Eqn, arrays: Sequence[Any]) -> list[Any]:
-    """Replicates `arrays` on `eqn`'s mesh, and makes them vary over the same axes."""
+    """Replicates `arrays` on `eqn`'s mesh, varying over the same `shard_map` axes."""
     arrays = [placement.sharded(x, eqn.outvars[0].aval) for x in arrays]
     varying = frozenset().union(*map(shards.varying_axes, arrays))
     return [shards.vary(x, varying) for x in arrays]

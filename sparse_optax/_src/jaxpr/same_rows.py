@@ -19,8 +19,8 @@ _MAX_DEPTH = 32  # keeps `_Values.number` well within Python's limit on recursio
 def keys(graph: Graph) -> dict[Atom, Hashable | None]:
     """Maps the result of each scatter-add that writes parts of rows to a key, or None.
 
-    Scatters with equal keys write parts of one shape to the same list of rows, in
-    every iteration of every loop.
+    Two scatters have equal keys only if they write to the same list of rows, in every
+    iteration of every loop, and the parts that they write have the same shape.
     """
     found: dict[Atom, Hashable | None] = {}
     values = _Values()
@@ -55,7 +55,7 @@ def _key(access: Access, indices: Node, values: "_Values") -> Hashable | None:
 
 
 class _Values:
-    """Gives identically computed arrays one number. Loop-varying arrays get None."""
+    """Gives equal numbers to arrays computed alike, and None if they vary in a loop."""
 
     def __init__(self) -> None:
         self._by_node: dict[Node, int | None] = {}

@@ -14,13 +14,13 @@ from sparse_optax._src.base.aliases import Shape
 
 Axes = tuple[int, ...]
 
-# A last axis usually holds columns. It numbers rows if it is this many times as long
-# as the axes before it, as in a stack of bias vectors.
+# An array's last axis usually holds columns. It is taken to number rows only if it is
+# at least this many times as long as each earlier axis, as in a stack of bias vectors.
 _LAST_AXIS_RATIO = 4
 
 
 def main_axis(shape: Shape, axes: Sequence[int]) -> int:
-    """Picks the ids' axis, roughly the longest of `axes`. Later axes are columns."""
+    """Guesses which of `axes` the user's ids index: roughly, the longest one."""
     weight = lambda a: shape[a] / (_LAST_AXIS_RATIO if a == len(shape) - 1 else 1)
     return max(axes, key=lambda axis: (weight(axis), axis))
 
@@ -41,8 +41,8 @@ class Selection:
     Attributes:
         axes: The axes that number the rows, in order.
         ids: An int32 vector of row-major flat indices over `axes`. Padding is -1.
-        is_mostly_padding: A hint for speed. It is set when the ids of a lookup in a
-            concatenation are shared out among many arrays.
+        is_mostly_padding: A hint that most ids are -1, as when a lookup in a
+            concatenation becomes one lookup in each of its many operands.
     """
 
     shape: Shape
@@ -99,7 +99,7 @@ class Selection:
         """
         new = tuple(axes[axis] for axis in self.axes if axis in axes)
         if not shifts and len(new) == len(self.axes) and list(new) == sorted(new):
-            # Reuse the `ids` object: `sum_of` then adds lists without joining them.
+            # Keep the same `ids` object, so that `values.sum_of` sees equal ids.
             return Selection(shape, new, self.ids)
         own = self.indices()
         moved = {axes[a]: shifts[a](own[a]) if a in shifts else own[a] for a in axes}
@@ -118,7 +118,7 @@ class Selection:
         return Selection(self.shape, axes, grid.ids.ravel())
 
     def positions_of(self, axes: Sequence[int]) -> list[int]:
-        """Returns the position in `values_shape` of each of `axes` but the row axes."""
+        """Maps array `axes` to axes of `values_shape`, leaving out the row axes."""
         rest = without(range(len(self.shape)), self.axes)
         return [1 + rest.index(axis) for axis in axes if axis in rest]
 

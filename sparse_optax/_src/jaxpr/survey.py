@@ -29,13 +29,13 @@ class _Upstream(enum.Flag):
     TABLE = enum.auto()  # the rows of an input that may be a table
     PRODUCT = enum.auto()  # a matrix product
     MIXING = enum.auto()  # an equation that may combine several rows into one
-    ENSEMBLE = enum.auto()  # a batched product, with a matrix for each of a few rows
+    ENSEMBLE = enum.auto()  # a product batched over the few members of an ensemble
 
 
 _PRODUCT_OR_MIXING = _Upstream.PRODUCT, _Upstream.MIXING
 # A matmul with a batch axis shorter than this is taken for a layer of an ensemble.
 _ENSEMBLE_LIMIT = 16
-# A last axis at least this long may hold items' scores. A shorter one holds features.
+# A last axis this long or longer may hold a score for each item, rather than features.
 _MIN_SCORED_ITEMS = 1024
 
 
@@ -44,8 +44,8 @@ class Read:
     """A possible lookup: an equation's read of `count` rows of `node`, along `axis`.
 
     Attributes:
-        ruled_out_by: If any of these is upstream of `node`, the read is taken for a
-            dense model indexing its activations, and not for a lookup.
+        ruled_out_by: Kinds of operation. If one of them helped to compute `node`, the
+            read is taken for a dense model indexing its activations, not for a lookup.
         is_product: Whether the read is written as a product with a one-hot.
         part: The number of elements read from each row, if that is not the whole row.
     """
@@ -96,8 +96,8 @@ class Survey:
         reads = [(read, node) for node in graph.computed for read in _reads_of(node)]
         for read, result in sorted(reads, key=lambda x: _num_ids(x[0]), reverse=True):
             key = read.node.shape, read.axis
-            # A parameter that is broadcast over the batch, as a position embedding is,
-            # counts as looked up only if nothing but tables is upstream.
+            # Follow broadcasts only if that finds nothing but tables. Otherwise a
+            # position embedding, broadcast over the batch, would count as looked up.
             found = recursion.run(self._find_upstream, read.node, read.axis, True)
             if not (is_plain := found == _Upstream.TABLE):
                 found = recursion.run(self._find_upstream, read.node, read.axis, False)
@@ -147,7 +147,7 @@ class Survey:
         return self._upstream[key]
 
     def _record(self, read: Read, result: Node, via_broadcasts: bool) -> None:
-        """Notes the tables, the lengths and the costly work upstream of a lookup."""
+        """Walks back from the lookup `read`, noting tables, lengths and costly work."""
         pending = [(read.node, read.axis, True)]
         while pending:
             node, axis, is_trained = pending.pop()
@@ -181,7 +181,7 @@ class Survey:
 
 
 def is_many(rows: Size) -> bool:
-    """Whether work on this many rows is worth a warning. A symbolic size is not."""
+    """Whether work on this many rows is worth a warning. False for a symbolic size."""
     return isinstance(rows, int) and rows >= warning.MANY_ROWS
 
 
@@ -207,7 +207,7 @@ def _reads_of(node: Node) -> Iterator[Read]:
             hot, axis, other = operands[i], contracted[i][0], operands[1 - i]
             if one_hot.find(hot, len(hot.shape), axis):
                 count = math.prod(selection.without(hot.shape, [axis]))
-                # Picking one element for each example may be picking its label's logit.
+                # One element per example may be the label's logit, not a table's row.
                 is_pick = len(other.shape) == len(hot.shape) == len(batch[0]) + 1
                 signs = _PRODUCT_OR_MIXING if is_pick else ()
                 yield Read(other, contracted[1 - i][0], count, signs, is_product=True)
@@ -218,7 +218,7 @@ def _reads_of(node: Node) -> Iterator[Read]:
 
 
 def _has_fixed_column(indices: Node) -> bool:
-    """Whether these are the indices of `t[ids, j]`, with one `j` for all ids."""
+    """Whether `indices` come from `t[ids, j]`, with the same `j` for all ids."""
     if indices.name != "concatenate":
         return False
     column = indices.sources[-1]
@@ -230,8 +230,8 @@ def _has_fixed_column(indices: Node) -> bool:
 def _signs_of_dense_model(access: Access, indices: Node) -> tuple[_Upstream, ...]:
     """Returns the upstream operations that would show that `access` is no lookup.
 
-    Dense models take fixed rows, columns and single elements of their activations. The
-    more an access looks like such indexing, the less evidence rules it out.
+    Dense models also index their activations, by fixed rows, columns or single
+    elements. The more `access` looks like that, the more operations are returned.
     """
     shape, main, is_single = access.aval.shape, access.axes[-1], not access.batch_shape
     is_column = main == len(shape) - 1 and (len(shape) > 1 or is_single)
@@ -241,7 +241,7 @@ def _signs_of_dense_model(access: Access, indices: Node) -> tuple[_Upstream, ...
     if access.eqn.primitive.name == "slice" or is_pick:
         return _PRODUCT_OR_MIXING
     if is_column:
-        # A few of very many columns are the scores of sampled items, not features.
+        # Reading a few of very many columns suggests sampled items' scores: a lookup.
         is_few = isinstance(access.count, int) and 4 * access.count <= shape[main]
         is_sampled = is_few and not is_single and shape[main] >= _MIN_SCORED_ITEMS
         return (_Upstream.MIXING,) if is_sampled else _PRODUCT_OR_MIXING
@@ -304,7 +304,7 @@ def _mixed_by_product(product: Node, rows: Size, axes: list) -> list[tuple[Node,
 
 
 def _axis_before_reshape(shape: Shape, axis: int, source: Shape) -> list[int]:
-    """Returns `[a]`, the main axis of `source` that is reshaped into `axis`, or []."""
+    """Returns the main axis of `source` that becomes `axis`, in a list; [] if none."""
     if not all(isinstance(size, int) for size in (*shape, *source)):
         return []
     low, high = math.prod(shape[:axis]), math.prod(shape[: axis + 1])

@@ -26,7 +26,7 @@ def may_be_table(x: Any) -> bool:
 class TracedCall:
     """One call of a function, as a jaxpr of the arguments that may be tables.
 
-    The other arguments are closed over, so they stay as concrete as they were.
+    The other arguments are closed over, so concrete values do not become tracers.
     """
 
     jaxpr: Jaxpr
@@ -66,7 +66,6 @@ def named_leaves(arguments: Iterable[tuple[str, PyTree]]) -> list[tuple[str, obj
 
 
 def parameter_names(fun: Callable, count: int) -> list[str]:
-    """Returns the names of the first `count` positional parameters of `fun`."""
     try:
         parameters = list(inspect.signature(fun).parameters.values())
     except (TypeError, ValueError):

@@ -1,6 +1,6 @@
 """Taking symbolic values out of the body of a loop, a branch or a `shard_map`.
 
-Only arrays can leave a body. An `Exit` remembers what else was known of each value.
+A body can return only arrays. An `Exit` keeps what is needed to rebuild a stand-in.
 """
 
 import dataclasses

@@ -19,9 +19,9 @@ class Version:
 
     Attributes:
         before: The table as it was before the write that made this version.
-        update: What that write added, if it was `before + update` with no random key.
-        overwritten: The write's ids and the old rows there, if it may be undone.
-        is_transient: Whether lookups compute their rows from `before` and `update`.
+        update: The `Sparse` that the write added, unless it was rounded stochastically.
+        overwritten: The ids written and their old rows, if a `where` may undo it.
+        is_transient: Whether to skip the write: lookups sum `before` and `update` rows.
         is_looked_up: Whether a lookup reads rows of this version.
         is_kept: Whether the step needs the whole array, so that it must be written.
     """
@@ -77,7 +77,7 @@ class Table(Symbolic):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class WideSum(Symbolic):
-    """`table.astype(wider) + update`, put off in case the sum is cast back next."""
+    """A deferred `table.astype(wider) + update`. If cast back, it is added in place."""
 
     table: Table
     update: Sparse
@@ -92,7 +92,7 @@ class WideSum(Symbolic):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Computed(Symbolic):
-    """A computed array of a table's size. Warnings about it name the line of `origin`.
+    """A table-sized result of the equation `origin`, whose line any warning names.
 
     Attributes:
         made: How it was computed, so that a lookup can compute only the rows it needs.
@@ -113,7 +113,7 @@ class Computed(Symbolic):
 class Narrowed(Computed):
     """A dense update from a sparse_optax stage, with its unrounded value in `wide`.
 
-    The step sees the dtype that stock optax would give, but arithmetic uses `wide`.
+    `array` has the dtype that stock optax would give, but arithmetic reads `wide`.
 
     Attributes:
         finish: Rounds `wide` to the update to apply. See `interception.Unfinished`.
@@ -132,7 +132,7 @@ class Narrowed(Computed):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Annotated(Symbolic):
-    """An array with a row for each id. Subclasses add a cheaper way to compute it."""
+    """An array with a row for each id. Subclasses note a structure that saves work."""
 
     array: jax.Array
 
@@ -169,8 +169,8 @@ class Bags(Annotated):
     """Looked-up rows whose sum over `axis` can be read straight from the table.
 
     Attributes:
-        pool: Computes that sum, given `weights`.
-        weights: What each row has been multiplied by.
+        pool: Takes `weights`, and returns the weighted sum of the rows over `axis`.
+        weights: The factor that each row has been multiplied by, or None for 1.
     """
 
     axis: int

@@ -25,8 +25,8 @@ class Form:
 
     Attributes:
         count: The number of ids, or None if the value is dense.
-        pooled: The length of each array of the value's `Pooled` form, if there is one.
-        split: The numbers of ids and of rows in each of its `Entries.noted_parts`.
+        pooled: The length of each array in the value's `known.pooled`, if it has one.
+        split: `(number of ids, number of rows)` for each of `Entries.split_parts()`.
     """
 
     dtype: np.dtype

@@ -38,15 +38,15 @@ class Interpreter:
 
     Attributes:
         evaluators: For each primitive's name, the evaluators to try in turn.
-        table_shapes: Arrays of these shapes are *tracked*: they may get stand-ins. So
-            are arrays with an axis of one of the `survey.lengths`.
+        table_shapes: An array may get a stand-in only if it has one of these shapes, or
+            an axis whose length is in `survey.lengths`.
         survey: The lookups of the program.
         writes: The writes to tables. None unless the program is a whole training step.
-        leaks: Grows by one for each sparse array that is made dense.
+        leaks: A `Leak` for each sparse array that has been made dense so far.
         late_reads: The backward pass's reads of tables, which must precede updates.
         awaited: Results, like the loss, to compute before a table is overwritten.
-        caller: The call of the JAX function that is being inlined. Warnings name this
-            line, since JAX caches the body with the lines of its first caller.
+        caller: The call of a JAX library function that is being inlined. Warnings name
+            its line, since JAX's cached body has the source lines of an earlier call.
         is_backward: Whether the equations belong to a backward pass.
     """
 
@@ -69,13 +69,13 @@ class Interpreter:
     ) -> list[Value]:
         """Evaluates `jaxpr`. Arguments and results may be `Symbolic`.
 
-        Each sparse gradient is made to depend on the outputs computed before it, if
-        they are scalars or their positions are in `metrics` (see `ordering.py`).
-        `consts`, if given, replace the constants of `jaxpr`.
+        So that XLA can update tables in place, each sparse gradient is made to depend
+        on the earlier outputs that are scalars or whose positions are in `metrics`
+        (see `ordering.py`). `consts`, if given, replace the constants of `jaxpr`.
         """
         opened, own_consts = jax_internals.open_up(jaxpr)
-        # An output as long as a table is taken for optimizer state, not for a metric:
-        # to depend on that output, a gradient would have to read all of it.
+        # Treat an output as long as a table as optimizer state, not as a metric.
+        # Making a gradient depend on such an output would read the whole array.
         lengths = {shape[:1] for shape in self.table_shapes}
         is_metric = {
             atom: i in metrics
@@ -116,7 +116,7 @@ class Interpreter:
         ]
 
     def inlining(self, eqn: Eqn) -> Self:
-        """Returns a copy for running `eqn`'s expansion. Warnings name `eqn`'s line."""
+        """Returns an interpreter for `eqn`'s body, whose warnings name `eqn`'s line."""
         return dataclasses.replace(self, caller=self.blamed(eqn))
 
     def _apply(self, eqn: Eqn, *operands: Value) -> list[Value]:
@@ -134,7 +134,7 @@ class Interpreter:
         for leak in leaks if eqn.primitive.name in kinds.CONTRACTIONS else ():
             leak.is_contracted = True
         results = jax_internals.bind(eqn, *map(values.dense, operands))
-        # Only `control_flow.py` may move a lookup into a call with a custom derivative.
+        # Lookups must not move past a custom derivative, except by `control_flow.py`.
         sources = None if eqn.primitive.name in kinds.CUSTOM_DERIVATIVES else operands
         return [
             self.computed(array, var.aval, eqn, *leaks, operands=sources, result=i)
@@ -158,7 +158,7 @@ class Interpreter:
         return Computed(array, self.blamed(eqn), leak, made=made)
 
     def leak_of(self, value: Value, eqn: Eqn) -> Leak | None:
-        """Returns where `value` turned dense. If it is sparse, that is at `eqn`."""
+        """Returns `value`'s `Leak`, if any. A sparse value gets a new one, at `eqn`."""
         if isinstance(value, Sparse):
             return self.new_leak(value, self.blamed(eqn))
         if isinstance(value, Patched):
@@ -186,7 +186,7 @@ class Interpreter:
         )
 
     def has_work_in(self, eqn: Eqn) -> bool:
-        """Whether `eqn` or its bodies have a table-sized array or a marker of ours."""
+        """Whether `eqn` or its bodies use a table-sized array or a marker primitive."""
         return any(
             e.primitive.name.startswith(MARKER_PREFIX)
             or any(self.has_table_shape(v.aval) for v in (*e.invars, *e.outvars))

@@ -1,6 +1,6 @@
 """Moving a lookup before the work that made its table: `f(t)[ids]` is `f(t[ids])`.
 
-The interpreter also computes `f(t)` whole. That is dropped as dead code unless
+The interpreter still emits the whole `f(t)`, which is dropped as dead code unless
 something else reads it.
 """
 
@@ -26,14 +26,14 @@ from sparse_optax._src.rewrite.values import Sparse, Uniform, Value
 from sparse_optax._src.rows import ops, placement, row_map, split
 from sparse_optax._src.rows.arrays import Arrays, Mapped, listed_only, per_entry
 
-# Each layer like `t[1:] - t[:-1]` can double the lookups in the array below it. If one
-# lookup in the model leads to more than this many in an array, it is computed whole.
+# Moving a lookup before `t[1:] - t[:-1]` gives two lookups in `t`, and each such layer
+# doubles them. An array that would get more lookups than this is computed whole.
 _MAX_LOOKUPS_PER_ARRAY = 8
 
 
 @dataclasses.dataclass(frozen=True)
 class Given:
-    """An operand of which the caller supplies just the rows that are needed."""
+    """Replaces an operand for `compute`, when the caller already has its rows."""
 
     rows: jax.Array
 
@@ -45,10 +45,10 @@ def take(value: Value, aval: Aval, rows: Selection) -> jax.Array:
 
 
 def compute(made: Made, rows: Selection) -> jax.Array | None:
-    """Computes only `rows` of an equation's result. Returns None if it mixes rows."""
+    """Computes only `rows` of the result of `made`, or None if `made` mixes rows."""
 
     def start(*request: Any) -> Recursive:
-        # The outermost call has no arguments. Later ones ask for rows of an operand.
+        # `request` is empty at first. In recursive calls it asks for an operand's rows.
         return _take(visits, *request) if request else _through(None, made, rows)
 
     visits: dict[Computed, int] = {}
@@ -114,10 +114,10 @@ def readable(value: Value, rows: Selection) -> jax.Array | Mapped | None:
 
 
 def take_split(value: Value, ids: jax.Array) -> jax.Array | None:
-    """Looks up a vector of `ids` in a table on an Explicit mesh, with no gathering.
+    """Looks up a vector of `ids` on an Explicit mesh, without all-gathering the ids.
 
-    The rows come back split over all devices. Returns None unless that may pay, and
-    `value` is a stored or waiting table, or a cast of one.
+    The rows come back split over all devices. Returns None if that cannot be cheaper,
+    or if `value` is not a stored table, a waiting table or a cast of either.
     """
     casts: list[np.dtype] = []
     while (made := getattr(value, "made", None)) and made.name in kinds.CASTS:
@@ -167,7 +167,7 @@ def _is_worth_moving(made: Made, rows: Selection) -> bool:
 
 def _read(array: jax.Array, rows: Selection) -> jax.Array:
     leading = tuple(range(rows.axes[-1] + 1))
-    # Each part of a concatenation is read at all the ids. Let XLA fuse those reads.
+    # A lookup in a concatenation reads each operand at all ids. Let XLA fuse the reads.
     gather = ops.fusible_gather if rows.is_mostly_padding else ops.gather
     taken = gather(jnp.asarray(array), rows.refined(leading).ids, len(leading))
     return taken if rows.axes == leading else rows.unrefine(taken, leading)
@@ -207,7 +207,7 @@ def _take_the_slow_derivative(primals: tuple, tangents: tuple) -> tuple:
 
 
 def _through(value: Computed | None, made: Made, rows: Selection) -> Recursive:
-    """Computes `rows` of `made` from rows of its operands, or returns None."""
+    """Computes `rows` of `made`'s result from rows of its operands. None if unable."""
     eqn, name, params = made.eqn, made.name, made.eqn.params
     aval = eqn.outvars[made.result].aval
     if value and name in kinds.CUSTOM_DERIVATIVES:  # the operand is the body's result
@@ -260,7 +260,7 @@ def _changes_mesh(eqn: Eqn) -> bool:
 
 
 def _on_lists(made: Made, lists: list, rows: Selection) -> jax.Array:
-    """Runs an equation on rows. `lists` has each operand's `Selection`, or None."""
+    """Runs `made` on rows. `lists[i]` selects operand `i`'s rows; None means whole."""
     name, params, operands = made.name, made.eqn.params, made.operands
 
     def where_listed(i: int, inside: jax.Array, outside: jax.Array) -> jax.Array:

@@ -1,8 +1,8 @@
 """Making the update of a table wait for the loss and the other results.
 
 XLA writes a table in place only if all reads of it come first (see `rows/order.py`).
-The update depends on the gradient, but the gradient may not depend on a metric, or even
-on the loss if that is linear in the rows or the rows are rematerialized.
+The update waits for the gradient, but the gradient need not depend on a metric. It need
+not even depend on the loss, if the loss is linear in the rows or they are recomputed.
 """
 
 from collections.abc import Callable, Sequence, Set
@@ -23,7 +23,7 @@ class Awaited:
 
     def __init__(self) -> None:
         self._waiting: list[jax.Array] = []
-        # Sums that depend on those results, by the `shard_map` axes they vary over.
+        # Scalars that depend on the awaited results, keyed by their varying mesh axes.
         self._totals: dict[frozenset[str], jax.Array] = {}
 
     def copy(self) -> "Awaited":
@@ -96,8 +96,8 @@ class Schedule(NamedTuple):
     Attributes:
         late: Results computed from the lookups that `reads_first` moved earlier.
             Gradients and writes must wait for these results.
-        writers: The `id` of each equation that may write rows but depends on no
-            gradient. Such an equation must itself be made to wait for earlier results.
+        writers: The `id()` of each equation that may write rows without depending on a
+            gradient. No gradient orders such a write, so it must wait for reads itself.
     """
 
     eqns: Sequence[Eqn]
@@ -124,8 +124,9 @@ def reads_first(jaxpr: Jaxpr, is_table: Callable[[Aval], bool]) -> Schedule:
             for e in jaxprs.with_inner(eqn)
         )
 
-    # An equation's round is the most scatter-adds into tables (gradients) on any path
-    # up to and including it. A write that depends on no gradient counts as a gradient.
+    # Equations are sorted by *round*: the largest number of gradients (scatter-adds
+    # into tables) on any path up to and including the equation. A write of rows that
+    # depends on no gradient also starts a round.
     rounds: dict[Atom, int] = {}
     ranked, late, writers, begun, last_effect = [], set(), set(), 0, 0
     for eqn in jaxpr.eqns:

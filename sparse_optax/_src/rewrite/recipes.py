@@ -38,7 +38,7 @@ class _Known(NamedTuple):
 
 
 class _Restack(NamedTuple):
-    """A recipe step that recomputes `like`. The lists are indices of earlier steps."""
+    """A recipe step that rebuilds the `Stacked` `like` from earlier steps, by index."""
 
     like: "Stacked"
     inputs: list[int]
@@ -50,7 +50,7 @@ class Recipe:
     """The steps that recompute, outside a loop or branch, an array made inside it.
 
     Attributes:
-        steps: The last step gives the array. A `Made` has step indices as operands.
+        steps: The last one gives the array. A `Made`'s operands index earlier steps.
         known: The constants and the values from outside the body that the steps use.
     """
 
@@ -139,7 +139,7 @@ class Chosen(Computed):
 
 
 def in_branch(value: Value, index: Value, branch: int) -> Value:
-    """Returns `value.cases[branch]` if a `cond` on `index` made it, else `value`."""
+    """Narrows a result of an earlier `cond` on `index` to its value in `branch`."""
     if isinstance(value, Chosen) and value.index is index:
         return value.cases[branch]
     return value
@@ -148,7 +148,7 @@ def in_branch(value: Value, index: Value, branch: int) -> Value:
 def chosen(
     interp: Interpreter, eqn: Eqn, aval: Aval, index: Value, cases: list
 ) -> Value:
-    """Returns `cases[index]` for the `cond` `eqn`. A case is None if never read."""
+    """Returns `cases[index]` as a result of `eqn`. Cases that are None are unused."""
     first, *others = (case for case in cases if case is not None)
     if not others:
         return first

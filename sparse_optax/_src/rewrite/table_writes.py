@@ -1,8 +1,8 @@
 """Following the writes to each table in a step, so that no table has to be copied.
 
-A table can be written in place only if nothing needs its old contents afterwards.
-That shows only later in the step. So the step is interpreted once to find out, and a
-second time if some write must be undone or can be left out.
+A table can be written in place only if nothing needs its old contents afterwards,
+which is not yet known at the write. So a first pass interprets the step to find out. A
+second pass follows if some write must be undone or can be left out.
 """
 
 import dataclasses
@@ -21,10 +21,10 @@ from sparse_optax._src.sparse.entries import Known
 
 @dataclasses.dataclass
 class TableWrites:
-    """The writes to tables in one pass over a step, and the last pass's findings.
+    """Records one pass's writes to tables, and holds what the previous pass found.
 
     Attributes:
-        undone: The names of the tables whose writes a `where` may take back.
+        undone: The names of the tables whose writes a later `where` may undo.
         transient: The results of `table + update` that are only looked up, such as the
             perturbed weights of sharpness-aware minimization. They are never written.
     """
@@ -45,7 +45,7 @@ class TableWrites:
     def before_write(
         self, tables: Sequence[Table], ids: jax.Array, row_axes: int
     ) -> tuple[jax.Array, list[Version]]:
-        """Returns `ids` and each table's next version, which saves any rows to undo."""
+        """Returns `ids` and each table's new `Version`, saving old rows for an undo."""
         versions = [Version(table) for table in tables]
         for table, version in zip(tables, versions, strict=True):
             if table.name in self.undone:

@@ -31,7 +31,7 @@ from sparse_optax._src.sparse.sparse_grad import SparseGrad
 class Symbolic(abc.ABC):
     @abc.abstractmethod
     def dense(self) -> jax.Array:
-        """The array that this stands for."""
+        """Returns the ordinary array that this stand-in represents."""
 
 
 # What a variable of the interpreter holds: an array, or a stand-in for one. As in any
@@ -44,7 +44,7 @@ def dense(value: Value) -> jax.Array:
 
 
 def is_numeric(aval: Aval) -> bool:
-    """False for references, tokens, keys and other types that NumPy lacks."""
+    """Whether `aval` is an array of numbers or booleans, not a key, ref or token."""
     return isinstance(aval, jax_internals.ShapedArray) and (
         dtypes.is_inexact(aval.dtype) or getattr(aval.dtype, "kind", "V") in "biu"
     )
@@ -92,9 +92,9 @@ class Sparse(Symbolic):
         entries: The listed rows, with `axes` moved to the front. Their values have
             the dtype of `aval` or, if they come from one of our stages, a wider one.
         axes: The axes that number the rows, as in `Selection`.
-        leak: If the values come from a gradient that turned dense, where it did so.
+        leak: Where the gradient behind these values turned dense, if it did.
         target: The 16-bit table that this update is for, or None.
-        summands: The array as separate terms, so that parts of a row can be merged.
+        summands: The terms that sum to this array, if some cover only parts of rows.
         is_gradient: Whether skipped rows stay zero even if multiplied by NaN, so that
             an optimizer can skip them. If False, `0 * NaN` is NaN as usual.
     """
@@ -105,7 +105,7 @@ class Sparse(Symbolic):
     target: Any = None
     axes: tuple[int, ...] = (0,)
     leak: "Leak | None" = None
-    # `dataclasses.replace` resets these two, as they hold only for the same entries.
+    # `dataclasses.replace` resets both fields below, since new entries make them stale.
     summands: "Summands | None" = dataclasses.field(default=None, init=False)
     _summed: list = dataclasses.field(default_factory=list, init=False, repr=False)
 
@@ -141,7 +141,6 @@ class Sparse(Symbolic):
         return self.entries.stamp
 
     def replaced(self, **changes: Any) -> "Sparse":
-        """Returns a copy with these fields of `entries` changed."""
         listed = dataclasses.replace(self.entries, **changes)
         return dataclasses.replace(self, entries=listed)
 
@@ -166,7 +165,7 @@ class Sparse(Symbolic):
             return placement.like(total, self.aval)
 
     def over(self, axes: tuple[int, ...]) -> "Sparse":
-        """Splits the rows into smaller ones over `axes`, a superset of `self.axes`."""
+        """Splits each row into smaller rows, numbered by a superset of `self.axes`."""
         if axes == self.axes:
             return self
         entries = self.selection.refine(placement.sharded(self.values, self.aval), axes)
@@ -217,7 +216,7 @@ class Sparse(Symbolic):
         return sparse_grad.for_table(update, self.target)
 
     def as_shown(self) -> "Sparse":
-        """Returns the update with its values rounded for `target`, if there is one."""
+        """Returns this update, rounded as when added to the 16-bit `target`, if any."""
         if self.target is None:
             return self
         rows = self.over_leading_axes().coalesced()
@@ -252,7 +251,6 @@ class Sparse(Symbolic):
         return derived([self], aval, self.ids, mapped, unique=unique, pooled=pooled)
 
     def padded(self, count: int) -> "Sparse":
-        """Appends padding, so that there are `count` ids."""
         extra = count - self.ids.size
         if extra == 0:
             return self
@@ -263,11 +261,12 @@ class Sparse(Symbolic):
 class Pieces(NamedTuple):
     """The gradients of lookups of parts of the same rows, like `t[ids, j]` for each j.
 
-    The first two axes of every field are `(lookups, ids)`. A *window* is the part read.
+    The first two axes of every field are `(lookups, ids)`.
 
     Attributes:
         ids: The same for all lookups, except that any of them may have padding.
-        corners: Where each window begins, along each axis of a row.
+        corners: Where each part begins, along each axis of a row.
+        windows: The gradient of each part.
     """
 
     ids: jax.Array
@@ -278,7 +277,7 @@ class Pieces(NamedTuple):
         return jax.tree.map(lambda *both: jnp.concatenate(both), self, other)
 
     def rows(self, row_shape: Shape) -> tuple[jax.Array, jax.Array]:
-        """Returns the ids, and for each id a whole row that sums its windows."""
+        """Returns the ids, and for each id a whole row with all its parts added in."""
         axes = tuple(range(len(row_shape)))
         numbers = jax.lax.ScatterDimensionNumbers(tuple(1 + a for a in axes), (), axes)
 
@@ -291,14 +290,14 @@ class Pieces(NamedTuple):
 
 
 class Summands(NamedTuple):
-    """The terms of a sum. Terms that list the same rows share a key in `pieces`."""
+    """A gradient's terms: `pieces` cover parts of rows, and `others` whole rows."""
 
     pieces: dict[Hashable, Pieces]
     others: tuple[Sparse, ...] = ()
 
 
 def of_summands(like: Sparse, terms: Sequence[Summands]) -> Sparse:
-    """Sums `terms`. Pieces that have the same key are merged into one list of rows."""
+    """Sums `terms`. `Pieces` with equal keys have equal ids, which are listed once."""
     pieces: dict[Hashable, Pieces] = {}
     for key, new in (item for term in terms for item in term.pieces.items()):
         pieces[key] = pieces[key].joined(new) if key in pieces else new
@@ -368,7 +367,7 @@ def sum_of(aval: Aval, *terms: Sparse) -> Sparse | None:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Patched(Symbolic):
-    """A constant array but for the listed rows, such as `isfinite(gradient)`.
+    """An array that is constant outside the listed rows, like `isfinite(gradient)`.
 
     Attributes:
         patches: The rows that differ. No id repeats, and they may be boolean.
@@ -395,8 +394,8 @@ class Leak:
     """The place where a sparse gradient turned dense.
 
     Attributes:
-        shape: The shape of the dense result, as seen from outside any `shard_map`
-            that it has left.
+        shape: The shape of the dense result. When that result leaves a `shard_map`,
+            this changes from the shape of one shard to the global shape.
         tables: The names and shapes of the tables that the dense result was added to.
         has_left_body: Whether the dense result has since left a branch or a loop. If
             so, the tracers in `rows` are out of scope.

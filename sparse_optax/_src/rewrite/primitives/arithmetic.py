@@ -18,7 +18,7 @@ from sparse_optax._src.rows import placement
 from sparse_optax._src.rows.arrays import listed_only
 from sparse_optax._src.rows.programs import constants
 
-# Applied to an update, these give another update, which must still be rounded later.
+# These primitives turn a `Narrowed` update into another update, still to be rounded.
 _KEEP_UPDATES = ("clamp", "div", "max", "min", "mul", "neg", "select_n")
 
 
@@ -59,9 +59,9 @@ def add_to_table(interp: Interpreter, eqn: Eqn, table: Table, update: Sparse) ->
 
 
 def _with_its_stamp(update: Computed, table: Table, aval: Aval) -> Value:
-    """Gives an update for a 16-bit table its rounding key back, if it turned dense.
+    """Restores the stamp (rounding key) that a 16-bit table's update lost when dense.
 
-    Only a `Sparse` can hold that key, so the result then lists all rows.
+    Only a `Sparse` can hold a stamp, so the result is a `Sparse` that lists all rows.
     """
     leak = update.leak
     if not leak or leak.rows.stamp is None or not dtypes.has_16_bits(table.source):
@@ -105,7 +105,7 @@ def _add_or_subtract(
 
 
 def _is_offset(value: Value) -> bool:
-    """Whether adding `value` to a sparse array gives skipped rows a known constant."""
+    """Whether `value` is a nonzero constant, or a constant outside some listed rows."""
     is_constant = isinstance(value, Uniform) and value.constant is not None
     return isinstance(value, Patched) or (is_constant and not values.is_zero(value))
 
@@ -129,7 +129,7 @@ def _scale(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
     if name != "neg" and not rows.is_gradient:
         return _elementwise(interp, eqn, *operands)
     if name != "neg" and rows.values.dtype == jnp.float16:
-        rows = rows.coalesced()  # a repeat may underflow where the sum does not
+        rows = rows.coalesced()  # scaled one by one, repeated rows may underflow
     return _scaled(rows, lambda x: _on_entries(eqn, scalars, [x], rows.axes), aval)
 
 
@@ -148,7 +148,7 @@ def _in_one_dtype(arrays: list[jax.Array]) -> list[jax.Array]:
 
 
 def _split(eqn: Eqn, operands: Sequence[Value]) -> tuple[list, list[Value]]:
-    """Returns the scalar operands, with None for each array, and then the arrays."""
+    """Returns two lists: the operands with None for each array, and those arrays."""
     scalars, arrays = [], []
     for x, var in zip(operands, eqn.invars, strict=True):
         if isinstance(x, Uniform):
@@ -211,7 +211,7 @@ def _on_narrowed(interp: Interpreter, eqn: Eqn, operands: Sequence[Value]) -> Re
     if is_sum:
         return Computed(*result)
     first, *others = (x for x in operands if isinstance(x, Narrowed))
-    # A square or an absolute value is a measure of the update, not an update.
+    # A result like `u * u` or `abs(u)` is never applied, so it gets no `finish`.
     is_update = name in _KEEP_UPDATES and not (others and name in ("mul", "div"))
     is_update &= first.wide.shape == wide.shape
     return Narrowed(*result, wide, first.finish if is_update else None)

@@ -34,7 +34,7 @@ def looked_up(
     axis: int,
     fill: np.ndarray,
 ) -> Bags:
-    """Wraps `rows` as `Bags`. They are `table[ids]`, with `fill` where an id is -1."""
+    """Wraps `rows` as `Bags`. `rows` is `table[ids]`, with `fill` where an id is -1."""
 
     def pool(weights: jax.Array | None) -> jax.Array:
         stored = table.operands.table if isinstance(table, Mapped) else table
@@ -91,7 +91,7 @@ def _for_each_id(weights: jax.Array, batch_shape: tuple) -> jax.Array | None:
 
 def _multiply(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
     result = eqn.outvars[0].aval
-    # JAX rounds each 16-bit product, but the kernels for weighted sums would not.
+    # Skip 16-bit floats: JAX rounds each product, which our weighted sums would not do.
     if not dtypes.is_float(result.dtype) or dtypes.is_16_bit(result.dtype):
         return None
     if interp.has_table_shape(result) or not _is_on_one_device(eqn):
@@ -125,7 +125,7 @@ def _take(interp: Interpreter, eqn: Eqn, source: Value, indices: Value) -> Resul
     if not (interp.is_backward and access and access.is_of_whole_rows):
         return None
     if isinstance(source, Computed) and not source.leak:
-        source = source.array  # its length matches a table's only by chance
+        source = source.array  # not a table's gradient, just as long as a table
     if (rows := _as_array(source)) is None or interp.has_table_shape(result):
         return None
     is_plain = access.indexed == (0,) and access.order == sorted(access.order)

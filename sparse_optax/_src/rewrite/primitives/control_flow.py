@@ -28,9 +28,9 @@ from sparse_optax._src.rewrite.interpreter import Interpreter, Results
 from sparse_optax._src.rewrite.values import Sparse, Uniform, Value
 from sparse_optax._src.rows import dispatch, shards
 
-# How a result leaves a `cond`. A `Value` is known outside, so no branch returns it.
-# With a `Form`, the branches return a sparse array's parts. With a list, each branch
-# returns the inputs of its `Recipe`. With None, they return a dense array.
+# How a result leaves a `cond`. A `Value`: it exists outside, so no branch returns it.
+# A `Form`: each branch returns the `Parts` of a sparse array. A list of recipes: each
+# branch returns the inputs of its own `Recipe`. None: each returns a dense array.
 _Plan: TypeAlias = Value | Form | list[recipes.Recipe | None] | None
 
 
@@ -68,7 +68,7 @@ def _checkpoint(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
         return None
     inputs = list(operands)
     if eqn.params.get("differentiated") and eqn.params.get("prevent_cse"):
-        # Add JAX's barrier, or XLA would keep the forward pass instead of redoing it.
+        # Inlining drops JAX's barrier, without which XLA would undo the recomputation.
         # A barrier's operands must vary over the same `shard_map` axes, so group them.
         groups: dict[frozenset[str], dict] = collections.defaultdict(dict)
         for i, x in enumerate(operands):
@@ -128,12 +128,12 @@ def _plan(exit: Exit, results: Sequence[Value], outside: Sequence[Value]) -> _Pl
     is_given = lambda x: any(x is y for y in outside)
     if not (used := [x for x in results if not is_junk(x)]):
         return None
-    # Returning a table that a branch only saves for the backward pass would copy it.
+    # If the branches just hand back an operand, use it directly, or XLA would copy it.
     is_same = all(x is used[0] for x in used)
     if is_same and isinstance(used[0], Table | Computed) and is_given(used[0]):
         return used[0]
-    # A `Recipe` repeats every branch's work outside. That is cheap only if a lookup
-    # can then move before it, so that it runs on the looked-up rows.
+    # A `Recipe` repeats every branch's work outside the `cond`. That is cheap only if
+    # the result is looked up later, so that the work runs on the looked-up rows alone.
     if exit.interp.survey.lengths.isdisjoint(exit.aval.shape):
         return None
     is_given_table = lambda x: isinstance(x, Table) and is_given(x)
@@ -144,7 +144,7 @@ def _plan(exit: Exit, results: Sequence[Value], outside: Sequence[Value]) -> _Pl
 
 
 def _cond(interp: Interpreter, eqn: Eqn, index: Value, *operands: Value) -> Results:
-    # `lax.switch` would lower the `platform_dependent` branches of other platforms too.
+    # Skip `platform_dependent`: `lax.switch` would lower other platforms' branches too.
     if eqn.params.get("branches_platforms") or not interp.has_work_in(eqn):
         return None
     branches, exits = eqn.params["branches"], boundaries.exits(interp, eqn)

@@ -98,7 +98,7 @@ def _convert_rows(eqn: Eqn, rows: Sparse) -> Sparse:
 
 
 def _parts_on(mesh: AbstractMesh, rows: Sparse) -> Sequence[Arrays]:
-    """Returns the parts of `rows` that the conversion to `mesh` would gather."""
+    """Returns still-sharded copies of `rows`' ids and values, for use on `mesh`."""
     if mesh == rows.aval.sharding.mesh:
         return rows.entries.noted_parts
     parts = rows.entries.split_parts() if split.may_be_split(mesh) else ()
@@ -146,7 +146,7 @@ def _convert(interp: Interpreter, eqn: Eqn, operand: Value) -> Value | None:
 
 
 def _device_put(interp: Interpreter, eqn: Eqn, *operands: Value) -> list[Value]:
-    """Evaluates each array apart, since JAX puts a whole tree in one equation."""
+    """Evaluates each operand separately, as one `device_put` moves a whole pytree."""
     results = []
     for i, operand in enumerate(operands):
         params = {name: x[i : i + 1] for name, x in eqn.params.items()}

@@ -60,7 +60,7 @@ def _access_to_write(interp: Interpreter, eqn: Eqn) -> Access | None:
 def _written(
     interp: Interpreter, access: Access, operands: tuple, windows: Value
 ) -> Sparse:
-    """Returns, as a `Sparse`, zeros with `windows` added where `access` writes."""
+    """Returns a `Sparse` that holds `windows` at the places where `access` writes."""
     aval, axes = access.aval, access.axes
     starts = _starts(access, operands, aval)
     ids, array = access.rows(starts).ids, jnp.asarray(values.dense(windows))
@@ -112,7 +112,7 @@ def _one_window(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
     if not (access := _access_to_write(interp, eqn)):
         return None
     rows = _written(interp, access, operands, window)
-    # The window may be the gradient of one table of a stack, and have turned dense.
+    # Pass on any leak, as `window` may be the dense gradient of one table in a stack.
     return dataclasses.replace(rows, leak=getattr(window, "leak", None))
 
 
@@ -137,9 +137,9 @@ def _read_sparse(access: Access, array: Sparse, operands: tuple) -> jax.Array | 
 
 
 def _on_auto_axes(access: Access) -> Aval | None:
-    """Returns the table's type on Auto axes, if its batch may stay split on a mesh.
+    """Returns the table's type on an all-Auto mesh, if the ids may stay sharded.
 
-    There the ids can be checked and flattened without being gathered.
+    Under Auto axes, sharded ids can be checked and flattened without an all-gather.
     """
     aval, mesh = access.aval, access.aval.sharding.mesh
     if not (
@@ -151,7 +151,7 @@ def _on_auto_axes(access: Access) -> Aval | None:
 
 
 def _read_split(access: Access, array: Value, operands: tuple) -> jax.Array | None:
-    """Reads rows by `moving.take_split`, and returns them on Auto axes."""
+    """Looks up rows without all-gathering the ids, or returns None if it cannot."""
     if not (aval := _on_auto_axes(access)):
         return None
     with placement.on_mesh_of(aval):
@@ -163,7 +163,7 @@ def _read_split(access: Access, array: Value, operands: tuple) -> jax.Array | No
 def _with_split_parts(
     rows: Sparse, access: Access, operands: tuple, windows: jax.Array
 ) -> Sparse:
-    """Notes the parts of a gradient that Explicit axes have made `rows` gather."""
+    """Attaches still-sharded ids and values to `rows`, whose own are all-gathered."""
     mesh = access.aval.sharding.mesh
     if not (mesh.explicit_axes and (aval := _on_auto_axes(access))):
         return rows

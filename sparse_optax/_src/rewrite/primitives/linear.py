@@ -42,7 +42,7 @@ def _is_zero(value: Value) -> bool:
 
 
 def _keeps_zeros(eqn: Eqn, operands: Sequence[Value], sparse: list[int]) -> bool:
-    """Whether rows that are zero in the operands at `sparse` give rows of zeros."""
+    """Whether `eqn` keeps the skipped rows of the operands at `sparse` zero."""
     name = eqn.primitive.name
     if name in (*_PRODUCTS, "div"):
         # `0 * NaN` is NaN, but a gradient's skipped rows are defined to stay zero.
@@ -57,7 +57,7 @@ def _keeps_zeros(eqn: Eqn, operands: Sequence[Value], sparse: list[int]) -> bool
 
 
 def _linear(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
-    """Applies `eqn` to each sparse operand with the others zeroed, and sums these."""
+    """Applies `eqn` to one `Sparse` at a time, the others zeroed; sums the results."""
     sparse = {i: x for i, x in enumerate(operands) if isinstance(x, Sparse)}
     avals = [var.aval for var in eqn.outvars]
     if not sparse or not _keeps_zeros(eqn, operands, list(sparse)):
@@ -78,7 +78,7 @@ def _linear(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
         elif (total := values.sum_of(aval, *terms)) is None:
             return None
         else:
-            # A small result that is not table-sized is cheaper as a dense array.
+            # Unless it is table-sized, a sum or a result with few rows is made dense.
             is_small = not total.selection.is_short or eqn.primitive.name in _SUMS
             is_kept = interp.may_be_sparse(aval) or not is_small
             results.append(total if is_kept else total.dense())
@@ -91,7 +91,7 @@ def _linear(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
 def _summed_away(
     interp: Interpreter, eqn: Eqn, array: jax.Array, rows: Sparse
 ) -> Value:
-    """Returns `array`, a dense sum over `rows`. Records a leak if it is table-sized."""
+    """Returns `array`, a dense sum over `rows`, with a `Leak` if it is table-sized."""
     aval = eqn.outvars[0].aval
     if not interp.has_table_shape(aval):
         return array
@@ -107,13 +107,13 @@ def _has_fixed_rows(aval: Aval) -> bool:
 
 def _shortened(rows: Sparse) -> Sparse:
     rows = rows.coalesced_if_free()
-    if rows.values.dtype == jnp.float16:  # a repeat may underflow, unlike the sum
+    if rows.values.dtype == jnp.float16:  # scaled one by one, repeats may underflow
         rows = rows.coalesced()
     return rows.compacted()
 
 
 def _term(made: Made, position: int, rows: Sparse) -> Value | None:
-    """Evaluates `made` with `rows` as operand `position`. None if it mixes rows."""
+    """Evaluates `made` with `rows` as operand `position`. None if `made` mixes rows."""
     aval = made.eqn.outvars[made.result].aval
     own = rows.selection.without_unit_axes()
     own = own.with_unit_axes() if made.name in kinds.SHIFTING else own
@@ -197,7 +197,6 @@ def _summed(
 
 
 def _as_simpler_primitives(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
-    """Interprets `stack`, `tile` and the like as the simpler primitives they equal."""
     name, params, shape = eqn.primitive.name, eqn.params, eqn.outvars[0].aval.shape
     if not any(interp.has_table_shape(var.aval) for var in eqn.invars):
         return None

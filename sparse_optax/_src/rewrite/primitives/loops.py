@@ -27,7 +27,7 @@ def _end_to_end(stacked: PyTree) -> PyTree:
 
 
 def _scan(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
-    """Replaces each carry that sums sparse terms by a stack of each step's rows."""
+    """Runs a `scan`. A carry that sums sparse terms becomes a stack of their rows."""
     if not interp.has_work_in(eqn):
         return None
     num_consts, num_carries = jaxprs.scan_arity(eqn)
@@ -110,7 +110,7 @@ def _run_scan(
         if i in pieces and eqn.params["length"]:
             joined = dict(zip(keys[i], _end_to_end(pieces[i]), strict=True))
             rows = values.of_summands(rows, [Summands(joined, (rows,))])
-        if not isinstance(start := initial[i], Sparse):  # it is all zeros
+        if not isinstance(start := initial[i], Sparse):  # the carry started as zeros
             return rows
         if (total := values.sum_of(rows.aval, start, rows)) is not None:
             return total
@@ -204,7 +204,7 @@ def _while(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
     if not interp.has_work_in(eqn):
         return None
     params, exits = eqn.params, boundaries.exits(interp, eqn)
-    if params["cond_jaxpr"].out_avals[0].ndim:  # batched, which `while_loop` refuses
+    if params["cond_jaxpr"].out_avals[0].ndim:  # `while_loop` needs a scalar condition
         return None
     split = params["cond_nconsts"]
     start = split + params["body_nconsts"]

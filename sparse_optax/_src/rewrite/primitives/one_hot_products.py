@@ -1,4 +1,4 @@
-"""`one_hot(ids, n) @ table` is a lookup, and the transposed product a scatter."""
+"""Evaluating `one_hot(ids, n) @ table` as a lookup, and its gradient as a `Sparse`."""
 
 from collections.abc import Sequence
 

@@ -20,7 +20,7 @@ from sparse_optax._src.sparse.entries import Known
 
 
 def _with_common_ids(rows: Sparse, axes: tuple[str, ...]) -> Sparse:
-    """Gives every device on `axes` all ids, with zeros for other devices' rows."""
+    """Lists all devices' ids on each device of `axes`, with zeros for others' rows."""
     if not axes:
         return rows
     ids = shards.gather_from_all(rows.ids, axes)
@@ -60,7 +60,7 @@ def _shard_map(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
         return None
     pairs = zip([*eqn.invars, *eqn.outvars], [*body.invars, *body.outvars], strict=True)
     local = {v.aval.shape for whole, v in pairs if interp.has_table_shape(whole.aval)}
-    # The body cannot close over sharded arrays, so it waits for no outer results.
+    # Start a new `Awaited`, since the body cannot close over sharded outer results.
     shapes = interp.table_shapes | local
     inner = dataclasses.replace(interp, table_shapes=shapes, awaited=ordering.Awaited())
     exits = boundaries.exits(interp, eqn)
