@@ -38,8 +38,8 @@ def value_and_grad(
         sparse: A prefix of the gradient, in which dicts may stand for `nnx.State`.
             `True` demands a `SparseGrad`, `False` keeps the gradient dense, and
             `None` decides by how `fun` reads the leaf.
-        optimizer: Needed only if it uses `sparse_optax.exact`. `fun` then sees
-            the module with its rows caught up, as by `exact.current`.
+        optimizer: Pass the model's optimizer if it is from `sparse_optax.exact`.
+            `fun` then sees the module with its rows caught up, as by `exact.current`.
 
     Returns:
         A function of `fun`'s arguments that returns `(value, grads)`, or with
@@ -72,7 +72,7 @@ def grad(
         argnums: The argument to differentiate, an `nnx.DiffState`, or several.
         has_aux: Whether `fun` returns `(scalar, aux)`.
         sparse: Forces a leaf's gradient to be sparse or dense, as in `value_and_grad`.
-        optimizer: Needed only if it uses `sparse_optax.exact`, as in `value_and_grad`.
+        optimizer: Pass the model's optimizer if it is from `sparse_optax.exact`.
 
     Returns:
         A function of `fun`'s arguments that returns `grads`, or with `has_aux`,

@@ -108,7 +108,7 @@ def jit(fun: Callable | None = None, /, **options: Any) -> Any:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class _Results:
-    """The cells that a call returns. `origins` has each one's input index, or None."""
+    """The cells that a call returns. `origins[i]` is cell i's input index, or None."""
 
     tables: list[WaitingTable]
     origins: tuple[int | None, ...] = jax.tree.static()

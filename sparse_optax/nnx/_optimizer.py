@@ -75,7 +75,8 @@ class Optimizer(nnx.Optimizer):
         fresh = owning.Fresh(run.opt_state, run.params)
         params, state = owning.copied((run.params, fresh))
         _store(variables, run._replace(params=params, opt_state=state))
-        # Tables that are not trained need cells too, or `nnx.jit` would copy them.
+        # Put untrained tables in a `Cell` too, since our `jit` donates cells. Else
+        # `nnx.jit` would copy these tables on every call.
         for path, variable in nnx.to_flat_state(nnx.state(model, nnx.Not(wrt))):
             if is_variable(variable) and not isinstance(variable, Lazy):
                 array = variable.get_raw_value()
@@ -85,7 +86,7 @@ class Optimizer(nnx.Optimizer):
                     _variables.put(variable, _alone(owning.copy_of(array)))
 
     def update(self, model: PyTree, grads: PyTree, /, **kwargs: Any) -> optax.Updates:
-        """Steps the model in place. Using the returned updates costs whole tables.
+        """Steps the model in place. Returns updates that cost whole tables if used.
 
         Args:
             model: The module.
@@ -152,7 +153,7 @@ def _if_shown(x: object) -> jax.Array | None:
 
 
 def _alone(array: jax.Array) -> Pending:
-    """Puts an array that never waits in its own cell, so a step can write in place."""
+    """Wraps an array with no waiting rows in a `Cell`, so that a step may donate it."""
     return Pending(Cell(WaitingTable(None, {PARAMS: array}, None, None)), PARAMS)  # type: ignore[arg-type]
 
 

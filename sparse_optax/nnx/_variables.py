@@ -1,6 +1,6 @@
 """NNX variables whose array is brought up to date when something reads it.
 
-So calls, transformations and checkpoints all see the arrays of dense training. NNX
+Model calls, transformations and checkpoints thus see the arrays of dense training. NNX
 reads and writes a variable through its slot `_raw_value`, which is not a stable
 interface, so only this module uses it.
 """
@@ -25,8 +25,8 @@ class Cell:
     """Holds arrays that nothing else refers to, so a step may write them in place.
 
     Attributes:
-        table: A table and the optimizer state that waits with it, or a single array,
-            in which case its `missed` is None.
+        table: A waiting table with its optimizer state. If `table.missed` is None, it
+            holds just one array, whose rows do not wait.
         shown: The caught-up copies of the arrays that have been read.
         is_spent: Whether a step has replaced all the arrays.
     """
@@ -86,7 +86,8 @@ class Lazy:
 
     @_raw_value.setter
     def _raw_value(self, value: PyTree) -> None:
-        # NNX transformations write back the array they read. Keep the `Pending` then.
+        # NNX transformations write back the array that they read. If `value` is that
+        # same array, keep the `Pending`, so that the rows can go on waiting.
         try:
             old = _SLOT.__get__(self)
         except AttributeError:

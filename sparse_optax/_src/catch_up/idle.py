@@ -21,7 +21,7 @@ from sparse_optax._src.rows.programs import constants
 from sparse_optax._src.rows.programs.program import Level, Node, Program
 from sparse_optax._src.rows.programs.splitting import Shared
 
-# Dicts of a table and its state arrays have the table under this key.
+# In a dict of a table and its state arrays, this is the key of the table.
 PARAMS = "table"
 
 
@@ -61,12 +61,12 @@ class Divisor(NamedTuple):
 
 
 class IdleStep(NamedTuple):
-    """One idle step. Its numbers are `Node`s, until `evaluated` makes them arrays.
+    """A step with a zero gradient. Its numbers are `Node`s until `evaluated` is called.
 
     Attributes:
-        terms: `terms[array][str(source)]` multiplies that source. An array's terms add
-            up to its new value, but the table's add up to its update. State arrays
-            that do not change are left out.
+        terms: `terms[array][str(source)]` is the coefficient of `source`. A state
+            array's terms add up to its new value, and the table's to its update. State
+            arrays that do not change are left out.
         divisor: The divisor of every source that has an `over`.
         inside_signs: For each array `x` that appears as `sign(c * x)`, the number `c`.
     """
@@ -85,7 +85,7 @@ class IdleStep(NamedTuple):
         return self.terms.get(array, {}).get(array)
 
     def evaluated(self) -> Self:
-        """Computes the step's `Node`s. First run the `Split` that they came from."""
+        """Replaces each `Node` with its value. Call it after their `Split.run`."""
         nodes, tree = jax.tree.flatten(self)
         program, shared = Program.of(nodes)
         numbers = [jnp.asarray(x.value) for x in shared]
@@ -152,7 +152,7 @@ class Reader:
         return _is_zero(self._value(node))
 
     def idle_step(self, results: Mapping[str, Node]) -> IdleStep | None:
-        """Returns the idle step, if any, given the table's update and the new state."""
+        """Evaluates `results` at a zero gradient. None means it has no closed form."""
         sums = {name: self._as_sum(self._value(x)) for name, x in results.items()}
         if None in sums.values():
             return None

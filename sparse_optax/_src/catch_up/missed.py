@@ -27,8 +27,8 @@ from sparse_optax._src.catch_up import ring
 from sparse_optax._src.catch_up.idle import PARAMS, Divisor, IdleStep, Source
 from sparse_optax._src.rows import shards
 
-# The fit is exact at `z` in `_NODES`, and has poles at minus `_POLES`. These values
-# keep its error small for all of Adam's b1 <= b2. Saved states depend on them.
+# The rational fit (see above) is exact at `z` in `_NODES`, and has poles at `-_POLES`.
+# Its error is small for all of Adam's b1 <= b2. Saved states depend on these values.
 _NODES = np.array([0, 0.023, 0.13, 0.4, 0.75, 1])
 _POLES = 0.013, 0.18
 # The error of the fit is measured at these values of `z`.
@@ -40,8 +40,8 @@ def _denominator(z: Any) -> Any:
     return (1 + z / _POLES[0]) * (1 + z / _POLES[1])
 
 
-# `_FIT` maps the fit's values at the nodes to the coefficients of its numerator.
-# `_CHECK` maps those coefficients to the fit's values at `_BETWEEN_NODES`.
+# The fit is a polynomial over `_denominator(z)`. `_FIT` maps its values at `_NODES` to
+# the polynomial's coefficients. `_CHECK` maps those to its values at `_BETWEEN_NODES`.
 _FIT = np.linalg.inv(np.vander(_NODES, increasing=True)) * _denominator(_NODES)
 _CHECK = np.vander(_BETWEEN_NODES, len(_NODES), increasing=True)
 _CHECK /= _denominator(_BETWEEN_NODES[:, None])
@@ -56,8 +56,8 @@ class Missed(NamedTuple):
             with an `over` has a leading axis, for the coefficients of its fit.
         under_root: The first divisor `d(nu)` is `sqrt(nu + under_root) + beside_root`.
         beside_root: See `under_root`.
-        fading: Two logarithms for each array whose sign is taken. The first is of the
-            fraction that decay has left, the second of the size at which it underflows.
+        fading: For each array whose sign is taken, the log of the fraction that decay
+            has left of it, and the log of the magnitude at which it underflows.
         misfit: The errors of the fits between their nodes, in a tree like `factors`.
             It is None, unless the fits may be inaccurate and so are *watched*.
         is_restarted: Whether the latest step found `misfit` too large, and cleared the
@@ -141,7 +141,8 @@ def cleared(missed: Missed, where: ArrayLike = True) -> Missed:
     """Resets the entries that `where` marks, so that they record no missed steps."""
 
     def reset(name: str, own: dict[str, jax.Array]) -> dict[str, jax.Array]:
-        # A state array's factor for itself is 1. The table's is 0: it gives a change.
+        # With no missed steps, a state array is 1 times itself. The table's factors
+        # give its change and not its new value, so they are all 0.
         return {k: filled(x, where, int(k == name != PARAMS)) for k, x in own.items()}
 
     return missed._replace(
@@ -158,8 +159,8 @@ def advanced(
 ) -> Missed:
     """Adds one idle step to every entry. The numbers in `step` may vary by entry.
 
-    `is_first` marks the entries for which this is the first missed step, so that its
-    divisor becomes their `d`. The default is the entries whose fits are still all zero.
+    `is_first` marks the entries that miss their first step, which store its divisor in
+    `under_root` and `beside_root`. By default, they are the entries with all-zero fits.
     """
     dtype = missed.factors[PARAMS][PARAMS].dtype
     step = jax.tree.map(lambda x: jnp.asarray(x, dtype), step)
@@ -224,7 +225,7 @@ def largest_misfit(missed: Missed) -> jax.Array:
 
 
 def _times(number: jax.Array, values: jax.Array) -> jax.Array:
-    """Multiplies, but 0 * NaN is 0, since a step with no effect may hold NaN."""
+    """Multiplies, but gives 0 where `number` is 0, even if `values` is NaN."""
     number = like(number, values)
     return jnp.where(number == 0, 0, number * values)
 
@@ -254,12 +255,15 @@ def _with_first_divisor(
 def _over_divisor(
     missed: Missed, new: Divisor, kept: jax.Array, nu_kept: jax.Array, at: np.ndarray
 ) -> jax.Array:
-    """Returns `kept * d(nu) / new(nu * nu_kept)` at each `z = d(0) / d(nu)` in `at`."""
+    """Returns `kept * d(nu) / new(nu * nu_kept)` at each `z = d(0) / d(nu)` in `at`.
+
+    `d` is the divisor of an entry's first missed step, and `new` that of this step.
+    """
     z = jnp.asarray(at[:, None], kept.dtype)
     under, beside = missed.under_root[None], missed.beside_root[None]
     at_zero = root(under) + beside
-    # `nu` is infinite at z = 0. So `total` is the divisor over `d(nu)`, which is
-    # finite, as `1 / d(nu) = z / at_zero`. The variable `nu` holds `nu / d(nu)**2`.
+    # At z = 0 the second moment is infinite, so divide through by `d`, which is
+    # `at_zero / z`. Below, `nu` is the moment over `d**2`, and `total` is `new / d`.
     nu = (1 - z) * (1 + z - 2 * z * beside / at_zero)
     under_root = jnp.square(z * root(new.under) / at_zero)
     total = root(new.factor * nu_kept[None] * nu + under_root)
@@ -339,7 +343,7 @@ def _last_with_sign(
     kept: jax.Array,
     least: jax.Array,
 ) -> jax.Array:
-    """Returns, for each element, the entry of the last step at which it is not zero.
+    """Returns the ring entry of the last step at which each element is nonzero.
 
     In a dense run a decaying element underflows to zero, and its sign then stops moving
     the row. For an element that has not underflowed yet, the result is `missed.now`.

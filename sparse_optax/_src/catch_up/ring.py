@@ -54,10 +54,10 @@ def up_to_date(ring: Ring, last_step: jax.Array) -> jax.Array:
 def swept_in(
     ring: Ring, last_step: jax.Array, turn: jax.Array, most: int | None = None
 ) -> jax.Array:
-    """Returns the ids that the sweep lists in `turn`, or the first `most` of those ids.
+    """Returns the ids of slice number `turn` of the table, or the first `most` ids.
 
-    If a table has only one row, that row is in every turn. In a `shard_map`, turns are
-    slices of the whole table, not of a shard, so a run may resume with other shards.
+    Each step sweeps one slice, and a one-row table is in all of them. In a `shard_map`
+    the slices cut the whole table, so that a run may resume with another sharding.
     """
     split = shards.varying_axes(last_step) - shards.varying_axes(ring.now)
     axes = tuple(a for a in shards.mesh_of(last_step).axis_names if a in split)
@@ -71,7 +71,7 @@ def swept_in(
 
 
 def first_rows(ring: Ring, last_step: jax.Array) -> jax.Array:
-    """Returns two ids: the first of the sweep's turn 0, and the first of its turn 1."""
+    """Returns the first id of each of the first two slices that the sweep lists."""
     return swept_in(ring, last_step, jnp.arange(2, dtype=jnp.uint32), 1)
 
 

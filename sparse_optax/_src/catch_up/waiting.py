@@ -1,7 +1,4 @@
-"""The tables of a `TrainState` whose skipped rows wait.
-
-To *show* a stored array is to compute the value that a dense run would hold now.
-"""
+"""Storing and catching up the tables of a `TrainState` whose skipped rows wait."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -95,7 +92,7 @@ class WaitingTable(NamedTuple):
     missed: Missed
 
     def caught_up(self, target: str) -> jax.Array:
-        """Catches up `target`, in float32 or wider. A table gives new minus old."""
+        """Returns a state array caught up, or a table's change, in at least float32."""
         load = lambda x: per_entry(dtypes.widen(x), self.arrays[target])
         rows = {x: load(self.arrays[x]) for x in self.missed.arrays_for(target)}
         last_step = load(self.last_step)
@@ -130,15 +127,16 @@ class _Show:
         ((target, array),) = own.items()
 
         def shown(array: jax.Array, turn: ArrayLike = 0) -> jax.Array:
-            # `turn` is 0, but adding it stops XLA hoisting the work out of the loop.
+            # `turn` is always 0. Using it keeps XLA from moving this out of the loop.
             table = WaitingTable("", others | {target: array}, last_step + turn, missed)
             new = table.caught_up(target)
             return (array + new if target == PARAMS else new).astype(array.dtype)
 
         if last_step.shape != self.row_dims:
             return shown(array)
-        # A whole table is often up to date. A loop of 0 or 1 turns then skips the work,
-        # whereas a `cond` would copy the table. On a GPU, both would wait for the host.
+        # Often no row of the table has missed a step. Skip the work then, with a loop
+        # of 0 or 1 turns, since a `cond` would copy the table. Do so only on the CPU:
+        # on a GPU the loop would wait for the host.
         lags = jnp.any(jnp.stack([x.any() for x in missed.factors[PARAMS].values()]))
         turns = jnp.uint32(0), lags.astype(jnp.uint32)
         once = lambda x: jax.lax.fori_loop(*turns, lambda turn, y: shown(y, turn), x)

@@ -30,23 +30,18 @@ Masks = Sequence[jax.Array]
 
 
 class Standing(NamedTuple):
-    """Facts about a whole table, which `standing` reads from two of its rows.
+    """Facts about a whole table, which `standing` reads from two of its rows."""
 
-    Attributes:
-        is_new: Whether the table has never stepped, although its optimizer has.
-        ring: The first entry of the ring that the table uses.
-    """
-
-    is_new: jax.Array
-    ring: jax.Array
+    is_new: jax.Array  # whether the table has never stepped, although its optimizer has
+    ring: jax.Array  # the index of the first entry of the ring that the table uses
 
 
 def standing(history: History, last_step: jax.Array, masks: Masks) -> Standing:
-    """Reads a table's `Standing` from the two rows of `ring.first_rows`.
+    """Finds whether a table has ever stepped, and which ring it uses, from two rows.
 
-    `init` puts every row at position 0 of its ring, and a table's first step lists the
-    second of these rows even if the batch does not. So if both rows are at 0 while
-    `now` is not, the table has never stepped.
+    `init` puts every row at position 0 of its ring. A table's first step always lists
+    the second row of `ring.first_rows`, which moves it off 0. So if both rows are at 0
+    while `history.now` is not, the table has never stepped.
     """
     ids = ring.first_rows(history, last_step)
     entries = _at(ids, last_step, last_step.shape)
@@ -78,7 +73,7 @@ def corrected(
 def corrected_rows(
     history: History, own: Standing, entries: jax.Array, masks: Masks
 ) -> jax.Array:
-    """Corrects any rows of a table's `last_step`, given the same rows of its masks."""
+    """Corrects `entries`, some rows of `last_step`. `masks` holds the same rows."""
     now = ring.up_to_date(history, entries)
     entries = jnp.where(own.is_new, now, entries)
     for frozen in masks:
@@ -121,7 +116,7 @@ def all_corrected(opt_state: optax.OptState) -> optax.OptState:
 
 @flags.on_new_masks.register
 def _check_new_masks(state: ExactState, old: PyTree, new: PyTree) -> ExactState:
-    """Refuses to freeze or thaw a waiting row, since nothing records when it froze."""
+    """Refuses to freeze or thaw a row with missed steps, which would be miscounted."""
     old, new = trees.by_name(old), trees.by_name(new)
     is_data = lambda x: isinstance(x, jax.Array | np.ndarray | None)
     for name, last_step in trees.by_name(state.last_step).items():

@@ -18,7 +18,8 @@ from sparse_optax._src.rows import rounding, row_map
 from sparse_optax._src.rows.arrays import per_entry
 from sparse_optax._src.state import boxes, flags
 
-# Maps `id(array)`, for each live result of `current`, to a leaf of the state it used.
+# For each live array that `current` returned, maps its `id` to a leaf of the optimizer
+# state that caught it up. `is_caught_up` reads this.
 _CAUGHT_UP: dict[int, weakref.ref] = {}
 
 
@@ -50,7 +51,7 @@ def current(params: optax.Params, opt_state: optax.OptState) -> optax.Params:
 
 
 def chosen_by(arguments: Sequence[PyTree], opt_state: optax.OptState) -> int | None:
-    """Returns the index of the argument that `opt_state` is for. None means all."""
+    """Returns the index of the argument that `opt_state` fits, or None if none does."""
 
     def fits(params: optax.Params) -> bool:
         try:
@@ -178,7 +179,7 @@ def flush(
 def settled(
     params: optax.Params, opt_state: optax.OptState
 ) -> tuple[optax.Params, optax.OptState]:
-    """Does the work of `flush`. Each `last_step` must already have been corrected."""
+    """Flushes all rows. `corrections.all_corrected` must have run on `opt_state`."""
     new_params = {}
     new_states = []
     for state, stored in pairing.paired(params, opt_state, "flush"):

@@ -16,7 +16,7 @@ from sparse_optax._src.rows import rounding, shards
 from sparse_optax._src.rows.arrays import Pooled
 from sparse_optax._src.sparse.entries import Entries, Known
 
-# How many elements to flush at a time. For a whole table, XLA would copy the moments.
+# Elements to flush at a time. Flushing a table at once would make XLA copy its moments.
 _BLOCK = 2**18
 
 
@@ -53,7 +53,8 @@ def flushed(history: History, rows: Stale, key: jax.Array) -> Stale:
             change = rounding.rounded_update(change, table, keys[0])
         return as_stale((table + change).astype(table.dtype), slots)
 
-    # Only axis 0 is cut into blocks: 16-bit rounding numbers a stack's rows by it.
+    # Stochastic rounding numbers the rows of a stack of tables by axis 0 alone. So if
+    # any array is 16-bit, cut the blocks along that axis only.
     row_axes = 1 if dtypes.has_16_bits(rows) else max(rows.last_step.ndim, 1)
     row_dims, row_shape = table.shape[:row_axes], table.shape[row_axes:]
     count, size = math.prod(row_dims), max(_BLOCK // math.prod(row_shape), 1)

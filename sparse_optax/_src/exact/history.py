@@ -138,8 +138,8 @@ def advanced(history: History, step: IdleStep, decay: ArrayLike) -> History:
 def _eps(history: History, step: Any) -> jax.Array:
     """Returns the step's `eps` for each entry of the ring, with a lower bound.
 
-    The bound is a fraction of the `eps` of the entry's first missed step. Without the
-    bound, the function that `drift` approximates would get a pole.
+    The bound is a fraction of the `eps` of the entry's first missed step. If `eps` fell
+    further, the sum of missed steps would have a pole that `drift` cannot approximate.
     """
     at_zero = root(history.under_root) + history.beside_root
     least = 0.4 * root(step.decay_of("nu")) * at_zero - root(step.divisor.under)
@@ -155,10 +155,12 @@ def _is_lost(history: History, step: Any) -> jax.Array:
     """
     mu_kept, nu_kept, nu_decay = history.mu_kept, history.nu_kept, step.decay_of("nu")
     correction = step.divisor.factor / nu_decay
-    # The divisor has shrunk 100 times while `mu` still matters, which needs b1 > b2.
+    # `has_fallen`: Adam's divisor has shrunk 100-fold since the row last stepped, and
+    # `mu` is still large enough to move the row. This can happen only if b1 > b2.
     fallen = root(correction * nu_kept)
     has_fallen = (mu_kept > nu_kept) & (fallen < 0.01) & (mu_kept > 0.05 * fallen)
-    # `began` is one over the bias correction of the row's first missed step.
+    # `has_risen`: `eps` has grown about 100-fold since the row's first missed step.
+    # `began` is `1 - b2**t` at that step.
     began = 1 - (1 - 1 / correction) * nu_decay / nu_kept
     rise = root(step.divisor.under) + step.divisor.beside
     rise /= root(history.under_root) + history.beside_root
@@ -179,7 +181,10 @@ def averaged(history: History, decay: ArrayLike) -> History:
 
 
 def as_stored(history: History, average: jax.Array, params: jax.Array) -> jax.Array:
-    """Undoes the latest step of the moving `average`, which catching up will redo."""
+    """Returns the value to store so that catching it up gives `average`.
+
+    Catching up applies the latest step of the moving average, so undo that step.
+    """
     kept = history.average_kept[history.now[0]].astype(average.dtype)
     lagging = params + (average - params) / jnp.where(kept == 0, 1, kept)
     return jnp.where(kept == 1, average, lagging)
@@ -203,7 +208,7 @@ def _caught_up(history: History, rows: Stale, *targets: str) -> dict[str, jax.Ar
 
 
 def drifts(history: History, rows: Stale) -> tuple:
-    """Returns how far momentum moved the rows, and their averages, in missed steps."""
+    """Returns how far momentum moved `(rows, their averages)` in the missed steps."""
     rows = rows._replace(params=None)
     of_average = history._replace(drift=history.average_drift)
     return (

@@ -35,22 +35,20 @@ _WORTH_A_BRANCH = 2**14
 
 
 class ExactStep(NamedTuple):
-    """What an exact optimizer does in one step.
+    """What an exact optimizer does in one step."""
 
-    Attributes:
-        listed: The rule for a listed row, apart from weight decay.
-        decay: The fraction of each row that weight decay takes.
-    """
-
-    listed: Rule
-    decay: Any = 0.0
+    listed: Rule  # the rule for a listed row, apart from weight decay
+    decay: Any = 0.0  # the fraction of each row that weight decay takes
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2), inline=True)
 def _idle_step(
     listed: Rule, moments: tuple[tuple[str, bool], ...], dtype: np.dtype
 ) -> IdleStep:
-    """Returns a rule's idle step. `moments` has `(name, per_row)` for each slot."""
+    """Returns what `listed` does to a row with a zero gradient.
+
+    `moments` has `(name, per_row)` for each of the rule's slots.
+    """
     widths = [3, *(1 if is_per_row else 3 for _, is_per_row in moments)]
     rows = [jax.ShapeDtypeStruct((2, width), dtype) for width in widths]
     rule = listed.with_arrays(dtype)
@@ -79,7 +77,7 @@ class _CatchUp(Rule):
 
     @property
     def ring(self) -> int:
-        """Returns the leaf's ring: the first with weight decay, else the last."""
+        """Returns the leaf's ring: 0 if it has weight decay, else the last ring."""
         return len(self.history.now) - 1 if self.weight_decay is None else 0
 
     def __call__(self, rows: Rows, last_step: jax.Array, *slots: jax.Array) -> tuple:
@@ -115,7 +113,8 @@ class _CatchUpWhole(_CatchUp):
         is_small = max(x.size for x in arrays) < _WORTH_A_BRANCH
         if history.drift is None or is_small or not shards.mesh_of(*arrays).empty:
             return history_lib.caught_up(history, rows)
-        # The `cond` also returns `last_step`, so that XLA writes the moments after it.
+        # Pass `last_step` through the `cond`. The new moments depend on it, so XLA
+        # overwrites the moments only after the `cond` has read them.
         lagging = lambda: (rows.last_step, history_lib.drifts(history, rows))
         now = ring_lib.up_to_date(history, rows.last_step)
         idle = lambda: (now, jax.tree.map(jnp.zeros_like, lagging()[1]))
@@ -137,7 +136,8 @@ def _checked(
         )
     if not leaf.is_sparse:
         return history, corrections.corrected(history, last_step, masks)
-    # Correcting `last_step` would cost the whole table, so refuse a faulty sparse leaf.
+    # With a sparse gradient, correcting all of `last_step` would cost the whole table.
+    # So report an error if a correction is needed.
     own = corrections.standing(history, last_step, masks)
     history = faults.refused_if(
         own.is_new,
@@ -155,10 +155,10 @@ def _checked(
         f"{leaf.where} is on the other side of `mask` than in earlier steps, which its "
         "rows have missed. Call sparse_optax.exact.flush before you change the mask.",
     )
-    # A table's first row says which ring the table uses. Write two rows, since XLA
-    # would fuse a one-row write into the ops that read it, and then copy `last_step`.
+    # If the table `moves` to another ring, record that in its first row's `last_step`.
+    # Write two rows: XLA would fuse a one-row write into its readers, causing a copy.
     first = jnp.where(moves, ring_lib.first_rows(history, last_step), -1)
-    # The checks above and the loss read `last_step`, so the write has to wait for them.
+    # Write `last_step` after the checks above and the loss read it, or XLA copies it.
     rows = jax.tree.leaves(leaf.grad.shortest_values)[0]
     first = order.after(
         first, history.shrink[0], rows, leaf.grad.ids, written=last_step
@@ -175,7 +175,8 @@ def _with_sweep(
         return leaf.grad
     listed = leaf.over(last_step.ndim).grad
     swept = ring_lib.swept(history, last_step)
-    # `_checked` reads `last_step` to compute `shrink`, so write `last_step` after that.
+    # `_checked` read `last_step` to compute `history.shrink`. Make the write of
+    # `last_step` come after that read, or XLA copies the array.
     swept = order.after(swept, history.shrink[0], written=last_step)
     for frozen in masks:
         swept = flags.unfrozen(swept, last_step.shape, frozen)
@@ -257,7 +258,7 @@ def exact_optimizer(
         masks_for, grads = state_lib.masks_by_name(state), []
         names = trees.names_in(flat.tree)
         for i, decays in enumerate(decay.applies_to(flat)):
-            # Earlier stages run first, since they must not see the rows that are swept.
+            # Run the queued stages first: they must not see the swept rows added below.
             leaf, masks = queue.scale_or_run_on(flat[i]), masks_for(names[i])
             own, ring = jnp.asarray(last_steps[i]), 0 if decays else rings - 1
             history, last_steps[i] = _checked(history, leaf, own, masks, ring)

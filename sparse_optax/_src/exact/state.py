@@ -84,7 +84,7 @@ def replaced(
 
 
 def paused(opt_state: optax.OptState, is_paused: jax.Array) -> optax.OptState:
-    """If `is_paused`, keeps every ring from adding rows to the step (see `ring.py`)."""
+    """If `is_paused`, stops every ring's sweep (see `ring.py`) from listing rows."""
     pause = lambda own: ring.paused(own, is_paused)
     in_each = lambda x: x._replace(missed={k: pause(v) for k, v in x.missed.items()})
     return waiting.map_waiting(in_each, with_histories(pause, opt_state))

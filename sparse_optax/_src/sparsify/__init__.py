@@ -1,1 +1,1 @@
-"""Rewriting a whole training step so that it costs what it looks up."""
+"""Rewriting a whole training step so that it costs only the rows that it looks up."""

@@ -1,8 +1,9 @@
 """Deferring an optimizer's update until it is known which gradients are sparse.
 
-Only the interpreter can tell, so `handover.py` traces the whole step again. But an
-update that closes over no tracer can become one equation, which the interpreter expands
-with sparse gradients. Outside the interpreter, the equation runs the dense update.
+Only the interpreter knows that, after the step is traced. So an update that closes over
+no tracer is recorded as one equation, which the interpreter expands with sparse
+gradients. This saves the second trace that `handover.py` needs. Outside the
+interpreter, the equation runs the dense update.
 """
 
 import dataclasses
@@ -25,17 +26,11 @@ from sparse_optax._src.sparsify import handover
 
 
 class LeafInfo(NamedTuple):
-    """Describes the parameter that a gradient belongs to.
-
-    Attributes:
-        name: The leaf's name, for warnings.
-        table_shape: The leaf's shape if it is a table, and otherwise None.
-        may_be_dense: Whether the user accepts the cost of a dense gradient.
-    """
+    """Describes the parameter that a gradient belongs to."""
 
     name: str
-    table_shape: Shape | None
-    may_be_dense: bool
+    table_shape: Shape | None  # None if the parameter is not a table
+    may_be_dense: bool  # whether the user accepts the cost of a dense gradient
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,7 +69,8 @@ def deferred(
     results = []
 
     def on_arrays(*arrays: object) -> list[jax.Array]:
-        # Set the mesh as the interpreter will, so that its trace hits JAX's caches.
+        # The interpreter later calls this with the mesh set explicitly. Set it in the
+        # first call too, so that both calls share JAX's tracing caches.
         mesh = jax.sharding.use_abstract_mesh(jax.sharding.get_abstract_mesh())
         with interceptor(None), mesh:
             result = update(*arguments.filled(arrays))
@@ -106,8 +102,8 @@ def evaluate(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any]:
         given[i] = _as_given(interp, leaf, given[i], avals[i])
     sparse = {i: x for i, x in enumerate(given[:count]) if isinstance(x, Sparse)}
     for i in (i for i, rows in sparse.items() if rows.ids.size == 0):
-        # The update writes rows of a table even if its gradient lists none. Make that
-        # write wait for the other gradients, and so for the loss's reads of the table.
+        # The update writes rows even if the table's gradient lists none. Make that
+        # write depend on the other gradients, so that it follows the loss's reads.
         awaited = interp.awaited.copy()
         for other in given[:count]:
             awaited.add(getattr(other, "values", other), if_scalar=False)

@@ -16,7 +16,7 @@ from sparse_optax._src.sparsify import lagging
 
 
 def updated_shapes(jaxpr: Jaxpr, with_state: bool = False) -> set[Shape]:
-    """Returns the shapes that row operations write.
+    """Returns the shapes of the arrays that row operations write.
 
     With `with_state`, only the operations that also write optimizer state count.
     """
@@ -45,7 +45,8 @@ def warn_of_catching_up(jaxpr: Jaxpr) -> None:
     is_whole = lambda eqn: catches_up(eqn) and gives_table(eqn)
     if not any(map(is_whole, jaxprs.equations(jaxpr))):
         return
-    # Confirm in the graph, which omits the unused operands of custom derivatives.
+    # The equation may feed only an unused operand of a custom derivative. `Graph` omits
+    # such operands, so warn only if the equation reaches an output there.
     graph = Graph(jaxpr)
     for node in reachable(graph.outputs, graph.sources):
         if node.made and is_whole(node.eqn):

@@ -30,7 +30,7 @@ class _Kind(enum.IntEnum):
 
 
 def check(graph: Graph) -> None:
-    """Raises if a final update is changed or dropped, or follows the wrong stage."""
+    """Raises if the traced step misuses the update of an exact optimizer."""
     if finals := list(filter(_is_final_update, graph.computed)):
         _check_unchanged(graph)
         _check_kept_with_state(graph, finals)
@@ -61,7 +61,7 @@ def _check_kept_with_state(graph: Graph, finals: Sequence[Node]) -> None:
     outputs = set(graph.outputs)
 
     def fate(start: Node) -> tuple[bool, bool]:
-        """Returns whether `start` may reach the results, and whether it always does."""
+        """Returns `(may reach an output, always reaches an output)` for `start`."""
         onward = _readers_of_shape(graph, start.shape)
         reached = reachable([start], onward)
         cases = lambda x: x.sources[1:] if x.name == "select_n" else x.aliases
@@ -129,7 +129,7 @@ def _after_last_step(graph: Graph, shape: Shape) -> set[Node]:
 
 
 def _check_not_edited_after(graph: Graph, update: Node, aware: set[Node]) -> None:
-    """Raises if the step edits the updated table, whose skipped rows still lag.
+    """Raises if the step edits a table after adding `update`, while its rows wait.
 
     Edits by the nodes in `aware` are allowed: like `flush`, they read `last_step`.
     """

@@ -31,7 +31,8 @@ from sparse_optax._src.sparse import sparse_grad
 from sparse_optax._src.sparse.entries import Entries, Known
 from sparse_optax._src.sparsify import lagging
 
-# A *plan*: for the n-th call of a transformation, the form of each of its gradients.
+# Maps n to the `Form` (dense, or how sparse) of each gradient in the step's n-th call
+# of one of our transformations. Variables of this type are named `plan`.
 KnownForms = dict[int, tuple[Form, ...]]
 # The names of the marker primitives before and after a call of a transformation.
 ENTER, LEAVE = MARKER_PREFIX + "enter", MARKER_PREFIX + "leave"
@@ -88,8 +89,8 @@ class Attempt:
                 # Some stages, such as `accumulate`, refuse dense gradients.
                 with contextlib.suppress(ValueError):
                     state = update(updates, state, params)[1]
-            # Pass the state through the marker too. The marker then stays in the trace
-            # even if the step keeps only the state, and drops the update.
+            # Pass the state through `_enter_p` too, or `_enter_p` would be removed as
+            # dead code in a step that keeps the state but drops the update.
             skeleton, stored = trees.Skeleton.of(state, trees.is_array)
             planned = tuple(Form(aval.dtype) for aval in avals)
             parts = iter(_enter_p.bind(*arrays, *stored, call=call, planned=planned))
@@ -134,7 +135,8 @@ def for_a_stage(interp: Interpreter, gradient: Value) -> Value:
 def _planned_parts(value: Value, aval: Aval, form: Form) -> forms.Parts:
     if forms.covering(forms.form_of(value, aval), form) == form:
         return forms.take_apart(value, aval, form)
-    # The plan is wrong, so this trace is thrown away. Only the types matter.
+    # `form` cannot hold `value`, so the step will be traced again with a new plan.
+    # Until then, any arrays of the right types will do.
     if form.count is None:
         return forms.Parts(value)
     zeros = lambda t: placement.like(jnp.zeros(t.shape, t.dtype), t)
@@ -152,8 +154,8 @@ def assemble(parts: forms.Parts, aval: Aval, form: Form) -> optax.Updates:
 def _disguise(update: Any, given: Aval, table: PyTree, entered: tuple) -> jax.Array:
     """Returns `update` as a traced plain array, which `_leave` later unpacks.
 
-    If the gradient's type, `given`, has 16 bits, so does the array, as in stock optax.
-    `entered` is `(index of the call, index of this leaf among the call's gradients)`.
+    `given` is the gradient's type. If it is 16-bit, so is the result, as in stock
+    optax. `entered` is `(index of the call, index of the gradient in that call)`.
     """
     finish, arguments, caution = None, (), None
     parts: dict[str, Any]

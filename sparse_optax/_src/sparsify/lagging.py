@@ -1,4 +1,4 @@
-"""Giving the loss of a sparsified step the rows of `exact.current`.
+"""Making the loss of a sparsified step read caught-up rows, via `exact.current`.
 
 An exact optimizer's stored rows *lag*: they have missed the steps that skipped them.
 The loss needs them caught up, but is traced before `tx.update` reveals which optimizer
@@ -28,16 +28,11 @@ _lag_p = jaxprs.marker(jaxprs.MARKER_PREFIX + "lag", lambda *avals, **_: avals[:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Layout:
-    """The operands of `_lag_p`: `count` arrays of `(params, state)`, then gradients.
-
-    Attributes:
-        times: Maps the position of each table whose rows wait to that of its
-            `last_step`.
-    """
+    """The operands of `_lag_p`: `count` arrays of `(params, state)`, then gradients."""
 
     skeleton: trees.Skeleton
     count: int
-    times: dict[int, int]
+    times: dict[int, int]  # operand index of a waiting table -> that of its `last_step`
 
 
 class _Request(NamedTuple):
@@ -88,7 +83,7 @@ def _has_marker(jaxpr: Jaxpr) -> bool:
 
 
 def _stale(graph: Graph) -> dict[_Layout, list[int]]:
-    """Finds each marker's parameters that the loss reads without their `last_step`."""
+    """Finds, for each `_lag_p`, the tables that the loss reads without catching up."""
     stale: dict[_Layout, list[int]] = {}
     differentiated: list[Node] = []
     for node in graph.computed:
@@ -116,7 +111,7 @@ def _origin(node: Node) -> Node:
 def _edited(
     jaxpr: Jaxpr, stale: Mapping[_Layout, Sequence[int]]
 ) -> tuple[Jaxpr, list[_Request]]:
-    """Returns the edited `jaxpr`, and its requests, in case its caller has the loss."""
+    """Inserts `current` in `jaxpr`. Also returns the requests for the outer jaxpr."""
     eqns: list[Eqn] = []
     requests: list[_Request] = []
     for eqn in jax_internals.open_up(jaxpr)[0].eqns:
@@ -138,7 +133,10 @@ def _edited(
 def _edited_body(
     eqn: Eqn, stale: Mapping[_Layout, Sequence[int]], outside: list, body: Jaxpr
 ) -> Jaxpr:
-    """Edits `body`. A request that uses only its inputs is also added to `outside`."""
+    """Edits the body of `eqn`, and adds its requests to `outside` where possible.
+
+    The loss may lie outside `eqn`, where only the body's inputs can be caught up.
+    """
     body, requests = _edited(body, stale)
     if eqn.primitive.name in (*kinds.CALLS, "cond"):
         invars = jax_internals.open_up(body)[0].invars
@@ -156,7 +154,7 @@ def _variables(atoms: Sequence[Atom]) -> Iterator[Atom]:
 
 
 def _with_current(eqns: list[Eqn], request: _Request, ends: list[Atom]) -> list[Eqn]:
-    """Inserts a call of `current`, for the loss and the equations that feed `ends`."""
+    """Inserts `current`, and makes the loss and whatever computes `ends` read it."""
     skeleton = request.marker.params["layout"].skeleton
 
     def catch_up(*arrays: jax.Array) -> list[jax.Array]:

@@ -15,7 +15,7 @@ _Arguments = dict[str, Any]
 
 @jax.tree_util.register_pytree_node_class
 class _Unhashable:
-    """Tests if an argument is static: `jit` then raises, and otherwise sees `value`."""
+    """Wraps an argument to test it: `jit` raises only if the argument is static."""
 
     __hash__ = None  # type: ignore[assignment]
 
@@ -53,7 +53,8 @@ def rejitted(jitted: jax.stages.Wrapped, call: Callable, tracer: Callable) -> Ca
 
     @functools.wraps(jitted, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        # Pad with zeros, as JAX pairs donated arguments with results in key order.
+        # Zero-pad the keys so that they sort by position: JAX reuses donated buffers
+        # for results in the order of the keys.
         arguments = {f"{i:04}": x for i, x in enumerate(args)} | kwargs
         signature = tuple((key, type(x)) for key, x in arguments.items())
         if signature not in signatures:

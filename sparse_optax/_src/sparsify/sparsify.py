@@ -34,7 +34,7 @@ _Trace = TypeVar("_Trace")
 
 
 def sparsify(step: Callable) -> Callable:
-    """Makes a training step written with stock JAX and optax cost what it looks up.
+    """Makes a stock JAX and optax training step cost only the rows that it looks up.
 
     Stock code runs as written, but only on the listed rows of each table's gradient.
     The other rows stay zero, even if multiplied by NaN. Our transformations see a
@@ -100,7 +100,7 @@ def _attempt(
     """Calls `trace` with our transformations intercepted."""
 
     def run(attempt: handover.Attempt) -> tuple[_Trace, handover.Attempt]:
-        # A new context also keeps inner `jit`s from reusing their last trace.
+        # JAX's trace cache is keyed on the interceptor, so inner `jit`s trace anew.
         with interception.interceptor(attempt.intercept):
             return trace(), attempt
 
@@ -155,7 +155,8 @@ def _rewrite(
         sparse = jax.make_jaxpr(functools.partial(run, interp))(*traced.inputs)
         return jax_internals.without_dead_code(sparse), interp
 
-    # One pass finds which old table values are needed. A second may then avoid copies.
+    # The first pass learns which versions of each table are read after a write. If that
+    # can save copying a table, rewrite the step again.
     first = rewritten(writes := TableWrites())
     better = None if attempt.has_skipped else writes.with_hindsight()
     return rewritten(better) if better else first

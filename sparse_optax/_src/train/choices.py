@@ -14,8 +14,8 @@ from sparse_optax._src.base.aliases import PrefixTree
 from sparse_optax._src.base.ids import MAX_ROWS
 from sparse_optax._src.catch_up import waiting
 
-# To be guessed a table by shape alone, a matrix needs `_TALL` times more rows than
-# columns, and a vector needs `_LONG` elements.
+# A matrix is guessed to be a table if it has `_TALL` times more rows than columns, and
+# a vector if it has `_LONG` elements.
 _TALL, _LONG = 8, 2**14
 
 

@@ -23,7 +23,7 @@ def is_state(x: object) -> bool:
 
 
 def states_in(tree: PyTree) -> list[TrainState]:
-    if isinstance(tree, jax.Array):  # a shortcut, since each call of a step asks
+    if isinstance(tree, jax.Array):  # a fast path, since this runs on every call
         return []
     return [tree] if is_state(tree) else trees.nodes(TrainState, tree)
 
@@ -36,7 +36,8 @@ def stepped_states(traced: Traced, arguments: Mapping[Place, PyTree]) -> StateIn
         (place, i) for place, x in arguments.items() for i in range(len(states_in(x)))
     ]
     given = dict(zip(places, _leaves_of_states(list(arguments.values())), strict=True))
-    # Check `step`, a state's first leaf, before the rest: it is quick to analyse.
+    # A state was stepped if its counter `step`, its first leaf, was added to. That test
+    # is quick, so look for written rows only if some state fails it.
     changed = _inputs_added_to(traced, [leaves[0] for leaves in returned])
     if not all(leaves[0] in changed for leaves in given.values()):
         changed |= _inputs_written(traced, [i for leaves in returned for i in leaves])
@@ -79,7 +80,7 @@ def _inputs_written(traced: Traced, outputs: list[int]) -> set[int | None]:
 
 
 def with_copies_of_others(argument: PyTree, stepped: Iterable[TrainState]) -> PyTree:
-    """Copies all of `argument` but the `stepped` states, as JAX donates all of it."""
+    """Copies all but the `stepped` states, since JAX donates `argument` as a whole."""
 
     def visit(node: PyTree) -> PyTree:
         if any(node is state for state in stepped):

@@ -28,9 +28,10 @@ def our_jit() -> Iterator[None]:
 
 
 def wants_stored_form(own_frames: int) -> bool:
-    """Chooses the form by who is flattening, skipping `own_frames` stack frames."""
+    """Whether the code that is flattening a `TrainState` should get the stored form."""
     caller = jax_internals.who_flattens(own_frames + 1)
-    # "waiting" means `jax.block_until_ready`, which does not read the leaves' values.
+    # The caller is "waiting" if it is `jax.block_until_ready`, and "carrying" if it
+    # only passes the leaves through a call or a loop. Neither reads their values.
     return caller == "waiting" or (caller == "carrying" and is_in_our_jit.get())
 
 
@@ -41,7 +42,8 @@ class Notes:
     Attributes:
         is_stored: Whether the leaves are those of the stored form.
         outline: The shapes and dtypes of the stored optimizer state, or None if it is
-            stock. It lets a state of shapes or shardings take the stored form too.
+            stock. A state that holds only shapes or shardings builds its stored form
+            from this outline.
     """
 
     is_stored: bool = dataclasses.field(default=False, compare=False)

@@ -1,8 +1,4 @@
-"""How a `TrainState` holds its fields.
-
-The state *stores* arrays whose rows may be waiting. Reading a field *shows* it, that
-is, computes the arrays that training with the dense optimizer would have given.
-"""
+"""How a `TrainState` stores waiting rows, and catches them up when a field is read."""
 
 import dataclasses
 import functools
@@ -65,8 +61,8 @@ def _make_state_class(cls: Any) -> None:
 class Holder:
     """The base of `TrainState`, whose subclasses are frozen dataclasses and pytrees.
 
-    The first read of a field shows it and caches the result. `replace` turns shown
-    values back into stored arrays. See `flattening.py` for the leaves of the pytree.
+    The first read of a field catches up its rows and caches the result. `replace` turns
+    such values back into stored arrays. `flattening.py` describes the pytree's leaves.
     """
 
     _static_names: ClassVar[tuple[str, ...]]
@@ -143,7 +139,7 @@ class Holder:
         vars(self).update(_NOT_STARTED | facts, _stored=stored, _shown={}, _trace=trace)
 
     def _remember(self, given: Mapping[str, PyTree]) -> None:
-        """Caches `given` as shown fields, so that assigning into them edits `self`."""
+        """Caches the user's trees in `given`, so that later edits to them are seen."""
         for name, tree in given.items():
             if owning.has_arrays(tree):
                 self._shown[name] = Shown.given(tree, self._shown.get(name))
@@ -158,7 +154,7 @@ class Holder:
             vars(self)["_outline"] = None if is_stock else Shapes.of(run.opt_state)
             return run.opt_state
 
-        # A state of Python numbers, such as a mask, has no stored form.
+        # A state whose leaves are Python numbers, such as a mask, has no stored form.
         is_number = lambda x: isinstance(x, int | float)
         if self._has_arrays:
             stored["opt_state"] = self._for_each_replica(started)
@@ -171,7 +167,6 @@ class Holder:
         vars(self).update(_is_started=True, _lags=lags, _has_missed=False)
 
     def _started(self) -> Self:
-        """Returns the state ready to step, calling `_restart` if it has not yet run."""
         if self._is_started:
             return self
         if jax_internals.is_traced(self._stored):
@@ -238,7 +233,7 @@ class Holder:
         return new
 
     def _keeping_rows(self, run: Mapping[str, PyTree]) -> dict[str, PyTree] | None:
-        """Merges `run` into the stored fields. Returns None if rows must catch up."""
+        """Returns the stored fields with `run`'s changes, if rows can keep waiting."""
         shown = self._shown
         if not run.keys() <= shown.keys():
             return None
@@ -248,11 +243,12 @@ class Holder:
     def _dense_fields(self) -> dict[str, PyTree]:
         """Returns the fields with all rows caught up. Outside a trace, stores them too.
 
-        The work is then done once, and a saved run continues just as a restored one.
+        Storing them avoids catching up twice. It also makes a run that was just saved
+        continue from the same arrays as a run restored from that checkpoint.
         """
         if self._has_missed and self._has_arrays:
             if jax_internals.is_traced(self._stored):
-                # Our `jit` warns later, once it knows that the result is used.
+                # Under our `jit`, `dense_work.py` warns, if the whole tables are used.
                 if not flattening.is_in_our_jit.get():
                     owning.warn_if_leaving_our_jit(self._run.waiting_tables)
                 return self._stored | {name: self._dense(name) for name in _RUN}

@@ -63,29 +63,24 @@ def jit(fun: Callable | None = None, /, **options: Any) -> Any:
 
 
 class _Variant(NamedTuple):
-    """The settings of one `jax.jit` of a function. Each variant is compiled apart.
+    """The settings of one `jax.jit` of a function. Each is compiled separately."""
 
-    Attributes:
-        stepped: The states that the function steps, which are donated.
-        donated: The arguments that the user donates.
-        may_pass: Whether unchanged inputs may be returned directly, not through XLA.
-    """
-
-    stepped: StateIndices
-    donated: frozenset[Place]
-    may_pass: bool
+    stepped: StateIndices  # the states that the function steps, which are donated
+    donated: frozenset[Place]  # the arguments that the user donates
+    may_pass: bool  # whether unchanged inputs are returned directly, bypassing XLA
 
 
 class _OtherStatesError(Exception):
-    """Raised if `_Variant.stepped` was a wrong guess. `args[0]` is the right value."""
+    """Raised if `_Variant.stepped` is wrong. `args[0]` has the states that do step."""
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class _Partial:
-    """A function's result without its unchanged inputs, which XLA would have copied.
+    """A function's result, minus the unchanged inputs that XLA would have copied.
 
-    `sources` has each leaf's index in `_kept_leaves`, or None for a leaf in `computed`.
+    For each leaf of the full result, `sources` has its index in `_kept_leaves(...)`, or
+    None if it is in `computed`.
     """
 
     computed: list[jax.Array]
@@ -101,7 +96,7 @@ class _Partial:
 
 @dataclasses.dataclass
 class _Stage:
-    """Wraps a traced, lowered or compiled function to give it states in stored form."""
+    """Wraps a `Traced`, `Lowered` or `Compiled` so that it sees the stored arrays."""
 
     _stage: Any
 
@@ -135,7 +130,7 @@ class _Jitted:
             return result
 
         self.fun, self.options = fun, options
-        jax.jit(sparse, **options)  # to refuse wrong options at once
+        jax.jit(sparse, **options)  # raises here if an option is invalid
         static = {k: x for k, x in options.items() if k in _STATIC_OPTIONS}
         self._sparse: Any = jax.jit(sparse, **static)
         self._places = functools.cache(self._places_of)
@@ -164,7 +159,7 @@ class _Jitted:
         self._variants.cache_clear()
 
     def _places_of(self, kind: str, count: int, names: tuple) -> frozenset[Place]:
-        """Returns the places of a call's arguments of `kind` "static" or "donate"."""
+        """Returns the static or donated arguments. `kind` is "static" or "donate"."""
         numbers = _as_set(self.options.get(f"{kind}_argnums"))
         named = _as_set(self.options.get(f"{kind}_argnames"))
         parameters = tracing.parameter_names(self.fun, count + len(names) + 64)
@@ -226,7 +221,8 @@ class _Jitted:
             raise
         stepped = [states[place][i] for place, i in variant.stepped]
         for state in stepped:
-            # If rows wait, `holding.py` warns of an outer `jit` when that returns.
+            # Warn if another `jit` is around this one. For a state whose rows wait,
+            # `holding.py` warns instead, when the state leaves that outer `jit`.
             if not state._lags and jax_internals.is_traced(state._stored["step"]):
                 owning.warn_if_nested("sparse_optax.jit", state._run.tables.values())
         if self._is_unchecked:  # this call has traced the function
@@ -301,16 +297,15 @@ def _warn_of_whole_tables(
 
 
 def _kept_leaves(variant: _Variant, states: _States) -> list[jax.Array]:
-    """Returns the leaves of the states that are not donated."""
     donated = variant.donated | {place for place, _ in variant.stepped}
     return jax.tree.leaves([x for place, x in states.items() if place not in donated])
 
 
 def _without_unchanged(result: PyTree, unchanged: list, given: list) -> PyTree:
-    """Drops the state leaves of `result` that are in `given`, as XLA would copy them.
+    """Drops from `result` the state leaves that are inputs, which XLA would copy.
 
-    So a function that changes only a state's metrics does not copy its tables. For each
-    leaf of `result`, `unchanged` has the input that the leaf is identical to, or None.
+    A function that changes only a state's metrics then copies no table. `given` has the
+    inputs that may be dropped. `unchanged[i]` is the input equal to leaf i, or None.
     """
     positions = {id(x): i for i, x in enumerate(given)}
     leaves, structure = jax.tree.flatten(result)

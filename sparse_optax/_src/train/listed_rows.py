@@ -62,7 +62,7 @@ def _part(listed: ProgramRule | None, table: WaitingTable, slots: dict) -> step.
 
 
 def with_swept(leaf: Leaf, table: WaitingTable | None) -> Leaf:
-    """Returns `leaf`, with the rows of `ring.swept` listed too if its rows wait."""
+    """Adds this step's swept rows (see `ring.py`) to a waiting table's gradient."""
     if table is None:
         return leaf
     last_step, missed = jnp.asarray(table.last_step), table.missed
@@ -76,7 +76,7 @@ def with_swept(leaf: Leaf, table: WaitingTable | None) -> Leaf:
 def part_for(
     work: RowWork, slots: Sequence[jax.Array], table: WaitingTable | None
 ) -> step.Part:
-    """Returns the step of a table's listed rows."""
+    """Returns the rule and slots that catch up and step a table's listed rows."""
     listed = ProgramRule.of(list(work.results.values()))
     if table is None:
         return step.Part(listed, slots, reads_table=TABLE in listed.program.inputs)
@@ -97,7 +97,7 @@ def advanced(table: WaitingTable, work: RowWork) -> Missed:
         return new
     decays = work.decays
     restarts_often = bool(decays and decays[1] < min(decays[0], 0.95))
-    # With a small b2, most rows would soon be near the error limit, so make it tighter.
+    # If b2 is small, most rows' errors would soon be near the limit, so tighten it.
     limit = _MOST_MISFIT / 10 if restarts_often else _MOST_MISFIT
     if decays and restarts_often and table.last_step.size >= warning.MANY_ROWS:
         warning.warn_dense(
@@ -108,7 +108,8 @@ def advanced(table: WaitingTable, work: RowWork) -> Missed:
         )
     is_lost = missed_lib.largest_misfit(new) > limit
     new = jax.lax.cond(is_lost, lambda: after(missed_lib.cleared(missed)), lambda: new)
-    # If `eps` is tiny, the fit can fail even after a restart. Give NaN, not wrong rows.
+    # With a tiny `eps`, the error can exceed `limit` even after the ring is cleared.
+    # Then make the factors NaN, so that rows are not silently wrong.
     is_spoiled = missed_lib.largest_misfit(new) > limit
     spoil = lambda x: jnp.where(is_spoiled, jnp.nan, x)
     return new._replace(factors=jax.tree.map(spoil, new.factors), is_restarted=is_lost)
@@ -117,7 +118,7 @@ def advanced(table: WaitingTable, work: RowWork) -> Missed:
 def after_restarts(
     params: optax.Params, before: optax.OptState, after: optax.OptState
 ) -> tuple[optax.Params, optax.OptState]:
-    """Catches up all rows of each table whose `Missed.is_restarted` this step set."""
+    """Catches up all rows of each table whose ring was cleared in this step."""
     earlier = iter(waiting.find_waiting(before))
     tables, restarts = {}, {}
 
@@ -150,7 +151,8 @@ def _catch_all_up(
     arrays: dict, last_step: jax.Array, after: Missed, before: Missed, clock: Any
 ) -> tuple[dict, jax.Array]:
     """Catches up all rows if `after.is_restarted`, and otherwise changes nothing."""
-    # The rows that this step listed have missed nothing.
+    # Use the factors from before the ring was cleared. The rows that this step listed
+    # have missed nothing, so reset their entry.
     missed = missed_lib.cleared(before, ring.is_at(after, after.now))
     key = None if clock is None else rounding.subkey(rounding.step_key(0, clock), "all")
 
@@ -165,7 +167,7 @@ def _catch_all_up(
         slots = dict(zip(slots, new, strict=True))
         return {PARAMS: update.added_to(array)} | slots, last_step
 
-    # Skip the work by looping zero times, since a `cond` would copy the table.
+    # If there was no restart, loop zero times. A `cond` would copy the table.
     turns = jnp.where(after.is_restarted, missed.length, 0).astype(jnp.uint32)
     first = shards.vary(jnp.uint32(0), shards.varying_axes(turns))
     return jax.lax.fori_loop(first, turns, turn, (arrays, last_step))

@@ -31,10 +31,9 @@ _T = TypeVar("_T")
 
 @dataclasses.dataclass
 class Fresh:
-    """Marks a result of `tx.init(made_from)`, which the user has never held.
+    """Marks `tree` as a result of `tx.init(made_from)` that the user has never held.
 
-    `copied` then need not copy a large array of it, unless it occurs twice or is a
-    parameter.
+    `copied` does not copy a large array that occurs only once in these two trees.
     """
 
     tree: optax.OptState
@@ -102,7 +101,7 @@ class Shown:
 
     @classmethod
     def given(cls, tree: PyTree, before: Self | None) -> Self:
-        """Records a field that the user set. `before` is the record it replaces."""
+        """Wraps a value that the user gave a field. `before` is its old `Shown`."""
         leaves, structure = jax.tree.flatten(tree)
         return cls(tree, leaves, structure, before.waiting if before else frozenset())
 
@@ -160,7 +159,7 @@ def warn_if_nested(name: str, tables: Iterable[object]) -> None:
     """Warns if our `jit` is inside another. Only the outermost `jit` can donate."""
     if not _has_large_table(list(tables)) or interception.interceptor.value:
         return
-    # Detect an outer `jit` or loop: they trace even `iota`, unlike `vmap` and `grad`.
+    # `iota` gives a tracer under an outer `jit` or loop, but not `vmap` or `grad`.
     if jax_internals.is_traced(jax.lax.iota(jnp.int32, 1)):
         warning.warn_dense(
             f"A function with {name} on it is called inside another jit or a loop of "
@@ -170,7 +169,7 @@ def warn_if_nested(name: str, tables: Iterable[object]) -> None:
 
 
 def warn_if_leaving_our_jit(arrays: Iterable[jax.Array]) -> None:
-    """If any array is large, warns that a JAX transformation updates all its rows."""
+    """Warns that a state leaves a JAX transformation, if it has a large table."""
     lengths = (math.prod(waiting.vector_dims(x.shape)) for x in arrays)
     if any(x >= warning.MANY_ROWS for x in lengths):
         warning.warn_dense(

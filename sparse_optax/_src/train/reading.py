@@ -30,15 +30,10 @@ NO_FORM = "moves rows that have no gradient, in a way that has no closed form"
 
 
 class RowWork(NamedTuple):
-    """What an optimizer does to each row of one table.
+    """What an optimizer does to each row of one table."""
 
-    Attributes:
-        results: The table's update, and the new value of each array of its state.
-        idle: The same step for a row with no gradient, in closed form.
-    """
-
-    results: dict[str, Node]
-    idle: IdleStep
+    results: dict[str, Node]  # the table's update, and each state array's new value
+    idle: IdleStep  # the optimizer's step for a row with no gradient, in closed form
 
     @property
     def slots(self) -> list[str]:
@@ -48,8 +43,9 @@ class RowWork(NamedTuple):
     def needs_watching(self) -> bool:
         """Whether each step must measure the error of approximating missed steps.
 
-        Steps that divide as Adam's do are summed by a fit (`catch_up/missed.py`). It is
-        known to be accurate only for a constant `eps` and the usual decays.
+        Missed steps that divide by `sqrt(nu) + eps` are summed approximately (see
+        `catch_up/missed.py`). That is known to be accurate only for a constant `eps`
+        and the usual b1 and b2.
         """
         if not (divisor := self.idle.divisor):
             return False
@@ -63,7 +59,7 @@ class RowWork(NamedTuple):
 
     @property
     def holds_for(self) -> dict[str, jax.Array] | None:
-        """Returns `Missed.holds_for`: the fit's `eps`, unless its error is measured."""
+        """Returns a dict whose key records `eps`, if catching up needs it constant."""
         if not (divisor := self.idle.divisor) or self.needs_watching:
             return None
         eps, eps_root = divisor.beside.number, divisor.under.number
@@ -71,7 +67,7 @@ class RowWork(NamedTuple):
 
     @property
     def decays(self) -> tuple[float, float] | None:
-        """Returns the largest decays, like Adam's `(b1, b2)`, if all are constant."""
+        """Returns Adam's `(b1, b2)` or their analogues, or None if not constant."""
         terms = self.idle.terms.values()
         sources = [idle.Source.parse(x) for own in terms for x in own]
         decay = lambda name: 1 if (x := self.idle.decay_of(name)) is None else x.number
@@ -101,7 +97,7 @@ class Reading:
         self._traced = TracedUpdate(self.update, self.arguments)
         grads, state, params = self._traced.inputs
         updates, new = self._traced.outputs
-        # By name, the position of each array among the inputs or the outputs.
+        # These map an array's name to its position in the trace's inputs or outputs.
         self._grads, self._params = trees.by_name(grads), trees.by_name(params)
         self._updates = trees.by_name(updates)
         self._slots, self._new_slots = map(waiting.slots_in, (state, new))

@@ -37,17 +37,11 @@ _OVERWRITTEN = "_overwrite_with_gradient"
 
 
 class _Plan(NamedTuple):
-    """How an optimizer runs in a `TrainState`.
-
-    Attributes:
-        tx: The optimizer, with a `waiting_stage` around each of its stock parts.
-        is_stock: Whether the whole optimizer is stock.
-        lazy: The names of the leaves that a lazy optimizer steps.
-    """
+    """The user's optimizer, with a `waiting_stage` around each of its stock parts."""
 
     tx: optax.GradientTransformationExtraArgs
-    is_stock: bool
-    lazy: frozenset[str]
+    is_stock: bool  # whether the whole optimizer is stock
+    lazy: frozenset[str]  # the names of the leaves that a lazy optimizer steps
 
 
 @functools.lru_cache(maxsize=32)
@@ -139,7 +133,7 @@ class Run(NamedTuple):
     def stepped(
         self, grads: optax.Updates, extra: Mapping[str, PyTree], shown: optax.Params
     ) -> Self:
-        """Takes one step. `shown` is `dense_params()` if already computed, or None."""
+        """Takes one optimizer step. `shown` is a cached `dense_params()`, or None."""
         plan, intercept = self._plan, interception.interceptor.value
         jits: dict[Callable, Callable] = {}
 
@@ -147,7 +141,8 @@ class Run(NamedTuple):
             params, before, extra, shown = rest
             state, whole = before, _not_listed(grads, shown)
             if whole:
-                # These tables take the dense step, so start from their shown arrays.
+                # The tables in `whole` take the dense step, so use their caught-up
+                # arrays, which the loss has already computed.
                 state = waiting.without_tables(before, params, whole)
                 params = boxes.with_params(params, whole)
             token = stock_step.jits_of_step.set(jits)

@@ -1,4 +1,4 @@
-"""`flax.serialization` for a `TrainState`. Orbax needs nothing but the pytree."""
+"""Registers `TrainState` with `flax.serialization`. Orbax needs no registration."""
 
 import importlib
 import importlib.util
@@ -29,7 +29,7 @@ def register_with_flax(cls: type) -> None:
     def restore(target: PyTree, saved: dict[str, PyTree]) -> PyTree:
         if "stored_params" not in saved:
             return filled(target, saved)
-        with flattening.our_jit():  # this checkpoint has the stored form
+        with flattening.our_jit():  # restore as stored: the saved rows may be waiting
             return filled(target, saved | dict(params=saved["stored_params"]))
 
     save = lambda state: flax.to_state_dict(fields_of(state))

@@ -49,7 +49,7 @@ def started(shapes: PyTree, params: PyTree, state: PyTree, step: ArrayLike) -> P
 
 
 def described(like: PyTree, params: PyTree, state: PyTree, step: PyTree) -> PyTree:
-    """Does what `started` does, for trees of shapes or shardings instead of arrays.
+    """Adds `WaitingState`s to a stock `state` that holds shapes or shardings.
 
     `like` has the shapes and dtypes of the converted state. Each `last_step` is sharded
     like the rows of its table, and the other new arrays like `step`.
@@ -84,7 +84,7 @@ def _leading(placement: PyTree, axes: int | None) -> PyTree:
 
 
 def _with_frozen(state: WaitingState, masks: Mapping[str, ArrayLike]) -> WaitingState:
-    """Points frozen rows at a second ring in `Missed`, where no step is ever missed."""
+    """Points frozen rows' `last_step` at a second ring, which leaves rows unchanged."""
     missed = dict(state.missed)
 
     def on_second_ring(name: str, last_step: jax.Array) -> jax.Array:

@@ -35,7 +35,7 @@ class TrainState(Holder):
         params: The parameters, as dense training would have them. Outside `jit`,
             reading them copies the whole tables, and later steps leave the copy valid.
         tx: The optimizer.
-        opt_state: The state of `tx`, which is read in the same way as `params`.
+        opt_state: The state of `tx`. Like `params`, it is caught up when it is read.
         tables: The leaves that were marked True or False in `tables=` of `create`.
 
     Examples:

@@ -42,16 +42,16 @@ _NOT_WAITING = (
     "moves rows that have no gradient, and the leaf was not taken for a table"
 )
 _CHANGED = "moves rows in another way than when the state was made"
-# The jitted form of each stock `update`. It lasts for one `apply_gradients`.
+# Caches the jitted form of each stock `update` during one call of `apply_gradients`.
 jits_of_step = contextvars.ContextVar[dict[Callable, Callable]]("sparse_optax_jits")
 
 
 def waiting_stage(tx: optax.GradientTransformation, choices: Choices) -> stages.Stage:
-    """Wraps `tx` to keep a `WaitingState`. If given a stock state, no rows wait."""
+    """Wraps `tx` so that skipped rows wait, if the state given is a `WaitingState`."""
     stock = optax.with_extra_args_support(tx)
 
     def stock_update(*arguments: Any, **extra: Any) -> tuple:
-        """Calls `tx.update`, jitted if possible, since one step is traced twice."""
+        """Calls `tx.update`, under `jit` if possible, so that it is traced once."""
         leaves, jits = jax.tree.leaves((arguments, extra)), jits_of_step.get(None)
         may_jit = all(map(trees.is_array, leaves)) and jax_internals.is_traced(leaves)
         if jits is None or not may_jit:
@@ -108,9 +108,10 @@ def read_at_start(
     params: optax.Params,
     tables: Collection[str],
 ) -> dict[str, RowWork]:
-    """Returns what `tx` does to each table's rows, passing 0 for required keywords.
+    """Traces `tx.update`, and returns what it does to the rows of each table.
 
-    If tracing fails, returns `{}`. No table then waits, and the first step says why.
+    Required keyword arguments are passed as 0. If tracing fails, the result is `{}`: no
+    table then waits, and the first training step reports the problem.
     """
     extra: dict[str, jax.Array] = {}
     while tables:
@@ -182,10 +183,10 @@ class _StockUpdate:
         return updates, WaitingState(inner_state, last_step, missed, clocks)
 
     def _leaf(self, name: str) -> Leaf:
-        """Returns a table and its gradient, with ids over all axes but the last.
+        """Returns a table and its gradient, whose ids number vectors of the last axis.
 
         The gradient also lists the rows that this step sweeps (see `catch_up/ring.py`).
-        Adding them this early lets a norm and the step share one sort of the ids.
+        They are added here so that a gradient norm and the step can share one sort.
         """
         grad = self._sparse[name]
         row_axes = len(waiting.vector_dims(grad.shape))
@@ -193,7 +194,7 @@ class _StockUpdate:
         return listed_rows.with_swept(leaf, self._waiting.get(name))
 
     def _reading(self) -> Reading | None:
-        """Chooses the tables that step by rows, and warns of the others."""
+        """Analyses `update`, and warns of large tables that need the dense step."""
         listed = []
         for name, grad in self._sparse.items():
             if getattr(self._stored.get(name), "shape", None) != grad.shape:
@@ -289,7 +290,7 @@ class _StockUpdate:
     def _on_rows(
         self, rows: Mapping[str, RowWork], given: Sequence[Leaf]
     ) -> tuple[dict, dict, dict, dict]:
-        """Steps the listed rows. Returns updates, slots, `last_step`s and `Missed`s."""
+        """Steps the listed rows. Returns new `(updates, slots, last_step, missed)`."""
         stored, queue = waiting.slots_in(self.state.inner_state), Queue()
         leaves, slots, times, advanced = [], dict[str, Any](), {}, {}
         for (name, work), leaf in zip(rows.items(), given, strict=True):
