@@ -5,7 +5,7 @@ import numpy as np
 
 from guarded_runs import Operands
 from sparse_optax._src.rows.programs import routine
-from sparse_optax._src.rows.programs.program import Level, Node, Program
+from sparse_optax._src.rows.programs.program import Expr, Level, Program
 from sparse_optax._src.rows.programs.routine import Routine, Write
 
 FLOAT, INT, UINT, BOOL = map(np.dtype, ("float32", "int32", "uint32", "bool"))
@@ -117,7 +117,7 @@ class RandomRoutine:
 
     def _input(self, number, value):
         level = Level.ROW if value.shape[1] == 1 else Level.ELEMENT
-        self.known[Node("input", value.dtype, level, param=number)] = value
+        self.known[Expr("input", value.dtype, level, param=number)] = value
 
     def _share(self, value):
         self.shared.append(value)
@@ -127,9 +127,9 @@ class RandomRoutine:
         """An earlier node of this dtype, mostly a recent one, or a shared number."""
         if may_be_shared and self._rng.random() < 0.3:
             value = numbers(self._rng, dtype, (), 0.5)
-            node = Node.constant(value, dtype)
+            node = Expr.constant(value, dtype)
             if self._rng.random() < 0.5:
-                node = Node("shared", dtype, Level.TABLE, param=self._share(value))
+                node = Expr("shared", dtype, Level.TABLE, param=self._share(value))
             self.known[node] = value
             return node
         earlier = [x for x in (*self.known, *self.nodes) if x.level > Level.TABLE]
@@ -138,7 +138,7 @@ class RandomRoutine:
 
     def _add(self, op, dtype, *args, level=None, param=None):
         level = level or max(x.level for x in args)
-        self.nodes.append(Node(op, dtype, level, args, param))
+        self.nodes.append(Expr(op, dtype, level, args, param))
         return self.nodes[-1]
 
     def _grow(self):
@@ -172,7 +172,7 @@ class RandomRoutine:
 
     def storing(self, nodes):
         """Returns a routine and its operands. The first node is its output."""
-        as_word = lambda x: Node("convert", UINT, x.level, (x,))
+        as_word = lambda x: Expr("convert", UINT, x.level, (x,))
         nodes = [as_word(x) if x.dtype == BOOL else x for x in nodes]
         program, shared = Program.of(nodes)
         places = [None, *range(len(self._stored), len(self._stored) + len(nodes) - 1)]

@@ -16,7 +16,7 @@ from random_routines import APPROXIMATE, BFLOAT16, FLOAT, FLOAT16, WIDTHS, Rando
 from sparse_optax._src.rows.backends.native import machine_code
 from sparse_optax._src.rows.compiler import cpu_loop
 from sparse_optax._src.rows.programs import routine
-from sparse_optax._src.rows.programs.program import Instruction, Level, Node, Program
+from sparse_optax._src.rows.programs.program import Expr, Instruction, Level, Program
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="no native back end")
 SEEDS = range(int(os.environ.get("SPARSE_OPTAX_PROGRAMS", 2 * len(WIDTHS))))
@@ -117,10 +117,10 @@ def elementwise(op, *columns):
     """Runs `op` on rows of float32, each of which is one stored array."""
     number = lambda i: routine.FIRST_STORED + i
     args = [
-        Node("input", FLOAT, Level.ELEMENT, param=number(i))
+        Expr("input", FLOAT, Level.ELEMENT, param=number(i))
         for i in range(len(columns))
     ]
-    program, _ = Program.of([Node(op, FLOAT, Level.ELEMENT, tuple(args))])
+    program, _ = Program.of([Expr(op, FLOAT, Level.ELEMENT, tuple(args))])
     own = routine.Routine(
         program, len(columns[0]), (routine.Write(None, FLOAT, Level.ELEMENT),)
     )

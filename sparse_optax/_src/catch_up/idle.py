@@ -18,7 +18,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from sparse_optax._src.base import dtypes
 from sparse_optax._src.rows.programs import constants
-from sparse_optax._src.rows.programs.program import Level, Node, Program
+from sparse_optax._src.rows.programs.program import Expr, Level, Program
 from sparse_optax._src.rows.programs.splitting import Shared
 
 # In a dict of a table and its state arrays, this is the key of the table.
@@ -61,7 +61,7 @@ class Divisor(NamedTuple):
 
 
 class IdleStep(NamedTuple):
-    """A step with a zero gradient. Its numbers are `Node`s until `evaluated` is called.
+    """A step with a zero gradient. Its numbers are `Expr`s until `evaluated` is called.
 
     Attributes:
         terms: `terms[array][str(source)]` is the coefficient of `source`. A state
@@ -85,7 +85,7 @@ class IdleStep(NamedTuple):
         return self.terms.get(array, {}).get(array)
 
     def evaluated(self) -> Self:
-        """Replaces each `Node` with its value. Call it after their `Split.run`."""
+        """Replaces each `Expr` with its value. Call it after their `Split.run`."""
         nodes, tree = jax.tree.flatten(self)
         program, shared = Program.of(nodes)
         numbers = [jnp.asarray(x.value) for x in shared]
@@ -95,7 +95,7 @@ class IdleStep(NamedTuple):
 class _Sum(NamedTuple):
     """A sum of sources, each multiplied by a shared number."""
 
-    terms: dict[Source, Node]
+    terms: dict[Source, Expr]
     divisor: Divisor | None = None
 
 
@@ -104,7 +104,7 @@ class _Root(NamedTuple):
 
     nu: str
     divisor: Divisor
-    scale: Node
+    scale: Expr
     is_inverse: bool = False
 
 
@@ -112,18 +112,18 @@ class _IsZero(NamedTuple):
     root: _Root
 
 
-# What an expression evaluates to. A `Node` is a number that all rows share, and None is
-# any form that we cannot follow.
-_Value = Node | _Sum | _Root | _IsZero | None
+# What an expression evaluates to. An `Expr` is a number that all rows share, and None
+# is any form that we cannot follow.
+_Value = Expr | _Sum | _Root | _IsZero | None
 _ONE = Source()
 
 
 def _is_zero(value: _Value) -> bool:
-    return isinstance(value, Node) and value.number == 0
+    return isinstance(value, Expr) and value.number == 0
 
 
 def _is_overflow(value: _Value) -> bool:
-    if not isinstance(value, Node) or (number := value.number) is None:
+    if not isinstance(value, Expr) or (number := value.number) is None:
         return False
     return dtypes.is_float(value.dtype) and abs(number) >= jnp.finfo(value.dtype).max
 
@@ -142,16 +142,16 @@ class Reader:
     dtype: np.dtype
 
     def __post_init__(self) -> None:
-        self._inside_signs: dict[str, Node] = {}
-        self._value: Callable[[Node], _Value] = functools.cache(self._evaluate)
+        self._inside_signs: dict[str, Expr] = {}
+        self._value: Callable[[Expr], _Value] = functools.cache(self._evaluate)
         # Nodes compare by identity, so the cache makes equal expressions one object.
-        self._node: Callable[..., Node] = functools.cache(Node)
+        self._node: Callable[..., Expr] = functools.cache(Expr)
         self._zero, self._one = self._constant(0), self._constant(1)
 
-    def is_zero(self, node: Node) -> bool:
+    def is_zero(self, node: Expr) -> bool:
         return _is_zero(self._value(node))
 
-    def idle_step(self, results: Mapping[str, Node]) -> IdleStep | None:
+    def idle_step(self, results: Mapping[str, Expr]) -> IdleStep | None:
         """Evaluates `results` at a zero gradient. None means it has no closed form."""
         sums = {name: self._as_sum(self._value(x)) for name, x in results.items()}
         if None in sums.values():
@@ -183,11 +183,11 @@ class Reader:
             {x.array: self._inside_signs[x.array] for x in sources if x.is_sign},  # type: ignore[index, misc]
         )
 
-    def _constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> Node:
-        new = Node.constant(value, self.dtype if dtype is None else dtype)
+    def _constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> Expr:
+        new = Expr.constant(value, self.dtype if dtype is None else dtype)
         return self._node(new.op, new.dtype, new.level, (), new.param)
 
-    def _shared(self, op: str, dtype: np.dtype, *args: Node, param: Any = None) -> Node:
+    def _shared(self, op: str, dtype: np.dtype, *args: Expr, param: Any = None) -> Expr:
         numbers = [x.number for x in args]
         if op == "convert" and args[0].dtype == dtype:
             return args[0]
@@ -197,7 +197,7 @@ class Reader:
             return self._constant(number, dtype)
         return self._node(op, np.dtype(dtype), Level.TABLE, args, param)
 
-    def _wide(self, op: str, *args: Node) -> Node:
+    def _wide(self, op: str, *args: Expr) -> Expr:
         """Applies `op` to shared numbers in `self.dtype`, and skips `+ 0` and `* 1`."""
         a, *rest = (self._shared("convert", self.dtype, x) for x in args)
         neutral = self._zero if op == "add" else self._one
@@ -209,7 +209,7 @@ class Reader:
             return a
         return self._shared(op, self.dtype, a, *rest)
 
-    def _evaluate(self, node: Node) -> _Value:
+    def _evaluate(self, node: Expr) -> _Value:
         if node.op == "input":
             if node.param not in self.names:
                 return self._constant(0, node.dtype)
@@ -225,11 +225,11 @@ class Reader:
             return self._constant(0, node.dtype)
         if node.op == "select_n":
             return self._chosen(*args)
-        if all(isinstance(x, Node) for x in args):
+        if all(isinstance(x, Expr) for x in args):
             return self._shared(node.op, node.dtype, *args, param=node.param)  # type: ignore[arg-type]
         return self._on_rows(node, *args)
 
-    def _on_rows(self, node: Node, a: _Value, b: _Value = None, *_: _Value) -> _Value:
+    def _on_rows(self, node: Expr, a: _Value, b: _Value = None, *_: _Value) -> _Value:
         minus_one = self._constant(-1)
         match node.op, a, b:
             case "convert", _, _:
@@ -252,7 +252,7 @@ class Reader:
                 return self._power(a, 0.5 if node.op == "sqrt" else -0.5)
             case "integer_pow", _, _:
                 return self._power(a, node.param)
-            case "pow", _, Node():
+            case "pow", _, Expr():
                 return self._power(a, b.number)
             case "sign", _, _ if (term := self._only_term(a)) is not None:
                 name, number = term
@@ -267,12 +267,12 @@ class Reader:
         return None
 
     def _as_sum(self, value: _Value) -> _Sum | None:
-        if isinstance(value, Node):
+        if isinstance(value, Expr):
             number = self._shared("convert", self.dtype, value)
             return _Sum({} if _is_zero(value) else {_ONE: number})
         return value if isinstance(value, _Sum) else None
 
-    def _only_term(self, value: _Value) -> tuple[str, Node] | None:
+    def _only_term(self, value: _Value) -> tuple[str, Expr] | None:
         """Returns `(name, c)` if `value` is `c` times one stored array, else None."""
         if isinstance(value, _Sum) and len(value.terms) == 1:
             ((source, number),) = value.terms.items()
@@ -291,21 +291,21 @@ class Reader:
         return _Sum(terms, next(iter(divisors), None))
 
     def _plus(self, a: _Value, b: _Value) -> _Value:
-        a, b = (b, a) if isinstance(a, Node) else (a, b)
+        a, b = (b, a) if isinstance(a, Expr) else (a, b)
         if _is_zero(b):
             return a
-        if isinstance(a, _Root) and not a.is_inverse and isinstance(b, Node):
+        if isinstance(a, _Root) and not a.is_inverse and isinstance(b, Expr):
             beside = self._wide("add", a.divisor.beside, self._wide("div", b, a.scale))
             return a._replace(divisor=a.divisor._replace(beside=beside))
         return self._merged(functools.partial(self._wide, "add"), a, b)
 
     def _times(self, a: _Value, b: _Value) -> _Value:
         match a, b:
-            case Node(), Node():
+            case Expr(), Expr():
                 return self._wide("mul", a, b)
-            case _Sum(), Node():
+            case _Sum(), Expr():
                 return self._merged(lambda number: self._wide("mul", number, b), a)
-            case _Root(), Node():
+            case _Root(), Expr():
                 return a._replace(scale=self._wide("mul", a.scale, b))
             case _Sum(), _Root(is_inverse=True) if all(x.is_plain for x in a.terms):
                 terms = {x._replace(over=b.nu): c for x, c in a.terms.items()}
@@ -315,7 +315,7 @@ class Reader:
     def _power(self, base: _Value, exponent: float | None) -> _Value:
         if exponent == 1:
             return base
-        if exponent == -1 and isinstance(base, Node):
+        if exponent == -1 and isinstance(base, Expr):
             return self._wide("div", self._one, base)
         if exponent == -1 and isinstance(base, _Root):
             scale = self._wide("div", self._one, base.scale)
@@ -331,7 +331,7 @@ class Reader:
     def _chosen(self, which: _Value, *cases: _Value) -> _Value:
         """Evaluates a `select_n`. Returns None if the choice differs between rows."""
 
-        def choose(*numbers: Node) -> Node:
+        def choose(*numbers: Expr) -> Expr:
             if len(set(numbers)) == 1:
                 return numbers[0]
             return self._shared("select_n", numbers[0].dtype, which, *numbers)  # type: ignore[arg-type]
@@ -341,16 +341,16 @@ class Reader:
         if isinstance(which, _IsZero):
             is_guard = which.root == cases[0] and _is_overflow(cases[1])
             return cases[0] if is_guard else None
-        if not isinstance(which, Node):
+        if not isinstance(which, Expr):
             return None
         if which.number is not None:
             return cases[int(which.number)]
-        if all(isinstance(x, Node) for x in cases):
+        if all(isinstance(x, Expr) for x in cases):
             return choose(*cases)  # type: ignore[arg-type]
         return self._merged(choose, *cases)
 
 
-def is_bias_correction(node: Node) -> bool:
+def is_bias_correction(node: Expr) -> bool:
     """Returns whether `node` is `a` or `a / (1 - b ** count)` for constants a and b."""
 
     def is_one_less_power(shared: Shared) -> bool:
@@ -366,6 +366,6 @@ def is_bias_correction(node: Node) -> bool:
             return is_bias_correction(source)
         case "mul", [a, b] if a.number is not None or b.number is not None:
             return is_bias_correction(a) and is_bias_correction(b)
-        case "div", [a, Node(op="shared") as b]:
+        case "div", [a, Expr(op="shared") as b]:
             return a.number is not None and is_one_less_power(b.param)
     return node.number is not None

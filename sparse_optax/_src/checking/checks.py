@@ -11,7 +11,7 @@ import numpy as np
 from sparse_optax._src.base.warning import DenseGradientWarning
 from sparse_optax._src.checking import timing
 from sparse_optax._src.checking.cases import Case, Sizes
-from sparse_optax._src.checking.runs import Run
+from sparse_optax._src.checking.runs import Trainer
 from sparse_optax._src.inspection.in_place import assert_in_place
 from sparse_optax._src.rows.backends import choice
 from sparse_optax._src.rows.backends.native import library
@@ -47,11 +47,11 @@ def backends() -> dict[str, str | None]:
     return (dict(ptx=launching.failure()) if is_nvidia else {}) | dict(xla=None)
 
 
-def _on_device(run: Run, batches: Sequence) -> list:
+def _on_device(run: Trainer, batches: Sequence) -> list:
     return jax.device_put([(run.encode(ids), targets) for ids, targets in batches])
 
 
-def _trained(run: Run, table: jax.Array, batches: Sequence) -> tuple:
+def _trained(run: Trainer, table: jax.Array, batches: Sequence) -> tuple:
     """Trains on `batches`. Returns `(carry, (table, rows read by the last step))`."""
     carry = run.start(jnp.copy(table))
     for batch in _on_device(run, batches):

@@ -22,7 +22,7 @@ BAG = 16  # the mean length of a bag
 _SPREAD = 2**40 + 1  # ids are multiplied by this to give 64-bit raw keys
 
 
-class Run(NamedTuple):
+class Trainer(NamedTuple):
     """The functions that make up one training run.
 
     Attributes:
@@ -90,11 +90,11 @@ class ByHand:
         grad, rows = _gradient(value_and_grad, read, table, *batch)
         return apply_gradients(self.tx, grad, state, table), rows
 
-    def ours(self) -> Run:
+    def ours(self) -> Trainer:
         step = _donating(lambda *arguments: self._step(*arguments))
-        return Run(lambda table: (table, self.tx.init(table)), step)
+        return Trainer(lambda table: (table, self.tx.init(table)), step)
 
-    def _dense(self, tx: optax.GradientTransformation, is_lazy: bool) -> Run:
+    def _dense(self, tx: optax.GradientTransformation, is_lazy: bool) -> Trainer:
         def step(old: tuple, ids: jax.Array, targets: jax.Array) -> tuple:
             table, state = old
             read, wide = (
@@ -109,20 +109,20 @@ class ByHand:
             listed = lambda x, y: jnp.where(is_listed, x.T, y.T).T if x.ndim else x
             return jax.tree.map(listed, new, old), rows
 
-        return Run(lambda table: (table, tx.init(table)), _donating(step))
+        return Trainer(lambda table: (table, tx.init(table)), _donating(step))
 
-    def expected(self) -> Run:
+    def expected(self) -> Trainer:
         """Returns the reference run: `tx` on a dense gradient, without our kernels."""
         return self._dense(self.tx, is_lazy=True)
 
-    def dense_optax(self) -> Run | None:
+    def dense_optax(self) -> Trainer | None:
         return self.stock and self._dense(self.stock, is_lazy=False)
 
 
 class WithKeys(ByHand):
     """Uses a `Vocabulary`. That reorders the rows, so all rows must start equal."""
 
-    def ours(self) -> Run:
+    def ours(self) -> Trainer:
         def start(table: jax.Array) -> tuple:
             return table, self.tx.init(table), Vocabulary.create(len(table))
 
@@ -137,7 +137,7 @@ class WithKeys(ByHand):
             return table[rows]  # unseen keys get -1: the last row, still untrained
 
         encode = lambda ids: as_keys(ids.astype(np.int64) * _SPREAD)
-        return Run(start, _donating(step), in_order, encode)
+        return Trainer(start, _donating(step), in_order, encode)
 
 
 class Example:
@@ -162,20 +162,20 @@ class Example:
 
         return jax.grad(loss, has_aux=True)(params)
 
-    def ours(self) -> Run:
+    def ours(self) -> Trainer:
         def step(state: TrainState, *batch: jax.Array) -> tuple:
             grads, rows = self._gradients(state.params, *batch)
             return state.apply_gradients(grads=grads), rows
 
         start = lambda table: TrainState.create(params=self._params(table), tx=self.tx)
-        return Run(start, jit(step), lambda state: state.params["embedding"])
+        return Trainer(start, jit(step), lambda state: state.params["embedding"])
 
-    def expected(self) -> Run:
+    def expected(self) -> Trainer:
         def step(carry: tuple, *batch: jax.Array) -> tuple:
             grads, rows = self._gradients(carry[0], *batch)
             return apply_gradients(self.tx, grads, carry[1], carry[0]), rows
 
         start = lambda table: (params := self._params(table), self.tx.init(params))
-        return Run(start, _donating(step), lambda carry: carry[0]["embedding"])
+        return Trainer(start, _donating(step), lambda carry: carry[0]["embedding"])
 
     dense_optax = expected

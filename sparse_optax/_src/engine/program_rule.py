@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from sparse_optax._src.engine.rule import Rows, Rule, rule
-from sparse_optax._src.rows.programs.program import Node, Program
+from sparse_optax._src.rows.programs.program import Expr, Program
 from sparse_optax._src.rows.shards import Shard
 
 # The positions of a program's inputs.
@@ -28,7 +28,7 @@ class ProgramRule(Rule):
     is_total: bool = jax.tree.static(default=False)
 
     @classmethod
-    def of(cls, outputs: Sequence[Node], is_total: bool = False) -> Self:
+    def of(cls, outputs: Sequence[Expr], is_total: bool = False) -> Self:
         program, shared = Program.of(outputs)
         return cls(tuple(x.value for x in shared), program, is_total)
 

@@ -87,7 +87,7 @@ def _at(node: Node) -> str:
 
 
 def _own_fault(
-    graph: StepGraph, table: Argument, seen: list[hlo.Instruction]
+    graph: StepGraph, table: Argument, seen: list[hlo.HloOp]
 ) -> _Fault | None:
     """Returns a fault that the traced step shows, if the compiled step confirms it.
 
@@ -158,7 +158,7 @@ def _changes_places(graph: StepGraph, table: Argument) -> bool:
 
 
 def _why_dense(
-    graph: StepGraph, table: Argument, use: Node, seen: list[hlo.Instruction]
+    graph: StepGraph, table: Argument, use: Node, seen: list[hlo.HloOp]
 ) -> str:
     near = [node for node in graph.whole_work_near(table.uses) if node.made]
     named = lambda *names: [x for x in near if x.name in names]
@@ -199,7 +199,7 @@ def _why_dense(
     ) + (by_choice if named(dispatch.NAME) else "")
 
 
-def _fault_in_program(table: Argument, seen: list[hlo.Instruction]) -> _Fault:
+def _fault_in_program(table: Argument, seen: list[hlo.HloOp]) -> _Fault:
     """Names a fault from the compiled instructions in `seen`, which write all rows."""
     sent = [x for x in seen if x.opcode.startswith(_COLLECTIVES)]
     instruction = (sent or seen)[0]

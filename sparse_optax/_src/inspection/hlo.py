@@ -22,7 +22,7 @@ _JOINS_SLICES = 'custom_call_target="ConcatBitcast"'
 
 
 @dataclasses.dataclass(frozen=True)
-class Instruction:
+class HloOp:
     name: str
     opcode: str
     shapes: tuple[Shape, ...]
@@ -59,9 +59,9 @@ def canonical(shape: Shape) -> Shape:
     return tuple(sorted(size for size in shape if size != 1))
 
 
-def parse(text: str) -> dict[str, list[Instruction]]:
-    computations: dict[str, list[Instruction]] = {}
-    body: list[Instruction] = []
+def parse(text: str) -> dict[str, list[HloOp]]:
+    computations: dict[str, list[HloOp]] = {}
+    body: list[HloOp] = []
     for line in text.splitlines():
         if header := _HEADER.match(line):
             body = computations.setdefault(header[1], [])
@@ -70,18 +70,16 @@ def parse(text: str) -> dict[str, list[Instruction]]:
             sizes = (filter(None, dims.split(",")) for dims in _ARRAY.findall(types))
             shapes = tuple(tuple(map(int, dims)) for dims in sizes)
             is_on_chip = bool(_ON_CHIP.search(types))
-            body.append(Instruction(name, opcode, shapes, details, is_on_chip))
+            body.append(HloOp(name, opcode, shapes, details, is_on_chip))
     return computations
 
 
-def whole_writes(
-    text: str, shapes: Collection[Shape]
-) -> Iterator[tuple[Instruction, Shape]]:
+def whole_writes(text: str, shapes: Collection[Shape]) -> Iterator[tuple[HloOp, Shape]]:
     """Yields each instruction that writes a whole array of one of the `shapes`."""
     computations = parse(text)
     fused = {i.callee for body in computations.values() for i in body}
 
-    def culprit(instruction: Instruction) -> Instruction | None:
+    def culprit(instruction: HloOp) -> HloOp | None:
         if not any(canonical(shape) in shapes for shape in instruction.shapes):
             return None
         if instruction.callee:
@@ -97,7 +95,7 @@ def whole_writes(
                 yield found, next(s for s in found.shapes if canonical(s) in shapes)
 
 
-def _is_only_gathered(instruction: Instruction, fusion: list[Instruction]) -> bool:
+def _is_only_gathered(instruction: HloOp, fusion: list[HloOp]) -> bool:
     """Returns whether only gathers read `instruction`, so it is never built whole."""
     readers = [x for x in fusion if instruction.name in x.operands]
     return bool(readers) and all(x.opcode == "gather" for x in readers)

@@ -174,6 +174,7 @@ class Survey:
     ) -> None:
         has_table = lambda x: _Upstream.TABLE in self._upstream[x, axis, via_broadcasts]
         if node.made and _Upstream.MIXING in own and not has_table(node):
+            # These cost nothing for the whole table. `jnp.empty` only allocates.
             is_free = node.name.startswith((MARKER_PREFIX, dispatch.NAME, "empty"))
             self.unmovable += [] if is_free or node.is_backward else [node]
         elif len(node.aliases) == 1 and len(node.aliases[0].shape) == len(node.shape):

@@ -16,7 +16,7 @@ from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.engine.program_rule import FIRST_SLOT, GRADIENT, TABLE
 from sparse_optax._src.engine.stages import Stepped
 from sparse_optax._src.rows.programs import splitting
-from sparse_optax._src.rows.programs.program import Node, NotLocalError, Program
+from sparse_optax._src.rows.programs.program import Expr, NotLocalError, Program
 from sparse_optax._src.rows.programs.splitting import Shared
 
 Arguments = tuple[optax.Updates, optax.OptState, optax.Params | None]
@@ -107,7 +107,7 @@ class RowPrograms:
 
     def __post_init__(self) -> None:
         jaxpr = self.traced.jaxpr
-        self._inputs: list[Node | Shared] = [Shared() for _ in jaxpr.in_avals]
+        self._inputs: list[Expr | Shared] = [Shared() for _ in jaxpr.in_avals]
         for key, ((gradient, *slots), _, param, row_axes) in self.tables.items():
             numbered = [(GRADIENT, gradient), (TABLE, param)]
             for number, i in (*numbered, *enumerate(slots, FIRST_SLOT)):
@@ -120,11 +120,11 @@ class RowPrograms:
         )
 
     @property
-    def totals(self) -> list[Node]:
+    def totals(self) -> list[Expr]:
         """The expressions that the update sums over all rows of a table."""
         return self._split.totals
 
-    def results_of(self, key: Hashable) -> list[Node]:
+    def results_of(self, key: Hashable) -> list[Expr]:
         """Returns the expressions of table `key`'s update and new state arrays."""
         table, jaxpr, outputs = self.tables[key], self.traced.jaxpr, self._split.outputs
         positions = [j for j in table.outputs if j is not None]
@@ -132,7 +132,7 @@ class RowPrograms:
         has_other_rows = any(getattr(x, "table", None) == key for x in others)
         if None in table.outputs or has_other_rows:
             raise UnfitError("keeps state of the table that has no entry for each row")
-        results: list[Node] = []
+        results: list[Expr] = []
         for i, j in zip(table.inputs, positions, strict=True):
             old, new = jaxpr.in_avals[i], jaxpr.out_avals[j]
             try:
@@ -153,12 +153,12 @@ class RowPrograms:
     def run(
         self, arguments: Arguments, leaves: Mapping[Any, Leaf], expressions: PyTree
     ) -> Stepped:
-        """Runs the shared work. The tables' results come back as unevaluated `Node`s.
+        """Runs the shared work. The tables' results come back as unevaluated `Expr`s.
 
         Args:
             arguments: The arguments of `update`. The tables' arrays are not read.
             leaves: The sparse gradient of each table, for the sums over its rows.
-            expressions: A tree of the `Node`s that will be evaluated afterwards.
+            expressions: A tree of the `Expr`s that will be evaluated afterwards.
         """
         arrays = self.traced.arrays_in(arguments)
         for shared, array in zip(self._inputs, arrays, strict=True):
@@ -181,6 +181,6 @@ class RowPrograms:
         return self.traced.results.filled(list(map(value, self._split.outputs)))
 
 
-def _total(node: Node, leaf: Leaf) -> jax.Array:
+def _total(node: Expr, leaf: Leaf) -> jax.Array:
     """Evaluates `node` on the listed rows of `leaf`'s gradient, and returns the sum."""
     return step.total(program_rule.ProgramRule.of([node], is_total=True), leaf)

@@ -1,6 +1,6 @@
 """Sending each listed row's id, or its gradient, only to the device that owns the row.
 
-Shapes are static, so a device can send a fixed number of ids (`slots`) to each owner at
+Shapes are static, so a device can send a fixed number of ids (`room`) to each owner at
 once: a few more than evenly spread ids need. Ids that do not fit go in later *rounds*.
 The first round runs outside the loop, as it is nearly always the only one.
 """
@@ -129,7 +129,7 @@ def fetched(
     Each owner calls `read` on the ids that it gets. An id is sent only once.
     """
     owners, ids = _Owners(shard, given.stored), given.ids.ravel()
-    slots, keys = split.slots_for(ids.size, owners.count), owners.keys_of(ids)
+    room, keys = split.room_for(ids.size, owners.count), owners.keys_of(ids)
     in_order, order = repeats.sort(keys)
     is_new = repeats.run_starts(in_order)
     ranks = jnp.cumsum(is_new, dtype=jnp.int32) - 1
@@ -141,13 +141,13 @@ def fetched(
     owner = (keys // owners.starts[1]).astype(jnp.int32)
     owner = jnp.where(keys == _PADDING, 0, owner)
     place = kernels.scatter(jnp.zeros_like(ranks), order, ranks) - starts[owner]
-    turn = jnp.where(keys == _PADDING, -1, place // slots)
+    turn = jnp.where(keys == _PADDING, -1, place // room)
 
     def in_round(number: jax.Array | int) -> jax.Array:
-        places = starts[:-1, None] + number * slots + jnp.arange(slots)[None]
+        places = starts[:-1, None] + number * room + jnp.arange(room)[None]
         asked = owners.own_ids(_at(distinct, places), places < starts[1:, None])
         rows = owners.swapped(read(owners.swapped(asked.ravel())))
-        own = jnp.where(turn == number, owner * slots + place % slots, -1)
+        own = jnp.where(turn == number, owner * room + place % room, -1)
         return kernels.gather(rows, own)
 
     def later(number: jax.Array, rows: jax.Array) -> jax.Array:
@@ -179,7 +179,7 @@ def delivered(
         values = jnp.concatenate([kernels.expanded(x) for x in given.parts])
         own = Arrays(ids=ids, values=values)
     ids, sums = kernels.distinct(own, unique=False, in_any_order=True)
-    slots, ends = split.slots_for(ids.size, owners.count), owners.starts[1:]
+    room, ends = split.room_for(ids.size, owners.count), owners.starts[1:]
     keys, order = repeats.sort(owners.keys_of(ids))
 
     def sent(x: jax.Array) -> jax.Array:
@@ -187,12 +187,12 @@ def delivered(
         return jax.lax.all_gather(x, replicas, tiled=True) if replicas else x
 
     def in_round(state: tuple[jax.Array, _Carry]) -> tuple[jax.Array, _Carry]:
-        """Sends each owner its keys from `lows` up, until a sender's slots are full."""
+        """Sends each owner its keys from `lows` up, until a sender has no room left."""
         lows, carry = state
         starts = _first_at_least(keys, lows)
-        highs = jnp.minimum(_at(keys, starts + slots), ends)
+        highs = jnp.minimum(_at(keys, starts + room), ends)
         highs = jax.lax.pmin(highs, shard.batch_axes)
-        places = starts[:, None] + jnp.arange(slots)[None]
+        places = starts[:, None] + jnp.arange(room)[None]
         offered = _at(keys, places)
         is_sent = offered < highs[:, None]
         ids = sent(owners.own_ids(offered, is_sent).ravel())

@@ -24,7 +24,7 @@ from sparse_optax._src.rows.backends import choice
 _LEAST_SAVING, _LEAST_SAVING_ON_ACCELERATORS = 2**20, 2**24
 
 
-def slots_for(num_ids: int, num_owners: int) -> int:
+def room_for(num_ids: int, num_owners: int) -> int:
     """Returns how many of its `num_ids` a device may send to one owner in a round."""
     mean = num_ids / num_owners
     return min(math.ceil(mean + 5 * math.sqrt(mean)), num_ids)
@@ -51,7 +51,7 @@ def pays(
     num_ids = sum(math.prod(x.ids.shape) for x in parts)
     if not (isinstance(gathered + num_ids + row_bytes, int) and num_ids):
         return False
-    sent = copies * owners * slots_for(-(-num_ids // devices), owners)
+    sent = copies * owners * room_for(-(-num_ids // devices), owners)
     least = _LEAST_SAVING_ON_ACCELERATORS if on_accelerator else _LEAST_SAVING
     return (gathered // groups - 2 * sent) * row_bytes >= least
 

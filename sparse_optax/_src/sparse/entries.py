@@ -18,7 +18,7 @@ from sparse_optax._src.rows import ops, shards, split
 from sparse_optax._src.rows.arrays import Arrays, Grouping, Pooled, listed_only
 
 
-class Split(NamedTuple):
+class SplitBatch(NamedTuple):
     """A second copy of an `Entries`' batch, still split over the devices of a mesh.
 
     `parts` and `idle` are as in `Arrays`. The copy is used only while the `Entries` has
@@ -57,7 +57,7 @@ class Known:
     summed: ops.Summed | None = None
     grouping: Grouping | None = None
     before_zeros: "Entries | None" = None
-    split: Split | None = None
+    split: SplitBatch | None = None
 
 
 class Context(enum.Enum):
@@ -134,7 +134,7 @@ class Entries:
         return nonzero.shortest_values, self.ids.size - nonzero.ids.size
 
     @property
-    def _split(self) -> Split | None:
+    def _split(self) -> SplitBatch | None:
         own = self.known.split
         return (
             own if own and own.ids is self.ids and own.values is self.values else None
@@ -167,7 +167,7 @@ class Entries:
         """Attaches `parts`: these entries split over devices, less the `idle` ids."""
         if not (parts := tuple(parts)):
             return self
-        own = Split(self.ids, self.values, parts, idle)
+        own = SplitBatch(self.ids, self.values, parts, idle)
         return dataclasses.replace(
             self, known=dataclasses.replace(self.known, split=own)
         )

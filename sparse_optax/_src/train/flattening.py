@@ -36,8 +36,8 @@ def wants_stored_form(own_frames: int) -> bool:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Notes:
-    """Extra data in a state's treedef, for unflattening. All `Notes` compare equal.
+class TreeNotes:
+    """Extra data in a state's treedef, for unflattening. All `TreeNotes` compare equal.
 
     Attributes:
         is_stored: Whether the leaves are those of the stored form.

@@ -70,7 +70,7 @@ class Holder:
     if TYPE_CHECKING:
         _stored: dict[str, PyTree]  # the fields that hold arrays
         _is_started: bool  # whether `_restart` has converted the stock optimizer state
-        _outline: Shapes | None  # see `flattening.Notes`
+        _outline: Shapes | None  # see `flattening.TreeNotes`
         _lags: bool  # whether the optimizer lets rows wait
         _has_missed: bool  # whether any stored row may be behind the dense run
         _shown: dict[str, Shown]  # the fields that have been read
@@ -102,7 +102,7 @@ class Holder:
     def __reduce__(self) -> tuple:
         static = tuple(map(vars(self).get, self._static_names))
         children = list(map(self._with_edits()._dense_fields().get, self._data_names))
-        return self._unflatten, ((static, False, flattening.Notes()), children)
+        return self._unflatten, ((static, False, flattening.TreeNotes()), children)
 
     @property
     def _run(self) -> Run:
@@ -266,7 +266,7 @@ class Holder:
         state = state._started() if is_stored else state
         fields = state._stored if is_stored else state._dense_fields()
         static = tuple(map(vars(state).get, self._static_names))
-        notes = flattening.Notes(is_stored, state._outline)
+        notes = flattening.TreeNotes(is_stored, state._outline)
         layout = static, is_stored and state._lags, notes
         return [fields[name] for name in self._data_names], layout
 

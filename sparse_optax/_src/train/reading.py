@@ -24,7 +24,7 @@ from sparse_optax._src.lazy.traced_update import (
     Update,
 )
 from sparse_optax._src.rows.programs import splitting
-from sparse_optax._src.rows.programs.program import Node, NotLocalError
+from sparse_optax._src.rows.programs.program import Expr, NotLocalError
 
 NO_FORM = "moves rows that have no gradient, in a way that has no closed form"
 
@@ -32,7 +32,7 @@ NO_FORM = "moves rows that have no gradient, in a way that has no closed form"
 class RowWork(NamedTuple):
     """What an optimizer does to each row of one table."""
 
-    results: dict[str, Node]  # the table's update, and each state array's new value
+    results: dict[str, Expr]  # the table's update, and each state array's new value
     idle: IdleStep  # the optimizer's step for a row with no gradient, in closed form
 
     @property

@@ -29,7 +29,7 @@ def register_with_flax(cls: type) -> None:
     def restore(target: PyTree, saved: dict[str, PyTree]) -> PyTree:
         if "stored_params" not in saved:
             return filled(target, saved)
-        with flattening.our_jit():  # restore as stored: the saved rows may be waiting
+        with flattening.our_jit():  # such files hold rows that are still waiting
             return filled(target, saved | dict(params=saved["stored_params"]))
 
     save = lambda state: flax.to_state_dict(fields_of(state))

@@ -27,7 +27,7 @@ def _as_word(x: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(x, jnp.uint32)
 
 
-class Call(NamedTuple):
+class RoutineCall(NamedTuple):
     routine: routine.Routine
     scalars: jax.Array
     vectors: list[jax.Array]
@@ -41,7 +41,7 @@ def traced(
     written: range = range(0),
     output: np.dtype | None = None,
     accumulates: bool = False,
-) -> Call:
+) -> RoutineCall:
     """Runs `routine.trace`, and packs the shared arrays. May raise `NotLocalError`."""
     for x in jax.tree.leaves((given.values, given.stored)):
         if x.dtype.itemsize not in (2, 4):
@@ -53,7 +53,7 @@ def traced(
     vectors = [dtypes.widen(shared[i]) for i in own.program.shared_by("take")]
     # Pass a dummy if there are no scalars: with an empty operand, XLA can lose a call's
     # attributes.
-    return Call(own, jnp.hstack(scalars or [np.uint32(0)]), vectors, row_shape)
+    return RoutineCall(own, jnp.hstack(scalars or [np.uint32(0)]), vectors, row_shape)
 
 
 class StepResults(NamedTuple):
@@ -94,7 +94,7 @@ class StepResults(NamedTuple):
         return Arrays(table, tuple(stored), ids, values)
 
 
-class Kernels(xla.Kernels):
+class GeneratedKernels(xla.Kernels):
     """The base of the back ends that generate code.
 
     If a subclass's `_step` or `_pool` raises `NotLocalError`, plain JAX does the work.

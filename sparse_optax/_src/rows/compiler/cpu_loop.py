@@ -36,7 +36,7 @@ _BYTES_AHEAD = 6144
 _SUM_LANES = 8
 
 
-class Source(NamedTuple):
+class Emitted(NamedTuple):
     """A routine's LLVM IR, and what its caller must know.
 
     Attributes:
@@ -49,7 +49,7 @@ class Source(NamedTuple):
     entries_ahead: int
 
 
-def source_of(routine: Routine, lanes: int) -> Source:
+def source_of(routine: Routine, lanes: int) -> Emitted:
     """Writes `routine` with chunks of `lanes` elements, which is 8 or 16.
 
     Raises:
@@ -114,13 +114,13 @@ class _Writer:
         for i in shared:
             self._values[i] = self._computed(i, None, self._values.__getitem__)
 
-    def source(self) -> Source:
+    def source(self) -> Emitted:
         with self._f.loop(self._batch.fields["count"], self._block) as blocks:
             for phase in self._phases:
                 self._on_block(phase, blocks.index)
                 self._on_each_row(phase, blocks.index)
         text = self._f.module(f"@{NAME}({batch.ARGUMENT})")
-        return Source(text, self._scratch.size, self._ahead)
+        return Emitted(text, self._scratch.size, self._ahead)
 
     def _computed(
         self, i: int, lanes: int | None, operand: Callable[[int], Value]

@@ -15,7 +15,7 @@ from sparse_optax._src.rows import rounding
 from sparse_optax._src.rows.compiler import elementary, instructions
 from sparse_optax._src.rows.compiler.terms import (
     COMPARISONS,
-    Listing,
+    Draft,
     Term,
     apply,
     where,
@@ -36,12 +36,12 @@ def expanded(program: Program) -> Program:
     Raises:
         NotLocalError: For a dtype or an operation that cannot be compiled.
     """
-    listing = Listing()
-    return listing.program(_expand_into(listing, program))
+    draft = Draft()
+    return draft.program(_expand_into(draft, program))
 
 
 def _expand_into(
-    listing: Listing, program: Program, inputs: Sequence[Term] = ()
+    draft: Draft, program: Program, inputs: Sequence[Term] = ()
 ) -> list[Term]:
     terms: list[Term] = []
     for x in program.instructions:
@@ -50,11 +50,11 @@ def _expand_into(
         if x.op == "input" and inputs:
             term = inputs[x.param]
         else:
-            term = _expanded(listing, x, [terms[i] for i in x.args])
+            term = _expanded(draft, x, [terms[i] for i in x.args])
         if dtypes.is_16_bit(x.dtype) and x.op not in _MOVES:
             if x.op == "bitcast":
                 raise NotLocalError(x)
-            (term,) = _expand_into(listing, _cast_to(x.dtype), [term])
+            (term,) = _expand_into(draft, _cast_to(x.dtype), [term])
         terms.append(term)
     return [terms[i] for i in program.outputs]
 
@@ -66,17 +66,17 @@ def _cast_to(dtype: np.dtype) -> Program:
     return Program.of(splitting.of_rule(cast, [like]).outputs)[0]
 
 
-def _expanded(listing: Listing, x: Instruction, args: list[Term]) -> Term:
+def _expanded(draft: Draft, x: Instruction, args: list[Term]) -> Term:
     dtype = instructions.held_as(x.dtype)
     match x.op:
         case "input":
-            return listing.add(x.op, dtype, x.level, param=(x.param, x.dtype))
+            return draft.add(x.op, dtype, x.level, param=(x.param, x.dtype))
         case "shared" | "reduce":
-            return listing.add(x.op, dtype, x.level, args, x.param)
+            return draft.add(x.op, dtype, x.level, args, x.param)
         case "constant":
-            return listing.constant(np.frombuffer(x.param, x.dtype), dtype)
+            return draft.constant(np.frombuffer(x.param, x.dtype), dtype)
         case "take" if dtype.kind != "b":
-            return listing.add(x.op, dtype, x.level, args, x.param)
+            return draft.add(x.op, dtype, x.level, args, x.param)
         case "spread" | "stop_gradient":
             return args[0]
         case "bitcast":
@@ -117,7 +117,7 @@ def _integer_pow(x: Term, exponent: int) -> Term:
     if exponent < 0:
         return 1 / _integer_pow(x, -exponent)
     if exponent < 2:
-        return x if exponent else x.listing.constant(1, x.dtype)
+        return x if exponent else x.draft.constant(1, x.dtype)
     half = _integer_pow(x * x, exponent // 2)
     return x * half if exponent % 2 else half
 

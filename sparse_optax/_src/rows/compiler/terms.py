@@ -15,7 +15,7 @@ COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
 Operand: TypeAlias = "Term | float"
 
 
-class Listing:
+class Draft:
     """The instructions of a program that is being built, with no repeats."""
 
     def __init__(self) -> None:
@@ -47,9 +47,9 @@ def _operator(op: str, is_reflected: bool = False) -> Callable[..., "Term"]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Term:
-    """The result of one instruction of a `Listing`."""
+    """The result of one instruction of a `Draft`."""
 
-    listing: Listing
+    draft: Draft
     instruction: Instruction
     position: int
 
@@ -86,7 +86,7 @@ class Term:
     def _as(self, op: str, dtype: DTypeLike) -> "Term":
         if self.dtype == dtype:
             return self
-        return self.listing.add(op, dtype, self.instruction.level, [self])
+        return self.draft.add(op, dtype, self.instruction.level, [self])
 
     def astype(self, dtype: DTypeLike) -> "Term":
         """Converts the value. A float that becomes an integer must be in its range."""
@@ -100,20 +100,20 @@ class Term:
 def _alike(operands: Sequence[Operand]) -> list[Term]:
     """Makes each number a constant, with the dtype of the first term."""
     like = next(x for x in operands if isinstance(x, Term))
-    constant = functools.partial(like.listing.constant, dtype=like.dtype)
+    constant = functools.partial(like.draft.constant, dtype=like.dtype)
     return [x if isinstance(x, Term) else constant(x) for x in operands]
 
 
 def apply(op: str, *operands: Operand) -> Term:
     """Applies a basic operation to operands of one dtype."""
     args = _alike(operands)
-    listing, dtype = args[0].listing, args[0].dtype
+    draft, dtype = args[0].draft, args[0].dtype
     result = np.dtype(bool) if op in COMPARISONS else dtype
     if op != "div" or dtype.kind == "f":  # NumPy would divide integers as floats
         number = constants.apply(op, [x.number for x in args], result)
         if number is not None:
-            return listing.constant(number, result)
-    return listing.add(op, result, max(x.instruction.level for x in args), args)
+            return draft.constant(number, result)
+    return draft.add(op, result, max(x.instruction.level for x in args), args)
 
 
 def where(condition: Term, if_true: Operand, if_false: Operand) -> Term:
@@ -123,7 +123,7 @@ def where(condition: Term, if_true: Operand, if_false: Operand) -> Term:
         return cases[bool(condition.number)]
     args = [condition, *cases]
     level = max(x.instruction.level for x in args)
-    return condition.listing.add("select_n", cases[0].dtype, level, args)
+    return condition.draft.add("select_n", cases[0].dtype, level, args)
 
 
 def clamped(x: Term, low: float, high: float) -> Term:

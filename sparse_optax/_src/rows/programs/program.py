@@ -53,7 +53,7 @@ class Level(enum.IntEnum):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Node:
+class Expr:
     """An expression on the rows of a table, as a node in a graph of operations.
 
     Attributes:
@@ -68,7 +68,7 @@ class Node:
     op: str
     dtype: np.dtype
     level: Level
-    args: tuple["Node", ...] = ()
+    args: tuple["Expr", ...] = ()
     param: Any = None
     table: Hashable = None
 
@@ -85,7 +85,7 @@ class Node:
 
 
 class Instruction(NamedTuple):
-    """A `Node` in a `Program`. It refers to its `args` and shared array by index."""
+    """An `Expr` in a `Program`. It refers to its `args` and shared array by index."""
 
     op: str
     dtype: np.dtype
@@ -102,13 +102,13 @@ class Program:
     outputs: tuple[int, ...]
 
     @classmethod
-    def of(cls, outputs: Sequence[Node]) -> tuple[Self, list[Any]]:
+    def of(cls, outputs: Sequence[Expr]) -> tuple[Self, list[Any]]:
         """Returns the program for `outputs`, and the shared arrays that it reads."""
         instructions: dict[Instruction, int] = {}
         shared: dict[Any, int] = {}
 
         @functools.cache
-        def position(node: Node) -> int:
+        def position(node: Expr) -> int:
             param = node.param
             if node.op in ("shared", "take"):
                 param = shared.setdefault(param, len(shared))

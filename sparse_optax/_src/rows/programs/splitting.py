@@ -17,8 +17,8 @@ from sparse_optax._src.base.jax_internals import Atom, Aval, Eqn, Jaxpr
 from sparse_optax._src.rows.programs import constants
 from sparse_optax._src.rows.programs.program import (
     ELEMENTWISE,
+    Expr,
     Level,
-    Node,
     NotLocalError,
 )
 
@@ -52,13 +52,13 @@ class Shared:
         return np.asarray(value).reshape(()) if _is_number(jax.typeof(value)) else None
 
 
-_Value = Node | Shared  # what a variable of the jaxpr stands for
+_Value = Expr | Shared  # what a variable of the jaxpr stands for
 
 
 class _Total(NamedTuple):
     """The sum of an expression over all rows."""
 
-    rows: Node
+    rows: Expr
 
 
 def unused_length(*trees: PyTree) -> int:
@@ -67,20 +67,20 @@ def unused_length(*trees: PyTree) -> int:
     return next(size for size in itertools.count(1009) if size not in sizes)
 
 
-def input_node(number: int, like: Aval, table: Hashable = 0, row_axes: int = 1) -> Node:
+def input_node(number: int, like: Aval, table: Hashable = 0, row_axes: int = 1) -> Expr:
     level = Level.ROW if math.prod(like.shape[row_axes:]) == 1 else Level.ELEMENT
-    return Node("input", np.dtype(like.dtype), level, param=number, table=table)
+    return Expr("input", np.dtype(like.dtype), level, param=number, table=table)
 
 
-def as_node(value: _Value, aval: Aval) -> Node:
-    """Converts `value` to a `Node`. A `Shared` must have all its elements equal."""
-    if isinstance(value, Node):
+def as_node(value: _Value, aval: Aval) -> Expr:
+    """Converts `value` to an `Expr`. A `Shared` must have all its elements equal."""
+    if isinstance(value, Expr):
         return value
     is_single = math.prod(aval.shape) == 1 or value.element
     _require(is_single and _is_number(aval), "a shared array meets the rows")
     if (number := value.number) is not None:
-        return Node.constant(number, aval.dtype)
-    return Node("shared", aval.dtype, Level.TABLE, param=value.element or value)
+        return Expr.constant(number, aval.dtype)
+    return Expr("shared", aval.dtype, Level.TABLE, param=value.element or value)
 
 
 class Split:
@@ -88,14 +88,14 @@ class Split:
 
     Args:
         jaxpr: The function.
-        inputs: A `Node` or a `Shared` for each of its arguments.
+        inputs: An `Expr` or a `Shared` for each of its arguments.
         inlines: The names of the call primitives whose bodies are inlined and split.
         stand_in_lengths: Made-up numbers of rows that `jaxpr` was traced with, in place
             of the tables' true lengths. No shared result may depend on them.
         row_axes: For each table, how many leading axes number its rows, if not 1.
 
     Attributes:
-        outputs: A `Node` or a `Shared` for each result.
+        outputs: An `Expr` or a `Shared` for each result.
         totals: The expressions that `jaxpr` sums over all rows.
 
     Raises:
@@ -114,11 +114,11 @@ class Split:
         self._stand_in_lengths, self._inlines = stand_in_lengths, inlines
         self.out_avals = jaxpr.out_avals
         self._steps: list[tuple[Callable | _Total, Sequence, list[Shared]]] = []
-        self._depths: dict[Node, int] = {}
+        self._depths: dict[Expr, int] = {}
         self._row_dims: dict[Any, tuple[int, ...]] = {}
         self._widths: dict[Any, int] = {}
         for node, aval in zip(inputs, jaxpr.in_avals, strict=True):
-            if isinstance(node, Node):
+            if isinstance(node, Expr):
                 axes = (row_axes or {}).get(node.table, 1)
                 self._row_dims[node.table] = aval.shape[:axes]
                 if node.level == Level.ELEMENT:
@@ -126,7 +126,7 @@ class Split:
         self.outputs = self._walk(jaxpr, inputs)
         self.totals = [x.rows for x, *_ in self._steps if isinstance(x, _Total)]
 
-    def run(self, total: Callable[[Node], jax.Array] | None = None) -> None:
+    def run(self, total: Callable[[Expr], jax.Array] | None = None) -> None:
         """Computes every `Shared`. `total(node)` must sum `node` over all rows."""
         for work, operands, results in self._steps:
             if isinstance(work, _Total):
@@ -211,7 +211,7 @@ class Split:
         branches = eqn.params["branches"]
         _require(isinstance(index, Shared) and len(branches) == 2, "a switch")
         is_second = self._later(lambda x: jnp.asarray(x) > 0, index)  # type: ignore[arg-type]
-        flag = Node("shared", _BOOL, Level.TABLE, param=is_second)
+        flag = Expr("shared", _BOOL, Level.TABLE, param=is_second)
 
         def chosen(var: Atom, first: Any, second: Any) -> _Value:
             if _tables_in([first, second]):
@@ -270,25 +270,25 @@ class Split:
         _require(aval.shape[: len(dims)] == dims, "the rows are not first")
         return math.prod(aval.shape[len(dims) :])
 
-    def _check_size(self, node: Node, aval: Aval) -> None:
+    def _check_size(self, node: Expr, aval: Aval) -> None:
         size = self._row_size(aval, node.table)
         is_whole = node.level < Level.ELEMENT or size == self._widths[node.table]
         _require(is_whole, "a row changes its size")
 
-    def _node(self, op: str, result: Aval, args: list[Node], param: Any = None) -> Node:
+    def _node(self, op: str, result: Aval, args: list[Expr], param: Any = None) -> Expr:
         _require(len(tables := _tables_in(args)) == 1 and _is_number(result), op)
         level = max(x.level for x in args)
-        node = Node(op, result.dtype, level, tuple(args), param, *tables)
+        node = Expr(op, result.dtype, level, tuple(args), param, *tables)
         self._check_size(node, result)
         self._deepen(node, args)
         return node
 
-    def _deepen(self, node: Node, args: Sequence[Node]) -> None:
+    def _deepen(self, node: Expr, args: Sequence[Expr]) -> None:
         self._depths[node] = 1 + max(self._depths.get(x, 0) for x in args)
         _require(self._depths[node] <= _MAX_DEPTH, "too long")
 
     def _reduced(
-        self, how: str, node: Node, source: Aval, result: Aval, axes: tuple
+        self, how: str, node: Expr, source: Aval, result: Aval, axes: tuple
     ) -> _Value:
         size = self._row_size(source, node.table)
         is_total = min(axes, default=math.inf) < len(self._row_dims[node.table])
@@ -297,7 +297,7 @@ class Split:
         _require(size in (1, self._widths.get(node.table)), "a sum of other elements")
         _require(jnp.issubdtype(node.dtype, jnp.floating), "a count")
         _require(how == "sum" or not is_total, "an extreme of all rows")
-        like = functools.partial(Node, dtype=node.dtype, table=node.table)
+        like = functools.partial(Expr, dtype=node.dtype, table=node.table)
         if size != 1:
             reduced = node
             if node.level < Level.ELEMENT:
@@ -312,7 +312,7 @@ class Split:
         return self._later(lambda x: x.reshape(result.shape), total)
 
     def _count(
-        self, name: str, flags: Node, source: Aval, result: Aval, axes: tuple
+        self, name: str, flags: Expr, source: Aval, result: Aval, axes: tuple
     ) -> _Value:
         """Computes `all` by counting false elements, or `any` by counting true ones."""
         is_all = name == "reduce_and"
@@ -322,7 +322,7 @@ class Split:
         test = "eq" if is_all else "gt"
         if isinstance(count, Shared):
             return self._later(lambda x: ELEMENTWISE[test](x, np.float32(0)), count)
-        return self._node(test, result, [count, Node.constant(0, _FLOAT)])
+        return self._node(test, result, [count, Expr.constant(0, _FLOAT)])
 
 
 def of_rule(
@@ -336,7 +336,7 @@ def of_rule(
 
 
 def _tables_in(values: Sequence[_Value]) -> set:
-    return {x.table for x in values if isinstance(x, Node)} - {None}
+    return {x.table for x in values if isinstance(x, Expr)} - {None}
 
 
 def _is_number(aval: Aval) -> bool:

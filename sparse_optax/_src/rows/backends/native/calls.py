@@ -89,7 +89,7 @@ def _read(fn: RowFn, given: Arrays, row_axes: int, bags: int | None) -> jax.Arra
     )
 
 
-class NativeKernels(generated.Kernels, xla_cpu.CpuKernels):
+class NativeKernels(generated.GeneratedKernels, xla_cpu.CpuKernels):
     def gather(self, table: jax.Array, ids: jax.Array, row_axes: int = 1) -> jax.Array:
         if not _can_copy_rows(table):
             return super().gather(table, ids, row_axes)

@@ -26,7 +26,9 @@ def _written(write: Callable[..., Kernel], *arguments: object) -> Kernel:
     return write(*arguments)
 
 
-def _routine_operands(call: generated.Call, given: Arrays, row_axes: int) -> tuple:
+def _routine_operands(
+    call: generated.RoutineCall, given: Arrays, row_axes: int
+) -> tuple:
     """Returns the arrays (stored ones first) and sizes that `gpu_row.Row` reads."""
     stored = {f"stored{i}": x for i, x in enumerate(given.stored)}
     vectors = {f"vector{i}": x for i, x in enumerate(call.vectors)}
@@ -61,7 +63,7 @@ def _gradient_operands(
 
 
 @dataclasses.dataclass(frozen=True)
-class PtxKernels(generated.Kernels):
+class PtxKernels(generated.GeneratedKernels):
     """Generated GPU kernels. Lookups are left to XLA, which fuses them into a loss."""
 
     platform: str
