@@ -1,7 +1,7 @@
-"""Optimizers that end where dense optax does, at the cost of the batch.
+"""Optimizers that give dense optax's results, but step only the rows of the batch.
 
 A row that a batch skips still gets every step of momentum and decay, in closed form,
-when it is next needed. So the stored parameters lag: evaluate `current`.
+when it is next needed. So stored rows are out of date: read them through `current`.
 """
 
 from sparse_optax._src.exact.current import averaged, current, flush

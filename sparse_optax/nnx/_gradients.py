@@ -128,7 +128,7 @@ def _positions(argnums: _Argnums) -> Any:
 
 
 def _at_current(fun: Callable, argnums: _Argnums, optimizer: object) -> Callable:
-    """Wraps `fun` to see its modules with the exact `optimizer`'s rows caught up."""
+    """Wraps `fun` so that its modules' tables are caught up before it reads them."""
     if optimizer is None:
         return fun
     if not isinstance(optimizer, nnx.Optimizer):

@@ -108,7 +108,10 @@ def jit(fun: Callable | None = None, /, **options: Any) -> Any:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class _Results:
-    """The cells that a call returns. `origins[i]` is cell i's input index, or None."""
+    """The cells that a jitted call returns, each as its `WaitingTable`.
+
+    `origins[i]` is the index of cell i among the input cells, or None if it is new.
+    """
 
     tables: list[WaitingTable]
     origins: tuple[int | None, ...] = jax.tree.static()
@@ -132,8 +135,6 @@ class _Results:
 
 @dataclasses.dataclass
 class _Reads:
-    """Warns of a loop that reads whole tables before every call."""
-
     in_a_row: int = 0
 
     def note(self, shown: Iterable[jax.Array]) -> None:
@@ -165,7 +166,6 @@ def _lazy_variables(tree: PyTree) -> Iterator[Lazy]:
 
 
 def _take_out(variables: Iterable[Lazy]) -> list[Cell]:
-    """Replaces each `Pending` with a `_Place`, and returns their cells."""
     cells: list[Cell] = []
     for variable in variables:
         if isinstance(held := peek(variable), Pending):

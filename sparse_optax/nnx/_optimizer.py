@@ -75,8 +75,8 @@ class Optimizer(nnx.Optimizer):
         fresh = owning.Fresh(run.opt_state, run.params)
         params, state = owning.copied((run.params, fresh))
         _store(variables, run._replace(params=params, opt_state=state))
-        # Put untrained tables in a `Cell` too, since our `jit` donates cells. Else
-        # `nnx.jit` would copy these tables on every call.
+        # `nnx.jit` would copy a table that is not trained on every call. So put such
+        # tables in a `Cell` too: our `jit` donates the arrays of every `Cell`.
         for path, variable in nnx.to_flat_state(nnx.state(model, nnx.Not(wrt))):
             if is_variable(variable) and not isinstance(variable, Lazy):
                 array = variable.get_raw_value()
@@ -86,7 +86,7 @@ class Optimizer(nnx.Optimizer):
                     _variables.put(variable, _alone(owning.copy_of(array)))
 
     def update(self, model: PyTree, grads: PyTree, /, **kwargs: Any) -> optax.Updates:
-        """Steps the model in place. Returns updates that cost whole tables if used.
+        """Steps the model in place. Using the returned updates reads whole tables.
 
         Args:
             model: The module.
@@ -108,7 +108,7 @@ class Optimizer(nnx.Optimizer):
         return nnx.state(model, self.wrt), self.opt_state
 
     def _run(self, held: tuple) -> Run:
-        """Builds a `Run` from the variables' contents, catching up edited tables."""
+        """Builds a `Run` from `held`, catching up any table that the user edited."""
         whole = _variables.whole_cells(held)
         cells = {
             name: x.cell

@@ -69,7 +69,7 @@ def dense(held: PyTree) -> PyTree:
 
 
 def whole_cells(held: PyTree) -> set[Cell]:
-    """Returns the cells all of whose arrays still have a `Pending` in `held`."""
+    """Returns each `Cell` for which `held` has a `Pending` to every array."""
     pending = {x for x in jax.tree.leaves(held) if isinstance(x, Pending)}
     has_all = lambda cell: all(Pending(cell, x) in pending for x in cell.table.arrays)
     return set(filter(has_all, {x.cell for x in pending}))
@@ -106,7 +106,7 @@ def _lazy_type(kind: type) -> type:
 
 
 def make_lazy(variable: nnx.Variable) -> None:
-    """Changes the class of `variable` in place, since several modules may share it."""
+    """Makes `variable` a `Lazy` in place, since several modules may share it."""
     if not isinstance(variable, Lazy):
         object.__setattr__(variable, "__class__", _lazy_type(type(variable)))
 

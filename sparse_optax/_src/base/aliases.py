@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-# A static type cannot describe a pytree, so these only tell the reader what to expect.
+# An alias of `Any` checks nothing. Its name only tells the reader what to expect.
 PyTree: TypeAlias = Any
 # A tree with one value for each leaf or subtree of the parameters.
 PrefixTree: TypeAlias = Any

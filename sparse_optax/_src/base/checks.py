@@ -61,7 +61,6 @@ def check_values(ids_shape: Shape, values: Shaped, where: str) -> None:
 
 
 def check_fits(grad: Shaped, table: Shaped, where: str) -> None:
-    """Raises unless `grad`, sparse or dense, has the shape of `table`."""
     num_rows = getattr(grad, "num_rows", None)
     if getattr(grad, "row_axes", 0) == 1 and table.shape and num_rows != table.shape[0]:
         raise ValueError(

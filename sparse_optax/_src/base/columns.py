@@ -91,7 +91,7 @@ def _read_column(column: nw.Series, what: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _without_nan(item: object, what: str) -> object:
-    """Restores a list of ids with gaps, which pandas stores as floats with NaN."""
+    """Reads the NaNs in a float array of ids as missing ids, as pandas means them."""
     if not (isinstance(item, np.ndarray) and item.dtype == float):
         return item
     is_given = ~np.isnan(item)
@@ -99,7 +99,6 @@ def _without_nan(item: object, what: str) -> object:
 
 
 def _whole(floats: np.ndarray, what: str) -> np.ndarray:
-    """Casts `floats` to int64, or raises if they may not be exact integers."""
     is_exact = (np.abs(floats) < 2**53) & (floats == np.trunc(floats))
     if not is_exact.all():
         raise TypeError(
@@ -113,7 +112,7 @@ def _whole(floats: np.ndarray, what: str) -> np.ndarray:
 def _read_items(
     items: list, shape: tuple[int, ...], what: str
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Like `read`, for the flat `items` of an array of `shape`. Lists add more axes."""
+    """Like `read`, for `items` flattened from `shape`. Nested lists add axes to it."""
     if not set(map(type, items)) <= _PLAIN_TYPES:
         items = [_plain(x, what) for x in items]
         if lists := [x for x in items if isinstance(x, list)]:

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 def is_float(dtype: object) -> bool:
     """Whether our own optimizers can train this dtype."""
     floats = jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64
-    return dtype is not None and dtype in floats  # NumPy takes None for float64
+    return dtype is not None and dtype in floats  # `np.dtype(float) == None` is true
 
 
 def is_inexact(dtype: object) -> bool:
@@ -34,10 +34,8 @@ def wide_dtype(*dtypes: DTypeLike) -> np.dtype:
 
 
 def widened_dtype(dtype: Any) -> np.dtype:
-    """Returns float32 for a 16-bit float dtype, and any other dtype unchanged."""
     return np.dtype(np.float32) if is_16_bit(dtype) else dtype
 
 
 def widen(x: jax.Array) -> jax.Array:
-    """Returns 16-bit floats as float32, and anything else as it is."""
     return x.astype(jnp.float32) if has_16_bits(x) else x

@@ -60,7 +60,8 @@ def as_operand(size: Size, ids: jax.Array | np.ndarray) -> Size:
         return size
     if jax.default_backend() != "cpu" or not jax.typeof(ids).sharding.mesh.empty:
         return size
-    # Pair `size` with -1: XLA folds a scalar or a uniform array despite the barrier.
+    # XLA folds a scalar or uniform array into a constant despite the barrier, so the
+    # array holds a second, different number.
     return jax.lax.optimization_barrier(np.array([size, -1], np.int32))[0]
 
 

@@ -28,8 +28,8 @@ __all__ = ["SdyShardingRule", "buffer_callback", "custom_partitioning"]
 
 Aval: TypeAlias = Any
 Atom: TypeAlias = Any  # a variable or a literal of a jaxpr
-Eqn: TypeAlias = Any  # a `core.JaxprEqn`, whose annotations give avals no shape
-Jaxpr: TypeAlias = Any  # open or closed; since JAX 0.11 one class is both
+Eqn: TypeAlias = Any  # a `core.JaxprEqn`, but mypy sees no `shape` on its avals
+Jaxpr: TypeAlias = Any  # a `Jaxpr` or a `ClosedJaxpr`, which JAX 0.11 made one class
 Literal: TypeAlias = core.Literal
 Primitive: TypeAlias = core.Primitive
 ShapedArray: TypeAlias = jax.core.ShapedArray
@@ -39,8 +39,9 @@ SAVED_KEY_TYPE = "threefry2x32"  # what Orbax saves for an `opaque_key_type`
 _HAS_ONE_JAXPR_CLASS = core.ClosedJaxpr is core.Jaxpr  # type: ignore[comparison-overlap]
 
 
-# Patterns for a stack frame's "module function". `_CARRIERS` only pass a tree's leaves
-# in and out of a function, as `jit` does. `_USERS` compute with them, as `grad` does.
+# These match the text "<module> <function>" of a stack frame. `_CARRIERS` finds JAX
+# code that only passes a tree's leaves in and out of a function, as `jit` does.
+# `_USERS` finds JAX code that computes with the leaves, as `grad` does.
 _CARRIERS = re.compile(
     r"control_flow|pjit|shard_map|ad_checkpoint|stages"
     r"| (device_put|stop_gradient)$"
@@ -87,7 +88,7 @@ def who_flattens(skipped: int) -> str:
             # Our `flat_fun` calls the user's function, which has no frame of its own
             # if it is a `functools.partial`. So `flat_fun` counts as the user's code.
             is_ours = _OUR_CARRIERS.match(module) and name != "flat_fun"
-            # A cached `jit` flattens from C++, so no JAX frame follows the user's.
+            # A cached `jit` flattens from C++, so the user's frame is the innermost.
             is_direct = frame is sys._getframe(skipped + 1)
             return "carrying" if is_ours or is_direct else "using"
         elif name == "block_until_ready":
@@ -105,7 +106,6 @@ def outside_traces() -> contextlib.AbstractContextManager:
 
 
 def larger_size(a: Size, b: Size) -> Size:
-    """Returns the larger of two sizes of axes, which may be symbolic."""
     return jax.core.max_dim(a, b)
 
 
@@ -192,7 +192,6 @@ def with_equations(jaxpr: Jaxpr, eqns: Sequence[Eqn]) -> Jaxpr:
 
 
 def with_bodies(eqn: Eqn, edit: Callable[[Jaxpr], Jaxpr]) -> Eqn:
-    """Returns `eqn` with `edit` applied to each jaxpr among its parameters."""
 
     def visit(param: object) -> object:
         if type(param) is tuple:
@@ -204,7 +203,6 @@ def with_bodies(eqn: Eqn, edit: Callable[[Jaxpr], Jaxpr]) -> Eqn:
 
 
 def call_of(fun: Callable, operands: Sequence[Atom]) -> Eqn:
-    """Returns a new equation that applies `fun` to variables of a jaxpr."""
     with jax.disable_jit(False):
         traced = jax.make_jaxpr(lambda *xs: jax.jit(fun)(*xs))
         (call,) = traced(*(x.aval for x in operands)).eqns
@@ -229,7 +227,6 @@ def bodies(eqn: Eqn) -> Iterator[Jaxpr]:
 
 
 def bind(eqn: Eqn, *operands: Any) -> list[Any]:
-    """Applies `eqn` to new operands."""
     primitive = eqn.primitive
     results = primitive.bind(*operands, **primitive.get_bind_params(eqn.params))
     return list(results) if primitive.multiple_results else [results]
@@ -257,7 +254,6 @@ def stack_of(eqn: Eqn) -> list[str]:
 
 
 def is_from_jax(jaxpr: Jaxpr) -> bool:
-    """Whether `jaxpr` is the trace of one of JAX's own functions."""
     origin = open_up(jaxpr)[0].debug_info.func_src_info or ""
     return jax.__path__[0] in origin
 

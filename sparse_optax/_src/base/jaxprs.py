@@ -6,7 +6,7 @@ from typing import Any, NoReturn, TypeVar
 from sparse_optax._src.base import jax_internals, warning
 from sparse_optax._src.base.jax_internals import Aval, Eqn, Jaxpr, Primitive
 
-# Starts the name of each *marker*: a primitive that only our interpreter can run.
+# The name prefix of *markers*, the primitives that only our interpreter can run.
 MARKER_PREFIX = "sparsify_"
 # A placeholder for the step of a `TrainState`, which the interpreter fills in.
 DEFERRED_STEP = MARKER_PREFIX + "deferred"
@@ -37,7 +37,6 @@ def equations(jaxpr: Jaxpr) -> Iterator[Eqn]:
 
 
 def with_inner(eqn: Eqn) -> Iterator[Eqn]:
-    """Yields `eqn`, and then every equation of the jaxprs nested in it."""
     yield eqn
     for body in jax_internals.bodies(eqn):
         yield from equations(body)
@@ -52,11 +51,9 @@ def walk(
     consts: Sequence[Value] | None = None,
     eqns: Sequence[Eqn] | None = None,
 ) -> list[Value]:
-    """Evaluates `jaxpr` on values of any kind. All our analyses are such walks.
+    """Evaluates `jaxpr` on `inputs` of any kind. All our analyses are such walks.
 
     Args:
-        jaxpr: The program.
-        inputs: A value for each of its arguments.
         apply: Gives the values of an equation's results, from those of its operands.
         constant: Gives the value of a literal or a constant, from its array and type.
         consts: Values for the program's constants. By default, `constant` makes them.
@@ -88,12 +85,10 @@ def has_options(eqn: Eqn) -> bool:
 
 
 def called_jaxpr(eqn: Eqn) -> Jaxpr:
-    """Returns the body of a `jit`, a `checkpoint` or a plain call."""
     return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
 
 
 def scan_arity(eqn: Eqn) -> tuple[int, int]:
-    """Returns how many constants and how many carries a `scan` has."""
     if "num_carry" in eqn.params:
         return eqn.params["num_consts"], eqn.params["num_carry"]
     consts, carries, _ = eqn.params["ft_in"].unpack()
@@ -101,7 +96,6 @@ def scan_arity(eqn: Eqn) -> tuple[int, int]:
 
 
 def manual_axes(eqn: Eqn) -> frozenset[str]:
-    """Returns the mesh axes that a `shard_map` equation maps over."""
     return eqn.params.get("newly_manual_axes") or eqn.params["manual_axes"]
 
 
@@ -118,7 +112,7 @@ def is_differentiated(eqn: Eqn) -> bool:
 
 
 def is_backward(eqn: Eqn, is_inside_backward: bool) -> bool:
-    """Whether `eqn` is in a backward pass. The flag says if its enclosing call is."""
+    """Whether `eqn` is in a backward pass. By default, it is if its caller is."""
     for name in jax_internals.scope_names(eqn):
         # `checkpoint` repeats the forward pass inside the backward one.
         if name in ("transpose", "rematted_computation"):

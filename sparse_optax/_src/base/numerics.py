@@ -19,8 +19,8 @@ def unsaturated(x: jax.Array) -> jax.Array:
 def unless_overflowed(x: jax.Array, square: jax.Array) -> jax.Array:
     """Returns `x`, or zero where `square`, the square of a gradient, has overflowed.
 
-    `x`, such as a momentum, is computed from that gradient. If kept, later steps would
-    divide it by the root of a capped sum, and go too far. An infinite `x` gives NaN.
+    `x`, such as a momentum, grows with that gradient, but `saturate` caps the sum of
+    squares. So `x / sqrt(sum)` would make later steps huge. An infinite `x` gives NaN.
     """
     return jnp.where(square == jnp.inf, 0 * x, x)
 

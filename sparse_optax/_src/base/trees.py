@@ -83,7 +83,6 @@ class Skeleton:
         return self.treedef.unflatten(leaves)
 
     def filled(self, leaves: Iterable[object]) -> PyTree:
-        """Returns the tree with `leaves` in place of the removed leaves."""
         taken = iter(leaves)
         merged = (next(taken) if x is None else x for x in self.kept)
         return self.treedef.unflatten(merged)
@@ -112,13 +111,11 @@ def by_path(tree: PyTree, is_leaf: Callable | None = None) -> dict[str, PyTree]:
 
 
 def map_by_path(change: Callable, tree: PyTree, *others: PyTree) -> PyTree:
-    """Works like `jax.tree.map_with_path`, but passes each path as a string."""
     visit = lambda path, *leaves: change(jax.tree_util.keystr(path), *leaves)
     return jax.tree.map_with_path(visit, tree, *others)
 
 
 def nodes(kind: Kind, tree: PyTree) -> list[PyTree]:
-    """Returns the outermost nodes of `tree` that are instances of `kind`."""
     is_kind = lambda node: isinstance(node, kind)
     return list(filter(is_kind, jax.tree.leaves(tree, is_kind)))
 
@@ -134,7 +131,6 @@ def map_nodes(change: Callable, kind: Kind, tree: PyTree, *others: PyTree) -> Py
 
 
 def broadcast_prefix(prefix: PrefixTree, params: PyTree, name: str) -> PyTree:
-    """Expands `prefix` to a tree like `params`, with one value for each leaf."""
     try:
         return jax.tree.broadcast(prefix, params)
     except ValueError as error:

@@ -77,15 +77,13 @@ class IdleStep(NamedTuple):
 
     @property
     def is_still(self) -> bool:
-        """Whether the step changes neither the table nor its state."""
         return self.terms == {PARAMS: {}}
 
     def decay_of(self, array: str) -> Any:
-        """Returns the factor by which the step multiplies `array`, or None."""
         return self.terms.get(array, {}).get(array)
 
     def evaluated(self) -> Self:
-        """Replaces each `Expr` with its value. Call it after their `Split.run`."""
+        """Replaces each `Expr` with its value. `Split.run` must have run already."""
         nodes, tree = jax.tree.flatten(self)
         program, shared = Program.of(nodes)
         numbers = [jnp.asarray(x.value) for x in shared]
@@ -93,8 +91,6 @@ class IdleStep(NamedTuple):
 
 
 class _Sum(NamedTuple):
-    """A sum of sources, each multiplied by a shared number."""
-
     terms: dict[Source, Expr]
     divisor: Divisor | None = None
 
@@ -152,7 +148,7 @@ class Reader:
         return _is_zero(self._value(node))
 
     def idle_step(self, results: Mapping[str, Expr]) -> IdleStep | None:
-        """Evaluates `results` at a zero gradient. None means it has no closed form."""
+        """Returns the closed form of `results` for a zero gradient, or else None."""
         sums = {name: self._as_sum(self._value(x)) for name, x in results.items()}
         if None in sums.values():
             return None
@@ -280,7 +276,7 @@ class Reader:
         return None
 
     def _merged(self, merge: Callable, *values: _Value) -> _Sum | None:
-        """Combines sums: a source's new factor is `merge` of its factor in each sum."""
+        """Merges sums term by term: `a * x` and `b * x` give `merge(a, b) * x`."""
         sums: list[Any] = list(map(self._as_sum, values))
         if None in sums or len(divisors := {x.divisor for x in sums} - {None}) > 1:
             return None

@@ -40,8 +40,8 @@ def _denominator(z: Any) -> Any:
     return (1 + z / _POLES[0]) * (1 + z / _POLES[1])
 
 
-# The fit is a polynomial over `_denominator(z)`. `_FIT` maps its values at `_NODES` to
-# the polynomial's coefficients. `_CHECK` maps those to its values at `_BETWEEN_NODES`.
+# The fit is a polynomial over `_denominator(z)`. `_FIT @ (values at _NODES)` gives
+# its coefficients, and `_CHECK @ coefficients` gives the fit at `_BETWEEN_NODES`.
 _FIT = np.linalg.inv(np.vander(_NODES, increasing=True)) * _denominator(_NODES)
 _CHECK = np.vander(_BETWEEN_NODES, len(_NODES), increasing=True)
 _CHECK /= _denominator(_BETWEEN_NODES[:, None])
@@ -51,13 +51,13 @@ class Missed(NamedTuple):
     """A ring whose entry for step t says how to catch up a row last stepped at t.
 
     Attributes:
-        now: For each ring, the entry of the latest step.
-        factors: Like `IdleStep.terms`, but for all the missed steps together. A source
-            with an `over` has a leading axis, for the coefficients of its fit.
+        now: For each ring, the position of the latest step's entry.
+        factors: Like `IdleStep.terms`, but for all the missed steps together. A term
+            that Adam's divisor divides has a leading axis, for its fit's coefficients.
         under_root: The first divisor `d(nu)` is `sqrt(nu + under_root) + beside_root`.
         beside_root: See `under_root`.
-        fading: For each array whose sign is taken, the log of the fraction that decay
-            has left of it, and the log of the magnitude at which it underflows.
+        fading: For each array `x` used as `sign(x)`, two logs: of the factor by which
+            `x` has decayed, and of the magnitude at which it underflows to 0.
         misfit: The errors of the fits between their nodes, in a tree like `factors`.
             It is None, unless the fits may be inaccurate and so are *watched*.
         is_restarted: Whether the latest step found `misfit` too large, and cleared the
@@ -91,7 +91,7 @@ class Missed(NamedTuple):
 
 
 def _sources_after(step: IdleStep, before: dict[str, set[str]]) -> dict[str, set[str]]:
-    """Returns each array's sources after any number of repeats of `step`."""
+    """Maps each array to the `Source`s that it sums, however often `step` repeats."""
     after = {
         target: {target, *before.get(target, ())}.union(
             *({key, *before.get(key, ())} for key in step.terms.get(target, ()))
@@ -141,8 +141,8 @@ def cleared(missed: Missed, where: ArrayLike = True) -> Missed:
     """Resets the entries that `where` marks, so that they record no missed steps."""
 
     def reset(name: str, own: dict[str, jax.Array]) -> dict[str, jax.Array]:
-        # With no missed steps, a state array is 1 times itself. The table's factors
-        # give its change and not its new value, so they are all 0.
+        # With no missed steps, a state array keeps its value, so its factor on itself
+        # is 1. The table's factors give an update to add to it, so they are all 0.
         return {k: filled(x, where, int(k == name != PARAMS)) for k, x in own.items()}
 
     return missed._replace(
@@ -159,8 +159,8 @@ def advanced(
 ) -> Missed:
     """Adds one idle step to every entry. The numbers in `step` may vary by entry.
 
-    `is_first` marks the entries that miss their first step, which store its divisor in
-    `under_root` and `beside_root`. By default, they are the entries with all-zero fits.
+    `is_first` marks the ring entries for which this is the first missed step. They save
+    the step's divisor. By default, they are those whose fit (see above) is still zero.
     """
     dtype = missed.factors[PARAMS][PARAMS].dtype
     step = jax.tree.map(lambda x: jnp.asarray(x, dtype), step)
@@ -178,7 +178,7 @@ def advanced(
         return _over_divisor(missed, step.divisor, *kept, z)  # type: ignore[arg-type, call-arg]
 
     def parts_of(key: str) -> dict[str, jax.Array]:
-        """Returns the caught-up value of source `key`, as factors of stored sources."""
+        """Writes source `key`, once caught up, as `{stored source: its factor}`."""
         source: Any = Source.parse(key)
         if source.over:
             return {key: _product(_FIT, over_divisor(source, _NODES))}
@@ -220,7 +220,7 @@ def largest_misfit(missed: Missed) -> jax.Array:
         for name, own in missed.misfit.items()
         for key, error in own.items()
     ]
-    # NaN counts as infinite, since `max` may ignore it.
+    # Turn NaN into infinity, since `max` might drop a NaN and so hide a failed fit.
     return jnp.nan_to_num(jnp.abs(jnp.concatenate(fractions)), nan=jnp.inf).max()
 
 
@@ -242,7 +242,7 @@ def _with_first_divisor(
     fits = [(over, x) for key, x in terms if (over := Source.parse(key).over)]
     if is_first is None:
         is_first = (jnp.concatenate([x for _, x in fits]) == 0).all(0)
-    nu = fits[0][0]  # all sources are over the same array
+    nu = fits[0][0]  # every term with a divisor divides by the same second moment
     kept = missed.factors.get(nu, {}).get(nu, 1)
     factor = jnp.maximum(divisor.factor * kept, 1e-6)
     noted = lambda new, old: jnp.where(is_first & jnp.isfinite(new), new, old)
@@ -255,15 +255,17 @@ def _with_first_divisor(
 def _over_divisor(
     missed: Missed, new: Divisor, kept: jax.Array, nu_kept: jax.Array, at: np.ndarray
 ) -> jax.Array:
-    """Returns `kept * d(nu) / new(nu * nu_kept)` at each `z = d(0) / d(nu)` in `at`.
+    """Returns this step's term of the rational fit, at each `z` in `at`.
 
-    `d` is the divisor of an entry's first missed step, and `new` that of this step.
+    The term is `kept * d(nu) / new(nu * nu_kept)`, for the second moment `nu` at which
+    `z = d(0) / d(nu)`. `d` and `new` are the divisors of the first missed step and of
+    this step.
     """
     z = jnp.asarray(at[:, None], kept.dtype)
     under, beside = missed.under_root[None], missed.beside_root[None]
     at_zero = root(under) + beside
-    # At z = 0 the second moment is infinite, so divide through by `d`, which is
-    # `at_zero / z`. Below, `nu` is the moment over `d**2`, and `total` is `new / d`.
+    # `d = at_zero / z` is infinite at z = 0, so compute only ratios to `d`: below, `nu`
+    # is the second moment divided by `d**2`, and `total` is `new / d`.
     nu = (1 - z) * (1 + z - 2 * z * beside / at_zero)
     under_root = jnp.square(z * root(new.under) / at_zero)
     total = root(new.factor * nu_kept[None] * nu + under_root)
@@ -294,7 +296,7 @@ def caught_up(
     def own(lines: jax.Array) -> Any:
         if lines.ndim == 1:
             return shards.take(lines, last_step)
-        # Index the flat array, since XLA would copy each line that is sliced out.
+        # Gather from the flat array, as `lines[i][last_step]` would copy `lines[i]`.
         flat, starts = lines.ravel(), range(0, lines.size, lines.shape[1])
         return [shards.take(flat, last_step + start) for start in starts]
 

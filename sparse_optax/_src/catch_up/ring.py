@@ -54,10 +54,11 @@ def up_to_date(ring: Ring, last_step: jax.Array) -> jax.Array:
 def swept_in(
     ring: Ring, last_step: jax.Array, turn: jax.Array, most: int | None = None
 ) -> jax.Array:
-    """Returns the ids of slice number `turn` of the table, or the first `most` ids.
+    """Returns the ids of slice number `turn` of the table, cut to `most` ids if given.
 
-    Each step sweeps one slice, and a one-row table is in all of them. In a `shard_map`
-    the slices cut the whole table, so that a run may resume with another sharding.
+    Each step sweeps one slice. A table of one row has that row in every slice. In a
+    `shard_map`, slices are cut from the whole table, not from each shard, so that a run
+    may resume with another sharding.
     """
     split = shards.varying_axes(last_step) - shards.varying_axes(ring.now)
     axes = tuple(a for a in shards.mesh_of(last_step).axis_names if a in split)
@@ -71,7 +72,7 @@ def swept_in(
 
 
 def first_rows(ring: Ring, last_step: jax.Array) -> jax.Array:
-    """Returns the first id of each of the first two slices that the sweep lists."""
+    """Returns two ids: the first row of slice 0 and of slice 1 (see `swept_in`)."""
     return swept_in(ring, last_step, jnp.arange(2, dtype=jnp.uint32), 1)
 
 

@@ -50,14 +50,13 @@ def find_waiting(opt_state: optax.OptState) -> list[WaitingState]:
 def map_waiting(
     change: Callable[..., PyTree], opt_state: optax.OptState, *others: PyTree
 ) -> optax.OptState:
-    """Maps `change` over each `WaitingState` and the matching subtrees of `others`."""
     return trees.map_nodes(change, WaitingState, opt_state, *others)
 
 
 def vector_dims(shape: Shape) -> Shape:
-    """Returns the sizes of the axes that number a table's rows in a `TrainState`.
+    """Returns the axes' sizes that number rows, such as `(8, 100)` of `(8, 100, 16)`.
 
-    A row is a vector along the last axis, or one number of a table with one axis.
+    In a `TrainState` the last axis holds the columns, unless it is the only axis.
     """
     return shape[:-1] or shape
 
@@ -68,17 +67,20 @@ def is_short(num_ids: Size, num_rows: int) -> bool:
 
 
 def key_of(table: str) -> str:
-    """Returns a table's key in `WaitingState`. Unlike its name, it is never empty."""
+    """Returns a table's key in `WaitingState`, such as "params/users".
+
+    The prefix keeps the key nonempty if the parameters are one array, whose name is "".
+    """
     return f"{PARAMS}/{table}".rstrip("/")
 
 
 def slots_in(inner_state: optax.OptState) -> dict[str, Any]:
-    """Returns the leaves of an optimizer's state, under their names in `Missed`."""
+    """Returns a state's leaves by the names that `Missed` uses, like "state/0/mu"."""
     return {f"state/{name}": x for name, x in trees.by_name(inner_state).items()}
 
 
 def with_slots(state: optax.OptState, new: Mapping[str, jax.Array]) -> optax.OptState:
-    """Replaces leaves of `state` with those of `new`, named as in `slots_in`."""
+    """Returns `state`, with each leaf `name` replaced by `new["state/" + name]`."""
     named = {k.removeprefix("state/"): x for k, x in new.items() if k != PARAMS}
     return trees.changed(lambda name, _: named[name], named, state)
 
@@ -92,7 +94,7 @@ class WaitingTable(NamedTuple):
     missed: Missed
 
     def caught_up(self, target: str) -> jax.Array:
-        """Returns a state array caught up, or a table's change, in at least float32."""
+        """Returns `target` caught up, in float32 or wider; a table as new minus old."""
         load = lambda x: per_entry(dtypes.widen(x), self.arrays[target])
         rows = {x: load(self.arrays[x]) for x in self.missed.arrays_for(target)}
         last_step = load(self.last_step)
@@ -101,7 +103,7 @@ class WaitingTable(NamedTuple):
     def shown(self, target: str) -> jax.Array:
         """Returns `target` caught up. A lookup in the result computes only its rows."""
         needed = self.missed.arrays_for(target) - {target}
-        # State with one number for each row may keep a last axis of length 1.
+        # State with one number a row may have shape `(rows, 1)`. Drop that last axis.
         flat = lambda x: (
             x.reshape(self.last_step.shape) if x.size == self.last_step.size else x
         )
@@ -118,7 +120,7 @@ class WaitingTable(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Show:
-    """Catches up rows for `shown`. `row_dims` is None if the target is not a table."""
+    """Catches up rows of one array. `row_dims` is None for an optimizer state."""
 
     row_dims: tuple[int, ...] | None
 
@@ -127,7 +129,8 @@ class _Show:
         ((target, array),) = own.items()
 
         def shown(array: jax.Array, turn: ArrayLike = 0) -> jax.Array:
-            # `turn` is always 0. Using it keeps XLA from moving this out of the loop.
+            # `turn` is always 0. Adding it keeps XLA from hoisting the work out of the
+            # loop below, where it would run even when no row has missed a step.
             table = WaitingTable("", others | {target: array}, last_step + turn, missed)
             new = table.caught_up(target)
             return (array + new if target == PARAMS else new).astype(array.dtype)
@@ -202,7 +205,6 @@ def unwrapped(opt_state: optax.OptState) -> optax.OptState:
 
 
 def rewrapped(like: optax.OptState, opt_state: optax.OptState) -> optax.OptState:
-    """Undoes `unwrapped`: puts the states in `opt_state` into `like`'s wrappers."""
     return map_waiting(lambda old, new: old._replace(inner_state=new), like, opt_state)
 
 

@@ -47,7 +47,7 @@ class Case:
         return ((rows % 251 * 7 + columns * 13) % 251 / 256 - 0.49).astype(self.dtype)
 
     def batches(self, sizes: Sizes) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Returns ids and targets. Targets are eighths, so their sums are exact."""
+        """Returns ids, and targets that are multiples of 1/8, and so sum exactly."""
         rng = np.random.default_rng(0)
         # Draw from a small pool, so rows are skipped, listed again, and must catch up.
         pool = rng.choice(sizes.rows, 4 * sizes.ids).astype(np.int32)

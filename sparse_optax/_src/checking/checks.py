@@ -23,7 +23,7 @@ class Line(NamedTuple):
 
     Attributes:
         faults: What went wrong. It is empty if the case passed.
-        error: The distance from dense JAX's result, relative to how far that moved.
+        error: `|ours - dense| / |dense - start|`, where `dense` is dense JAX's result.
     """
 
     backend: str

@@ -78,7 +78,7 @@ def _gradient(grad: Callable, read: Callable, table: jax.Array, *batch: Any) -> 
 
 @dataclasses.dataclass(frozen=True)
 class ByHand:
-    """Builds runs of our lazy optimizer `tx`. `stock` is optax's closest, to time."""
+    """Trains with our lazy `tx`. `stock` is a similar optax optimizer, for timing."""
 
     tx: optax.GradientTransformation
     stock: optax.GradientTransformation | None = None
@@ -134,7 +134,8 @@ class WithKeys(ByHand):
         def in_order(carry: tuple) -> jax.Array:
             table, _, vocabulary = carry
             rows = vocabulary.find(encode(np.arange(len(table))))
-            return table[rows]  # unseen keys get -1: the last row, still untrained
+            # An unseen key gives -1, the last row, which still has its initial value.
+            return table[rows]
 
         encode = lambda ids: as_keys(ids.astype(np.int64) * _SPREAD)
         return Trainer(start, _donating(step), in_order, encode)
@@ -143,7 +144,7 @@ class WithKeys(ByHand):
 class Example:
     """Runs of the README's example: an embedding, a dense layer, clipping and AdamW."""
 
-    # A weaker decay would be lost among the dense run's own rounding errors.
+    # With less weight decay, a wrong decay could not be told from rounding error.
     tx = optax.chain(
         optax.clip_by_global_norm(1.0), optax.adamw(0.01, weight_decay=0.1)
     )

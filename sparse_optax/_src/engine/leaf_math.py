@@ -11,7 +11,6 @@ from sparse_optax._src.sparse.entries import Entries
 
 
 def coalesced(grad: Gradient) -> Gradient:
-    """Returns `grad` in float32 or wider, with repeats summed and padding zeroed."""
     if isinstance(grad, Entries):
         return grad.coalesced()
     return dtypes.widen(jnp.asarray(grad))

@@ -14,14 +14,11 @@ from sparse_optax._src.sparse import sparse_grad
 from sparse_optax._src.sparse.entries import Context, Entries
 from sparse_optax._src.sparse.sparse_grad import is_sparse
 
-# One leaf of a gradient or of an update, sparse or dense.
 Gradient: TypeAlias = Entries | jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
 class Leaf:
-    """A gradient, with its parameter if the parameters were given."""
-
     path: str
     grad: Any  # a `Gradient`
     param: Any
@@ -83,7 +80,6 @@ class Leaves:
 
     @property
     def sparse(self) -> dict[int, Entries]:
-        """The sparse gradients, keyed by their positions among all leaves."""
         return {i: leaf.grad for i, leaf in enumerate(self) if leaf.is_sparse}
 
     @property
@@ -92,7 +88,6 @@ class Leaves:
         return {leaf.path: leaf.grad.notes.context for leaf in self if leaf.is_sparse}
 
     def with_contexts(self, contexts: Mapping[str, Context]) -> Self:
-        """Sets each sparse leaf's context, to `Context.NONE` if its path is missing."""
         noted = lambda x: x.grad.with_notes(context=contexts.get(x.path, Context.NONE))
         return self.with_grads(noted(x) if x.is_sparse else x.grad for x in self)
 
@@ -101,7 +96,6 @@ class Leaves:
         return dataclasses.replace(self, items=items)
 
     def replaced_by(self, updates: optax.Updates) -> "Leaves":
-        """Flattens the `updates` that a transformation returned for these leaves."""
         try:
             return flatten(updates, self.params)
         except (TypeError, ValueError) as error:
@@ -110,7 +104,6 @@ class Leaves:
             )
 
     def unflatten(self) -> optax.Updates:
-        """Returns the gradients as a tree, with a `SparseGrad` for each sparse leaf."""
         public = lambda x: sparse_grad.from_entries(x.grad) if x.is_sparse else x.grad
         return self.tree.unflatten(map(public, self))
 
@@ -128,7 +121,6 @@ class Leaves:
         return [found[path] for path in paths]
 
     def put_into(self, field: optax.Updates, arrays: Iterable[object]) -> optax.Updates:
-        """Returns the state tree `field`, with `arrays` in place of its own arrays."""
         new = {leaf.path: x for leaf, x in zip(self, arrays, strict=True)}
         return trees.map_by_path(lambda path, _: new[path], field)
 
@@ -142,7 +134,6 @@ def as_array(x: PyTree) -> PyTree:
 
 
 def as_gradient(x: optax.Updates) -> Gradient:
-    """Converts a `SparseGrad` to `Entries`. A batch, as from `scan`, is summed."""
     if is_sparse(x):
         return sparse_grad.entries(x)
     return jnp.asarray(x) if isinstance(x, int | float | complex) else x
@@ -188,7 +179,6 @@ def _different_structures(name: str, of_grads: object, of_other: object) -> Valu
 
 
 def check_floats(flat: Iterable[Leaf], check: Callable = checks.check_float) -> None:
-    """Raises if a leaf has a dtype that our optimizers cannot train."""
     for leaf in flat:
         if leaf.param is not None:
             check(leaf.param, leaf.where, "the parameter")
@@ -196,7 +186,6 @@ def check_floats(flat: Iterable[Leaf], check: Callable = checks.check_float) -> 
 
 
 def check_params(params: optax.Params, *, floats_only: bool = True) -> None:
-    """Raises if `params` has a `SparseGrad`, or with `floats_only` a non-float leaf."""
     for path, param in trees.by_path(params, is_sparse).items():
         where = describe(path)
         if is_sparse(param):
@@ -206,7 +195,7 @@ def check_params(params: optax.Params, *, floats_only: bool = True) -> None:
 
 
 def refuse_before_exact(leaf: Leaf, fault: str) -> None:
-    """Raises if a later stage is an exact optimizer for `leaf`, citing `fault`."""
+    """Raises an error about `fault` if `leaf` goes on to an exact optimizer."""
     if leaf.is_sparse and leaf.grad.notes.context is Context.BEFORE_EXACT:
         raise checks.before_exact(leaf.where, fault)
 

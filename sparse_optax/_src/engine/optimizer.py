@@ -82,7 +82,6 @@ def mask_flags(mask: Mask, params: optax.Params, like: PyTree, name: str) -> PyT
 
 
 def scalars(params: optax.Params, value: Scalar) -> optax.Updates:
-    """Returns a tree like `params`, with the float scalar `value` at each leaf."""
     make = lambda param: jnp.array(value, dtypes.wide_dtype(jnp.result_type(param)))
     return boxes.for_each_param(make, params)
 
@@ -121,7 +120,6 @@ class Stepper:
         hyperparameters.check_rounding(self.rounding, self.seed)
 
     def start(self, params: optax.Params) -> dict[str, PyTree]:
-        """Checks `params`, and gives `count`, `clock` and the slots of a new state."""
         leaves.check_params(params)
         counts = row_axes_lib.for_each_leaf(row_axes_lib.checked(self.row_axes), params)
         arrays = {
@@ -195,7 +193,7 @@ class Stepper:
         )
 
     def finish(self, flat: Leaves, state: optax.OptState) -> stages.Stepped:
-        """Gives the final updates `flat` their rounding keys, and counts the step."""
+        """Attaches rounding keys to the updates in `flat`, and advances the count."""
         queue = Queue()
         return stages.finished(queue, *self.apply(Identity(), queue, flat, state))
 

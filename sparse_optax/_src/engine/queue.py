@@ -50,7 +50,7 @@ class Queue:
         return leaf.with_grad(update)
 
     def scale_or_run_on(self, leaf: Leaf) -> Leaf:
-        """Runs the parts queued for `leaf`, as one multiplication if all just scale."""
+        """Runs the rules queued for `leaf`. If all only scale, it multiplies once."""
         parts, _ = self._queued.get(leaf.path, ([], []))
         factors = [x for part in parts if (x := part.rule.factor()) is not None]
         if not parts or len(factors) < len(parts):
@@ -66,7 +66,7 @@ class Queue:
         return flat.with_grads(done.get(leaf.path, leaf).grad for leaf in flat)
 
     def renumbered(self, leaf: Leaf, row_axes: int) -> Leaf:
-        """Makes `leaf`'s ids count over `row_axes` axes, after any queued parts run."""
+        """Returns `leaf.over(row_axes)`. If that changes ids, runs its queue first."""
         if leaf.is_sparse and leaf.grad.row_axes != row_axes:
             leaf = self.run_on(leaf)
         return leaf.over(row_axes)

@@ -27,7 +27,7 @@ from sparse_optax._src.sparse.sparse_grad import is_sparse
 from sparse_optax._src.state import states
 
 Stepped = tuple[optax.Updates, optax.OptState]
-# Maps each leaf's path to its rounding key, or to None unless it is dense and 16-bit.
+# Maps a leaf's path to its rounding key if it is dense and 16-bit, and else to None.
 _Keys = dict[str, Any]
 
 _CLOCK_MISUSE = (
@@ -62,17 +62,17 @@ def advanced(
     flat: Leaves,
     key_of: Callable[[str], ArrayLike] | None,
 ) -> jax.Array | ClockWithKeys:
-    """Returns the new `clock` field of an optimizer's state, whose last value is `old`.
+    """Returns the value to store in a state's `clock` field, in place of `old`.
 
-    If `old` carries rounding keys, so does the result, with `key_of(path)` as the key
-    of each dense 16-bit leaf of `flat`.
+    That is `clock`. If `old` is a `ClockWithKeys`, the result is one too, and has
+    `key_of(path)` as the rounding key of each dense 16-bit leaf of `flat`.
     """
     if not isinstance(old, ClockWithKeys):
         return clock
     paths = {leaf.path for leaf in flat}
     if not paths <= old.keys.keys():
-        # A wrapper such as `optax.flatten` has changed the paths, so set every leaf's
-        # key. Stochastic rounding does no harm to the leaves of other optimizers.
+        # A wrapper such as `optax.flatten` has changed the paths, so we cannot tell
+        # which leaves are this optimizer's. Give all a stochastic key, which is safe.
         paths = {p for p in old.keys if key_of and key_of(p) is not rounding.NEAREST}
     asked = {p: key_of(p) for p in sorted(paths) if key_of and old.keys[p] is not None}
     for path, key in asked.items():
@@ -94,7 +94,7 @@ def around(
 ) -> Stepped:
     """Calls `update(updates, state, params)`, and rounds its dense 16-bit updates.
 
-    `hands_over` leaves the rounding to `sparsify`: such updates come as `Unfinished`.
+    With `hands_over`, it wraps those in `Unfinished` instead, for `sparsify` to round.
     """
     stored = updates if params is None else params
     if not dtypes.has_16_bits(stored) or not _is_outermost(state):
@@ -130,7 +130,7 @@ def _collecting(
         return call(state)
 
     def attach_keys(clock: jax.Array) -> ClockWithKeys:
-        # A wrapper that vmaps over the state needs the keys batched like the clock.
+        # If a wrapper vmaps over the state, each key needs the clock's batch axes too.
         like_clock = lambda key: jnp.full_like(clock, key) if jnp.ndim(clock) else key
         return ClockWithKeys(clock, jax.tree.map(like_clock, keys), has_params)
 
@@ -167,14 +167,14 @@ def _dense_with_16_bits(updates: optax.Updates, params: optax.Params) -> set[str
 
 
 def _is_outermost(state: optax.OptState) -> bool:
-    """Returns whether `state` has clocks that no outer stage has wrapped with keys."""
+    """Whether `state` has clocks, and no enclosing stage will do the rounding."""
     clocks: list[object] = []
     _map_clocks(clocks.append, state)
     return bool(clocks) and not isinstance(clocks[0], ClockWithKeys)
 
 
 def _map_clocks(change: Callable, state: optax.OptState) -> optax.OptState:
-    """Applies `change` to the `clock` of each of our optimizers, in stepping order."""
+    """Applies `change` to our optimizers' clocks, in the order that they step."""
 
     def visit(node: optax.OptState) -> optax.OptState:
         if not states.is_ours(node):

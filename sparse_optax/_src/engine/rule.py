@@ -39,7 +39,7 @@ class Rows:
         return self.reduce(x, "sum")
 
     def mean(self, x: jax.Array) -> jax.Array:
-        """Averages each row of `x`, shaped as in `reduce`. An empty row gives 0."""
+        """Averages each row of `x`, with `keepdims`. A row of width 0 gives 0."""
         parts = [jax.lax.axis_size(axis) for axis in self.shard.column_mesh_axes]
         return self.sum(x) / max(math.prod((*x.shape[self.row_axes :], *parts)), 1)
 
@@ -76,7 +76,6 @@ _RuleType = TypeVar("_RuleType", bound=Rule)
 
 @dataclass_transform(frozen_default=True, field_specifiers=(jax.tree.static,))
 def rule(cls: type[_RuleType]) -> type[_RuleType]:
-    """Makes a subclass of `Rule` a frozen dataclass and a pytree."""
     fields = dataclasses.fields(dataclasses.dataclass(frozen=True)(cls))
     leaves = [x.name for x in fields if not x.metadata.get("static")]
     statics = [x.name for x in fields if x.name not in leaves]

@@ -50,7 +50,7 @@ class WholeOptimizer(Stage):
 
 
 Transformation: TypeAlias = optax.GradientTransformation
-# A `Change` takes a wrapper's inner transformation and state, and returns a new one.
+# Takes the transformation inside a wrapper, and its state. Returns a transformation.
 Change = Callable[[Transformation, optax.OptState], Transformation]
 Rebuild = Callable[[Change, optax.OptState], Transformation]
 
@@ -134,7 +134,7 @@ def update_in_turn(
     state: optax.OptState,
     extra: Mapping[str, Any],
 ) -> tuple[Leaves, optax.OptState]:
-    """Calls one stage of a chain. Runs `queue` first if `tx` is no `queueing_stage`."""
+    """Calls one stage of a chain. Runs `queue` first if `tx` needs real updates."""
     update = tx.update
     if not (isinstance(update, _Update) and update.on_leaves):
         updates = queue.run(flat).unflatten()
@@ -174,7 +174,7 @@ is_outlining = jax.make_user_context(False)
 def outline(tx: Transformation, params: optax.Params) -> optax.OptState:
     """Returns the shapes of `tx.init(params)`, with marks for `lazy` and `accumulate`.
 
-    We cannot look inside a stock wrapper, so these two stages leave marks in the state:
+    A stock wrapper hides the stages inside it, but their states show. So in this call,
     `lazy` wraps its state in `_InsideLazy`, and `accumulate` records its `every_k`.
     """
     with is_outlining(True):

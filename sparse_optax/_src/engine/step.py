@@ -101,7 +101,6 @@ class _RuleOp:
         return Arrays(given.table, given.slots, given.ids, values)
 
     def _unfused(self, site: dispatch.Site, given: Arrays) -> Arrays:
-        """Sums repeats, gathers, runs the rule and scatters, as separate kernels."""
         kernels, (unique, num_idle) = site.kernels, self.listing
         if num_idle:
             given = given.with_values(kernels.expanded(given, num_idle))
@@ -124,8 +123,6 @@ class _RuleOp:
 
 @dataclasses.dataclass(frozen=True)
 class _TotalOp:
-    """A row operation that sums a stateless rule's output over all listed rows."""
-
     rule: _RuleFn
     listing: Listing
 
@@ -150,8 +147,8 @@ class _TotalOp:
 def _after_gradient(ids: jax.Array, values: jax.Array, slot: jax.Array) -> jax.Array:
     """Returns `ids`, made to depend on the gradient `values` if `slot` has integers.
 
-    The loss may read an integer slot, such as `last_step`. XLA copies the slot unless
-    its write depends on that read, and new step numbers do not depend on the loss.
+    The loss may read such a slot (`last_step`), and XLA copies the slot unless the read
+    surely precedes the write. Step numbers do not depend on the loss, so the ids must.
     """
     is_alike = shards.varying_axes(values) <= shards.varying_axes(slot)
     if dtypes.is_float(slot.dtype) or not is_alike:
@@ -197,7 +194,6 @@ class Part:
 
 
 def _prepared(parts: Sequence[Part], leaf: Leaf) -> tuple[_RuleFn, Arrays]:
-    """Returns `parts` joined into one rule, and its operands except the gradient."""
     slots = tuple(jnp.asarray(x) for part in parts for x in part.slots)
     arrays = (leaf.grad, leaf.param, *slots)
     dtype = dtypes.wide_dtype(*(x.dtype for x in arrays if x is not None))
@@ -218,7 +214,6 @@ def step_dense(part: Part, leaf: Leaf, row_axes: int) -> tuple[jax.Array, tuple]
 
 
 def _with_gradient(given: Arrays, grad: Entries) -> tuple[Arrays, Listing]:
-    """Puts `grad` into `given`, reusing any sums or sort cached in `grad.known`."""
     given = given._replace(parts=grad.split_parts(), grouping=grad.known.grouping)
     given = given._replace(idle=grad.idle_ids) if given.parts else given
     if summed := grad.known.summed:

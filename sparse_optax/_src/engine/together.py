@@ -39,7 +39,7 @@ def with_sums(grads: Iterable[Gradient]) -> list[Gradient]:
         return grads
     share: Callable[[Sequence[Entries]], Iterator]
     fact, kind_of, share, fewest = "summed", _row_type, _sums, 2
-    if backend == "ptx":  # even a lone table gains: its norm and step share the sort
+    if backend == "ptx":  # one sort serves a table's norm and step, so 1 is enough
         fact, kind_of, share, fewest = "grouping", _layout, _groupings, 1
     sparse = {i: grad for i, grad in enumerate(grads) if isinstance(grad, Entries)}
     for group in _groups(sparse, kind_of):
@@ -52,7 +52,6 @@ def with_sums(grads: Iterable[Gradient]) -> list[Gradient]:
 
 
 def coalesced(flat: Leaves) -> Leaves:
-    """Returns `flat` in float32 or wider, with repeated ids summed."""
     return flat.with_grads(map(leaf_math.coalesced, with_sums(flat.grads)))
 
 
@@ -78,7 +77,7 @@ def _layout(grad: Entries) -> Hashable:
 def _groups(
     grads: dict[int, Entries], kind_of: Callable[[Entries], Hashable]
 ) -> Iterator[list[int]]:
-    """Yields lists of keys of `grads` of equal `kind_of`, small enough for one sort."""
+    """Groups the keys of `grads` by `kind_of`, and splits groups too large to sort."""
     alike = collections.defaultdict(list)
     for i, grad in grads.items():
         is_fixed = all(isinstance(size, int) and size for size in grad.values.shape)
@@ -127,7 +126,7 @@ def _sums(grads: Sequence[Entries]) -> Iterator[ops.Summed]:
 
 
 def _whole_on_auto_axes(tree: PyTree) -> PyTree:
-    """Replicates `tree`, or XLA may shard all joined gradients like one table."""
+    """Replicates `tree`, so one table's sharding cannot spread to all gradients."""
 
     def whole(x: jax.Array) -> jax.Array:
         mesh = shards.mesh_of(x)

@@ -1,8 +1,8 @@
-"""Correcting `last_step` where it does not give a row's true entry in the history.
+"""Correcting `last_step` where it misstates which steps a row has missed.
 
 A frozen row has missed nothing, and nor has a table that was added to a saved run.
-After the weight decay mask changes, a table's rows may still point into its old ring.
-Only the table's first row is sure to point into the new ring.
+Also, tables with and without weight decay use separate rings. After the decay mask
+changes, only a table's first row is sure to point into the table's new ring.
 """
 
 from collections.abc import Callable, Sequence
@@ -65,7 +65,6 @@ def corrected(
     masks: Masks,
     pick: Callable[[jax.Array], jax.Array] = lambda array: array,
 ) -> jax.Array:
-    """Returns the corrected `last_step`, for the rows that `pick(array)` selects."""
     own = standing(history, last_step, masks)
     return corrected_rows(history, own, pick(last_step), list(map(pick, masks)))
 
@@ -73,7 +72,10 @@ def corrected(
 def corrected_rows(
     history: History, own: Standing, entries: jax.Array, masks: Masks
 ) -> jax.Array:
-    """Corrects `entries`, some rows of `last_step`. `masks` holds the same rows."""
+    """Marks frozen rows, and all rows of a newly added table, as up to date.
+
+    `entries` holds some rows of `last_step`, and each of `masks` holds the same rows.
+    """
     now = ring.up_to_date(history, entries)
     entries = jnp.where(own.is_new, now, entries)
     for frozen in masks:
@@ -99,7 +101,6 @@ def mapped(
 
 
 def masks_of_tables(opt_state: optax.OptState) -> dict[str, Masks]:
-    """Returns the masks of frozen rows for each table of an exact optimizer."""
     found: dict[str, Masks] = {}
 
     def noted(name: str, _: History, last_step: jax.Array, masks: Masks) -> jax.Array:

@@ -31,7 +31,7 @@ def refused_if(is_wrong: jax.Array, history: History, message: str) -> History:
 
 
 def check_result(result: jax.Array, history: History, where: str, name: str) -> None:
-    """Outside a trace, raises if `history` and `result` both have NaN or infinity."""
+    """Outside a trace, raises if a fault noted in `history` has spoiled `result`."""
     is_finite = lambda tree: all(jnp.isfinite(x).all() for x in jax.tree.leaves(tree))
     if jax_internals.is_traced(result, history):
         return

@@ -36,7 +36,7 @@ class _Flush(Rule):
 
 @jax.jit
 def flushed(history: History, rows: Stale, key: jax.Array) -> Stale:
-    """Returns `rows` up to date. `key` seeds the rounding of 16-bit arrays."""
+    """Catches `rows` up on their missed steps. `key` seeds the 16-bit rounding."""
     names = tuple(name for name in Stale._fields[1:] if getattr(rows, name) is not None)
     keys = jnp.stack([rounding.subkey(key, name) for name in ("params", *names)])
 

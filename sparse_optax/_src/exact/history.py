@@ -83,7 +83,6 @@ def _fields_of(missed: Missed) -> dict[str, Any]:
 
 
 def start(step: IdleStep, rings: int, length: int, dtype: DTypeLike) -> History:
-    """Returns a history with the fields that `step` needs, and no missed steps."""
     return History(**_fields_of(missed_lib.start(step, rings, length, dtype)))
 
 
@@ -104,13 +103,12 @@ def _average_cleared(history: History, where: ArrayLike) -> History:
 
 
 def cleared(history: History) -> History:
-    """Resets every entry, so that the history records no missed steps."""
     fields = _fields_of(missed_lib.cleared(_as_missed(history)))
     return _average_cleared(history._replace(**fields), True)
 
 
 def of_one_ring(history: History, number: int) -> History:
-    """If `history` has two rings, overwrites the other ring with ring `number`."""
+    """Copies ring `number` over the other ring, if `history` has two."""
     if len(history.now) == 1:
         return history
     own = slice(number * history.length, (number + 1) * history.length)
@@ -208,7 +206,7 @@ def _caught_up(history: History, rows: Stale, *targets: str) -> dict[str, jax.Ar
 
 
 def drifts(history: History, rows: Stale) -> tuple:
-    """Returns how far momentum moved `(rows, their averages)` in the missed steps."""
+    """Returns how far momentum moved the rows, and their averages, while skipped."""
     rows = rows._replace(params=None)
     of_average = history._replace(drift=history.average_drift)
     return (
@@ -218,7 +216,7 @@ def drifts(history: History, rows: Stale) -> tuple:
 
 
 def caught_up(history: History, rows: Stale, drifted: tuple | None = None) -> Stale:
-    """Applies the missed steps to `rows`. The result's `params` is new minus old."""
+    """Catches up `rows`. The result's `params` holds the change, not the new value."""
     drift, average_drift = drifted or drifts(history, rows)
 
     def change(shrink: jax.Array, total: Any) -> Any:

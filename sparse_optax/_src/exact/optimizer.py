@@ -30,7 +30,8 @@ from sparse_optax._src.rows.programs import splitting
 from sparse_optax._src.state import boxes, flags
 from sparse_optax._src.state import row_axes as row_axes_lib
 
-# For a leaf with fewer elements, a `cond` adds more compile time than it saves.
+# From this many elements on, a `cond` skips the work of catching up when no row needs
+# it. For a smaller leaf, the `cond` costs more time to compile than it saves.
 _WORTH_A_BRANCH = 2**14
 
 
@@ -45,9 +46,9 @@ class ExactStep(NamedTuple):
 def _idle_step(
     listed: Rule, moments: tuple[tuple[str, bool], ...], dtype: np.dtype
 ) -> IdleStep:
-    """Returns what `listed` does to a row with a zero gradient.
+    """Returns what the rule `listed` does to a row with a zero gradient.
 
-    `moments` has `(name, per_row)` for each of the rule's slots.
+    `moments` has each slot's name, and whether the slot has just one number a row.
     """
     widths = [3, *(1 if is_per_row else 3 for _, is_per_row in moments)]
     rows = [jax.ShapeDtypeStruct((2, width), dtype) for width in widths]
@@ -82,7 +83,8 @@ class _CatchUp(Rule):
 
     def __call__(self, rows: Rows, last_step: jax.Array, *slots: jax.Array) -> tuple:
         named = dict(zip((*self.moments, "average"), slots, strict=False))
-        # After the weight decay mask changes, some rows point into the other ring.
+        # If the weight decay mask has changed, `last_step` may point into the wrong
+        # ring. So fill both rings with the factors of this leaf's ring.
         history = history_lib.of_one_ring(self.history, self.ring)
         old = self.caught_up(history, Stale(rows.params, last_step, **named))
         params = None if rows.params is None else rows.params + old.params
@@ -104,8 +106,8 @@ class _CatchUp(Rule):
 class _CatchUpWhole(_CatchUp):
     """`_CatchUp` for a dense gradient, whose rows have seldom missed a step.
 
-    On a CPU, catching up takes longer than the step, so a `cond` skips it. An
-    accelerator has arithmetic to spare, and would wait for the host in order to branch.
+    On a CPU, catching up costs more than the step, so a `cond` skips it if no row is
+    behind. On an accelerator it is cheap, and a `cond` would wait for the host.
     """
 
     def caught_up(self, history: History, rows: Stale) -> Stale:
@@ -155,10 +157,11 @@ def _checked(
         f"{leaf.where} is on the other side of `mask` than in earlier steps, which its "
         "rows have missed. Call sparse_optax.exact.flush before you change the mask.",
     )
-    # If the table `moves` to another ring, record that in its first row's `last_step`.
+    # A table's first row tells which ring it uses, so rewrite that row if it `moves`.
     # Write two rows: XLA would fuse a one-row write into its readers, causing a copy.
     first = jnp.where(moves, ring_lib.first_rows(history, last_step), -1)
-    # Write `last_step` after the checks above and the loss read it, or XLA copies it.
+    # Make the write of `last_step` wait until the loss and the checks above have read
+    # it. Otherwise XLA would copy `last_step` to keep the old values for them.
     rows = jax.tree.leaves(leaf.grad.shortest_values)[0]
     first = order.after(
         first, history.shrink[0], rows, leaf.grad.ids, written=last_step

@@ -1,4 +1,4 @@
-"""Pairing parameters with their exact state, without the optimizer that made it."""
+"""Finding the arrays of each parameter in the state of an exact optimizer."""
 
 from collections.abc import Mapping
 
@@ -20,7 +20,6 @@ class MismatchError(ValueError):
 def paired(
     params: optax.Params, opt_state: optax.OptState, caller: str
 ) -> list[tuple[ExactState, dict[str, Stale]]]:
-    """Pairs each exact state with its parameters' stored arrays, keyed by name."""
     where = f"exact.{caller}"
     _check_arguments(params, opt_state, where)
     states = state_lib.find(opt_state)
@@ -67,7 +66,10 @@ def paired(
 
 
 def _frozen_beside(state: ExactState, opt_state: optax.OptState) -> set[str]:
-    """Names the tables whose `freeze_rows` does not wrap `state`, if it has moments."""
+    """Names the frozen tables that `state`'s optimizer could move by its momentum.
+
+    Those are the tables of each `freeze_rows` that is not wrapped around the optimizer.
+    """
     if not jax.tree.leaves((state.mu, state.nu, state.trace)):
         return set()
     names: set[str] = set()

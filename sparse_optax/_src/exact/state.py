@@ -84,14 +84,14 @@ def replaced(
 
 
 def paused(opt_state: optax.OptState, is_paused: jax.Array) -> optax.OptState:
-    """If `is_paused`, stops every ring's sweep (see `ring.py`) from listing rows."""
+    """If `is_paused`, stops the sweeps, so that a skipped step writes no row."""
     pause = lambda own: ring.paused(own, is_paused)
     in_each = lambda x: x._replace(missed={k: pause(v) for k, v in x.missed.items()})
     return waiting.map_waiting(in_each, with_histories(pause, opt_state))
 
 
 def stepped_paths(opt_state: optax.OptState) -> set[str]:
-    """Returns the paths of the parameters whose rows wait (exact or `TrainState`)."""
+    """Returns the paths of the parameters whose skipped rows catch up later."""
     paths: set[str] = set()
     for state in trees.nodes((ExactState, AverageState, WaitingState), opt_state):
         if not isinstance(state, AverageState):
@@ -134,7 +134,6 @@ def history_of(state: ExactState) -> History:
 
 
 def with_history(state: ExactState, history: History) -> ExactState:
-    """Stores `history` in `state`, inside the wrappers that the old history had."""
     boxed = lambda old: jax.tree.structure(old).unflatten(jax.tree.leaves(history))
     return with_histories(boxed, state)
 

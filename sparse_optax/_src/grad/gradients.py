@@ -108,7 +108,7 @@ def grad(
 
 
 def _at_current(fun: Callable, argnums: _Argnums, state: optax.OptState) -> Callable:
-    """Wraps `fun` to apply `exact.current` to the arguments that `state` belongs to."""
+    """Wraps `fun` so that the tables that `state` steps are caught up before use."""
     if state is None:
         return fun
 
@@ -199,7 +199,7 @@ def call_with_sparse_grads(
         origin = _leak_origin(result, avals[i], interp.leaks if i in trained else None)
         is_dense = not values.is_sparse(result)
         if is_dense and i in trained and not survey.lengths.isdisjoint(avals[i].shape):
-            origin = origin or trained[i].blamed  # with no leak, warn at the lookup
+            origin = origin or trained[i].blamed  # else the warning cites the lookup
         if isinstance(result, Sparse):
             result = interp.late_reads.before(result)
             if pin is None:
@@ -216,7 +216,8 @@ def call_with_sparse_grads(
 
     if not survey.lengths or jax_internals.is_traced(traced.inputs):
         return traced.results.filled(run(*traced.inputs))
-    # Moved lookups leave dead code on whole tables. Outside `jit`, we must drop it.
+    # After a lookup in `exp(t)` becomes `exp(t[ids])`, the whole `exp(t)` is unused.
+    # Outside `jit` it would still run, so trace `run` and remove the dead code.
     jaxpr, types = jax.make_jaxpr(run, return_shape=True)(*traced.inputs)
     pruned = jax_internals.without_dead_code(jaxpr)
     flat = jax_internals.evaluate(pruned, *traced.inputs)
@@ -224,7 +225,7 @@ def call_with_sparse_grads(
 
 
 def _results_by_input(input_names: list[str], by_name: dict) -> dict[int, int]:
-    """Maps the position of each input named in `by_name` to its gradient's position."""
+    """Maps each input's position to that of its gradient, looked up in `by_name`."""
     # The name of an NNX input ends in `.value`, but the name of its gradient does not.
     names = (x if x in by_name else x.rpartition(".")[0] for x in input_names)
     return {position: by_name[x] for position, x in enumerate(names) if x in by_name}
@@ -279,7 +280,6 @@ def _pins(sparse: PrefixTree, grads: PyTree) -> dict[int, bool | None]:
 def _gradient(
     value: Value, aval: Aval, name: str, pin: bool | None, origin: Eqn | None
 ) -> jax.Array | SparseGrad:
-    """Returns one leaf's gradient, and warns if it turned dense at `origin`."""
     if pin is False:
         return _array(value)
     rows = value if isinstance(value, Sparse) and value.has_rows_of_a_table else None
@@ -307,14 +307,15 @@ def _leak_origin(value: Value, aval: Aval, leaks: list[Leak] | None) -> Eqn | No
     if leaks is None:
         leak = leak if leak and leak.is_gradient_of(aval.shape) else None
     elif not (leak or isinstance(value, Sparse) or values.is_zero(value)):
-        # A loop may lose `value.leak`, so look for any leak with the table's length.
+        # A value that leaves a loop may lack its `leak`. So blame any gradient that
+        # turned dense and has an axis as long as this table.
         is_like = lambda x: x.rows.is_gradient and aval.shape[0] in x.shape
         leak = next(filter(is_like, leaks), None)
     return leak.origin if leak and leak.rows.is_gradient else None
 
 
 def _demanded_rows(value: Value, aval: Aval, name: str, origin: Eqn | None) -> Sparse:
-    """Makes a gradient sparse if it is zero or has one row, and otherwise raises."""
+    """Makes a gradient sparse if it is zero or its table has one row. Else raises."""
     if aval.ndim and dtypes.is_inexact(aval.dtype):
         if values.is_zero(value):
             return values.no_rows(aval)

@@ -17,7 +17,7 @@ from sparse_optax._src.base import ids as ids_lib
 from sparse_optax._src.rows import earlier_reads, ops, placement, repeats, shards, split
 from sparse_optax._src.rows.arrays import listed_only, per_entry, weighted
 
-# Ids as the user gives them. A list may have gaps, such as None.
+# Ids as the user gives them. A list may have None where an id is missing.
 Ids: TypeAlias = ArrayLike | Sequence[object]
 
 _BAD_OFFSETS = (
@@ -244,7 +244,7 @@ def _with_result_spec(fn: Callable, spec: tuple, *operands: jax.Array) -> jax.Ar
 
 
 def _rows_spec(table: jax.Array, ids_spec: tuple) -> tuple:
-    """Returns `ids_spec` plus the columns' spec, without mesh axes that the ids use."""
+    """Returns the spec of `table[ids]`. Its columns avoid the ids' mesh axes."""
     taken = placement.axis_names(*ids_spec)
     columns = [
         tuple(name for name in placement.axis_names(entry) if name not in taken) or None
@@ -262,7 +262,7 @@ def _flat(x: jax.Array, kept: int) -> jax.Array:
 def _laid_out(
     rows: jax.Array, table: jax.Array, like: jax.Array, ndim: int
 ) -> jax.Array:
-    """Reshapes and shards flat `rows` to match the first `ndim` axes of `like`."""
+    """Gives flat `rows` the shape and sharding of `like` on the first `ndim` axes."""
     spec = _rows_spec(table, placement.partitions(jax.typeof(like))[:ndim])
     rows = split.reshaped(rows, like.shape[:ndim] + table.shape[1:])
     return placement.sharded(rows, jax.typeof(rows), *spec)

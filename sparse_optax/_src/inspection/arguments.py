@@ -90,5 +90,6 @@ def tables_among(graph: StepGraph, arguments: Sequence[Argument]) -> list[Argume
     has_table_rows = lambda x: x.node.shape in shapes and is_state(x)
     key_operations = graph.named(jaxprs.KEY_OPERATION)
     stored = (x for node in key_operations for x in node.sources[:-1])
-    vocabularies = {x for x in stored if x.size > 3}  # leaves out the counters
+    # Leave out `Index.counters`, which has 3 elements and is not per-row state.
+    vocabularies = {x for x in stored if x.size > 3}
     return [x for x in arguments if has_table_rows(x) or x.uses.versions & vocabularies]

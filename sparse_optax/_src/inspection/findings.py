@@ -89,7 +89,7 @@ def _at(node: Node) -> str:
 def _own_fault(
     graph: StepGraph, table: Argument, seen: list[hlo.HloOp]
 ) -> _Fault | None:
-    """Returns a fault that the traced step shows, if the compiled step confirms it.
+    """Returns why the step copies `table` or makes it dense, or None if not found.
 
     `seen` has the compiled instructions that write a whole array of the table's shape.
     """
@@ -127,7 +127,7 @@ def _own_fault(
 def _work_on_as_many_rows(
     graph: StepGraph, tables: Sequence[Argument], faults: Container
 ) -> dict[Argument, _Fault]:
-    """Reports a table as dense if the step builds any array with its number of rows."""
+    """Reports a table of n rows as dense if the step computes an array of n rows."""
     length = lambda table: max(table.node.shape)
     own = {node for table in tables for node in table.uses.versions}
     others = {size for x in graph.inputs if x not in own for size in x.shape}
@@ -169,7 +169,8 @@ def _why_dense(
             "Use sparse_optax.grad or sparsify, and do not mark it False in `sparse=`. "
             "If you do, write the lookup as `table[ids]` and work on its result."
         )
-    # Match the size exactly, since a large batch has arrays larger than the table.
+    # Look for a gradient of exactly the table's size. A larger array proves nothing,
+    # since the activations of a large batch can be larger than the table.
     gradients = (x for x in near if x.is_backward and x.size == table.node.size)
     if other := use if is_in_loss(use) else graph.first(gradients):
         return (
@@ -200,7 +201,6 @@ def _why_dense(
 
 
 def _fault_in_program(table: Argument, seen: list[hlo.HloOp]) -> _Fault:
-    """Names a fault from the compiled instructions in `seen`, which write all rows."""
     sent = [x for x in seen if x.opcode.startswith(_COLLECTIVES)]
     instruction = (sent or seen)[0]
     what = f"`{instruction.opcode}`"

@@ -15,7 +15,7 @@ _IN_PLACE = {
     *("while", "conditional", "call", "scatter", "dynamic-update-slice"),
     *("copy-done", "slice-done"),  # the matching `-start` does the work
 }
-# A TPU moves small arrays to on-chip memory and back, either whole or slice by slice.
+# A TPU uses these opcodes to move small arrays to on-chip memory and back.
 _MOVES = ("copy", "copy-start", "slice-start")
 _ON_CHIP = re.compile(r"\d\]\{[^}]*S\([13]\)")
 _JOINS_SLICES = 'custom_call_target="ConcatBitcast"'
@@ -40,7 +40,6 @@ class HloOp:
 
     @property
     def origin(self) -> str:
-        """Returns the JAX operation behind this instruction, if XLA kept its name."""
         match = re.search(r'op_name="([^"]*)"', self.details)
         return match[1] if match else ""
 

@@ -31,8 +31,6 @@ class TableUses:
 
 
 class StepGraph(Graph):
-    """The graph of a step, with the questions that `explain` asks of it."""
-
     def __init__(self, jaxpr: Jaxpr) -> None:
         super().__init__(jaxpr)
         self._order = {node: i for i, node in enumerate(self.computed)}
@@ -82,7 +80,7 @@ class StepGraph(Graph):
         return found.isdisjoint(self.outputs) and all(map(is_read, ends))
 
     def whole_work_near(self, uses: TableUses) -> set[Node]:
-        """Returns the arrays of at least table size that connect to `uses.whole`."""
+        """Returns the table-sized or larger arrays before and after `uses.whole`."""
         least = min(x.size for x in uses.versions)
         large = lambda nodes: [x for x in nodes if x.size >= least]
         later = reachable(large(uses.whole), lambda x: large(self.readers[x]))
@@ -103,7 +101,7 @@ class StepGraph(Graph):
 
 
 def _keeps_entries(node: Node) -> bool:
-    """Whether `node` could be a gradient's rows just scaled, masked, cast or padded."""
+    """Whether `node` is an input, or could just scale, mask, cast or pad rows."""
     names = ("concatenate", "dynamic_update_slice", "mul", "pad", "select_n")
     return not node.made or node.name in (*names, *kinds.CASTS)
 
@@ -118,7 +116,7 @@ def _reads_through(node: Node, reader: Node) -> bool:
 
 def _is_fusible(node: Node) -> bool:
     if node.name == dispatch.NAME:
-        return not node.row_op  # without ids, it only fills or shards an array
+        return not node.row_op  # a call with no ids only fills or shards an array
     return not node.made or node.name in (*kinds.ELEMENTWISE, "broadcast_in_dim")
 
 

@@ -33,7 +33,7 @@ class Access:
         indexed: The axes along which `eqn` is given a start for each window.
         window_axes: The axes of the windows' array that lie within a window.
         batch_shape: The sizes of the other axes of the windows' array.
-        splits_rows: Whether each part in `t[ids, part]` counts as a row of its own.
+        splits_rows: Whether `t[i, j]` counts as a whole row, not a part of row `i`.
     """
 
     eqn: Eqn
@@ -153,7 +153,6 @@ class Access:
         return [*(flat[:, i] for i in range(flat.shape[1])), *counters]
 
     def rows(self, starts: Mapping[int, jax.Array]) -> Selection:
-        """Returns the row that each window lies in."""
         listed: bool | jax.Array = True
         axes = self.axes
         if len(starts) == 1:
@@ -180,13 +179,13 @@ class Access:
         return Selection(self.aval.shape, axes, ids.ravel())
 
     def flattened(self, windows: jax.Array) -> jax.Array:
-        """Reshapes `windows` to `(count, *self.window)`, without the row axes."""
+        """Reshapes to one window for each id, and drops the axes that number rows."""
         windows = jnp.transpose(windows, self.order)
         windows = shards.replicate_leading(windows, len(self.batch_shape))
         return windows.reshape(self.count, *without(self.window, self.axes))
 
     def cut(self, rows: jax.Array, starts: Mapping[int, jax.Array]) -> jax.Array:
-        """Cuts each window out of its row, given one row for each window."""
+        """Takes from each of `rows` the columns that its gather window covers."""
         window = without(self.window, self.axes)
         if window == rows.shape[1:]:
             return rows

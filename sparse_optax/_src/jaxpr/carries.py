@@ -17,7 +17,7 @@ def carry_only_sums(scan: Eqn, carry: int) -> bool:
     return _sum_output(scan.params["jaxpr"], num_consts + carry) == carry
 
 
-# Caches `_readers`. A body is searched once per table, which would take quadratic time.
+# Caches `_readers`, which would otherwise go through a loop's body once for each table.
 _READERS: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
 
 
@@ -34,7 +34,7 @@ def _readers(jaxpr: Jaxpr) -> dict[Atom, list[tuple[Eqn | None, int]]]:
 
 
 def _sum_output(jaxpr: Jaxpr, position: int) -> int | None:
-    """Finds the output that is input `position` plus terms, if that is its only use."""
+    """Returns the index of the output `x + ...`, if input `x` has no other use."""
     jaxpr, _ = jax_internals.open_up(jaxpr)
     total = jaxpr.invars[position]
     while len(readers := _readers(jaxpr)[total]) == 1:

@@ -53,12 +53,10 @@ class Node:
 
     @property
     def name(self) -> str:
-        """The name of the primitive that computes the array, or "" if none does."""
         return self.made.name if self.made else ""
 
     @property
     def row_op(self) -> dispatch.RowEquation | None:
-        """The sparse_optax row operation that computes the array, or None."""
         return self.made and dispatch.traced(self.eqn)
 
     @property
@@ -78,7 +76,7 @@ class Graph:
     """The arrays of a jaxpr.
 
     Attributes:
-        computed: The nodes that have a `made`, in the order of the program.
+        computed: The nodes that an equation computes, in the order of the program.
         fed_back: Maps each carry of a loop's body to its value for the next iteration.
             These edges are not in `aliases`, so that `Node.sources` has no cycle.
     """
@@ -100,7 +98,6 @@ class Graph:
         return readers
 
     def named(self, *names: str) -> list[Node]:
-        """Returns the results of the primitives with these names, in program order."""
         return [node for node in self.computed if node.name in names]
 
     def sources(self, node: Node) -> list[Node]:

@@ -115,8 +115,8 @@ def reshaped_axes(shape: Shape, axes: Axes, new_shape: Shape) -> Axes | None:
     bounds = lambda s: [math.prod(s[:axis]) for axis in range(len(s) + 1)]
     old, new = bounds(shape), bounds(new_shape)
     starts, ends = {old[axis] for axis in axes}, {old[axis + 1] for axis in axes}
-    # A boundary between axes is named by the product of the sizes before it. Adjacent
-    # row axes may merge, so `new_shape` needs only the outer boundaries of each group.
+    # `bounds` of shape (2, 3, 4) is [1, 2, 6, 24]. Row axes (0, 1) span 1 to 6 there,
+    # and may merge, so `new_shape` needs only the bounds 1 and 6, as (6, 4) has.
     edges = sorted(starts ^ ends)
     if not edges or not set(edges) <= set(new):
         return None
@@ -180,7 +180,6 @@ def span(made: Made, operand: int, axis: int, array_of: Callable) -> Span | None
 
 
 def _for_one_row(eqn: Eqn, axes: Axes, first_operands: Axes) -> Eqn:
-    """Returns `eqn` edited to have no sharding, and a result of length 1 on `axes`."""
 
     def put(sizes: Sequence, where: Axes, new: object) -> tuple:
         return tuple(new if axis in where else x for axis, x in enumerate(sizes))

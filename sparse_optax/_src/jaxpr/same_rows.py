@@ -28,13 +28,14 @@ def keys(graph: Graph) -> dict[Atom, Hashable | None]:
         access, var = Access.of(node.eqn), node.eqn.outvars[0]
         if access and access.axes and not access.spans_rows_of(access.axes):
             key = _key(access, _before_loops(graph, node.sources[1]), values)
-            # The calls of a jitted function share `var`, so their keys must agree.
+            # A jitted function that is called twice gives two nodes with one `var`.
+            # If the two calls write to different rows, `var` gets no key.
             found[var] = key if found.get(var, key) == key else None
     return found
 
 
 def _before_loops(graph: Graph, node: Node) -> Node:
-    """Traces indices back through the `scan`s that stacked and then sliced them."""
+    """Follows indices that one `scan` stacked and another sliced to their origin."""
     earlier = node
     while len(earlier.aliases) == 1 and earlier not in graph.fed_back:
         if earlier.aliases[0].aval.sharding.mesh != node.aval.sharding.mesh:
@@ -55,7 +56,7 @@ def _key(access: Access, indices: Node, values: "_Values") -> Hashable | None:
 
 
 class _Values:
-    """Gives equal numbers to arrays computed alike, and None if they vary in a loop."""
+    """Gives arrays computed alike the same label, or None if they vary in a loop."""
 
     def __init__(self) -> None:
         self._by_node: dict[Node, int | None] = {}

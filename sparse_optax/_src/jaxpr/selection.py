@@ -54,7 +54,7 @@ class Selection:
     def at(
         cls, shape: Shape, indices: Mapping[int, jax.Array], listed: ArrayLike = True
     ) -> Self:
-        """Selects rows by their index on each axis. Where not `listed`, ids are -1."""
+        """Selects rows by one index per axis. Ids are -1 where `listed` is False."""
         axes = tuple(sorted(indices))
         ids = ids_lib.ravel([indices[a] for a in axes], [shape[a] for a in axes])
         return cls(shape, axes, ids if listed is True else jnp.where(listed, ids, -1))
@@ -118,7 +118,7 @@ class Selection:
         return Selection(self.shape, axes, grid.ids.ravel())
 
     def positions_of(self, axes: Sequence[int]) -> list[int]:
-        """Maps array `axes` to axes of `values_shape`, leaving out the row axes."""
+        """Returns where `axes` lie in `values_shape`. Row axes are skipped."""
         rest = without(range(len(self.shape)), self.axes)
         return [1 + rest.index(axis) for axis in axes if axis in rest]
 

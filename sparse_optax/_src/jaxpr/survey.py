@@ -35,7 +35,7 @@ class _Upstream(enum.Flag):
 _PRODUCT_OR_MIXING = _Upstream.PRODUCT, _Upstream.MIXING
 # A matmul with a batch axis shorter than this is taken for a layer of an ensemble.
 _ENSEMBLE_LIMIT = 16
-# A last axis this long or longer may hold a score for each item, rather than features.
+# In `x[:, ids]`, a last axis at least this long is taken for items, not for features.
 _MIN_SCORED_ITEMS = 1024
 
 
@@ -96,8 +96,9 @@ class Survey:
         reads = [(read, node) for node in graph.computed for read in _reads_of(node)]
         for read, result in sorted(reads, key=lambda x: _num_ids(x[0]), reverse=True):
             key = read.node.shape, read.axis
-            # Follow broadcasts only if that finds nothing but tables. Otherwise a
-            # position embedding, broadcast over the batch, would count as looked up.
+            # Trace the indexed axis back through broadcasts only if it then leads to
+            # tables alone. Otherwise indexing `x + position_embedding`, which is
+            # broadcast over the batch, would count as a lookup in that embedding.
             found = recursion.run(self._find_upstream, read.node, read.axis, True)
             if not (is_plain := found == _Upstream.TABLE):
                 found = recursion.run(self._find_upstream, read.node, read.axis, False)
@@ -119,7 +120,6 @@ class Survey:
         return same_rows.keys(self._graph)
 
     def warn_of_parts(self, rows: Selection) -> None:
-        """Warns if small parts of rows were read, yet the gradient is table-sized."""
         part, count = self.parts.get(rows.shape), rows.ids.size
         if not part or rows.is_short or rows.num_rows < warning.MANY_ROWS:
             return
@@ -147,7 +147,7 @@ class Survey:
         return self._upstream[key]
 
     def _record(self, read: Read, result: Node, via_broadcasts: bool) -> None:
-        """Walks back from the lookup `read`, noting tables, lengths and costly work."""
+        """Records the tables, row counts and whole-table work that lead to `read`."""
         pending = [(read.node, read.axis, True)]
         while pending:
             node, axis, is_trained = pending.pop()
@@ -174,7 +174,7 @@ class Survey:
     ) -> None:
         has_table = lambda x: _Upstream.TABLE in self._upstream[x, axis, via_broadcasts]
         if node.made and _Upstream.MIXING in own and not has_table(node):
-            # These cost nothing for the whole table. `jnp.empty` only allocates.
+            # Markers, row operations and `jnp.empty` do not compute a whole table.
             is_free = node.name.startswith((MARKER_PREFIX, dispatch.NAME, "empty"))
             self.unmovable += [] if is_free or node.is_backward else [node]
         elif len(node.aliases) == 1 and len(node.aliases[0].shape) == len(node.shape):
@@ -208,7 +208,7 @@ def _reads_of(node: Node) -> Iterator[Read]:
             hot, axis, other = operands[i], contracted[i][0], operands[1 - i]
             if one_hot.find(hot, len(hot.shape), axis):
                 count = math.prod(selection.without(hot.shape, [axis]))
-                # One element per example may be the label's logit, not a table's row.
+                # `sum(one_hot(label) * logits)` picks a logit, and is not a lookup.
                 is_pick = len(other.shape) == len(hot.shape) == len(batch[0]) + 1
                 signs = _PRODUCT_OR_MIXING if is_pick else ()
                 yield Read(other, contracted[1 - i][0], count, signs, is_product=True)
@@ -229,10 +229,10 @@ def _has_fixed_column(indices: Node) -> bool:
 
 
 def _signs_of_dense_model(access: Access, indices: Node) -> tuple[_Upstream, ...]:
-    """Returns the upstream operations that would show that `access` is no lookup.
+    """Returns the operations that rule out a lookup if the array came from them.
 
-    Dense models also index their activations, by fixed rows, columns or single
-    elements. The more `access` looks like that, the more operations are returned.
+    Dense models index too, as in `(x @ w)[:, 0]`. A slice, a column or an element is
+    usually ruled out by a matmul before it. No operation rules out `t[ids]`.
     """
     shape, main, is_single = access.aval.shape, access.axes[-1], not access.batch_shape
     is_column = main == len(shape) - 1 and (len(shape) > 1 or is_single)
@@ -246,7 +246,8 @@ def _signs_of_dense_model(access: Access, indices: Node) -> tuple[_Upstream, ...
         is_few = isinstance(access.count, int) and 4 * access.count <= shape[main]
         is_sampled = is_few and not is_single and shape[main] >= _MIN_SCORED_ITEMS
         return (_Upstream.MIXING,) if is_sampled else _PRODUCT_OR_MIXING
-    # A single row read after a product and mixing may be attention's last token.
+    # In a dense model, `x[-1]` may take the last token after attention, which has both
+    # a matrix product and a mixing of rows. So both together rule out a lookup.
     return (_Upstream.PRODUCT | _Upstream.MIXING,) if is_single else ()
 
 
@@ -294,7 +295,7 @@ def _axis_sources(
 
 
 def _mixed_by_product(product: Node, rows: Size, axes: list) -> list[tuple[Node, int]]:
-    """Finds contracted `(operand, axis)` of length `rows`, as in `adjacency @ x`."""
+    """Lists each `(operand, axis)` of length `rows` that the matmul sums over."""
     contracted = product.eqn.params["dimension_numbers"][0]
     return [
         (operand, axis)

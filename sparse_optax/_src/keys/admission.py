@@ -10,13 +10,13 @@ from sparse_optax._src.rows import ops
 
 MAX_COUNT = 255
 _SEEDS = 1, 2
-# Each key adds 1 to two cells. Once over half of the cells are nonzero, `_aged` lowers
-# 8 cells for each key, and so removes counts faster than they arrive.
+# Counting a key adds 1 to two cells. In a crowded sketch, `_aged` lowers 8 cells for
+# each key in the batch, and at least 1024, so counts drain faster than they arrive.
 _AGED_PER_KEY, _FEWEST_AGED = 8, 1024
 
 
 def empty(capacity: int) -> tuple[jax.Array, jax.Array]:
-    """Returns an empty sketch: its cells, and `hand`, where `_aged` starts next."""
+    """Returns zeroed counters, and `hand`: the next one that `_aged` will lower."""
     size = min(max(7 * capacity // 2, 64), MAX_ROWS // 2)
     return jnp.zeros(size, jnp.uint8), jnp.zeros((), jnp.int32)
 
@@ -24,7 +24,7 @@ def empty(capacity: int) -> tuple[jax.Array, jax.Array]:
 def counted(
     cells: jax.Array, hand: jax.Array, keys: jax.Array, loops: Loops
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Counts `keys`. Returns the new cells and hand, and each key's estimated count."""
+    """Counts `keys` in the sketch. Returns `(cells, hand, estimated counts)`."""
     cells, hand = _aged(cells, hand, keys, loops)
     places = jnp.concatenate([keys_lib.hashed(keys, len(cells), x) for x in _SEEDS])
     places = jnp.where(jnp.tile(keys_lib.is_key(keys), len(_SEEDS)), places, -1)
@@ -37,7 +37,7 @@ def counted(
 
 
 def _aged(cells: jax.Array, hand: jax.Array, keys: jax.Array, loops: Loops) -> tuple:
-    """Lowers the counts in a window of cells from `hand` on, if most are nonzero.
+    """Lowers the counts in a run of cells from index `hand`, if most are nonzero.
 
     Zeroing the cells would also forget frequent keys, which might then never get a row.
     """
@@ -45,7 +45,7 @@ def _aged(cells: jax.Array, hand: jax.Array, keys: jax.Array, loops: Loops) -> t
     window = (hand + jnp.arange(size, dtype=jnp.int32)) % len(cells)
     old = ops.gather(cells, window)
     is_crowded = 2 * jnp.count_nonzero(old) > size
-    # Subtract more than 1 if the batch is large, or the counts would still pile up.
+    # A large batch can add more than this window drains, so then subtract more than 1.
     amount = 1 + keys_lib.is_key(keys).sum(dtype=jnp.int32) // max(size // 4, 1)
     cells = ops.scatter(
         cells, loops.due(window), jnp.maximum(old - is_crowded * amount, 0)

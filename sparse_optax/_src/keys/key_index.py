@@ -23,9 +23,10 @@ _GROUP_SIZE = 16
 # "lfu" eviction caps a key's count of inserts at this value, so that keys which were
 # once frequent cannot keep new keys out for long.
 _FREQUENT = 4
-# In a full table, a batch of 65,536 keys meets a longer hash chain 1% of the time.
+# A GPU follows this many links of each hash chain before the host checks for the end.
+# In a full vocabulary, that is enough for 99% of batches of 65,536 keys.
 _LONGEST_USUAL_CHAIN = 10
-_LEAVING = np.uint32(2**31)  # set in the link of a row that is being evicted
+_LEAVING = np.uint32(2**31)  # this bit of a row's link marks the row for eviction
 
 
 class Index(NamedTuple):
@@ -144,9 +145,9 @@ class _Search(NamedTuple):
     Attributes:
         places: The rows that are taken so far, padded with -1.
         count: How many rows are taken so far.
-        hand: The group after the last one that gave a row.
-        cursor: The next group to look at.
-        idle: How many consecutive groups had no row to give.
+        hand: The next group of rows after the last in which a row was evicted.
+        cursor: The next group of rows to look at.
+        idle: How many consecutive groups had no row to evict.
     """
 
     places: jax.Array
@@ -157,10 +158,10 @@ class _Search(NamedTuple):
 
 
 def _staleness(scores: jax.Array, clock: jax.Array, time_mask: np.uint32) -> jax.Array:
-    """Returns each key's age in batches, divided for "lfu" by its use count squared.
+    """Returns each key's age in batches. For "lfu", that is scaled by `1 / uses**2`.
 
-    The result is 0 only for the keys of this batch. A count only scales the age, so a
-    key that falls out of use still goes stale, and counts never need to be lowered.
+    The result is 0 only for the keys of this batch. Even a much used key goes stale as
+    its age grows, so the counts of uses never need to be lowered.
     """
     ages = (clock - scores) & time_mask
     if not ~time_mask:
@@ -176,7 +177,7 @@ def _stalest(
     time_mask: np.uint32,
     loops: Loops,
 ) -> tuple[jax.Array, _Search]:
-    """Picks stale rows to evict, until `wanted` rows are taken or none is left."""
+    """Picks stale rows to evict, until `wanted` new keys have a row or none is left."""
     capacity = len(slots)
     groups = -(-capacity // _GROUP_SIZE)
     # Visit at most half the groups per iteration, so no array is as long as the table.
@@ -184,7 +185,7 @@ def _stalest(
 
     def visit(slots: jax.Array, search: _Search) -> tuple[jax.Array, _Search]:
         group = (search.cursor + steps) % groups
-        # A group is spread over the table, since adjacent rows have similar ages.
+        # Group g is rows g, g + groups, ..., since adjacent rows have similar ages.
         strides = groups * jnp.arange(_GROUP_SIZE, dtype=jnp.uint32)
         members = group[:, None] + strides[None]
         scores = _get(slots, members, _SCORE)
@@ -233,7 +234,8 @@ def _unlinked(
     start = _row(first), _row(first * 0), first, first < 0, no_keys
     _, walk = loops.run(_is_walking, follow, None, start, _LONGEST_USUAL_CHAIN)
     _, before, after, _, keys = walk
-    # Evicted rows that are neighbours write the same link, so the repeats are safe.
+    # Evicted neighbours in a chain share `before` and `after`. So `_set` may write one
+    # link twice, which is safe because both writes have the same value.
     slots = _set(slots, loops.due(before), after, _NEXT)
     heads = _set(heads, loops.due(jnp.where(before < 0, chain(keys), -1)), after)
     return slots, heads, keys

@@ -46,7 +46,7 @@ def insert(
     eviction: str | None,
     min_count: int,
 ) -> tuple:
-    """Returns the new index and sketch, then the rows, fresh rows and evicted keys.
+    """Returns `(index, sketch, rows, fresh, evicted)`. See `key_index.insert`.
 
     `sketch` counts keys that have no row yet. It is empty if `min_count` is 1.
     """
@@ -60,7 +60,6 @@ def insert(
 def _run(
     operands: Sequence[jax.Array], call: _Call, backend: str, loops: Loops
 ) -> list:
-    """Runs `call` on the native kernels if `backend` says so, and else in plain JAX."""
     *stored, keys = operands
 
     def find(keys: jax.Array) -> jax.Array:
@@ -105,8 +104,8 @@ def _lower(
     )
     if platform != "cuda" and call.backend != "accelerator":
         return _run(operands, call, backend, Loops())
-    # Operands 0, 1 and 3 (slots, heads and sketch cells) are written in place, and go
-    # from the first pass of `with_one_wait` to the second. The others are not carried.
+    # An insert writes operands 0, 1 and 3 (slots, heads and sketch cells) in place. So
+    # if `with_one_wait` runs `work` again, it must get their new values, not the old.
     written = [i for i in (0, 1, 3) if i < len(operands) - 1 and call.name == "insert"]
 
     def work(stored: dict, loops: Loops) -> tuple[dict, dict]:

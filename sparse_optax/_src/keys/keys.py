@@ -63,7 +63,7 @@ def _all_bits(items: list) -> np.ndarray:
                 f"Floats cannot hold 64-bit ids. {columns.HOW_TO_READ}"
             )
     bits = {item: _bits_of(item) for item in set(items)}
-    # A list may mix features of different types, so only refuse a pair like 7 and "7".
+    # Integers may mix with strings, but 7 beside "7" is likely one id read two ways.
     if len(kinds) > 1 and (clashes := columns.numerals(bits) & bits.keys()):
         raise columns.mixed_types(min(clashes), _WHAT)
     return np.fromiter(map(bits.get, items), np.uint64, len(items))
@@ -108,7 +108,7 @@ def is_key(keys: jax.Array) -> jax.Array:
 
 
 def with_flags(words: jax.Array, is_key: jax.Array) -> jax.Array:
-    """Makes a key of the first two `words` of each row, or padding if not `is_key`."""
+    """Appends a 1 to the first two `words` of each key. Padding becomes all zeros."""
     keys = jnp.concatenate([words[..., :2], jnp.ones_like(words[..., :1])], -1)
     return jnp.where(is_key[..., None], keys, 0)
 

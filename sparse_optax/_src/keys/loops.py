@@ -17,17 +17,18 @@ from sparse_optax._src.base.aliases import PyTree
 class Loops:
     """Runs ordinary `while` loops. Subclasses run the two passes of `with_one_wait`.
 
-    So that code works in both passes, it must pass the indices of each in-place write
-    through `due`. A value that it reads from a written array and uses after a later
-    loop must go through `kept`, unless a loop returned the value.
+    Code that takes a `Loops` may thus run twice. It must pass each write's indices
+    through `due`, so that only one pass writes. If it reads an array that it also
+    writes, and uses the value after a later loop, it must pass the value through
+    `kept`, or the second pass would read newer data. A loop's results need no `kept`.
     """
 
     def due(self, rows: jax.Array) -> jax.Array:
-        """Returns a write's indices, `rows`, or -1s if the other pass writes them."""
+        """Returns `rows`, or all -1 to skip a write that the other pass performs."""
         return rows
 
     def kept(self, values: PyTree) -> PyTree:
-        """Returns `values`, or the first pass's values if that pass got this far."""
+        """Returns `values`. A second pass gets the first pass's instead, if valid."""
         return values
 
     def run(
@@ -35,7 +36,7 @@ class Loops:
     ) -> tuple[Any, Any]:
         """Repeats `stored, own = turn(stored, own)` while `goes_on(own)`.
 
-        The first pass runs exactly `usual` turns, so needless turns must do no harm.
+        `_FirstPass` always calls `turn` `usual` times, so extra calls must do no harm.
         """
         test, body = lambda carry: goes_on(carry[1]), lambda carry: turn(*carry)
         return jax.lax.while_loop(test, body, (stored, own))
@@ -83,7 +84,7 @@ class _SecondPass(Loops):
 
 
 def with_one_wait(work: Callable[[PyTree, Loops], tuple], stored: PyTree) -> tuple:
-    """Computes `work(stored, Loops())`, but usually with one wait for the GPU."""
+    """Computes `work(stored, Loops())`. The host usually waits for the GPU once."""
     first = _FirstPass()
     results = work(stored, first)
 

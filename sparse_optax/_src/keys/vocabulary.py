@@ -57,13 +57,14 @@ class Vocabulary:
 
         Args:
             capacity: The number of rows of the table.
-            eviction: Which key loses its row once all are in use. "lru" picks the
-                longest idle of 16 candidates. "lfu" lets a key inserted n times be idle
-                n² times as long, up to 16. With None, new keys get no row instead.
-            min_count: A key gets a row once it has been inserted about this often, at
-                most 255 times. Counts are hashed, so some keys get a row sooner: at
-                2, up to a quarter of the keys seen once. When more than about
-                `capacity` keys wait for a row, each count drops by 1 for every
+            eviction: Which of 16 candidate keys loses its row once all rows are in use.
+                "lru" picks the key that has gone longest without an insert. "lfu" first
+                divides that time by n², where n counts the key's inserts, up to 4.
+                With None, nothing is evicted, and new keys get no row.
+            min_count: A key gets a row after about this many inserts (at most 255).
+                Keys share hashed counters, so some get a row sooner: with
+                `min_count=2`, up to a quarter of the keys seen once do. When more than
+                about `capacity` keys wait for a row, each count drops by 1 for every
                 `capacity` or so inserts of other keys.
         """
         check_count("Vocabulary: capacity", capacity, 1, ids_lib.MAX_ROWS)
@@ -104,7 +105,8 @@ class Vocabulary:
                 f"Vocabulary.insert: the keys differ along the axes {set(axes)}, so "
                 "the devices' rows would clash. Insert them before the shard_map."
             )
-        # Multiply by a 1 that depends on earlier reads of `slots`, to avoid a copy.
+        # Multiply by a 1 that depends on earlier reads of `slots`. The insert then runs
+        # after those reads, so XLA can write `slots` in place and need not copy it.
         flat *= earlier_reads.awaited_by(jnp.int32(1), self.slots).astype(flat.dtype)
         names = ("sightings", "sightings_hand") if self.sightings is not None else ()
         old = [jnp.asarray(getattr(self, name)) for name in names]
@@ -162,7 +164,6 @@ def _flat(keys: Keys, where: str) -> jax.Array:
 
 
 def _shaped_as(keys: Keys, flat: jax.Array) -> jax.Array:
-    """Gives `flat`, which has a result for each key, the keys' shape and sharding."""
     result = flat.reshape(keys.shape[:-1] + flat.shape[1:])
     sharding = jax.typeof(keys).sharding
     if not any(spec := sharding.spec[: keys.ndim - 1]):

@@ -79,8 +79,9 @@ def _run_masked(
     reductions: Iterator[Sequence[RowAxis | None]],
     is_padding: Mapping[int, jax.Array],
 ) -> list[jax.Array]:
-    """Runs `jaxpr`, and masks each reduction as the next item of `reductions` says.
+    """Runs `jaxpr` on gathered rows, and keeps padding rows out of its reductions.
 
+    `reductions` yields, for each reduction in turn, the row axis of each operand.
     `is_padding` maps each table to a flag for each of its gathered rows.
     """
     run = functools.partial(_run_masked, reductions=reductions, is_padding=is_padding)

@@ -55,12 +55,11 @@ def lazy(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraA
 
 @states.register(is_lazy=True)
 class _InsideLazy(NamedTuple):
-    """The state of `lazy` during `stages.outline`. It marks `params` as lazy."""
+    """Wraps the state in `stages.outline`, to show that `lazy` steps `params`."""
 
     params: optax.Params
     inner_state: optax.OptState
 
 
 def as_stage(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """Returns `tx` if it is a `Stage`. Else wraps it in one, without making it lazy."""
     return tx if isinstance(tx, stages.Stage) else stock_stage(tx, unless_ours=True)

@@ -39,7 +39,7 @@ class Skipped(NamedTuple):
 
 
 class RowAxis(NamedTuple):
-    """Which `axis` has `table`'s rows, and the `fill` for padding in a reduction."""
+    """An array's `axis` that has `table`'s rows. A reduction sets padding to `fill`."""
 
     table: int
     axis: int
@@ -103,8 +103,8 @@ class Analysis:
             branches = [self.run(x, operands[1:]) for x in eqn.params["branches"]]
             return list(map(_common, zip(*branches, strict=True)))
         if name == "custom_jvp_call":
-            # Rewriting the body to mask padding would lose the custom derivative. So if
-            # the body reduces over a table's rows, that table must be made dense.
+            # Padding must be masked before a reduction over rows, but editing this body
+            # would lose its custom derivative. So make any table that it reduces dense.
             start = len(self.reductions)
             results = self.run(jaxprs.called_jaxpr(eqn), operands)
             self.whole |= {x.table for own in self.reductions[start:] for x in own if x}
@@ -194,7 +194,7 @@ def _stays(eqn: Eqn, operand: int, own: int, result: int, axis: int) -> bool:
 
 
 def _common(cases: Sequence[Skipped]) -> Skipped:
-    """Merges the branches of a `cond` or select: known only if all `cases` agree."""
+    """Returns what is known of a choice among `cases`: nothing, unless all agree."""
     return cases[0] if all(x == cases[0] for x in cases[1:]) else Skipped()
 
 

@@ -66,17 +66,16 @@ def why_never_lazy(
         return None
     growth = lambda i, axis: int(flat[i].is_sparse)
     larger = layout.shapes_in(layout.grown_state(tx, _as_params(flat), growth))
-    # Other state that grows with the tables is factored. A path may be missing from
-    # `larger`, since `optax.monitor` adds to its state after `init`.
+    # If an array in `others` grows with a table, it is factored, as in Adafactor.
+    # `larger` may lack a path, since `optax.monitor` adds to its state after `init`.
     is_factored = any(larger.get(path, x) != x for path, x in others.items())
     return _FACTORED if is_factored else None
 
 
 def _as_params(flat: Leaves) -> optax.Params:
-    """Takes the parameters' shapes from the gradients, as `flat.params` may be None."""
+    """Returns shapes to stand in for the parameters, as `flat.params` may be None."""
     return flat.tree.unflatten(wide_shape(leaf.grad) for leaf in flat)
 
 
 def wide_shape(array: Gradient) -> jax.ShapeDtypeStruct:
-    """Returns the shape and dtype of `array`, with 16-bit floats made float32."""
     return jax.ShapeDtypeStruct(array.shape, dtypes.widened_dtype(array.dtype))

@@ -34,7 +34,7 @@ class Probe(NamedTuple):
 class StockCall:
     """A stock `update` with its arguments.
 
-    `owners` maps the path of each per-row array of `state` to its leaf's position.
+    `owners` maps the path of each per-row state array to its table's index in `flat`.
     """
 
     update: Update

@@ -42,7 +42,7 @@ class StockPlan(NamedTuple):
     Attributes:
         owners: Maps the path of each per-row state array to its leaf.
         whole: The sparse leaves that must be made dense, each with the reason.
-        lazy: The leaves in `whole` for which only the results' listed rows are kept.
+        lazy: The leaves in `whole` whose skipped rows stay unchanged all the same.
         cautions: The leaves whose updates a later exact optimizer must refuse, and why.
         reductions: Which axes hold rows in each reduction, for masking padding.
         probe: The trace that `row_analysis` read, or None if no leaf stays sparse.
@@ -137,7 +137,7 @@ def _findings(call: StockCall, dense: TracedUpdate, listed: list[int]) -> _Findi
 
 
 def _faults(analysis: Analysis, probe: Probe) -> dict[int, list[str]]:
-    """Lists, for each table, how skipping rows with zero gradient changes results."""
+    """Lists, for each table, why skipping its zero-gradient rows would be wrong."""
     jaxpr, _ = jax_internals.open_up(probe.traced.jaxpr)
     gradients = {table.inputs[0] for table in probe.tables.values()}
     inputs = [

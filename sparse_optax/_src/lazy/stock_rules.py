@@ -29,7 +29,7 @@ class StockRules:
             if any(x.shape not in shapes or x.dtype.kind == "c" for x in arrays):
                 raise NotLocalError("complex rows, or state of another shape")
             lengths.update(row_dims)
-        # Inline plain calls only: inlining a custom derivative's call would lose it.
+        # Inline only `kinds.CALLS`: an inlined `custom_jvp` would lose its derivative.
         self._programs = RowPrograms(traced, tables, kinds.CALLS, lengths)
         self._results = {i: self._programs.results_of(i) for i in tables}
 

@@ -45,7 +45,8 @@ def stock_stage(tx: optax.GradientTransformation, unless_ours: bool) -> stages.S
             _check_runs_inside_lazy(flat, state)
         takes_sparse = is_wrapper and unless_ours
         if takes_sparse or not flat.sparse:
-            # Widen gradients: a wrapper may need them to match our float32 updates.
+            # Cast 16-bit gradients to float32, since a stock wrapper may need them to
+            # have the same dtype as the float32 updates of our stages.
             flat, params = queue.run(flat), flat.params
             if not takes_sparse:
                 params = jax.tree.map(dtypes.widen, params)
@@ -62,7 +63,6 @@ def stock_stage(tx: optax.GradientTransformation, unless_ours: bool) -> stages.S
 def _follow(
     plan: StockPlan, update: Update, queue: Queue, flat: Leaves, state: optax.OptState
 ) -> tuple[Leaves, optax.OptState]:
-    """Calls the stock `update`, after making the leaves of `plan.whole` dense."""
     listed = {i: queue.run_on(flat[i]).grad.coalesced() for i in plan.whole}
     flat = flat.with_grads(
         _whole(leaf, listed[i], plan.whole[i]) if i in listed else leaf.grad
@@ -109,7 +109,7 @@ def _whole(leaf: Leaf, grad: Entries, reason: str) -> jax.Array:
 
 
 def _as_rules(call: StockCall, plan: StockPlan) -> StockRules | None:
-    """Converts the stock update to rules. Returns None if it cannot, or if eager."""
+    """Converts the stock update to rules. Returns None if unable, or outside `jit`."""
     grads = call.flat.sparse.values()
     arrays = jax.tree.leaves(([x.values for x in grads], call.state, call.flat.params))
     if (

@@ -69,14 +69,12 @@ class TracedUpdate:
 
     @functools.cached_property
     def inputs_read(self) -> set[int]:
-        """The positions of the inputs on which any result depends."""
         jaxpr, _ = jax_internals.open_up(self.jaxpr)
         operands = (x for eqn in jaxpr.eqns for x in eqn.invars)
         used = set(map(id, (*operands, *jaxpr.outvars)))
         return {i for i, var in enumerate(jaxpr.invars) if id(var) in used}
 
     def arrays_in(self, arguments: Arguments) -> list[jax.Array | None]:
-        """Returns the inputs of `jaxpr` from new `arguments` of the same structure."""
         given = self._arguments.treedef.flatten_up_to(arguments)
         pairs = zip(given, self._arguments.kept, strict=True)
         return [x for x, kept in pairs if kept is None]
@@ -144,7 +142,7 @@ class RowPrograms:
             if not fits or node.table not in (key, None):
                 raise UnfitError("changes the type of the table's state")
             results.append(node)
-        # Refuse sums over the table or its state, since XLA would copy those arrays.
+        # Only the gradient may be summed over rows; other sums make XLA copy arrays.
         for total in self.totals:
             if total.table == key and Program.of([total])[0].inputs != {GRADIENT}:
                 raise UnfitError(STATISTIC)
@@ -182,5 +180,4 @@ class RowPrograms:
 
 
 def _total(node: Expr, leaf: Leaf) -> jax.Array:
-    """Evaluates `node` on the listed rows of `leaf`'s gradient, and returns the sum."""
     return step.total(program_rule.ProgramRule.of([node], is_total=True), leaf)

@@ -56,7 +56,7 @@ class RowwiseAdamState(NamedTuple):
 
 @rule
 class Adam(Rule):
-    scale: Any  # includes the bias correction
+    scale: Any  # the bias correction, times minus the learning rate if there is one
     b1: Any
     one_minus_b1: Any  # computed in Python, since `1 - b1` in float32 loses digits
     b2: Any
@@ -140,7 +140,7 @@ def _adam(
     rectified: bool = False,
     row_axes: PrefixTree = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Builds Adam: `scale_by_*` if `rate` is None, row-wise if `row_axes` is given."""
+    """Builds Adam, row-wise if given `row_axes`. With no `rate`, it only rescales."""
     per_row = row_axes is not None
     check_moments(b1, b2, eps)
     kind = RowwiseAdam if per_row else Adam

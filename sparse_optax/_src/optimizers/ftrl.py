@@ -39,7 +39,7 @@ class _Ftrl(Rule):
 
     def __call__(self, rows: Rows, n: jax.Array, z: jax.Array) -> tuple:
         g, w = rows.gradient, rows.params
-        # The rule divides by the rate, so a step at rate 0 must change nothing.
+        # The formulas divide by the learning rate, so skip the step if the rate is 0.
         moves = self.learning_rate > 0
         rate = jnp.where(moves, self.learning_rate, 1)
         squares = n + g * g

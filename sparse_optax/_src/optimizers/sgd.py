@@ -59,7 +59,6 @@ class _Momentum(Rule):
 def momentum_slots(
     name: str, momentum: hp.Scalar | None, dtype: hp.DType
 ) -> dict[str, Slot]:
-    """Returns `{name: slot}` for the momentum, or `{}` if `momentum` is None."""
     slot = Slot(hp.storage_dtype("accumulator_dtype", dtype))
     if momentum is None:
         return {}

@@ -32,7 +32,9 @@ def _placeholder_type() -> type:
 
 # The type of the dummy parameters that `optax.tree.map_params` passes to `init`.
 _PLACEHOLDER = _placeholder_type()
-# The three constants below size the buffers, so changing one breaks saved states.
+# Changing one of these three may change the buffers' shapes, and break saved states:
+# the steps at which `every_k` is sampled for its maximum, the number of elements above
+# which a buffer hints at a stack of tables, and the largest maximum that is accepted.
 _SAMPLED_STEPS = np.r_[: 2**16, 2**16 : 2**31 : 2**16].astype(np.int32)
 _HUGE_BUFFER = 2**26
 _MOST_ROOM = 1024
@@ -105,7 +107,8 @@ def accumulate(
             return jnp.zeros_like(ops.gather(param, ids, min(count, param.ndim)), dtype)
 
         if isinstance(params, _PLACEHOLDER):
-            # `optax.tree.map_params` must not take the buffers for per-parameter state.
+            # `optax.tree.map_params` passes a placeholder to find the state that is
+            # shaped like the parameters. The buffers are not, so leave it out of them.
             indices = values = max_ids
         else:
             limits = trees.broadcast_prefix(max_ids, params, "max_ids")
@@ -114,7 +117,7 @@ def accumulate(
             names = jax.tree.map_with_path(lambda path, _: trees.name_of(path), params)
             values = boxes.for_each_param(no_values, params, limits, counts, names)
         return AccumulateState(
-            # When outlining, encode `room` as this array's size, for `every_k_of`.
+            # In `stages.outline`, `every_k_of` reads `room` from this array's size.
             mini_step=jnp.zeros(room if stages.is_outlining.value else (), jnp.int32),
             gradient_step=jnp.zeros((), jnp.int32),
             indices=indices,
@@ -230,7 +233,6 @@ def every_k_of(tx: optax.GradientTransformation, params: trees.Shapes) -> list[i
 
 
 def _in_held_form(leaf: Leaf, ids: _Ids, values: jax.Array) -> Leaf:
-    """Renumbers `leaf`'s rows to match its buffers. Makes it dense if `ids` is None."""
     if not leaf.is_sparse:
         return leaf
     if ids is not None:

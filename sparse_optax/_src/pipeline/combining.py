@@ -77,7 +77,6 @@ def chain(*txs: optax.GradientTransformation) -> optax.GradientTransformationExt
 
 
 def _check_frozen_rows_stay(earlier: optax.OptState, turned_dense: Set[str]) -> None:
-    """Raises if an `earlier` stage froze rows of a leaf that has `turned_dense`."""
     if not turned_dense:
         return
     found: list[FreezeRowsState] = []

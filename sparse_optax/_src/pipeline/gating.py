@@ -45,7 +45,10 @@ class AccumulateState(NamedTuple):
 
 
 def _paused(state: optax.OptState, is_paused: jax.Array) -> optax.OptState:
-    """If `is_paused`, stops exact optimizers and `accumulate`, as padding does not."""
+    """If `is_paused`, keeps exact optimizers and `accumulate` from listing any rows.
+
+    An all-padding gradient is not enough, since both list rows of their own.
+    """
 
     def not_full(own: AccumulateState) -> AccumulateState:
         return own._replace(mini_step=jnp.where(is_paused, -1, own.mini_step))

@@ -23,7 +23,7 @@ def global_norm(updates: optax.Updates) -> jax.Array:
     """
 
     def gradient(x: optax.Updates) -> Gradient:
-        # For a batch from `vmap`, square each member; `as_gradient` would add them up.
+        # `as_gradient` would add up the gradients in a `vmap` batch before squaring.
         is_batch = is_sparse(x) and x.shape != sparse_grad.entries(x).shape
         return x.coalesce().values if is_batch else leaves.as_gradient(x)
 

@@ -77,6 +77,5 @@ def inside(outside: Value, array: jax.Array) -> Value:
 
 
 def entering(interp: Interpreter, eqn: Eqn, operand: Value) -> jax.Array:
-    """Makes `operand` dense to enter the body of `eqn`, and records any leak."""
     interp.leak_of(operand, eqn)
     return values.dense(operand)

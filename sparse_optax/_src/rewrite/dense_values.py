@@ -132,7 +132,7 @@ class Narrowed(Computed):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Annotated(Symbolic):
-    """An array with a row for each id. Subclasses note a structure that saves work."""
+    """An array with a row for each id. Subclasses record how it was built."""
 
     array: jax.Array
 

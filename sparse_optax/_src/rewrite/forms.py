@@ -21,12 +21,12 @@ from sparse_optax._src.rows.arrays import Arrays, Pooled
 
 @dataclasses.dataclass(frozen=True)
 class Form:
-    """The sizes and dtype that, with a value's shape, fix the types of its `Parts`.
+    """What is needed, besides a value's shape, to know the types of its `Parts`.
 
     Attributes:
         count: The number of ids, or None if the value is dense.
-        pooled: The length of each array in the value's `known.pooled`, if it has one.
-        split: `(number of ids, number of rows)` for each of `Entries.split_parts()`.
+        pooled: If the value is the gradient of bags, the length of each `Pooled` array.
+        split: `(number of ids, number of rows)` of each batch split over a mesh.
     """
 
     dtype: np.dtype

@@ -129,12 +129,12 @@ class Interpreter:
         return self.run_densely(eqn, *operands)
 
     def run_densely(self, eqn: Eqn, *operands: Value) -> list[Value]:
-        """Makes the operands dense, runs `eqn` on them, and records any leaks."""
         leaks = [leak for x in operands if (leak := self.leak_of(x, eqn))]
         for leak in leaks if eqn.primitive.name in kinds.CONTRACTIONS else ():
             leak.is_contracted = True
         results = jax_internals.bind(eqn, *map(values.dense, operands))
-        # Lookups must not move past a custom derivative, except by `control_flow.py`.
+        # Hide the operands of a custom derivative's call. A lookup that moved into them
+        # would bypass the derivative rule. `control_flow.py` handles such calls.
         sources = None if eqn.primitive.name in kinds.CUSTOM_DERIVATIVES else operands
         return [
             self.computed(array, var.aval, eqn, *leaks, operands=sources, result=i)
@@ -150,7 +150,6 @@ class Interpreter:
         operands: Sequence[Value] | None = None,
         result: int = 0,
     ) -> Value:
-        """Wraps `array` as `Computed` by `eqn`, if it has a table's shape or length."""
         if not self.has_table_shape(aval):
             return array
         leak = min(leaks, key=lambda leak: leak.shape != aval.shape, default=None)
@@ -158,7 +157,6 @@ class Interpreter:
         return Computed(array, self.blamed(eqn), leak, made=made)
 
     def leak_of(self, value: Value, eqn: Eqn) -> Leak | None:
-        """Returns `value`'s `Leak`, if any. A sparse value gets a new one, at `eqn`."""
         if isinstance(value, Sparse):
             return self.new_leak(value, self.blamed(eqn))
         if isinstance(value, Patched):

@@ -33,7 +33,7 @@ _MAX_LOOKUPS_PER_ARRAY = 8
 
 @dataclasses.dataclass(frozen=True)
 class Given:
-    """Replaces an operand for `compute`, when the caller already has its rows."""
+    """An operand of `compute` whose selected rows the caller has already taken."""
 
     rows: jax.Array
 
@@ -167,7 +167,8 @@ def _is_worth_moving(made: Made, rows: Selection) -> bool:
 
 def _read(array: jax.Array, rows: Selection) -> jax.Array:
     leading = tuple(range(rows.axes[-1] + 1))
-    # A lookup in a concatenation reads each operand at all ids. Let XLA fuse the reads.
+    # A lookup in `concatenate([a, b])` reads both `a` and `b`, with padding for the ids
+    # that lie in the other. Use a gather that XLA can fuse with the join of the rows.
     gather = ops.fusible_gather if rows.is_mostly_padding else ops.gather
     taken = gather(jnp.asarray(array), rows.refined(leading).ids, len(leading))
     return taken if rows.axes == leading else rows.unrefine(taken, leading)
@@ -223,7 +224,8 @@ def _through(value: Computed | None, made: Made, rows: Selection) -> Recursive:
             return None
         taken = yield made.operands[0], source, Selection(source.shape, kept, rows.ids)
         return placement.sharded(taken, aval)
-    # A lookup with `out_sharding=` moves its table to a mesh of Auto axes.
+    # For `table.at[ids].get(out_sharding=...)`, JAX first reshards the table to a mesh
+    # of Auto axes. Read the rows on the original mesh, and reshard only those.
     if name in kinds.IDENTITIES and _changes_mesh(eqn):
         source = eqn.invars[0].aval
         rows = dataclasses.replace(rows, ids=placement.sharded(rows.ids, source))
@@ -235,7 +237,9 @@ def _through(value: Computed | None, made: Made, rows: Selection) -> Recursive:
         return _rows_of_iota(params["dimension"], rows)
 
     if name in kinds.SHIFTING and not any(isinstance(x, Given) for x in made.operands):
-        rows = rows.with_unit_axes()  # so that `t[k][ids]` reads only table `k`
+        # `t[k]` first slices out `t[k:k + 1]`. Index its axis of length 1 too, so
+        # that `t[k][ids]` reads its rows from table `k` alone, not from all of `t`.
+        rows = rows.with_unit_axes()
     links = {a: rowwise.operand_axes(eqn, made.result, a) for a in rows.axes}
     if None in links.values():
         return (yield from _overwritten(made, rows))
@@ -260,7 +264,10 @@ def _changes_mesh(eqn: Eqn) -> bool:
 
 
 def _on_lists(made: Made, lists: list, rows: Selection) -> jax.Array:
-    """Runs `made` on rows. `lists[i]` selects operand `i`'s rows; None means whole."""
+    """Runs `made.eqn` on operands that have been cut down to the rows it needs.
+
+    `lists[i]` is the `Selection` taken from operand `i`, or None if that is whole.
+    """
     name, params, operands = made.name, made.eqn.params, made.operands
 
     def where_listed(i: int, inside: jax.Array, outside: jax.Array) -> jax.Array:
@@ -290,7 +297,6 @@ def _rows_of_iota(axis: int, rows: Selection) -> jax.Array:
 
 
 def writes_whole_rows(made: Made, axes: tuple[int, ...]) -> Access | None:
-    """Returns the `Access` of a scatter that sets or adds whole rows, else None."""
     access = Access.of(made.eqn) if made.name in ("scatter", "scatter-add") else None
     return access if access and access.spans_rows_of(axes) else None
 

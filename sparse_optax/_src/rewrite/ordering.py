@@ -23,7 +23,8 @@ class Awaited:
 
     def __init__(self) -> None:
         self._waiting: list[jax.Array] = []
-        # Scalars that depend on the awaited results, keyed by their varying mesh axes.
+        # For each set of mesh axes, a scalar that depends on the awaited results that
+        # vary over those axes in a `shard_map`.
         self._totals: dict[frozenset[str], jax.Array] = {}
 
     def copy(self) -> "Awaited":
@@ -42,7 +43,7 @@ class Awaited:
             self._waiting.append(result)
 
     def before(self, rows: Sparse) -> Sparse:
-        """Returns `rows`, with its ids made to depend on all the awaited results."""
+        """Returns `rows`, with ids that XLA must compute after the awaited results."""
         ids = self.ids_after(rows.ids, rows.aval)
         if ids is rows.ids:
             return rows

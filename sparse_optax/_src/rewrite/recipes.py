@@ -24,7 +24,7 @@ from sparse_optax._src.rows import placement
 
 
 class _Input(NamedTuple):
-    """A recipe step whose value is the next array that the body returned.
+    """A step of a `Recipe` that takes the next array that the loop or branch returned.
 
     If `spread` is set, the array is a scalar, to be broadcast to the type `spread`.
     """
@@ -38,7 +38,7 @@ class _Known(NamedTuple):
 
 
 class _Restack(NamedTuple):
-    """A recipe step that rebuilds the `Stacked` `like` from earlier steps, by index."""
+    """A recipe step that rebuilds a `Stacked`. Its lists index the earlier steps."""
 
     like: "Stacked"
     inputs: list[int]
@@ -100,12 +100,11 @@ class Recipe:
         return recipe, inputs
 
     def zeros(self) -> list[jax.Array]:
-        """Returns zeros like the recipe's inputs, for the other `cond` branches."""
+        """Returns zeros that other `cond` branches output in place of the inputs."""
         avals = (step.aval for step in self.steps if isinstance(step, _Input))
         return [placement.like(jnp.zeros(x.shape, x.dtype), x) for x in avals]
 
     def follow(self, interp: Interpreter, inputs: Sequence[jax.Array]) -> Value:
-        """Computes the array, from the `inputs` that the body returned."""
         given, known, done = iter(inputs), iter(self.known), list[Value]()
         at = lambda positions: [done[position] for position in positions]
         for step in self.steps:
@@ -124,7 +123,7 @@ class Recipe:
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Stacked(Computed):
-    """A `scan`'s stacked result. `recipe` computes slice `i` from `inputs[...][i]`."""
+    """A `scan`'s stacked result. `recipe` makes slice `i` from each input's slice."""
 
     recipe: Recipe
     inputs: list[jax.Array]
@@ -139,7 +138,7 @@ class Chosen(Computed):
 
 
 def in_branch(value: Value, index: Value, branch: int) -> Value:
-    """Narrows a result of an earlier `cond` on `index` to its value in `branch`."""
+    """If `value` came from a `cond` on this `index`, returns its case for `branch`."""
     if isinstance(value, Chosen) and value.index is index:
         return value.cases[branch]
     return value
@@ -148,7 +147,7 @@ def in_branch(value: Value, index: Value, branch: int) -> Value:
 def chosen(
     interp: Interpreter, eqn: Eqn, aval: Aval, index: Value, cases: list
 ) -> Value:
-    """Returns `cases[index]` as a result of `eqn`. Cases that are None are unused."""
+    """Returns `cases[index]`. A None in `cases` is a value that nothing will read."""
     first, *others = (case for case in cases if case is not None)
     if not others:
         return first

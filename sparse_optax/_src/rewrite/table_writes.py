@@ -45,7 +45,10 @@ class TableWrites:
     def before_write(
         self, tables: Sequence[Table], ids: jax.Array, row_axes: int
     ) -> tuple[jax.Array, list[Version]]:
-        """Returns `ids` and each table's new `Version`, saving old rows for an undo."""
+        """Returns the ids to write at, and a new `Version` for each table.
+
+        If a later `where` may undo the write, the `Version` keeps the old rows.
+        """
         versions = [Version(table) for table in tables]
         for table, version in zip(tables, versions, strict=True):
             if table.name in self.undone:

@@ -44,7 +44,6 @@ def dense(value: Value) -> jax.Array:
 
 
 def is_numeric(aval: Aval) -> bool:
-    """Whether `aval` is an array of numbers or booleans, not a key, ref or token."""
     return isinstance(aval, jax_internals.ShapedArray) and (
         dtypes.is_inexact(aval.dtype) or getattr(aval.dtype, "kind", "V") in "biu"
     )
@@ -175,7 +174,6 @@ class Sparse(Symbolic):
 
     @property
     def has_rows_of_a_table(self) -> bool:
-        """False if the ids number the columns of the array, not its rows."""
         main = selection.main_axis(self.aval.shape, self.axes)
         return selection.may_number_rows(self.aval.shape, main)
 
@@ -216,7 +214,7 @@ class Sparse(Symbolic):
         return sparse_grad.for_table(update, self.target)
 
     def as_shown(self) -> "Sparse":
-        """Returns this update, rounded as when added to the 16-bit `target`, if any."""
+        """Rounds this update as adding it to its 16-bit table, `target`, would."""
         if self.target is None:
             return self
         rows = self.over_leading_axes().coalesced()
@@ -224,7 +222,6 @@ class Sparse(Symbolic):
         return Sparse.of(self.aval, rows.ids, shown, axes=rows.axes)
 
     def coalesced(self) -> "Sparse":
-        """Returns an equal array in which the rows of repeated ids are summed."""
         rows = self.coalesced_if_free()
         if rows.known.unique:
             return rows
@@ -235,7 +232,6 @@ class Sparse(Symbolic):
         return rows
 
     def coalesced_if_free(self) -> "Sparse":
-        """Returns `coalesced()` if the current trace has it cached, else `self`."""
         if self._summed and self._summed[0] == jax_internals.current_trace():
             return self._summed[1]
         return self
@@ -277,7 +273,7 @@ class Pieces(NamedTuple):
         return jax.tree.map(lambda *both: jnp.concatenate(both), self, other)
 
     def rows(self, row_shape: Shape) -> tuple[jax.Array, jax.Array]:
-        """Returns the ids, and for each id a whole row with all its parts added in."""
+        """Returns the ids, and each id's `windows` added into one row of zeros."""
         axes = tuple(range(len(row_shape)))
         numbers = jax.lax.ScatterDimensionNumbers(tuple(1 + a for a in axes), (), axes)
 
@@ -297,7 +293,7 @@ class Summands(NamedTuple):
 
 
 def of_summands(like: Sparse, terms: Sequence[Summands]) -> Sparse:
-    """Sums `terms`. `Pieces` with equal keys have equal ids, which are listed once."""
+    """Sums `terms`. Lookups of the same ids are merged, so those are listed once."""
     pieces: dict[Hashable, Pieces] = {}
     for key, new in (item for term in terms for item in term.pieces.items()):
         pieces[key] = pieces[key].joined(new) if key in pieces else new
@@ -313,7 +309,6 @@ def is_sparse(value: object) -> bool:
 
 
 def no_rows(aval: Aval, axes: tuple[int, ...] = (0,)) -> Sparse:
-    """Returns an array of zeros, as a `Sparse` that lists no rows."""
     ids = placement.sharded(jnp.zeros(0, jnp.int32), aval)
     values = jnp.zeros((0, *selection.without(aval.shape, axes)), aval.dtype)
     values = placement.like_rows_of(values, aval, axes)

@@ -24,7 +24,6 @@ class Pooled(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Whether the bags are equally long and unweighted."""
         return self.bags is None and self.weights is None
 
 
@@ -95,7 +94,6 @@ class Arrays(NamedTuple):
 
     @property
     def stored(self) -> list[jax.Array]:
-        """The table, if there is one, and the slots."""
         return jax.tree.leaves((self.table, self.slots))
 
     def with_values(self, values: "jax.Array | Pooled") -> "Arrays":
@@ -141,6 +139,5 @@ def weighted(rows: jax.Array, weights: jax.Array | None) -> jax.Array:
 def listed_only(
     ids: jax.Array, values: jax.Array, otherwise: ArrayLike = 0
 ) -> jax.Array:
-    """Returns `values`, with `otherwise` in the rows whose id is padding."""
     otherwise = jnp.asarray(otherwise, values.dtype)
     return jnp.where(per_entry(ids >= 0, values), values, otherwise)

@@ -54,7 +54,6 @@ class Site:
         return Arrays(values=exchange.fetched(self.kernels, self.shard, given, read))
 
     def delivered(self, op_for: Callable[[Listing], "RowOp"], given: Arrays) -> Arrays:
-        """Sends gradients to their rows' owners, which each run `op_for(listing)`."""
 
         def write(ids: jax.Array, values: jax.Array, old: Arrays) -> Arrays:
             table = old.table if self.wanted.table else given.table
@@ -123,7 +122,7 @@ class _Call:
 
 
 def run(op: RowOp, given: Arrays, wanted: Arrays, row_axes: int = 1) -> Arrays:
-    """Applies `op` to whole arrays, whose ids count over `row_axes` leading axes.
+    """Applies `op` to whole arrays. The ids index a table's first `row_axes` axes.
 
     `wanted` has True for each result to compute, and None for the others.
     """
@@ -168,7 +167,6 @@ class RowEquation(NamedTuple):
 
     @property
     def is_plain_lookup(self) -> bool:
-        """Whether it reads the rows as they are stored, and not through a function."""
         return self.is_lookup and not (self.operands.slots or self.operands.scalars)
 
     @property
@@ -180,7 +178,6 @@ class RowEquation(NamedTuple):
 
 
 def traced(eqn: Eqn) -> RowEquation | None:
-    """Describes `eqn` if it is a row operation with ids, and otherwise returns None."""
     if eqn.primitive is not _row_op_p or (call := eqn.params["call"]).given.ids is None:
         return None
     results = jax.tree.structure(call.wanted).unflatten(range(len(eqn.outvars)))
@@ -238,9 +235,9 @@ def _lower(
     num_devices: int,
 ) -> Sequence[jax.Array]:
     mesh, backend = shards.mesh_of(*operands), choice.on(platform, call.backend)
-    # Our partitioner is not needed for an accelerator's plain JAX kernels, which XLA
-    # partitions by gathering the batch. It is needed to keep `parts` split, but a TPU
-    # (platform "other") may never call it.
+    # XLA can partition the plain JAX kernels of an accelerator itself, but gathers the
+    # batch to do so. So they need our partitioner only to keep a batch split across
+    # devices (`parts`). A TPU (platform "other") may never call our partitioner.
     is_needed = backend != "accelerator" or (call.given.parts and platform != "other")
     partitioned = jaxpr is not None and is_needed and not exporting
     may_be_split = shards.has_split_auto_axes(mesh) or (mesh.empty and num_devices > 1)
@@ -265,7 +262,7 @@ def _lower(
 def _look_back(
     operands: Sequence[jax.Array], origins: Sequence[Origin], call: _Call, jaxpr: Jaxpr
 ) -> Sequence[jax.Array] | None:
-    """Runs `call` on the table from before a cast or squeeze, or else returns None.
+    """Runs `call` on the table as it was before a cast or squeeze. None if unable.
 
     That saves a copy of the table. XLA can neither fuse a cast into our kernels, nor
     let them write through the reshapes that `pmap` puts around a function.

@@ -1,6 +1,7 @@
-"""Recording where this library reads an array, so that a later write can follow.
+"""Recording where this library reads an array, so that a later write can wait for it.
 
-XLA copies an array unless its reads come first (`order.py`). A missed read costs time.
+If a write does not wait for a read, XLA may copy the array (see `order.py`). So a read
+that goes unrecorded can make a step slow, but never wrong.
 """
 
 import weakref
@@ -12,7 +13,7 @@ from sparse_optax._src.base import jax_internals
 from sparse_optax._src.rows import order
 
 Result = TypeVar("Result")
-# Maps `id(array)` to a `(trace, weak reference to the result)` for each read of it.
+# Maps `id(array)` to its reads: pairs of a trace and a weak reference to what was read.
 _READS: dict[int, list[tuple[object, weakref.ref]]] = {}
 
 

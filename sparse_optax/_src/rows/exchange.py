@@ -21,15 +21,16 @@ from sparse_optax._src.rows.arrays import Arrays, per_entry
 from sparse_optax._src.rows.backends import xla
 from sparse_optax._src.rows.shards import Shard, as_axes
 
-_PADDING = np.uint32(2**32 - 1)  # the key of a padding id, which sorts last
+_PADDING = np.uint32(2**32 - 1)  # the sort key of id -1, so that padding sorts last
 _GOLDEN_RATIO = 0.6180339887
 _Carry = TypeVar("_Carry")
 
 
 def planned(shard: Shard, mesh: Any, given: Arrays, wanted: Arrays) -> Shard:
-    """Returns `shard`, with its `batch_axes` and `exchanges` set to move fewest bytes.
+    """Returns `shard`, set to share out the batch in the way that moves fewest bytes.
 
-    `given` holds the operands' types and shardings, and not arrays.
+    The choice is whether devices gather the batch, or send each id to its row's owner.
+    `given` holds only the operands' types and shardings.
     """
     if not given.parts:
         return shard
@@ -40,7 +41,7 @@ def planned(shard: Shard, mesh: Any, given: Arrays, wanted: Arrays) -> Shard:
     may_exchange = split_over and size(owners) > 1 and not shard.column_mesh_axes
     pays = functools.partial(split.pays, given.parts, mesh.size, size(owners))
     if given.values is None:
-        # Each copy of the table can answer the lookups of its own part of the batch.
+        # If the table is replicated, each replica looks up its own part of the batch.
         kept = tuple(
             a for a in split_over if a not in (*owners, *shard.column_mesh_axes)
         )
@@ -48,7 +49,8 @@ def planned(shard: Shard, mesh: Any, given: Arrays, wanted: Arrays) -> Shard:
         row_bytes = split.bytes_of_row(given.table, shard.row_axes)
         is_cheaper = may_exchange and pays(row_bytes, groups=size(kept))
     else:
-        # Do not exchange if the step's updates are read: those must be gathered anyway.
+        # If the caller reads the update itself, every device needs all of its rows.
+        # An exchange would then save nothing.
         may_exchange = may_exchange and not (wanted.ids or wanted.values)
         copies = mesh.size // size(owners)
         is_cheaper = may_exchange and pays(split.bytes_of_row(given.values), copies)
@@ -58,20 +60,21 @@ def planned(shard: Shard, mesh: Any, given: Arrays, wanted: Arrays) -> Shard:
 
 
 class _Owners:
-    """The devices that own rows. `keys_of` maps ids to *keys*, which sort by owner.
+    """The devices that own rows. `keys_of` gives each id a *key* that sorts by owner.
 
-    An owner's ids are scrambled within its range of keys. A round sends a stretch of
-    that range, and the scrambling gives every device some ids in each stretch.
+    Each round of an exchange sends an interval of an owner's keys. Keys are scrambled,
+    so that every sender has some in each interval, even if its ids are consecutive.
 
     Attributes:
-        starts: The first key of each owner, followed by the end of the last range.
+        starts: The first key of each owner, followed by the end of the last one's keys.
     """
 
     def __init__(self, shard: Shard, stored: list[jax.Array]) -> None:
         self._shard = shard
         self.axes = shard.row_mesh_axes if stored else shard.batch_axes
         self.count = jax.lax.axis_size(self.axes)
-        # Without a table, any device may own an id, if its repeats all go there too.
+        # With no table, ids are only summed, so any device may own an id, provided that
+        # all copies of that id go to the same device.
         self._dims = stored[0].shape[: shard.row_axes] if stored else None
         self._bits = (math.prod(self._dims) - 1).bit_length() if self._dims else 31
         self._factor = int(2**self._bits * _GOLDEN_RATIO) | 1
@@ -94,12 +97,11 @@ class _Owners:
         return jnp.where((ids >= 0) & (owner >= 0), keys, _PADDING)
 
     def own_ids(self, keys: jax.Array, is_listed: jax.Array) -> jax.Array:
-        """Returns the ids of `keys`, counted from their owner's first row."""
+        """Undoes `keys_of`, but numbers the rows from 0 on each owning device."""
         ids = self._times(keys, pow(self._factor, -1, 2**self._bits))
         return jnp.where(is_listed, ids.astype(jnp.int32), -1)
 
     def swapped(self, x: jax.Array) -> jax.Array:
-        """Sends block `i` of `x` to owner `i`. Returns the blocks that arrive here."""
         return jax.lax.all_to_all(x, self.axes, 0, 0, tiled=True)
 
 
@@ -112,7 +114,7 @@ def _at(keys: jax.Array, places: jax.Array) -> jax.Array:
 
 
 def as_owner(shard: Shard) -> Shard:
-    """Returns `shard` as used after an exchange, when all its ids are local."""
+    """Returns `shard`, set up for ids that have already been sent to their owners."""
     return dataclasses.replace(
         shard, batch_axes=(), exchanges=False, ids_are_local=True
     )
@@ -124,9 +126,10 @@ def fetched(
     given: Arrays,
     read: Callable[[jax.Array], jax.Array],
 ) -> jax.Array:
-    """Returns a row for each of this device's ids, flattened. Padding gives zeros.
+    """Fetches the row of each of this device's ids from the device that owns the row.
 
-    Each owner calls `read` on the ids that it gets. An id is sent only once.
+    Owners call `read` on the ids that they get. A repeated id is sent only once. The
+    result has one row for each of `ids.ravel()`, with zeros for padding.
     """
     owners, ids = _Owners(shard, given.stored), given.ids.ravel()
     room, keys = split.room_for(ids.size, owners.count), owners.keys_of(ids)
@@ -137,7 +140,7 @@ def fetched(
         jnp.full_like(keys, _PADDING), jnp.where(is_new, ranks, -1), in_order
     )
     starts = _first_at_least(distinct, owners.starts)
-    # For each id: its owner, and its place in the queue for that owner.
+    # For each id: the device that holds its row, and its rank among the ids sent there.
     owner = (keys // owners.starts[1]).astype(jnp.int32)
     owner = jnp.where(keys == _PADDING, 0, owner)
     place = kernels.scatter(jnp.zeros_like(ranks), order, ranks) - starts[owner]
@@ -187,7 +190,7 @@ def delivered(
         return jax.lax.all_gather(x, replicas, tiled=True) if replicas else x
 
     def in_round(state: tuple[jax.Array, _Carry]) -> tuple[jax.Array, _Carry]:
-        """Sends each owner its keys from `lows` up, until a sender has no room left."""
+        """Sends each owner a batch of keys from `lows[owner]` up, `room` at most."""
         lows, carry = state
         starts = _first_at_least(keys, lows)
         highs = jnp.minimum(_at(keys, starts + room), ends)

@@ -34,9 +34,9 @@ def _coalesce(site: Site, given: Arrays) -> Arrays:
 def coalesce(
     ids: jax.Array, values: jax.Array | Pooled, grouping: Grouping | None = None
 ) -> tuple[jax.Array, jax.Array]:
-    """Sums repeats, in float32 or wider, into each id's first entry.
+    """Sums the values of each repeated id, in float32 or wider.
 
-    All other entries become padding, with zero values.
+    Ids `[7, 2, 7]` with values `[a, b, c]` give `[7, 2, -1]` and `[a + c, b, 0]`.
     """
     given = Arrays(ids=ids, grouping=grouping).with_values(values)
     result = dispatch.run(_coalesce, given, Arrays(ids=True, values=True))
@@ -57,7 +57,7 @@ class Summed(NamedTuple):
     firsts: jax.Array
 
     def in_listed_order(self) -> tuple[jax.Array, jax.Array]:
-        """Moves each id and its sum to where it was first listed, like `coalesce`."""
+        """Returns the ids and sums, each at the position where its id first stood."""
         firsts = jnp.where(self.ids >= 0, self.firsts, -1)
         ids = scatter(jnp.full_like(self.ids, -1), firsts, self.ids)
         return ids, scatter(jnp.zeros_like(self.values), firsts, self.values)
@@ -87,7 +87,10 @@ class _Group:
 def group(
     keys: jax.Array, gradients: Sequence[Arrays], num_idle: Sequence[int]
 ) -> Grouping:
-    """Sorts `keys`, the joined ids of `gradients`, on one device. `start` is unset."""
+    """Sorts `keys`, the concatenated ids of `gradients`, on one device.
+
+    The result covers all the gradients, so its `start` is None.
+    """
     given = Arrays(ids=keys, values=tuple(gradients))
     wanted = Arrays(grouping=Grouping(True, True, True, None))
     return dispatch.run(_Group(tuple(num_idle)), given, wanted).grouping
@@ -164,7 +167,7 @@ def pool(
 
 def scatter(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
     """Returns `table` with `rows` written at `ids`, which must not repeat."""
-    if ids.size == 0:  # XLA cannot order an empty write after reads, and would copy
+    if ids.size == 0:  # no id can wait for earlier reads, so XLA would copy the table
         return table
     return dispatch.scatter(table, ids, rows.astype(table.dtype))
 
@@ -211,7 +214,7 @@ def add(
     key: jax.Array | None = None,
     parts: tuple[Arrays, ...] = (),
 ) -> jax.Array:
-    """Adds `values` at `ids`. Repeats are summed, then rounded once with `key`."""
+    """Adds `values` at `ids`, summing repeats. The random `key` rounds 16-bit rows."""
     if ids.size == 0:
         return table
     keys = key[None] if key is not None and dtypes.is_16_bit(table.dtype) else None
@@ -221,7 +224,10 @@ def add(
 
 
 def own_part(shard: shards.Shard, given: Arrays) -> Arrays:
-    """Shifts the ids and rounding keys of `given` to start at `shard`'s first row."""
+    """Renumbers the ids of `given` so that `shard`'s first row has id 0.
+
+    The rounding keys are adjusted, so a row gets the same random bits on any sharding.
+    """
     held, keys = given.stored[0], given.keys
     if keys is not None:
         keys = rounding.skip_rows(keys, shard.first_row(held))
@@ -246,7 +252,7 @@ class _Fill:
 def full_like(
     table: jax.Array, value: ArrayLike, dtype: DTypeLike, *, row_axes: int | None = None
 ) -> jax.Array:
-    """Like `jnp.full_like`, keeping the sharding. `row_axes` gives one value a row."""
+    """A sharded `jnp.full_like`. With `row_axes`, the result has only those axes."""
     ndim = table.ndim if row_axes is None else min(table.ndim, row_axes)
     if ndim == 0 or shards.mesh_of(table).empty:
         return jnp.full_like(table, value, dtype, shape=table.shape[:ndim])

@@ -17,7 +17,6 @@ def partitions(aval: Aval) -> tuple[shards.SpecEntry, ...]:
 
 
 def axis_names(*entries: shards.SpecEntry) -> tuple[str, ...]:
-    """Returns the mesh axes that these entries of a `PartitionSpec` name."""
     return tuple(name for entry in entries for name in shards.as_axes(entry))
 
 
@@ -42,13 +41,12 @@ def sharded(x: Any, aval: Aval, *spec: Any) -> Any:
 
 
 def like(x: Any, aval: Aval) -> Any:
-    """Gives `x`, which has `aval`'s shape, the sharding and varying axes of `aval`."""
     x = sharded(x, aval, *partitions(aval))
     return shards.vary(x, aval.manual_axis_type.varying)
 
 
 def like_rows_of(values: Any, aval: Aval, axes: tuple[int, ...] = (0,)) -> Any:
-    """Shards the columns of `values` like those of `aval`, whose rows are on `axes`."""
+    """Shards gathered rows `values` like the axes of `aval` that are not in `axes`."""
     columns = (x for axis, x in enumerate(partitions(aval)) if axis not in axes)
     values = sharded(values, aval, None, *columns)
     return shards.vary(values, aval.manual_axis_type.varying)

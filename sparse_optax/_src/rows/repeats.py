@@ -25,7 +25,6 @@ class Runs(NamedTuple):
 
 
 def run_starts(ids: jax.Array) -> jax.Array:
-    """Marks the first entry of each run of equal `ids`."""
     return (jnp.arange(ids.size) == 0) | (ids != jnp.roll(ids, 1))
 
 
@@ -36,12 +35,12 @@ def sort(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def piece_length(count: int) -> int:
-    """Returns a power of 2 near `sqrt(count)`, which balances pieces and their size."""
+    """Returns a power of 2 near `sqrt(count)`, so that pieces are short and few."""
     return 2 ** max(count.bit_length() // 2, 2)
 
 
 def sum_pieces(keys: jax.Array, in_order: jax.Array) -> jax.Array:
-    """Computes `Grouping.pieces`. `in_order` has a gradient row for each of `keys`."""
+    """Computes `Grouping.pieces` from sorted ids, `keys`, and their gradient rows."""
     length = piece_length(keys.size)
     goes_on = keys == keys[jnp.arange(keys.size) // length * length]
     rows = jnp.where(per_entry(goes_on, in_order), in_order, 0).astype(jnp.float32)
@@ -110,7 +109,7 @@ def _by_blocks(targets: jax.Array, values: jax.Array, size: int = 16) -> jax.Arr
 
 
 def _by_doubling(targets: jax.Array, values: jax.Array) -> jax.Array:
-    """Like `_by_blocks`, for a symbolic length. Each turn doubles the span summed."""
+    """Does `_by_blocks` for a symbolic length, by summing 2, 4, 8, ... neighbours."""
 
     def double(carry: tuple) -> tuple:
         shift, is_whole, sums = carry

@@ -69,7 +69,8 @@ def _round_to_float16(x: jax.Array, key: jax.Array, bits: jax.Array) -> jax.Arra
     as_bits = lambda x: jax.lax.bitcast_convert_type(x, jnp.int32)
     as_float = lambda x: jax.lax.bitcast_convert_type(x, jnp.float32)
     size = jnp.minimum(jnp.abs(x), _FLOAT16_MAX)
-    # `gap` is the bits of float16's spacing at `size`, which is at least 2^-24.
+    # `gap` is the distance between float16 values near `size`, as a float32's bits.
+    # The distance is never below 2^-24, the smallest positive float16.
     gap = jnp.maximum(as_bits(size) & (255 << 23), (127 - 14) << 23) - (10 << 23)
     gaps = size * as_float((254 << 23) - gap)
     at_random = jnp.floor(
@@ -84,11 +85,12 @@ def _round_to_float16(x: jax.Array, key: jax.Array, bits: jax.Array) -> jax.Arra
 def round_with_bits(
     dtype: np.dtype, x: jax.Array, key: jax.Array, bits: jax.Array
 ) -> jax.Array:
-    """Rounds `x` to values that `dtype` holds. Uses random `bits` if `key` is a seed.
+    """Rounds `x` to values that `dtype` holds, using `bits` if `key` is stochastic.
 
     It uses bit operations, because XLA may drop a cast to 16 bits and back.
     """
-    # Only `PLAIN` overflows. Generated code branches on the key, so others skip this.
+    # Values overflow to infinity only if `key` is `PLAIN`. Generated code turns the
+    # `where` on `key` into a branch, so the other roundings do not pay for this test.
     overflowed = jnp.where(jnp.abs(x) >= _OVERFLOWS_AT[dtype.name], x * jnp.inf, x)
     x = jnp.where(key == PLAIN, overflowed, x)
     round_to = _round_to_bfloat16 if dtype == jnp.bfloat16 else _round_to_float16
@@ -105,8 +107,8 @@ def round_rows(
 ) -> jax.Array:
     """Rounds the `rows` at `ids`, so that a cast to `dtype` then loses nothing.
 
-    With no key, the rounding is left to that cast. Stochastic rounding goes up with a
-    chance equal to the fraction lost.
+    If `key` is None, that cast does the rounding. In stochastic rounding, a value 30%
+    of the way from one 16-bit float to the next is rounded up 30% of the time.
     """
     if key is None or not dtypes.is_16_bit(dtype):
         return rows

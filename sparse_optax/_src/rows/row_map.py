@@ -23,7 +23,7 @@ class _Call:
     """The primitive's parameter. `batch_ndim` counts the axes that `vmap` has added."""
 
     fn: Callable
-    operands: TreeDef  # of `(rows, shared)`
+    operands: TreeDef  # the tree structure of `row_map`'s arguments `(rows, shared)`
     batch_ndim: int = 0
 
     def __repr__(self) -> str:
@@ -31,10 +31,11 @@ class _Call:
 
 
 def row_map(fn: Callable, rows: PyTree, shared: PyTree) -> jax.Array:
-    """Returns `fn(rows, shared)`, with the type and tangent of `rows`' first leaf.
+    """Returns `fn(rows, shared)`, where `fn` must be elementwise in the tree `rows`.
 
-    `fn` must be elementwise in `rows`. Each array in `rows` has the first leaf's shape,
-    or its leading axes. `shared` is a tree of small arrays that all rows use.
+    The result has the shape and dtype of the first array in `rows`, and is
+    differentiated as if it were that array. The other arrays in `rows` have that shape
+    or a prefix of it. `shared` is a tree of small arrays that all rows use.
     """
     operands, tree = jax.tree.flatten((rows, shared))
     return _row_map_p.bind(*operands, call=_Call(fn, tree))[0]

@@ -28,9 +28,9 @@ class Role(enum.Enum):
     """What the axes of an operand or result mean."""
 
     TABLE = enum.auto()  # the shape of a table, or of only its row axes
-    ENTRIES = enum.auto()  # one entry per id, then the table's columns
+    ENTRIES = enum.auto()  # one row for each id, with the table's columns
     IDS = enum.auto()  # the ids, replicated on every device
-    PART = enum.auto()  # a part of the batch, split along its first axis
+    PART = enum.auto()  # ids or gradient rows, split over devices along axis 0
     WHOLE = enum.auto()  # other replicated arrays, such as scalars and keys
 
 
@@ -98,13 +98,13 @@ class Shard:
         return jax.lax.pmax(jnp.where(ids >= 0, whole, -1), self.row_mesh_axes)
 
     def merge_entries(self, entries: jax.Array) -> jax.Array:
-        """Sums `entries` over the shards. Each gives zeros for rows that it lacks."""
+        """Sums looked-up rows over the shards. A shard has 0 for rows it lacks."""
         if not self._splits_ids:
             return entries
         return jax.lax.psum(entries, self.row_mesh_axes).astype(entries.dtype)
 
     def columns(self, row_shape: tuple[int, ...]) -> jax.Array:
-        """Returns the index in the whole, flattened row of each local element."""
+        """Returns, for each element of this shard of a row, its index in the row."""
         flat = jnp.zeros(row_shape, jnp.uint32)
         for axis, size in enumerate(row_shape):
             index = jax.lax.broadcasted_iota(jnp.uint32, row_shape, axis)
@@ -132,9 +132,11 @@ class ShardedOp(NamedTuple):
     """An operation to run on each shard.
 
     Attributes:
-        fn: `(shard, *operands) -> results`, whose roles are `inputs` and `outputs`.
+        fn: `(shard, *operands) -> results`.
+        inputs: The role of each operand. `outputs` has the role of each result.
         row_axes: How many leading axes of each table number its rows.
-        planned: `(shard, mesh, operand types) -> shard`, with its `batch_axes` set.
+        planned: Chooses how to split the batch. Takes `(shard, mesh, operand types)`,
+            and returns `shard` with its `batch_axes` set.
     """
 
     fn: Callable[..., Sequence[jax.Array]]
@@ -145,7 +147,7 @@ class ShardedOp(NamedTuple):
 
     @property
     def returns_part(self) -> bool:
-        """Whether this is a lookup with split ids, whose result is split likewise."""
+        """Whether this is a lookup with ids and result both split over devices."""
         return Role.PART in self.inputs and Role.ENTRIES not in self.inputs
 
     def on_whole_tables(self, *operands: jax.Array) -> tuple[jax.Array, ...]:
@@ -168,18 +170,15 @@ def has_split_auto_axes(mesh: AbstractMesh) -> bool:
 
 
 def varying_axes(x: object) -> frozenset[str]:
-    """Returns the `shard_map` axes along which `x` differs between devices."""
     return jax.typeof(x).manual_axis_type.varying
 
 
 def vary(x: Any, axes: Iterable[str]) -> Any:
-    """Returns `x`, marked as varying along the `shard_map` axes `axes`."""
     missing = set(axes) - varying_axes(x)
     return jax.lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
 
 
 def sum_over_shards(x: jax.Array, kept_in: PyTree) -> jax.Array:
-    """Sums `x` along the `shard_map` axes where it varies and `kept_in` does not."""
     axes = varying_axes(x).difference(*map(varying_axes, jax.tree.leaves(kept_in)))
     return jax.lax.psum(x, tuple(sorted(axes))) if axes else x
 
@@ -204,7 +203,7 @@ def replicate_leading(x: jax.Array, count: int) -> jax.Array:
 def vmapped(fn: Callable, operands: Sequence[jax.Array], axes: Sequence) -> list:
     """Runs `jax.vmap(fn, axes)`, with the mapped axes replicated while it runs.
 
-    `vmap` would hide Explicit mesh axes that split them from the `shard_map` in `fn`.
+    If a mapped axis were sharded, `vmap` would hide that from the `shard_map` in `fn`.
     """
     given, split = list(operands), None
     for i, axis in enumerate(axes):
@@ -246,7 +245,10 @@ def as_axes(entry: SpecEntry) -> Axes:
 
 
 def _shard_of(plan: ShardedOp, operands: Sequence[Any]) -> Shard:
-    """Shards rows like the first table, and columns like the operand with most axes."""
+    """Infers the shard. The first table's sharding says how the rows are split.
+
+    The operand with the most column axes says how the columns are split.
+    """
     padded = lambda x: [*map(as_axes, x.sharding.spec.partitions), *[()] * x.ndim]
     split = lambda x: padded(x)[: x.ndim]
     pairs, ndim = list(zip(plan.inputs, operands, strict=True)), plan.row_axes
@@ -283,7 +285,6 @@ def manual_shard(
 def on_typed_axes(
     plan: ShardedOp, operands: Sequence[jax.Array], *, check_vma: bool
 ) -> Sequence[jax.Array]:
-    """Runs `plan` on the shards that the operands' Explicit or Manual axes describe."""
     mesh, (fn, inputs, outputs, row_axes, _) = mesh_of(*operands), plan
     if not mesh.explicit_axes:
         return fn(manual_shard(inputs, operands, row_axes), *operands)

@@ -25,7 +25,10 @@ _LEAST_SAVING, _LEAST_SAVING_ON_ACCELERATORS = 2**20, 2**24
 
 
 def room_for(num_ids: int, num_owners: int) -> int:
-    """Returns how many of its `num_ids` a device may send to one owner in a round."""
+    """Returns how many of its ids a device may send to each other device at a time.
+
+    That is the mean for random ids, plus five standard deviations.
+    """
     mean = num_ids / num_owners
     return min(math.ceil(mean + 5 * math.sqrt(mean)), num_ids)
 
@@ -39,14 +42,14 @@ def pays(
     groups: int = 1,
     on_accelerator: bool = False,
 ) -> bool:
-    """Whether sending rows to their `owners` moves far fewer bytes than gathering them.
+    """Whether sending rows to their owners moves far fewer bytes than an all-gather.
 
     Args:
-        parts: The batch, which is split over `devices`.
-        copies: How many devices must each get a row.
-        groups: How many groups of devices would each gather only their own rows.
+        parts: The batch, split over `devices` devices. The table has `owners` shards.
+        copies: How many devices hold each shard, and so must each get its gradients.
+        groups: How many copies of the table each serve their own share of the lookups.
     """
-    # A gather moves one row for each bag, but an exchange moves one for each id.
+    # An all-gather of gradients moves one row per bag, but an exchange one per id.
     gathered = sum((x.ids if x.values is None else x.values).shape[0] for x in parts)
     num_ids = sum(math.prod(x.ids.shape) for x in parts)
     if not (isinstance(gathered + num_ids + row_bytes, int) and num_ids):
@@ -61,13 +64,13 @@ def bytes_of_row(array: Shaped, row_axes: int = 1) -> int:
 
 
 def may_be_split(mesh: AbstractMesh) -> bool:
-    """Whether `mesh` suits an exchange: over 2 devices, all Auto or all Explicit."""
+    """Whether `mesh` has 3 or more devices, and only Auto or only Explicit axes."""
     is_uniform = mesh.are_all_axes_auto or mesh.are_all_axes_explicit
     return not mesh.empty and mesh.size > 2 and is_uniform
 
 
 def may_pay(parts: Sequence[Arrays], row_bytes: int | None = None) -> bool:
-    """Whether an exchange `pays` in the best case, when no table is replicated."""
+    """Whether `pays` holds in the best case: a table split over all the devices."""
     if not (parts and may_be_split(mesh := shards.mesh_of(*jax.tree.leaves(parts)))):
         return False
     row_bytes = bytes_of_row(parts[0].values) if row_bytes is None else row_bytes
@@ -128,9 +131,9 @@ def suits_lookup(table: Aval, part: Arrays, row_axes: int) -> bool:
 
 
 def for_lookup(given: Arrays, row_axes: int) -> Arrays:
-    """Adds `parts` to the operands of a lookup, if an exchange may be the cheaper way.
+    """Replicates a lookup's ids. If it may save traffic, `parts` gets them unchanged.
 
-    On an Explicit mesh, the ids must be split already, and the rows are split likewise.
+    On an Explicit mesh, `parts` is set only if the ids are already split over devices.
     """
     part = Arrays(ids=given.ids, weights=given.weights)
     is_gathered = shards.mesh_of(given.ids).explicit_axes and not is_split(given.ids)

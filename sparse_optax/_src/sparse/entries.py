@@ -124,7 +124,7 @@ class Entries:
 
     @property
     def shortest_values(self) -> jax.Array | Pooled:
-        """The values to pass to `rows.ops`: one row per bag if known, else per id."""
+        """The gradient's rows: one for each bag if it is `Pooled`, else for each id."""
         return self.values if self.known.pooled is None else self.known.pooled
 
     @property
@@ -142,7 +142,7 @@ class Entries:
 
     @property
     def noted_parts(self) -> tuple[Arrays, ...]:
-        """The per-device parts given to `with_parts`, or `()` if they omit any ids."""
+        """The batch as split over devices by `with_parts`, or `()` if incomplete."""
         return own.parts if (own := self._split) and own.idle is None else ()
 
     @property
@@ -156,7 +156,7 @@ class Entries:
         return own.idle if (own := self._split) else None
 
     def split_parts(self) -> tuple[Arrays, ...]:
-        """Returns the batch split evenly over the mesh, or `()` if that cannot pay."""
+        """Splits the batch evenly over the mesh. Returns `()` if gathering is best."""
         mesh, own = shards.mesh_of(self.ids, self.values), self._split
         parts = own.parts if own else () if mesh.explicit_axes else self.parts
         parts = tuple(x for x in parts if x.ids.size != 0)
@@ -164,7 +164,10 @@ class Entries:
         return tuple(split.evenly(x, mesh) for x in parts) if is_of_use else ()
 
     def with_parts(self, parts: Iterable[Arrays], idle: Any = None) -> Self:
-        """Attaches `parts`: these entries split over devices, less the `idle` ids."""
+        """Attaches `parts`, a copy of this gradient that is split over devices.
+
+        `idle` has any ids that `also_listing` added, which the copy leaves out.
+        """
         if not (parts := tuple(parts)):
             return self
         own = SplitBatch(self.ids, self.values, parts, idle)
@@ -182,11 +185,9 @@ class Entries:
         return dataclasses.replace(self, notes=notes)
 
     def rows_of(self, array: ArrayLike) -> jax.Array:
-        """Gathers the rows at `self.ids` from `array`, which has `num_rows` rows."""
         return ops.gather(jnp.asarray(array), self.ids, self.row_axes)
 
     def replaced(self, ids: jax.Array, values: jax.Array, **facts: Any) -> Self:
-        """Returns a copy with new ids and values, and `known` reset to `facts`."""
         return dataclasses.replace(self, ids=ids, values=values, known=Known(**facts))
 
     def coalesced(self) -> Self:
@@ -215,7 +216,6 @@ class Entries:
         return new.with_parts(parts)
 
     def padded(self, count: int) -> Self:
-        """Appends `count` entries of padding."""
         ids = jnp.pad(self.ids, (0, count), constant_values=-1)
         values = jnp.pad(self.values, [(0, count)] + [(0, 0)] * (self.values.ndim - 1))
         return self.replaced(ids, values, unique=self.known.unique)
@@ -255,7 +255,7 @@ class Entries:
         return dataclasses.replace(renumbered, row_dims=row_dims)
 
     def from_all(self, axis_name: Hashable) -> "Entries":
-        """Sums over the devices along `axis_name`, by concatenating their entries."""
+        """Sums the devices' gradients along `axis_name`, by joining ids and values."""
         self.check_may_change()
         join = lambda x: shards.gather_from_all(x, axis_name)
         stamp = None if self.stamp is None else join(self.stamp[None]).max()
@@ -263,7 +263,6 @@ class Entries:
         return dataclasses.replace(joined, stamp=stamp)
 
     def dense(self, like: Any = None) -> jax.Array:
-        """Returns the dense array, sharded as `like` is if that has the same shape."""
         if getattr(like, "shape", None) == self.shape:
             zeros = ops.full_like(jnp.asarray(like), 0, self.dtype)
         else:
@@ -288,7 +287,7 @@ class Entries:
         if table is self.known.table and self.known.applied is not None:
             return self.known.applied
         on_host = isinstance(table, np.ndarray)
-        # JAX may narrow a 64-bit table, so NumPy does the addition.
+        # Add in NumPy, since JAX would cast a 64-bit table to 32 bits unless x64 is on.
         if on_host and table.dtype in (np.float64, np.complex128):
             summed = self.coalesced()
             if not jax_internals.is_traced(summed.ids, summed.values):
@@ -310,7 +309,7 @@ def common_stamp(*stamps: jax.Array | None) -> jax.Array | None:
 
 
 def _parts_of(terms: Sequence[Entries]) -> list[Arrays]:
-    """Lists the terms' split parts. Concatenating them would make XLA gather them."""
+    """Lists the terms' sharded batches unjoined, as joining would all-gather them."""
     mesh = shards.mesh_of(*(term.values for term in terms))
     is_split = not mesh.explicit_axes or any(term.noted_parts for term in terms)
     if not (is_split and split.may_be_split(mesh)):
@@ -346,7 +345,6 @@ def _joined(parts: Sequence[tuple[jax.Array, Pooled]]) -> Pooled | None:
 
 
 def pooled_together(terms: Sequence[Entries]) -> Pooled | None:
-    """Joins the values of `terms` into one `Pooled`, if any term has pooled values."""
     if not any(x.known.pooled for x in terms):
         return None
     return _joined([(x.ids, x.known.pooled or Pooled(x.values)) for x in terms])

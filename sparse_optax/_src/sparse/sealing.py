@@ -37,7 +37,6 @@ def seal(ids: jax.Array, stamp: jax.Array | None) -> jax.Array:
 
 @jax.jit
 def unseal(sealed: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns the ids and the stamp that `seal` has packed."""
     words = words_of(sealed)
     return (words[..., 0] & ~_MARK).astype(jnp.int32) - 1, words[..., 1].max(initial=0)
 

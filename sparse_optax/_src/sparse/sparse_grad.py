@@ -182,7 +182,7 @@ class SparseGrad(metaclass=_WithAdvice):
         return from_entries(summed, self._stored)
 
     def _as_shown(self) -> Entries:
-        """Returns the entries with the public `values`, rounded for a 16-bit table."""
+        """Returns `Entries` that hold `self.values`, with any rounding to 16 bits."""
         flat = entries(self)
         return flat if self._stored is None else flat.replaced(flat.ids, self.values)
 
@@ -305,7 +305,6 @@ def is_sparse(x: object) -> bool:
 
 
 def is_final(x: object) -> bool:
-    """Whether `x` is an exact optimizer's update. See `Entries.is_final`."""
     return isinstance(x, SparseGrad) and x._is_final
 
 
@@ -315,7 +314,10 @@ def check_may_change(x: object, where: str | None = None) -> None:
 
 
 def for_table(update: SparseGrad, table: ArrayLike) -> SparseGrad:
-    """Attaches the rows of a 16-bit `table`, so that `update.values` are rounded."""
+    """If `table` has 16 bits, stores the old rows that `update.values` needs to round.
+
+    It is `old + update` that must fit in 16 bits, so rounding depends on the old rows.
+    """
     if not dtypes.has_16_bits(table):
         return update
     return from_entries(listed := entries(update), listed.rows_of(table))
@@ -330,7 +332,7 @@ def from_entries(listed: Entries, stored: jax.Array | None = None) -> SparseGrad
 
 
 def entries(grad: SparseGrad) -> Entries:
-    """Returns `grad` as unrounded `Entries`, replicating ids on an Explicit mesh."""
+    """Returns `grad` as `Entries`, without the rounding that `grad.values` applies."""
     if grad._entries:
         return grad._entries
     check_well_formed(grad, "SparseGrad")

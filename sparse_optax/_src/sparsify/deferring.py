@@ -26,8 +26,6 @@ from sparse_optax._src.sparsify import handover
 
 
 class LeafInfo(NamedTuple):
-    """Describes the parameter that a gradient belongs to."""
-
     name: str
     table_shape: Shape | None  # None if the parameter is not a table
     may_be_dense: bool  # whether the user accepts the cost of a dense gradient
@@ -64,7 +62,10 @@ def deferred(
     written_shapes: frozenset[Shape],
     if_unreached: Callable[[], None],
 ) -> PyTree:
-    """Binds `update(grads, rest)` as one equation if it can, or else just calls it."""
+    """Traces `update(grads, rest)` as one equation, for the interpreter to fill in.
+
+    An `update` that has effects, or closes over a tracer, is just called instead.
+    """
     arguments, arrays = trees.Skeleton.of((grads, rest), trees.is_array)
     results = []
 
@@ -102,8 +103,8 @@ def evaluate(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any]:
         given[i] = _as_given(interp, leaf, given[i], avals[i])
     sparse = {i: x for i, x in enumerate(given[:count]) if isinstance(x, Sparse)}
     for i in (i for i, rows in sparse.items() if rows.ids.size == 0):
-        # The update writes rows even if the table's gradient lists none. Make that
-        # write depend on the other gradients, so that it follows the loss's reads.
+        # The update catches up a few rows even if the gradient lists none. XLA would
+        # copy the table unless the loss reads it first, so wait for all the gradients.
         awaited = interp.awaited.copy()
         for other in given[:count]:
             awaited.add(getattr(other, "values", other), if_scalar=False)
@@ -130,7 +131,7 @@ def evaluate(interp: Interpreter, eqn: Eqn, *operands: Any) -> list[Any]:
 
 
 def _as_given(interp: Interpreter, leaf: LeafInfo, value: Value, aval: Aval) -> Value:
-    """Returns the gradient to give the update. Warns if a table gets a dense one."""
+    """Returns the gradient for `tx.update`. Warns if a table's gradient is dense."""
     name, shape, may_be_dense = leaf
     if values.is_zero(value) and aval.shape == shape:
         return values.no_rows(aval)

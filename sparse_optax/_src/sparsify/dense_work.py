@@ -45,8 +45,8 @@ def warn_of_catching_up(jaxpr: Jaxpr) -> None:
     is_whole = lambda eqn: catches_up(eqn) and gives_table(eqn)
     if not any(map(is_whole, jaxprs.equations(jaxpr))):
         return
-    # The equation may feed only an unused operand of a custom derivative. `Graph` omits
-    # such operands, so warn only if the equation reaches an output there.
+    # A whole table that only feeds an unused operand of a custom derivative is never
+    # computed. `Graph` omits such operands, so search it backwards from the outputs.
     graph = Graph(jaxpr)
     for node in reachable(graph.outputs, graph.sources):
         if node.made and is_whole(node.eqn):

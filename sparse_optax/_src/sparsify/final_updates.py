@@ -25,7 +25,7 @@ class _Kind(enum.IntEnum):
 
     OTHER = enum.auto()
     STORED = enum.auto()  # an input of the step, perhaps with updates added
-    UPDATE = enum.auto()  # a final update
+    UPDATE = enum.auto()  # an exact optimizer's update, which must not be changed
     CHANGED = enum.auto()  # the result of arithmetic on a final update
 
 

@@ -86,7 +86,7 @@ class Attempt:
         if len(planned) != len(arrays):
             self.has_skipped = True
             if self._rehearses:
-                # Some stages, such as `accumulate`, refuse dense gradients.
+                # Ignore stages that refuse dense gradients, such as `accumulate`.
                 with contextlib.suppress(ValueError):
                     state = update(updates, state, params)[1]
             # Pass the state through `_enter_p` too, or `_enter_p` would be removed as

@@ -28,11 +28,11 @@ _lag_p = jaxprs.marker(jaxprs.MARKER_PREFIX + "lag", lambda *avals, **_: avals[:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Layout:
-    """The operands of `_lag_p`: `count` arrays of `(params, state)`, then gradients."""
+    """`_lag_p` takes the `count` arrays of `(params, state)`, then the gradients."""
 
     skeleton: trees.Skeleton
     count: int
-    times: dict[int, int]  # operand index of a waiting table -> that of its `last_step`
+    times: dict[int, int]  # a waiting table's operand index -> its `last_step`'s index
 
 
 class _Request(NamedTuple):
@@ -46,7 +46,7 @@ class _Request(NamedTuple):
 def mark(
     gradients: Sequence[jax.Array], state: optax.OptState, params: optax.Params
 ) -> None:
-    """Records in the trace that `state` belongs to `params`, if the state is exact."""
+    """If `state` is an exact optimizer's, adds a marker that ties it to `params`."""
     if params is None or not state_lib.find(state):
         return
     skeleton, arrays = trees.Skeleton.of((params, state), trees.is_array)
@@ -73,7 +73,7 @@ def is_for_the_loss(eqn: Eqn) -> bool:
 
 
 def caught_up_whole(jaxpr: Jaxpr) -> set[tuple]:
-    """Returns the shapes of the arrays in which `jaxpr` still catches up every row."""
+    """Returns the shapes of the tables that `jaxpr` catches up whole for the loss."""
     eqns = filter(is_for_the_loss, jaxprs.equations(jaxpr))
     return {eqn.outvars[0].aval.shape for eqn in eqns}
 
@@ -94,7 +94,7 @@ def _stale(graph: Graph) -> dict[_Layout, list[int]]:
             is_read = [_origin(x) in read for x in node.sources]
             stale[layout] = [
                 i
-                for i in stale.get(layout, layout.times)  # a body may be called twice
+                for i in stale.get(layout, layout.times)  # a marker may be met twice
                 if is_read[i] and not is_read[layout.times[i]]
             ]
         elif jaxprs.is_differentiated(node.blamed):
@@ -111,7 +111,10 @@ def _origin(node: Node) -> Node:
 def _edited(
     jaxpr: Jaxpr, stale: Mapping[_Layout, Sequence[int]]
 ) -> tuple[Jaxpr, list[_Request]]:
-    """Inserts `current` in `jaxpr`. Also returns the requests for the outer jaxpr."""
+    """Replaces each `_lag_p` marker in `jaxpr` with code that catches tables up.
+
+    Also returns the markers' `_Request`s, since the loss may lie in an outer jaxpr.
+    """
     eqns: list[Eqn] = []
     requests: list[_Request] = []
     for eqn in jax_internals.open_up(jaxpr)[0].eqns:
@@ -133,9 +136,10 @@ def _edited(
 def _edited_body(
     eqn: Eqn, stale: Mapping[_Layout, Sequence[int]], outside: list, body: Jaxpr
 ) -> Jaxpr:
-    """Edits the body of `eqn`, and adds its requests to `outside` where possible.
+    """Runs `_edited` on a body of `eqn`, and passes its `_Request`s up in `outside`.
 
-    The loss may lie outside `eqn`, where only the body's inputs can be caught up.
+    The loss may be computed before `eqn`, so tables may need catching up there too. A
+    request is passed up only if all its arrays are operands of `eqn`, or literals.
     """
     body, requests = _edited(body, stale)
     if eqn.primitive.name in (*kinds.CALLS, "cond"):

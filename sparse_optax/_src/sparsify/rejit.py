@@ -15,7 +15,7 @@ _Arguments = dict[str, Any]
 
 @jax.tree_util.register_pytree_node_class
 class _Unhashable:
-    """Wraps an argument to test it: `jit` raises only if the argument is static."""
+    """Wraps an argument to learn if it is static: only then does `jit` hash it."""
 
     __hash__ = None  # type: ignore[assignment]
 

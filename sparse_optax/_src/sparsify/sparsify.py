@@ -97,7 +97,6 @@ def call_sparsely(
 def _attempt(
     plan: handover.KnownForms, trace: Callable[[], _Trace]
 ) -> tuple[_Trace, handover.Attempt]:
-    """Calls `trace` with our transformations intercepted."""
 
     def run(attempt: handover.Attempt) -> tuple[_Trace, handover.Attempt]:
         # JAX's trace cache is keyed on the interceptor, so inner `jit`s trace anew.
@@ -116,7 +115,7 @@ def _attempt(
 def _rewrite(
     traced: TracedCall, attempt: handover.Attempt
 ) -> tuple[Jaxpr, Interpreter]:
-    """Returns the sparse jaxpr, and the interpreter, which noted what turned dense."""
+    """Returns the rewritten jaxpr, and its interpreter, which lists the `leaks`."""
     jaxpr = jax_internals.without_dead_code(traced.jaxpr)
     body, consts = jax_internals.open_up(jaxpr)
     graph = Graph(traced.jaxpr)
@@ -133,8 +132,8 @@ def _rewrite(
 
     def run(interp: Interpreter, *inputs: jax.Array) -> list[jax.Array]:
         tagged = interp.inputs_for(traced, inputs)
-        # Integer state, such as `last_step`, is among the constants of the trace. It is
-        # written by rows too, so mark it as a table.
+        # Integer state, such as `last_step`, is a constant of the trace, not an input.
+        # The step writes rows of it too, so wrap it in a `Table` like the inputs.
         closed_over = [
             dense_values.Table(x, f"closed over {i}")
             if var.aval.shape in updated and var.aval.dtype == "uint32"

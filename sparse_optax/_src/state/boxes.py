@@ -19,7 +19,6 @@ _AxisNames = Sequence | jax.P | jax.NamedSharding
 
 
 def _is_variable(node: object) -> bool:
-    """Whether `node` is an NNX variable."""
     return hasattr(type(node), "get_metadata")
 
 
@@ -41,7 +40,7 @@ def _cut(names: _AxisNames, is_shared: list[bool]) -> _AxisNames:
 
 
 def fitted(state: PyTree, params: optax.Params) -> PyTree:
-    """Makes `state`'s Flax boxes name only the axes that they share with `params`."""
+    """Removes from `state`'s Flax boxes the names of axes that differ in `params`."""
 
     def fit(param: PyTree, node: PyTree) -> PyTree:
         fields, arrays = _axis_names(param), jax.tree.leaves((param, node))
@@ -58,7 +57,6 @@ def fitted(state: PyTree, params: optax.Params) -> PyTree:
 
 
 def with_params(params: optax.Params, new: Mapping[str, object]) -> optax.Params:
-    """Returns `params` with the leaves that `new` names replaced by its values."""
     # An NNX module may hold one variable at several paths, of which `new` names one.
     shared = {
         id(node): new[trees.name_of(path)]
@@ -75,5 +73,5 @@ def with_params(params: optax.Params, new: Mapping[str, object]) -> optax.Params
 
 
 def for_each_param(make: Callable, params: optax.Params, *others: PyTree) -> PyTree:
-    """Maps `make` over `params`, and cuts Flax's axis names to each result's shape."""
+    """Like `tree.map`, but Flax's boxes drop the names of axes that a result lacks."""
     return fitted(jax.tree.map(make, params, *others), params)

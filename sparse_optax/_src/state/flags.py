@@ -80,7 +80,6 @@ def mapped(change: Callable, kind: type, opt_state: optax.OptState) -> optax.Opt
 def all_changed(
     opt_state: optax.OptState, paths: Container[str] | None = None
 ) -> optax.OptState:
-    """Marks every row as changed for `track_changes`, in all leaves or in `paths`."""
     mark = lambda path, x: x | True if paths is None or path in paths else x
     marked = lambda own: own._replace(changed=trees.map_by_path(mark, own.changed))
     return mapped(marked, TrackChangesState, opt_state)
@@ -99,6 +98,5 @@ def raised(flags: jax.Array, ids: jax.Array, row_dims: Sequence[int]) -> jax.Arr
 
 
 def unfrozen(ids: jax.Array, row_dims: Sequence[int], frozen: jax.Array) -> jax.Array:
-    """Returns `ids`, with -1 in place of the ids of frozen rows."""
     is_frozen = ops.gather(frozen, ids_in(frozen, ids, row_dims), frozen.ndim)
     return jnp.where(is_frozen, -1, ids)

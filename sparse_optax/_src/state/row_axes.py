@@ -11,8 +11,8 @@ from sparse_optax._src.base import dtypes, trees
 from sparse_optax._src.base.aliases import PrefixTree, PyTree
 from sparse_optax._src.state import states
 
-# `declared` ignores these state fields. A `frozen` mask may have one flag for a whole
-# table of a stack, and the other fields have no entry for each row.
+# These state fields do not reveal `row_axes`. A `frozen` mask may have just one flag
+# for each table of a stack, and the other fields do not hold a value for each row.
 _NOT_DECLARED = {"frozen", "history", "indices", "values"}
 
 
@@ -53,7 +53,7 @@ def declared(params: optax.Params, opt_state: optax.OptState) -> dict[str, set[i
 
 
 def _is_per_row(array: jax.Array, table: jax.Array) -> bool:
-    """Whether `array` has one number per row, not one float per element of `table`."""
+    """Whether `array` has one number for each row of `table`, not for each element."""
     shape, whole = np.shape(array), np.shape(table)
     if not shape or shape != whole[: len(shape)]:
         return False

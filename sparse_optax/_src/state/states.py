@@ -47,7 +47,6 @@ def is_ours(node: object) -> bool:
 
 
 def ours_in(state: optax.OptState) -> list[optax.OptState]:
-    """Returns the outermost nodes of `state` whose class is registered as ours."""
     return trees.nodes(tuple(_OURS), state)
 
 
@@ -67,7 +66,7 @@ def lazily_stepped(state: optax.OptState, paths: Iterable[str]) -> set[str]:
             own = {x for name in fields for x in trees.by_path(getattr(node, name))}
             found |= own or set(paths)
         elif hasattr(node, "inner_state"):
-            # Under a mask, the optimizer may not step all of `paths`, so assume none.
+            # A mask may hide any of `paths` from the optimizer, so pass on no paths.
             is_masked = isinstance(node, optax.MaskedState)
             found |= lazily_stepped(node.inner_state, () if is_masked else paths)
     return found

@@ -55,8 +55,8 @@ def read(
             return corrections.corrected(past, last_step, masks, pick)
 
         params, state = current.settled(params, corrections.mapped(entries, state))
-        # Return only the listed rows of `last_step`. A checkpoint of changed rows would
-        # otherwise hold all of it, and loading that would undo earlier `write_rows`.
+        # Return `last_step` only at `ids`. A checkpoint of changed rows would otherwise
+        # hold the whole array, and loading it would undo earlier calls of `write_rows`.
         last_steps = owners_lib.of_last_steps(state, ids)
         state = changed(lambda _, x: jnp.zeros_like(x), last_steps, state)
         owners = owners | last_steps
@@ -145,7 +145,8 @@ def reset(
     fresh = _fresh(call.tx, params, owners)
 
     def fresh_rows(name: str, _: jax.Array) -> jax.Array:
-        # XLA fuses JAX's gather (not ours) with `init`, and computes only these rows.
+        # Index with JAX, not `ops.gather`: XLA then fuses the lookup with `tx.init`,
+        # and computes only these rows of the fresh state.
         dims, aval = call.row_dims[owners[name]], jax.typeof(fresh[name])
         spec = jax.P(None, *placement.partitions(aval)[len(dims) :])
         is_typed = aval.sharding.mesh.explicit_axes
@@ -156,7 +157,8 @@ def reset(
     drop = lambda _, table, held: held.without(distinct[table])
     opt_state = pending.visited(drop, call.tx, params, opt_state, call.row_dims)
     new_state = changed(fresh_rows, owners, opt_state)
-    # Start moving averages from `new_params`: a read of the table would make a copy.
+    # Start moving averages from `new_params`. If we read the same rows back from the
+    # table, XLA would copy the table.
     new_state = _with_averages(lambda _, __, rows: rows, new_state, new_params)
     return params, _with_rows(call, opt_state, owners, distinct, new_state)
 
@@ -207,9 +209,9 @@ def _with_rows(
             return last_step
         old = call.gather(ids, table, last_step)
         now = ring.up_to_date(past, old)
-        # The next step recognizes a newly added table by its `last_step`, so
-        # `reset_rows` keeps that. `write_rows` always sets it, since an old table also
-        # looks new when a checkpoint has restored the history but not yet the rows.
+        # A table that was added to a saved run is recognized by its `last_step`, so
+        # `reset_rows` must leave that alone in such a table. `write_rows` always sets
+        # it: a table whose rows are being restored from a checkpoint looks added too.
         if call.where == "reset_rows":
             is_new = corrections.standing(past, last_step, masks).is_new
             now = jnp.where(is_new, old, now)

@@ -51,7 +51,7 @@ def freeze_rows(
 
     def init_fn(params: optax.Params) -> FreezeRowsState:
         masks = {}
-        if jax.tree.leaves(params):  # `optax.tree.map_params` calls `init` with none
+        if jax.tree.leaves(params):  # `optax.tree.map_params` passes an empty tree
             masks = arguments.for_tables(frozen, params, "freeze_rows: `frozen`")
         place = lambda name, table: _placed(name, masks[name], table)
         held = trees.changed(place, masks, params, keep=False)

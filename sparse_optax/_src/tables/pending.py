@@ -17,7 +17,10 @@ from sparse_optax._src.tables import arguments
 
 
 class Held(NamedTuple):
-    """One table's buffer in `accumulate`. Entries that are not `in_use` are stale."""
+    """The gradients that `accumulate` has buffered for one table.
+
+    Where `in_use` is False, the id and value are left over from an earlier step.
+    """
 
     ids: jax.Array
     values: jax.Array
@@ -35,7 +38,7 @@ class Held(NamedTuple):
     def with_rows(
         self, ids: jax.Array, is_listed: jax.Array, values: jax.Array
     ) -> tuple["Held", jax.Array]:
-        """Buffers gradients that `read` gave. Also returns how many did not fit."""
+        """Stores `values` at `ids` where `is_listed`. Counts those that do not fit."""
         is_listed &= ids >= 0
         is_free = self.in_use & (self.ids < 0)
         free = jnp.flatnonzero(is_free, size=len(ids), fill_value=-1).astype(jnp.int32)
@@ -64,9 +67,9 @@ def visited(
     opt_state: optax.OptState,
     row_dims: arguments.RowDims,
 ) -> optax.OptState:
-    """Replaces the buffers of the tables in `row_dims` by `visit(number, table, held)`.
+    """Replaces `accumulate`'s buffer for each table by `visit(number, name, buffer)`.
 
-    `number` tells apart the states of `accumulate`, if there are several.
+    Only tables in `row_dims` are visited. `number` says which `accumulate` it is.
     """
     tables, numbers = trees.by_name(params), itertools.count()
 

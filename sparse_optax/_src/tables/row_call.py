@@ -30,7 +30,7 @@ class RowCall:
         return dict(self.tables)
 
     def owners(self, params: optax.Params, opt_state: optax.OptState) -> dict[str, str]:
-        """Maps state arrays to their tables. One cached search serves all tables."""
+        """Maps the name of each per-row state array to the name of its table."""
         shapes, row_dims = (Shapes.of(params), Shapes.of(opt_state)), self.row_dims
         all_dims, found = owners_lib.find_all(self.tx, *shapes)
         if not row_dims.items() <= all_dims.items():

@@ -45,7 +45,6 @@ class Choices:
         return cls(having(True), having(False))
 
     def tables_in(self, params: optax.Params) -> dict[str, jax.Array]:
-        """Returns the leaves that are marked or guessed to be tables, by name."""
         return {
             name: x
             for name, x in trees.by_name(params).items()

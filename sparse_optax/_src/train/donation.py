@@ -29,7 +29,7 @@ def states_in(tree: PyTree) -> list[TrainState]:
 
 
 def stepped_states(traced: Traced, arguments: Mapping[Place, PyTree]) -> StateIndices:
-    """Finds the states in `arguments` that are returned stepped or with new rows."""
+    """Finds the states in `arguments` that the function steps or writes rows to."""
     if not (returned := _leaves_of_states(traced.out_info)):
         return frozenset()
     places = [
@@ -80,7 +80,7 @@ def _inputs_written(traced: Traced, outputs: list[int]) -> set[int | None]:
 
 
 def with_copies_of_others(argument: PyTree, stepped: Iterable[TrainState]) -> PyTree:
-    """Copies all but the `stepped` states, since JAX donates `argument` as a whole."""
+    """Copies `argument` except for its `stepped` states, since JAX donates it all."""
 
     def visit(node: PyTree) -> PyTree:
         if any(node is state for state in stepped):

@@ -39,7 +39,6 @@ def read(run: Run, ids: PrefixTree, row_axes: PrefixTree) -> dict[str, PyTree]:
     listed = _listed(run, ids, row_axes)
 
     def of_rows(state: WaitingState, own: PyTree) -> WaitingState:
-        """Pairs the gathered state rows, `own`, with the same rows of `last_step`."""
         gather = lambda name, x: ops.gather(jnp.asarray(x), *listed[name])
         last_step = trees.changed(gather, listed, state.last_step, keep=False)
         return state._replace(inner_state=own, last_step=last_step)

@@ -154,7 +154,8 @@ class Holder:
             vars(self)["_outline"] = None if is_stock else Shapes.of(run.opt_state)
             return run.opt_state
 
-        # A state whose leaves are Python numbers, such as a mask, has no stored form.
+        # `jax.tree.map` may give a state of Python numbers, such as a mask of bools.
+        # It has no rows that could wait, so its optimizer state is not converted.
         is_number = lambda x: isinstance(x, int | float)
         if self._has_arrays:
             stored["opt_state"] = self._for_each_replica(started)
@@ -233,7 +234,7 @@ class Holder:
         return new
 
     def _keeping_rows(self, run: Mapping[str, PyTree]) -> dict[str, PyTree] | None:
-        """Returns the stored fields with `run`'s changes, if rows can keep waiting."""
+        """Applies the new fields in `run`, or returns None if rows must catch up."""
         shown = self._shown
         if not run.keys() <= shown.keys():
             return None
@@ -248,7 +249,7 @@ class Holder:
         """
         if self._has_missed and self._has_arrays:
             if jax_internals.is_traced(self._stored):
-                # Under our `jit`, `dense_work.py` warns, if the whole tables are used.
+                # Under our `jit`, leave the warning to `dense_work.py`.
                 if not flattening.is_in_our_jit.get():
                     owning.warn_if_leaving_our_jit(self._run.waiting_tables)
                 return self._stored | {name: self._dense(name) for name in _RUN}

@@ -58,7 +58,7 @@ def jit(fun: Callable | None = None, /, **options: Any) -> Any:
 
     methods = {x: jitted.staged(x) for x in ("eval_shape", "lower", "trace")}
     vars(wrapper).update(methods, clear_cache=jitted.clear_cache)
-    vars(wrapper)["staging_context"] = flattening.our_jit  # for `explain`
+    vars(wrapper)["staging_context"] = flattening.our_jit  # `explain` traces under it
     return wrapper
 
 
@@ -143,7 +143,7 @@ class _Jitted:
         return self._in_right_variant(self._run, args, kwargs, may_pass)
 
     def staged(self, method: str) -> Callable:
-        """Wraps a `jax.jit` method, like `lower`, so that it uses the right variant."""
+        """Returns `lower`, `trace` or `eval_shape`, donating what a call would."""
 
         def run(
             variant: _Variant, states: _States, args: tuple, kwargs: dict
@@ -225,7 +225,7 @@ class _Jitted:
             # `holding.py` warns instead, when the state leaves that outer `jit`.
             if not state._lags and jax_internals.is_traced(state._stored["step"]):
                 owning.warn_if_nested("sparse_optax.jit", state._run.tables.values())
-        if self._is_unchecked:  # this call has traced the function
+        if self._is_unchecked:  # look for table copies only after a new trace
             self._is_unchecked = False
             _warn_of_whole_tables(self._variants(variant), args, kwargs, stepped)
         if isinstance(result, _Partial):
@@ -302,7 +302,7 @@ def _kept_leaves(variant: _Variant, states: _States) -> list[jax.Array]:
 
 
 def _without_unchanged(result: PyTree, unchanged: list, given: list) -> PyTree:
-    """Drops from `result` the state leaves that are inputs, which XLA would copy.
+    """Drops the state leaves that `result` returns unchanged, as XLA would copy them.
 
     A function that changes only a state's metrics then copies no table. `given` has the
     inputs that may be dropped. `unchanged[i]` is the input equal to leaf i, or None.

@@ -62,7 +62,7 @@ def _part(listed: ProgramRule | None, table: WaitingTable, slots: dict) -> step.
 
 
 def with_swept(leaf: Leaf, table: WaitingTable | None) -> Leaf:
-    """Adds this step's swept rows (see `ring.py`) to a waiting table's gradient."""
+    """Adds zero gradients for the rows whose turn it is to catch up (`ring.py`)."""
     if table is None:
         return leaf
     last_step, missed = jnp.asarray(table.last_step), table.missed
@@ -76,7 +76,6 @@ def with_swept(leaf: Leaf, table: WaitingTable | None) -> Leaf:
 def part_for(
     work: RowWork, slots: Sequence[jax.Array], table: WaitingTable | None
 ) -> step.Part:
-    """Returns the rule and slots that catch up and step a table's listed rows."""
     listed = ProgramRule.of(list(work.results.values()))
     if table is None:
         return step.Part(listed, slots, reads_table=TABLE in listed.program.inputs)
@@ -97,7 +96,8 @@ def advanced(table: WaitingTable, work: RowWork) -> Missed:
         return new
     decays = work.decays
     restarts_often = bool(decays and decays[1] < min(decays[0], 0.95))
-    # If b2 is small, most rows' errors would soon be near the limit, so tighten it.
+    # If Adam's b2 is small, the fit's error grows fast, and most rows would have an
+    # error near the limit, not just the rows that wait longest. So lower the limit.
     limit = _MOST_MISFIT / 10 if restarts_often else _MOST_MISFIT
     if decays and restarts_often and table.last_step.size >= warning.MANY_ROWS:
         warning.warn_dense(
@@ -150,9 +150,9 @@ def after_restarts(
 def _catch_all_up(
     arrays: dict, last_step: jax.Array, after: Missed, before: Missed, clock: Any
 ) -> tuple[dict, jax.Array]:
-    """Catches up all rows if `after.is_restarted`, and otherwise changes nothing."""
+    """Catches up all rows if this step cleared the ring (`after.is_restarted`)."""
     # Use the factors from before the ring was cleared. The rows that this step listed
-    # have missed nothing, so reset their entry.
+    # are up to date, so clear the factors at the ring position that they point to.
     missed = missed_lib.cleared(before, ring.is_at(after, after.now))
     key = None if clock is None else rounding.subkey(rounding.step_key(0, clock), "all")
 
@@ -167,7 +167,7 @@ def _catch_all_up(
         slots = dict(zip(slots, new, strict=True))
         return {PARAMS: update.added_to(array)} | slots, last_step
 
-    # If there was no restart, loop zero times. A `cond` would copy the table.
+    # Loop zero times unless `after.is_restarted`, since a `cond` would copy the table.
     turns = jnp.where(after.is_restarted, missed.length, 0).astype(jnp.uint32)
     first = shards.vary(jnp.uint32(0), shards.varying_axes(turns))
     return jax.lax.fori_loop(first, turns, turn, (arrays, last_step))

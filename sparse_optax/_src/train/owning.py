@@ -22,7 +22,8 @@ from sparse_optax._src.base import interception, jax_internals, trees, warning
 from sparse_optax._src.base.aliases import PyTree, TreeDef
 from sparse_optax._src.catch_up import waiting
 
-# Below this many elements, copying an array takes about as long as any JAX call.
+# Only arrays of this many elements are worth saving from a copy. Copying a smaller one
+# takes about as long as any JAX call.
 LARGE = 2**22
 # Reading whole tables at this many consecutive steps gives a warning.
 MANY_STEPS = 5
@@ -33,7 +34,7 @@ _T = TypeVar("_T")
 class Fresh:
     """Marks `tree` as a result of `tx.init(made_from)` that the user has never held.
 
-    `copied` does not copy a large array that occurs only once in these two trees.
+    So `copied` need not copy its large arrays, unless one occurs twice in the trees.
     """
 
     tree: optax.OptState
@@ -101,7 +102,6 @@ class Shown:
 
     @classmethod
     def given(cls, tree: PyTree, before: Self | None) -> Self:
-        """Wraps a value that the user gave a field. `before` is its old `Shown`."""
         leaves, structure = jax.tree.flatten(tree)
         return cls(tree, leaves, structure, before.waiting if before else frozenset())
 
@@ -169,7 +169,7 @@ def warn_if_nested(name: str, tables: Iterable[object]) -> None:
 
 
 def warn_if_leaving_our_jit(arrays: Iterable[jax.Array]) -> None:
-    """Warns that a state leaves a JAX transformation, if it has a large table."""
+    """Warns if a traced state with a large table is flattened outside our `jit`."""
     lengths = (math.prod(waiting.vector_dims(x.shape)) for x in arrays)
     if any(x >= warning.MANY_ROWS for x in lengths):
         warning.warn_dense(

@@ -59,7 +59,6 @@ class RowWork(NamedTuple):
 
     @property
     def holds_for(self) -> dict[str, jax.Array] | None:
-        """Returns a dict whose key records `eps`, if catching up needs it constant."""
         if not (divisor := self.idle.divisor) or self.needs_watching:
             return None
         eps, eps_root = divisor.beside.number, divisor.under.number
@@ -67,7 +66,7 @@ class RowWork(NamedTuple):
 
     @property
     def decays(self) -> tuple[float, float] | None:
-        """Returns Adam's `(b1, b2)` or their analogues, or None if not constant."""
+        """The decay rates of `m` and `v` in `m / sqrt(v)`; None if not constant."""
         terms = self.idle.terms.values()
         sources = [idle.Source.parse(x) for own in terms for x in own]
         decay = lambda name: 1 if (x := self.idle.decay_of(name)) is None else x.number
@@ -106,7 +105,7 @@ class Reading:
         self.exclude({})
 
     def exclude(self, faults: Mapping[str, str]) -> None:
-        """Analyses the call again, with the tables in `faults` left dense."""
+        """Analyses the call again. `faults` names tables to leave dense, and why."""
         self.faults |= faults
         while left := [x for x in self.tables if x not in self.faults]:
             if not (faults := self._read(left)):
@@ -148,7 +147,7 @@ class Reading:
         )
 
     def _read(self, tables: list[str]) -> dict[str, str]:
-        """Analyses `tables` into `self.rows`. Returns the faults of those that fail."""
+        """Puts each table's `RowWork` in `self.rows`. Returns why others have none."""
         arrays = {name: self._arrays_of(name) for name in tables}
         inlines = splitting.WITH_CUSTOM_JVP
         try:

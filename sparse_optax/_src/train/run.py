@@ -141,8 +141,8 @@ class Run(NamedTuple):
             params, before, extra, shown = rest
             state, whole = before, _not_listed(grads, shown)
             if whole:
-                # The tables in `whole` take the dense step, so use their caught-up
-                # arrays, which the loss has already computed.
+                # The tables in `whole` have dense gradients, so all their rows step.
+                # Start from the caught-up tables, which the loss has already computed.
                 state = waiting.without_tables(before, params, whole)
                 params = boxes.with_params(params, whole)
             token = stock_step.jits_of_step.set(jits)

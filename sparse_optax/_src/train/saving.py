@@ -29,7 +29,9 @@ def register_with_flax(cls: type) -> None:
     def restore(target: PyTree, saved: dict[str, PyTree]) -> PyTree:
         if "stored_params" not in saved:
             return filled(target, saved)
-        with flattening.our_jit():  # such files hold rows that are still waiting
+        # A file with "stored_params" holds rows that have not caught up. Under
+        # `our_jit`, a state flattens and unflattens in that same stored form.
+        with flattening.our_jit():
             return filled(target, saved | dict(params=saved["stored_params"]))
 
     save = lambda state: flax.to_state_dict(fields_of(state))

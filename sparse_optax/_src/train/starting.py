@@ -84,7 +84,7 @@ def _leading(placement: PyTree, axes: int | None) -> PyTree:
 
 
 def _with_frozen(state: WaitingState, masks: Mapping[str, ArrayLike]) -> WaitingState:
-    """Points frozen rows' `last_step` at a second ring, which leaves rows unchanged."""
+    """Gives frozen rows a second ring with no missed steps, so they never catch up."""
     missed = dict(state.missed)
 
     def on_second_ring(name: str, last_step: jax.Array) -> jax.Array:

@@ -160,7 +160,7 @@ class TrainState(Holder):
         *,
         row_axes: PrefixTree = None,
     ) -> Self:
-        """Returns the state with `rows` at `ids`. See `sparse_optax.write_rows`."""
+        """Writes `rows` at `ids` in a new state. See `sparse_optax.write_rows`."""
         state = self._with_edits()
         run = editing.edited(write_rows, state._run, ids, rows, row_axes)
         return state._with_run(run)

@@ -42,7 +42,7 @@ _NOT_WAITING = (
     "moves rows that have no gradient, and the leaf was not taken for a table"
 )
 _CHANGED = "moves rows in another way than when the state was made"
-# Caches the jitted form of each stock `update` during one call of `apply_gradients`.
+# Maps each stock `update` to its jitted form. It lasts for one `apply_gradients` call.
 jits_of_step = contextvars.ContextVar[dict[Callable, Callable]]("sparse_optax_jits")
 
 
@@ -183,7 +183,7 @@ class _StockUpdate:
         return updates, WaitingState(inner_state, last_step, missed, clocks)
 
     def _leaf(self, name: str) -> Leaf:
-        """Returns a table and its gradient, whose ids number vectors of the last axis.
+        """Returns a table and its gradient. A row is a vector along the last axis.
 
         The gradient also lists the rows that this step sweeps (see `catch_up/ring.py`).
         They are added here so that a gradient norm and the step can share one sort.
@@ -194,7 +194,7 @@ class _StockUpdate:
         return listed_rows.with_swept(leaf, self._waiting.get(name))
 
     def _reading(self) -> Reading | None:
-        """Analyses `update`, and warns of large tables that need the dense step."""
+        """Analyses `update` for the tables worth stepping by rows; None if none is."""
         listed = []
         for name, grad in self._sparse.items():
             if getattr(self._stored.get(name), "shape", None) != grad.shape:

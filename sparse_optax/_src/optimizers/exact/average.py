@@ -1,4 +1,4 @@
-"""A moving average of the parameters, at a cost set by the batch, not the table."""
+"""A moving average of the parameters, whose step costs only the batch's rows."""
 
 from typing import Any
 

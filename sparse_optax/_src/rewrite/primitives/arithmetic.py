@@ -18,12 +18,12 @@ from sparse_optax._src.rows import placement
 from sparse_optax._src.rows.arrays import listed_only
 from sparse_optax._src.rows.programs import constants
 
-# These primitives turn a `Narrowed` update into another update, still to be rounded.
+# If a `Narrowed` update goes through one of these primitives, as in `-0.1 * update`,
+# the result still counts as an update, and keeps the `finish` that rounds it.
 _KEEP_UPDATES = ("clamp", "div", "max", "min", "mul", "neg", "select_n")
 
 
 def add(interp: Interpreter, eqn: Eqn, other: Value, rows: Sparse) -> Value:
-    """Returns `other + rows`, with the type of `eqn`'s result."""
     aval = eqn.outvars[0].aval
     if values.is_zero(other):
         return rows
@@ -39,7 +39,7 @@ def add(interp: Interpreter, eqn: Eqn, other: Value, rows: Sparse) -> Value:
         return add_to_table(interp, eqn, table, rows)
 
     array = values.dense(other)
-    if array is rows.known.table:  # an update added to its own table is not a leak
+    if array is rows.known.table:  # `table + update` is meant to be dense: no `Leak`
         return interp.computed(array + rows.as_sparse_grad(), aval, eqn)
     origin = getattr(other, "origin", None) or interp.blamed(eqn)
     leak = interp.leak_of(other, eqn) or interp.new_leak(rows, origin)
@@ -105,7 +105,7 @@ def _add_or_subtract(
 
 
 def _is_offset(value: Value) -> bool:
-    """Whether `value` is a nonzero constant, or a constant outside some listed rows."""
+    """Whether `value` is a nonzero constant, or is constant in all its skipped rows."""
     is_constant = isinstance(value, Uniform) and value.constant is not None
     return isinstance(value, Patched) or (is_constant and not values.is_zero(value))
 
@@ -129,12 +129,12 @@ def _scale(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
     if name != "neg" and not rows.is_gradient:
         return _elementwise(interp, eqn, *operands)
     if name != "neg" and rows.values.dtype == jnp.float16:
-        rows = rows.coalesced()  # scaled one by one, repeated rows may underflow
+        rows = rows.coalesced()  # sum repeats first: each term alone may underflow
     return _scaled(rows, lambda x: _on_entries(eqn, scalars, [x], rows.axes), aval)
 
 
 def _on_entries(eqn: Eqn, scalars: list, entries: list, axes: Axes) -> jax.Array:
-    """Runs `eqn` on `scalars`, with each None replaced by the next of `entries`."""
+    """Runs `eqn` on the listed rows, `entries`, which fill the Nones in `scalars`."""
     aval, shape, remaining = eqn.outvars[0].aval, entries[0].shape, iter(entries)
     operands = (next(remaining) if x is None else x for x in scalars)
     whole = _in_one_dtype([jnp.broadcast_to(x, shape) for x in operands])
@@ -148,7 +148,7 @@ def _in_one_dtype(arrays: list[jax.Array]) -> list[jax.Array]:
 
 
 def _split(eqn: Eqn, operands: Sequence[Value]) -> tuple[list, list[Value]]:
-    """Returns two lists: the operands with None for each array, and those arrays."""
+    """Returns `(scalars, arrays)`. `scalars` has None in place of each array."""
     scalars, arrays = [], []
     for x, var in zip(operands, eqn.invars, strict=True):
         if isinstance(x, Uniform):
@@ -194,7 +194,7 @@ def _aligned(operands: Sequence[Sparse | Patched]) -> list[Sparse] | None:
 
 
 def _on_narrowed(interp: Interpreter, eqn: Eqn, operands: Sequence[Value]) -> Results:
-    """Runs `eqn` on unrounded updates. A sum, like `p + update`, rounds them first."""
+    """Runs `eqn` on unrounded updates, but rounds them first if `eqn` is a sum."""
     aval, name = eqn.outvars[0].aval, eqn.primitive.name
     if not dtypes.is_float(aval.dtype):
         return None
@@ -211,7 +211,7 @@ def _on_narrowed(interp: Interpreter, eqn: Eqn, operands: Sequence[Value]) -> Re
     if is_sum:
         return Computed(*result)
     first, *others = (x for x in operands if isinstance(x, Narrowed))
-    # A result like `u * u` or `abs(u)` is never applied, so it gets no `finish`.
+    # `u * u` or `abs(u)` of an update `u` is not added to a table, so is not rounded.
     is_update = name in _KEEP_UPDATES and not (others and name in ("mul", "div"))
     is_update &= first.wide.shape == wide.shape
     return Narrowed(*result, wide, first.finish if is_update else None)
@@ -250,7 +250,7 @@ def _elementwise(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
 
 
 def _unless_broadcasting(evaluator: Evaluator) -> Evaluator:
-    """Declines operands of different shapes, as `Sparse` cannot be broadcast."""
+    """Wraps `evaluator` to return None if the non-scalar operands differ in shape."""
 
     def checked_evaluator(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
         shapes = {var.aval.shape for var in eqn.invars} - {()}

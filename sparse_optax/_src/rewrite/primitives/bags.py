@@ -120,12 +120,16 @@ def _multiply(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
 
 
 def _take(interp: Interpreter, eqn: Eqn, source: Value, indices: Value) -> Results:
-    """Wraps a backward-pass gather as `Taken`: it may be a `segment_sum`'s gradient."""
+    """Marks a gather in the backward pass as `Taken`.
+
+    The gradient of a `segment_sum` is such a gather, and can stay one row for each bag.
+    """
     access, result = Access.of(eqn), eqn.outvars[0].aval
     if not (interp.is_backward and access and access.is_of_whole_rows):
         return None
     if isinstance(source, Computed) and not source.leak:
-        source = source.array  # not a table's gradient, just as long as a table
+        # `source` has a table's length, but no sparse gradient went into it.
+        source = source.array
     if (rows := _as_array(source)) is None or interp.has_table_shape(result):
         return None
     is_plain = access.indexed == (0,) and access.order == sorted(access.order)

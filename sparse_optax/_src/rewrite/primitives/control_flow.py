@@ -45,7 +45,6 @@ def _call(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
 
 
 def _constrained(arrays: Sequence[Value], shardings: Sequence | None) -> list[Value]:
-    """Applies the `shardings` of an inlined `jit` to the `arrays` that are dense."""
 
     def constrain(x: Any, sharding: object) -> Any:
         if not isinstance(sharding, jax.NamedSharding):
@@ -68,8 +67,9 @@ def _checkpoint(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
         return None
     inputs = list(operands)
     if eqn.params.get("differentiated") and eqn.params.get("prevent_cse"):
-        # Inlining drops JAX's barrier, without which XLA would undo the recomputation.
-        # A barrier's operands must vary over the same `shard_map` axes, so group them.
+        # Inlining the `checkpoint` drops its barrier, so add one, or XLA would keep
+        # the forward values instead of recomputing them. A barrier's operands must
+        # vary over the same `shard_map` axes, so each set of axes gets its own.
         groups: dict[frozenset[str], dict] = collections.defaultdict(dict)
         for i, x in enumerate(operands):
             if isinstance(x, Computed) and (x.made or x.leak):
@@ -84,11 +84,11 @@ def _checkpoint(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
 
 
 def _custom_derivative(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
-    """Lets lookups move into a `custom_jvp` or `custom_vjp` call after autodiff."""
+    """Makes a lookup in a `custom_jvp` or `custom_vjp` result compute just its rows."""
     is_tracked = [interp.has_table_shape(var.aval) for var in eqn.outvars]
     is_on_the_way = any(is_tracked) and bool(interp.survey.lengths)
     body = jaxprs.called_jaxpr(eqn)
-    # Inline our own `lookup`, so that it sees a cast of the table made before `grad`.
+    # Inline our `lookup`, so that it casts only the rows it reads, not the whole table.
     has_table = any(isinstance(x, Table) for x in operands)
     is_lookup = has_table and any(map(dispatch.traced, body.eqns))
     has_quicker_rows = any(map(dense_values.has_quicker_rows, operands))

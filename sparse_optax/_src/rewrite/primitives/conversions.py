@@ -98,7 +98,7 @@ def _convert_rows(eqn: Eqn, rows: Sparse) -> Sparse:
 
 
 def _parts_on(mesh: AbstractMesh, rows: Sparse) -> Sequence[Arrays]:
-    """Returns still-sharded copies of `rows`' ids and values, for use on `mesh`."""
+    """Returns the ids and values of `rows`, split over `mesh` (`Arrays.parts`)."""
     if mesh == rows.aval.sharding.mesh:
         return rows.entries.noted_parts
     parts = rows.entries.split_parts() if split.may_be_split(mesh) else ()
@@ -153,7 +153,8 @@ def _device_put(interp: Interpreter, eqn: Eqn, *operands: Value) -> list[Value]:
         own = eqn.replace(
             invars=[eqn.invars[i]], outvars=[eqn.outvars[i]], params=params
         )
-        # A move to another kind of memory changes the type, so it cannot be put off.
+        # A move to another memory space, such as the host's, changes the aval. It must
+        # run at once, whereas `_convert` would put it off until rows are looked up.
         keeps_type = own.invars[0].aval == own.outvars[0].aval
         result = _convert(interp, own, operand) if keeps_type else None
         results += interp.run_densely(own, operand) if result is None else [result]

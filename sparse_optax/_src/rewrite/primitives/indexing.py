@@ -45,7 +45,6 @@ def _is_lookup(interp: Interpreter, access: Access) -> bool:
 
 
 def _access_to_write(interp: Interpreter, eqn: Eqn) -> Access | None:
-    """Returns the `Access` of `eqn` if its result is worth keeping sparse, or None."""
     access = Access.of(eqn)
     if not (access and access.axes and interp.may_be_sparse(access.aval)):
         return None
@@ -81,7 +80,6 @@ def _written(
 
 
 def _is_on_each_device(aval: Aval) -> bool:
-    """False if an Explicit or Auto mesh axis may split the columns of the array."""
     return not (aval.sharding.mesh.explicit_axes or aval.sharding.mesh.auto_axes)
 
 
@@ -117,7 +115,7 @@ def _one_window(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
 
 
 def _read_sparse(access: Access, array: Sparse, operands: tuple) -> jax.Array | None:
-    """Reads rows of a `Sparse`, as the gradient of `x` in `t.at[ids].set(x)` does."""
+    """Looks up rows in a `Sparse`. The gradient of `t.at[ids].set(x)` needs this."""
     axes, eqn = array.selection.without_unit_axes().axes, access.eqn
     is_few = any(access.window[axis] < access.aval.shape[axis] for axis in axes)
     if eqn.primitive.name == "slice" or not (is_few and access.spans_rows_of(axes)):
@@ -163,7 +161,7 @@ def _read_split(access: Access, array: Value, operands: tuple) -> jax.Array | No
 def _with_split_parts(
     rows: Sparse, access: Access, operands: tuple, windows: jax.Array
 ) -> Sparse:
-    """Attaches still-sharded ids and values to `rows`, whose own are all-gathered."""
+    """Gives `rows` a second copy of its ids and values, which is not all-gathered."""
     mesh = access.aval.sharding.mesh
     if not (mesh.explicit_axes and (aval := _on_auto_axes(access))):
         return rows
@@ -208,7 +206,7 @@ def _read(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
     rows = placement.like(rows, result)
 
     axis = len(access.batch_shape) - 1
-    if axis < 0:  # the slice may be one table of a stack, and be looked up later
+    if axis < 0:  # one slice, like `stack[i]`: remember it, as a lookup may follow
         return interp.computed(rows, result, eqn, operands=operands)
     is_in_order = access.order == sorted(access.order) and listed.ids.size != 0
     if not (access.is_of_whole_rows and is_in_order and listed.axes == (0,)):

@@ -42,7 +42,7 @@ def _is_zero(value: Value) -> bool:
 
 
 def _keeps_zeros(eqn: Eqn, operands: Sequence[Value], sparse: list[int]) -> bool:
-    """Whether `eqn` keeps the skipped rows of the operands at `sparse` zero."""
+    """Whether rows that are zero in the `sparse` operands are zero in the result."""
     name = eqn.primitive.name
     if name in (*_PRODUCTS, "div"):
         # `0 * NaN` is NaN, but a gradient's skipped rows are defined to stay zero.
@@ -78,7 +78,8 @@ def _linear(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
         elif (total := values.sum_of(aval, *terms)) is None:
             return None
         else:
-            # Unless it is table-sized, a sum or a result with few rows is made dense.
+            # Keep the result sparse if it has a table's shape. Otherwise keep it sparse
+            # only if it has fewer ids than rows, and `eqn` is not a sum or a matmul.
             is_small = not total.selection.is_short or eqn.primitive.name in _SUMS
             is_kept = interp.may_be_sparse(aval) or not is_small
             results.append(total if is_kept else total.dense())
@@ -91,7 +92,7 @@ def _linear(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
 def _summed_away(
     interp: Interpreter, eqn: Eqn, array: jax.Array, rows: Sparse
 ) -> Value:
-    """Returns `array`, a dense sum over `rows`, with a `Leak` if it is table-sized."""
+    """Returns `array`, a sum over `rows`. If table-shaped, marks it as turned dense."""
     aval = eqn.outvars[0].aval
     if not interp.has_table_shape(aval):
         return array
@@ -107,7 +108,8 @@ def _has_fixed_rows(aval: Aval) -> bool:
 
 def _shortened(rows: Sparse) -> Sparse:
     rows = rows.coalesced_if_free()
-    if rows.values.dtype == jnp.float16:  # scaled one by one, repeats may underflow
+    # Sum float16 repeats before they are scaled, as each alone might underflow to 0.
+    if rows.values.dtype == jnp.float16:
         rows = rows.coalesced()
     return rows.compacted()
 

@@ -22,7 +22,7 @@ from sparse_optax._src.rewrite.values import Sparse, Summands, Value
 
 
 def _end_to_end(stacked: PyTree) -> PyTree:
-    """Joins the lists of all iterations, by merging the first two axes of each leaf."""
+    """Reshapes a `scan`'s outputs from `(iterations, n, ...)` to one long list."""
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), stacked)
 
 
@@ -51,10 +51,10 @@ def _scan(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
 def _run_scan(
     interp: Interpreter, eqn: Eqn, operands: Sequence[Value], sums: set[int]
 ) -> list[Value]:
-    """Runs the scan. For the carries in `sums`, stacks the terms instead of adding.
+    """Runs the scan. A carry whose index is in `sums` only adds up gradients.
 
-    A carry whose terms turn out to be dense is removed from `sums`. The results are
-    then wrong, and the caller must run this again.
+    Each iteration outputs its sparse term of that sum instead. If a term is dense, the
+    index is removed from `sums`; the results are then wrong, so the caller runs again.
     """
     num_consts, num_carries = jaxprs.scan_arity(eqn)
     consts, rest = operands[:num_consts], operands[num_consts:]
@@ -142,7 +142,6 @@ class _Scanned:
         return list(map(array, self.values, self._avals))
 
     def parts(self, slices: Sequence[PyTree]) -> list[Value]:
-        """Rebuilds one iteration's values in the body, from slices of `arrays()`."""
 
         def part(value: Value, aval: Aval, given: PyTree) -> Value:
             if isinstance(value, Stacked):
@@ -193,7 +192,7 @@ class _Stack:
 
 
 def _may_list(exit: Exit) -> bool:
-    """Whether a stacked result may be sparse, and int32 ids can number all its rows."""
+    """Whether a `scan`'s output may be sparse, with few enough rows for int32 ids."""
     aval = exit.aval
     if not (exit.interp.may_be_sparse(aval) and isinstance(aval.size, int)):
         return False

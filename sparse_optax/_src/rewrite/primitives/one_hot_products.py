@@ -33,7 +33,7 @@ def _hot_ids(value: Value, aval: Aval, axis: int) -> jax.Array | None:
 
 
 def _rows(shape: tuple, ids: jax.Array, axis: int, batch: dict[int, int]) -> Selection:
-    """Selects `ids` along `axis`. `batch` maps batch axes of `shape` to `ids` axes."""
+    """Selects `ids` along `axis`. Batch axis `a` matches axis `batch[a]` of `ids`."""
     counter = lambda own: jax.lax.broadcasted_iota(jnp.int32, ids.shape, own).ravel()
     indices = {a: counter(own) for a, own in batch.items()}
     return Selection.at(shape, indices | {axis: ids.ravel()})

@@ -20,7 +20,10 @@ from sparse_optax._src.sparse.entries import Known
 
 
 def _with_common_ids(rows: Sparse, axes: tuple[str, ...]) -> Sparse:
-    """Lists all devices' ids on each device of `axes`, with zeros for others' rows."""
+    """Gives every device the ids of all devices along the mesh axes `axes`.
+
+    A device keeps its own values, and gets rows of zeros for the other devices' ids.
+    """
     if not axes:
         return rows
     ids = shards.gather_from_all(rows.ids, axes)
@@ -46,7 +49,9 @@ def _psum(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
 
     join = functools.partial(shards.gather_from_all, axis_name=tuple(axes))
     joined = rows.map(join, eqn.outvars[0].aval)
-    pooled = joined.known.pooled  # `map` joined its values, but not bags or weights
+    # `map` gathered `pooled.values` from all devices, but not its `bags` or `weights`.
+    # So `pooled` is still right only if it has neither.
+    pooled = joined.known.pooled
     return joined.replaced(
         ids=join(rows.ids),
         known=Known(pooled=pooled if pooled and pooled.is_plain else None),
@@ -60,7 +65,8 @@ def _shard_map(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
         return None
     pairs = zip([*eqn.invars, *eqn.outvars], [*body.invars, *body.outvars], strict=True)
     local = {v.aval.shape for whole, v in pairs if interp.has_table_shape(whole.aval)}
-    # Start a new `Awaited`, since the body cannot close over sharded outer results.
+    # The body cannot close over sharded results from outside, so its writes must not
+    # wait for them. It therefore starts with an empty `Awaited`.
     shapes = interp.table_shapes | local
     inner = dataclasses.replace(interp, table_shapes=shapes, awaited=ordering.Awaited())
     exits = boundaries.exits(interp, eqn)

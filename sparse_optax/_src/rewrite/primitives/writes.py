@@ -53,7 +53,8 @@ def _lookup(eqn: Eqn, traced: dispatch.RowEquation, operands: tuple) -> Results:
     optional = lambda i: None if i is None else values.dense(operands[i])
     weights, offsets = optional(at.weights), optional(at.offsets)
     is_sum = ids.ndim == 2 or offsets is not None
-    (part,) = at.parts or [at]  # prefer the ids and weights still split over devices
+    # `at.parts`, if any, has the same ids and weights, still split over the devices.
+    (part,) = at.parts or [at]
     near = values.dense(operands[part.ids])
     if is_sum and isinstance(mapped := moving.readable(table, listed), Mapped):
         sums = ops.pool(mapped, near, optional(part.weights), offsets)

@@ -85,7 +85,7 @@ class StepResults(NamedTuple):
         return emitted + [like(given.stored[i]) for i in self.written]
 
     def aliases(self, first_stored: int) -> dict[int, int]:
-        """Maps in-place operands to results. Operand `first_stored` is `stored[0]`."""
+        """Returns `input_output_aliases`, if `stored[0]` is operand `first_stored`."""
         return {first_stored + x: i for i, x in enumerate(self.written, 2 * self.emits)}
 
     def as_arrays(self, results: Sequence[jax.Array]) -> Arrays:

@@ -18,7 +18,6 @@ def binding() -> ModuleType:
 
 @contextlib.contextmanager
 def parsed(text: str, machine: Any) -> Iterator[Any]:
-    """Parses the IR `text` into a module that the target `machine` can compile."""
     llvm = binding()
     # An LLVM context never frees its constants, so each module gets its own context.
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:

@@ -24,15 +24,15 @@ def as_stored(rows: Arrays) -> Arrays:
 
 
 def added(rows: Arrays) -> Arrays:
-    """The `RowFn` whose update is the gradient itself."""
+    """A `RowFn` that adds `rows.values` to the table's rows, with no optimizer."""
     table = None if rows.table is None else dtypes.widen(rows.table) + rows.values
     return Arrays(table, values=rows.values)
 
 
 def _lengthened(x: jax.Array, padding: int) -> jax.Array:
-    """Pads `x` to length 2 if its length is 1.
+    """Pads `x` to length 2 if its length is 1, so that XLA does not copy the table.
 
-    XLA turns an access to one row into a slice, fuses that, and then copies the table.
+    XLA turns an access to a single row into a slice, whose fusion causes the copy.
     """
     widths = [(0, 1)] + [(0, 0)] * (x.ndim - 1)
     return jnp.pad(x, widths, constant_values=padding) if x.shape[:1] == (1,) else x
@@ -59,7 +59,7 @@ class Kernels:
     """
 
     def gather(self, table: jax.Array, ids: jax.Array, row_axes: int = 1) -> jax.Array:
-        """Returns the rows at `ids`, counted over `row_axes` axes. Padding gives 0."""
+        """Returns the rows at the flat `ids`, or zeros where an id is -1."""
         if table.size == 0:
             return jnp.zeros_like(table, shape=ids.shape + table.shape[row_axes:])
         if ids.size == 1:
@@ -69,7 +69,6 @@ class Kernels:
         return rows.get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
     def gather_through(self, fn: RowFn, given: Arrays, row_axes: int) -> jax.Array:
-        """Returns the `values` that `fn` makes of the listed rows. Padding gives 0."""
         ids = given.ids.ravel()
         gather = lambda array: self.gather(array, ids, row_axes)
         table, slots = jax.tree.map(gather, (given.table, given.slots))
@@ -102,7 +101,7 @@ class Kernels:
         return self._sum_into(sums, bags, rows)
 
     def coalesce(self, given: Arrays) -> tuple[jax.Array, jax.Array]:
-        """Sums repeats into each id's first entry. Other entries get -1 and zeros."""
+        """Sums an id's repeats at its first position. The rest get id -1 and zeros."""
         ids, values = given.ids, self.expanded(given)
         if ids.size == 0:
             return ids, values
@@ -123,7 +122,6 @@ class Kernels:
         return self.sum_repeats(given)[:2] if in_any_order else self.coalesce(given)
 
     def sum_repeats(self, given: Arrays) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Sums repeats in any order, and returns the fields of `ops.Summed`."""
         runs = repeats.find_runs(given.ids)
         in_order = self.expanded(given)[runs.order]
         return *repeats.sums_of_runs(runs.sorted_ids, in_order), runs.sorted_firsts
@@ -131,7 +129,7 @@ class Kernels:
     def group(
         self, keys: jax.Array, gradients: Sequence[Arrays], num_idle: Sequence[int]
     ) -> Grouping:
-        """Sorts `keys`, the `gradients`' joined ids. See `Listing` for `num_idle`."""
+        """Sorts `keys`, the ids of all `gradients`. See `Listing` for `num_idle`."""
         grouping = Grouping(*repeats.sort(keys))
         return grouping._replace(pieces=self._sum_pieces(grouping, gradients, num_idle))
 

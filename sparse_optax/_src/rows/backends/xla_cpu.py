@@ -46,8 +46,8 @@ class CpuKernels(xla.Kernels):
     ) -> jax.Array:
         # On the CPU a scatter-add is a plain loop, so its order is fixed.
         sums = zeros.at[targets].add(values, mode="drop", wrap_negative_indices=False)
-        # Without the barrier, XLA adds each value straight onto `x` in a later
-        # `x + sums`, which loses digits.
+        # Without the barrier, XLA turns a later `x + sums` into a scatter-add onto `x`.
+        # Adding small values to a large `x` one at a time loses digits.
         return jax.lax.optimization_barrier(sums)
 
 
@@ -70,7 +70,7 @@ def scatter_with_numpy(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax
 
 
 def scatter_with_copy(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
-    """Scatters on a uint16 copy, ten times as fast as XLA's conversion to float32."""
+    """Scatters bfloat16 as uint16, ten times as fast as XLA's way through float32."""
     warnings.warn(
         "sparse_optax: before JAX 0.12, XLA cannot write bfloat16 rows in place on the "
         "CPU, so each step of this sharded or exported program will copy its bfloat16 "

@@ -24,11 +24,12 @@ _FLOAT = np.dtype(np.float32)
 
 
 class Array(NamedTuple):
-    """An array of which each entry uses one row.
+    """An input or output, with one row for each entry (listed id) of the batch.
 
     Attributes:
-        numbers: The address of each entry's row number. If None, entry `i` has row `i`.
-        is_summed: For a 16-bit gradient, a run-time flag: `data` holds float32 sums.
+        numbers: Points to each entry's row number. If None, entry `i` uses row `i`.
+        is_summed: For a 16-bit gradient, a run-time flag that is true if repeated ids
+            have been summed, so that `data` holds float32.
         itemsize: The bytes in an element, which may depend on `is_summed`.
     """
 
@@ -54,7 +55,6 @@ class Batch:
         return self._f.load(INDEX if is_number else BYTE_POINTER, address)
 
     def input(self, number: int, dtype: np.dtype, width: int) -> Array:
-        """Returns the array for the routine's input `number`."""
         f, fields = self._f, self.fields
         if number in (ID, WEIGHT):
             return Array(
@@ -90,7 +90,6 @@ class Batch:
         return self._f.first_if("ult", entry, self._last_entry)
 
     def row(self, array: Array, entry: Value) -> Value:
-        """Returns the address of the row that `entry` uses."""
         f, number = self._f, entry
         if array.numbers:
             number = f.cast(
@@ -102,7 +101,7 @@ class Batch:
         return self._f.offset(start, index, array.itemsize)
 
     def load(self, array: Array, addresses: list[Value], lanes: int | None) -> Value:
-        """Loads `lanes` elements at one address; if None, one element at each."""
+        """Loads `lanes` elements from `addresses[0]`, or with None, one per address."""
         f = self._f
 
         def load_as(dtype: np.dtype) -> Value:
@@ -117,7 +116,6 @@ class Batch:
         )
 
     def store(self, array: Array, x: Value, address: Value, lanes: int) -> None:
-        """Stores the first `lanes` elements of `x`."""
         f = self._f
         f.store(f.resized(memory.narrowed(f, x, array.dtype), lanes), address)
 

@@ -29,7 +29,8 @@ from sparse_optax._src.rows.programs.routine import COLUMN, FIRST_STORED, Routin
 
 NAME = "routine"
 _BLOCK = 8
-# Wider rows are taken one at a time, so that a block stays in the cache.
+# Rows are processed `_BLOCK` at a time, but singly if they have more columns than this,
+# since a block of such rows would not stay in the cache.
 _WIDEST_IN_BLOCKS = 1024
 _BYTES_AHEAD = 6144
 # Every CPU sums a row in this many lanes, so that all CPUs give the same bits.
@@ -41,7 +42,8 @@ class Emitted(NamedTuple):
 
     Attributes:
         scratch_bytes: The size of `Batch.scratch`.
-        entries_ahead: The prefetch distance. The caller prefetches the first entries.
+        entries_ahead: How many rows ahead the loop prefetches. The caller must prefetch
+            that many rows before the loop starts.
     """
 
     text: str
@@ -50,7 +52,7 @@ class Emitted(NamedTuple):
 
 
 def source_of(routine: Routine, lanes: int) -> Emitted:
-    """Writes `routine` with chunks of `lanes` elements, which is 8 or 16.
+    """Returns LLVM IR for `routine`, on vectors of `lanes` elements (8 or 16).
 
     Raises:
         NotLocalError: If the routine has work that cannot be compiled.
@@ -59,13 +61,13 @@ def source_of(routine: Routine, lanes: int) -> Emitted:
 
 
 class _Row(NamedTuple):
-    """The addresses that one entry uses in one phase.
+    """The addresses that one pass over a row (a `Phase`) reads and writes.
 
     Attributes:
-        number: The entry's place in its block.
-        inputs: The address of the entry's row in each input that the phase loads.
-        ahead: The address of a later entry's row in each input that is prefetched.
-        writes: The instruction, the array and the row's address for each result.
+        number: The row's index among the rows that the loop handles together.
+        inputs: The row's address in each input that the phase loads.
+        ahead: For each input to prefetch, the address of a row that comes later.
+        writes: For each result, its instruction, its array and the row's address there.
     """
 
     number: Value
@@ -109,7 +111,8 @@ class _Writer:
         self._scalars = routine.program.shared_by("shared")
         takes = enumerate(routine.program.shared_by("take"))
         self._vectors = {param: own.vector(number) for number, param in takes}
-        # By instruction: a scalar if all rows share it, or a vector with a lane a row.
+        # The value of each instruction: a scalar if it is the same for all rows, or
+        # else a vector with one lane for each row.
         self._values: dict[int, Value] = {}
         for i in shared:
             self._values[i] = self._computed(i, None, self._values.__getitem__)
@@ -125,7 +128,6 @@ class _Writer:
     def _computed(
         self, i: int, lanes: int | None, operand: Callable[[int], Value]
     ) -> Value:
-        """Writes an instruction that is not an input or a reduction."""
         x = self._code[i]
         if x.op == "constant":
             return ir.constant(
@@ -148,7 +150,7 @@ class _Writer:
         return instructions.apply(self._f, x, args, self._code[first].dtype)
 
     def _spread(self, i: int, lanes: int, row: Value | None = None) -> Value:
-        """Broadcasts instruction `i`'s shared value, or its value for `row`."""
+        """Fills a vector with instruction `i`'s scalar, which may depend on `row`."""
         f, x = self._f, self._code[i]
         if x.op == "constant":
             return self._computed(i, lanes, self._values.__getitem__)
@@ -162,7 +164,7 @@ class _Writer:
         return self._outputs if phase is self._phases[-1] else ()
 
     def _on_block(self, phase: Phase, first: Value) -> None:
-        """Computes a block's per-row values. Spare lanes repeat the last entry."""
+        """Computes per-row values, one per lane. Unused lanes repeat the last row."""
         own, lanes = self._batch, self._block
 
         @functools.cache
@@ -175,7 +177,8 @@ class _Writer:
             if array := self._inputs.get(i):
                 addresses = [own.row(array, entry) for entry in entries()]
                 self._values[i] = own.load(array, addresses, None)
-            elif self._code[i].op == "input":  # `COLUMN`, which is 0 in rows of width 1
+            elif self._code[i].op == "input":
+                # This input is the column index, which is 0 in rows of width 1.
                 self._values[i] = ir.constant(Type("i32", lanes), 0)
             else:
                 self._values[i] = self._computed(i, lanes, operand)
@@ -188,7 +191,6 @@ class _Writer:
                 self._scratch.save(x, self._values[i])
 
     def _on_each_row(self, phase: Phase, first: Value) -> None:
-        """Loops over each row of the block. The last phase also stores the results."""
         f, block = self._f, self._block
         left = f.binary("sub", self._batch.fields["count"], first)
         blanks = [ir.constant(Type("float", block), 0)] * len(phase.reductions)
@@ -204,7 +206,7 @@ class _Writer:
         self._values.update(zip(phase.reductions, rows.carried, strict=True))
 
     def _addresses(self, phase: Phase, number: Value, entry: Value) -> _Row:
-        """Finds an entry's rows. Prefetches the cache lines that `_on_chunk` skips."""
+        """Finds one row's addresses, and may prefetch the end of a later row."""
         own, later = self._batch, self._batch.entry(entry, self._ahead)
         loaded = [i for i in phase.on_elements if i in self._inputs]
         short = [i for i, array in self._inputs.items() if array.width == 1]
@@ -242,7 +244,6 @@ class _Writer:
     def _on_chunk(
         self, phase: Phase, row: _Row, column: Value, count: int, partials: list[Value]
     ) -> list[Value]:
-        """Computes `count` elements from `column` on. Returns the new `partials`."""
         f, own, lanes = self._f, self._batch, ir.padded(count)
         values: dict[int, Value] = {}
 

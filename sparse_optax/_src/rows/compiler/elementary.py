@@ -15,7 +15,7 @@ _MANTISSA_BITS, _EXPONENT_BIAS = 52, 1023
 _LN_2 = math.log(2)
 # Adding this to a small float64 rounds it to an integer, held in the sum's lowest bits.
 _ROUNDER = 1.5 * 2.0**_MANTISSA_BITS
-_FAR_OUT = 200.0  # far beyond the range in which `exp` gives a finite, nonzero float32
+_FAR_OUT = 200.0  # `exp` clamps `x` to +-this, where float32 already gives inf or 0
 
 
 def _bits(value: float) -> int:

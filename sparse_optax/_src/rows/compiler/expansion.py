@@ -125,7 +125,7 @@ def _integer_pow(x: Term, exponent: int) -> Term:
 def _extreme(comparison: str, a: Term, b: Term) -> Term:
     """Returns the larger or the smaller of two terms, or NaN if either is NaN."""
     if b.number is not None:
-        a, b = b, a  # only `a` is tested for NaN, which is free for a constant
+        a, b = b, a  # the NaN test of `a` below folds away if `a` is a constant
     result = where(apply(comparison, a, b), a, b)
     return where(a.equals(a), result, a) if a.dtype.kind == "f" else result
 

@@ -33,7 +33,7 @@ class GradientLayout(NamedTuple):
 
 
 class _Gradient(NamedTuple):
-    """A gradient's arrays and sizes. From entry `num_given` on, it is zero."""
+    """A gradient's arrays and sizes. Only its first `num_given` ids have values."""
 
     values: Value
     bags: Value
@@ -50,7 +50,7 @@ class _Gradient(NamedTuple):
     def of(
         self, team: Team, layout: GradientLayout, entry: Value, chunk: Chunk
     ) -> Value:
-        """Returns a chunk of the gradient of the id at `entry`, in float32."""
+        """Returns `chunk` of the gradient row of the `entry`th id, in float32."""
         f = team.f
         given = f.first_if("ult", entry, f.binary("sub", self.num_given, 1))
         if layout.ids_per_bag:
@@ -66,7 +66,7 @@ class _Gradient(NamedTuple):
 
 
 class _Run:
-    """Writes code for the run of equal keys that includes sorted position `place`."""
+    """Writes code for the run of equal ids around index `place` of the sorted ids."""
 
     def __init__(self, team: Team, place: Value, piece_length: int) -> None:
         self._team, self._place, self._piece_length = team, place, piece_length
@@ -90,7 +90,6 @@ class _Run:
     def sum_in_piece(
         self, gradient: _Gradient, layout: GradientLayout, chunk: Chunk
     ) -> Value:
-        """Sums the run's gradients up to the end of the piece."""
         team, f = self._team, self._team.f
         last = f.binary("or", self._place, self._piece_length - 1)
         holds = lambda i: f.binary("and", f.binary("icmp ule", i, last), self.has(i))
@@ -113,7 +112,6 @@ def sum_pieces(
     piece_length: int,
     arrays: Sequence[str],
 ) -> Kernel:
-    """Returns the kernel for `Grouping.pieces`, with a team for each piece."""
     team = Team(width)
     f = team.f
     place = f.binary("mul", team.number, piece_length)
@@ -136,7 +134,7 @@ def step(
     """Returns the kernel that runs `routine` once on each listed row.
 
     Each id gets a team of threads. A `piece_length` of 0 means that the ids are unique
-    and need no sort. As in `coalesce`, an output row goes to its id's first entry.
+    and need no sort. A repeated id's output is written at its first position.
     """
     team = Team(routine.width)
     f = team.f

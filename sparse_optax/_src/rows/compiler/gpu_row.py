@@ -1,4 +1,4 @@
-"""A routine on one row, as the work of one team of a GPU's threads."""
+"""Writing the IR with which a team of GPU threads runs a routine on one row."""
 
 from collections.abc import Callable
 
@@ -44,7 +44,7 @@ class Row:
         )
         self._program = expansion.expanded(routine.program)
         self._code = self._program.instructions
-        # By index in `_code`: a scalar, or the current chunk of a per-element value.
+        # Each instruction's result: a scalar, or the current chunk of a row's elements.
         self._values: dict[int, Value] = {}
 
         shared, in_order = phases.of(self._program)
@@ -59,7 +59,6 @@ class Row:
         return result
 
     def store(self, place_of: Callable[[Write], tuple[Value, Value]]) -> None:
-        """Stores all outputs. `place_of` gives the array and the row for each."""
         team, pairs = (
             self._team,
             zip(self._program.outputs, self._routine.writes, strict=True),
@@ -96,7 +95,7 @@ class Row:
 
     def _chunks_of(self, results: list[int], chunk: Chunk) -> list[Value]:
         elements = {i for i, x in enumerate(self._code) if x.level == Level.ELEMENT}
-        if not self._team.has_one_turn:  # cached elements belong to another chunk
+        if not self._team.has_one_turn:  # the cache may hold another chunk's elements
             self._values = {i: x for i, x in self._values.items() if i not in elements}
         missing = elements - set(self._values)
         needed = phases.needed_by(self._code, results, missing)

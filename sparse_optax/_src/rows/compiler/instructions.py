@@ -56,7 +56,7 @@ def held_as(dtype: np.dtype) -> np.dtype:
 
 
 def converted(f: ir.Function, x: Value, old: np.dtype, new: np.dtype) -> Value:
-    """Converts `x` to the dtype `new`. A 16-bit dtype must hold `x` exactly."""
+    """Converts `x` to `new`. If `new` has 16 bits, `x` must be rounded already."""
     element = Type.of(new).element
     if old == new:
         return x
@@ -73,7 +73,7 @@ def converted(f: ir.Function, x: Value, old: np.dtype, new: np.dtype) -> Value:
     elif new.kind == "f":
         op = "sitofp" if old.kind == "i" else "uitofp"
     else:
-        op = "zext"  # widens a boolean; `cast` skips it between 32-bit integers
+        op = "zext"  # for booleans; `f.cast` emits nothing between int32 and uint32
     return f.cast(op, x, element)
 
 
@@ -93,7 +93,7 @@ def combined(f: ir.Function, how: str, a: Value, b: Value) -> Value:
 def combined_by_lane(
     f: ir.Function, how: str, own: Value, x: Value, count: int
 ) -> Value:
-    """Folds the first `count` lanes of `x` into `own`, at `lane % len(own)`."""
+    """Combines `x[i]` into `own[i % len(own)]` for each `i < count`, using `how`."""
     lanes, spare = own.type.lanes or 1, x.type.lanes or 1
     for start in range(0, count, lanes):
         picks = (i if i < count else spare for i in range(start, start + lanes))

@@ -53,7 +53,6 @@ def vector(type: Type, elements: Iterable[object]) -> Value:
 
 
 def constant(type: Type, number: float | np.generic) -> Value:
-    """Returns a constant that has `number` in every lane."""
     if type.element in _FLOAT_NAMES.values():
         text = f"0x{np.float64(number).view(np.uint64):016X}"
     else:
@@ -62,7 +61,6 @@ def constant(type: Type, number: float | np.generic) -> Value:
 
 
 def padded(lanes: int) -> int:
-    """Returns the least power of 2 that is at least `lanes`."""
     return 1 << (lanes - 1).bit_length()
 
 
@@ -153,14 +151,13 @@ class Function:
         return self.assign(Type(x.type.element), f"extractelement {x}, i32 {lane}")
 
     def with_lane(self, x: Value, lane: Value, scalar: Value) -> Value:
-        """Sets a lane by a select, as `insertelement` would go through memory."""
+        """Sets one lane. `insertelement` at a variable index would use memory."""
         lanes = x.type.lanes or 1
         own = self.splat(self.cast("trunc", lane, "i32"), lanes)
         is_own = self.binary("icmp eq", own, vector(own.type, range(lanes)))
         return self.select(is_own, self.splat(scalar, lanes), x)
 
     def packed(self, scalars: list[Value]) -> Value:
-        """Returns a vector with one lane for each of `scalars`."""
         result = Value(scalars[0].type._replace(lanes=len(scalars)), "undef")
         for lane, x in enumerate(scalars):
             result = self.assign(
@@ -177,7 +174,6 @@ class Function:
         )
 
     def offset(self, pointer: Value, index: Number, stride: Number = 1) -> Value:
-        """Returns `pointer`, moved on by `index * stride` bytes."""
         if index == 0:
             return pointer
         index = constant(INDEX, index) if isinstance(index, int) else index
@@ -223,7 +219,10 @@ class Function:
     def _carry(
         self, top: int, own: list[Value], before: str, firsts: list, nexts: list
     ) -> None:
-        """Inserts phis for `own` at line `top`: `firsts` on entry, then `nexts`."""
+        """Inserts a phi at line `top` for each loop variable in `own`.
+
+        A variable has its value from `firsts` in the first turn, then from `nexts`.
+        """
         self._lines[top:top] = [
             f"{x.name} = phi {x.type} [{a.name}, %{before}], [{b.name}, %{self._block}]"
             for x, a, b in zip(own, firsts, nexts, strict=True)
@@ -250,7 +249,7 @@ class Function:
 
     @contextlib.contextmanager
     def when(self, condition: Value | None) -> Iterator[None]:
-        """Runs the code written inside only if `condition` holds, or is None."""
+        """Emits the `with` block's code under `if condition`. None means always."""
         if condition is None:
             yield
             return
@@ -267,7 +266,7 @@ class Function:
         if_true: Callable[[], Value],
         if_false: Callable[[], Value],
     ) -> Value:
-        """Branches, and returns the result of the code that was run."""
+        """Emits an if-else, and returns the value of the branch taken at run time."""
         labels, after, results = [self._label(), self._label()], self._label(), []
         self._lines.append(f"br {condition}, label %{labels[0]}, label %{labels[1]}")
         for label, write in zip(labels, (if_true, if_false), strict=True):

@@ -9,7 +9,6 @@ from sparse_optax._src.rows.compiler.ir import WORD, Type, Value
 
 
 def widened(f: ir.Function, x: Value, dtype: np.dtype) -> Value:
-    """Converts `x`, as stored in `dtype`, to the type in which it is worked on."""
     return instructions.converted(f, x, dtype, instructions.held_as(dtype))
 
 
@@ -19,7 +18,7 @@ def narrowed(f: ir.Function, x: Value, dtype: np.dtype) -> Value:
 
 
 def scalar(f: ir.Function, words: Value, number: int, dtype: np.dtype) -> Value:
-    """Loads shared scalar `number` from `words`, where each scalar takes 4 bytes."""
+    """Loads the scalar `words[number]`. Each scalar takes 4 bytes, even a boolean."""
     address = f.offset(words, number, 4)
     if dtype.kind == "b":
         return f.binary("icmp ne", f.load(WORD, address), 0)

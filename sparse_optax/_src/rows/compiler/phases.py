@@ -27,7 +27,7 @@ class Phase(NamedTuple):
 def needed_by(
     code: Sequence[Instruction], results: Iterable[int], among: Container[int]
 ) -> list[int]:
-    """Returns `results` and their dependencies, following only those in `among`."""
+    """Returns `results` and what they need. The search stops outside `among`."""
     needed = set(results)
     for i in reversed(range(len(code))):
         if i in needed and i in among:
@@ -68,6 +68,6 @@ def of(program: Program) -> tuple[list[int], list[Phase]]:
                 restored=[i for i in read if i not in undone],
             )
         )
-        # Inputs stay in `undone`: reloading one is no slower than restoring a copy.
+        # Later phases load an input again, which is as quick as saving a copy of it.
         undone -= {i for i in read if code[i].op != "input"}
     return [i for i in live if code[i].level == Level.TABLE], phases

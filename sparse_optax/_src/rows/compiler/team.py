@@ -58,7 +58,8 @@ class Team:
     def __init__(self, width: int) -> None:
         self.f = f = ir.Function(is_aligned=True)
         self.width = width
-        # One load takes up to 16 bytes, if they are aligned.
+        # A thread loads up to 4 floats (16 bytes) at once. The count must divide the
+        # row's width, so that every load is aligned.
         self.lanes = next(n for n in (4, 2, 1) if width % n == 0)
         self._num_chunks = width // self.lanes
         self._size = min(ir.padded(self._num_chunks), _WARP)
@@ -110,7 +111,7 @@ class Team:
     def load(
         self, array: Value, dtype: np.dtype, row: Value, chunk: Chunk | None = None
     ) -> Value:
-        """Loads a `chunk` of `row`. Without a chunk, `array` has one number a row."""
+        """Loads a `chunk` of `row`, or with no chunk the scalar `array[row]`."""
         type = Type.of(dtype, chunk and self.lanes)
         x = self.f.load(type, self._address(array, dtype, row, chunk))
         return memory.widened(self.f, x, dtype)
@@ -131,7 +132,6 @@ class Team:
 
     @property
     def has_one_turn(self) -> bool:
-        """Whether each thread has at most one chunk of a row, and so needs no loop."""
         return self._num_chunks <= self._size
 
     @contextlib.contextmanager

@@ -78,7 +78,6 @@ class Term:
 
     @property
     def number(self) -> Any:
-        """The value of a constant, and None for any other term."""
         if self.instruction.op != "constant":
             return None
         return np.frombuffer(self.instruction.param, self.dtype)[0]
@@ -93,12 +92,10 @@ class Term:
         return self._as("convert", dtype)
 
     def view(self, dtype: DTypeLike) -> "Term":
-        """Reads the same bits as another dtype."""
         return self._as("bitcast", dtype)
 
 
 def _alike(operands: Sequence[Operand]) -> list[Term]:
-    """Makes each number a constant, with the dtype of the first term."""
     like = next(x for x in operands if isinstance(x, Term))
     constant = functools.partial(like.draft.constant, dtype=like.dtype)
     return [x if isinstance(x, Term) else constant(x) for x in operands]
@@ -117,7 +114,6 @@ def apply(op: str, *operands: Operand) -> Term:
 
 
 def where(condition: Term, if_true: Operand, if_false: Operand) -> Term:
-    """Selects between two operands, at least one of which is a term."""
     cases = _alike([if_false, if_true])
     if condition.number is not None:
         return cases[bool(condition.number)]

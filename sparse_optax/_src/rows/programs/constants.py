@@ -50,7 +50,6 @@ def apply(
 
 
 def result_of(eqn: Eqn, numbers: Sequence[object]) -> np.ndarray | None:
-    """Applies the primitive of `eqn` to `numbers`, or returns None if it cannot."""
     if eqn.primitive.name not in FUNCTIONS or jaxprs.has_options(eqn):
         return None
     dtype = eqn.outvars[0].aval.dtype

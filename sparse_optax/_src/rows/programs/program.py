@@ -27,8 +27,8 @@ ELEMENTWISE: dict[str, Callable] = {
 } | {name: getattr(lax, f"bitwise_{name}") for name in ("and", "not", "or", "xor")}
 ELEMENTWISE["round"] = jnp.round  # a tie goes to the even neighbour
 
-# For `is_scaling`: the operands with which each operation gives a multiple of input 0.
-# One letter an operand: "x" is such a multiple, and "c" a number that all rows share.
+# For `is_scaling`: the operands that keep a result a multiple of input 0. "x" is such a
+# multiple and "c" a number that all rows share, so "div" allows x / c but not c / x.
 _SCALINGS = {"mul": ("xc", "cx"), "div": ("xc",), "neg": ("x",), "select_n": ("cxx",)}
 
 
@@ -79,14 +79,11 @@ class Expr:
 
     @property
     def number(self) -> Any:
-        """The value of a constant, and None for any other expression."""
         is_constant = self.op == "constant"
         return np.frombuffer(self.param, self.dtype)[0] if is_constant else None
 
 
 class Instruction(NamedTuple):
-    """An `Expr` in a `Program`. It refers to its `args` and shared array by index."""
-
     op: str
     dtype: np.dtype
     level: Level
@@ -96,7 +93,7 @@ class Instruction(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """Distinct instructions in running order. Programs with equal work are equal."""
+    """Instructions in running order, with no duplicates. Programs compare by value."""
 
     instructions: tuple[Instruction, ...]
     outputs: tuple[int, ...]
@@ -124,7 +121,6 @@ class Program:
         return {x.param for x in self.instructions if x.op == "input"}
 
     def shared_by(self, op: str) -> list[int]:
-        """Lists the indices of the shared arrays read by `op`: "shared" or "take"."""
         return sorted({x.param for x in self.instructions if x.op == op})
 
     @property

@@ -15,7 +15,7 @@ from sparse_optax._src.rows.arrays import Arrays, RowFn, per_entry, weighted
 from sparse_optax._src.rows.programs import splitting
 from sparse_optax._src.rows.programs.program import Level, NotLocalError, Program
 
-# The positions of a routine's inputs. `ID` and `COLUMN` are an element's indices.
+# The positions of a routine's inputs. `ID` is an element's row, `COLUMN` its column.
 GRADIENT, WEIGHT, ID, COLUMN, FIRST_STORED = range(5)
 
 
@@ -48,8 +48,6 @@ class Routine:
 
 
 class Traced(NamedTuple):
-    """A routine, the shared arrays that it reads, and the shape of an output row."""
-
     routine: Routine
     shared: list[jax.Array]
     row_shape: tuple[int, ...]
@@ -124,7 +122,7 @@ def trace(
 def _rounded_results(
     fn: RowFn, written: range, output: np.dtype | None, rows: Arrays, columns: jax.Array
 ) -> list[jax.Array]:
-    """Returns the output of `fn`, if one is wanted, and then the `written` arrays."""
+    """Returns `fn`'s values if `output` is set, then the new rows for `written`."""
     weights = rows.weights
     if rows.values is not None:
         rows = rows._replace(values=weighted(dtypes.widen(rows.values), weights))
@@ -132,7 +130,8 @@ def _rounded_results(
     new = fn(rows)
 
     def rounded(index: int) -> jax.Array:
-        position = index + (rows.table is None)  # key 0 is the table's, even if absent
+        # `rows.keys` always starts with the table's key, even if there is no table.
+        position = index + (rows.table is None)
         result, dtype = (new.table, *new.slots)[position], rows.stored[index].dtype
         if rows.keys is None or not dtypes.is_16_bit(dtype):
             return result.astype(dtype)

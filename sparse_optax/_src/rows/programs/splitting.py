@@ -23,7 +23,7 @@ from sparse_optax._src.rows.programs.program import (
 )
 
 _REARRANGE = (*kinds.RESHAPES, "copy", "pvary", "reshard", "sharding_constraint")
-# The calls that may be inlined if the program will never be differentiated.
+# The calls to inline in code that is never differentiated, so needs no custom JVP.
 WITH_CUSTOM_JVP = (*kinds.CALLS, "custom_jvp_call")
 # Expressions are walked by recursion, so deeper ones could overflow Python's stack.
 _MAX_DEPTH = 100
@@ -73,7 +73,7 @@ def input_node(number: int, like: Aval, table: Hashable = 0, row_axes: int = 1) 
 
 
 def as_node(value: _Value, aval: Aval) -> Expr:
-    """Converts `value` to an `Expr`. A `Shared` must have all its elements equal."""
+    """Converts `value` to an `Expr`. A `Shared` must be one number, or repeat one."""
     if isinstance(value, Expr):
         return value
     is_single = math.prod(aval.shape) == 1 or value.element

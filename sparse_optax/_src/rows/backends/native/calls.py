@@ -31,8 +31,6 @@ _source_of = functools.lru_cache(64)(cpu_loop.source_of)
 
 
 class _Compiled(NamedTuple):
-    """A routine as the operands and attributes that `bound_routine.h` takes."""
-
     code: str
     sizes: np.ndarray
     scalars: jax.Array
@@ -74,7 +72,7 @@ def _call(name: str, results: Any, aliases: dict[int, int] | None = None) -> Any
 
 
 def _read(fn: RowFn, given: Arrays, row_axes: int, bags: int | None) -> jax.Array:
-    """Returns `fn` of the listed rows; given a number of `bags`, each bag's sum."""
+    """Returns `fn` of each listed row, or if `bags` is a count, their sum per bag."""
     if not given.ids.size:
         raise NotLocalError("nothing to read")
     is_sum = bags is not None

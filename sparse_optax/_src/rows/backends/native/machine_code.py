@@ -45,7 +45,8 @@ class Target(NamedTuple):
 @functools.cache
 def host() -> Target:
     binding, features = llvm.binding(), ""
-    with contextlib.suppress(RuntimeError):  # on some systems, LLVM knows only the name
+    # On some systems LLVM can name the CPU, but raises when asked for its features.
+    with contextlib.suppress(RuntimeError):
         features = binding.get_host_cpu_features().flatten()
     return Target(binding.get_process_triple(), binding.get_host_cpu_name(), features)
 
@@ -61,7 +62,7 @@ _compiling_machine = functools.cache(_machine)
 
 
 def object_code(text: str, target: Target) -> bytes:
-    """Compiles a module of IR to an object file. The IR needs no optimizing."""
+    """Compiles LLVM IR to an object file. Our IR needs no optimization passes."""
     machine = _compiling_machine(target)
     with llvm.parsed(text, machine) as module:
         return machine.emit_object(module)
@@ -85,11 +86,11 @@ class Loaded:
 
 
 class CodeCache:
-    """Owns the code that `code_cache.h` hands out to the kernels.
+    """Owns the generated machine code, which the C++ finds through `code_cache.h`.
 
     Raises:
         ImportError: If llvmlite is missing.
-        OSError: If it does not load, or the system forbids generated code.
+        OSError: If llvmlite does not load, or the system forbids generated code.
     """
 
     def __init__(self, library: ctypes.CDLL, build: str) -> None:
@@ -111,7 +112,7 @@ class CodeCache:
         return len(self._loaded)
 
     def _key(self, payload: bytes) -> bytes:
-        """Hashes the IR, and the sources of the C++ that the IR was written for."""
+        """Hashes the IR with the C++ sources' hash, so other builds' IR is refused."""
         digest = hashlib.sha256(self._build.encode() + payload).hexdigest()
         return digest[:_KEY_LENGTH].encode()
 
@@ -122,7 +123,7 @@ class CodeCache:
         return packed.decode()
 
     def _load(self, packed: bytes) -> bool:
-        """Makes sure that the code is loaded. Returns False for another build's IR."""
+        """Loads the code if needed. Returns False if it was made for different C++."""
         key, payload = packed[:_KEY_LENGTH], packed[_KEY_LENGTH:]
         if key != self._key(payload):
             return False

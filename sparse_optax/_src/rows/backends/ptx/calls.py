@@ -77,7 +77,7 @@ class PtxKernels(generated.GeneratedKernels):
         results: Mapping[str, jax.ShapeDtypeStruct],
         aliases: dict[int, int] | None = None,
     ) -> Sequence[jax.Array]:
-        """Launches the kernel that `how[0](*how[1:], array_names)` writes."""
+        """Launches a kernel. `how` is a function that builds it, then its arguments."""
         kernel = _written(*how, (*operands, "sizes", *results))
         numbers = jnp.hstack(
             [jnp.asarray(sizes[x]).astype(np.uint32) for x in kernel.sizes]

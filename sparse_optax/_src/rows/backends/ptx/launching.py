@@ -16,7 +16,8 @@ from sparse_optax._src.rows.compiler import team
 from sparse_optax._src.rows.compiler.team import THREADS_PER_BLOCK, Kernel
 
 _TARGET = "__gpu$xla.gpu.ptx"
-# Volta (sm_70) first let threads of a warp run independently. Later cards run its PTX.
+# The kernels target Volta (sm_70), the first GPU on which the threads of a warp run
+# independently. Newer GPUs can run the same PTX.
 _OLDEST_CARD, _PTX_VERSION = "sm_70", "+ptx63"
 _compiling = threading.Lock()
 
