@@ -222,6 +222,11 @@ def evaluate(closed: Jaxpr, *args: Any) -> list[Any]:
     return core.jaxpr_as_fun(closed)(*args)
 
 
+def has_side_effects(eqn: Eqn) -> bool:
+    """Whether `eqn` prints or writes. JAX also lists a mesh axis's use as an effect."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+
+
 def bodies(eqn: Eqn) -> Iterator[Jaxpr]:
     return core.jaxprs_in_params(eqn.params)
 

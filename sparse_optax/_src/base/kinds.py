@@ -5,7 +5,8 @@ A primitive that is in no group is unknown, and its operands are made dense.
 
 import numpy as np
 
-CALLS = ("jit", "closed_call", "core_call", "eval_jaxpr")
+JOINT_CALL = "sparse_optax_joint"  # see `rows/joint.py`
+CALLS = ("jit", "closed_call", "core_call", "eval_jaxpr", JOINT_CALL)
 CHECKPOINTS = ("checkpoint", "remat2")
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 INLINED = (*CALLS, *CHECKPOINTS)

@@ -39,15 +39,18 @@ class Queue:
         slots += (own := [Later() for _ in part.slots])
         return dataclasses.replace(leaf.grad, stamp=stamp), own
 
-    def run_on(self, leaf: Leaf, is_last: bool = False) -> Leaf:
-        """Runs the parts queued for `leaf`. `is_last` says that no stage follows."""
-        if leaf.path not in self._queued:
-            return leaf
-        parts, slots = self._queued.pop(leaf.path)
-        update, arrays = step.step_sparse(parts, leaf, is_last)
-        for slot, array in zip(slots, arrays, strict=True):
-            slot.value = array
-        return leaf.with_grad(update)
+    def run_on(self, leaf: Leaf) -> Leaf:
+        """Runs the parts queued for `leaf`."""
+        return self._run([leaf], False)[0] if leaf.path in self._queued else leaf
+
+    def _run(self, leaves: list[Leaf], is_last: bool) -> list[Leaf]:
+        queued = [(leaf, *self._queued.pop(leaf.path)) for leaf in leaves]
+        steps = lambda: [step.step_sparse(x, leaf, is_last) for leaf, x, _ in queued]
+        results = together.on_a_mesh(steps, (leaf.grad for leaf in leaves))
+        for (_, _, slots), (_, arrays) in zip(queued, results, strict=True):
+            for slot, array in zip(slots, arrays, strict=True):
+                slot.value = array
+        return list(map(Leaf.with_grad, leaves, (update for update, _ in results)))
 
     def scale_or_run_on(self, leaf: Leaf) -> Leaf:
         """Runs the rules queued for `leaf`. If all only scale, it multiplies once."""
@@ -59,10 +62,10 @@ class Queue:
         return leaf.with_grad(leaf.grad.times(math.prod(factors[1:], start=factors[0])))
 
     def run(self, flat: Leaves, is_last: bool = False) -> Leaves:
-        """Runs all queued parts, and returns `flat` with the resulting updates."""
+        """Runs all queued parts on `flat`. `is_last` says that no stage follows."""
         queued = [leaf for leaf in flat if leaf.path in self._queued]
         summed = map(Leaf.with_grad, queued, together.with_sums(x.grad for x in queued))
-        done = {leaf.path: self.run_on(leaf, is_last) for leaf in summed}
+        done = {leaf.path: leaf for leaf in self._run(list(summed), is_last)}
         return flat.with_grads(done.get(leaf.path, leaf).grad for leaf in flat)
 
     def renumbered(self, leaf: Leaf, row_axes: int) -> Leaf:

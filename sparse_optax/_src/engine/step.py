@@ -78,7 +78,7 @@ class _RuleOp:
     def __call__(self, site: dispatch.Site, given: Arrays) -> Arrays:
         shard, wanted = site.shard, site.wanted
         if shard.exchanges:
-            return site.delivered(functools.partial(_RuleOp, self.rule), given)
+            return site.delivered(self, given)
         stored = given.stored
         own = ops.own_part(shard, given) if stored else given
         if not (self.rule.reads_table or wanted.table):

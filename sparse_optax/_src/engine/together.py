@@ -1,4 +1,4 @@
-"""Summing the repeated ids of many gradients with one sort.
+"""Sharing work between gradients: one sort for their repeats, and their collectives.
 
 On an accelerator each kernel launch takes time, and most of a step's kernels just sum
 repeats. So gradients with the same row shape and dtype are concatenated first.
@@ -6,26 +6,27 @@ repeats. So gradients with the same row shape and dtype are concatenated first.
 
 import collections
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from sparse_optax._src.base import ids as ids_lib
 from sparse_optax._src.base import jax_internals
-from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.engine import leaf_math
 from sparse_optax._src.engine.leaves import Gradient, Leaves
-from sparse_optax._src.rows import ops, shards
+from sparse_optax._src.rows import joint, ops, shards
 from sparse_optax._src.rows.arrays import Arrays, Grouping
 from sparse_optax._src.rows.backends import choice
-from sparse_optax._src.sparse import entries
+from sparse_optax._src.sparse import entries, joining
 from sparse_optax._src.sparse.entries import Entries
 
 # A GPU kernel takes three arrays per table, and all its arguments must fit in 4 KB.
 _MOST_TABLES = 128
+_Tree = TypeVar("_Tree")
 
 
 def with_sums(grads: Iterable[Gradient]) -> list[Gradient]:
@@ -49,6 +50,12 @@ def with_sums(grads: Iterable[Gradient]) -> list[Gradient]:
             known = dataclasses.replace(sparse[i].known, **facts)
             grads[i] = dataclasses.replace(sparse[i], known=known)
     return grads
+
+
+def on_a_mesh(fn: Callable[[], _Tree], grads: Iterable[Gradient]) -> _Tree:
+    """Returns `fn()`. If several `grads` are on a mesh, their rows travel together."""
+    values = [grad.values for grad in grads if isinstance(grad, Entries)]
+    return joining.together(fn) if len(values) > 1 and joint.may_join(values) else fn()
 
 
 def coalesced(flat: Leaves) -> Leaves:
@@ -117,21 +124,11 @@ def _groupings(grads: Sequence[Entries]) -> Iterator[Grouping]:
 def _sums(grads: Sequence[Entries]) -> Iterator[ops.Summed]:
     ids, first_rows = _joined_ids(grads)
     rows = entries.pooled_together(grads) or jnp.concatenate([x.values for x in grads])
-    joined = _whole_on_auto_axes(ops.sum_repeats(ids, _whole_on_auto_axes(rows)))
+    # Replicate the rows, so that one table's sharding cannot spread to all gradients.
+    whole = functools.partial(jax.tree.map, shards.whole_on_auto_axes)
+    joined = whole(ops.sum_repeats(ids, whole(rows)))
     start = 0
     for grad, first_row in zip(grads, first_rows, strict=True):
         ids, values, firsts = (x[start : start + grad.ids.size] for x in joined)
         yield ops.Summed(jnp.maximum(ids - first_row, -1), values, firsts - start)
         start += grad.ids.size
-
-
-def _whole_on_auto_axes(tree: PyTree) -> PyTree:
-    """Replicates `tree`, so one table's sharding cannot spread to all gradients."""
-
-    def whole(x: jax.Array) -> jax.Array:
-        mesh = shards.mesh_of(x)
-        if not shards.has_split_auto_axes(mesh):
-            return x
-        return jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, jax.P()))
-
-    return jax.tree.map(whole, tree)

@@ -22,7 +22,8 @@ from sparse_optax._src.rewrite import values
 from sparse_optax._src.rewrite.interpreter import Interpreter
 from sparse_optax._src.rewrite.primitives import EVALUATORS, indexing
 from sparse_optax._src.rewrite.values import Leak, Patched, Sparse, Value
-from sparse_optax._src.rows import placement
+from sparse_optax._src.rows import joint, placement
+from sparse_optax._src.sparse import joining
 from sparse_optax._src.sparse.sparse_grad import SparseGrad
 
 _Argnums: TypeAlias = int | Sequence[int]
@@ -214,6 +215,8 @@ def call_with_sparse_grads(
             warn_of_whole_work(survey.unmovable + survey.across_edges)
         return list(itertools.starmap(finished, enumerate(results)))
 
+    if len(looked_up) > 1 and joint.may_join(traced.inputs):
+        return traced.results.filled(joining.together(lambda: run(*traced.inputs)))
     if not survey.lengths or jax_internals.is_traced(traced.inputs):
         return traced.results.filled(run(*traced.inputs))
     # After a lookup in `exp(t)` becomes `exp(t[ids])`, the whole `exp(t)` is unused.

@@ -11,7 +11,7 @@ import optax
 
 from sparse_optax._src.base import jax_internals, trees
 from sparse_optax._src.base.aliases import PyTree
-from sparse_optax._src.engine import program_rule, step
+from sparse_optax._src.engine import program_rule, step, together
 from sparse_optax._src.engine.leaves import Leaf
 from sparse_optax._src.engine.program_rule import FIRST_SLOT, GRADIENT, TABLE
 from sparse_optax._src.engine.stages import Stepped
@@ -172,7 +172,9 @@ class RowPrograms:
 
         # An inner `jit` makes this one equation, which `sparsify` interprets faster.
         is_traced = jax_internals.is_traced(arguments)
-        results = jax.jit(shared_work)() if is_traced else shared_work()
+        grads = [leaf.grad for leaf in leaves.values()]
+        joined = lambda: together.on_a_mesh(shared_work, grads)
+        results = jax.jit(joined)() if is_traced else shared_work()
         for shared, result in zip(needed, results, strict=True):
             shared.value = result
         value = lambda x: jnp.asarray(x.value) if isinstance(x, Shared) else x

@@ -27,8 +27,8 @@ def global_norm(updates: optax.Updates) -> jax.Array:
         is_batch = is_sparse(x) and x.shape != sparse_grad.entries(x).shape
         return x.coalesce().values if is_batch else leaves.as_gradient(x)
 
-    grads = map(gradient, jax.tree.leaves(updates, is_leaf=is_sparse))
-    squares = map(leaf_math.sum_of_squares, together.with_sums(grads))
+    grads = together.with_sums(map(gradient, jax.tree.leaves(updates, is_sparse)))
+    squares = together.on_a_mesh(lambda: [*map(leaf_math.sum_of_squares, grads)], grads)
     return jnp.sqrt(sum(squares, 0.0))
 
 

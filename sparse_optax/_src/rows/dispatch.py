@@ -9,7 +9,7 @@ Under `vmap` and differentiation, an operation runs as plain JAX.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
@@ -17,11 +17,12 @@ import jax.numpy as jnp
 
 from sparse_optax._src.base import jax_internals, warning
 from sparse_optax._src.base.jax_internals import Aval, Eqn, Jaxpr, Origin
-from sparse_optax._src.rows import exchange, shards
+from sparse_optax._src.rows import exchange, partitioning, shards
 from sparse_optax._src.rows.arrays import Arrays, Listing, positions_of
 from sparse_optax._src.rows.backends import choice, xla, xla_cpu
 from sparse_optax._src.rows.backends.native import calls as native
 from sparse_optax._src.rows.backends.ptx import calls as ptx
+from sparse_optax._src.rows.partitioning import ShardedOp
 from sparse_optax._src.rows.shards import Role, Shard
 
 NAME = "sparse_optax_rows"
@@ -53,20 +54,36 @@ class Site:
         read = lambda ids: op(self.as_owner, given._replace(ids=ids)).values
         return Arrays(values=exchange.fetched(self.kernels, self.shard, given, read))
 
-    def delivered(self, op_for: Callable[[Listing], "RowOp"], given: Arrays) -> Arrays:
+    def delivered(self, op: "RowOp", given: Arrays) -> Arrays:
+        """Sends the gradient to the devices that own the rows, which each run `op`."""
 
         def write(ids: jax.Array, values: jax.Array, old: Arrays) -> Arrays:
             table = old.table if self.wanted.table else given.table
             own = Arrays(table, old.slots, ids, values, given.keys, given.scalars)
-            new = op_for(Listing(num_idle=ids.size - len(values)))(self.as_owner, own)
+            new = _for_parts(op, ids.size - len(values))(self.as_owner, own)
             return Arrays(new.table if self.wanted.table else None, tuple(new.slots))
 
         old = Arrays(given.table if self.wanted.table else None, given.slots)
         return exchange.delivered(self.kernels, self.shard, given, write, old)
 
+    def gathered(self, op: "RowOp", given: Arrays) -> Arrays:
+        """Runs `op` on the whole batch, which it gathers from `given.parts`."""
+        whole = exchange.gathered(self.kernels, self.shard, given)
+        if given.values is None:
+            return Arrays(values=exchange.own_share(self.shard, op(self, whole).values))
+        return _for_parts(op, 0 if given.idle is None else given.idle.size)(self, whole)
+
+
+def _for_parts(op: Any, num_idle: int) -> "RowOp":
+    """Returns `op` for a gradient made of parts, whose ids may repeat."""
+    return dataclasses.replace(op, listing=Listing(num_idle=num_idle))
+
 
 class RowOp(Protocol):
-    """A hashable operation on one shard. It may return None for an unread result."""
+    """A hashable operation on one shard. It may return None for an unread result.
+
+    If it takes a gradient as `Arrays.parts`, it is a dataclass with a `listing`.
+    """
 
     def __call__(self, site: Site, given: Arrays, /) -> Arrays: ...
 
@@ -104,21 +121,25 @@ class _Call:
         kept = jax.tree.map(select, self.wanted, results, is_leaf=lambda x: x is None)
         return jax.tree.leaves(kept)
 
-    def sharded(self, kernels: xla.Kernels, may_exchange: bool) -> shards.ShardedOp:
+    def sharded(self, kernels: xla.Kernels, company: int = 0) -> ShardedOp:
+        """`company` is the number of operations lowered together, or 0 if none is."""
+
         def per_shard(shard: Shard, *flat: jax.Array) -> list[jax.Array]:
             site, given = Site(kernels, shard, self.wanted), self.operands(flat)
+            if shard.gathers:
+                return self.wanted_of(site.gathered(self.op, given))
             if shard.batch_axes and given.values is None:
                 (part,) = given.parts
                 given = given._replace(ids=part.ids, weights=part.weights)
             return self.wanted_of(self.op(site, given))
 
         def planned(shard: Shard, mesh: object, types: Sequence) -> Shard:
-            if not may_exchange:
-                return shard
-            return exchange.planned(shard, mesh, self.operands(types), self.wanted)
+            given = self.operands(types)
+            given = given if company else given._replace(parts=())
+            return exchange.planned(shard, mesh, given, self.wanted, company > 1)
 
         roles = _roles(self.given), _roles(self.wanted)
-        return shards.ShardedOp(per_shard, *roles, self.row_axes, planned)
+        return ShardedOp(per_shard, *roles, self.row_axes, planned)
 
 
 def run(op: RowOp, given: Arrays, wanted: Arrays, row_axes: int = 1) -> Arrays:
@@ -198,8 +219,8 @@ def _partitioning_witness() -> Jaxpr:
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _plain(call: _Call, kernels: xla.Kernels, *operands: jax.Array) -> list[jax.Array]:
-    plan = call.sharded(kernels, may_exchange=False)
-    return list(shards.on_typed_axes(plan, operands, check_vma=True))
+    plans = [call.sharded(kernels)]
+    return list(partitioning.on_typed_axes(plans, [operands], check_vma=True)[0])
 
 
 def _plain_kernels(call: _Call, cpu_kernels: xla.Kernels) -> xla.Kernels:
@@ -226,15 +247,37 @@ def _result_types(*avals: Aval, call: _Call, jaxpr: Jaxpr) -> list[Aval]:
     return with_rows(dims, results, call.wanted)
 
 
+def lowered(
+    params: Sequence[dict], operands: Sequence[Sequence[jax.Array]], **target: Any
+) -> Sequence[Sequence[jax.Array]]:
+    """Lowers equations of the primitive, which have these `params` and one mesh."""
+    mesh = shards.mesh_of(*operands[0])
+    kernels, partitioned = zip(
+        *(_way(mesh, **x, **target) for x in params), strict=True
+    )
+    pairs = zip(params, kernels, strict=True)
+    plans = [x["call"].sharded(own, len(params)) for x, own in pairs]
+    if all(partitioned):
+        return partitioning.on_auto_axes(plans, operands)
+    return partitioning.on_typed_axes(plans, operands, check_vma=False)
+
+
 def _lower(
-    *operands: jax.Array,
+    *operands: jax.Array, call: _Call, jaxpr: Jaxpr, **target: Any
+) -> Sequence[jax.Array]:
+    return lowered([dict(call=call, jaxpr=jaxpr)], [operands], **target)[0]
+
+
+def _way(
+    mesh: jax.sharding.AbstractMesh,
     call: _Call,
     jaxpr: Jaxpr,
     platform: str,
     exporting: bool,
     num_devices: int,
-) -> Sequence[jax.Array]:
-    mesh, backend = shards.mesh_of(*operands), choice.on(platform, call.backend)
+) -> tuple[xla.Kernels, bool]:
+    """Returns the kernels for `call`, and whether it needs our own partitioner."""
+    backend = choice.on(platform, call.backend)
     # XLA can partition the plain JAX kernels of an accelerator itself, but gathers the
     # batch to do so. So they need our partitioner only to keep a batch split across
     # devices (`parts`). A TPU (platform "other") may never call our partitioner.
@@ -253,10 +296,7 @@ def _lower(
         kernels = xla_cpu.CpuKernels(xla_cpu.scatter_with_copy)
     else:
         kernels = xla_cpu.CpuKernels(xla_cpu.scatter_with_numpy)
-    plan = call.sharded(kernels, may_exchange=True)
-    if partitioned:
-        return shards.on_auto_axes(plan, operands)
-    return shards.on_typed_axes(plan, operands, check_vma=False)
+    return kernels, bool(partitioned)
 
 
 def _look_back(

@@ -8,7 +8,7 @@ The first round runs outside the loop, as it is nearly always the only one.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -26,11 +26,14 @@ _GOLDEN_RATIO = 0.6180339887
 _Carry = TypeVar("_Carry")
 
 
-def planned(shard: Shard, mesh: Any, given: Arrays, wanted: Arrays) -> Shard:
+def planned(
+    shard: Shard, mesh: Any, given: Arrays, wanted: Arrays, is_joint: bool
+) -> Shard:
     """Returns `shard`, set to share out the batch in the way that moves fewest bytes.
 
     The choice is whether devices gather the batch, or send each id to its row's owner.
-    `given` holds only the operands' types and shardings.
+    `given` holds only the operands' types and shardings. `is_joint` says that the
+    operation can share its collectives with others.
     """
     if not given.parts:
         return shard
@@ -48,15 +51,18 @@ def planned(shard: Shard, mesh: Any, given: Arrays, wanted: Arrays) -> Shard:
         shard = dataclasses.replace(shard, batch_axes=kept)
         row_bytes = split.bytes_of_row(given.table, shard.row_axes)
         is_cheaper = may_exchange and pays(row_bytes, groups=size(kept))
+        gathers = tuple(a for a in split_over if a not in kept)
+    elif wanted.ids or wanted.values:
+        return shard  # the caller reads the update, so every device needs all of it
     else:
-        # If the caller reads the update itself, every device needs all of its rows.
-        # An exchange would then save nothing.
-        may_exchange = may_exchange and not (wanted.ids or wanted.values)
-        copies = mesh.size // size(owners)
-        is_cheaper = may_exchange and pays(split.bytes_of_row(given.values), copies)
-    if not is_cheaper:
-        return shard
-    return dataclasses.replace(shard, batch_axes=mesh.axis_names, exchanges=True)
+        row_bytes, copies = split.bytes_of_row(given.values), mesh.size // size(owners)
+        is_cheaper = may_exchange and pays(row_bytes, copies)
+        gathers = split_over if split.is_small(given.parts, row_bytes) else ()
+    if is_cheaper:
+        return dataclasses.replace(shard, batch_axes=mesh.axis_names, exchanges=True)
+    if is_joint and gathers and not shard.column_mesh_axes:
+        return dataclasses.replace(shard, batch_axes=split_over, gathers=gathers)
+    return shard
 
 
 class _Owners:
@@ -120,6 +126,33 @@ def as_owner(shard: Shard) -> Shard:
     )
 
 
+def _as_one(kernels: xla.Kernels, parts: Sequence[Arrays]) -> Arrays:
+    if len(parts) == 1:
+        return parts[0]
+    values = jnp.concatenate([kernels.expanded(x) for x in parts])
+    return Arrays(ids=jnp.concatenate([x.ids for x in parts]), values=values)
+
+
+def gathered(kernels: xla.Kernels, shard: Shard, given: Arrays) -> Arrays:
+    """Returns `given` with the whole batch, which is gathered from its `parts`.
+
+    XLA would gather it too, but with collectives that other tables cannot share.
+    """
+    gather = lambda x: jax.lax.all_gather(x, shard.gathers, tiled=True)
+    whole = _as_one(kernels, jax.tree.map(gather, given.parts))
+    ids = whole.ids if given.idle is None else jnp.concatenate([whole.ids, given.idle])
+    return given._replace(
+        ids=ids, values=whole.values, weights=whole.weights, bags=None
+    )
+
+
+def own_share(shard: Shard, rows: jax.Array) -> jax.Array:
+    """Returns this device's rows, out of those for a batch that was `gathered`."""
+    count = len(rows) // jax.lax.axis_size(shard.gathers)
+    start = jax.lax.axis_index(shard.gathers) * count
+    return jax.lax.dynamic_slice_in_dim(rows, start, count)
+
+
 def fetched(
     kernels: xla.Kernels,
     shard: Shard,
@@ -176,11 +209,7 @@ def delivered(
     owners = _Owners(shard, given.stored)
     others = (axis for axis in shard.batch_axes if axis not in owners.axes)
     replicas = tuple(axis for axis in others if jax.lax.axis_size(axis) > 1)
-    own = given.parts[0]
-    if len(given.parts) > 1:
-        ids = jnp.concatenate([x.ids for x in given.parts])
-        values = jnp.concatenate([kernels.expanded(x) for x in given.parts])
-        own = Arrays(ids=ids, values=values)
+    own = _as_one(kernels, given.parts)
     ids, sums = kernels.distinct(own, unique=False, in_any_order=True)
     room, ends = split.room_for(ids.size, owners.count), owners.starts[1:]
     keys, order = repeats.sort(owners.keys_of(ids))

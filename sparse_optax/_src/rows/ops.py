@@ -174,13 +174,13 @@ def scatter(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class _Add:
-    unique: bool
+    listing: Listing
 
     def __call__(self, site: Site, given: Arrays) -> Arrays:
         if site.shard.exchanges:
-            return site.delivered(lambda _: _Add(unique=False), given)
+            return site.delivered(self, given)
         kernels, given = site.kernels, own_part(site.shard, given)
-        how = Listing(self.unique), site.shard.row_axes
+        how = self.listing, site.shard.row_axes
         is_float = (
             dtypes.is_float(given.table.dtype) and not site.shard.column_mesh_axes
         )
@@ -188,7 +188,9 @@ class _Add:
             new := kernels.run_in_one_pass(xla.added, given, _TABLE, *how)
         ):
             return new
-        ids, values = kernels.distinct(given, unique=self.unique, in_any_order=True)
+        ids, values = kernels.distinct(
+            given, unique=self.listing.unique, in_any_order=True
+        )
         old = kernels.gather(given.table, ids, site.shard.row_axes)
         return Arrays(table=add_distinct(site, given, ids, values, old))
 
@@ -220,7 +222,7 @@ def add(
     keys = key[None] if key is not None and dtypes.is_16_bit(table.dtype) else None
     given = Arrays(table, ids=ids, keys=keys, parts=parts).with_values(values)
     row_axes = table.ndim + 1 - given.values.ndim
-    return dispatch.run(_Add(unique), given, _TABLE, row_axes).table
+    return dispatch.run(_Add(Listing(unique)), given, _TABLE, row_axes).table
 
 
 def own_part(shard: shards.Shard, given: Arrays) -> Arrays:

@@ -1,4 +1,4 @@
-"""Running a row operation on each shard of a table.
+"""The part of a table that a device holds, and helpers for arrays on a mesh.
 
 Each device works on the rows it holds, so what crosses between devices has the size of
 the batch, never that of the table. A device sees all ids, unless `exchange.py` is used.
@@ -10,15 +10,14 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from sparse_optax._src.base.aliases import PyTree, Shaped
+from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.base.ids import ravel, unravel
-from sparse_optax._src.base.jax_internals import SdyShardingRule, custom_partitioning
 
 Axes = tuple[str, ...]
 SpecEntry: TypeAlias = str | Axes | None  # what a `PartitionSpec` has for one axis
@@ -45,6 +44,7 @@ class Shard:
         row_dims: The sizes of the whole table's leading axes, if they are split.
         batch_axes: The mesh axes that split the batch. Empty if each device has it all.
         exchanges: Whether ids are sent to the devices that own their rows.
+        gathers: The `batch_axes` along which the operation itself gathers the batch.
     """
 
     leading_axes: tuple[Axes, ...] = ((),)
@@ -53,6 +53,7 @@ class Shard:
     row_dims: tuple[int, ...] = ()
     batch_axes: Axes = ()
     exchanges: bool = False
+    gathers: Axes = ()
 
     @property
     def row_axes(self) -> int:
@@ -128,32 +129,6 @@ class Shard:
         return PartitionSpec(self.batch_axes, *spec[1:]) if is_part else spec
 
 
-class ShardedOp(NamedTuple):
-    """An operation to run on each shard.
-
-    Attributes:
-        fn: `(shard, *operands) -> results`.
-        inputs: The role of each operand. `outputs` has the role of each result.
-        row_axes: How many leading axes of each table number its rows.
-        planned: Chooses how to split the batch. Takes `(shard, mesh, operand types)`,
-            and returns `shard` with its `batch_axes` set.
-    """
-
-    fn: Callable[..., Sequence[jax.Array]]
-    inputs: Sequence[Role]
-    outputs: Sequence[Role]
-    row_axes: int
-    planned: Callable[..., Shard]
-
-    @property
-    def returns_part(self) -> bool:
-        """Whether this is a lookup with ids and result both split over devices."""
-        return Role.PART in self.inputs and Role.ENTRIES not in self.inputs
-
-    def on_whole_tables(self, *operands: jax.Array) -> tuple[jax.Array, ...]:
-        return tuple(self.fn(Shard(((),) * self.row_axes), *operands))
-
-
 def mesh_of(*arrays: object) -> AbstractMesh:
     """Returns the mesh of `arrays`, or else the current mesh, which may be empty."""
     meshes = (jax.typeof(x).sharding.mesh for x in arrays)
@@ -200,6 +175,13 @@ def replicate_leading(x: jax.Array, count: int) -> jax.Array:
     return jax.reshard(x, sharding.update(spec=jax.P(*[None] * count, *spec[count:])))
 
 
+def whole_on_auto_axes(x: jax.Array, *others: jax.Array) -> jax.Array:
+    """Keeps the compiler from splitting `x`, on its own mesh or that of `others`."""
+    if not has_split_auto_axes(mesh := mesh_of(x, *others)):
+        return x
+    return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, jax.P()))
+
+
 def vmapped(fn: Callable, operands: Sequence[jax.Array], axes: Sequence) -> list:
     """Runs `jax.vmap(fn, axes)`, with the mapped axes replicated while it runs.
 
@@ -244,23 +226,6 @@ def as_axes(entry: SpecEntry) -> Axes:
     return (entry,) if isinstance(entry, str) else tuple(entry or ())
 
 
-def _shard_of(plan: ShardedOp, operands: Sequence[Any]) -> Shard:
-    """Infers the shard. The first table's sharding says how the rows are split.
-
-    The operand with the most column axes says how the columns are split.
-    """
-    padded = lambda x: [*map(as_axes, x.sharding.spec.partitions), *[()] * x.ndim]
-    split = lambda x: padded(x)[: x.ndim]
-    pairs, ndim = list(zip(plan.inputs, operands, strict=True)), plan.row_axes
-    tables = [x for role, x in pairs if role is Role.TABLE]
-    leading = tuple(split(tables[0])[:ndim]) if tables else ((),) * ndim
-    rows = [split(x)[ndim:] for x in tables]
-    rows += [split(x)[1:] for role, x in pairs if role is Role.ENTRIES]
-    taken = set(itertools.chain(*leading))
-    columns = tuple(tuple(a for a in c if a not in taken) for c in max(rows, key=len))
-    return Shard(leading, columns, row_dims=tables[0].shape[:ndim] if tables else ())
-
-
 def manual_shard(
     roles: Sequence[Role], operands: Sequence[jax.Array], row_axes: int = 1
 ) -> Shard:
@@ -280,82 +245,3 @@ def manual_shard(
     rows = tuple(a for a in axes if all(a in varying_axes(x) for x in per_row))
     columns = tuple(a for a in axes if a not in rows)
     return Shard((rows, *[()] * (row_axes - 1)), (columns,), ids_are_local=True)
-
-
-def on_typed_axes(
-    plan: ShardedOp, operands: Sequence[jax.Array], *, check_vma: bool
-) -> Sequence[jax.Array]:
-    mesh, (fn, inputs, outputs, row_axes, _) = mesh_of(*operands), plan
-    if not mesh.explicit_axes:
-        return fn(manual_shard(inputs, operands, row_axes), *operands)
-    avals = [jax.typeof(x) for x in operands]
-    shard = plan.planned(_shard_of(plan, avals), mesh, avals)
-    specs = [shard.spec(k, x.ndim) for k, x in zip(inputs, operands, strict=True)]
-    whole = NamedSharding(mesh, PartitionSpec())
-    types = (jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole) for x in operands)
-    with jax.sharding.use_abstract_mesh(mesh):
-        results = jax.eval_shape(plan.on_whole_tables, *types)
-        results = jax.shard_map(
-            lambda *xs: tuple(fn(shard, *xs)),
-            in_specs=tuple(specs),
-            out_specs=tuple(map(shard.result_spec, outputs, (x.ndim for x in results))),
-            axis_names=frozenset(mesh.explicit_axes),
-            check_vma=check_vma,
-        )(*map(jax.reshard, operands, specs))
-        if not plan.returns_part:
-            return results
-        first = avals[inputs.index(Role.PART)].sharding.spec[0]
-        return jax.reshard(results, PartitionSpec(first))
-
-
-def on_auto_axes(plan: ShardedOp, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    """Runs `plan` on the shards that the compiler will choose."""
-    fn, inputs, outputs, row_axes, _ = plan
-    leading = {Role.TABLE: row_axes, Role.ENTRIES: 1}
-
-    def partition(mesh: Mesh, arguments: tuple, results: tuple) -> tuple:
-        shard = _shard_of(plan, arguments)
-        # Keep columns whole if they split unevenly: padding would spoil a row's mean.
-        pairs = zip(inputs, arguments, strict=True)
-        widest = max((x.shape[leading[k] :] for k, x in pairs if k in leading), key=len)
-        even = [
-            axes if size % math.prod(mesh.shape[a] for a in axes) == 0 else ()
-            for size, axes in zip(widest, shard.column_axes, strict=True)
-        ]
-        shard = dataclasses.replace(shard, column_axes=tuple(even))
-        shard = plan.planned(shard, mesh, arguments)
-
-        def shardings(spec_of: Callable, roles: Sequence[Role], arrays: tuple) -> tuple:
-            specs = map(spec_of, roles, (x.ndim for x in arrays))
-            return tuple(NamedSharding(mesh, spec) for spec in specs)
-
-        on_one = lambda *xs: tuple(fn(shard, *xs))
-        returned = shardings(shard.result_spec, outputs, results)
-        return mesh, on_one, returned, shardings(shard.spec, inputs, arguments)
-
-    def sharding_rule(_: object, arguments: list, results: list) -> SdyShardingRule:
-        unshared: list[str] = []
-
-        def factors(role: Role, array: Shaped) -> tuple[str, ...]:
-            names = []
-            for axis in range(len(array.shape)):
-                if role is Role.TABLE or (role is Role.ENTRIES and axis):
-                    names.append(f"axis{axis + row_axes - leading[role]}")
-                elif (
-                    plan.returns_part and role in (Role.PART, Role.ENTRIES) and not axis
-                ):
-                    names.append("batch")
-                else:
-                    unshared.append(f"whole{len(unshared)}")
-                    names.append(unshared[-1])
-            return tuple(names)
-
-        return SdyShardingRule(
-            tuple(map(factors, inputs, arguments)),  # type: ignore[arg-type]
-            tuple(map(factors, outputs, results)),  # type: ignore[arg-type]
-            need_replication_factors=tuple(unshared),
-        )
-
-    partitioned = custom_partitioning(lambda *xs: plan.on_whole_tables(*xs))
-    partitioned.def_partition(partition, sharding_rule=sharding_rule)
-    return partitioned(*operands)

@@ -22,6 +22,8 @@ from sparse_optax._src.rows.backends import choice
 # The bytes that an exchange must save to beat a gather, which has fewer steps. On a GPU
 # an exchange adds about 20 launches and a wait for the host, so it must save more.
 _LEAST_SAVING, _LEAST_SAVING_ON_ACCELERATORS = 2**20, 2**24
+# Up to this many bytes, a gather's time goes to its latency, which tables can share.
+_SMALL_BATCH = 2**22
 
 
 def room_for(num_ids: int, num_owners: int) -> int:
@@ -59,22 +61,35 @@ def pays(
     return (gathered // groups - 2 * sent) * row_bytes >= least
 
 
+def is_small(parts: Sequence[Arrays], row_bytes: int) -> bool:
+    rows = sum((x.ids if x.values is None else x.values).shape[0] for x in parts)
+    num_ids = sum(math.prod(x.ids.shape) for x in parts)
+    is_fixed = isinstance(rows + num_ids + row_bytes, int)
+    return is_fixed and num_ids > 0 and rows * row_bytes <= _SMALL_BATCH
+
+
 def bytes_of_row(array: Shaped, row_axes: int = 1) -> int:
     return math.prod(array.shape[row_axes:]) * array.dtype.itemsize
 
 
 def may_be_split(mesh: AbstractMesh) -> bool:
-    """Whether `mesh` has 3 or more devices, and only Auto or only Explicit axes."""
+    """Whether `mesh` has several devices, and only Auto or only Explicit axes."""
     is_uniform = mesh.are_all_axes_auto or mesh.are_all_axes_explicit
-    return not mesh.empty and mesh.size > 2 and is_uniform
+    return not mesh.empty and mesh.size > 1 and is_uniform
 
 
 def may_pay(parts: Sequence[Arrays], row_bytes: int | None = None) -> bool:
-    """Whether `pays` holds in the best case: a table split over all the devices."""
+    """Whether an operation may read `parts`, once the table's sharding is known.
+
+    It may exchange them, which pays best if the table is split over all the devices. On
+    the CPU it may also gather them itself. A GPU's compiler merges gathers on its own.
+    """
     if not (parts and may_be_split(mesh := shards.mesh_of(*jax.tree.leaves(parts)))):
         return False
     row_bytes = bytes_of_row(parts[0].values) if row_bytes is None else row_bytes
     on_accelerator = choice.expects_accelerator(choice.backend())
+    if not on_accelerator and is_small(parts, row_bytes):
+        return True
     return pays(parts, mesh.size, mesh.size, row_bytes, on_accelerator=on_accelerator)
 
 

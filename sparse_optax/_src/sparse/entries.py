@@ -223,6 +223,7 @@ class Entries:
     def also_listing(self, ids: jax.Array) -> Self:
         """Appends `ids`, each with a row of zeros."""
         padding = [(0, ids.size)] + [(0, 0)] * (self.values.ndim - 1)
+        ids = shards.whole_on_auto_axes(ids, self.ids)  # else it is split and gathered
         all_ids = jnp.concatenate(shards.alike(self.ids, ids))
         values, pooled = jnp.pad(self.values, padding), None
         if self.known.pooled:

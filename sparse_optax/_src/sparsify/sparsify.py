@@ -19,7 +19,7 @@ from sparse_optax._src.rewrite.interpreter import Interpreter
 from sparse_optax._src.rewrite.primitives import EVALUATORS, indexing
 from sparse_optax._src.rewrite.table_writes import TableWrites
 from sparse_optax._src.rewrite.values import Sparse
-from sparse_optax._src.rows import row_map
+from sparse_optax._src.rows import joint, row_map
 from sparse_optax._src.sparsify import (
     deferring,
     dense_work,
@@ -86,6 +86,7 @@ def call_sparsely(
         if attempt.next_plan == plan:
             dense_work.warn_of_leaks(interp, traced, minds_small)
             dense_work.warn_of_catching_up(jaxpr)
+            jaxpr = joint.joined(jaxpr)
             return traced.results.filled(jax_internals.evaluate(jaxpr, *traced.inputs))
         plan = attempt.next_plan
     raise ValueError(
