@@ -58,6 +58,7 @@ py_library(
         exclude = [
             "tests/rows/test_backend.py",
             "tests/sharding/test_exchange.py",
+            "tests/sharding/test_shared_collectives.py",
             "tests/test_benchmark.py",
             "tests/test_examples.py",
         ],

@@ -1,7 +1,6 @@
 """Weak scaling on CPU devices: each has the same batch, however many there are."""
 
 import math
-import re
 import time
 from typing import Any
 from unittest import mock
@@ -27,11 +26,7 @@ def describe() -> str:
 
 def delivered_bytes(compiled: Any) -> int:
     """What the collectives outside loops give a device, if all have 4-byte elements."""
-    text = compiled.as_text()
-    entry = hlo.parse(text)[re.findall(r"^ENTRY %?([\w.\-]+)", text, re.M)[0]]
-    sent = (
-        x for x in entry if x.opcode.startswith(("all-", "collective-", "reduce-s"))
-    )
+    sent = (x for x in hlo.entry(compiled.as_text()) if x.is_collective)
     return 4 * sum(math.prod(shape) for x in sent for shape in x.shapes)
 
 

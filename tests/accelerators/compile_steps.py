@@ -214,7 +214,7 @@ def checked(case, card, backend):
         assemble(kernel, card)
 
     text = compiled.as_text()
-    entry = hlo.parse(text)[re.search(r"^ENTRY %?([\w.\-]+)", text, re.M)[1]]
+    entry = hlo.entry(text)
     launches = [x for x in entry if x.opcode not in NO_LAUNCH]
     scratch = compiled.memory_analysis().temp_size_in_bytes / (4 * IDS * WIDTH)
     if card != "TPU":  # where a program is one launch

@@ -5,6 +5,8 @@ import functools
 import json
 import math
 import pathlib
+import re
+import socket
 import subprocess
 import sys
 
@@ -13,11 +15,21 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax import P
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType
 
 import sparse_optax as so
 from benchmarks.contenders.scaling import delivered_bytes
+from layouts import (
+    CLIP,
+    IDS,
+    KINDS,
+    LAYOUTS,
+    ROWS,
+    WIDTH,
+    batches,
+    each_kind,
+    on_devices,
+)
 from sparse_optax._src.rows import exchange, split
 from support import (
     ALL_OPTIMIZERS,
@@ -30,37 +42,12 @@ from support import (
 )
 
 pytestmark = pytest.mark.in_place
-ROWS, WIDTH, IDS = 24_000, 6, 8 * 256
-KINDS = AxisType.Auto, AxisType.Explicit
-each_kind = pytest.mark.parametrize("kind", KINDS, ids=str)
-# The shape of the mesh, and the specs of the table and of the batch.
-LAYOUTS = {
-    "rows": ((8, 1), P("a"), P("a")),
-    "both_axes": ((2, 4), P(("b", "a")), P(("a", "b"))),
-    "data_and_table": ((2, 4), P("b"), P(("a", "b"))),
-    "batch_on_data": ((2, 4), P(("a", "b")), P("a")),
-    "replicated": ((8, 1), P(), P("a")),
-    "columns": ((4, 2), P(None, "b"), P("a")),
-}
-CLIP = optax.clip_by_global_norm(1.0)
 
 
 @pytest.fixture(autouse=True)
 def _small_savings_count(monkeypatch):
     monkeypatch.setattr(split, "_LEAST_SAVING", 1)
     monkeypatch.setattr(split, "_LEAST_SAVING_ON_ACCELERATORS", 1)
-
-
-def batches():
-    rng, shard = np.random.default_rng(0), ROWS // 8
-    ids = {
-        "uniform": rng.integers(ROWS, size=IDS),
-        "by frequency": rng.zipf(1.1, IDS) % ROWS,
-        "on one shard, in order": 3 * shard + np.arange(IDS),
-        "all equal": np.full(IDS, ROWS - 1),
-        "all padding": np.full(IDS, -1),
-    }
-    return [x.astype(np.int32) for x in ids.values()]
 
 
 def indexed(table, ids):
@@ -123,17 +110,6 @@ def from_a_sparse_grad(tx, row_dims=(ROWS,)):
     return start, jax.jit(step, donate_argnums=0), lambda run: run
 
 
-def on_devices(layout, kind):
-    """A context, and functions that place a table and a batch."""
-    if layout is None:
-        return contextlib.nullcontext(), jnp.asarray, jnp.asarray
-    sizes, *specs = LAYOUTS[layout]
-    mesh = Mesh(np.reshape(jax.devices("cpu"), sizes), ("a", "b"), (kind, kind))
-    context = jax.set_mesh(mesh) if mesh.explicit_axes else contextlib.nullcontext()
-    place = lambda spec: lambda x: jax.device_put(x, NamedSharding(mesh, spec))
-    return context, *map(place, specs)
-
-
 def trained(way, layout=None, kind=None, dtype="float32", shape=(ROWS, WIDTH)):
     """The results after each kind of batch, and the compiled step."""
     (start, step, finish), norms = way, []
@@ -163,8 +139,9 @@ ONE_EXCHANGE = 2.3
 
 @pytest.mark.parametrize(("name", "kind"), in_turn(ALL_OPTIMIZERS, KINDS), ids=str)
 def test_every_optimizer(name, kind):
-    reads_its_update = name in ("with_lars", "adapt_learning_rate", "wngrad")
-    most = math.inf if reads_its_update else ONE_EXCHANGE
+    # Norms take an exchange each, and an adapted rate needs the whole update.
+    counts = dict(wngrad=2, with_lars=3, adapt_learning_rate=math.inf)
+    most = counts.get(name, 1) * ONE_EXCHANGE
     assert_like_one_device(
         from_a_sparse_grad(ALL_OPTIMIZERS[name]()), "rows", kind, most
     )
@@ -203,6 +180,86 @@ def test_gates_and_frozen_rows(kind):
     inner = so.accumulate(so.adagrad(0.1), 2, max_ids=IDS)
     tx = so.freeze_rows(so.apply_if_finite(inner, 1), np.arange(ROWS) % 3 == 0)
     assert_like_one_device(by_hand(tx), "rows", kind)
+
+
+@each_kind
+def test_a_skipped_step_needs_no_gather(kind):
+    way = from_a_sparse_grad(so.apply_if_finite(so.adagrad(0.1), 1))
+    assert_like_one_device(way, "rows", kind, 2 * ONE_EXCHANGE)
+    start, step, _ = by_hand(so.apply_if_finite(so.adagrad(0.1), 1))
+    context, as_table, as_batch = on_devices("rows", kind)
+    table = np.ones((ROWS, WIDTH), "f")
+    table[batches()[0][-1]] = np.inf
+    with context:
+        (new, state), _ = step(start(as_table(table)), as_batch(batches()[0]))
+    np.testing.assert_array_equal(new, table)
+    assert state.total_notfinite == 1
+
+
+@pytest.mark.parametrize(
+    ("every_k", "layout", "kind", "read"),
+    [
+        (2, "rows", AxisType.Auto, "lookup"),
+        (3, "rows", AxisType.Explicit, "bags"),
+        (3, "data_and_table", AxisType.Auto, "twice"),
+        (2, "both_axes", AxisType.Explicit, "indexed"),
+        (lambda step: 3 - step % 2, "batch_on_data", AxisType.Explicit, "lookup"),
+    ],
+)
+def test_accumulate_keeps_its_buffers_split(monkeypatch, every_k, layout, kind, read):
+    monkeypatch.setattr(split, "pays", lambda *_, **__: True)
+    tx = so.accumulate(so.adam(0.1, eps=1e-3), every_k, max_ids=2 * IDS + 8)
+    start, step, _ = by_hand(tx, read)
+    way = start, step, lambda run: (run[0], run[1].inner_state)
+    found, compiled = trained(way, layout, kind)
+    assert_close(found, trained(way)[0], 1e-4)
+    for shardings in compiled.input_shardings[0][0], compiled.output_shardings[0]:
+        assert not shardings[1].values.is_fully_replicated
+
+
+@each_kind
+def test_accumulate_moves_to_and_from_a_mesh_between_micro_batches(kind):
+    start, step, _ = by_hand(so.accumulate(so.adagrad(0.1), 2, max_ids=IDS))
+    table = np.asarray(normal(0, ROWS, WIDTH))
+
+    def final_table(layouts):
+        run = start(jnp.asarray(table))
+        for layout, ids in zip(layouts, batches(), strict=False):
+            context, as_table, as_batch = on_devices(layout, kind)
+            with context:
+                like = start(as_table(table))
+                put = lambda x, like: jax.device_put(x, like.sharding) if x.ndim else x
+                run = jax.device_get(
+                    step(jax.tree.map(put, run, like), as_batch(ids))[0]
+                )
+                if layout:
+                    text = step.lower(like, as_batch(ids)).compile().as_text()
+                    assert "collective-permute" in text and "all-gather" not in text
+        return run[0]
+
+    assert_close(final_table([None, "rows", "rows", None]), final_table([None] * 4))
+
+
+@pytest.mark.parametrize(
+    ("layout", "kind"),
+    in_turn(["rows", "data_and_table", "replicated"], KINDS),
+    ids=str,
+)
+@pytest.mark.parametrize("least_saving", [1, 2**20])
+def test_explain_gives_the_bytes_of_the_compiled_step(
+    monkeypatch, layout, kind, least_saving
+):
+    monkeypatch.setattr(split, "_LEAST_SAVING", least_saving)
+    start, step, _ = with_train_state(optax.chain(CLIP, optax.adamw(0.1)))
+    context, as_table, as_batch = on_devices(layout, kind)
+    with context:
+        given = start(as_table(np.ones((ROWS, WIDTH), "f"))), as_batch(batches()[0])
+        report, compiled = so.explain(step, *given), step.lower(*given).compile()
+    sizes = re.findall(r"(\S+) kB by (exchange|gathering)", report)
+    assert ("exchange" in report) == ("all-to-all" in compiled.as_text())
+    # XLA may gather the ids more than once.
+    total = sum(1000 * float(size) for size, _ in sizes)
+    assert total == pytest.approx(delivered_bytes(compiled), abs=2.2 * 4 * IDS)
 
 
 @each_kind
@@ -271,3 +328,16 @@ def test_on_64_devices_and_on_2():
     many, two = json.loads(output)
     assert 2 < many["delivered"] <= 5 and many["scratch"] <= 12
     assert "all-gather" in two and "all-to-all" not in two
+
+
+def test_two_processes_get_the_result_of_one_device():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    script = pathlib.Path(__file__).with_name("one_of_two_processes.py")
+    with contextlib.ExitStack() as stack:
+        workers = []
+        for number in range(2):
+            command = [sys.executable, script, str(port), str(number)]
+            workers.append(stack.enter_context(subprocess.Popen(command)))
+            stack.callback(workers[-1].kill)
+        assert [worker.wait(600) for worker in workers] == [0, 0]

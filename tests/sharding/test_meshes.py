@@ -262,7 +262,7 @@ def collective_bytes(compiled):
     sizes = {}
     for body in hlo.parse(compiled.as_text()).values():
         for i in body:
-            if i.opcode.startswith(("all-", "collective-", "reduce-scatter")):
+            if i.is_collective:
                 sizes[i.opcode] = sizes.get(i.opcode, 0) + 4 * sum(
                     map(math.prod, i.shapes)
                 )

@@ -49,7 +49,8 @@ class _RuleFn:
             Rows(load(rows.values), params, shard, row_axes), *map(load, rows.slots)
         )
         update = update.astype(self.dtype)
-        return Arrays(None if table is None else table + update, slots, values=update)
+        new = None if table is None else table + per_entry(update, table)
+        return Arrays(new, slots, values=update)
 
     def rounded(self, shard: Shard, rows: Arrays, row_axes: int = 1) -> Arrays:
         """Runs the rule on gathered rows, and rounds new slots to their dtypes."""
@@ -133,12 +134,13 @@ class _TotalOp:
             return Arrays(scalars=(updates.sum(),))
 
         def add(ids: jax.Array, values: jax.Array, total: jax.Array) -> jax.Array:
-            own = Arrays(ids=ids, values=values, scalars=given.scalars)
+            own = Arrays(given.table, ids=ids, values=values, scalars=given.scalars)
             return total + _TotalOp(self.rule, Listing())(site.as_owner, own).scalars[0]
 
         zero, given = jnp.zeros((), self.rule.dtype), given._replace(idle=None)
         total = exchange.delivered(site.kernels, site.shard, given, add, zero)
-        return Arrays(scalars=(jax.lax.psum(total, site.shard.batch_axes),))
+        owners = exchange.owner_axes(site.shard, given.stored)
+        return Arrays(scalars=(jax.lax.psum(total, owners),))
 
     def result_types(self, given: Arrays) -> Arrays:
         return Arrays(scalars=(given.values.update(shape=(), dtype=self.rule.dtype),))
@@ -223,9 +225,9 @@ def _with_gradient(given: Arrays, grad: Entries) -> tuple[Arrays, Listing]:
     return given, Listing(grad.known.unique, num_idle)
 
 
-def total(rule: Rule, leaf: Leaf) -> jax.Array:
+def total(rule: Rule, leaf: Leaf, reads_table: bool = False) -> jax.Array:
     """Sums `rule`'s output over the listed rows. `rule` must map zero rows to zero."""
-    fn, given = _prepared([Part(rule)], leaf)
+    fn, given = _prepared([Part(rule, reads_table=reads_table)], leaf)
     if leaf.grad.ids.size == 0:
         return leaf.grad.values.astype(fn.dtype).sum()
     given, listing = _with_gradient(given, leaf.grad)

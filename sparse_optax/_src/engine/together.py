@@ -58,8 +58,12 @@ def on_a_mesh(fn: Callable[[], _Tree], grads: Iterable[Gradient]) -> _Tree:
     return joining.together(fn) if len(values) > 1 and joint.may_join(values) else fn()
 
 
-def coalesced(flat: Leaves) -> Leaves:
-    return flat.with_grads(map(leaf_math.coalesced, with_sums(flat.grads)))
+def coalesced(flat: Leaves, *, unless_split: bool = False) -> Leaves:
+    """Sums repeats. `unless_split` spares the leaves that a mesh would then gather."""
+    is_spared = [unless_split and leaf_math.is_split(grad) for grad in flat.grads]
+    pairs = list(zip(flat.grads, is_spared, strict=True))
+    summed = map(leaf_math.coalesced, with_sums(x for x, spared in pairs if not spared))
+    return flat.with_grads(x if spared else next(summed) for x, spared in pairs)
 
 
 def _row_type(grad: Entries) -> Hashable:

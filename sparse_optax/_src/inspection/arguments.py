@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,7 @@ class Argument:
     name: str
     node: Node
     uses: TableUses
+    sharding: Any
     is_donated: bool
     is_resharded: bool
     is_by_column: bool
@@ -56,6 +58,7 @@ def arguments_of(
             ("args", "kwargs")[path[0].idx] + jax.tree_util.keystr(path[1:]),
             node,
             graph.uses(node),
+            sharding,
             info.donated,
             is_resharded,
             order != sorted(order),

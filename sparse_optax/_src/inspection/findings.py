@@ -13,15 +13,15 @@ from sparse_optax._src.base import jax_internals, jaxprs, kinds, trees
 from sparse_optax._src.base.jax_internals import Aval, Jaxpr
 from sparse_optax._src.exact.history import History
 from sparse_optax._src.inspection import arguments as arguments_lib
-from sparse_optax._src.inspection import hlo
+from sparse_optax._src.inspection import hlo, traffic
 from sparse_optax._src.inspection.arguments import LARGE_IF_COMPUTED_ON, Argument
 from sparse_optax._src.inspection.table_uses import StepGraph
+from sparse_optax._src.inspection.traffic import Traffic
 from sparse_optax._src.jaxpr.graph import Node
 from sparse_optax._src.rows import dispatch
 
 # Matches the names of the arguments that are fields of an exact optimizer's `History`.
 _IN_HISTORY = re.compile(rf"\bhistory\W+({'|'.join(History._fields)})\b")
-_COLLECTIVES = ("all-", "collective-", "reduce-scatter")
 _ONE_SHARDING = "Give the table and its state the same sharding, on the way in and out."
 _Fault = tuple[str, str]  # the kind and the cause of a `Finding`
 
@@ -33,7 +33,8 @@ class Finding:
     name: str
     aval: Aval
     kind: str
-    cause: str = ""
+    cause: str
+    traffic: Traffic | None
 
 
 def findings(jitted_fn: Callable, args: tuple, kwargs: dict) -> list[Finding]:
@@ -45,9 +46,9 @@ def findings(jitted_fn: Callable, args: tuple, kwargs: dict) -> list[Finding]:
     unshared = [x for x in arguments if x not in shared]
     tables = arguments_lib.tables_among(graph, unshared)
 
-    rewrites = collections.defaultdict(list)
+    rewrites, text = collections.defaultdict(list), compiled.as_text()
     shapes = set().union(*(table.shapes for table in tables))
-    for instruction, shape in hlo.whole_writes(compiled.as_text(), shapes):
+    for instruction, shape in hlo.whole_writes(text, shapes):
         rewrites[hlo.canonical(shape)].append(instruction)
     seen = {x: [i for shape in x.shapes for i in rewrites[shape]] for x in tables}
 
@@ -61,8 +62,12 @@ def findings(jitted_fn: Callable, args: tuple, kwargs: dict) -> list[Finding]:
         is_suspect = table.uses.writes or not any(x.uses.writes for x in alike)
         if seen[table] and is_suspect and explained.isdisjoint(table.shapes):
             faults[table] = _fault_in_program(table, seen[table])
-    good = lambda table: ("sparse" if table.uses.writes else "read only",)
-    return [Finding(x.name, x.node.aval, *faults.get(x, good(x))) for x in tables]
+    good = lambda table: ("sparse" if table.uses.writes else "read only", "")
+    sent = traffic.of_tables(graph, tables, arguments, text)
+    return [
+        Finding(x.name, x.node.aval, *faults.get(x, good(x)), sent.get(x))
+        for x in tables
+    ]
 
 
 def _staged(step: Any, args: tuple, kwargs: dict) -> tuple[Jaxpr, Any]:
@@ -201,7 +206,7 @@ def _why_dense(
 
 
 def _fault_in_program(table: Argument, seen: list[hlo.HloOp]) -> _Fault:
-    sent = [x for x in seen if x.opcode.startswith(_COLLECTIVES)]
+    sent = [x for x in seen if x.is_collective]
     instruction = (sent or seen)[0]
     what = f"`{instruction.opcode}`"
     what += f" (from {instruction.origin})" if instruction.origin else ""

@@ -39,6 +39,10 @@ class HloOp:
         )
 
     @property
+    def is_collective(self) -> bool:
+        return self.opcode.startswith(("all-", "collective-", "reduce-scatter"))
+
+    @property
     def origin(self) -> str:
         match = re.search(r'op_name="([^"]*)"', self.details)
         return match[1] if match else ""
@@ -56,6 +60,11 @@ class HloOp:
 def canonical(shape: Shape) -> Shape:
     """Sorts the sizes and drops each 1, since XLA may reorder axes or drop them."""
     return tuple(sorted(size for size in shape if size != 1))
+
+
+def entry(text: str) -> list[HloOp]:
+    """Returns the instructions of the main computation, outside loops and fusions."""
+    return parse(text)[re.findall(r"^ENTRY %?([\w.\-]+)", text, re.M)[0]]
 
 
 def parse(text: str) -> dict[str, list[HloOp]]:

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from sparse_optax._src.base.jax_internals import Aval
 from sparse_optax._src.inspection.findings import Finding, findings
 
 _NO_TABLE = (
@@ -40,6 +39,8 @@ def explain(jitted_fn: Callable, *args: Any, **kwargs: Any) -> str:
 
     Returns:
         A line for each table. A `dense` or `copied` line gives the cause and the cure.
+        On a mesh, the others give the bytes that each device receives for the table,
+        as calculated for evenly spread ids. Work in a loop counts once.
 
     Examples:
         >>> def step(table, ids):
@@ -55,8 +56,10 @@ def explain(jitted_fn: Callable, *args: Any, **kwargs: Any) -> str:
     columns = (
         _aligned(str.ljust, [x.name for x in found]),
         _aligned(str.ljust, types),
-        _aligned(str.rjust, [_size(x.aval) for x in found]),
-        [f"{x.kind}: {x.cause}" if x.cause else x.kind for x in found],
+        _aligned(
+            str.rjust, [_size(x.aval.size * x.aval.dtype.itemsize) for x in found]
+        ),
+        map(_verdict, found),
     )
     report = "\n".join(map("  ".join, zip(*columns, strict=True)))
     return _Report(report or f"explain {_NO_TABLE}")
@@ -103,8 +106,15 @@ def _checked_findings(
         return findings(jitted_fn, args, kwargs)
 
 
-def _size(aval: Aval) -> str:
-    count = aval.size * aval.dtype.itemsize
+def _verdict(finding: Finding) -> str:
+    if finding.cause or not finding.traffic:
+        return ": ".join(filter(None, (finding.kind, finding.cause)))
+    ways = zip(finding.traffic, ("by exchange", "by gathering"), strict=True)
+    sizes = " and ".join(f"{_size(count)} {way}" for count, way in ways if count)
+    return f"{finding.kind}; each device gets about {sizes}"
+
+
+def _size(count: int) -> str:
     power = min((len(str(count)) - 1) // 3, 4)
     return f"{count / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
 

@@ -139,6 +139,8 @@ def _access(table: Node, reader: Node) -> tuple[Shape, int, bool] | None:
         return table.shape[:1], 1, is_rewritten and operands[result] is table
     if reader.name in ("optimization_barrier", dispatch.NAME):
         if not (row_op := reader.row_op):
+            if dispatch.operands_of(eqn).values:
+                return None  # it fills the buffers of `accumulate`
             return (), 0, False  # reads no rows, as when it copies the table's sharding
         if not any(operands[int(i)] is table for i in row_op.operands.stored):
             return None

@@ -11,10 +11,20 @@ from sparse_optax._src.base import jax_internals
 from sparse_optax._src.base.numerics import root
 from sparse_optax._src.engine import hyperparameters as hp
 from sparse_optax._src.engine import leaf_math, leaves, stages, together
-from sparse_optax._src.engine.leaves import Leaf, Leaves
-from sparse_optax._src.engine.stages import Stepped
+from sparse_optax._src.engine.leaves import Gradient, Leaf, Leaves
+from sparse_optax._src.engine.queue import Queue
+from sparse_optax._src.engine.rule import Rows, Rule, rule
+from sparse_optax._src.engine.step import Part
 from sparse_optax._src.lazy.lazy import as_stage, lazy
 from sparse_optax._src.rows import shards
+
+
+@rule
+class _Scaled(Rule):
+    scale: Any
+
+    def __call__(self, rows: Rows) -> tuple[jax.Array]:
+        return (rows.gradient * self.scale,)
 
 
 def with_lars(
@@ -58,30 +68,36 @@ def with_lars(
     inner = lazy(as_stage(tx))
 
     def scale_of(leaf: Leaf, counters: list[jax.Array]) -> jax.Array:
-        rows = leaf.grad.rows_of(leaf.param) if leaf.is_sparse else leaf.param
-        grad_norm, norm = (
-            root(shards.sum_over_shards(leaf_math.sum_of_squares(x), kept_in=counters))
-            for x in (leaf.grad, rows)
-        )
+        squares = (leaf_math.sum_of_squares(leaf.grad, x) for x in (None, leaf.param))
+        grad_norm, norm = (root(shards.sum_over_shards(x, counters)) for x in squares)
         divisor = grad_norm / jnp.where(norm > 0, norm, 1) + weight_decay + offset
         scale = jnp.where(divisor > 0, trust / jnp.where(divisor > 0, divisor, 1), 1)
         return jnp.clip(jnp.where(norm > 0, scale, 1), min_scale, max_scale)
 
-    def update_fn(flat: Leaves, state: optax.OptState, /, **extra: Any) -> Stepped:
+    def update_fn(
+        queue: Queue, flat: Leaves, state: optax.OptState, /, **extra: Any
+    ) -> tuple[Leaves, optax.OptState]:
         leaves.check_floats(flat)
         for leaf in flat:
             leaves.require_params(leaf, "with_lars")
             leaves.refuse_before_exact(leaf, "reads the stored parameters")
-        flat = together.coalesced(flat)
+        flat = together.coalesced(queue.run(flat), unless_split=True)
         counters = [x for x in jax.tree.leaves(state) if not jnp.ndim(x)]
-        scales = [scale_of(leaf, counters) for leaf in flat]
+        each = lambda: [scale_of(leaf, counters) for leaf in flat]
+        scales = together.on_a_mesh(each, flat.grads)
         with stages.followed():
-            steps, state = inner.update(flat.unflatten(), state, flat.params, **extra)
-        scaled = map(leaf_math.scaled, flat.replaced_by(steps).grads, scales)
-        return flat.with_grads(scaled).unflatten(), state
+            steps, state = stages.update_in_turn(inner, queue, flat, state, extra)
+
+        def scaled(step: Leaf, scale: jax.Array) -> Gradient:
+            if not step.is_sparse:
+                return leaf_math.scaled(step.grad, scale)
+            step.grad.check_may_change()
+            return queue.add(Part(_Scaled(scale)), step, step.grad.stamp)[0]
+
+        return steps.with_grads(map(scaled, steps, scales)), state
 
     def init_fn(params: optax.Params) -> optax.OptState:
         leaves.check_params(params)
         return inner.init(params)
 
-    return stages.flat_stage(init_fn, update_fn)
+    return stages.queueing_stage(init_fn, update_fn)

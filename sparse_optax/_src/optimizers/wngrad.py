@@ -75,7 +75,8 @@ def wngrad(
         leaves.check_floats(flat)
         rate, steps, new_b = schedule(state.count), [], []
         old_b = map(jnp.asarray, flat.arrays_in(state.b, "b"))
-        for grad, b in zip(together.coalesced(flat).grads, old_b, strict=True):
+        grads = together.coalesced(flat, unless_split=True).grads
+        for grad, b in zip(grads, old_b, strict=True):
             squares = shards.sum_over_shards(leaf_math.sum_of_squares(grad), kept_in=b)
             steps.append(leaf_math.scaled(grad, -rate / (b + eps)))
             new_b.append(saturate((b + squares / (b + eps)).astype(b.dtype)))

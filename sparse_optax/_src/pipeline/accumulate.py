@@ -19,7 +19,8 @@ from sparse_optax._src.engine.stages import Stepped
 from sparse_optax._src.lazy.lazy import as_stage
 from sparse_optax._src.pipeline import gating
 from sparse_optax._src.pipeline.gating import AccumulateState
-from sparse_optax._src.rows import ops, shards
+from sparse_optax._src.rows import backlog, ops
+from sparse_optax._src.rows.arrays import Arrays
 from sparse_optax._src.state import boxes, flags
 from sparse_optax._src.state import row_axes as row_axes_lib
 
@@ -93,29 +94,31 @@ def accumulate(
         inner_state = inner.init(params)
         declared = row_axes_lib.declared(params, inner_state)
 
-        def no_ids(_: object, limit: int) -> jax.Array | None:
-            return jnp.full(room * limit, -1, jnp.int32) if limit else None
+        buffers: dict[str, Arrays] = {}
 
         def no_values(param: ArrayLike, limit: int, count: int, name: str) -> jax.Array:
             param = jnp.asarray(param)
             dtype = dtypes.widened_dtype(param.dtype)
             if not limit or not param.ndim:
+                buffers[name] = Arrays(ids=jnp.full(room * limit, -1, jnp.int32))
                 return ops.full_like(param, 0, dtype)
             if row_axes is None:
                 count = max(declared[name] or [_likely_axes(param.shape, limit, room)])
-            ids = jnp.full(room * limit, -1, jnp.int32)
-            return jnp.zeros_like(ops.gather(param, ids, min(count, param.ndim)), dtype)
+            count = min(count, param.ndim)
+            buffers[name] = backlog.empty(param, room * limit, limit, count, dtype)
+            return buffers[name].values
 
+        no_ids = lambda _, limit, name: buffers[name].ids if limit else None
         if isinstance(params, _PLACEHOLDER):
             # `optax.tree.map_params` passes a placeholder to find the state that is
             # shaped like the parameters. The buffers are not, so leave it out of them.
             indices = values = max_ids
         else:
             limits = trees.broadcast_prefix(max_ids, params, "max_ids")
-            indices = boxes.for_each_param(no_ids, params, limits)
             counts = row_axes_lib.for_each_leaf(given_axes, params)
             names = jax.tree.map_with_path(lambda path, _: trees.name_of(path), params)
             values = boxes.for_each_param(no_values, params, limits, counts, names)
+            indices = boxes.for_each_param(no_ids, params, limits, names)
         return AccumulateState(
             # In `stages.outline`, `every_k_of` reads `room` from this array's size.
             mini_step=jnp.zeros(room if stages.is_outlining.value else (), jnp.int32),
@@ -134,17 +137,12 @@ def accumulate(
         if ids is None or not leaf.is_sparse:
             earlier = jnp.where(mini_step == 0, 0, values)
             return None, earlier + leaf.grad.astype(values.dtype) / k
-        grad = leaf.grad
-        new_ids = jnp.pad(grad.ids, (0, limit - grad.ids.size), constant_values=-1)
-        rows = grad.values.astype(values.dtype) / k
-
-        def write(held: jax.Array, new: jax.Array) -> jax.Array:
-            held, new = shards.alike(held, new)
-            return jax.lax.dynamic_update_slice_in_dim(held, new, mini_step * limit, 0)
-
         if callable(every_k):  # clear ids left by an earlier step with a larger `k`
             ids = jnp.where(mini_step == 0, -1, ids)
-        return write(ids, new_ids), write(values, rows)
+        grad, held = leaf.grad, Arrays(ids=ids, values=values)
+        batch = Arrays(ids=grad.ids, values=grad.values, parts=grad.split_parts())
+        held = backlog.with_batch(held, batch, limit, mini_step, k)
+        return held.ids, held.values
 
     def update_fn(flat: Leaves, state: optax.OptState, /, **extra: Any) -> Stepped:
         ids = flat.arrays_in(state.indices, "indices")
@@ -158,7 +156,7 @@ def accumulate(
             leaf = _in_held_form(leaf, ids[i], values[i])
             held = stored(leaf, ids[i], values[i], mini_step, divisor)
             ids[i], values[i] = held
-            means.append(leaf.grad.replaced(*held) if leaf.is_sparse else values[i])
+            means.append(leaf.grad.from_split(*held) if leaf.is_sparse else values[i])
         is_full = jnp.asarray(mini_step) == k - 1
         updates, inner_state = gating.gated_update(
             inner, is_full, flat.with_grads(means), state.inner_state, extra

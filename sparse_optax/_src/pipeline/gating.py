@@ -68,10 +68,9 @@ def gated_update(
     owners = row_state.row_owners(tx, flat, state)
 
     def gate(grad: Gradient) -> Gradient:
-        if not isinstance(grad, Entries):
-            return jnp.where(is_open, grad, 0)
-        gated = grad.replaced(jnp.where(is_open, grad.ids, -1), grad.values)
-        return gated.with_values(gated.values) if grad.known.unique else gated
+        if isinstance(grad, Entries):
+            return grad.only_if(is_open)
+        return jnp.where(is_open, grad, 0)
 
     grads = flat.with_grads(map(gate, flat.grads)).unflatten()
     paused = _paused(state, ~is_open)
@@ -115,9 +114,9 @@ def apply_if_finite(
     stage = as_stage(inner)
 
     def update_fn(flat: Leaves, state: optax.OptState, /, **extra: Any) -> Stepped:
-        flat = together.coalesced(flat)
-        has_fault = lambda grad: jnp.any(~jnp.isfinite(leaf_math.values_of(grad)))
-        faults = sum(map(has_fault, flat.grads), jnp.zeros((), jnp.int32))
+        flat = together.coalesced(flat, unless_split=True)
+        each = lambda: list(map(leaf_math.has_fault, flat.grads))
+        faults = sum(together.on_a_mesh(each, flat.grads), jnp.zeros((), jnp.int32))
         is_finite = shards.sum_over_shards(faults, kept_in=state.last_finite) == 0
         in_a_row = jnp.where(is_finite, 0, optax.safe_increment(state.notfinite_count))
         total = optax.safe_increment(state.total_notfinite)

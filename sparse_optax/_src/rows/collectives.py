@@ -24,12 +24,12 @@ def _kind_of(eqn: Eqn) -> Hashable:
     if name == "while":
         inside = (x.primitive.name for x in jaxprs.with_inner(eqn))
         return name if "all_to_all" in inside else None
-    if name not in ("all_gather", "all_to_all"):
+    if name not in ("all_gather", "all_to_all", "ppermute"):
         return None
     # Ids and float32 rows go together, as raw bits. Complex numbers have no such form.
     dtype = eqn.invars[0].aval.dtype
     element = dtype if dtype.kind == "c" else dtype.itemsize
-    return name, eqn.params["axis_name"], element
+    return name, eqn.params["axis_name"], eqn.params.get("perm"), element
 
 
 def _run(eqns: Sequence[Eqn], operands: _Lists) -> Iterator[Sequence[jax.Array]]:
@@ -38,10 +38,10 @@ def _run(eqns: Sequence[Eqn], operands: _Lists) -> Iterator[Sequence[jax.Array]]
 
 
 def _one_send(eqns: Sequence[Eqn], operands: _Lists) -> Iterator[list[jax.Array]]:
-    """Runs tiled collectives along axis 0, on a matrix with a row for each receiver."""
+    """Runs collectives along axis 0 as one, on a matrix with a row for each block."""
     first, dtype = eqns[0], operands[0][0].dtype
-    is_gather = first.primitive.name == "all_gather"
-    count = 1 if is_gather else jax.lax.axis_size(first.params["axis_name"])
+    is_scatter = first.primitive.name == "all_to_all"
+    count = jax.lax.axis_size(first.params["axis_name"]) if is_scatter else 1
     bits = dtype if dtype.kind == "c" else jnp.dtype(f"uint{8 * dtype.itemsize}")
     blocks = [x.view(bits).reshape(count, x.size // count) for (x,) in operands]
     (received,) = jax_internals.bind(first, jnp.concatenate(blocks, 1))

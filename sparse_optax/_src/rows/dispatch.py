@@ -121,6 +121,10 @@ class _Call:
         kept = jax.tree.map(select, self.wanted, results, is_leaf=lambda x: x is None)
         return jax.tree.leaves(kept)
 
+    def returning(self, is_read: Sequence[bool]) -> "_Call":
+        wanted = jax.tree.structure(self.wanted).unflatten(x or None for x in is_read)
+        return dataclasses.replace(self, wanted=wanted)
+
     def sharded(self, kernels: xla.Kernels, company: int = 0) -> ShardedOp:
         """`company` is the number of operations lowered together, or 0 if none is."""
 
@@ -203,6 +207,20 @@ def traced(eqn: Eqn) -> RowEquation | None:
         return None
     results = jax.tree.structure(call.wanted).unflatten(range(len(eqn.outvars)))
     return RowEquation(call.operands(range(len(eqn.invars))), results, call.row_axes)
+
+
+def operands_of(eqn: Eqn) -> Arrays:
+    """Returns True for each operand that `eqn` has, if it is a row operation."""
+    return eqn.params["call"].given if eqn.primitive is _row_op_p else Arrays()
+
+
+def planned(
+    eqn: Eqn, mesh: object, types: Arrays, is_read: list[bool], is_joint: bool
+) -> Shard:
+    """Returns how `eqn` would run on operands of these `types`."""
+    call = eqn.params["call"].returning(is_read)
+    plan = call.sharded(_CPU, company=1 + is_joint)
+    return plan.shard_for(mesh, jax.tree.leaves(types))
 
 
 @functools.cache
@@ -380,8 +398,7 @@ def _scatter_in_stack(given: Arrays) -> jax.Array:
 
 
 def _drop_results(is_read: list[bool], call: _Call, jaxpr: Jaxpr) -> dict[str, object]:
-    wanted = jax.tree.structure(call.wanted).unflatten(x or None for x in is_read)
-    return dict(call=dataclasses.replace(call, wanted=wanted), jaxpr=jaxpr)
+    return dict(call=call.returning(is_read), jaxpr=jaxpr)
 
 
 _row_op_p: jax_internals.Primitive = jax_internals.define_primitive(

@@ -15,11 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sparse_optax._src.base import dtypes
 from sparse_optax._src.base import ids as ids_lib
 from sparse_optax._src.rows import repeats, split
 from sparse_optax._src.rows.arrays import Arrays, per_entry
 from sparse_optax._src.rows.backends import xla
-from sparse_optax._src.rows.shards import Shard, as_axes
+from sparse_optax._src.rows.shards import Axes, Shard, as_axes
 
 _PADDING = np.uint32(2**32 - 1)  # the sort key of id -1, so that padding sorts last
 _GOLDEN_RATIO = 0.6180339887
@@ -57,12 +58,30 @@ def planned(
     else:
         row_bytes, copies = split.bytes_of_row(given.values), mesh.size // size(owners)
         is_cheaper = may_exchange and pays(row_bytes, copies)
-        gathers = split_over if split.is_small(given.parts, row_bytes) else ()
+        is_small = given.ids is not None and split.is_small(given.parts, row_bytes)
+        gathers = split_over if is_small else ()
     if is_cheaper:
         return dataclasses.replace(shard, batch_axes=mesh.axis_names, exchanges=True)
     if is_joint and gathers and not shard.column_mesh_axes:
         return dataclasses.replace(shard, batch_axes=split_over, gathers=gathers)
     return shard
+
+
+def bytes_of_a_round(shard: Shard, mesh: Any, given: Arrays) -> int:
+    """Returns what a device receives in each round. `given` holds only types."""
+    owners = math.prod(mesh.shape[x] for x in owner_axes(shard, given.stored))
+    num_ids = sum(math.prod(x.ids.shape) for x in given.parts) // mesh.size
+    room = split.room_for(num_ids, owners)
+    if given.values is None:
+        return owners * room * (4 + split.bytes_of_row(given.table, shard.row_axes))
+    sums = given.values.update(dtype=dtypes.widened_dtype(given.values.dtype))
+    senders = owners + (mesh.size if owners < mesh.size else 0)  # see `from_replicas`
+    return senders * room * (4 + split.bytes_of_row(sums))
+
+
+def owner_axes(shard: Shard, stored: list[jax.Array]) -> Axes:
+    """Returns the mesh axes along which devices own different ids."""
+    return shard.row_mesh_axes if stored else shard.batch_axes
 
 
 class _Owners:
@@ -77,7 +96,7 @@ class _Owners:
 
     def __init__(self, shard: Shard, stored: list[jax.Array]) -> None:
         self._shard = shard
-        self.axes = shard.row_mesh_axes if stored else shard.batch_axes
+        self.axes = owner_axes(shard, stored)
         self.count = jax.lax.axis_size(self.axes)
         # With no table, ids are only summed, so any device may own an id, provided that
         # all copies of that id go to the same device.
@@ -126,7 +145,7 @@ def as_owner(shard: Shard) -> Shard:
     )
 
 
-def _as_one(kernels: xla.Kernels, parts: Sequence[Arrays]) -> Arrays:
+def as_one(kernels: xla.Kernels, parts: Sequence[Arrays]) -> Arrays:
     if len(parts) == 1:
         return parts[0]
     values = jnp.concatenate([kernels.expanded(x) for x in parts])
@@ -139,11 +158,18 @@ def gathered(kernels: xla.Kernels, shard: Shard, given: Arrays) -> Arrays:
     XLA would gather it too, but with collectives that other tables cannot share.
     """
     gather = lambda x: jax.lax.all_gather(x, shard.gathers, tiled=True)
-    whole = _as_one(kernels, jax.tree.map(gather, given.parts))
+    whole = as_one(kernels, jax.tree.map(gather, given.parts))
     ids = whole.ids if given.idle is None else jnp.concatenate([whole.ids, given.idle])
     return given._replace(
         ids=ids, values=whole.values, weights=whole.weights, bags=None
     )
+
+
+def from_replicas(shard: Shard, x: jax.Array) -> jax.Array:
+    """Concatenates `x` over the devices that hold the same rows of the table."""
+    others = (axis for axis in shard.batch_axes if axis not in shard.row_mesh_axes)
+    replicas = tuple(axis for axis in others if jax.lax.axis_size(axis) > 1)
+    return jax.lax.all_gather(x, replicas, tiled=True) if replicas else x
 
 
 def own_share(shard: Shard, rows: jax.Array) -> jax.Array:
@@ -207,16 +233,14 @@ def delivered(
     `values`: the extra ids at the end are the owner's share of `given.idle`.
     """
     owners = _Owners(shard, given.stored)
-    others = (axis for axis in shard.batch_axes if axis not in owners.axes)
-    replicas = tuple(axis for axis in others if jax.lax.axis_size(axis) > 1)
-    own = _as_one(kernels, given.parts)
+    own = as_one(kernels, given.parts)
     ids, sums = kernels.distinct(own, unique=False, in_any_order=True)
     room, ends = split.room_for(ids.size, owners.count), owners.starts[1:]
     keys, order = repeats.sort(owners.keys_of(ids))
 
     def sent(x: jax.Array) -> jax.Array:
         x = owners.swapped(x)
-        return jax.lax.all_gather(x, replicas, tiled=True) if replicas else x
+        return from_replicas(shard, x) if given.stored else x
 
     def in_round(state: tuple[jax.Array, _Carry]) -> tuple[jax.Array, _Carry]:
         """Sends each owner a batch of keys from `lows[owner]` up, `room` at most."""

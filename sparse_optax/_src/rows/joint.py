@@ -22,7 +22,7 @@ from sparse_optax._src.rows import dispatch, shards, split
 def _kind_of(eqn: Eqn) -> Hashable:
     if eqn.primitive is _joint_p:
         return id(eqn)  # it is joined already
-    if not ((row_op := dispatch.traced(eqn)) and row_op.operands.parts):
+    if not dispatch.operands_of(eqn).parts:
         return None
     meshes = (x.aval.sharding.mesh for x in eqn.invars)
     return next((mesh for mesh in meshes if not mesh.empty), None)

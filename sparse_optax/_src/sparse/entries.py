@@ -155,13 +155,22 @@ class Entries:
     def idle_ids(self) -> jax.Array | None:
         return own.idle if (own := self._split) else None
 
-    def split_parts(self) -> tuple[Arrays, ...]:
-        """Splits the batch evenly over the mesh. Returns `()` if gathering is best."""
+    @property
+    def _parts_of_use(self) -> tuple[Arrays, ...]:
         mesh, own = shards.mesh_of(self.ids, self.values), self._split
         parts = own.parts if own else () if mesh.explicit_axes else self.parts
         parts = tuple(x for x in parts if x.ids.size != 0)
-        is_of_use = split.may_pay(parts)
-        return tuple(split.evenly(x, mesh) for x in parts) if is_of_use else ()
+        return parts if split.may_pay(parts) else ()
+
+    @property
+    def may_stay_split(self) -> bool:
+        """Whether row operations may read the batch without a gather by the mesh."""
+        return dtypes.is_float(self.dtype) and bool(self._parts_of_use)
+
+    def split_parts(self) -> tuple[Arrays, ...]:
+        """Returns the batch split evenly over the mesh, or `()` if that cannot pay."""
+        mesh = shards.mesh_of(self.ids, self.values)
+        return tuple(split.evenly(x, mesh) for x in self._parts_of_use)
 
     def with_parts(self, parts: Iterable[Arrays], idle: Any = None) -> Self:
         """Attaches `parts`, a copy of this gradient that is split over devices.
@@ -190,6 +199,12 @@ class Entries:
     def replaced(self, ids: jax.Array, values: jax.Array, **facts: Any) -> Self:
         return dataclasses.replace(self, ids=ids, values=values, known=Known(**facts))
 
+    def from_split(self, ids: jax.Array, values: jax.Array) -> Self:
+        """Like `replaced`, for `ids` and `values` that Explicit axes may split."""
+        whole = self.replaced(*(shards.replicate_leading(x, 1) for x in (ids, values)))
+        is_split = split.is_split(values)
+        return whole.with_parts([Arrays(ids=ids, values=values)] if is_split else ())
+
     def coalesced(self) -> Self:
         """Sums repeats in float32 or wider, and zeroes the values of padding."""
         if self.known.summed and not self.known.unique:
@@ -214,6 +229,14 @@ class Entries:
         parts = (x._replace(values=scaled(x.values)) for x in self.noted_parts)
         new = self.replaced(self.ids, scaled(self.values), pooled=pooled)
         return new.with_parts(parts)
+
+    def only_if(self, is_kept: jax.Array) -> Self:
+        """Turns every id into padding, unless the scalar `is_kept` is true."""
+        masked = lambda ids: jnp.where(is_kept, ids, -1)
+        new = self.replaced(masked(self.ids), self.values, pooled=self.known.pooled)
+        if self.known.unique:
+            return new.with_values(new.values)
+        return new.with_parts(x._replace(ids=masked(x.ids)) for x in self.noted_parts)
 
     def padded(self, count: int) -> Self:
         ids = jnp.pad(self.ids, (0, count), constant_values=-1)
