@@ -106,6 +106,12 @@ CASES = {
     ),
     "12 tables, Auto mesh": Case(tables=12, axes=AxisType.Auto),
     "12 tables, Explicit mesh": Case(read=so.lookup, tables=12, axes=AxisType.Explicit),
+    "4 tables, Auto mesh, to owners": Case(
+        tables=4, axes=AxisType.Auto, exchanges=True
+    ),
+    "4 tables, Explicit mesh, to owners": Case(
+        read=so.lookup, tables=4, axes=AxisType.Explicit, exchanges=True
+    ),
 }
 QUICK = "rowwise_adagrad", EXAMPLE, "2 tables", "Auto mesh", "raw keys"
 QUICK += ("Auto mesh, to owners",)
@@ -224,6 +230,8 @@ def checked(case, card, backend):
         waits = [x.name for x in entry if x.opcode in ("while", "conditional")]
         assert len(waits) == case.has_keys + 2 * case.exchanges, waits
         assert "all-to-all" in text or not case.exchanges
+        sends = [x for x in entry if x.is_collective and not x.opcode.endswith("-done")]
+        assert len(sends) <= 15 or not case.exchanges, f"{len(sends)} collectives"
     if backend == "ptx":
         assert scratch <= case.most_scratch * case.tables, scratch
     elif card != "TPU":

@@ -93,6 +93,7 @@ def _groups(
     for i, grad in grads.items():
         is_fixed = all(isinstance(size, int) and size for size in grad.values.shape)
         is_done = grad.known.unique or grad.known.summed or grad.known.grouping
+        is_done = is_done or grad.may_stay_split  # each owner sums its own ids
         if is_fixed and not is_done and jax_internals.is_traced(grad.values):
             alike[kind_of(grad)].append(i)
     alike.pop(None, None)
@@ -114,7 +115,8 @@ def _joined_ids(grads: Sequence[Entries]) -> tuple[jax.Array, list[int]]:
         return grads[0].ids, [0]
     # Give each table an extra row for its id -1, so that padding sorts with its table.
     firsts = list(itertools.accumulate((x.num_rows + 1 for x in grads[:-1]), initial=1))
-    shifted = (grad.ids + first for grad, first in zip(grads, firsts, strict=True))
+    whole = (shards.whole_on_auto_axes(grad.ids) for grad in grads)
+    shifted = (ids + first for ids, first in zip(whole, firsts, strict=True))
     return jnp.concatenate(list(shifted)), firsts
 
 
@@ -127,9 +129,10 @@ def _groupings(grads: Sequence[Entries]) -> Iterator[Grouping]:
 
 def _sums(grads: Sequence[Entries]) -> Iterator[ops.Summed]:
     ids, first_rows = _joined_ids(grads)
-    rows = entries.pooled_together(grads) or jnp.concatenate([x.values for x in grads])
     # Replicate the rows, so that one table's sharding cannot spread to all gradients.
     whole = functools.partial(jax.tree.map, shards.whole_on_auto_axes)
+    values = whole([x.values for x in grads])
+    rows = entries.pooled_together(grads) or jnp.concatenate(values)
     joined = whole(ops.sum_repeats(ids, whole(rows)))
     start = 0
     for grad, first_row in zip(grads, first_rows, strict=True):
