@@ -131,10 +131,12 @@ class Track:
         """One process takes the turns, since it also has to time their compiling."""
         return self._jax.call("compare_transformers", kind, self._rounds)
 
-    def compare_scaling(self, devices: Sequence[int]) -> list[dict[str, float]]:
+    def on_many_devices(
+        self, compare: str, cases: Sequence[int]
+    ) -> list[dict[str, float]]:
         """This has a process of its own, in which JAX has many CPU devices."""
         with contextlib.closing(peers.Worker("scaling")) as worker:
-            return [worker.call("compare", count, self._rounds) for count in devices]
+            return [worker.call("compare", compare, self._rounds, x) for x in cases]
 
     def _fresh_ids(self, entry: Entry, files: dict, folder: pathlib.Path) -> str:
         """A file of new ids for each step, which all contenders of a round share."""

@@ -217,10 +217,21 @@ def transformer(track: Track) -> Table:
 def scaling(track: Track) -> Table:
     table = Table("Whole steps on a sharded table, with 1,024 ids for each device")
     counts = 8, 16, 32, 64
-    for devices, row in zip(counts, track.compare_scaling(counts), strict=True):
+    for devices, row in zip(
+        counts, track.on_many_devices("compare", counts), strict=True
+    ):
         table.rows.append({"devices": devices} | row)
     table.notes.append("Bytes are for one device, in multiples of its batch's rows.")
     table.notes.append("All devices share this CPU: a time is the sum of their work.")
+    return table
+
+
+def collectives(track: Track) -> Table:
+    table = Table("Whole steps on 26 tables that are sharded over 4 devices")
+    counts = 128, 4096
+    rows = track.on_many_devices("compare_tables", counts)
+    for num_ids, row in zip(counts, rows, strict=True):
+        table.rows.append({"ids for each table and device": num_ids} | row)
     return table
 
 
@@ -366,6 +377,6 @@ SUITES = {
     for suite in (
         *(example, grid, others, pipelines, lazy, exact, waiting, average, precision),
         *(steps, bags, rows, ids, keys, programs, rules, transformer, scaling),
-        accelerator,
+        *(collectives, accelerator),
     )
 }

@@ -41,8 +41,8 @@ class Server:
             kind, rounds
         )
 
-    def compare(self, *arguments: object) -> dict[str, float]:
-        return self._module.compare(*arguments)
+    def compare(self, name: str, *arguments: object) -> dict[str, float]:
+        return getattr(self._module, name)(*arguments)
 
     def clear(self) -> None:
         self._built.clear()

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import sparse_optax as so
+from sparse_optax._src.base.merging import Merger
 from sparse_optax._src.inspection import hlo
 from sparse_optax._src.rows import split
 
@@ -30,8 +31,9 @@ def delivered_bytes(compiled: Any) -> int:
     return 4 * sum(math.prod(shape) for x in sent for shape in x.shapes)
 
 
-def _step(run: tuple, ids: jax.Array) -> tuple:
-    loss = lambda table: jnp.sum((so.lookup(table, ids) - 1) ** 2)
+def _step(run: tuple, ids: list[jax.Array]) -> tuple:
+    squares = lambda table, ids: jnp.sum((so.lookup(table, ids) - 1) ** 2)
+    loss = lambda tables: sum(map(squares, tables, ids))
     return so.apply_gradients(_TX, so.grad(loss)(run[0]), run[1], run[0])
 
 
@@ -40,21 +42,20 @@ def _sharding(devices: int) -> jax.NamedSharding:
     return jax.NamedSharding(mesh, jax.P("devices"))
 
 
-def _start(devices: int) -> tuple:
-    table = jnp.zeros((devices * ROWS, WIDTH), device=_sharding(devices))
-    run = table, _TX.init(table)
-    whole = _sharding(devices).update(spec=jax.P())
-    return jax.tree.map(lambda x: x if x.ndim else jax.device_put(x, whole), run)
+def _start(devices: int, tables: int) -> tuple:
+    shape, rows = (devices * ROWS, WIDTH), _sharding(devices)
+    params = [jnp.zeros(shape, device=rows) for _ in range(tables)]
+    whole = rows.update(spec=jax.P())
+    placed = lambda x: x if x.ndim else jax.device_put(x, whole)
+    return jax.tree.map(placed, (params, _TX.init(params)))
 
 
-def compiled_step(devices: int, gathers: bool = False) -> Any:
-    """A whole step of row-wise Adagrad. With `gathers`, no row goes to its owner."""
+def compiled_step(devices: int, tables: int = 1, num_ids: int = IDS) -> Any:
+    """A whole step of row-wise Adagrad, with `num_ids` for each table and device."""
     jax.clear_caches()
-    ids = jax.ShapeDtypeStruct((devices * IDS,), jnp.int32, sharding=_sharding(devices))
-    with mock.patch.object(
-        split, "pays", (lambda *_, **__: False) if gathers else split.pays
-    ):
-        return jax.jit(_step, donate_argnums=0).lower(_start(devices), ids).compile()
+    ids = jax.ShapeDtypeStruct((devices * num_ids,), "i4", sharding=_sharding(devices))
+    step = jax.jit(_step, donate_argnums=0)
+    return step.lower(_start(devices, tables), [ids] * tables).compile()
 
 
 def sizes(compiled: Any) -> dict[str, float]:
@@ -63,19 +64,39 @@ def sizes(compiled: Any) -> dict[str, float]:
     return {"delivered": delivered_bytes(compiled) / own, "scratch": scratch / own}
 
 
-def compare(devices: int, rounds: int) -> dict[str, float]:
-    """Times the step beside the one that gathers the batch, with uniform ids."""
-    steps = {"ours": compiled_step(devices), "gathering": compiled_step(devices, True)}
-    run, rng = _start(devices), np.random.default_rng(0)
+def _race(rounds: int, rival: str, patch: Any, *case: int) -> tuple[dict, dict]:
+    """Times our step beside the one that is compiled under `patch`, on uniform ids."""
+    (devices, tables, num_ids), steps = case, {"ours": compiled_step(*case)}
+    with patch:
+        steps[rival] = compiled_step(*case)
+    run, rng = _start(devices, tables), np.random.default_rng(0)
     times: dict[str, list[float]] = {name: [] for name in steps}
     for name in [*steps] * (1 + rounds):
-        ids = rng.integers(devices * ROWS, size=(_STEPS_PER_TURN, devices * IDS))
-        batches = jax.device_put(list(ids.astype(np.int32)), _sharding(devices))
+        shape = _STEPS_PER_TURN, tables, devices * num_ids
+        ids = rng.integers(devices * ROWS, size=shape, dtype=np.int32)
+        batches = jax.device_put(list(map(list, ids)), _sharding(devices))
         start = time.perf_counter()
         for batch in batches:
             run = jax.block_until_ready(steps[name](run, batch))
         times[name].append((time.perf_counter() - start) / _STEPS_PER_TURN)
     row = {f"{name}, ms": 1000 * float(np.median(x[1:])) for name, x in times.items()}
+    return steps, row | {f"{rival} / ours": row[f"{rival}, ms"] / row["ours, ms"]}
+
+
+def compare(rounds: int, devices: int) -> dict[str, float]:
+    """Sets a step on one table beside the step that gathers the batch."""
+    gathers = mock.patch.object(split, "may_pay", lambda *_: False)
+    steps, row = _race(rounds, "gathering", gathers, devices, 1, IDS)
     for name, step in steps.items():
         row |= {f"{name}, {what}": x for what, x in sizes(step).items()}
-    return row | {"gathering / ours": row["gathering, ms"] / row["ours, ms"]}
+    return row
+
+
+def compare_tables(rounds: int, num_ids: int) -> dict[str, float]:
+    """Sets a step on 26 tables and 4 devices beside one whose tables travel apart."""
+    apart = mock.patch.object(Merger, "merged", lambda _, jaxpr: jaxpr)
+    steps, row = _race(rounds, "apart", apart, 4, 26, num_ids)
+    for name, step in steps.items():
+        sends = (x.is_collective for x in hlo.entry(step.as_text()))
+        row[f"{name}, collectives"] = sum(sends)
+    return row

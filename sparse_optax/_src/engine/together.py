@@ -93,8 +93,9 @@ def _groups(
     for i, grad in grads.items():
         is_fixed = all(isinstance(size, int) and size for size in grad.values.shape)
         is_done = grad.known.unique or grad.known.summed or grad.known.grouping
-        is_done = is_done or grad.may_stay_split  # each owner sums its own ids
-        if is_fixed and not is_done and jax_internals.is_traced(grad.values):
+        if is_done or grad.may_stay_split:  # if split, each owner sums its own ids
+            continue
+        if is_fixed and jax_internals.is_traced(grad.values):
             alike[kind_of(grad)].append(i)
     alike.pop(None, None)
     for members in alike.values():
