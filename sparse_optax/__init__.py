@@ -8,6 +8,7 @@ from sparse_optax._src.base.warning import DenseGradientWarning
 from sparse_optax._src.grad.gradients import grad, value_and_grad
 from sparse_optax._src.grad.lookups import embedding_bag, lookup
 from sparse_optax._src.inspection.in_place import assert_in_place, explain
+from sparse_optax._src.keys.keyed import Keyed, KeyedVocabulary
 from sparse_optax._src.keys.keys import as_keys, from_keys
 from sparse_optax._src.keys.vocabulary import Vocabulary
 from sparse_optax._src.lazy.lazy import lazy
@@ -73,6 +74,8 @@ __all__ = [
     "DenseGradientWarning",
     "FreezeRowsState",
     "FtrlState",
+    "Keyed",
+    "KeyedVocabulary",
     "MaxRowNormState",
     "RowwiseAdagradState",
     "RowwiseAdamState",

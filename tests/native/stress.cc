@@ -238,6 +238,13 @@ void StressKeys() {
   const bool evicts = Below(4);
   const uint32_t time_mask = OneOf({0xFFFFu, 0xFFFFFFFFu});
   Vocabulary alone = {std::vector<Slot>(capacity), std::vector<uint32_t>(capacity)}, shared = alone;
+  std::vector<uint32_t> free(capacity);
+  std::vector<uint8_t> pinned(capacity);
+  for (size_t row = 0; row < capacity; ++row) {
+    free[row] = capacity - 1 - row;
+    pinned[row] = Below(4) == 0;
+  }
+  const bool is_placed = Below(2);
   Threads threads;
   for (int step = 0; step < 4; ++step) {
     std::vector<Key> keys(OneOf({0, 1, 129, 2500})), evicted(keys.size());
@@ -245,9 +252,9 @@ void StressKeys() {
     const auto insert = [&](Vocabulary& vocabulary, int64_t num_threads) {
       std::vector<int32_t> rows(keys.size()), fresh = rows, found = rows;
       const int64_t count = keys.size();
-      InsertKeys(
-          threads.Some(num_threads), vocabulary.Index(), vocabulary.counters,
-          {keys.data(), count, evicts, time_mask, rows.data(), fresh.data(), evicted.data()});
+      InsertKeys(threads.Some(num_threads), vocabulary.Index(), vocabulary.counters,
+                 {keys.data(), count, evicts, time_mask, rows.data(), fresh.data(), evicted.data(),
+                  is_placed ? free.data() : nullptr, is_placed ? pinned.data() : nullptr});
       FindKeys(threads.Some(num_threads), vocabulary.Index(), keys.data(), count, found.data());
       Expect(found == rows, "to find the keys where they were put");
       return std::pair(rows, fresh);

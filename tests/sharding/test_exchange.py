@@ -176,6 +176,25 @@ def test_every_layout(layout, kind):
 
 
 @each_kind
+def test_micro_batches_in_a_scan(monkeypatch, kind):
+    def read(table, ids):
+        both = jnp.stack([ids, ids // 2])
+        _, rows = jax.lax.scan(lambda _, x: (None, READS["bags"](table, x)), None, both)
+        return rows
+
+    monkeypatch.setitem(READS, "scanned", read)
+    way = with_train_state(so.adagrad(0.1), "scanned")
+    found, compiled = trained(way, "rows", kind)
+    assert_close(found, trained(way)[0], 1e-4)
+    assert "all-gather" not in compiled.as_text()
+
+
+def test_accumulate_around_a_stock_optimizer_in_a_train_state():
+    way = with_train_state(so.accumulate(optax.adagrad(0.1), 2, max_ids=IDS))
+    assert "all-gather" not in trained(way, "rows", AxisType.Auto)[1].as_text()
+
+
+@each_kind
 def test_gates_and_frozen_rows(kind):
     inner = so.accumulate(so.adagrad(0.1), 2, max_ids=IDS)
     tx = so.freeze_rows(so.apply_if_finite(inner, 1), np.arange(ROWS) % 3 == 0)

@@ -135,7 +135,7 @@ def _access(table: Node, reader: Node) -> tuple[Shape, int, bool] | None:
     if reader.name == jaxprs.KEY_OPERATION:
         if table is operands[-1]:
             return None
-        is_rewritten = result < len(operands) - 1 < len(eqn.outvars)
+        is_rewritten = result < len(eqn.outvars) - 3  # the last three are for each key
         return table.shape[:1], 1, is_rewritten and operands[result] is table
     if reader.name in ("optimization_barrier", dispatch.NAME):
         if not (row_op := reader.row_op):

@@ -119,7 +119,8 @@ def _types(given: Arrays, table: NamedSharding, batch: _Batch) -> Arrays:
         return jax.tree.map(of, nodes)
 
     stored = typed(dict(table=given.table, slots=given.slots), *table.spec.partitions)
-    return typed(given)._replace(**stored, parts=typed(given.parts, batch.axes))
+    axes = batch.axes if batch.new_share == 1 else ()  # such a buffer is replicated
+    return typed(given)._replace(**stored, parts=typed(given.parts, axes))
 
 
 def _bytes(*arrays: PyTree) -> int:

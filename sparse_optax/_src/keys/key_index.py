@@ -26,7 +26,9 @@ _FREQUENT = 4
 # A GPU follows this many links of each hash chain before the host checks for the end.
 # In a full vocabulary, that is enough for 99% of batches of 65,536 keys.
 _LONGEST_USUAL_CHAIN = 10
-_LEAVING = np.uint32(2**31)  # this bit of a row's link marks the row for eviction
+# This bit of a link marks a row that is losing its key. In a keyed table, it stays set
+# for as long as the row has none.
+_LEAVING = np.uint32(2**31)
 
 
 class Index(NamedTuple):
@@ -39,6 +41,35 @@ class Index(NamedTuple):
     @classmethod
     def empty(cls, capacity: int) -> "Index":
         return cls(*(jnp.zeros(x, jnp.uint32) for x in ((capacity, 4), capacity, 3)))
+
+
+class Placing(NamedTuple):
+    """Limits on the rows that new keys get. None means no limit.
+
+    Attributes:
+        free: The rows in the order of their use, in place of 0, 1, 2 and so on.
+        pinned: Marks the rows whose keys must not be evicted.
+    """
+
+    free: jax.Array | None = None
+    pinned: jax.Array | None = None
+
+
+def time_mask(eviction: str | None) -> np.uint32:
+    return np.uint32(2**16 - 1 if eviction == "lfu" else 2**32 - 1)
+
+
+def ages(slots: jax.Array, clock: jax.Array, eviction: str | None) -> jax.Array:
+    return (clock - slots[:, _SCORE]) & time_mask(eviction)
+
+
+def has_key(slots: jax.Array) -> jax.Array:
+    """Marks the slots that hold a key, if all were `vacated` at the start."""
+    return slots[:, _NEXT] < _LEAVING
+
+
+def vacated(slots: jax.Array) -> jax.Array:
+    return jnp.zeros_like(slots).at[:, _NEXT].set(_LEAVING)
 
 
 def _get(array: jax.Array, rows: jax.Array, *word: int) -> jax.Array:
@@ -96,7 +127,12 @@ def _firsts_and_counts(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def insert(
-    index: Index, keys: jax.Array, loops: Loops, evicts: bool, time_mask: np.uint32
+    index: Index,
+    keys: jax.Array,
+    placing: Placing,
+    loops: Loops,
+    evicts: bool,
+    time_mask: np.uint32,
 ) -> tuple[Index, jax.Array, jax.Array, jax.Array]:
     """Inserts `keys`, and returns `(index, rows, fresh, evicted)`.
 
@@ -121,10 +157,16 @@ def insert(
     ranks, wanted = jnp.cumsum(is_new, dtype=jnp.int32) - 1, is_new.sum(dtype=jnp.int32)
     free = jnp.minimum(len(heads) - used, wanted)
     places = jnp.where(positions < free, used + positions, -1)
+    if placing.free is not None:
+        places = jnp.where(
+            places >= 0, _get(placing.free, places).astype(jnp.int32), -1
+        )
     if evicts:
         slots = _set(slots, loops.due(places), clock & time_mask, _SCORE)
         start = _Search(places, free, hand, hand, jnp.zeros_like(free))
-        slots, found = _stalest(slots, start, wanted, clock, time_mask, loops)
+        slots, found = _stalest(
+            slots, start, wanted, clock, time_mask, placing.pinned, loops
+        )
         places, hand = found.places, found.hand
     fresh = jnp.where(is_new, _get(places, ranks), -1)
 
@@ -175,6 +217,7 @@ def _stalest(
     wanted: jax.Array,
     clock: jax.Array,
     time_mask: np.uint32,
+    pinned: jax.Array | None,
     loops: Loops,
 ) -> tuple[jax.Array, _Search]:
     """Picks stale rows to evict, until `wanted` new keys have a row or none is left."""
@@ -190,6 +233,7 @@ def _stalest(
         members = group[:, None] + strides[None]
         scores = _get(slots, members, _SCORE)
         stale = jnp.where(members < capacity, _staleness(scores, clock, time_mask), 0)
+        stale = stale if pinned is None else jnp.where(_get(pinned, members), 0, stale)
         ranks = search.count + jnp.cumsum(stale.any(1), dtype=jnp.int32) - 1
         gives = stale.any(1) & (ranks < wanted)
         best = group.astype(jnp.int32) + groups * stale.argmax(1).astype(jnp.int32)
@@ -259,6 +303,22 @@ def _linked(
     # the read of `heads` above. Otherwise XLA would copy `heads`.
     chains = keys_lib.hashed(_get(slots, rows), len(heads))
     return slots, _set(heads, jnp.where(ends & (rows >= 0), chains, -1), links)
+
+
+@jax.jit
+def removed(
+    slots: jax.Array, heads: jax.Array, rows: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Takes the keys out of the distinct `rows`, and leaves no trace of them."""
+    slots, heads, _ = _unlinked(slots, heads, rows, Loops())
+    return _set(slots, rows, vacated(_get(slots, rows))), heads
+
+
+@jax.jit
+def relinked(slots: jax.Array, empty: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Puts the keys of `slots` in the same rows of `empty`. Returns slots and heads."""
+    rows = jnp.where(has_key(slots), jnp.arange(len(slots), dtype=jnp.int32), -1)
+    return _linked(empty, jnp.zeros_like(empty[:, 0]), rows, slots, slots[:, _SCORE])
 
 
 @jax.jit(static_argnums=1)

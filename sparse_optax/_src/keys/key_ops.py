@@ -7,15 +7,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from sparse_optax._src.base import jax_internals, jaxprs
 from sparse_optax._src.keys import admission, key_index
-from sparse_optax._src.keys.key_index import Index
+from sparse_optax._src.keys import keys as keys_lib
+from sparse_optax._src.keys.key_index import Index, Placing
 from sparse_optax._src.keys.loops import Loops, with_one_wait
 from sparse_optax._src.rows import shards
 from sparse_optax._src.rows.backends import choice
 from sparse_optax._src.rows.backends.native import library
+
+_ANYWHERE = Placing()
+WAITING = -2  # the row that `insert` gives a key that has not reached `min_count`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,15 +29,16 @@ class _Call:
     backend: str
     eviction: str | None = None
     min_count: int = 1
+    placing: Placing = _ANYWHERE  # True for each that is an operand, before the keys
 
     @property
     def policy(self) -> dict[str, Any]:
-        time_mask = np.uint32(2**16 - 1 if self.eviction == "lfu" else 2**32 - 1)
+        time_mask = key_index.time_mask(self.eviction)
         return dict(evicts=self.eviction is not None, time_mask=time_mask)
 
 
 def find(index: Index, keys: jax.Array) -> jax.Array:
-    if not len(keys):
+    if keys.shape[0] == 0:
         return jnp.zeros(0, jnp.int32)
     return _keys_p.bind(*index[:2], keys, call=_Call("find", choice.backend()))[0]
 
@@ -45,6 +49,7 @@ def insert(
     keys: jax.Array,
     eviction: str | None,
     min_count: int,
+    placing: Placing = _ANYWHERE,
 ) -> tuple:
     """Returns `(index, sketch, rows, fresh, evicted)`. See `key_index.insert`.
 
@@ -52,8 +57,14 @@ def insert(
     """
     if not len(keys):
         return index, sketch, jnp.zeros(0, jnp.int32), jnp.zeros(0, jnp.int32), keys
-    call = _Call("insert", choice.backend(), eviction, min_count)
-    results = _keys_p.bind(*index, *sketch, keys, call=call)
+    call = _Call(
+        "insert",
+        choice.backend(),
+        eviction,
+        min_count,
+        jax.tree.map(lambda _: True, placing),
+    )
+    results = _keys_p.bind(*index, *sketch, *jax.tree.leaves(placing), keys, call=call)
     return Index(*results[:3]), results[3:-3], *results[-3:]
 
 
@@ -70,23 +81,29 @@ def _run(
 
     if call.name == "find":
         return [find(keys)]
-    index, sketch = Index(*stored[:3]), stored[3:]
+    end = 5 if call.min_count > 1 else 3
+    index, sketch, is_waiting = Index(*stored[:3]), stored[3:end], None
+    placing = jax.tree.structure(call.placing).unflatten(stored[end:])
     if sketch:
         is_known = find(keys) >= 0
         unknown = jnp.where(is_known[:, None], 0, keys)
         with choice.forced(backend):
             *sketch, seen = admission.counted(sketch[0], sketch[1], unknown, loops)
-        keys = jnp.where((is_known | (seen >= call.min_count))[:, None], keys, 0)
+        is_waiting = keys_lib.is_key(unknown) & (seen < call.min_count)
+        keys = jnp.where(is_waiting[:, None], 0, keys)
     insert: Callable = functools.partial(key_index.insert, loops=loops, **call.policy)
     if backend == "native":
-        types = jax.tree.leaves(jax.eval_shape(insert, index, keys))
+        types = jax.tree.leaves(jax.eval_shape(insert, index, keys, placing))
         aliases = {i: i for i in range(len(index))}
         own = jax.ffi.ffi_call(
             library.target("insert"), types, input_output_aliases=aliases
         )
-        results = own(*index, keys, **call.policy)
+        limits = (jnp.zeros(0, jnp.int32) if x is None else x for x in placing)
+        results = list(own(*index, keys, *limits, **call.policy))
     else:
-        results = jax.tree.leaves(insert(index, keys))
+        results = jax.tree.leaves(insert(index, keys, placing))
+    if is_waiting is not None:
+        results[3] = jnp.where(is_waiting, WAITING, results[3])
     return [*results[:3], *sketch, *results[3:]]
 
 
@@ -98,15 +115,24 @@ def _plain(*operands: jax.Array, call: _Call) -> list[jax.Array]:
 def _lower(
     *operands: jax.Array, call: _Call, platform: str, exporting: bool, num_devices: int
 ) -> list[jax.Array]:
-    has_mesh = not shards.mesh_of(*operands).empty
-    backend = (
-        "accelerator" if exporting or has_mesh else choice.on(platform, call.backend)
-    )
+    mesh = shards.mesh_of(*operands)
+    if not exporting and (axes := frozenset(mesh.auto_axes + mesh.explicit_axes)):
+        # Every device does all the work, on its own copy of the vocabulary.
+        target = dict[str, Any](
+            platform=platform, exporting=False, num_devices=num_devices
+        )
+        on_one = functools.partial(_lower, call=call, **target)
+        with jax.sharding.use_abstract_mesh(mesh):
+            specs = dict[str, Any](in_specs=jax.P(), out_specs=jax.P())
+            return jax.shard_map(on_one, **specs, axis_names=axes, check_vma=False)(
+                *operands
+            )
+    backend = "accelerator" if exporting else choice.on(platform, call.backend)
     if platform != "cuda" and call.backend != "accelerator":
         return _run(operands, call, backend, Loops())
     # An insert writes operands 0, 1 and 3 (slots, heads and sketch cells) in place. So
     # if `with_one_wait` runs `work` again, it must get their new values, not the old.
-    written = [i for i in (0, 1, 3) if i < len(operands) - 1 and call.name == "insert"]
+    written = [0, 1, 3][: 2 + (call.min_count > 1)] if call.name == "insert" else []
 
     def work(stored: dict, loops: Loops) -> tuple[dict, dict]:
         own = [stored.get(i, x) for i, x in enumerate(operands)]

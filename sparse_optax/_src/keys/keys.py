@@ -17,8 +17,8 @@ WORDS = 3
 _WHAT = "as_keys: the ids"
 
 
-def as_keys(x: IdsLike) -> np.ndarray:
-    """Converts raw ids to keys for a `Vocabulary`, in a form that survives `jit`.
+def as_keys(x: IdsLike, feature: str | None = None) -> np.ndarray:
+    """Converts raw ids to keys for `TrainState.insert`, in a form that survives `jit`.
 
     Call it on the host, before JAX has cut the ids to 32 bits.
 
@@ -28,6 +28,8 @@ def as_keys(x: IdsLike) -> np.ndarray:
             with the same bits. Strings and bytes get a 64-bit BLAKE2b hash, which is
             the same in every process and release. None, a null and a masked entry are
             padding. Lists, also inside a column, are padded to the longest.
+        feature: A name, such as "user". Equal values of differently named features get
+            different keys, so that the features can share a table.
 
     Returns:
         A uint32 array of shape `x.shape + (3,)`. Padding is all zeros, so `np.pad`
@@ -47,8 +49,19 @@ def as_keys(x: IdsLike) -> np.ndarray:
     values, is_key = columns.read(x, _WHAT)
     bits = np.zeros(is_key.shape, np.uint64)
     bits[is_key] = values if values.dtype.kind in "iu" else _all_bits(values.tolist())
+    bits[is_key] ^= _salt(feature)
     words = bits, bits >> np.uint64(32), is_key
     return np.stack(words, -1, dtype=np.uint32, casting="unsafe")
+
+
+def _salt(feature: str | None) -> np.uint64:
+    if not isinstance(feature, str | None):
+        raise TypeError(
+            f"feature must be one name, but is {feature!r:.60}. For several features, "
+            "call as_keys on each column."
+        )
+    # The prefix keeps the text "user" of the feature "user" from becoming the key 0.
+    return np.uint64(0 if feature is None else _bits_of(f"feature:{feature}"))
 
 
 def _all_bits(items: list) -> np.ndarray:
@@ -79,8 +92,10 @@ def _bits_of(item: int | str | bytes) -> int:
     return int(item) % 2**64
 
 
-def from_keys(keys: Keys) -> np.ma.MaskedArray:
+def from_keys(keys: Keys, feature: str | None = None) -> np.ma.MaskedArray:
     """Converts keys to int64 on the host. Padding is masked; a string gives its hash.
+
+    Pass the `feature` that `as_keys` was given.
 
     Examples:
         >>> so.from_keys(so.as_keys([2**40 + 7, None, -3])).tolist()
@@ -88,7 +103,7 @@ def from_keys(keys: Keys) -> np.ma.MaskedArray:
     """
     low, high, is_key = np.moveaxis(np.asarray(checked(keys, "from_keys")), -1, 0)
     bits = high.astype(np.uint64) << np.uint64(32) | low
-    return np.ma.masked_array(bits.astype(np.int64), is_key == 0)
+    return np.ma.masked_array((bits ^ _salt(feature)).astype(np.int64), is_key == 0)
 
 
 def checked(keys: Keys, where: str) -> Keys:

@@ -1,15 +1,17 @@
 """`Vocabulary`: a row of its own for each raw key."""
 
 import dataclasses
+import json
 from typing import Literal, Self
 
 import jax
 import jax.numpy as jnp
 
 from sparse_optax._src.base import ids as ids_lib
+from sparse_optax._src.base import serialization
 from sparse_optax._src.base.aliases import IdsLike
 from sparse_optax._src.base.checks import check_count
-from sparse_optax._src.keys import admission, key_index, key_ops
+from sparse_optax._src.keys import admission, key_index, key_ops, replicas
 from sparse_optax._src.keys import keys as keys_lib
 from sparse_optax._src.keys.key_index import Index
 from sparse_optax._src.keys.keys import Keys
@@ -68,11 +70,8 @@ class Vocabulary:
                 `capacity` or so inserts of other keys.
         """
         check_count("Vocabulary: capacity", capacity, 1, ids_lib.MAX_ROWS)
-        check_count("Vocabulary: min_count", min_count, 1, admission.MAX_COUNT)
-        if eviction not in ("lru", "lfu", None):
-            raise ValueError(
-                f"Vocabulary: eviction is {eviction!r}. Use 'lru', 'lfu' or None."
-            )
+        check_policy("Vocabulary", eviction, min_count)
+        serialization.register_with_flax(Vocabulary)
         cells, hand = admission.empty(capacity) if min_count > 1 else (None, None)
         return cls(*Index.empty(capacity), cells, hand, eviction, int(min_count))
 
@@ -99,28 +98,29 @@ class Vocabulary:
             got no row, so read the table with `lookup`. `fresh` lists each newly
             assigned row once, and is -1 elsewhere. Pass it to `reset_rows`.
         """
-        flat = _flat(keys, "Vocabulary.insert")
-        if axes := shards.varying_axes(flat) - shards.varying_axes(self.slots):
+        flat = flat_keys(keys, "Vocabulary.insert")
+        varying = shards.varying_axes(flat) - shards.varying_axes(self.slots)
+        if axes := {*varying, *replicas.unchecked_axes()}:
             raise ValueError(
-                f"Vocabulary.insert: the keys differ along the axes {set(axes)}, so "
-                "the devices' rows would clash. Insert them before the shard_map."
+                f"Vocabulary.insert: the keys may differ along the axes {axes}, so "
+                "the devices' rows would clash. Insert them before the shard_map or "
+                "pmap, or use a TrainState with `keyed=`, which shares the keys."
             )
-        # Multiply by a 1 that depends on earlier reads of `slots`. The insert then runs
-        # after those reads, so XLA can write `slots` in place and need not copy it.
-        flat *= earlier_reads.awaited_by(jnp.int32(1), self.slots).astype(flat.dtype)
+        flat = after_reads(flat, self.slots)
         names = ("sightings", "sightings_hand") if self.sightings is not None else ()
         old = [jnp.asarray(getattr(self, name)) for name in names]
         index, sketch, *results = key_ops.insert(
             self._index, old, flat, self.eviction, self.min_count
         )
         new = index._asdict() | dict(zip(names, sketch, strict=True))
-        results = [_shaped_as(keys, x) for x in results[: 2 + return_evicted]]
+        results[0] = jnp.maximum(results[0], -1)
+        results = [shaped_as(keys, x) for x in results[: 2 + return_evicted]]
         return dataclasses.replace(self, **new), *results
 
     def find(self, keys: Keys) -> jax.Array:
         """Returns each key's row, or -1. This does not protect a key from eviction."""
-        flat = _flat(keys, "Vocabulary.find")
-        rows = _shaped_as(keys, key_ops.find(self._index, flat))
+        flat = flat_keys(keys, "Vocabulary.find")
+        rows = shaped_as(keys, key_ops.find(self._index, flat))
         return earlier_reads.noted(self.slots, rows)
 
     def keys_at(self, rows: IdsLike) -> jax.Array:
@@ -146,11 +146,7 @@ class Vocabulary:
     @property
     def _index(self) -> Index:
         index = Index(*map(jnp.asarray, (self.slots, self.heads, self.counters)))
-        if any(any(jax.typeof(x).sharding.spec) for x in index):
-            raise ValueError(
-                "This Vocabulary is split between devices. Replicate it, with jax.P(); "
-                "its table may still be split."
-            )
+        check_replicated(*index)
         return index
 
     def __repr__(self) -> str:
@@ -158,12 +154,44 @@ class Vocabulary:
         return f"Vocabulary({shape[-1]}, {self.eviction!r}, min_count={self.min_count})"
 
 
-def _flat(keys: Keys, where: str) -> jax.Array:
+jax.export.register_pytree_node_serialization(
+    Vocabulary,
+    serialized_name="sparse_optax.Vocabulary",
+    serialize_auxdata=lambda policy: json.dumps(policy).encode(),
+    deserialize_auxdata=lambda text: tuple(json.loads(text)),
+)
+
+
+def check_policy(where: str, eviction: object, min_count: int) -> None:
+    check_count(f"{where}: min_count", min_count, 1, admission.MAX_COUNT)
+    if eviction not in ("lru", "lfu", None):
+        raise ValueError(
+            f"{where}: eviction is {eviction!r}. Use 'lru', 'lfu' or None."
+        )
+
+
+def check_replicated(*arrays: jax.Array) -> None:
+    if any(any(jax.typeof(x).sharding.spec) for x in arrays):
+        raise ValueError(
+            "This Vocabulary is split between devices. Replicate it, with jax.P(); "
+            "its table may still be split."
+        )
+
+
+def after_reads(keys: jax.Array, slots: jax.Array) -> jax.Array:
+    """Multiplies `keys` by a 1 that depends on earlier reads of `slots`.
+
+    An insert then runs after those reads, so XLA can write `slots` in place.
+    """
+    return keys * earlier_reads.awaited_by(jnp.int32(1), slots).astype(keys.dtype)
+
+
+def flat_keys(keys: Keys, where: str) -> jax.Array:
     keys = jnp.asarray(keys_lib.checked(keys, where))
     return shards.replicate_leading(keys, keys.ndim).reshape(-1, keys_lib.WORDS)
 
 
-def _shaped_as(keys: Keys, flat: jax.Array) -> jax.Array:
+def shaped_as(keys: Keys, flat: jax.Array) -> jax.Array:
     result = flat.reshape(keys.shape[:-1] + flat.shape[1:])
     sharding = jax.typeof(keys).sharding
     if not any(spec := sharding.spec[: keys.ndim - 1]):

@@ -69,7 +69,7 @@ def gated_update(
 
     def gate(grad: Gradient) -> Gradient:
         if isinstance(grad, Entries):
-            return grad.only_if(is_open)
+            return grad.only(lambda _: is_open)
         return jnp.where(is_open, grad, 0)
 
     grads = flat.with_grads(map(gate, flat.grads)).unflatten()

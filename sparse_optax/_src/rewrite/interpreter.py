@@ -77,10 +77,18 @@ class Interpreter:
         # Treat an output as long as a table as optimizer state, not as a metric.
         # Making a gradient depend on such an output would read the whole array.
         lengths = {shape[:1] for shape in self.table_shapes}
+        # So is an unsigned array that the step also takes, such as a vocabulary's.
+        kind = lambda x: (
+            getattr(x.aval, "shape", ()),
+            str(getattr(x.aval, "dtype", "")),
+        )
+        taken = map(kind, (*opened.constvars, *opened.invars))
+        state = {(shape, dtype) for shape, dtype in taken if dtype.startswith("uint")}
         is_metric = {
             atom: i in metrics
             and getattr(atom.aval, "shape", ())[:1] not in lengths
             and not self.has_table_shape(atom.aval)
+            and kind(atom) not in state
             for i, atom in enumerate(opened.outvars)
             if not jaxprs.is_literal(atom)
         }

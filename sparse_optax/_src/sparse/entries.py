@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -230,13 +230,17 @@ class Entries:
         new = self.replaced(self.ids, scaled(self.values), pooled=pooled)
         return new.with_parts(parts)
 
-    def only_if(self, is_kept: jax.Array) -> Self:
-        """Turns every id into padding, unless the scalar `is_kept` is true."""
-        masked = lambda ids: jnp.where(is_kept, ids, -1)
+    def only(self, is_kept: Callable[[jax.Array], jax.Array]) -> Self:
+        """Turns the ids for which `is_kept(ids)` is false into padding."""
+        masked = lambda ids: jnp.where(is_kept(ids), ids, -1)
         new = self.replaced(masked(self.ids), self.values, pooled=self.known.pooled)
         if self.known.unique:
             return new.with_values(new.values)
         return new.with_parts(x._replace(ids=masked(x.ids)) for x in self.noted_parts)
+
+    def without_last_row(self) -> Self:
+        """Drops the entries that lie in `array[-1]`."""
+        return self.only(lambda ids: ids < self.num_rows - math.prod(self.row_dims[1:]))
 
     def padded(self, count: int) -> Self:
         ids = jnp.pad(self.ids, (0, count), constant_values=-1)

@@ -168,6 +168,10 @@ def _init(tx: optax.GradientTransformation, params: optax.Params) -> optax.OptSt
     return tx.init(params)
 
 
+def _without_mesh(x: jax.Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype)
+
+
 def _fresh(
     tx: optax.GradientTransformation, params: optax.Params, names: Collection[str]
 ) -> dict[str, jax.Array]:
@@ -177,7 +181,17 @@ def _fresh(
         state = trees.by_name(_init(tx, params))
         return [state[name] for name in names]
 
-    program = jax_internals.without_dead_code(jax.make_jaxpr(chosen)(params))
+    traced = lambda given: jax_internals.without_dead_code(
+        jax.make_jaxpr(chosen)(given)
+    )
+    # On a mesh, XLA would build sharded state whole, only to look up a few of its rows.
+    # So leave the mesh out, unless the state is computed from the parameters.
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        program = traced(jax.tree.map(_without_mesh, params))
+    body, _ = jax_internals.open_up(program)
+    read = (*body.outvars, *(x for eqn in body.eqns for x in eqn.invars))
+    if not {*map(id, body.invars)}.isdisjoint(map(id, read)):
+        program = traced(params)
     arrays = jax_internals.evaluate(program, *jax.tree.leaves(params))
     return dict(zip(names, arrays, strict=True))
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from sparse_optax._src.base import jax_internals
+from sparse_optax._src.base import jax_internals, serialization
 from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.base.trees import Shapes
 from sparse_optax._src.catch_up import waiting
@@ -18,6 +18,7 @@ from sparse_optax._src.exact import state as exact_state
 from sparse_optax._src.state import flags
 from sparse_optax._src.train import flattening, owning, saving, starting
 from sparse_optax._src.train.choices import Choices
+from sparse_optax._src.train.keyed_tables import KeyedRun
 from sparse_optax._src.train.owning import Shown
 from sparse_optax._src.train.run import Run
 
@@ -27,8 +28,16 @@ _NOT_STARTED = dict(_is_started=False, _lags=False, _has_missed=False, _outline=
 _T = TypeVar("_T")
 
 
+def _present(names: tuple[str, ...], keyed: object) -> tuple[str, ...]:
+    """Returns the fields that are children of the pytree. Flax's state has no keys."""
+    return names if keyed else tuple(x for x in names if x != "vocabularies")
+
+
 def _make_state_class(cls: Any) -> None:
     """Makes `cls` a frozen dataclass and a pytree, as Flax does with a subclass."""
+    inherited = getattr(cls, "_static_names", ()) + getattr(cls, "_data_names", ())
+    for name in {"keyed", "vocabularies"} & {*inherited} & {*cls.__annotations__}:
+        raise TypeError(f"TrainState has a field '{name}' of its own. Rename yours.")
     dataclasses.dataclass(frozen=True, eq=False)(cls)
     fields = dataclasses.fields(cls)
     is_data = lambda meta: meta.get("pytree_node", True) and not meta.get("static")
@@ -49,7 +58,7 @@ def _make_state_class(cls: Any) -> None:
         self._hold(jax.tree.map(apart, owning.copied(given)))
         self._restart()
         self._remember({k: x for k, x in given.items() if k != "opt_state"})
-        saving.register_with_flax(self.__class__)
+        serialization.register_with_flax(self.__class__, saving.restore)
 
     cls.__init__, cls._flax_dataclass = init, True
     jax.tree_util.register_pytree_with_keys(
@@ -101,12 +110,22 @@ class Holder:
 
     def __reduce__(self) -> tuple:
         static = tuple(map(vars(self).get, self._static_names))
-        children = list(map(self._with_edits()._dense_fields().get, self._data_names))
+        children = list(
+            map(self._with_edits()._dense_fields().get, self._present_names)
+        )
         return self._unflatten, ((static, False, flattening.TreeNotes()), children)
 
     @property
     def _run(self) -> Run:
         return Run(self.tx, self.tables, *map(self._stored.get, _RUN))
+
+    @property
+    def _keyed_run(self) -> KeyedRun:
+        return KeyedRun(self._run, self.keyed, self._stored["vocabularies"])
+
+    @property
+    def _present_names(self) -> tuple[str, ...]:
+        return _present(self._data_names, self.keyed)
 
     def _plain(self, name: str) -> PyTree:
         """Returns a field in its stock structure, without catching up any rows."""
@@ -159,6 +178,8 @@ class Holder:
         is_number = lambda x: isinstance(x, int | float)
         if self._has_arrays:
             stored["opt_state"] = self._for_each_replica(started)
+            if self.keyed and not jnp.ndim(stored["step"]):
+                stored["vocabularies"] = self._keyed_run.following_masks().vocabularies
         elif any(map(is_number, jax.tree.leaves(stored["params"]))):
             vars(self)["_outline"] = None
         elif self._outline:
@@ -193,6 +214,9 @@ class Holder:
 
     def _with_run(self, run: Run, **stored: PyTree) -> Self:
         return self._with(dict(params=run.params, opt_state=run.opt_state, **stored))
+
+    def _with_keyed(self, own: KeyedRun) -> Self:
+        return self._with_run(own.run, vocabularies=own.vocabularies)
 
     def _with_edits(self) -> Self:
         """Returns the state with edits like `opt_state.hyperparams[k] = x` applied."""
@@ -269,18 +293,19 @@ class Holder:
         static = tuple(map(vars(state).get, self._static_names))
         notes = flattening.TreeNotes(is_stored, state._outline)
         layout = static, is_stored and state._lags, notes
-        return [fields[name] for name in self._data_names], layout
+        return [fields[name] for name in self._present_names], layout
 
     def _flatten_with_keys(self) -> tuple[list[tuple[object, PyTree]], tuple]:
         children, layout = self._flatten(own_frames=2)
-        keys = map(jax.tree_util.GetAttrKey, self._data_names)
+        keys = map(jax.tree_util.GetAttrKey, self._present_names)
         return list(zip(keys, children, strict=True)), layout
 
     @classmethod
     def _unflatten(cls, layout: tuple, children: Iterable[PyTree]) -> Self:
         state, (static, lags, notes) = object.__new__(cls), layout
         vars(state).update(zip(cls._static_names, static, strict=True))
-        stored = dict(zip(cls._data_names, children, strict=True))
+        stored = dict(vocabularies=None)
+        stored.update(zip(state._present_names, children, strict=True))
         facts = dict(_is_started=notes.is_stored, _outline=notes.outline)
         state._hold(stored, _lags=lags, _has_missed=lags, **facts)
         return state

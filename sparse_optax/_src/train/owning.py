@@ -133,7 +133,8 @@ class Shown:
 
 
 def check_alive(tree: PyTree, field: str) -> None:
-    if any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(tree)):
+    arrays = (x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array))
+    if any(not jax_internals.is_traced(x) and x.is_deleted() for x in arrays):
         raise RuntimeError(
             f"The `{field}` of this TrainState are gone: a step has been given it, and "
             "has written the next state in its place. Use the state that the step "

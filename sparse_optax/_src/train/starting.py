@@ -24,7 +24,7 @@ def started(shapes: PyTree, params: PyTree, state: PyTree, step: ArrayLike) -> P
     def start(like: WaitingState, inner_state: PyTree) -> PyTree:
         expected, found = map(waiting.slots_in, (like.inner_state, inner_state))
         fits = lambda k: k in found and jnp.shape(found[k]) == expected[k].shape
-        if not (like.missed or like.clocks) or not all(map(fits, expected)):
+        if not all(map(fits, expected)):
             return inner_state
         # The moments of a 16-bit table are kept in float32.
         in_float32 = (k for k, x in expected.items() if x.dtype == jnp.float32)

@@ -7,14 +7,17 @@ from typing import Any, Self
 import jax
 import optax
 
-from sparse_optax._src.base import interception
+from sparse_optax._src.base import interception, trees
 from sparse_optax._src.base.aliases import PrefixTree, PyTree
+from sparse_optax._src.catch_up import waiting
+from sparse_optax._src.keys.keyed import counts_of
 from sparse_optax._src.tables import resizing, tracking
 from sparse_optax._src.tables.editing import reset_rows, write_rows
-from sparse_optax._src.train import editing, owning, stock_step
+from sparse_optax._src.train import deltas, editing, keyed_tables, owning, stock_step
 from sparse_optax._src.train.choices import Choices
 from sparse_optax._src.train.holding import Holder
-from sparse_optax._src.train.run import has_sparse
+from sparse_optax._src.train.keyed_tables import KeyedRun
+from sparse_optax._src.train.run import Run, has_sparse
 
 _STATIC = dict(pytree_node=False)
 
@@ -37,6 +40,8 @@ class TrainState(Holder):
         tx: The optimizer.
         opt_state: The state of `tx`. Like `params`, it is caught up when it is read.
         tables: The leaves that were marked True or False in `tables=` of `create`.
+        vocabularies: A tree like `keyed=` of `create`, with a `KeyedVocabulary` for
+            each keyed table. Outside `jit`, reading them copies them.
 
     Examples:
         >>> tx = optax.adamw(0.1, weight_decay=1.0)
@@ -55,6 +60,8 @@ class TrainState(Holder):
     tx: optax.GradientTransformation = dataclasses.field(metadata=_STATIC)
     opt_state: optax.OptState
     tables: Any = dataclasses.field(default=None, kw_only=True, metadata=_STATIC)
+    keyed: Any = dataclasses.field(default=(), kw_only=True, metadata=_STATIC)
+    vocabularies: Any = dataclasses.field(default=None, kw_only=True)
 
     @classmethod
     def create(
@@ -64,6 +71,7 @@ class TrainState(Holder):
         params: optax.Params,
         tx: optax.GradientTransformation,
         tables: PrefixTree = None,
+        keyed: PyTree = None,
         **fields: Any,
     ) -> Self:
         """Returns a state at step 0, with its own copy of `params`.
@@ -75,12 +83,21 @@ class TrainState(Holder):
             tables: A prefix tree of `params`. True marks a table, whose rows may wait.
                 False marks a leaf that may take the dense step with no warning. With
                 None, the choice is guessed from the leaf's shape and name.
+            keyed: A tree like `params`, with a `Keyed` for each table that is read by
+                raw key. It may leave out the other leaves. See `insert`.
             **fields: The fields that a subclass adds.
         """
-        choices = Choices.of(tables, params)
+        choices, specs = (
+            Choices.of(tables, params),
+            keyed_tables.specs_of(keyed, params),
+        )
+        params = keyed_tables.with_zero_last_rows(params, dict(specs))
         # The moments of a 16-bit table are kept in float32.
         state = tx.init(stock_step.widened(params, choices.tables_in(params)))
         fresh = owning.Fresh(state, made_from=params)
+        if specs:
+            empty = KeyedRun(Run(tx, choices, params, state), specs, None).empty(keyed)
+            fields |= dict(keyed=specs, vocabularies=empty)
         return cls.from_dense(
             apply_fn=apply_fn,
             params=params,
@@ -103,6 +120,11 @@ class TrainState(Holder):
         **fields: Any,
     ) -> Self:
         """Returns a state that resumes plain optax training. See `create`."""
+        if fields.get("keyed") and "vocabularies" not in fields:
+            raise ValueError(
+                "from_dense cannot tell which keys a table's rows belong to. Make the "
+                "state with `create`, and `insert` the keys and write their rows."
+            )
         return cls(
             step=step,
             apply_fn=apply_fn,
@@ -133,7 +155,10 @@ class TrainState(Holder):
         """
         state = self._with_edits()._started()
         shown = state._shown.get("params")
+        grads = keyed_tables.without_last_rows(grads, keyed := dict(self.keyed))
         run = state._run.stepped(grads, extra_args or {}, shown and shown.tree)
+        # An optimizer may move a row that has no gradient, as one that adds noise does.
+        run = run._replace(params=keyed_tables.with_zero_last_rows(run.params, keyed))
         state = state._with_run(run, step=state._stored["step"] + 1)
         if interception.interceptor.value or has_sparse(grads):  # rows may be skipped
             vars(state)["_has_missed"] = state._lags
@@ -145,7 +170,65 @@ class TrainState(Holder):
         Changing a table, its optimizer state or `tx` costs the whole tables. To change
         only some rows, use `reset_rows` or `write_rows`.
         """
-        return self._with_edits()._replaced(changes) if changes else self
+        if not changes:
+            return self
+        new = self._with_edits()._replaced(changes)
+        if not (new.keyed and "params" in changes and new._has_arrays):
+            return new
+        old, run = trees.by_name(self._stored["params"]), new._run
+        tables = trees.by_name(run.params)
+        moved = {x: None for x, _ in new.keyed if tables[x] is not old.get(x)}
+        params = keyed_tables.with_zero_last_rows(run.params, moved)
+        return new._with_run(run._replace(params=params)) if moved else new
+
+    def insert(self, keys: PyTree) -> tuple[Self, PyTree]:
+        """Gives each new key a row, with new values and a fresh optimizer state.
+
+        Once a table is full, a new key evicts an old one: never a frozen row's, and
+        never one that was inserted since the last `apply_gradients`.
+
+        Args:
+            keys: A tree like `keyed=`, of results of `as_keys`. It may leave out a
+                table, or have a tree of several arrays for one.
+
+        Returns:
+            `(state, rows)`. `rows` is a tree like `keys`. A key that got no row has the
+            table's last row, which stays zero. Padding has -1, which reads as zero too.
+        """
+        state = self._with_edits()._started()
+        keyed, rows = state._keyed_run.insert(keys, state._stored["step"])
+        return state._with_keyed(keyed), rows
+
+    def find(self, keys: PyTree) -> PyTree:
+        """Returns the rows of `keys` as `insert` does, but admits no key."""
+        return self._with_edits()._keyed_run.find(keys)
+
+    def remove(self, keys: PyTree) -> Self:
+        """Forgets `keys`, a tree as for `insert`, and zeroes and frees their rows."""
+        state = self._with_edits()._started()
+        return state._with_keyed(state._keyed_run.remove(keys))
+
+    def remove_idle(self, steps: PyTree) -> Self:
+        """Removes the keys that were last inserted at least `steps` steps ago.
+
+        `steps` is a number, or a tree like `keyed=` of numbers. Frozen rows keep their
+        keys. The call goes over the whole tables.
+        """
+        state = self._with_edits()._started()
+        keyed = state._keyed_run.remove_idle(steps, state._stored["step"])
+        return state._with_keyed(keyed)
+
+    def key_counts(self) -> PyTree:
+        """Returns a tree like `keyed=`, with a dict of uint32 counts for each table.
+
+        `size` keys have a row. Since the start, `admitted` keys got one, and `evicted`
+        and `removed` keys lost it. `waiting` counts the times that `insert` gave a key
+        no row since it was below `min_count`, and `refused` since there was no room.
+        Totals wrap around at 2^32.
+        """
+        owning.check_alive(self._stored["vocabularies"], "counts")
+        count = lambda _, own: counts_of(own)
+        return keyed_tables.map_vocabularies(count, self._stored["vocabularies"])
 
     def read_rows(
         self, ids: PrefixTree, *, row_axes: PrefixTree = None
@@ -178,7 +261,36 @@ class TrainState(Holder):
         params, opt_state = resizing.resize(
             self.tx, *self.to_dense(), tables, row_axes=row_axes
         )
-        return self.replace(params=params, opt_state=opt_state)
+        new = self.replace(params=params, opt_state=opt_state)
+        return new._with_keyed(new._keyed_run.rebuilt())
+
+    def take_delta(self) -> tuple[dict[str, Any], Self]:
+        """Returns what has changed since the last call, and the state to go on with.
+
+        The optimizer must be inside `track_changes`. The delta is a flat dict of
+        arrays: the changed rows with their optimizer state and keys, and all that has
+        no rows. If the optimizer also moves skipped rows, every row has changed.
+        """
+        deltas.check_is_concrete(self._stored, "take_delta")
+        state = self._with_edits()
+        state._dense_fields()  # brings the stored rows up to date
+        state = state._with_keyed(state._keyed_run.rebuilt())
+        delta, opt_state = deltas.taken(self.tx, state._dense_fields())
+        opt_state = waiting.rewrapped(state._stored["opt_state"], opt_state)
+        return delta, state._with(dict(opt_state=opt_state))
+
+    def apply_delta(self, delta: Mapping[str, Any]) -> Self:
+        """Returns the state that `take_delta` returned with `delta`.
+
+        This state must be a checkpoint from between that call and the one before, or
+        the result of applying that one's delta. If it is not, the call raises.
+        """
+        deltas.check_is_concrete(self._stored, "apply_delta")
+        state = self._with(deltas.applied(self._with_edits()._dense_fields(), delta))
+        state = state._with_keyed(state._keyed_run.rebuilt())
+        deltas.check_result(state._stored, delta)
+        state._restart()
+        return state
 
     def take_changes(self, *, size: int | None = None) -> tuple[PyTree, Self]:
         """Returns the ids of the changed rows, and the state with that record cleared.

@@ -61,7 +61,7 @@ def waiting_stage(tx: optax.GradientTransformation, choices: Choices) -> stages.
         jitted = jits.setdefault(stock.update, jax.jit(functools.partial(stock.update)))
         return jitted(*arguments, **extra)
 
-    def init_fn(params: optax.Params) -> WaitingState:
+    def init_fn(params: optax.Params) -> optax.OptState:
         tables = choices.tables_in(params)
         wide = widened(params, tables)
         state = stock.init(wide)
@@ -74,12 +74,17 @@ def waiting_stage(tx: optax.GradientTransformation, choices: Choices) -> stages.
             missed = missed_lib.start(work.idle, 1, length, dtype, work.needs_watching)
             return missed._replace(holds_for=work.holds_for)
 
+        clocks = {
+            key_of(k): jnp.uint32(0) for k, x in tables.items() if dtypes.has_16_bits(x)
+        }
+        if not (moving or clocks):
+            return state
         zeros = lambda _, x: jnp.zeros(waiting.vector_dims(x.shape), jnp.uint32)
         return WaitingState(
             state,
             boxes.fitted(trees.changed(zeros, moving, params, keep=False), params),
             {key_of(name): start(name, work) for name, work in moving.items()},
-            {key_of(x): jnp.uint32(0) for x in tables if dtypes.has_16_bits(tables[x])},
+            clocks,
         )
 
     def update_fn(

@@ -19,11 +19,25 @@ from sparse_optax._src.rewrite.forms import Parts
 from sparse_optax._src.rewrite.interpreter import Interpreter, Results
 from sparse_optax._src.rewrite.recipes import Stacked
 from sparse_optax._src.rewrite.values import Sparse, Summands, Value
+from sparse_optax._src.rows import split
+from sparse_optax._src.rows.arrays import Arrays
 
 
 def _end_to_end(stacked: PyTree) -> PyTree:
     """Reshapes a `scan`'s outputs from `(iterations, n, ...)` to one long list."""
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), stacked)
+
+
+def _still_split(stacked: Arrays) -> Arrays:
+    """Flattens stacked `Arrays.parts` with the iterations last, so they stay split."""
+    (steps, count), row_shape = stacked.values.shape[:2], stacked.values.shape[2:]
+    ids = split.reshaped(stacked.ids.T, (count, stacked.ids.shape[1] // count, steps))
+    return Arrays(
+        ids=split.reshaped(ids.swapaxes(1, 2), (ids.size,)),
+        values=split.reshaped(
+            stacked.values.swapaxes(0, 1), (count * steps, *row_shape)
+        ),
+    )
 
 
 def _scan(interp: Interpreter, eqn: Eqn, *operands: Value) -> Results:
@@ -79,7 +93,8 @@ def _run_scan(
                     keys[i], pieces[i] = zip(*summands.pieces.items(), strict=True)
                     others = summands.others or [values.no_rows(rows.aval, rows.axes)]
                     rows = values.concatenate(rows.aval, *others)
-                terms[i] = Parts(rows.values, rows.ids, rows.known.pooled), rows.stamp
+                parts = Parts(rows.values, rows.ids, rows.known.pooled)
+                terms[i] = parts._replace(split=rows.entries.split_parts()), rows.stamp
             elif not values.is_zero(rows):
                 sums.discard(i)
         carry = {i: exits[i].send_array(results[i]) for i in carried}
@@ -103,7 +118,9 @@ def _run_scan(
             steps, count = pooled.values.shape[:2]
             bags = pooled.bags + jnp.arange(steps, dtype=jnp.int32)[:, None] * count
             stacked = stacked._replace(pooled=pooled._replace(bags=bags))
-        parts = _end_to_end(stacked)
+        parts = _end_to_end(stacked._replace(split=()))
+        if eqn.params["length"]:
+            parts = parts._replace(split=tuple(map(_still_split, stacked.split)))
         parts = parts._replace(stamp=None if stamps is None else stamps.max(initial=0))
         parts = parts._replace(pooled=None) if parts.ids.size == 0 else parts
         rows = exits[i].receive_rows(parts)

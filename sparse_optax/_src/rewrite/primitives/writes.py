@@ -1,5 +1,6 @@
 """Evaluators for our row operations, and for a `where` between a table's versions."""
 
+import dataclasses
 from typing import TypeGuard
 
 import jax.numpy as jnp
@@ -9,8 +10,8 @@ from sparse_optax._src.jaxpr.selection import Selection
 from sparse_optax._src.rewrite import dense_values, moving, values
 from sparse_optax._src.rewrite.dense_values import Table
 from sparse_optax._src.rewrite.interpreter import Evaluator, Interpreter, Results
-from sparse_optax._src.rewrite.values import Uniform, Value
-from sparse_optax._src.rows import dispatch, ops, order, placement
+from sparse_optax._src.rewrite.values import Sparse, Uniform, Value
+from sparse_optax._src.rows import dispatch, last_row, ops, order, placement
 from sparse_optax._src.rows.arrays import Mapped, listed_only, positions_of
 
 
@@ -83,4 +84,16 @@ def _select(interp: Interpreter, eqn: Eqn, which: Value, *cases: Value) -> Resul
     return choose(flag, if_true, if_false) or choose(~flag, if_false, if_true)
 
 
-EVALUATORS: dict[str, Evaluator] = {dispatch.NAME: _row_operation, "select_n": _select}
+def _without_last_row(interp: Interpreter, eqn: Eqn, operand: Value) -> Results:
+    if values.is_zero(operand):
+        return [operand]
+    if not (isinstance(operand, Sparse) and operand.axes[0] == 0):
+        return None
+    return [dataclasses.replace(operand, entries=operand.entries.without_last_row())]
+
+
+EVALUATORS: dict[str, Evaluator] = {
+    dispatch.NAME: _row_operation,
+    last_row.NAME: _without_last_row,
+    "select_n": _select,
+}

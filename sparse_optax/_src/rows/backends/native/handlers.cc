@@ -131,10 +131,19 @@ ffi::Error FindImpl(ffi::ThreadPool pool, ffi::AnyBuffer slots, ffi::AnyBuffer h
   });
 }
 
+// The data of a buffer that has a `T` for each row, or null if the buffer is empty.
+template <typename T>
+const T* PerRow(const ffi::AnyBuffer& buffer, const KeyIndex& index) {
+  if (buffer.size_bytes() == 0) return nullptr;
+  Require(buffer.size_bytes() >= index.capacity * sizeof(T), "an entry for every row");
+  return static_cast<const T*>(buffer.untyped_data());
+}
+
 // `results` are the first three operands, updated in place, and then an `Insertion`'s results.
 ffi::Error InsertImpl(ffi::ThreadPool pool, ffi::AnyBuffer slots, ffi::AnyBuffer heads,
-                      ffi::AnyBuffer counters, ffi::AnyBuffer keys, ffi::RemainingRets results,
-                      bool evicts, uint32_t time_mask) {
+                      ffi::AnyBuffer counters, ffi::AnyBuffer keys, ffi::AnyBuffer free,
+                      ffi::AnyBuffer pinned, ffi::RemainingRets results, bool evicts,
+                      uint32_t time_mask) {
   return Guarded([&] {
     const auto result = [&](size_t i) { return Nth(results, i); };
     const KeyIndex index =
@@ -144,7 +153,8 @@ ffi::Error InsertImpl(ffi::ThreadPool pool, ffi::AnyBuffer slots, ffi::AnyBuffer
     InsertKeys(
         WorkersOf(pool), index, *static_cast<Counters*>(counters.untyped_data()),
         {PerKey<Key>(keys, count), count, evicts, time_mask, PerKey<int32_t>(result(3), count),
-         PerKey<int32_t>(result(4), count), PerKey<Key>(result(5), count)});
+         PerKey<int32_t>(result(4), count), PerKey<Key>(result(5), count),
+         PerRow<uint32_t>(free, index), PerRow<uint8_t>(pinned, index)});
   });
 }
 
@@ -196,10 +206,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(sparse_optax_find, FindImpl, BindIndex().Ret<ffi::AnyBuffer>());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    sparse_optax_insert, InsertImpl,
-    BindIndex().Arg<ffi::AnyBuffer>().RemainingRets().Attr<bool>("evicts").Attr<uint32_t>(
-        "time_mask"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(sparse_optax_insert, InsertImpl,
+                              BindIndex()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .RemainingRets()
+                                  .Attr<bool>("evicts")
+                                  .Attr<uint32_t>("time_mask"));
 
 // `library.py` compares this with the sources beside it.
 extern "C" const char* sparse_optax_source_hash() { return SOURCE_HASH; }

@@ -162,7 +162,10 @@ class Inserter {
 
   void TakeFreeRows() {
     while (places_.size() < new_keys_.size() && counters_.used < index_.capacity) {
-      Take(counters_.used++);
+      const uint32_t row = batch_.free ? batch_.free[counters_.used] : counters_.used;
+      RequireWhole(row < index_.capacity);
+      ++counters_.used;
+      Take(row);
     }
   }
 
@@ -173,6 +176,7 @@ class Inserter {
       uint64_t stalest = 0;  // staleness in the high half, `~row` in the low: ties go to low rows
       for (uint32_t row = group; row < index_.capacity; row += groups) {
         __builtin_prefetch(index_.slots + std::min(row + 8, index_.capacity - 1));
+        if (batch_.pinned && batch_.pinned[row]) continue;
         stalest = std::max(stalest, uint64_t{Staleness(index_.slots[row].score)} << 32 | ~row);
       }
       if (++group == groups) group = 0;

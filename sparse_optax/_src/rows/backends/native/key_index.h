@@ -34,6 +34,9 @@ struct Insertion {
   // The results, with an entry for each key.
   int32_t *rows, *fresh;
   Key* evicted;
+  // See `Placing` in key_index.py. Either may be null.
+  const uint32_t* free = nullptr;
+  const uint8_t* pinned = nullptr;
 };
 
 // These throw std::invalid_argument if they meet a link or a counter that is out of range.

@@ -1,0 +1,289 @@
+"""`Keyed`, which asks for a table that is read by raw key, and that table's keys."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sparse_optax._src.base import ids as ids_lib
+from sparse_optax._src.base.aliases import IdsLike
+from sparse_optax._src.keys import admission, key_index, key_ops, vocabulary
+from sparse_optax._src.keys import keys as keys_lib
+from sparse_optax._src.keys.key_index import Index, Placing
+from sparse_optax._src.keys.keys import Keys
+from sparse_optax._src.rows import earlier_reads, ops, order, shards
+
+# The order of the totals is part of the saved format.
+_TOTALS = "admitted", "evicted", "removed", "waiting", "refused"
+_GOLDEN_RATIO = np.uint32(0x9E3779B9)  # as a fraction of 2**32
+
+
+@dataclasses.dataclass(frozen=True)
+class Keyed:
+    """Marks a table that is read by raw key, in `keyed=` of `TrainState.create`.
+
+    Attributes:
+        init: Makes the row of a new key, such as `jax.nn.initializers.normal(0.01)`.
+            Its random key depends only on the raw key and the table's name.
+        eviction: Which key loses its row once all are in use: "lru", "lfu" or None.
+            See `Vocabulary.create`. Idle times are counted in steps.
+        min_count: A key gets a row once it has been inserted about this often.
+
+    Examples:
+        >>> keyed = so.Keyed(jax.nn.initializers.ones)
+        >>> table, tx = jnp.zeros((4, 2)), optax.sgd(0.1)
+        >>> state = so.TrainState.create(params=table, tx=tx, keyed=keyed)
+        >>> state, _ = state.insert(so.as_keys(["Alien"]))
+        >>> state.params[state.find(so.as_keys(["Alien", "Heat"]))].tolist()
+        [[1.0, 1.0], [0.0, 0.0]]
+    """
+
+    init: Callable[..., jax.Array]
+    eviction: Literal["lru", "lfu"] | None = "lru"
+    min_count: int = 1
+
+    def __post_init__(self) -> None:
+        if not callable(self.init):
+            raise TypeError(
+                f"Keyed: init is {self.init!r:.60}. Give a function of (key, shape, "
+                "dtype), such as jax.nn.initializers.normal(0.01)."
+            )
+        vocabulary.check_policy("Keyed", self.eviction, self.min_count)
+
+
+class KeyedVocabulary(NamedTuple):
+    """The keys of one keyed table, as found in `state.vocabularies`.
+
+    It is a pytree of plain arrays, 24 bytes a row, and serves without its state.
+
+    Examples:
+        >>> keyed = so.Keyed(jax.nn.initializers.ones)
+        >>> table, tx = jnp.zeros((4, 2)), optax.sgd(0.1)
+        >>> state = so.TrainState.create(params=table, tx=tx, keyed=keyed)
+        >>> state, rows = state.insert(so.as_keys([2**40]))
+        >>> so.from_keys(state.vocabularies.keys_at(rows)).tolist()
+        [1099511627776]
+        >>> state.vocabularies.has_key.tolist()
+        [True, False, False, False]
+    """
+
+    # The one entry is named after the policy, so that a checkpoint with another policy
+    # does not fit. It holds the arrays of `Stored`.
+    by_policy: dict[str, dict[str, jax.Array]]
+
+    def find(self, keys: Keys) -> jax.Array:
+        """Returns each key's row: the last row if it has none, and -1 for padding."""
+        stored, flat = Stored.of(self), vocabulary.flat_keys(keys, "find")
+        return stored.rows_for(keys, stored.find(flat))
+
+    def keys_at(self, rows: IdsLike) -> jax.Array:
+        """Returns each row's key, or padding. `from_keys` turns keys into integers."""
+        slots = Stored.of(self).slots
+        rows = ids_lib.checked(
+            ids_lib.as_integers(rows, "keys_at: rows"), len(slots) + 1
+        )
+        flat = shards.replicate_leading(rows, rows.ndim).ravel()
+        flat = jnp.where(flat < len(slots), flat, -1)
+        words = ops.gather(slots, flat)
+        keys = keys_lib.with_flags(words, (flat >= 0) & key_index.has_key(words))
+        return earlier_reads.noted(slots, keys.reshape(*rows.shape, keys_lib.WORDS))
+
+    @property
+    def has_key(self) -> jax.Array:
+        """For each row of the table, whether a key has it."""
+        return jnp.pad(key_index.has_key(Stored.of(self).slots), (0, 1))
+
+
+def counts_of(own: KeyedVocabulary) -> dict[str, jax.Array]:
+    (arrays,) = own.by_policy.values()
+    totals = dict(zip(_TOTALS, jnp.unstack(jnp.asarray(arrays["totals"])), strict=True))
+    return (
+        dict(size=totals["admitted"] - totals["evicted"] - totals["removed"]) | totals
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """The contents of a `KeyedVocabulary`, and the operations that change them.
+
+    Slot `i` belongs to row `i` of the table, and the table's last row has no slot.
+
+    Attributes:
+        slots: With `heads` and `counters`, an `Index`. Its clock counts steps.
+        free: From position `counters[0]` on, the free rows, in the order of their use.
+        totals: A running count for each of `_TOTALS`.
+        step: The `TrainState.step` that the clock was last set for.
+        sightings: With `sightings_hand`, the sketch of `admission.py`, or None.
+    """
+
+    eviction: str | None
+    min_count: int
+    slots: jax.Array
+    heads: jax.Array
+    counters: jax.Array
+    free: jax.Array
+    totals: jax.Array
+    step: jax.Array
+    sightings: Any = None
+    sightings_hand: Any = None
+
+    @classmethod
+    def empty(cls, keyed: Keyed, num_rows: int) -> Self:
+        """Returns one without keys. Call `reordered` before it is used."""
+        capacity = num_rows - 1
+        slots, heads, counters = Index.empty(capacity)
+        sketch = admission.empty(capacity) if keyed.min_count > 1 else ()
+        return cls(
+            keyed.eviction,
+            int(keyed.min_count),
+            *(
+                key_index.vacated(slots),
+                heads,
+                counters,
+                jnp.zeros_like(heads),
+            ),
+            *(jnp.zeros(len(_TOTALS), jnp.uint32), jnp.zeros((), jnp.int32), *sketch),
+        )
+
+    @classmethod
+    def of(cls, own: KeyedVocabulary) -> Self:
+        ((policy, arrays),) = own.by_policy.items()
+        eviction, min_count = re.findall(r"eviction_(\w+)_min_count_(\d+)", policy)[0]
+        arrays = jax.tree.map(jnp.asarray, arrays)
+        vocabulary.check_replicated(arrays["slots"], arrays["heads"])
+        return cls(None if eviction == "None" else eviction, int(min_count), **arrays)
+
+    def packed(self) -> KeyedVocabulary:
+        arrays = {k: x for k, x in vars(self).items() if isinstance(x, jax.Array)}
+        policy = f"eviction_{self.eviction}_min_count_{self.min_count}"
+        return KeyedVocabulary({policy: arrays})
+
+    @property
+    def _index(self) -> Index:
+        return Index(self.slots, self.heads, self.counters)
+
+    def _counting(self, **amounts: jax.Array) -> Self:
+        each = [jnp.sum(amounts.get(name, 0), dtype=jnp.uint32) for name in _TOTALS]
+        return dataclasses.replace(self, totals=self.totals + jnp.stack(each))
+
+    def _clock_at(self, step: jax.Array) -> jax.Array:
+        """Returns the clock at `step`. It goes on if the user has set the step back."""
+        passed = jnp.where(step >= self.step, step - self.step, 1)
+        return self.counters[1] + passed.astype(jnp.uint32)
+
+    def find(self, keys: jax.Array) -> jax.Array:
+        return earlier_reads.noted(self.slots, key_ops.find(self._index, keys))
+
+    def rows_for(self, keys: Keys, flat_rows: jax.Array) -> jax.Array:
+        """Shapes rows like `keys`, and gives the last row to the keys that have none.
+
+        Padding stays -1. Bags skip that, and indexing wraps it around to the last row.
+        """
+        rows = vocabulary.shaped_as(keys, flat_rows)
+        rows = jnp.where(rows < 0, len(self.slots), rows)
+        return jnp.where(keys_lib.is_key(jnp.asarray(keys)), rows, -1)
+
+    def inserted(
+        self, keys: jax.Array, step: jax.Array, frozen: jax.Array | None
+    ) -> tuple[Self, jax.Array, jax.Array]:
+        """Returns `(self, rows, fresh)`, as `Vocabulary.insert` does."""
+        if not len(keys):
+            return self, jnp.zeros(0, jnp.int32), jnp.zeros(0, jnp.int32)
+        # An insert adds 1 to the clock. All inserts of a step must get the same time,
+        # so that they cannot evict each other's keys.
+        counters = self.counters.at[1].set(self._clock_at(step) - 1)
+        index, sketch, rows, fresh, evicted = key_ops.insert(
+            self._index._replace(counters=counters),
+            jax.tree.leaves((self.sightings, self.sightings_hand)),
+            vocabulary.after_reads(keys, self.slots),
+            self.eviction,
+            self.min_count,
+            Placing(self.free, frozen),
+        )
+        fields = dict(zip(("sightings", "sightings_hand"), sketch, strict=False))
+        new = dataclasses.replace(
+            self, step=jnp.copy(step), **index._asdict(), **fields
+        )
+        new = new._counting(
+            admitted=fresh >= 0,
+            evicted=keys_lib.is_key(evicted),
+            waiting=rows == key_ops.WAITING,
+            refused=(rows == -1) & keys_lib.is_key(keys),
+        )
+        return new, jnp.maximum(rows, -1), fresh
+
+    def idle_rows(
+        self, step: jax.Array, steps: Any, frozen: jax.Array | None
+    ) -> jax.Array:
+        """Marks the rows whose keys were last inserted at least `steps` steps ago."""
+        ages = key_index.ages(self.slots, self._clock_at(step), self.eviction)
+        is_idle = key_index.has_key(self.slots) & (
+            ages >= jnp.asarray(steps, jnp.uint32)
+        )
+        return is_idle if frozen is None else is_idle & ~frozen[:-1]
+
+    def without(self, rows: jax.Array, frozen: jax.Array | None) -> Self:
+        """Removes the keys of `rows`, which are distinct. Unfrozen rows become free."""
+        rows = earlier_reads.awaited_by(rows, self.slots)
+        slots, heads = key_index.removed(self.slots, self.heads, rows)
+        is_freed = rows >= 0
+        is_freed &= True if frozen is None else ~ops.gather(frozen, rows)
+        used = self.counters[0].astype(jnp.int32)
+        places = jnp.where(is_freed, used - jnp.cumsum(is_freed, dtype=jnp.int32), -1)
+        free = ops.scatter(self.free, order.after(places, rows), rows)
+        counters = self.counters.at[0].subtract(is_freed.sum(dtype=jnp.uint32))
+        new = dataclasses.replace(
+            self, slots=slots, heads=heads, counters=counters, free=free
+        )
+        return new._counting(removed=rows >= 0)
+
+    def _is_free(self, frozen: jax.Array | None) -> jax.Array:
+        is_empty = ~key_index.has_key(self.slots)
+        return is_empty if frozen is None else is_empty & ~frozen[:-1]
+
+    def reordered(self, frozen: jax.Array | None) -> Self:
+        """Lists the free rows afresh, so that any first few are spread over the table.
+
+        The order must not depend on the mesh, or a run could not resume on another.
+        """
+        is_free = self._is_free(frozen)
+        rows = jnp.arange(len(is_free), dtype=jnp.uint32)
+        free = jnp.argsort(jnp.where(is_free, rows * _GOLDEN_RATIO | 1, 0))
+        counters = self.counters.at[0].set((~is_free).sum(dtype=jnp.uint32))
+        return dataclasses.replace(
+            self, free=free.astype(jnp.uint32), counters=counters
+        )
+
+    def following(self, frozen: jax.Array | None) -> Self:
+        """Reorders the free rows only if other rows are `frozen` than last time."""
+        is_free, used = self._is_free(frozen), self.counters[0]
+        is_listed = jnp.arange(len(is_free), dtype=jnp.uint32) >= used
+        is_same = (is_listed.sum() == is_free.sum()) & (
+            is_free[self.free] | ~is_listed
+        ).all()
+        lists = lambda own: (own.free, own.counters)
+        free, counters = jax.lax.cond(
+            is_same, lambda: lists(self), lambda: lists(self.reordered(frozen))
+        )
+        return dataclasses.replace(self, free=free, counters=counters)
+
+    def rebuilt(self, num_rows: int, frozen: jax.Array | None) -> Self:
+        """Makes the chains and the free list anew, for a table that may have grown."""
+        added = Stored.empty(Keyed(jnp.zeros, None, self.min_count), num_rows)
+        slots, heads = key_index.relinked(self.slots, added.slots)
+        new = dataclasses.replace(self, slots=slots, heads=heads)
+        if self.sightings is not None and len(self.sightings) != len(added.sightings):
+            sketch = dict(
+                sightings=added.sightings, sightings_hand=added.sightings_hand
+            )
+            new = dataclasses.replace(new, **sketch)
+        return new.reordered(frozen)
+
+
+jax.export.register_namedtuple_serialization(
+    KeyedVocabulary, serialized_name="sparse_optax.KeyedVocabulary"
+)
