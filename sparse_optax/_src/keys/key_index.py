@@ -29,6 +29,7 @@ _LONGEST_USUAL_CHAIN = 10
 # This bit of a link marks a row that is losing its key. In a keyed table, it stays set
 # for as long as the row has none.
 _LEAVING = np.uint32(2**31)
+VACANT = np.array([0, 0, _LEAVING, 0], np.uint32)
 
 
 class Index(NamedTuple):
@@ -64,12 +65,8 @@ def ages(slots: jax.Array, clock: jax.Array, eviction: str | None) -> jax.Array:
 
 
 def has_key(slots: jax.Array) -> jax.Array:
-    """Marks the slots that hold a key, if all were `vacated` at the start."""
+    """Marks the slots that hold a key, if all were `VACANT` at the start."""
     return slots[:, _NEXT] < _LEAVING
-
-
-def vacated(slots: jax.Array) -> jax.Array:
-    return jnp.zeros_like(slots).at[:, _NEXT].set(_LEAVING)
 
 
 def _get(array: jax.Array, rows: jax.Array, *word: int) -> jax.Array:
@@ -311,7 +308,7 @@ def removed(
 ) -> tuple[jax.Array, jax.Array]:
     """Takes the keys out of the distinct `rows`, and leaves no trace of them."""
     slots, heads, _ = _unlinked(slots, heads, rows, Loops())
-    return _set(slots, rows, vacated(_get(slots, rows))), heads
+    return _set(slots, rows, jnp.asarray(VACANT)), heads
 
 
 @jax.jit

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from sparse_optax._src.base import jax_internals, jaxprs
+from sparse_optax._src.base.jax_internals import Aval
 from sparse_optax._src.keys import admission, key_index
 from sparse_optax._src.keys import keys as keys_lib
 from sparse_optax._src.keys.key_index import Index, Placing
@@ -30,6 +31,11 @@ class _Call:
     eviction: str | None = None
     min_count: int = 1
     placing: Placing = _ANYWHERE  # True for each that is an operand, before the keys
+
+    @property
+    def num_stored(self) -> int:
+        """The number of arrays that an insert changes: the index, and any sketch."""
+        return 5 if self.min_count > 1 else 3
 
     @property
     def policy(self) -> dict[str, Any]:
@@ -68,6 +74,20 @@ def insert(
     return Index(*results[:3]), results[3:-3], *results[-3:]
 
 
+def _for_each_key(keys: Aval) -> list[Aval]:
+    """Returns the types of an insert's `rows`, `fresh` and `evicted`."""
+    whole = keys.sharding.update(spec=jax.P())
+    rows = keys.update(shape=keys.shape[:1], dtype=jnp.dtype("int32"), sharding=whole)
+    return [rows, rows, keys]
+
+
+def _result_types(*avals: Aval, call: _Call) -> list[Aval]:
+    if len({(x.sharding.mesh, x.manual_axis_type) for x in avals}) > 1:
+        return _plain.trace(*avals, call=call).jaxpr.out_avals  # this is slow
+    results = _for_each_key(avals[-1])
+    return results[:1] if call.name == "find" else [*avals[: call.num_stored], *results]
+
+
 def _run(
     operands: Sequence[jax.Array], call: _Call, backend: str, loops: Loops
 ) -> list:
@@ -81,7 +101,7 @@ def _run(
 
     if call.name == "find":
         return [find(keys)]
-    end = 5 if call.min_count > 1 else 3
+    end = call.num_stored
     index, sketch, is_waiting = Index(*stored[:3]), stored[3:end], None
     placing = jax.tree.structure(call.placing).unflatten(stored[end:])
     if sketch:
@@ -93,7 +113,7 @@ def _run(
         keys = jnp.where(is_waiting[:, None], 0, keys)
     insert: Callable = functools.partial(key_index.insert, loops=loops, **call.policy)
     if backend == "native":
-        types = jax.tree.leaves(jax.eval_shape(insert, index, keys, placing))
+        types = [*map(jax.typeof, index), *_for_each_key(jax.typeof(keys))]
         aliases = {i: i for i in range(len(index))}
         own = jax.ffi.ffi_call(
             library.target("insert"), types, input_output_aliases=aliases
@@ -149,7 +169,7 @@ def _batch(operands: tuple, axes: tuple, *, call: _Call) -> list[jax.Array]:
 
 _keys_p: jax_internals.Primitive = jax_internals.define_primitive(
     jaxprs.KEY_OPERATION,
-    lambda *avals, call: _plain.trace(*avals, call=call).jaxpr.out_avals,
+    _result_types,
     lower=_lower,
     for_jvp=_plain,
     batch=_batch,

@@ -1,6 +1,7 @@
 """`Keyed`, which asks for a table that is read by raw key, and that table's keys."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, Self
@@ -98,6 +99,15 @@ class KeyedVocabulary(NamedTuple):
         return jnp.pad(key_index.has_key(Stored.of(self).slots), (0, 1))
 
 
+def _turns(rows: Any) -> Any:
+    """Returns a positive number for each row, by which free rows are handed out.
+
+    The rows with the lowest numbers lie evenly over the table, and so over the shards
+    of any mesh. An order that depended on the mesh could not resume on another.
+    """
+    return rows * _GOLDEN_RATIO | 1
+
+
 def counts_of(own: KeyedVocabulary) -> dict[str, jax.Array]:
     (arrays,) = own.by_policy.values()
     totals = dict(zip(_TOTALS, jnp.unstack(jnp.asarray(arrays["totals"])), strict=True))
@@ -133,21 +143,14 @@ class Stored:
 
     @classmethod
     def empty(cls, keyed: Keyed, num_rows: int) -> Self:
-        """Returns one without keys. Call `reordered` before it is used."""
-        capacity = num_rows - 1
-        slots, heads, counters = Index.empty(capacity)
+        """Returns one without keys. It uses NumPy, as JAX compiles for each length."""
+        capacity, words = num_rows - 1, functools.partial(np.zeros, dtype=np.uint32)
+        slots = np.tile(key_index.VACANT, (capacity, 1))
+        free = np.argsort(_turns(np.arange(capacity, dtype=np.uint32)), stable=True)
+        index = slots, words(capacity), words(3), free.astype(np.uint32)
+        arrays = jax.device_put((*index, words(len(_TOTALS)), np.int32(0)))
         sketch = admission.empty(capacity) if keyed.min_count > 1 else ()
-        return cls(
-            keyed.eviction,
-            int(keyed.min_count),
-            *(
-                key_index.vacated(slots),
-                heads,
-                counters,
-                jnp.zeros_like(heads),
-            ),
-            *(jnp.zeros(len(_TOTALS), jnp.uint32), jnp.zeros((), jnp.int32), *sketch),
-        )
+        return cls(keyed.eviction, int(keyed.min_count), *arrays, *sketch)
 
     @classmethod
     def of(cls, own: KeyedVocabulary) -> Self:
@@ -166,9 +169,10 @@ class Stored:
     def _index(self) -> Index:
         return Index(self.slots, self.heads, self.counters)
 
-    def _counting(self, **amounts: jax.Array) -> Self:
-        each = [jnp.sum(amounts.get(name, 0), dtype=jnp.uint32) for name in _TOTALS]
-        return dataclasses.replace(self, totals=self.totals + jnp.stack(each))
+    def _counting(self, **marks: jax.Array) -> Self:
+        none = jnp.zeros_like(next(iter(marks.values())))
+        each = jnp.stack([marks.get(name, none) for name in _TOTALS])
+        return dataclasses.replace(self, totals=self.totals + each.sum(1, jnp.uint32))
 
     def _clock_at(self, step: jax.Array) -> jax.Array:
         """Returns the clock at `step`. It goes on if the user has set the step back."""
@@ -246,13 +250,10 @@ class Stored:
         return is_empty if frozen is None else is_empty & ~frozen[:-1]
 
     def reordered(self, frozen: jax.Array | None) -> Self:
-        """Lists the free rows afresh, so that any first few are spread over the table.
-
-        The order must not depend on the mesh, or a run could not resume on another.
-        """
+        """Lists the free rows afresh."""
         is_free = self._is_free(frozen)
         rows = jnp.arange(len(is_free), dtype=jnp.uint32)
-        free = jnp.argsort(jnp.where(is_free, rows * _GOLDEN_RATIO | 1, 0))
+        free = jnp.argsort(jnp.where(is_free, _turns(rows), 0))
         counters = self.counters.at[0].set((~is_free).sum(dtype=jnp.uint32))
         return dataclasses.replace(
             self, free=free.astype(jnp.uint32), counters=counters

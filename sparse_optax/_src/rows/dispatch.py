@@ -257,7 +257,7 @@ def _result_types(*avals: Aval, call: _Call, jaxpr: Jaxpr) -> list[Aval]:
     if not is_sharded and isinstance(call.op, TypedRowOp):
         types = call.op.result_types(call.operands(avals))
         return [x.update(weak_type=False) for x in call.wanted_of(types)]
-    if len(sizes) != 1 or is_sharded:
+    if len(sizes) != 1 or any(x.sharding.mesh.explicit_axes for x in avals):
         return trace(*avals).out_avals
     # Trace with two rows, so that one cached trace serves tables of every length.
     (dims,) = sizes

@@ -53,6 +53,17 @@ def specs_of(keyed: PyTree, params: optax.Params) -> Specs:
     return tuple(specs.items())
 
 
+def empty_vocabularies(keyed: PyTree, params: optax.Params) -> PyTree:
+    """Returns a vocabulary without keys for each `Keyed` in the tree `keyed`."""
+    tables = trees.by_name(params)
+
+    def start(path: tuple, spec: Keyed) -> KeyedVocabulary:
+        table = tables[trees.name_of(path)]
+        return _beside(table, Stored.empty(spec, len(table)).packed())
+
+    return jax.tree.map_with_path(start, keyed)
+
+
 def map_vocabularies(change: Callable, vocabularies: PyTree) -> PyTree:
     """Replaces each vocabulary with `change(name of its table, vocabulary)`."""
     is_one = lambda x: isinstance(x, KeyedVocabulary)
@@ -94,17 +105,6 @@ class KeyedRun(NamedTuple):
     run: Run
     specs: Specs
     vocabularies: PyTree
-
-    def empty(self, keyed: PyTree) -> PyTree:
-        """Returns a vocabulary without keys for each `Keyed` in the tree `keyed`."""
-        tables = trees.by_name(self.run.params)
-
-        def start(path: tuple, spec: Keyed) -> KeyedVocabulary:
-            table = tables[name := trees.name_of(path)]
-            stored = Stored.empty(spec, len(table)).reordered(self._frozen(name))
-            return _beside(table, stored.packed())
-
-        return jax.tree.map_with_path(start, keyed)
 
     def _frozen(self, name: str) -> jax.Array | None:
         """Marks the rows of a table that any `freeze_rows` keeps, wholly or in part."""

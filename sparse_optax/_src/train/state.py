@@ -16,8 +16,7 @@ from sparse_optax._src.tables.editing import reset_rows, write_rows
 from sparse_optax._src.train import deltas, editing, keyed_tables, owning, stock_step
 from sparse_optax._src.train.choices import Choices
 from sparse_optax._src.train.holding import Holder
-from sparse_optax._src.train.keyed_tables import KeyedRun
-from sparse_optax._src.train.run import Run, has_sparse
+from sparse_optax._src.train.run import has_sparse
 
 _STATIC = dict(pytree_node=False)
 
@@ -96,7 +95,7 @@ class TrainState(Holder):
         state = tx.init(stock_step.widened(params, choices.tables_in(params)))
         fresh = owning.Fresh(state, made_from=params)
         if specs:
-            empty = KeyedRun(Run(tx, choices, params, state), specs, None).empty(keyed)
+            empty = keyed_tables.empty_vocabularies(keyed, params)
             fields |= dict(keyed=specs, vocabularies=empty)
         return cls.from_dense(
             apply_fn=apply_fn,
