@@ -235,6 +235,16 @@ def collectives(track: Track) -> Table:
     return table
 
 
+def keyed(track: Track) -> Table:
+    table = Table("Whole steps on 26 tables, with 2,048 raw keys or row numbers each")
+    counts = 1, 4
+    for devices, row in zip(
+        counts, track.on_many_devices("compare_keyed", counts), strict=True
+    ):
+        table.rows.append({"devices": devices} | row)
+    return table
+
+
 def average(track: Track) -> Table:
     table = Table("Whole steps of Adam with a moving average, on the same table, in ms")
     names, sizes = [OURS, "exact.average", "incremental_update"], (256, 4096)
@@ -377,6 +387,6 @@ SUITES = {
     for suite in (
         *(example, grid, others, pipelines, lazy, exact, waiting, average, precision),
         *(steps, bags, rows, ids, keys, programs, rules, transformer, scaling),
-        *(collectives, accelerator),
+        *(collectives, keyed, accelerator),
     )
 }

@@ -63,7 +63,7 @@ def test_one_module_has_the_unstable_interfaces_of_jax():
 def test_nothing_private_comes_from_another_library_and_flax_is_optional(path):
     assert not matching(r"(?!sparse_optax)\w+\._src", path)
     # That one looks for Flax, and the next test runs it without.
-    assert path.name == "saving.py" or not matching(r"flax\b", path)
+    assert path.name == "serialization.py" or not matching(r"flax\b", path)
 
 
 def test_a_train_state_needs_no_flax():

@@ -92,6 +92,39 @@ def compare(rounds: int, devices: int) -> dict[str, float]:
     return row
 
 
+def _keyed_step(state: so.TrainState, batch: list[jax.Array]) -> so.TrainState:
+    state, ids = state.insert(batch) if state.keyed else (state, batch)
+    rows = lambda tables: jnp.concatenate(list(map(so.lookup, tables, ids)), 1)
+    loss = lambda tables: jnp.tanh(rows(tables).sum(1)).sum()
+    return state.apply_gradients(grads=jax.grad(loss)(state.params))
+
+
+def compare_keyed(rounds: int, devices: int) -> dict[str, float]:
+    """Sets a step on 26 keyed tables beside one on row numbers, with Zipf ids."""
+    split, rng, row = _sharding(devices), np.random.default_rng(0), {}
+    tables = [jnp.zeros((ROWS + 4 * i, WIDTH), device=split) for i in range(26)]
+    each = [so.Keyed(jax.nn.initializers.normal(0.01))] * len(tables)
+    states, steps, times = {}, {}, dict[str, list[float]](plain=[], keyed=[])
+
+    def batch(name: str) -> list[jax.Array]:
+        ids = (rng.zipf(1.2, (len(tables), 2 * IDS)) % ROWS).astype(np.int32)
+        return jax.device_put([*(so.as_keys(ids) if name == "keyed" else ids)], split)
+
+    for name, keyed in ("plain", None), ("keyed", each):
+        jax.clear_caches()
+        state = so.TrainState.create(params=tables, tx=_TX, keyed=keyed)
+        steps[name], start = so.jit(_keyed_step), time.perf_counter()
+        compiled = steps[name].lower(state, batch(name)).compile()
+        row[f"{name}, compiling, s"] = time.perf_counter() - start
+        sends = (x.is_collective for x in hlo.entry(compiled.as_text()))
+        row[f"{name}, collectives"], states[name] = sum(sends), state
+    for name in [*steps] * (2 + rounds) * _STEPS_PER_TURN:
+        given, start = batch(name), time.perf_counter()
+        states[name] = jax.block_until_ready(steps[name](states[name], given))
+        times[name].append(1000 * (time.perf_counter() - start))
+    return row | {f"{name}, ms": float(np.median(x[2:])) for name, x in times.items()}
+
+
 def compare_tables(rounds: int, num_ids: int) -> dict[str, float]:
     """Sets a step on 26 tables and 4 devices beside one whose tables travel apart."""
     apart = mock.patch.object(Merger, "merged", lambda _, jaxpr: jaxpr)

@@ -2,9 +2,10 @@
 
     python -m sparse_optax.examples.streaming --checkpoints=folder
 
-Each batch is predicted before it is trained on. A `Vocabulary` maps keys to rows. The
-baseline maps them by `key % capacity`, with extra rows so that it uses as much memory.
-If you kill the program and start it again, it ends with exactly the same result.
+Each batch is predicted before it is trained on. The table is keyed, so each key has
+its own row. The baseline maps keys by `key % capacity`, with extra rows so that it uses
+as much memory. If you kill the program and start it again, it ends with exactly the
+same result.
 
 The ratings are by GroupLens Research. See `sparse_optax.examples.ratings` for their
 terms.
@@ -38,22 +39,17 @@ _CHECKPOINTS = flags.DEFINE_string(
 
 
 class Run(so.TrainState):
-    vocabulary: so.Vocabulary | None
     squared_error: jax.Array
 
 
-def first_rows(seed: int | jax.Array, shape: tuple) -> jax.Array:
-    rows = 0.02 * jax.random.normal(jax.random.key(seed), (*shape, WIDTH))
-    return rows.at[..., 0].set(0)
+def first_rows(rng: jax.Array, shape: tuple, dtype: jnp.dtype) -> jax.Array:
+    return 0.02 * jax.random.normal(rng, shape, dtype).at[:, 0].set(0)
 
 
-def start(capacity: int, has_vocabulary: bool) -> Run:
-    return Run.create(
-        vocabulary=so.Vocabulary.create(capacity) if has_vocabulary else None,
-        params=first_rows(0, (capacity,)),
-        tx=TX,
-        squared_error=jnp.zeros(()),
-    ).replace(step=jnp.int32(0))
+def start(capacity: int, keyed: so.Keyed | None) -> Run:
+    table = first_rows(jax.random.key(0), (capacity, WIDTH), jnp.dtype("float32"))
+    run = Run.create(params=table, tx=TX, keyed=keyed, squared_error=jnp.zeros(()))
+    return run.replace(step=jnp.int32(0))
 
 
 def loss(table: jax.Array, rows: jax.Array, stars: jax.Array) -> tuple:
@@ -65,30 +61,18 @@ def loss(table: jax.Array, rows: jax.Array, stars: jax.Array) -> tuple:
 
 @so.jit
 def train_step(run: Run, ids: jax.Array, stars: jax.Array) -> Run:
-    if run.vocabulary is not None:  # these lines are all that raw keys add
-        vocabulary, ids, fresh = run.vocabulary.insert(ids)
-        run = run.reset_rows(fresh, first_rows(run.step + 1, ids.shape))
-        run = run.replace(vocabulary=vocabulary)
+    if run.keyed:  # this line is all that raw keys add
+        run, ids = run.insert(ids)
     grads, error = jax.grad(loss, has_aux=True)(run.params, ids, stars)
     return run.apply_gradients(grads=grads, squared_error=run.squared_error + error)
 
 
-def without_rows(run: Run) -> dict[str, object]:
-    """Returns the vocabulary and counters, which a delta checkpoint saves in full."""
-    opt_state = jax.tree.map(lambda x: None if x.ndim else x, run.opt_state)
-    names = "step", "vocabulary", "squared_error"
-    return {name: getattr(run, name) for name in names} | {"opt_state": opt_state}
-
-
 def save(manager: ocp.CheckpointManager, step: int, run: Run, is_full: bool) -> Run:
-    ids, run = run.take_changes()
-    items: dict[str, Any] = dict(full=run)
-    if not is_full:
-        changes = dict(ids=ids, rows=run.read_rows(ids))
-        items = dict(changes=jax.device_get(changes), rest=without_rows(run))
-    items = {name: ocp.args.StandardSave(x) for name, x in items.items()}
-    manager.save(step, args=ocp.args.Composite(**items))
-    count = len(run.params if is_full else ids)
+    delta, run = run.take_delta()
+    item = dict(full=run) if is_full else dict(delta=delta)
+    args = {name: ocp.args.StandardSave(x) for name, x in item.items()}
+    manager.save(step, args=ocp.args.Composite(**args))
+    count = len(run.params if is_full else delta["params"])
     print(f"step {step}: saved {count:,} rows", flush=True)
     return run
 
@@ -96,19 +80,15 @@ def save(manager: ocp.CheckpointManager, step: int, run: Run, is_full: bool) -> 
 def restore(manager: ocp.CheckpointManager, run: Run) -> Run:
     """Loads the last full checkpoint, and applies the deltas saved after it."""
 
-    def load(step: int, **targets: object) -> ocp.args.Composite:
-        items = {name: ocp.args.StandardRestore(x) for name, x in targets.items()}
-        return manager.restore(step, args=ocp.args.Composite(**items))
+    def load(step: int, name: str, target: Run | None = None) -> Any:
+        args = ocp.args.Composite(**{name: ocp.args.StandardRestore(target)})
+        return manager.restore(step, args=args)[name]
 
     steps = sorted(manager.all_steps())
     full = max((x for x in steps if "full" in manager.item_metadata(x)), default=0)
-    run = load(full, full=run).full if full else run
+    run = load(full, "full", run) if full else run
     for step in (x for x in steps if x > full):
-        delta = load(step, changes=None, rest=without_rows(run))
-        newer = lambda old, new: old if new is None else new
-        opt_state = jax.tree.map(newer, run.opt_state, delta.rest["opt_state"])
-        run = run.replace(**delta.rest | {"opt_state": opt_state})
-        run = run.write_rows(**delta.changes).take_changes()[1]
+        run = run.apply_delta(load(step, "delta"))
     return run
 
 
@@ -142,15 +122,15 @@ def main(argv: Sequence[str]) -> None:
     print(f"{CREDIT}\n{len(np.unique(names)):,} users and movies")
 
     with tempfile.TemporaryDirectory() as scratch:
-        run = start(_CAPACITY.value, has_vocabulary=True)
+        run = start(_CAPACITY.value, so.Keyed(first_rows))
         run = train_on_keys(run, keys, stars, _CHECKPOINTS.value or scratch)
 
     capacity = _CAPACITY.value * size_of(run) // size_of(run.to_dense())
-    hashed = start(capacity, has_vocabulary=False)
+    hashed = start(capacity, keyed=None)
     for step, ids in enumerate(so.from_keys(keys).data % capacity):
         hashed = train_step(hashed, ids, stars[step])
 
-    for name, x in ("Vocabulary", run), ("key % capacity", hashed):
+    for name, x in ("Keyed", run), ("key % capacity", hashed):
         rmse, rows = np.sqrt(x.squared_error / stars.size), len(x.params)
         print(f"{name}: RMSE {rmse:.4f} | {rows:,} rows | {size_of(x):,} bytes")
 

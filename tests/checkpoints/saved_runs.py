@@ -140,6 +140,22 @@ def train_state_goes_on(name, saved):
     return train_state(name, [3], state).to_dense()
 
 
+def keyed_state(steps, state=None):
+    """A run on a keyed table that fills up, evicts, and has keys removed."""
+    keyed = so.Keyed(jax.nn.initializers.constant(0.5), "lfu", 2)
+    tx = so.track_changes(so.sgd(0.5))
+    state = state or so.TrainState.create(params=jnp.ones((12, 2)), tx=tx, keyed=keyed)
+    for t in steps:
+        state, rows = state.insert(so.as_keys(np.arange(12) // 2 + 4 * t, "user"))
+        state = state.apply_gradients(grads=so.SparseGrad(rows, jnp.ones((12, 2)), 12))
+        state = state.remove(so.as_keys([4 * t], "user"))
+    return state
+
+
+def keyed_delta():
+    return keyed_state([3], keyed_state(range(3)).take_delta()[1]).take_delta()[0]
+
+
 def pickled_runs():
     """By name, the optimizers of the runs in the released pickles."""
     frozen = {"table": np.arange(12) == 0}
@@ -186,6 +202,14 @@ def release(folder):
             f"{file}.next",
             lambda name=name, saved=saved: train_state_goes_on(name, saved),
         )
+    add("keyed", lambda: keyed_state(range(3)).take_delta()[1])
+    add("keyed.delta", keyed_delta)
+    add(
+        "keyed.next",
+        lambda: keyed_state(
+            [4], keyed_state([3], keyed_state(range(3)).take_delta()[1]).take_delta()[1]
+        ),
+    )
     for name in LATE_ROUNDINGS:
         add(f"late_rounding.{name}", lambda name=name: late_rounding(name))
 

@@ -27,6 +27,7 @@ from saved_runs import (
     exact_rows,
     filled_vocabulary,
     fresh,
+    keyed_state,
     late_rounding,
     on_stack,
     pickled_runs,
@@ -103,6 +104,13 @@ def test_a_released_train_state_opens_whole_and_goes_on_alike(name):
     assert_rounded_as_released(
         train_state_goes_on(name, saved), f"train_state.{name}.next"
     )
+
+
+def test_a_released_keyed_state_and_its_delta_open_and_go_on_alike():
+    read = lambda name: (RELEASED / f"{name}.msgpack").read_bytes()
+    state = flax.serialization.from_bytes(keyed_state([]), read("keyed"))
+    state = state.apply_delta(flax.serialization.msgpack_restore(read("keyed.delta")))
+    assert flax.serialization.to_bytes(keyed_state([4], state)) == read("keyed.next")
 
 
 @pytest.mark.parametrize(("file", "count"), [("format_1", 2), ("format_2", 4)])

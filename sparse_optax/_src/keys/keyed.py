@@ -61,6 +61,10 @@ class KeyedVocabulary(NamedTuple):
 
     It is a pytree of plain arrays, 24 bytes a row, and serves without its state.
 
+    Attributes:
+        by_policy: The arrays, under a name made of `eviction` and `min_count`, so that
+            a checkpoint with another policy does not fit.
+
     Examples:
         >>> keyed = so.Keyed(jax.nn.initializers.ones)
         >>> table, tx = jnp.zeros((4, 2)), optax.sgd(0.1)
@@ -72,8 +76,6 @@ class KeyedVocabulary(NamedTuple):
         [True, False, False, False]
     """
 
-    # The one entry is named after the policy, so that a checkpoint with another policy
-    # does not fit. It holds the arrays of `Stored`.
     by_policy: dict[str, dict[str, jax.Array]]
 
     def find(self, keys: Keys) -> jax.Array:
