@@ -97,7 +97,9 @@ def test_a_released_train_state_opens_whole_and_goes_on_alike(name):
     expected = flax.serialization.msgpack_restore(saved)
     if "stored_params" in expected:  # this file has rows that wait
         expected["params"] = expected.pop("stored_params")
-        found = flax.serialization.to_state_dict(state._stored)
+        found = flax.serialization.to_state_dict(
+            {k: state._stored[k] for k in expected}
+        )
     else:
         found = flax.serialization.to_state_dict(state)
     assert_same_bits(found, expected)

@@ -1,6 +1,7 @@
 """Keyed tables on meshes, in checkpoints and deltas, and in exported programs."""
 
 import contextlib
+import itertools
 import subprocess
 import sys
 
@@ -124,6 +125,18 @@ def test_keys_add_one_collective_for_all_tables(kind, tx):
         assert 0 < plain < count([so.Keyed(INIT)] * 5) <= 1.5 * plain
 
 
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_a_step_does_not_gather_the_mask_of_frozen_rows(kind):
+    context, place = on_mesh(kind)
+    with context:
+        tx = so.freeze_rows(LAZY, dict(table=np.arange(ROWS) < 32))
+        state, (keys,) = start(tx, place=place), place(stream(0, 1))
+        program = hlo.parse(step.lower(state, keys).compile().as_text())
+        assert step(state, keys)[1]["table"].astype("u4").min() >= 32
+    sent = (x.shapes for body in program.values() for x in body if x.is_collective)
+    assert {(ROWS,), (ROWS - 1,)}.isdisjoint(itertools.chain(*sent))
+
+
 @pytest.mark.filterwarnings("ignore::sparse_optax.DenseGradientWarning")
 @pytest.mark.parametrize("how", ["pmap", "shard_map"])
 def test_replicas_share_their_keys(how):
@@ -157,6 +170,7 @@ def test_a_bare_vocabulary_refuses_a_pmap():
 
 TRACKED = {
     "lazy": so.adam(0.1),
+    "frozen": so.freeze_rows(so.adam(0.1), dict(table=np.arange(ROWS) < 32)),
     "waiting": ADAMW,
     "exact": so.exact.adamw(0.1),
     "accumulate": so.accumulate(so.adagrad(0.1), 2, max_ids=dict(table=256, bias=0)),

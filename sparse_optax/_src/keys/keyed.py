@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparse_optax._src.base import ids as ids_lib
+from sparse_optax._src.base import jax_internals
 from sparse_optax._src.base.aliases import IdsLike
 from sparse_optax._src.keys import admission, key_index, key_ops, vocabulary
 from sparse_optax._src.keys import keys as keys_lib
@@ -129,6 +130,8 @@ class Stored:
         free: From position `counters[0]` on, the free rows, in the order of their use.
         totals: A running count for each of `_TOTALS`.
         step: The `TrainState.step` that the clock was last set for.
+        frozen: The table's frozen rows, or None. Their mask in the optimizer's state
+            may be sharded, and each step would then gather it.
         sightings: With `sightings_hand`, the sketch of `admission.py`, or None.
     """
 
@@ -142,6 +145,7 @@ class Stored:
     step: jax.Array
     sightings: Any = None
     sightings_hand: Any = None
+    frozen: Any = None
 
     @classmethod
     def empty(cls, keyed: Keyed, num_rows: int) -> Self:
@@ -194,7 +198,7 @@ class Stored:
         return jnp.where(keys_lib.is_key(jnp.asarray(keys)), rows, -1)
 
     def inserted(
-        self, keys: jax.Array, step: jax.Array, frozen: jax.Array | None
+        self, keys: jax.Array, step: jax.Array
     ) -> tuple[Self, jax.Array, jax.Array]:
         """Returns `(self, rows, fresh)`, as `Vocabulary.insert` does."""
         if not len(keys):
@@ -208,7 +212,7 @@ class Stored:
             vocabulary.after_reads(keys, self.slots),
             self.eviction,
             self.min_count,
-            Placing(self.free, frozen),
+            Placing(self.free, self.frozen),
         )
         fields = dict(zip(("sightings", "sightings_hand"), sketch, strict=False))
         new = dataclasses.replace(
@@ -222,22 +226,21 @@ class Stored:
         )
         return new, jnp.maximum(rows, -1), fresh
 
-    def idle_rows(
-        self, step: jax.Array, steps: Any, frozen: jax.Array | None
-    ) -> jax.Array:
+    def _unfrozen(self, marks: jax.Array) -> jax.Array:
+        return marks if self.frozen is None else marks & ~self.frozen
+
+    def idle_rows(self, step: jax.Array, steps: Any) -> jax.Array:
         """Marks the rows whose keys were last inserted at least `steps` steps ago."""
         ages = key_index.ages(self.slots, self._clock_at(step), self.eviction)
-        is_idle = key_index.has_key(self.slots) & (
-            ages >= jnp.asarray(steps, jnp.uint32)
-        )
-        return is_idle if frozen is None else is_idle & ~frozen[:-1]
+        is_old = ages >= jnp.asarray(steps, jnp.uint32)
+        return self._unfrozen(key_index.has_key(self.slots) & is_old)
 
-    def without(self, rows: jax.Array, frozen: jax.Array | None) -> Self:
+    def without(self, rows: jax.Array) -> Self:
         """Removes the keys of `rows`, which are distinct. Unfrozen rows become free."""
         rows = earlier_reads.awaited_by(rows, self.slots)
         slots, heads = key_index.removed(self.slots, self.heads, rows)
         is_freed = rows >= 0
-        is_freed &= True if frozen is None else ~ops.gather(frozen, rows)
+        is_freed &= True if self.frozen is None else ~ops.gather(self.frozen, rows)
         used = self.counters[0].astype(jnp.int32)
         places = jnp.where(is_freed, used - jnp.cumsum(is_freed, dtype=jnp.int32), -1)
         free = ops.scatter(self.free, order.after(places, rows), rows)
@@ -247,32 +250,26 @@ class Stored:
         )
         return new._counting(removed=rows >= 0)
 
-    def _is_free(self, frozen: jax.Array | None) -> jax.Array:
-        is_empty = ~key_index.has_key(self.slots)
-        return is_empty if frozen is None else is_empty & ~frozen[:-1]
-
-    def reordered(self, frozen: jax.Array | None) -> Self:
-        """Lists the free rows afresh."""
-        is_free = self._is_free(frozen)
+    def _reordered(self, frozen: jax.Array | None) -> Self:
+        """Lists the free rows afresh, without those that are `frozen`."""
+        new = dataclasses.replace(self, frozen=frozen)
+        is_free = new._unfrozen(~key_index.has_key(self.slots))
         rows = jnp.arange(len(is_free), dtype=jnp.uint32)
-        free = jnp.argsort(jnp.where(is_free, _turns(rows), 0))
+        free = jnp.argsort(jnp.where(is_free, _turns(rows), 0)).astype(jnp.uint32)
         counters = self.counters.at[0].set((~is_free).sum(dtype=jnp.uint32))
-        return dataclasses.replace(
-            self, free=free.astype(jnp.uint32), counters=counters
-        )
+        return dataclasses.replace(new, free=free, counters=counters)
 
     def following(self, frozen: jax.Array | None) -> Self:
         """Reorders the free rows only if other rows are `frozen` than last time."""
-        is_free, used = self._is_free(frozen), self.counters[0]
-        is_listed = jnp.arange(len(is_free), dtype=jnp.uint32) >= used
-        is_same = (is_listed.sum() == is_free.sum()) & (
-            is_free[self.free] | ~is_listed
-        ).all()
-        lists = lambda own: (own.free, own.counters)
+        if frozen is None or self.frozen is None:
+            return self if frozen is self.frozen else self._reordered(frozen)
+        is_same, lists = (frozen == self.frozen).all(), lambda x: (x.free, x.counters)
+        if not jax_internals.is_traced(is_same):
+            return self if is_same else self._reordered(frozen)
         free, counters = jax.lax.cond(
-            is_same, lambda: lists(self), lambda: lists(self.reordered(frozen))
+            is_same, lambda: lists(self), lambda: lists(self._reordered(frozen))
         )
-        return dataclasses.replace(self, free=free, counters=counters)
+        return dataclasses.replace(self, free=free, counters=counters, frozen=frozen)
 
     def rebuilt(self, num_rows: int, frozen: jax.Array | None) -> Self:
         """Makes the chains and the free list anew, for a table that may have grown."""
@@ -284,7 +281,7 @@ class Stored:
                 sightings=added.sightings, sightings_hand=added.sightings_hand
             )
             new = dataclasses.replace(new, **sketch)
-        return new.reordered(frozen)
+        return new._reordered(frozen)
 
 
 jax.export.register_namedtuple_serialization(

@@ -39,7 +39,7 @@ def _without_derived(fields: Fields) -> Fields:
     """Drops the arrays that a delta leaves out: marks of changes, chains and lists."""
     unmarked = lambda own: own._replace(changed=None)
     opt_state = flags.mapped(unmarked, TrackChangesState, fields["opt_state"])
-    is_derived = lambda path: trees.name_of(path[-1:]) in ("heads", "free")
+    is_derived = lambda path: trees.name_of(path[-1:]) in ("heads", "free", "frozen")
     drop = lambda path, x: None if is_derived(path) else x
     vocabularies = jax.tree.map_with_path(drop, fields.get("vocabularies"))
     return fields | dict(opt_state=opt_state, vocabularies=vocabularies)

@@ -107,7 +107,7 @@ class KeyedRun(NamedTuple):
     vocabularies: PyTree
 
     def _frozen(self, name: str) -> jax.Array | None:
-        """Marks the rows of a table that any `freeze_rows` keeps, wholly or in part."""
+        """Marks the rows, but for the last, that any `freeze_rows` keeps a part of."""
         states: list[FreezeRowsState] = []
         flags.mapped(states.append, FreezeRowsState, self.run.opt_state)
         masks = (trees.by_name(state.frozen).get(name) for state in states)
@@ -116,7 +116,7 @@ class KeyedRun(NamedTuple):
             for x in masks
             if x is not None
         )
-        rows = [x.any(range(1, x.ndim)) for x in whole]
+        rows = [x.any(range(1, x.ndim))[:-1] for x in whole]
         return functools.reduce(jnp.logical_or, rows) if rows else None
 
     def _stored(self) -> dict[str, Stored]:
@@ -174,7 +174,7 @@ class KeyedRun(NamedTuple):
         for name, own in batches.by_table().items():
             own, share_of = replicas.from_replicas(own)
             stored[name], listed[name], fresh[name] = stored[name].inserted(
-                own, jnp.asarray(step, jnp.int32), self._frozen(name)
+                own, jnp.asarray(step, jnp.int32)
             )
             rows[name], seeds[name] = (
                 share_of(listed[name]),
@@ -236,15 +236,13 @@ class KeyedRun(NamedTuple):
             if isinstance(limit, numbers.Number):
                 most = int(key_index.time_mask(own.eviction))
                 checks.check_count("remove_idle: steps", limit, 0, most)
-            is_idle = own.idle_rows(
-                jnp.asarray(step, jnp.int32), limit, self._frozen(name)
-            )
+            is_idle = own.idle_rows(jnp.asarray(step, jnp.int32), limit)
             rows[name] = _marked(is_idle)
         return self._without(stored, rows)
 
     def _without(self, stored: dict[str, Stored], rows: dict[str, jax.Array]) -> Self:
         rows = {name: x for name, x in rows.items() if x.size}
-        new = {k: stored[k].without(x, self._frozen(k)) for k, x in rows.items()}
+        new = {k: stored[k].without(x) for k, x in rows.items()}
         return self._with(new, self._reset(rows, dict.fromkeys(rows, 0.0)))
 
     def rebuilt(self) -> Self:
@@ -262,17 +260,17 @@ class KeyedRun(NamedTuple):
 
     def following_masks(self) -> Self:
         """Keeps frozen rows off the free lists, after their masks may have changed."""
-        new = {}
+        tables = trees.by_name(self.run.params)
 
-        def visit(name: str, own: KeyedVocabulary) -> None:
-            if (mask := self._frozen(name)) is not None:
-                stored = Stored.of(own)
-                # In the midst of `resize`, the mask is longer than the vocabulary.
-                if len(mask) == len(stored.slots) + 1:
-                    new[name] = stored.following(mask)
+        def followed(name: str, own: KeyedVocabulary) -> KeyedVocabulary:
+            mask, (arrays,) = self._frozen(name), own.by_policy.values()
+            if mask is None and "frozen" not in arrays:
+                return own
+            if mask is not None and len(mask) != len(arrays["slots"]):
+                return own  # `resize` has yet to grow the vocabulary
+            return _beside(tables[name], Stored.of(own).following(mask).packed())
 
-        map_vocabularies(visit, self.vocabularies)
-        return self._with(new)
+        return self._replace(vocabularies=map_vocabularies(followed, self.vocabularies))
 
 
 def _marked(is_listed: jax.Array) -> jax.Array:
