@@ -105,7 +105,7 @@ def test_a_run_follows_a_dictionary_and_dense_optax(seed, name):
         if number == 9:
             state = state.remove_idle(3)
             oracle.remove(
-                [k for k, time in oracle.times.items() if oracle.step - time >= 3]
+                [k for k, time in oracle.times.items() if oracle.step - time > 3]
             )
     assert_close(state.params, oracle.params, 2e-4)
     assert not state.params["table"][-1].any()
@@ -124,14 +124,18 @@ def test_a_run_follows_a_dictionary_and_dense_optax(seed, name):
 def test_a_step_and_a_removal_are_in_place(tx):
     state, (keys,) = start(tx, rows=50_000, min_count=2), stream(0, 1)
     so.assert_in_place(step, state, keys)
-    so.assert_in_place(so.jit(lambda state, keys: state.remove(keys)), state, keys)
+    before = lambda state, keys, old: plain_step(state.remove(old), keys)
+    after = lambda state, keys, old: plain_step(state, keys)[0].remove(old)
+    for both in before, after:
+        so.assert_in_place(so.jit(both), state, keys, keys)
 
 
 @pytest.mark.parametrize("backend", [*BACKENDS, "accelerator"])
 def test_frozen_rows_are_neither_evicted_nor_handed_out(backend):
     def run():
         is_frozen = np.arange(ROWS) < 32  # these have no keys
-        state = start(so.freeze_rows(so.adagrad(0.1), dict(table=is_frozen)))
+        tx = so.freeze_rows(so.adagrad(0.1), dict(table=is_frozen))
+        state = start(tx, eviction="lfu")
         state, rows = step(state, first := stream(1, 1)[0])
         is_frozen[np.asarray(rows["table"])[4:36]] = True
         masks = dict(table=jnp.asarray(is_frozen), bias=None)
@@ -199,6 +203,18 @@ def test_counts_of_keys_that_wait():
     assert counts(state) == dict(size=1, admitted=1, waiting=6) | zeros
 
 
+@pytest.mark.parametrize("eviction", ["lru", "lfu"])
+def test_idle_keys_are_those_that_the_last_steps_did_not_insert(eviction):
+    state = trained(start(eviction=eviction), [keys_of([1])]).replace(step=2**16)
+    state = trained(state, [keys_of([2]), keys_of([3])])
+    assert [counts(state.remove_idle(n))["size"] for n in (1, 2, 1000)] == [1, 2, 2]
+
+
+def test_an_ensemble_has_counts_for_each_member():
+    counted = jax.vmap(lambda keys: start().insert(keys)[0])(keys_of([[1, 1], [1, 2]]))
+    assert counted.key_counts()["table"]["size"].tolist() == [1, 2]
+
+
 def test_setting_the_step_back_makes_no_key_idle():
     state = trained(start(), stream(0, 3)).replace(step=0)
     assert counts(state.remove_idle(dict(table=10))) == counts(state)
@@ -244,6 +260,16 @@ def with_field_named_vocabularies():
         vocabularies: dict
 
 
+def with_stale_params(state, keys):
+    params, (state, rows) = state.params, state.insert(keys)
+    return state.apply_gradients(grads=jax.grad(loss)(params, rows))
+
+
+def averaged():
+    mean = lambda x, y: jnp.asarray((x + y) / 2, jnp.result_type(x))
+    return jax.tree.map(mean, state := start(), state)
+
+
 def created(keyed, params=None):
     params = dict(table=jnp.ones((9, 2))) if params is None else params
     return so.TrainState.create(params=params, tx=ADAMW, keyed=keyed)
@@ -269,11 +295,15 @@ BAD_CALLS = {
         .replace(params=dict(table=jnp.ones((9, WIDTH)), bias=jnp.ones(WIDTH)))
         .find(keys_of([1]))
     ),
-    "remove_idle: steps": lambda: start(eviction="lfu").remove_idle(2**16),
+    "remove_idle: steps": lambda: start(eviction="lfu").remove_idle(2**28),
     "has a number at 'bias'": lambda: start().remove_idle(dict(bias=1)),
     "cannot tell which keys": lambda: so.TrainState.from_dense(
         params=jnp.ones((9, 2)), tx=ADAMW, opt_state=(), keyed=so.Keyed(INIT)
     ),
+    "look like keys already": lambda: so.as_keys(so.as_keys([5, 6])),
+    "only before `insert`": lambda: so.jit(with_stale_params)(start(), keys_of([1])),
+    "computed on": lambda: step(averaged(), keys_of([1])),
+    "average of states": lambda: averaged().find(keys_of([1])),
     "Rename yours": with_field_named_vocabularies,
     "feature must be one name": lambda: so.as_keys([[1, 2]], ["user", "item"]),
 }

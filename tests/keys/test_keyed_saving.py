@@ -216,6 +216,31 @@ def test_a_delta_holds_only_the_changed_rows_and_keys():
         so.jit(lambda state: state.take_delta()[1])(state)
 
 
+def test_a_delta_with_bfloat16_and_a_random_key_goes_through_numpy(tmp_path):
+    class State(so.TrainState):
+        rng: jax.Array
+
+    params, tx = jnp.ones((ROWS, 2), "bfloat16"), so.track_changes(so.sgd(1.0))
+    base = State.create(
+        params=params, tx=tx, rng=jax.random.key(0), keyed=so.Keyed(INIT)
+    )
+    delta, state = (
+        base.insert(so.as_keys([7]))[0].replace(rng=jax.random.key(1)).take_delta()
+    )
+    np.savez(tmp_path / "delta", **delta)
+    restored = base.apply_delta(np.load(tmp_path / "delta.npz"))
+    assert_same_bits(restored.params, state.params)
+    assert restored.rng == state.rng
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_a_table_that_grows_stays_sharded(kind):
+    grown = start(place=on_mesh(kind)[1]).resize(
+        dict(table=np.ones((2 * ROWS, WIDTH), "f"))
+    )
+    assert grown.params["table"].sharding.shard_shape((2 * ROWS, WIDTH))[0] == ROWS // 2
+
+
 def test_deltas_of_a_sharded_table_without_keys():
     (context, place), tx = (
         on_mesh(AxisType.Explicit),

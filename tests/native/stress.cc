@@ -236,7 +236,7 @@ void StressKeys() {
   };
   const size_t capacity = OneOf({1, 15, 17, 300, 4000});
   const bool evicts = Below(4);
-  const uint32_t time_mask = OneOf({0xFFFFu, 0xFFFFFFFFu});
+  const uint32_t time_mask = OneOf({0xFFFFu, 0xFFFFFFFu, 0xFFFFFFFFu});
   Vocabulary alone = {std::vector<Slot>(capacity), std::vector<uint32_t>(capacity)}, shared = alone;
   std::vector<uint32_t> free(capacity);
   std::vector<uint8_t> pinned(capacity);

@@ -198,7 +198,10 @@ def test_accumulate_around_a_stock_optimizer_in_a_train_state():
 def test_gates_and_frozen_rows(kind):
     inner = so.accumulate(so.adagrad(0.1), 2, max_ids=IDS)
     tx = so.freeze_rows(so.apply_if_finite(inner, 1), np.arange(ROWS) % 3 == 0)
-    assert_like_one_device(by_hand(tx), "rows", kind)
+    start, step, _ = by_hand(tx)
+    # The order within the buffers of `accumulate` depends on the mesh.
+    finish = lambda run: (run[0], run[1].inner_state.inner_state.inner_state)
+    assert_like_one_device((start, step, finish), "rows", kind)
 
 
 @each_kind

@@ -56,12 +56,12 @@ class Placing(NamedTuple):
     pinned: jax.Array | None = None
 
 
-def time_mask(eviction: str | None) -> np.uint32:
-    return np.uint32(2**16 - 1 if eviction == "lfu" else 2**32 - 1)
+def time_mask(eviction: str | None, lfu_bits: int) -> np.uint32:
+    return np.uint32(2 ** (lfu_bits if eviction == "lfu" else 32) - 1)
 
 
-def ages(slots: jax.Array, clock: jax.Array, eviction: str | None) -> jax.Array:
-    return (clock - slots[:, _SCORE]) & time_mask(eviction)
+def ages(slots: jax.Array, clock: jax.Array, time_mask: np.uint32) -> jax.Array:
+    return (clock - slots[:, _SCORE]) & time_mask
 
 
 def has_key(slots: jax.Array) -> jax.Array:
@@ -142,10 +142,12 @@ def insert(
     is_first = keys_lib.is_key(keys) & (firsts == positions)
 
     def touched(scores: jax.Array) -> jax.Array:
-        if not (most := ~time_mask >> 16):
+        if (bits := time_mask.bit_count()) == 32:
             return scores * 0 + clock
-        seen = jnp.minimum((scores >> 16) + counts.astype(jnp.uint32), most)
-        return seen << 16 | clock & time_mask
+        seen = jnp.minimum(
+            (scores >> bits) + counts.astype(jnp.uint32), ~time_mask >> bits
+        )
+        return seen << bits | clock & time_mask
 
     known = find(slots, heads, jnp.where(is_first[:, None], keys, 0), loops)
     slots = _set(slots, loops.due(known), touched(_get(slots, known, _SCORE)), _SCORE)
@@ -203,9 +205,9 @@ def _staleness(scores: jax.Array, clock: jax.Array, time_mask: np.uint32) -> jax
     its age grows, so the counts of uses never need to be lowered.
     """
     ages = (clock - scores) & time_mask
-    if not ~time_mask:
+    if (bits := time_mask.bit_count()) == 32:
         return ages
-    return (ages << 16) // jnp.clip(scores >> 16, 1, _FREQUENT) ** 2
+    return (ages << 32 - bits) // jnp.clip(scores >> bits, 1, _FREQUENT) ** 2
 
 
 def _stalest(

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from sparse_optax._src.base import jax_internals, jaxprs
 from sparse_optax._src.base.jax_internals import Aval
@@ -28,7 +29,8 @@ class _Call:
 
     name: str
     backend: str
-    eviction: str | None = None
+    evicts: bool = False
+    time_mask: Any = None
     min_count: int = 1
     placing: Placing = _ANYWHERE  # True for each that is an operand, before the keys
 
@@ -39,8 +41,7 @@ class _Call:
 
     @property
     def policy(self) -> dict[str, Any]:
-        time_mask = key_index.time_mask(self.eviction)
-        return dict(evicts=self.eviction is not None, time_mask=time_mask)
+        return dict(evicts=self.evicts, time_mask=self.time_mask)
 
 
 def find(index: Index, keys: jax.Array) -> jax.Array:
@@ -53,7 +54,8 @@ def insert(
     index: Index,
     sketch: Sequence,
     keys: jax.Array,
-    eviction: str | None,
+    evicts: bool,
+    time_mask: np.uint32,
     min_count: int,
     placing: Placing = _ANYWHERE,
 ) -> tuple:
@@ -66,7 +68,8 @@ def insert(
     call = _Call(
         "insert",
         choice.backend(),
-        eviction,
+        evicts,
+        time_mask,
         min_count,
         jax.tree.map(lambda _: True, placing),
     )

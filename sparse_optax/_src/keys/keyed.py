@@ -21,6 +21,8 @@ from sparse_optax._src.rows import earlier_reads, ops, order, shards
 
 # The order of the totals is part of the saved format.
 _TOTALS = "admitted", "evicted", "removed", "waiting", "refused"
+# Arithmetic that would corrupt keys, such as an average, also changes this number.
+_SEAL = np.uint32(0xF00DFACF)
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)  # as a fraction of 2**32
 
 
@@ -111,9 +113,22 @@ def _turns(rows: Any) -> Any:
     return rows * _GOLDEN_RATIO | 1
 
 
+def check_intact(own: KeyedVocabulary) -> None:
+    (seal,) = (jnp.asarray(arrays["seal"]) for arrays in own.by_policy.values())
+    is_traced = jax_internals.is_traced(seal)
+    if seal.dtype != np.uint32 or not (is_traced or np.all(np.asarray(seal) == _SEAL)):
+        raise ValueError(
+            "The keys of a keyed table have been computed on, as by an average of "
+            "states. Map over `state.params` alone, and `replace` them."
+        )
+
+
 def counts_of(own: KeyedVocabulary) -> dict[str, jax.Array]:
+    check_intact(own)
     (arrays,) = own.by_policy.values()
-    totals = dict(zip(_TOTALS, jnp.unstack(jnp.asarray(arrays["totals"])), strict=True))
+    totals = dict(
+        zip(_TOTALS, jnp.unstack(jnp.asarray(arrays["totals"]), axis=-1), strict=True)
+    )
     return (
         dict(size=totals["admitted"] - totals["evicted"] - totals["removed"]) | totals
     )
@@ -129,6 +144,7 @@ class Stored:
         slots: With `heads` and `counters`, an `Index`. Its clock counts steps.
         free: From position `counters[0]` on, the free rows, in the order of their use.
         totals: A running count for each of `_TOTALS`.
+        seal: Always `_SEAL`.
         step: The `TrainState.step` that the clock was last set for.
         frozen: The table's frozen rows, or None. Their mask in the optimizer's state
             may be sharded, and each step would then gather it.
@@ -142,6 +158,7 @@ class Stored:
     counters: jax.Array
     free: jax.Array
     totals: jax.Array
+    seal: jax.Array
     step: jax.Array
     sightings: Any = None
     sightings_hand: Any = None
@@ -154,7 +171,7 @@ class Stored:
         slots = np.tile(key_index.VACANT, (capacity, 1))
         free = np.argsort(_turns(np.arange(capacity, dtype=np.uint32)), stable=True)
         index = slots, words(capacity), words(3), free.astype(np.uint32)
-        arrays = jax.device_put((*index, words(len(_TOTALS)), np.int32(0)))
+        arrays = jax.device_put((*index, words(len(_TOTALS)), _SEAL, np.int32(0)))
         sketch = admission.empty(capacity) if keyed.min_count > 1 else ()
         return cls(keyed.eviction, int(keyed.min_count), *arrays, *sketch)
 
@@ -162,6 +179,7 @@ class Stored:
     def of(cls, own: KeyedVocabulary) -> Self:
         ((policy, arrays),) = own.by_policy.items()
         eviction, min_count = re.findall(r"eviction_(\w+)_min_count_(\d+)", policy)[0]
+        check_intact(own)
         arrays = jax.tree.map(jnp.asarray, arrays)
         vocabulary.check_replicated(arrays["slots"], arrays["heads"])
         return cls(None if eviction == "None" else eviction, int(min_count), **arrays)
@@ -170,6 +188,10 @@ class Stored:
         arrays = {k: x for k, x in vars(self).items() if isinstance(x, jax.Array)}
         policy = f"eviction_{self.eviction}_min_count_{self.min_count}"
         return KeyedVocabulary({policy: arrays})
+
+    @property
+    def time_mask(self) -> np.uint32:
+        return key_index.time_mask(self.eviction, lfu_bits=28)
 
     @property
     def _index(self) -> Index:
@@ -210,7 +232,8 @@ class Stored:
             self._index._replace(counters=counters),
             jax.tree.leaves((self.sightings, self.sightings_hand)),
             vocabulary.after_reads(keys, self.slots),
-            self.eviction,
+            self.eviction is not None,
+            self.time_mask,
             self.min_count,
             Placing(self.free, self.frozen),
         )
@@ -230,9 +253,9 @@ class Stored:
         return marks if self.frozen is None else marks & ~self.frozen
 
     def idle_rows(self, step: jax.Array, steps: Any) -> jax.Array:
-        """Marks the rows whose keys were last inserted at least `steps` steps ago."""
-        ages = key_index.ages(self.slots, self._clock_at(step), self.eviction)
-        is_old = ages >= jnp.asarray(steps, jnp.uint32)
+        """Marks the rows whose keys were not inserted in the last `steps` steps."""
+        ages = key_index.ages(self.slots, self._clock_at(step), self.time_mask)
+        is_old = ages > jnp.asarray(steps, jnp.uint32)
         return self._unfrozen(key_index.has_key(self.slots) & is_old)
 
     def without(self, rows: jax.Array) -> Self:

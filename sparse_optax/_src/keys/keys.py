@@ -46,6 +46,16 @@ def as_keys(x: IdsLike, feature: str | None = None) -> np.ndarray:
             "as_keys got a JAX array, whose ids may have been cut to 32 bits. Call it "
             "outside jit, on the NumPy ids."
         )
+    is_alike = isinstance(x, np.ndarray) and x.dtype == np.uint32 and x.ndim > 1
+    if (
+        is_alike
+        and np.shape(x)[-1] == WORDS
+        and np.asarray(x)[..., 2].max(initial=0) == 1
+    ):
+        raise TypeError(
+            "as_keys got what look like keys already. Call it once; or if these are "
+            "raw ids, cast them to int64."
+        )
     values, is_key = columns.read(x, _WHAT)
     bits = np.zeros(is_key.shape, np.uint64)
     bits[is_key] = values if values.dtype.kind in "iu" else _all_bits(values.tolist())

@@ -109,8 +109,9 @@ class Vocabulary:
         flat = after_reads(flat, self.slots)
         names = ("sightings", "sightings_hand") if self.sightings is not None else ()
         old = [jnp.asarray(getattr(self, name)) for name in names]
+        time_mask = key_index.time_mask(self.eviction, lfu_bits=16)
         index, sketch, *results = key_ops.insert(
-            self._index, old, flat, self.eviction, self.min_count
+            self._index, old, flat, self.eviction is not None, time_mask, self.min_count
         )
         new = index._asdict() | dict(zip(names, sketch, strict=True))
         results[0] = jnp.maximum(results[0], -1)

@@ -88,7 +88,6 @@ class Interpreter:
             atom: i in metrics
             and getattr(atom.aval, "shape", ())[:1] not in lengths
             and not self.has_table_shape(atom.aval)
-            and kind(atom) not in state
             for i, atom in enumerate(opened.outvars)
             if not jaxprs.is_literal(atom)
         }
@@ -107,6 +106,8 @@ class Interpreter:
                     result = results[i]
                     if isinstance(result, Sparse) and _begins_gradient(eqn, operands):
                         results[i] = awaited.before(result)
+                    elif kind(var) in state:
+                        continue
                     elif var in late:
                         awaited.add(result, if_scalar=False)
                     elif var in is_metric:

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from sparse_optax._src.base import jax_internals, trees
@@ -31,7 +32,8 @@ def resize(
     last rows. The call goes over the whole tables, and flushes an exact optimizer.
 
     `tables` is a tree like `params` of fresh arrays, with the new sizes and shardings,
-    or None for a leaf to leave alone. See `read_rows` for the other arguments.
+    or None for a leaf to leave alone. An array that has not been placed on devices is
+    sharded like the old one. See `read_rows` for the other arguments.
 
     Examples:
         >>> table, tx = jnp.ones(2), so.adagrad(0.5)
@@ -42,7 +44,8 @@ def resize(
         [1.  0.5 0. ] [0. 4. 0.]
     """
     tables = arguments.for_tables(tables, params, "resize: `tables`")
-    tables = {name: jnp.asarray(table) for name, table in tables.items()}
+    old_tables = trees.by_name(params)
+    tables = {name: _placed(x, old_tables[name]) for name, x in tables.items()}
     row_dims = arguments.row_dims_of(params, opt_state, tables, row_axes, "resize")
     owners = owners_lib.find(tx, params, opt_state, row_dims, "resize")
     for name, old in trees.by_name(params).items():
@@ -81,6 +84,17 @@ def resize(
     for kind in FreezeRowsState, TrackChangesState:
         opt_state = flags.mapped(with_longer_flags, kind, opt_state)
     return params, flags.all_changed(exact_state.replaced(restarted, opt_state))
+
+
+def _placed(new: jax.typing.ArrayLike, old: jax.Array) -> jax.Array:
+    """Shards `new` like `old`, if it has no place of its own and divides evenly."""
+    new = jnp.asarray(new)
+    if jax_internals.is_traced(new, old) or new.committed or new.ndim != jnp.ndim(old):
+        return new
+    if not isinstance(sharding := getattr(old, "sharding", None), jax.NamedSharding):
+        return new
+    counts = np.floor_divide(old.shape, sharding.shard_shape(old.shape))
+    return new if np.mod(new.shape, counts).any() else jax.device_put(new, sharding)
 
 
 def _check_fits(name: str, old: jax.Array, new: jax.Array, row_axes: int) -> None:

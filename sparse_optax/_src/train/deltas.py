@@ -31,6 +31,18 @@ def check_is_concrete(fields: Fields, where: str) -> None:
         raise ValueError(f"{where} must be called outside jit.")
 
 
+def _is_rng(x: Any) -> bool:
+    return isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _read(saved: Any, old: Any) -> Any:
+    """Restores the dtypes that a file of NumPy's cannot name."""
+    if _is_rng(old):
+        return jax.random.wrap_key_data(saved, impl=jax.random.key_impl(old))
+    is_raw = isinstance(saved, np.ndarray) and saved.dtype.type is np.void
+    return saved.view(old.dtype) if is_raw else saved
+
+
 def _named(field: str, name: str) -> str:
     return f"{field}/{name}".rstrip("/")
 
@@ -77,7 +89,9 @@ def taken(
     for name, array in trees.by_name(_without_derived(fields)).items():
         table = table_of.get(name)
         if table is None or ids[table].size == marks[table].size:
-            delta[name] = owning.copy_of(array)
+            delta[name] = owning.copy_of(
+                jax.random.key_data(array) if _is_rng(array) else array
+            )
             continue
         own = ids[table][ids[table] < len(array)] if name in slots else ids[table]
         # Pad to a power of two, as each new length compiles again. Orbax needs a row.
@@ -102,14 +116,13 @@ def applied(fields: Fields, delta: Mapping[str, Any]) -> Fields:
         )
 
     def new(name: str, old: Any) -> Any:
+        saved = _read(delta[name], old)
         if (ids := delta.get(_IDS + name)) is None:
-            is_placed = isinstance(old, jax.Array) and old.committed
-            if not (is_placed or isinstance(old, jax.Array)):
-                return owning.copy_of(delta[name])
-            return jax.device_put(
-                delta[name], old.sharding if is_placed else None, may_alias=False
-            )
-        rows = np.asarray(delta[name])
+            if not isinstance(old, jax.Array):
+                return owning.copy_of(saved)
+            sharding = old.sharding if old.committed else None
+            return jax.device_put(saved, sharding, may_alias=False)
+        rows = np.asarray(saved)
         missing = [(0, 2 ** len(ids).bit_length() - len(ids))]
         ids = np.pad(np.asarray(ids, np.int32), missing, constant_values=-1)
         rows = np.pad(rows, missing + [(0, 0)] * (rows.ndim - 1))
@@ -149,7 +162,7 @@ def checksum(fields: Fields) -> np.ndarray:
 
 @jax.jit
 def _hashed(x: jax.Array) -> jax.Array:
-    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+    if _is_rng(x):
         x = jax.random.key_data(x)
     x = x.real + x.imag if jnp.iscomplexobj(x) else x
     x = jnp.where(x == x, x, 0)  # devices differ in the bits of NaN

@@ -15,9 +15,9 @@ import optax
 from sparse_optax._src.base import checks, dtypes, jax_internals, trees
 from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.base.ids import MAX_ROWS
-from sparse_optax._src.keys import first_rows, key_index, replicas
+from sparse_optax._src.keys import first_rows, replicas
 from sparse_optax._src.keys import keys as keys_lib
-from sparse_optax._src.keys.keyed import Keyed, KeyedVocabulary, Stored
+from sparse_optax._src.keys.keyed import Keyed, KeyedVocabulary, Stored, check_intact
 from sparse_optax._src.keys.vocabulary import flat_keys
 from sparse_optax._src.rows import last_row, ops, shards
 from sparse_optax._src.sparse import sparse_grad
@@ -234,7 +234,7 @@ class KeyedRun(NamedTuple):
                 )
             own = stored[name]
             if isinstance(limit, numbers.Number):
-                most = int(key_index.time_mask(own.eviction))
+                most = int(own.time_mask)
                 checks.check_count("remove_idle: steps", limit, 0, most)
             is_idle = own.idle_rows(jnp.asarray(step, jnp.int32), limit)
             rows[name] = _marked(is_idle)
@@ -263,6 +263,7 @@ class KeyedRun(NamedTuple):
         tables = trees.by_name(self.run.params)
 
         def followed(name: str, own: KeyedVocabulary) -> KeyedVocabulary:
+            check_intact(own)
             mask, (arrays,) = self._frozen(name), own.by_policy.values()
             if mask is None and "frozen" not in arrays:
                 return own

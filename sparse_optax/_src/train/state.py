@@ -7,7 +7,7 @@ from typing import Any, Self
 import jax
 import optax
 
-from sparse_optax._src.base import interception, trees
+from sparse_optax._src.base import interception, jax_internals, trees
 from sparse_optax._src.base.aliases import PrefixTree, PyTree
 from sparse_optax._src.catch_up import waiting
 from sparse_optax._src.keys.keyed import counts_of
@@ -152,6 +152,11 @@ class TrainState(Holder):
             extra_args: Keyword arguments for `tx.update`, such as `value`.
             **fields: Other fields to replace.
         """
+        if vars(self).get("_has_stale_reads") and "params" not in self._shown:
+            raise ValueError(
+                "The step reads `params` only before `insert`, when new keys' rows "
+                "hold old values. Take the gradient at the state that it returns."
+            )
         state = self._with_edits()._started()
         shown = state._shown.get("params")
         grads = keyed_tables.without_last_rows(grads, keyed := dict(self.keyed))
@@ -196,7 +201,10 @@ class TrainState(Holder):
         """
         state = self._with_edits()._started()
         keyed, rows = state._keyed_run.insert(keys, state._stored["step"])
-        return state._with_keyed(keyed), rows
+        new = state._with_keyed(keyed)
+        was_read = "params" in state._shown and jax_internals.is_traced(state._stored)
+        vars(new)["_has_stale_reads"] = was_read
+        return new, rows
 
     def find(self, keys: PyTree) -> PyTree:
         """Returns the rows of `keys` as `insert` does, but admits no key."""
@@ -208,7 +216,7 @@ class TrainState(Holder):
         return state._with_keyed(state._keyed_run.remove(keys))
 
     def remove_idle(self, steps: PyTree) -> Self:
-        """Removes the keys that were last inserted at least `steps` steps ago.
+        """Removes the keys that have not been inserted in the last `steps` steps.
 
         `steps` is a number, or a tree like `keyed=` of numbers. Frozen rows keep their
         keys. The call goes over the whole tables.

@@ -118,8 +118,9 @@ class Inserter {
   uint32_t Staleness(uint32_t score) const {
     const uint32_t age = (counters_.clock - score) & batch_.time_mask;
     if (batch_.time_mask == UINT32_MAX) return age;
-    const uint32_t count = std::clamp(score >> 16, 1u, kFrequent);
-    return (age << 16) / (count * count);
+    const int time_bits = __builtin_popcount(batch_.time_mask);
+    const uint32_t count = std::clamp(score >> time_bits, 1u, kFrequent);
+    return (age << (32 - time_bits)) / (count * count);
   }
 
   void TouchKnownKeys() {
