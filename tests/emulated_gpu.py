@@ -59,7 +59,7 @@ def _call_by_address(match):
 def _checked_alignment(match):
     """A GPU faults at an address that is not a multiple of the size of the access."""
     pointer, lanes, element = match.groups()
-    size = int(lanes or 1) * (2 if element in ("half", "i16") else 4)
+    size = int(lanes or 1) * {"i8": 1, "half": 2, "i16": 2}.get(element, 4)
     address = ctypes.cast(_warps().check_alignment, ctypes.c_void_p).value
     check = f"inttoptr (i64 {address} to void (i8*, i32)*)(i8* {pointer}, i32 {size})"
     return f"call void {check}\n{match[0]}"

@@ -203,6 +203,7 @@ def test_a_chain_on_many_blocks_equals_its_stages_one_by_one(row_shape):
         lambda g, p: g * jnp.sum(g * p),
         lambda g, p: (g[:, :, None] * p[:, None, :]).sum(1),
         lambda g, p: g.astype("int8") * 1.0,
+        lambda g, p: g.astype("int16") * 1.0,
         lambda g, p: lax.round(jnp.floor(g) + 0.5),
         lambda g, p: jnp.sin(g),
         lambda g, p: 2 * g if g.size > 1000 else g,

@@ -4,12 +4,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from guarded_runs import Operands
+from sparse_optax._src.rows.compiler import instructions
 from sparse_optax._src.rows.programs import routine
 from sparse_optax._src.rows.programs.program import Expr, Level, Program
 from sparse_optax._src.rows.programs.routine import Routine, Write
 
 FLOAT, INT, UINT, BOOL = map(np.dtype, ("float32", "int32", "uint32", "bool"))
 BFLOAT16, FLOAT16 = np.dtype(jnp.bfloat16), np.dtype("float16")
+INT8, UINT8 = np.dtype("int8"), np.dtype("uint8")
 WIDTHS = 1, 2, 3, 5, 7, 8, 9, 15, 16, 17, 24, 31, 48, 100, 1024, 1025, 4093, 4096
 
 APPROXIMATE = (
@@ -55,9 +57,12 @@ _BINARY = {
     UINT: (*_ARITHMETIC, *_ON_BITS, "rem"),
     BOOL: ("and", "or", "xor", "eq", "ne", "max"),
 }
+for _table in _UNARY, _BINARY:
+    _table |= {INT8: _table[INT], UINT8: _table[UINT]}
 _SPECIAL_FLOATS = [0, -0.0, 1, -1, 0.5, -0.5, 2, 3, -3, 2.5, 1e-20, 65520, 3e38, 2**31]
 _SPECIAL_FLOATS += [-(2**31), 2**32, np.inf, -np.inf, np.nan]
 _SPECIAL_INTEGERS = [0, 1, -1, 2, 7, 31, 32, 33, 2**24 + 1, 2**31 - 1, -(2**31)]
+_SPECIAL_INTEGERS += [8, 127, -128]
 
 
 def numbers(rng, dtype, shape, special=0.3):
@@ -99,7 +104,7 @@ class RandomRoutine:
             self._input(routine.WEIGHT, weights[:, None])
         self._input(routine.ID, lists[0].astype(INT)[:, None])
         self._input(routine.COLUMN, np.indices(gradient.shape, UINT)[1])
-        for dtype in FLOAT, FLOAT, INT, UINT, *halves:
+        for dtype in FLOAT, FLOAT, INT, UINT, INT8, UINT8, *halves:
             array = self._floats(dtype, (self._num_rows, self._pick([1, self.width])))
             self._input(routine.FIRST_STORED + len(self._stored), array[lists[0]])
             self._stored.append(array)
@@ -142,7 +147,7 @@ class RandomRoutine:
         return self.nodes[-1]
 
     def _grow(self):
-        dtype = self._pick([FLOAT, FLOAT, FLOAT, INT, UINT, BOOL])
+        dtype = self._pick([*[FLOAT] * 4, INT, UINT, INT8, UINT8, BOOL])
         first, other = self._operand(dtype, False), lambda: self._operand(dtype)
         kind = self._rng.integers(20)
         if kind < 13:
@@ -158,7 +163,8 @@ class RandomRoutine:
         elif kind == 15:
             self._add("clamp", dtype, other(), first, other())
         elif kind == 16:
-            self._add("bitcast", self._pick([INT, UINT]), first)
+            integers = [INT8, UINT8] if dtype.itemsize == 1 else [INT, UINT]
+            self._add("bitcast", self._pick(integers), first)
         elif dtype == INT:
             vector = numbers(self._rng, self._pick([FLOAT, UINT]), self._pick([1, 40]))
             self._add("take", vector.dtype, first, param=self._share(vector))
@@ -183,7 +189,7 @@ class RandomRoutine:
         output = np.ones((len(self._operands[0]), width(nodes[0])), nodes[0].dtype)
         blanks = [np.ones((self._num_rows, width(x)), x.dtype) for x in nodes[1:]]
         used = lambda op: [self.shared[shared[i]] for i in program.shared_by(op)]
-        widened = lambda x: x.astype(FLOAT if x.dtype.itemsize == 2 else x.dtype)
+        widened = lambda x: x.astype(instructions.held_as(x.dtype))
         word = lambda x: x.astype(UINT) if x.dtype == BOOL else widened(x).view(UINT)
         scalars = np.array(list(map(word, used("shared"))), UINT)
         arrays = output, self._stored + blanks, used("take"), scalars

@@ -13,6 +13,7 @@ import pytest
 import guarded_runs
 from guarded_runs import TARGETS
 from random_routines import APPROXIMATE, BFLOAT16, FLOAT, FLOAT16, WIDTHS, RandomRoutine
+from sparse_optax._src.rows import packing
 from sparse_optax._src.rows.backends.native import machine_code
 from sparse_optax._src.rows.compiler import cpu_loop
 from sparse_optax._src.rows.programs import routine
@@ -127,6 +128,24 @@ def elementwise(op, *columns):
     zero, rows = np.zeros(1, np.uint32), [x[None] for x in columns]
     operands = guarded_runs.Operands(*[zero] * 5, False, rows[0], rows, [], zero)
     return guarded_runs.run(own, operands)[0][0]
+
+
+@pytest.mark.parametrize("width", [2, 4, 6, 8, 10, 14, 16, 22, 46, 1026])
+def test_packed_rows_are_read_on_every_instruction_set(width):
+    rng = np.random.default_rng(width)
+    numbers = rng.integers(-8, 8, (9, width), np.int8)
+    stored = Expr("input", packing.DTYPE, Level.ELEMENT, param=routine.FIRST_STORED)
+    program, _ = Program.of([Expr("convert", FLOAT, Level.ELEMENT, (stored,))])
+    own = routine.Routine(program, width, (routine.Write(None, FLOAT, Level.ELEMENT),))
+    rows, places = np.uint32(rng.permutation(9)), np.arange(9, dtype=np.uint32)
+    pairs, output = np.asarray(packing.packed(numbers)), np.ones((9, width), FLOAT)
+    operands = guarded_runs.Operands(
+        rows, *[places] * 4, False, output, [pairs], [], places
+    )
+    for target in filter(guarded_runs.runs_here, TARGETS.values()):
+        found = guarded_runs.run(own, operands, target)[0]
+        np.testing.assert_array_equal(found, numbers[rows])
+    assert machine_code.object_code(cpu_loop.source_of(own, 8).text, TARGETS["NEON"])
 
 
 EXACTLY = {

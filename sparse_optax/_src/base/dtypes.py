@@ -23,6 +23,10 @@ def is_16_bit(dtype: object) -> bool:
     return dtype in (jnp.bfloat16, jnp.float16)
 
 
+def is_8_bit_integer(dtype: object) -> bool:
+    return dtype in (jnp.int8, jnp.uint8)
+
+
 def has_16_bits(*trees: object) -> bool:
     return any(is_16_bit(getattr(x, "dtype", None)) for x in jax.tree.leaves(trees))
 

@@ -135,7 +135,7 @@ def _of_operation(
 ) -> Traffic:
     """Returns the traffic of one operation, given its results that are read."""
     eqn, mesh, row_op = results[0].eqn, table.mesh, results[0].row_op
-    given = _types(_operands(results[0]), table, batch)
+    given = dispatch.as_sent(eqn, _types(_operands(results[0]), table, batch))
     read = {node.made.result: node.aval for node in results if node.made}
     is_read = [i in read for i in range(len(eqn.outvars))]
     shard = dispatch.planned(eqn, mesh, given, is_read, is_joint)

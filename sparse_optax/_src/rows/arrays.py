@@ -7,6 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from sparse_optax._src.base import dtypes
+from sparse_optax._src.base.jax_internals import Aval, ShapedArray
+
 
 class Pooled(NamedTuple):
     """The gradient of sums of rows (*bags*), stored once per bag, not once per id.
@@ -113,12 +116,32 @@ class Mapped(NamedTuple):
     """A table that is computed on demand: its rows are `fn(rows of operands).values`.
 
     Attributes:
-        fn: A function that is elementwise, and keeps the type of the table.
+        fn: A function that is elementwise. It keeps the type of a float table. A table
+            of integers holds *codes*, from which it may make rows of any type.
         operands: The `table`, `slots` and `scalars` that `fn` takes.
     """
 
     fn: RowFn
     operands: Arrays
+
+    def type(self, row_axes: int = 1) -> Aval:
+        """Returns the type of the computed table. The operands may be types too."""
+        table = _type_of(self.operands.table)
+        if dtypes.is_inexact(table.dtype):
+            return table
+        like = lambda x, shape: jax.ShapeDtypeStruct(shape, _type_of(x).dtype)
+        rows_of = lambda x: like(x, (2, *x.shape[row_axes:]))
+        slots = jax.tree.map(rows_of, self.operands.slots)
+        scalars = jax.tree.map(lambda x: like(x, jnp.shape(x)), self.operands.scalars)
+        given = Arrays(rows_of(table), slots, scalars=scalars)
+        rows = jax.eval_shape(self.fn, given).values
+        shape = (*table.shape[:row_axes], *rows.shape[1:])
+        return table.update(shape=shape, dtype=rows.dtype)
+
+
+def _type_of(x: Any) -> Aval:
+    is_type = isinstance(x, ShapedArray | jax.ShapeDtypeStruct)
+    return x if is_type else jax.typeof(x)
 
 
 def per_entry(flags: jax.Array, like: jax.Array) -> jax.Array:

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from sparse_optax._src.base import jax_internals, warning
 from sparse_optax._src.base.jax_internals import Aval, Eqn, Jaxpr, Origin
 from sparse_optax._src.rows import exchange, partitioning, shards
-from sparse_optax._src.rows.arrays import Arrays, Listing, positions_of
+from sparse_optax._src.rows.arrays import Arrays, Listing, Mapped, RowFn, positions_of
 from sparse_optax._src.rows.backends import choice, xla, xla_cpu
 from sparse_optax._src.rows.backends.native import calls as native
 from sparse_optax._src.rows.backends.ptx import calls as ptx
@@ -95,6 +95,14 @@ class TypedRowOp(Protocol):
     def result_types(self, given: Arrays, /) -> Arrays: ...
 
 
+@runtime_checkable
+class MappedLookup(Protocol):
+    """A lookup that reads its rows through `fn`. See `Mapped`."""
+
+    @property
+    def fn(self) -> RowFn: ...
+
+
 def _roles(arrays: Arrays) -> list[Role]:
     fields = (name for name, x in arrays._asdict().items() for _ in jax.tree.leaves(x))
     return [_ROLES.get(name, Role.WHOLE) for name in fields]
@@ -125,6 +133,12 @@ class _Call:
         wanted = jax.tree.structure(self.wanted).unflatten(x or None for x in is_read)
         return dataclasses.replace(self, wanted=wanted)
 
+    def as_sent(self, types: Arrays) -> Arrays:
+        """Gives the table of a lookup the type in which its rows cross devices."""
+        if types.values is not None or not isinstance(self.op, MappedLookup):
+            return types
+        return types._replace(table=Mapped(self.op.fn, types).type(self.row_axes))
+
     def sharded(self, kernels: xla.Kernels, company: int = 0) -> ShardedOp:
         """`company` is the number of operations lowered together, or 0 if none is."""
 
@@ -138,7 +152,7 @@ class _Call:
             return self.wanted_of(self.op(site, given))
 
         def planned(shard: Shard, mesh: object, types: Sequence) -> Shard:
-            given = self.operands(types)
+            given = self.as_sent(self.operands(types))
             given = given if company else given._replace(parts=())
             return exchange.planned(shard, mesh, given, self.wanted, company > 1)
 
@@ -212,6 +226,11 @@ def traced(eqn: Eqn) -> RowEquation | None:
 def operands_of(eqn: Eqn) -> Arrays:
     """Returns True for each operand that `eqn` has, if it is a row operation."""
     return eqn.params["call"].given if eqn.primitive is _row_op_p else Arrays()
+
+
+def as_sent(eqn: Eqn, types: Arrays) -> Arrays:
+    """Returns the operands' `types` for counting the bytes that `eqn` sends."""
+    return eqn.params["call"].as_sent(types)
 
 
 def planned(

@@ -109,18 +109,17 @@ class _GatherThrough:
         return Arrays(values=site.shard.merge_entries(rows))
 
     def result_types(self, given: Arrays) -> Arrays:
-        shape = (*given.ids.shape, *given.table.shape[self.row_axes :])
-        return Arrays(values=given.table.update(shape=shape))
+        table = Mapped(self.fn, given).type(self.row_axes)
+        shape = (*given.ids.shape, *table.shape[self.row_axes :])
+        return Arrays(values=table.update(shape=shape))
 
 
 def gather(table: jax.Array | Mapped, ids: jax.Array, row_axes: int = 1) -> jax.Array:
     """Returns the rows at `ids`, which count over `row_axes` axes. Padding gives 0."""
-    op: dispatch.RowOp = dispatch.gather_op
-    given = Arrays(table)
-    if isinstance(table, Mapped):
-        op, given = _GatherThrough(table.fn, row_axes), table.operands
+    fn, given = table if isinstance(table, Mapped) else (xla.as_stored, Arrays(table))
+    op = dispatch.gather_op if fn is xla.as_stored else _GatherThrough(fn, row_axes)
     given = given._replace(ids=ids)
-    given = split.for_lookup(given, row_axes) if jnp.ndim(ids) == 1 else given
+    given = split.for_lookup(fn, given, row_axes) if jnp.ndim(ids) == 1 else given
     return dispatch.run(op, given, _VALUES, row_axes).values
 
 
@@ -162,7 +161,7 @@ def pool(
     """
     fn, given = table if isinstance(table, Mapped) else (xla.as_stored, Arrays(table))
     given = given._replace(ids=ids, weights=weights, offsets=offsets)
-    return dispatch.run(_Pool(fn), split.for_lookup(given, 1), _VALUES).values
+    return dispatch.run(_Pool(fn), split.for_lookup(fn, given, 1), _VALUES).values
 
 
 def scatter(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:

@@ -165,11 +165,12 @@ def _factors(
     An axis that is like no other gets a new name, which is added to `unshared`.
     """
     names = []
-    for axis in range(len(array.shape)):
+    # Axes with one name must be equally long, and packed rows are shorter than others.
+    for axis, size in enumerate(array.shape):
         if role is Role.TABLE:
-            names.append(f"{prefix}_axis{axis}")
+            names.append(f"{prefix}_axis{axis}_of{size}")
         elif role is Role.ENTRIES and axis:
-            names.append(f"{prefix}_axis{axis + plan.row_axes - 1}")
+            names.append(f"{prefix}_axis{axis + plan.row_axes - 1}_of{size}")
         elif plan.returns_part and role in (Role.PART, Role.ENTRIES) and not axis:
             names.append(f"{prefix}_batch")
         else:

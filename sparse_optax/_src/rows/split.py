@@ -16,7 +16,7 @@ from sparse_optax._src.base import dtypes
 from sparse_optax._src.base.aliases import Shape, Shaped
 from sparse_optax._src.base.jax_internals import Aval
 from sparse_optax._src.rows import placement, shards
-from sparse_optax._src.rows.arrays import Arrays
+from sparse_optax._src.rows.arrays import Arrays, Mapped, RowFn
 from sparse_optax._src.rows.backends import choice
 
 # The bytes that an exchange must save to beat a gather, which has fewer steps. On a GPU
@@ -145,15 +145,17 @@ def suits_lookup(table: Aval, part: Arrays, row_axes: int) -> bool:
     )
 
 
-def for_lookup(given: Arrays, row_axes: int) -> Arrays:
+def for_lookup(fn: RowFn, given: Arrays, row_axes: int) -> Arrays:
     """Replicates a lookup's ids. If it may save traffic, `parts` gets them unchanged.
 
-    On an Explicit mesh, `parts` is set only if the ids are already split over devices.
+    The lookup reads its rows through `fn`. On an Explicit mesh, `parts` is set only if
+    the ids are already split over devices.
     """
     part = Arrays(ids=given.ids, weights=given.weights)
     is_gathered = shards.mesh_of(given.ids).explicit_axes and not is_split(given.ids)
     may_stay_split = given.offsets is None and not is_gathered
-    if may_stay_split and suits_lookup(jax.typeof(given.table), part, row_axes):
+    table = Mapped(fn, given).type(row_axes)
+    if may_stay_split and suits_lookup(table, part, row_axes):
         given = given._replace(parts=(part,))
     whole = jax.tree.map(lambda x: shards.replicate_leading(x, x.ndim), part)
     return given._replace(ids=whole.ids, weights=whole.weights)

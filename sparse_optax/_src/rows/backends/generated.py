@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparse_optax._src.base import dtypes
-from sparse_optax._src.rows.arrays import Arrays, Listing, RowFn
+from sparse_optax._src.rows.arrays import Arrays, Listing, Mapped, RowFn
 from sparse_optax._src.rows.backends import xla
+from sparse_optax._src.rows.compiler import instructions
 from sparse_optax._src.rows.programs import routine
 from sparse_optax._src.rows.programs.program import NotLocalError
 
@@ -20,8 +21,12 @@ def like(x: jax.Array) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype)
 
 
+def _widened(x: jax.Array) -> jax.Array:
+    return x.astype(instructions.held_as(x.dtype))
+
+
 def _as_word(x: jax.Array) -> jax.Array:
-    x = dtypes.widen(jnp.asarray(x).reshape(()))
+    x = _widened(jnp.asarray(x).reshape(()))
     if x.dtype == bool:
         return x.astype(jnp.uint32)
     return jax.lax.bitcast_convert_type(x, jnp.uint32)
@@ -44,13 +49,13 @@ def traced(
 ) -> RoutineCall:
     """Runs `routine.trace`, and packs the shared arrays. May raise `NotLocalError`."""
     for x in jax.tree.leaves((given.values, given.stored)):
-        if x.dtype.itemsize not in (2, 4):
+        if x.dtype.itemsize not in (2, 4) and not dtypes.is_8_bit_integer(x.dtype):
             raise NotLocalError(x.dtype)
     own, shared, row_shape = routine.trace(
         fn, given, row_axes, written, output, accumulates
     )
     scalars = [_as_word(shared[i]) for i in own.program.shared_by("shared")]
-    vectors = [dtypes.widen(shared[i]) for i in own.program.shared_by("take")]
+    vectors = [_widened(shared[i]) for i in own.program.shared_by("take")]
     # Pass a dummy if there are no scalars: with an empty operand, XLA can lose a call's
     # attributes.
     return RoutineCall(own, jnp.hstack(scalars or [np.uint32(0)]), vectors, row_shape)
@@ -111,7 +116,8 @@ class GeneratedKernels(xla.Kernels):
     def pool(self, fn: RowFn, given: Arrays) -> jax.Array:
         num_bags = len(given.ids if given.offsets is None else given.offsets)
         try:
-            if not (dtypes.is_float(given.table.dtype) and given.ids.size and num_bags):
+            is_float = dtypes.is_float(Mapped(fn, given).type().dtype)
+            if not (is_float and given.ids.size and num_bags):
                 raise NotLocalError("integers, or nothing to sum")
             return self._pool(fn, given, num_bags)
         except NotLocalError:

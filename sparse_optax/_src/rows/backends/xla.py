@@ -1,6 +1,6 @@
 """The kernels in plain JAX: they run anywhere, and are the tests' reference."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -149,6 +149,10 @@ class Kernels:
         values = dtypes.widen(weighted(values, given.weights))
         zeros = [(0, num_idle)] + [(0, 0)] * (values.ndim - 1)
         return jnp.pad(values, zeros) if num_idle else values
+
+    def map_rows(self, fn: Callable, table: jax.Array) -> tuple[jax.Array, ...]:
+        """Returns `fn(table)`, where each result's row depends on that row alone."""
+        return fn(table)  # an accelerator's compiler fuses away what lies between
 
     def sharded_like(self, array: jax.Array, table: jax.Array) -> jax.Array:
         """Shards `array` like `table`. `array` has the leading axes of `table`."""

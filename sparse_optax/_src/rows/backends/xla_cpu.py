@@ -14,9 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparse_optax._src.base import jax_internals
-from sparse_optax._src.rows import repeats
+from sparse_optax._src.rows import placement, repeats, shards
 from sparse_optax._src.rows.arrays import Arrays
 from sparse_optax._src.rows.backends import xla
+
+_PIECE = 2**16  # the elements that `map_rows` takes at once, so that they stay in cache
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +36,25 @@ class CpuKernels(xla.Kernels):
 
     def sum_repeats(self, given: Arrays) -> tuple[jax.Array, jax.Array, jax.Array]:
         return *self.coalesce(given), jnp.arange(given.ids.size, dtype=jnp.int32)
+
+    def map_rows(self, fn: Callable, table: jax.Array) -> tuple[jax.Array, ...]:
+        """Goes piece by piece, since XLA would store whole arrays inside `fn`."""
+        # To slice a table that it has to partition, XLA would gather all of it.
+        may_be_split = shards.has_split_auto_axes(shards.mesh_of(table))
+        if may_be_split or not isinstance(table.size, int) or table.size <= _PIECE:
+            return fn(table)
+        count = table.shape[0]
+        length = max(_PIECE * count // table.size, 1)
+
+        def with_piece(number: jax.Array, results: tuple) -> tuple:
+            start = jnp.minimum(number * length, count - length)
+            new = fn(jax.lax.dynamic_slice_in_dim(table, start, length))
+            put = lambda x, own: jax.lax.dynamic_update_slice_in_dim(x, own, start, 0)
+            return tuple(map(put, results, new))
+
+        types = jax.make_jaxpr(fn)(table).out_avals
+        blanks = tuple(placement.like(jnp.zeros(x.shape, x.dtype), x) for x in types)
+        return jax.lax.fori_loop(0, -(-count // length), with_piece, blanks)
 
     def sharded_like(self, array: jax.Array, table: jax.Array) -> jax.Array:
         return array  # on the CPU, `shards.on_auto_axes` shards the result

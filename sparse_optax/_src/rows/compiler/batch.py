@@ -30,15 +30,19 @@ class Array(NamedTuple):
         numbers: Points to each entry's row number. If None, entry `i` uses row `i`.
         is_summed: For a 16-bit gradient, a run-time flag that is true if repeated ids
             have been summed, so that `data` holds float32.
-        itemsize: The bytes in an element, which may depend on `is_summed`.
+        itemsize: With `is_summed`, the bytes in an element, which depend on it.
     """
 
     data: Value
     numbers: Value | None
     dtype: np.dtype
     width: int
-    itemsize: ir.Number
     is_summed: Value | None = None
+    itemsize: Value | None = None
+
+    @property
+    def row_bytes(self) -> int:
+        return memory.bytes_of(self.width, self.dtype)
 
 
 class Batch:
@@ -57,15 +61,13 @@ class Batch:
     def input(self, number: int, dtype: np.dtype, width: int) -> Array:
         f, fields = self._f, self.fields
         if number in (ID, WEIGHT):
-            return Array(
-                fields["rows" if number == ID else "weights"], None, dtype, 1, 4
-            )
+            return Array(fields["rows" if number == ID else "weights"], None, dtype, 1)
         if number != GRADIENT:
             data = self._field(
                 fields["stored"], ARRAY_FIELDS, "data", number - FIRST_STORED
             )
-            return Array(data, fields["rows"], dtype, width, dtype.itemsize)
-        array = Array(fields["gradient"], fields["sources"], dtype, width, 4)
+            return Array(data, fields["rows"], dtype, width)
+        array = Array(fields["gradient"], fields["sources"], dtype, width)
         if dtype == _FLOAT:
             return array
         is_summed = f.binary("icmp ne", fields["is_summed"], 0)
@@ -74,7 +76,7 @@ class Batch:
 
     def output(self, dtype: np.dtype, width: int) -> Array:
         fields = self.fields
-        return Array(fields["output"], fields["targets"], dtype, width, dtype.itemsize)
+        return Array(fields["output"], fields["targets"], dtype, width)
 
     def vector(self, number: int) -> tuple[Value, Value]:
         """Returns the data of a shared vector, and the index of its last element."""
@@ -95,9 +97,13 @@ class Batch:
             number = f.cast(
                 "zext", f.load(WORD, f.offset(array.numbers, entry, 4)), "i64"
             )
+        if array.itemsize is None:
+            return f.offset(array.data, number, array.row_bytes)
         return self.element(array, array.data, f.binary("mul", number, array.width))
 
     def element(self, array: Array, start: Value, index: ir.Number) -> Value:
+        if array.itemsize is None:
+            return memory.offset(self._f, start, index, array.dtype)
         return self._f.offset(start, index, array.itemsize)
 
     def load(self, array: Array, addresses: list[Value], lanes: int | None) -> Value:
@@ -105,9 +111,10 @@ class Batch:
         f = self._f
 
         def load_as(dtype: np.dtype) -> Value:
-            loaded = [f.load(Type.of(dtype, lanes), x) for x in addresses]
-            x = f.resized(loaded[0], ir.padded(lanes)) if lanes else f.packed(loaded)
-            return memory.widened(f, x, dtype)
+            if lanes:
+                return memory.elements(f, addresses[0], dtype, lanes)
+            loaded = [f.load(Type.of(dtype), x) for x in addresses]
+            return memory.widened(f, f.packed(loaded), dtype)
 
         if array.is_summed is None:
             return load_as(array.dtype)

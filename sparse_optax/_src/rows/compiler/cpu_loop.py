@@ -105,7 +105,7 @@ class _Writer:
         ]
         self._unfetched = {i for i, x in self._inputs.items() if x.numbers}
         fetched = (self._inputs[i] for i in self._unfetched)
-        row_bytes = sum(x.width * x.dtype.itemsize for x in fetched)
+        row_bytes = sum(x.row_bytes for x in fetched)
         self._ahead = int(np.clip(_BYTES_AHEAD // (row_bytes + LINE_BYTES), 3, 32))
 
         self._scalars = routine.program.shared_by("shared")
@@ -215,7 +215,7 @@ class _Writer:
         ahead = {i: own.row(self._inputs[i], later) for i in fetched}
         for i, address in ahead.items():
             array = self._inputs[i]
-            size = array.width * array.dtype.itemsize
+            size = array.row_bytes
             # A row that starts inside a cache line may reach into one more line.
             if array.width == 1 or (size % LINE_BYTES and LINE_BYTES % size):
                 own.prefetch(own.element(array, address, array.width - 1))

@@ -1,7 +1,7 @@
 """Rewriting a program in the basic operations of `instructions.py`, with XLA's results.
 
-A 16-bit float is computed as a float32 of the same value. To remember how an input is
-stored, its `param` becomes a pair: its position, and its stored dtype.
+A narrow float or integer is computed as a 32-bit one of the same value. To remember how
+an input is stored, its `param` becomes a pair: its position, and its stored dtype.
 """
 
 import functools
@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from sparse_optax._src.base import dtypes
-from sparse_optax._src.rows import rounding
+from sparse_optax._src.rows import packing, rounding
 from sparse_optax._src.rows.compiler import elementary, instructions
 from sparse_optax._src.rows.compiler.terms import (
     COMPARISONS,
@@ -23,10 +23,10 @@ from sparse_optax._src.rows.compiler.terms import (
 from sparse_optax._src.rows.programs import splitting
 from sparse_optax._src.rows.programs.program import Instruction, NotLocalError, Program
 
-DTYPES = "float32", "bfloat16", "float16", "int32", "uint32", "bool"
+DTYPES = "float32", "bfloat16", "float16", "int32", "uint32", "int8", "uint8", "bool"
 _BASIC = *COMPARISONS, "add", "sub", "mul", "and", "or", "xor"
 _BASIC_ON_FLOATS = "abs", "neg", "sqrt"
-# These operations only copy a value, so their 16-bit results need no rounding.
+# These operations only copy a value, so their narrow results need no rounding.
 _MOVES = "input", "shared", "constant", "take", "spread", "select_n", "stop_gradient"
 
 
@@ -45,7 +45,8 @@ def _expand_into(
 ) -> list[Term]:
     terms: list[Term] = []
     for x in program.instructions:
-        if x.dtype.name not in DTYPES:
+        is_packed_input = x.op == "input" and x.dtype == packing.DTYPE
+        if x.dtype.name not in DTYPES and not is_packed_input:
             raise NotLocalError(x.dtype)
         if x.op == "input" and inputs:
             term = inputs[x.param]
@@ -55,8 +56,15 @@ def _expand_into(
             if x.op == "bitcast":
                 raise NotLocalError(x)
             (term,) = _expand_into(draft, _cast_to(x.dtype), [term])
+        if dtypes.is_8_bit_integer(x.dtype) and x.op not in _MOVES:
+            term = _low_byte(term, is_signed=x.dtype.kind == "i")
         terms.append(term)
     return [terms[i] for i in program.outputs]
+
+
+def _low_byte(x: Term, is_signed: bool) -> Term:
+    """Wraps `x` around, as an integer of 8 bits would."""
+    return apply("shift_right_arithmetic", x << 24, 24) if is_signed else x & 255
 
 
 @functools.cache
@@ -82,7 +90,7 @@ def _expanded(draft: Draft, x: Instruction, args: list[Term]) -> Term:
         case "bitcast":
             return args[0].view(dtype)
         case "convert":
-            return _converted(args[0], dtype)
+            return _converted(args[0], x.dtype)
         case "select_n":
             which, result, *others = args
             for number, case in enumerate(others, 1):
@@ -95,6 +103,9 @@ def _expanded(draft: Draft, x: Instruction, args: list[Term]) -> Term:
             return _integer_pow(args[0], int(args[1].number))
         case "pow":
             args = [args[0], args[1].astype(np.float32)]
+        case "shift_right_arithmetic" | "shift_right_logical" if x.dtype.itemsize == 1:
+            # The bits above the byte are the ones that get shifted in.
+            args = [_low_byte(args[0], x.op == "shift_right_arithmetic"), args[1]]
     is_float = args[0].dtype.kind == "f"
     if x.op in _BASIC or (is_float and x.op in _BASIC_ON_FLOATS):
         return apply(x.op, *args)
@@ -106,10 +117,11 @@ def _expanded(draft: Draft, x: Instruction, args: list[Term]) -> Term:
 def _converted(x: Term, dtype: np.dtype) -> Term:
     if dtype.kind == "b":
         return x.differs(0)
-    if x.dtype.kind != "f" or dtype.kind == "f":
-        return x.astype(dtype)
+    held = instructions.held_as(dtype)
+    if x.dtype.kind != "f" or held.kind == "f":
+        return x.astype(held)
     least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
-    in_range = where(x.equals(x), x.astype(dtype), 0)
+    in_range = where(x.equals(x), x.astype(held), 0)
     return where(x <= least, least, where(x >= most, most, in_range))
 
 

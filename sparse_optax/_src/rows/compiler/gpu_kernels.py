@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparse_optax._src.rows.compiler import ir
+from sparse_optax._src.rows.compiler import instructions, ir
 from sparse_optax._src.rows.compiler.gpu_row import Row
 from sparse_optax._src.rows.compiler.ir import WORD, Type, Value
 from sparse_optax._src.rows.compiler.team import Chunk, Kernel, Team
@@ -172,11 +172,12 @@ def step(
 
 
 def _store_zeros(team: Team, write: Write, entry: Value) -> None:
-    updates = team.array("updates")
+    updates, held = team.array("updates"), instructions.held_as(write.dtype)
     if write.level != Level.ELEMENT:
-        return team.store(ir.constant(Type("float"), 0), updates, write.dtype, entry)
+        return team.store(ir.constant(Type.of(held), 0), updates, write.dtype, entry)
     with team.chunks() as chunk:
-        team.store(team.zeros(), updates, write.dtype, entry, chunk)
+        zeros = ir.constant(Type.of(held, team.lanes), 0)
+        team.store(zeros, updates, write.dtype, entry, chunk)
 
 
 def sum_bags(routine: Routine, is_weighted: bool, arrays: Sequence[str]) -> Kernel:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparse_optax._src.base import dtypes
+from sparse_optax._src.rows import packing
 from sparse_optax._src.rows.compiler import ir
 from sparse_optax._src.rows.compiler.ir import Type, Value
 from sparse_optax._src.rows.programs.program import Instruction
@@ -52,7 +53,9 @@ def apply(f: ir.Function, x: Instruction, args: Sequence[Value], of: np.dtype) -
 
 def held_as(dtype: np.dtype) -> np.dtype:
     """Returns the dtype in which a value of `dtype` is held while it is worked on."""
-    return np.dtype(np.float32) if dtypes.is_16_bit(dtype) else dtype
+    if dtype in (packing.DTYPE, jnp.int8):
+        return np.dtype(np.int32)
+    return np.dtype(np.uint32) if dtype == jnp.uint8 else dtypes.widened_dtype(dtype)
 
 
 def converted(f: ir.Function, x: Value, old: np.dtype, new: np.dtype) -> Value:
@@ -72,8 +75,10 @@ def converted(f: ir.Function, x: Value, old: np.dtype, new: np.dtype) -> Value:
         op = "fptosi" if new.kind == "i" else "fptoui"
     elif new.kind == "f":
         op = "sitofp" if old.kind == "i" else "uitofp"
-    else:
-        op = "zext"  # for booleans; `f.cast` emits nothing between int32 and uint32
+    elif old.itemsize > new.itemsize:
+        op = "trunc"
+    else:  # `f.cast` emits nothing between int32 and uint32
+        op = "sext" if old.kind == "i" else "zext"
     return f.cast(op, x, element)
 
 

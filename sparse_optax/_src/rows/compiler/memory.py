@@ -4,8 +4,36 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from sparse_optax._src.rows import packing
 from sparse_optax._src.rows.compiler import instructions, ir
 from sparse_optax._src.rows.compiler.ir import WORD, Type, Value
+
+
+def offset(f: ir.Function, start: Value, index: ir.Number, dtype: np.dtype) -> Value:
+    """Returns the address of element `index`, which is even if `dtype` is packed."""
+    if dtype != packing.DTYPE:
+        return f.offset(start, index, dtype.itemsize)
+    half = index // 2 if isinstance(index, int) else f.binary("lshr", index, 1)
+    return f.offset(start, half)
+
+
+def bytes_of(count: int, dtype: np.dtype) -> int:
+    return count // 2 if dtype == packing.DTYPE else count * dtype.itemsize
+
+
+def elements(f: ir.Function, address: Value, dtype: np.dtype, count: int) -> Value:
+    """Loads and widens `count` elements. Zeros fill the vector to a power of 2."""
+    lanes = ir.padded(count)
+    if dtype != packing.DTYPE:
+        x = f.load(Type.of(dtype, count), address)
+        return widened(f, f.resized(x, lanes), dtype)
+    # Each lane gets the 32 bits that hold its element, and shifts the others out.
+    words = Type("i32", -(-lanes // 8))
+    packed = f.resized(f.load(Type("i8", count // 2), address), 4 * (words.lanes or 1))
+    x = f.assign(words, f"bitcast {packed} to {words}")
+    x = f.shuffle(x, (i // 8 for i in range(lanes)))
+    to_the_top = ir.vector(x.type, (28 - 4 * (i % 8) for i in range(lanes)))
+    return f.binary("ashr", f.binary("shl", x, to_the_top), 28)
 
 
 def widened(f: ir.Function, x: Value, dtype: np.dtype) -> Value:

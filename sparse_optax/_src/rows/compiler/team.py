@@ -105,16 +105,17 @@ class Team:
     ) -> Value:
         if chunk is None:
             return self.f.offset(array, row, dtype.itemsize)
-        start = self.f.offset(array, row, self.width * dtype.itemsize)
-        return self.f.offset(start, chunk.column, dtype.itemsize)
+        start = self.f.offset(array, row, memory.bytes_of(self.width, dtype))
+        return memory.offset(self.f, start, chunk.column, dtype)
 
     def load(
         self, array: Value, dtype: np.dtype, row: Value, chunk: Chunk | None = None
     ) -> Value:
         """Loads a `chunk` of `row`, or with no chunk the scalar `array[row]`."""
-        type = Type.of(dtype, chunk and self.lanes)
-        x = self.f.load(type, self._address(array, dtype, row, chunk))
-        return memory.widened(self.f, x, dtype)
+        f, address = self.f, self._address(array, dtype, row, chunk)
+        if chunk:
+            return memory.elements(f, address, dtype, self.lanes)
+        return memory.widened(f, f.load(Type.of(dtype), address), dtype)
 
     def store(
         self,

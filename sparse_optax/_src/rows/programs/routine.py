@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sparse_optax._src.base import dtypes
-from sparse_optax._src.rows import rounding
+from sparse_optax._src.rows import packing, rounding
 from sparse_optax._src.rows.arrays import Arrays, RowFn, per_entry, weighted
 from sparse_optax._src.rows.programs import splitting
 from sparse_optax._src.rows.programs.program import Level, NotLocalError, Program
@@ -78,6 +78,8 @@ def trace(
     length = splitting.unused_length(given)
     rows_like = lambda x, n: jax.ShapeDtypeStruct((length, *x.shape[n:]), x.dtype)
     stored = [rows_like(x, row_axes) for x in given.stored]
+    if isinstance(fn, packing.OnPacked):
+        fn, stored[0] = fn.fn, packing.unpacked_type(stored[0])
     values = stored[0] if given.values is None else rows_like(given.values, 1)
     width = math.prod(values.shape[1:])
     if not width or any(math.prod(x.shape[1:]) not in (1, width) for x in stored):

@@ -56,7 +56,9 @@ struct Matrix {
     for (size_t axis = 0; axis < dimensions.size(); ++axis) {
       (axis < row_axes ? count : width) *= dimensions[axis];
     }
-    Require(ffi::ByteWidth(type) > 1, "elements of at least two bytes");
+    // XLA reports one byte for its narrower types too, although it may pack them.
+    Require(ffi::ByteWidth(type) > 1 || type == ffi::S8 || type == ffi::U8,
+            "elements of whole bytes");
     row_bytes = width * static_cast<int64_t>(ffi::ByteWidth(type));
   }
 

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sparse_optax._src.rows.arrays import Arrays, Listing, RowFn
+from sparse_optax._src.base import dtypes
+from sparse_optax._src.rows.arrays import Arrays, Listing, Mapped, RowFn
 from sparse_optax._src.rows.backends import generated, xla, xla_cpu
 from sparse_optax._src.rows.backends.generated import FLOAT
 from sparse_optax._src.rows.backends.native import library, machine_code
@@ -16,7 +17,8 @@ from sparse_optax._src.rows.programs.program import NotLocalError
 
 
 def _can_copy_rows(x: jax.Array) -> bool:
-    return jnp.issubdtype(x.dtype, jnp.number) and x.dtype.itemsize > 1
+    has_whole_bytes = x.dtype.itemsize > 1 or dtypes.is_8_bit_integer(x.dtype)
+    return jnp.issubdtype(x.dtype, jnp.number) and has_whole_bytes
 
 
 def _optional(integers: jax.Array | None, weights: jax.Array | None) -> tuple:
@@ -48,7 +50,8 @@ def _compiled(
 ) -> _Compiled:
     """Compiles `routine.trace` of these arguments. May raise `NotLocalError`."""
     gradient = jax.tree.leaves(given.values)
-    has_float16 = any(x.dtype == jnp.float16 for x in (*gradient, *given.stored))
+    stored_dtypes = output, *(x.dtype for x in (*gradient, *given.stored))
+    has_float16 = any(x == jnp.float16 for x in stored_dtypes)
     if has_float16 and not machine_code.host().converts_float16:
         raise NotLocalError("float16")
     own, scalars, vectors, row_shape = generated.traced(
@@ -76,7 +79,7 @@ def _read(fn: RowFn, given: Arrays, row_axes: int, bags: int | None) -> jax.Arra
     if not given.ids.size:
         raise NotLocalError("nothing to read")
     is_sum = bags is not None
-    dtype = FLOAT if is_sum else given.table.dtype
+    dtype = FLOAT if is_sum else Mapped(fn, given).type(row_axes).dtype
     own = _compiled(fn, given, row_axes, output=dtype, accumulates=is_sum)
     rows = jax.ShapeDtypeStruct((bags or given.ids.size, *own.row_shape), dtype)
     optional = _optional(given.offsets, given.weights)
