@@ -50,6 +50,8 @@ from sparse_optax._src.pipeline.apply_gradients import apply_gradients
 from sparse_optax._src.pipeline.combining import chain, masked, partition
 from sparse_optax._src.pipeline.gating import apply_if_finite
 from sparse_optax._src.pipeline.reductions import global_norm, pmean, psum
+from sparse_optax._src.quantized.quantize import quantize
+from sparse_optax._src.quantized.table import QuantizedTable
 from sparse_optax._src.rows.backends.choice import backend
 from sparse_optax._src.sparse.sparse_grad import SparseGrad, to_dense
 from sparse_optax._src.sparsify.sparsify import sparsify
@@ -74,6 +76,7 @@ __all__ = [
     "FreezeRowsState",
     "FtrlState",
     "MaxRowNormState",
+    "QuantizedTable",
     "RowwiseAdagradState",
     "RowwiseAdamState",
     "SgdState",
@@ -111,6 +114,7 @@ __all__ = [
     "partition",
     "pmean",
     "psum",
+    "quantize",
     "read_rows",
     "reset_rows",
     "resize",

@@ -16,7 +16,7 @@ MODULES = sorted(SOURCE.rglob("*.py"))
 LAYERS = [
     ["base"],
     ["rows"],
-    ["jaxpr", "sparse", "state"],
+    ["jaxpr", "quantized", "sparse", "state"],
     ["catch_up", "engine", "keys"],
     ["exact", "rewrite"],
     ["grad", "inspection", "lazy", "sparsify"],

@@ -14,11 +14,14 @@ from numpy.typing import ArrayLike
 
 from sparse_optax._src.base import checks, dtypes, jax_internals
 from sparse_optax._src.base import ids as ids_lib
+from sparse_optax._src.quantized import table as quantized
+from sparse_optax._src.quantized.table import QuantizedTable
 from sparse_optax._src.rows import earlier_reads, ops, placement, repeats, shards, split
 from sparse_optax._src.rows.arrays import listed_only, per_entry, weighted
 
 # Ids as the user gives them. A list may have None where an id is missing.
 Ids: TypeAlias = ArrayLike | Sequence[object]
+_Table: TypeAlias = jax.Array | QuantizedTable
 
 _BAD_OFFSETS = (
     "embedding_bag: offsets must rise from 0 to at most the {} ids, but offset {} is "
@@ -27,13 +30,15 @@ _BAD_OFFSETS = (
 _max = functools.partial(jnp.max, initial=-jnp.inf)
 
 
-def lookup(table: ArrayLike, ids: Ids, *, padding_id: int | None = None) -> jax.Array:
+def lookup(
+    table: ArrayLike | QuantizedTable, ids: Ids, *, padding_id: int | None = None
+) -> jax.Array:
     """Returns the rows of `table` at `ids`, where a negative id is padding.
 
     Padding reads zeros and trains nothing. In `table[ids]`, -1 would be the last row.
 
     Args:
-        table: A float or complex array with one row per id.
+        table: A float or complex array with one row per id, or a `QuantizedTable`.
         ids: Integers of any shape. An id at or past the end raises `IndexError`;
             under `jit` it counts as padding, and `checkify` reports it. Gaps in a
             list, a masked array or a dataframe's column are padding.
@@ -51,7 +56,7 @@ def lookup(table: ArrayLike, ids: Ids, *, padding_id: int | None = None) -> jax.
 
 
 def embedding_bag(
-    table: ArrayLike,
+    table: ArrayLike | QuantizedTable,
     ids: Ids,
     *,
     weights: ArrayLike | None = None,
@@ -68,7 +73,7 @@ def embedding_bag(
     wider.
 
     Args:
-        table: A float or complex array with one row per id.
+        table: A float or complex array with one row per id, or a `QuantizedTable`.
         ids: Integers. Each bag lies along the last axis, unless there are
             `offsets`. Ids past the end are treated as in `lookup`.
         weights: One weight per id, 1 by default. They can be differentiated.
@@ -104,7 +109,7 @@ def embedding_bag(
         ids = shards.replicate_leading(ids, 1)
         offsets = _checked_offsets(offsets, ids)
     if combiner == "max":
-        if weights is not None or jnp.iscomplexobj(table):
+        if weights is not None or not dtypes.is_float(table.dtype):
             raise ValueError(
                 "embedding_bag: combiner='max' takes no weights and no complex table. "
                 "Use `lookup`, and combine the rows yourself."
@@ -134,7 +139,7 @@ def _totals(factors: jax.Array, offsets: jax.Array | None) -> jax.Array:
     return _pool(jnp.ones(1, factors.dtype), only_row, factors, offsets)
 
 
-def _largest(table: jax.Array, ids: jax.Array, offsets: jax.Array | None) -> jax.Array:
+def _largest(table: _Table, ids: jax.Array, offsets: jax.Array | None) -> jax.Array:
     rows = listed_only(ids, _gather(table, ids), -jnp.inf)
     largest = _reduce_bags(_max, ids, offsets, rows)
     counts = _totals((ids >= 0).astype(jnp.float32), offsets)
@@ -142,11 +147,14 @@ def _largest(table: jax.Array, ids: jax.Array, offsets: jax.Array | None) -> jax
 
 
 def _checked(
-    table: ArrayLike, ids: Ids, padding_id: object, where: str
-) -> tuple[jax.Array, jax.Array]:
-    table = jnp.asarray(table)
+    given: ArrayLike | QuantizedTable, ids: Ids, padding_id: object, where: str
+) -> tuple[_Table, jax.Array]:
+    if isinstance(given, QuantizedTable):
+        table: _Table = quantized.checked(given, where)
+    else:
+        table = jnp.asarray(given)
     checks.check_inexact(table, where, "the table")
-    if not table.ndim:
+    if not table.shape:
         raise ValueError(f"{where}: the table is a scalar. Give it one row per id.")
     ids = ids_lib.as_integers(ids, f"{where}: ids")
     if not isinstance(padding_id, numbers.Integral | None):
@@ -243,12 +251,13 @@ def _with_result_spec(fn: Callable, spec: tuple, *operands: jax.Array) -> jax.Ar
         return jax.sharding.auto_axes(axes=axes, out_sharding=sharding)(fn)(*operands)
 
 
-def _rows_spec(table: jax.Array, ids_spec: tuple) -> tuple:
+def _rows_spec(table: _Table, ids_spec: tuple) -> tuple:
     """Returns the spec of `table[ids]`. Its columns avoid the ids' mesh axes."""
     taken = placement.axis_names(*ids_spec)
+    stored = table.codes if isinstance(table, QuantizedTable) else table
     columns = [
         tuple(name for name in placement.axis_names(entry) if name not in taken) or None
-        for entry in placement.partitions(jax.typeof(table))[1:]
+        for entry in placement.partitions(jax.typeof(stored))[1:]
     ]
     return (*ids_spec, *columns)
 
@@ -259,9 +268,14 @@ def _flat(x: jax.Array, kept: int) -> jax.Array:
     return split.reshaped(x, (math.prod(outer), *inner))
 
 
-def _laid_out(
-    rows: jax.Array, table: jax.Array, like: jax.Array, ndim: int
-) -> jax.Array:
+def _read(op: Callable, table: _Table, *args: jax.Array | None) -> jax.Array:
+    """Runs `ops.gather` or `ops.pool` on either kind of table."""
+    if isinstance(table, QuantizedTable):
+        return quantized.read(op, table, *args)
+    return op(table, *args)
+
+
+def _laid_out(rows: jax.Array, table: _Table, like: jax.Array, ndim: int) -> jax.Array:
     """Gives flat `rows` the shape and sharding of `like` on the first `ndim` axes."""
     spec = _rows_spec(table, placement.partitions(jax.typeof(like))[:ndim])
     rows = split.reshaped(rows, like.shape[:ndim] + table.shape[1:])
@@ -285,25 +299,28 @@ def _index(table: jax.Array, ids: jax.Array) -> jax.Array:
 
 
 @jax.custom_jvp
-def _gather(table: jax.Array, ids: jax.Array) -> jax.Array:
-    return _laid_out(ops.gather(table, _flat(ids, 0)), table, ids, ids.ndim)
+def _gather(table: _Table, ids: jax.Array) -> jax.Array:
+    return _laid_out(_read(ops.gather, table, _flat(ids, 0)), table, ids, ids.ndim)
 
 
 @_gather.defjvp
 def _gather_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    return _gather(*primals), _index(tangents[0], primals[1])
+    rows = _gather(*primals)
+    if isinstance(primals[0], QuantizedTable):
+        return rows, jnp.zeros_like(rows)  # `quantized.checked` refuses a true tangent
+    return rows, _index(tangents[0], primals[1])
 
 
 @jax.custom_jvp
 def _pool(
-    table: jax.Array,
+    table: _Table,
     ids: jax.Array,
     weights: jax.Array | None,
     offsets: jax.Array | None,
 ) -> jax.Array:
     kept = int(offsets is None)
     weights = None if weights is None else _flat(weights, kept)
-    sums = ops.pool(table, _flat(ids, kept), weights, offsets)
+    sums = _read(ops.pool, table, _flat(ids, kept), weights, offsets)
     if offsets is None:
         return _laid_out(sums, table, ids, ids.ndim - 1)
     return _laid_out(sums, table, offsets, 1)
@@ -311,7 +328,7 @@ def _pool(
 
 def _pool_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     table, ids, weights, offsets = primals
-    is_given = lambda x: not (x is None or isinstance(x, SymbolicZero))
+    is_given = lambda x: not (x is None or isinstance(x, SymbolicZero | QuantizedTable))
     terms = []
     if is_given(tangents[0]):
         terms.append(weighted(dtypes.widen(_index(tangents[0], ids)), weights))

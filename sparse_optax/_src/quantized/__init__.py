@@ -1,0 +1,1 @@
+"""Tables of 8 or 4 bits an element, for serving."""
