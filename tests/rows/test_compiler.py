@@ -130,6 +130,23 @@ def elementwise(op, *columns):
     return guarded_runs.run(own, operands)[0][0]
 
 
+@pytest.mark.parametrize("width", [1, 2, 9, 16, 64, 67, 250, 300])
+@pytest.mark.parametrize("targets", [[1], [2, 2, 2, 0, 0, 2, 1, 0, 0, 0, 0]])
+def test_sums_are_added_in_the_order_listed_on_every_instruction_set(width, targets):
+    rng, level = np.random.default_rng(width), Level.ELEMENT if width > 1 else Level.ROW
+    table, output = rng.normal(size=(2, 3, width)).astype(FLOAT)
+    program, _ = Program.of([Expr("input", FLOAT, level, param=routine.FIRST_STORED)])
+    own = routine.Routine(program, width, (routine.Write(None, FLOAT, level),), True)
+    rows, wanted = rng.integers(3, size=len(targets), dtype=np.uint32), output.copy()
+    np.add.at(wanted, targets, table[rows])
+    operands = guarded_runs.Operands(
+        rows, rows, np.uint32(targets), rows, rows, False, output, [table], [], rows
+    )
+    for target in filter(guarded_runs.runs_here, TARGETS.values()):
+        found = guarded_runs.run(own, operands, target)[0]
+        np.testing.assert_array_equal(found, wanted)
+
+
 @pytest.mark.parametrize("width", [2, 4, 6, 8, 10, 14, 16, 22, 46, 1026])
 def test_packed_rows_are_read_on_every_instruction_set(width):
     rng = np.random.default_rng(width)

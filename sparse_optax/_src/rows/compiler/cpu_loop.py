@@ -3,11 +3,13 @@
 The loop takes a *block* of entries at a time through each of the routine's phases.
 Per-row values are computed for a whole block at once, one row in each lane of a vector.
 Per-element values are computed one *chunk* of a row at a time. Each load of a chunk
-also prefetches the same chunk of a later entry, to keep the memory busy.
+also prefetches the same chunk of a later entry, to keep the memory busy. A plain sum of
+short rows takes its entries singly instead; see `running_sums.py`.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +25,7 @@ from sparse_optax._src.rows.compiler import (
 from sparse_optax._src.rows.compiler.batch import LINE_BYTES, Array
 from sparse_optax._src.rows.compiler.ir import Type, Value
 from sparse_optax._src.rows.compiler.phases import Phase
+from sparse_optax._src.rows.compiler.running_sums import RunningSums
 from sparse_optax._src.rows.compiler.scratch import Scratch, as_words, from_words
 from sparse_optax._src.rows.programs.program import Level
 from sparse_optax._src.rows.programs.routine import COLUMN, FIRST_STORED, Routine
@@ -32,6 +35,8 @@ _BLOCK = 8
 # Rows are processed `_BLOCK` at a time, but singly if they have more columns than this,
 # since a block of such rows would not stay in the cache.
 _WIDEST_IN_BLOCKS = 1024
+# The most vector operations to write out for one row, in place of a loop over it.
+_MOST_UNROLLED = 256
 _BYTES_AHEAD = 6144
 # Every CPU sums a row in this many lanes, so that all CPUs give the same bits.
 _SUM_LANES = 8
@@ -76,6 +81,13 @@ class _Row(NamedTuple):
     writes: list[tuple[int, Array, Value]]
 
 
+def _may_start_line(array: Array, column: ir.Number) -> bool:
+    """Whether `column` needs a prefetch of its own. One brings a whole cache line."""
+    if not isinstance(column, int):
+        return True
+    return memory.bytes_of(column, array.dtype) % LINE_BYTES == 0
+
+
 class _Writer:
     """Writes one routine's IR. Throughout, `i` is an instruction's index in `_code`."""
 
@@ -84,7 +96,8 @@ class _Writer:
         program = expansion.expanded(routine.program)
         self._code, self._outputs = program.instructions, program.outputs
         shared, self._phases = phases.of(program)
-        self._block = _BLOCK if routine.width <= _WIDEST_IN_BLOCKS else 1
+        keeps_sums = self._keeps_sums()
+        self._block = 1 if keeps_sums or routine.width > _WIDEST_IN_BLOCKS else _BLOCK
         self._batch = own = batch.Batch(self._f)
         self._scratch = Scratch(
             self._f, own.fields["scratch"], self._block, routine.width
@@ -103,10 +116,15 @@ class _Writer:
             else own.input(FIRST_STORED + array, dtype, width_at(level))
             for array, dtype, level in routine.writes
         ]
+        self._sums = (
+            RunningSums(self._f, own, self._written[0], lanes) if keeps_sums else None
+        )
         self._unfetched = {i for i, x in self._inputs.items() if x.numbers}
         fetched = (self._inputs[i] for i in self._unfetched)
         row_bytes = sum(x.row_bytes for x in fetched)
         self._ahead = int(np.clip(_BYTES_AHEAD // (row_bytes + LINE_BYTES), 3, 32))
+        if keeps_sums:  # its entries pass twice as fast, and memory needs as long
+            self._ahead *= 2
 
         self._scalars = routine.program.shared_by("shared")
         takes = enumerate(routine.program.shared_by("take"))
@@ -118,12 +136,17 @@ class _Writer:
             self._values[i] = self._computed(i, None, self._values.__getitem__)
 
     def source(self) -> Emitted:
-        with self._f.loop(self._batch.fields["count"], self._block) as blocks:
+        with self._sums.entries() if self._sums else self._blocks() as first:
             for phase in self._phases:
-                self._on_block(phase, blocks.index)
-                self._on_each_row(phase, blocks.index)
+                self._on_block(phase, first)
+                self._on_each_row(phase, first)
         text = self._f.module(f"@{NAME}({batch.ARGUMENT})")
         return Emitted(text, self._scratch.size, self._ahead)
+
+    @contextlib.contextmanager
+    def _blocks(self) -> Iterator[Value]:
+        with self._f.loop(self._batch.fields["count"], self._block) as blocks:
+            yield blocks.index
 
     def _computed(
         self, i: int, lanes: int | None, operand: Callable[[int], Value]
@@ -194,7 +217,8 @@ class _Writer:
         f, block = self._f, self._block
         left = f.binary("sub", self._batch.fields["count"], first)
         blanks = [ir.constant(Type("float", block), 0)] * len(phase.reductions)
-        with f.loop(f.first_if("ult", left, block), carried=blanks) as rows:
+        count = 1 if block == 1 else f.first_if("ult", left, block)
+        with f.loop(count, carried=blanks) as rows:
             row = self._addresses(phase, rows.index, f.binary("add", first, rows.index))
             partials = self._on_chunks(phase, row)
             for i, array, address in row.writes:
@@ -204,6 +228,18 @@ class _Writer:
                 total = instructions.reduced(f, self._code[i].param, partials[k])
                 rows.carried[k] = f.with_lane(rows.carried[k], rows.index, total)
         self._values.update(zip(phase.reductions, rows.carried, strict=True))
+
+    def _keeps_sums(self) -> bool:
+        """Whether to use `RunningSums`, for which rows go singly and not in blocks."""
+        routine, (phase, *later) = self._routine, self._phases
+        # A CPU has twice as many vector registers as lanes, and the sums may fill half.
+        chunks = -(-routine.width // self._chunk)
+        fits = (
+            chunks <= self._chunk and chunks * len(phase.on_elements) <= _MOST_UNROLLED
+        )
+        needs_blocks = later or any(self._code[i].op != "input" for i in phase.on_rows)
+        is_sum = routine.accumulates and routine.writes[0].level == Level.ELEMENT
+        return is_sum and fits and not needs_blocks
 
     def _addresses(self, phase: Phase, number: Value, entry: Value) -> _Row:
         """Finds one row's addresses, and may prefetch the end of a later row."""
@@ -230,19 +266,26 @@ class _Writer:
         whole = width - width % chunk
         hows = (self._code[i].param for i in phase.reductions)
         partials = [instructions.neutral(how, _SUM_LANES) for how in hows]
-        if whole:
+        if self._sums:  # a loop could not pick a register for each chunk
+            for start in range(0, whole, chunk):
+                partials = self._on_chunk(phase, row, start, chunk, partials)
+        elif whole:
             with self._f.loop(whole, chunk, partials) as loop:
                 loop.carried = self._on_chunk(
                     phase, row, loop.index, chunk, loop.carried
                 )
             partials = loop.carried
         if width > max(whole, 1):
-            start = ir.constant(ir.INDEX, whole)
-            partials = self._on_chunk(phase, row, start, width - whole, partials)
+            partials = self._on_chunk(phase, row, whole, width - whole, partials)
         return partials
 
     def _on_chunk(
-        self, phase: Phase, row: _Row, column: Value, count: int, partials: list[Value]
+        self,
+        phase: Phase,
+        row: _Row,
+        column: ir.Number,
+        count: int,
+        partials: list[Value],
     ) -> list[Value]:
         f, own, lanes = self._f, self._batch, ir.padded(count)
         values: dict[int, Value] = {}
@@ -259,19 +302,24 @@ class _Writer:
         # Load first, since a load may branch, and LLVM optimizes less across a branch.
         for i in sorted(phase.on_elements, key=lambda i: i not in self._inputs):
             if array := self._inputs.get(i):
-                if i in row.ahead:
+                if i in row.ahead and _may_start_line(array, column):
                     own.prefetch(own.element(array, row.ahead[i], column))
                 address = own.element(array, row.inputs[i], column)
                 values[i] = own.load(array, [address], count)
             elif self._code[i].op == "input":  # `COLUMN`: each element's index
-                start = f.splat(f.cast("trunc", column, "i32"), lanes)
+                index = (
+                    ir.constant(ir.INDEX, column) if isinstance(column, int) else column
+                )
+                start = f.splat(f.cast("trunc", index, "i32"), lanes)
                 values[i] = f.binary("add", start, ir.vector(start.type, range(lanes)))
             else:
                 values[i] = self._computed(i, lanes, operand)
             if any(i in later.restored for later in self._phases):
                 self._scratch.save(self._code[i], values[i], row.number, column)
         for i, array, address in row.writes:
-            if array.width > 1:
+            if self._sums:
+                self._sums.add(column, operand(i))
+            elif array.width > 1:
                 self._write(
                     array, operand(i), own.element(array, address, column), count
                 )
