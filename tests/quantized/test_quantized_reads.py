@@ -148,8 +148,9 @@ def test_bad_reads():
     small = so.quantize(normal(0, 11, 4))
     with pytest.raises(IndexError, match="id 11 is out of range"):
         so.lookup(small, [11])
-    with pytest.raises(TypeError, match=r"sparse_optax\.lookup"):
-        small[IDS]
+    for as_an_array in lambda x: x[IDS], np.asarray, jnp.asarray:
+        with pytest.raises(TypeError, match=r"sparse_optax\.lookup"):
+            as_an_array(small)
     cast = jax.tree.map(lambda x: x.astype("bfloat16"), small)
     for broken in cast, dataclasses.replace(small, scales=small.scales[:5]):
         with pytest.raises(ValueError, match="do not cast its arrays"):

@@ -55,11 +55,13 @@ class QuantizedTable:
         fields = self.codes, self.scales, self.bits, self.width, self.dtype.name
         return QuantizedTable, fields
 
-    def __getitem__(self, _: object) -> NoReturn:
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise TypeError(
             "A QuantizedTable is not an array. Read its rows with sparse_optax.lookup "
             "or embedding_bag, or make a float table of it with dequantize()."
         )
+
+    __array__ = __getitem__ = _refuse
 
     @property
     def shape(self) -> tuple[int, ...]:

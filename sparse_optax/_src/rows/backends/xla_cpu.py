@@ -48,13 +48,16 @@ class CpuKernels(xla.Kernels):
 
         def with_piece(number: jax.Array, results: tuple) -> tuple:
             start = jnp.minimum(number * length, count - length)
-            new = fn(jax.lax.dynamic_slice_in_dim(table, start, length))
+            # For a slice, XLA would convert all of a bfloat16 table first.
+            new = fn(self.gather(table, start + jnp.arange(length, dtype=jnp.int32)))
             put = lambda x, own: jax.lax.dynamic_update_slice_in_dim(x, own, start, 0)
             return tuple(map(put, results, new))
 
         types = jax.make_jaxpr(fn)(table).out_avals
         blanks = tuple(placement.like(jnp.zeros(x.shape, x.dtype), x) for x in types)
-        return jax.lax.fori_loop(0, -(-count // length), with_piece, blanks)
+        return jax.lax.fori_loop(
+            np.int32(0), np.int32(-(-count // length)), with_piece, blanks
+        )
 
     def sharded_like(self, array: jax.Array, table: jax.Array) -> jax.Array:
         return array  # on the CPU, `shards.on_auto_axes` shards the result
