@@ -67,7 +67,7 @@ _TORCH = Environment(
     ),
 )
 _ENVIRONMENTS = {"caffe2_steps": _CAFFE2} | dict.fromkeys(
-    ("torch_steps", "fbgemm_steps", "torchrec_keys"), _TORCH
+    ("torch_steps", "fbgemm_steps", "torchrec_keys", "torch_serving"), _TORCH
 )
 
 

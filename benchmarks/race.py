@@ -22,8 +22,12 @@ MODULES = {
     "TorchRec": "torchrec_keys",
     "TorchRec's lookup": "torchrec_keys",
     "floor": "floor",
+    "quantized": "jax_serving",
+    "float32": "jax_serving",
+    "torch quantized": "torch_serving",
+    "FBGEMM quantized": "torch_serving",
 }
-_ONLY_ON_CPU = "Caffe2", "FBGEMM", "TorchRec", "XLA back end"
+_ONLY_ON_CPU = "Caffe2", "FBGEMM", "TorchRec", "torch quantized", "XLA back end"
 _SECONDS_PER_TURN = 0.04
 _IDS_PER_TURN = 2**20
 _MAX_STEPS = 200

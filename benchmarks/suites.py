@@ -283,6 +283,25 @@ def bags(track: Track) -> Table:
     return table
 
 
+def serving(track: Track) -> Table:
+    table = Table("Bags of 20 ids, by offsets, in 1,000,000 quantized rows, in ms")
+    peers = "torch quantized", "FBGEMM quantized"
+    batches = list(itertools.product((128 * 20, 4096 * 20), ("uniform", "zipf")))
+    for bits, width in itertools.product((8, 4), (32, 64, 128)):
+        model = Model("", width, bag=20, bits=bits)
+        rows = _race(track, ["quantized", *peers, "float32"], model, batches)
+        for (num_ids, kind), row in zip(batches, rows, strict=True):
+            ours = row["quantized"]
+            leads = {f"{x} / ours": ratio(row[x], ours) for x in list(row)[1:]}
+            labels = dict(bits=bits, width=width, bags=num_ids // 20, kind=kind)
+            table.rows.append(labels | row | leads)
+    for bits, bags in itertools.product((8, 4), (128, 4096)):
+        rows = [x for x in table.rows if (x["bits"], x["bags"]) == (bits, bags)]
+        for name in *peers, "float32":
+            table.summarize(f"{name} / ours", rows, f"{bits} bits, {bags:,} bags: ")
+    return table
+
+
 def rows(track: Track) -> Table:
     table = Table("Table size: Adam, width 32, in ms")
     sizes = [10**power for power in range(4, 8)]
@@ -377,6 +396,6 @@ SUITES = {
     for suite in (
         *(example, grid, others, pipelines, lazy, exact, waiting, average, precision),
         *(steps, bags, rows, ids, keys, programs, rules, transformer, scaling),
-        *(collectives, accelerator),
+        *(collectives, serving, accelerator),
     )
 }

@@ -12,7 +12,7 @@ import time
 import numpy as np
 
 from benchmarks import workload
-from benchmarks.workload import Contender, Model
+from benchmarks.workload import BagReader, Contender, Model
 
 _CHECKED_IDS = 240
 
@@ -49,11 +49,17 @@ class Server:
         gc.collect()
 
     def check(self, handle: int) -> list:
-        """The change in some rows after two steps, and after a third with repeats."""
+        """The change in some rows after two steps, and after a third with repeats.
+
+        For a contender that only reads, it is the sums of some bags.
+        """
         contender, model = self._built[handle]
-        if not contender.is_optimizer:
+        if not (contender.is_optimizer or isinstance(contender, BagReader)):
             return []
         distinct = np.random.default_rng(0).choice(model.rows, _CHECKED_IDS, False)
+        if isinstance(contender, BagReader):
+            (read,) = contender.prepare(distinct.astype(np.int32)[None, None], distinct)
+            return [np.asarray(read()).tolist()]
         changes = []
         for ids in distinct, distinct[::-1], np.tile(distinct, 2):
             batch = np.tile(ids.astype(np.int32), (1, model.tables, 1))

@@ -27,7 +27,8 @@ class Model:
     as its loss, and updates. `bag_kind` is "plain", "weighted" or "ragged"; ragged bags
     have that many ids on average.
 
-    For the contenders that give rows to raw keys, `keys` is "known" or "new".
+    For the contenders that give rows to raw keys, `keys` is "known" or "new". For
+    those that only read bags, `bits` is the size of an element of their table.
     """
 
     optimizer: str
@@ -38,6 +39,7 @@ class Model:
     bag: int = 0
     bag_kind: str = "plain"
     keys: str = ""
+    bits: int = 0
 
 
 class Contender(abc.ABC):
@@ -93,6 +95,20 @@ class KeyMap(Contender):
             batches += self._unused + self._held * np.arange(len(ids))[:, None]
             self._unused += self._held * len(ids)
         return [self.inserter(x * _SPREAD & _MAX_KEY) for x in batches]
+
+
+class BagReader(Contender):
+    """Sums bags of `model.bag` ids in a quantized table. A call returns the sums."""
+
+    is_optimizer = False
+
+
+def table_for(model: Model) -> np.ndarray:
+    """A float table that every library's format holds exactly, so their sums agree."""
+    rng, most = np.random.default_rng(0), 2 ** (model.bits - 1)
+    codes = rng.integers(-most, most, (model.rows, model.width), np.int8)
+    codes[:, :2] = -most, most - 1
+    return codes * 2 ** rng.integers(-9, -5, (model.rows, 1)).astype(np.float32)
 
 
 @functools.lru_cache(maxsize=4)

@@ -1,12 +1,13 @@
 """The benchmark runs, and reports nothing that it did not measure."""
 
 import contextlib
+import dataclasses
 
 import numpy as np
 import pytest
 
 import sparse_optax as so
-from benchmarks import peers, race
+from benchmarks import peers, race, worker, workload
 from benchmarks.contenders import jax_steps
 from benchmarks.workload import Model
 
@@ -32,6 +33,17 @@ def test_known_keys_are_known_and_new_ones_evict(keys, evicted):
     for insert in contender.prepare(np.tile(np.arange(88, 96), (3, 1, 1)), None):
         insert()
     assert len(before - held()) == len(held() - before) == evicted
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantized_bags_are_compared_on_a_table_that_loses_nothing(bits):
+    model = Model("", 6, 1000, bag=4, bits=bits)
+    table = workload.table_for(model)
+    np.testing.assert_array_equal(so.quantize(table, bits).dequantize(), table)
+    server = worker.Server("jax_serving")
+    for name in "quantized", "float32":
+        server.build(name, dataclasses.asdict(model))
+    assert server.check(0) and server.check(0) == server.check(1)
 
 
 @pytest.mark.parametrize("wrong", [0.0, -0.0101, float("nan")])
