@@ -44,11 +44,11 @@ class Operands(NamedTuple):
     scalars: np.ndarray
 
 
-def run(routine, operands, target=None, lanes=None):
+def run(routine, operands, target=None, lanes=None, in_bags=False):
     """Returns the output and the stored arrays after the routine has run."""
     host = machine_code.host()
     target = (target or host)._replace(triple=host.triple)
-    source = cpu_loop.source_of(routine, lanes or target.lanes)
+    source = cpu_loop.source_of(routine, lanes or target.lanes, in_bags)
     code = machine_code.Loaded(source.text, target)
     function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.address)
     for at_the_end in True, False:

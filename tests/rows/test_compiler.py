@@ -143,8 +143,9 @@ def test_sums_are_added_in_the_order_listed_on_every_instruction_set(width, targ
         rows, rows, np.uint32(targets), rows, rows, False, output, [table], [], rows
     )
     for target in filter(guarded_runs.runs_here, TARGETS.values()):
-        found = guarded_runs.run(own, operands, target)[0]
-        np.testing.assert_array_equal(found, wanted)
+        for in_bags in False, True:
+            found = guarded_runs.run(own, operands, target, in_bags=in_bags)[0]
+            np.testing.assert_array_equal(found, wanted)
 
 
 @pytest.mark.parametrize("width", [2, 4, 6, 8, 10, 14, 16, 22, 46, 1026])

@@ -3,7 +3,7 @@
 The loop takes a *block* of entries at a time through each of the routine's phases.
 Per-row values are computed for a whole block at once, one row in each lane of a vector.
 Per-element values are computed one *chunk* of a row at a time. Each load of a chunk
-also prefetches the same chunk of a later entry, to keep the memory busy. A plain sum of
+also prefetches the same chunk of a later entry, to keep the memory busy. A bag of
 short rows takes its entries singly instead; see `running_sums.py`.
 """
 
@@ -56,13 +56,15 @@ class Emitted(NamedTuple):
     entries_ahead: int
 
 
-def source_of(routine: Routine, lanes: int) -> Emitted:
+def source_of(routine: Routine, lanes: int, in_bags: bool = False) -> Emitted:
     """Returns LLVM IR for `routine`, on vectors of `lanes` elements (8 or 16).
+
+    `in_bags` is a hint that neighbouring entries mostly share their row of the output.
 
     Raises:
         NotLocalError: If the routine has work that cannot be compiled.
     """
-    return _Writer(routine, lanes).source()
+    return _Writer(routine, lanes, in_bags).source()
 
 
 class _Row(NamedTuple):
@@ -91,12 +93,12 @@ def _may_start_line(array: Array, column: ir.Number) -> bool:
 class _Writer:
     """Writes one routine's IR. Throughout, `i` is an instruction's index in `_code`."""
 
-    def __init__(self, routine: Routine, lanes: int) -> None:
+    def __init__(self, routine: Routine, lanes: int, in_bags: bool) -> None:
         self._routine, self._chunk, self._f = routine, lanes, ir.Function()
         program = expansion.expanded(routine.program)
         self._code, self._outputs = program.instructions, program.outputs
         shared, self._phases = phases.of(program)
-        keeps_sums = self._keeps_sums()
+        keeps_sums = in_bags and self._keeps_sums()
         self._block = 1 if keeps_sums or routine.width > _WIDEST_IN_BLOCKS else _BLOCK
         self._batch = own = batch.Batch(self._f)
         self._scratch = Scratch(

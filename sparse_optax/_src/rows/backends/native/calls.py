@@ -47,6 +47,7 @@ def _compiled(
     written: range = range(0),
     output: np.dtype | None = None,
     accumulates: bool = False,
+    in_bags: bool = False,
 ) -> _Compiled:
     """Compiles `routine.trace` of these arguments. May raise `NotLocalError`."""
     gradient = jax.tree.leaves(given.values)
@@ -57,7 +58,7 @@ def _compiled(
     own, scalars, vectors, row_shape = generated.traced(
         fn, given, row_axes, written, output, accumulates
     )
-    source = _source_of(own, machine_code.host().lanes)
+    source = _source_of(own, machine_code.host().lanes, in_bags)
     bytes_of = lambda shape, dtype: np.prod(shape, dtype=int) * dtype.itemsize
     sizes = [
         *(source.scratch_bytes, source.entries_ahead),
@@ -80,7 +81,9 @@ def _read(fn: RowFn, given: Arrays, row_axes: int, bags: int | None) -> jax.Arra
         raise NotLocalError("nothing to read")
     is_sum = bags is not None
     dtype = FLOAT if is_sum else Mapped(fn, given).type(row_axes).dtype
-    own = _compiled(fn, given, row_axes, output=dtype, accumulates=is_sum)
+    own = _compiled(
+        fn, given, row_axes, output=dtype, accumulates=is_sum, in_bags=is_sum
+    )
     rows = jax.ShapeDtypeStruct((bags or given.ids.size, *own.row_shape), dtype)
     optional = _optional(given.offsets, given.weights)
     return _call("read", rows)(
