@@ -16,6 +16,7 @@ nav:
   - precision.md
   - checkpoints.md
   - sharding.md
+  - serving.md
   - Steps by hand:
       - by_hand.md
       - gradients.md
