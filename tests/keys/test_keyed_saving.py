@@ -235,9 +235,10 @@ def test_a_delta_with_bfloat16_and_a_random_key_goes_through_numpy(tmp_path):
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_a_table_that_grows_stays_sharded(kind):
-    grown = start(place=on_mesh(kind)[1]).resize(
-        dict(table=np.ones((2 * ROWS, WIDTH), "f"))
-    )
+    context, place = on_mesh(kind)
+    with context:
+        state = start(place=place)
+    grown = state.resize(dict(table=jnp.ones((2 * ROWS, WIDTH))))
     assert grown.params["table"].sharding.shard_shape((2 * ROWS, WIDTH))[0] == ROWS // 2
 
 

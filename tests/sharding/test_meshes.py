@@ -148,9 +148,20 @@ def test_gates_on_a_mesh(kind, monkeypatch):
     inner = so.chain(optax.clip_by_global_norm(1.0), so.rowwise_adagrad(0.1))
     tx = so.apply_if_finite(so.accumulate(inner, 2, max_ids=IDS), 1)
     monkeypatch.setitem(ALL_OPTIMIZERS, "gated", lambda _: tx)
-    assert_close(sharded_run("gated", "both", kind), single_device("gated"))
+
+    def summed(run):
+        """On a mesh, repeated ids may be summed only after they leave the buffer."""
+        table, state = jax.device_get(run)
+        held = state.inner_state
+        total = so.SparseGrad(held.indices, held.values, ROWS).to_dense()
+        return table, state._replace(
+            inner_state=held._replace(indices=(), values=total)
+        )
+
+    expected = summed(single_device("gated"))
+    assert_close(summed(sharded_run("gated", "both", kind)), expected)
     monkeypatch.setattr(jax, "set_mesh", contextlib.nullcontext)
-    assert_close(sharded_run("gated", "both", kind), single_device("gated"))
+    assert_close(summed(sharded_run("gated", "both", kind)), expected)
 
 
 def shard_map_run(name, layout, dtype, reduce=so.psum):

@@ -19,7 +19,7 @@ from sparse_optax._src.jaxpr import one_hot, recursion, rowwise, same_rows, sele
 from sparse_optax._src.jaxpr.accesses import Access
 from sparse_optax._src.jaxpr.graph import Graph, Node
 from sparse_optax._src.jaxpr.selection import Selection
-from sparse_optax._src.rows import dispatch
+from sparse_optax._src.rows import dispatch, last_row
 
 
 class _Upstream(enum.Flag):
@@ -175,7 +175,9 @@ class Survey:
         has_table = lambda x: _Upstream.TABLE in self._upstream[x, axis, via_broadcasts]
         if node.made and _Upstream.MIXING in own and not has_table(node):
             # Markers, row operations and `jnp.empty` do not compute a whole table.
-            is_free = node.name.startswith((MARKER_PREFIX, dispatch.NAME, "empty"))
+            is_free = node.name.startswith(
+                (MARKER_PREFIX, dispatch.NAME, last_row.NAME, "empty")
+            )
             self.unmovable += [] if is_free or node.is_backward else [node]
         elif len(node.aliases) == 1 and len(node.aliases[0].shape) == len(node.shape):
             self.across_edges += filter(has_table, filter(_does_work, node.aliases))

@@ -88,8 +88,9 @@ def resize(
 
 def _placed(new: jax.typing.ArrayLike, old: jax.Array) -> jax.Array:
     """Shards `new` like `old`, if it has no place of its own and divides evenly."""
-    new = jnp.asarray(new)
-    if jax_internals.is_traced(new, old) or new.committed or new.ndim != jnp.ndim(old):
+    is_traced = jax_internals.is_traced(new, old)
+    is_placed, new = is_traced or getattr(new, "committed", False), jnp.asarray(new)
+    if is_placed or new.ndim != jnp.ndim(old):
         return new
     if not isinstance(sharding := getattr(old, "sharding", None), jax.NamedSharding):
         return new
