@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
+from sparse_optax._src.base import serialization
 from sparse_optax._src.quantized import codes as codes_lib
 from sparse_optax._src.quantized import saving
 from sparse_optax._src.rows.arrays import Arrays, Mapped
@@ -49,7 +50,7 @@ class QuantizedTable:
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", jnp.dtype(self.dtype))
         # Flax is slow to import, so this waits for the first table.
-        saving.register_with_flax(QuantizedTable)
+        serialization.register_with_flax(QuantizedTable)
 
     def __reduce__(self) -> tuple:
         fields = self.codes, self.scales, self.bits, self.width, self.dtype.name
