@@ -1,5 +1,7 @@
 """Keyed tables: a vocabulary, its table and its optimizer state stay in step."""
 
+import warnings
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -234,6 +236,33 @@ def test_a_table_grows_and_every_key_keeps_its_row(tx):
     assert counts(grown)["size"] > 2 * ROWS
 
 
+def test_rows_cannot_be_written_to_keys_that_have_none():
+    state, rows = start(min_count=2).insert(keys_of([1, 1, 2]))
+    state = state.reset_rows(rows, dict(table=5.0))
+    state = state.write_rows(dict(table=[ROWS - 1]), state.read_rows(dict(table=[0])))
+    assert state.params["table"][rows["table"], 0].tolist() == [5, 5, 0]
+
+
+def test_a_grown_last_row_stays_zero_if_the_optimizer_remembers_parameters():
+    state = start(optax.contrib.schedule_free_adamw(0.1))
+    state = state.resize(dict(table=jnp.ones((2 * ROWS, WIDTH))))
+    assert not trained(state, stream(0, 3)).params["table"][-1].any()
+
+
+def test_params_may_be_read_before_an_insert_and_again_in_a_loop():
+    @so.jit
+    def predicting(state, keys):
+        before = loss(state.params, state.find(keys))
+        state, rows = state.insert(keys)
+        grad_of = lambda _: jax.grad(loss)(state.params, rows)
+        grads = jax.tree.map(lambda x: x[0], jax.lax.map(grad_of, jnp.zeros(1)))
+        return state.apply_gradients(grads=grads), before
+
+    with warnings.catch_warnings(action="ignore", category=so.DenseGradientWarning):
+        found, _ = predicting(start(), keys_of([1]))
+    assert_close(found.params, step(start(), keys_of([1]))[0].params)
+
+
 def test_new_parameters_get_a_zero_last_row():
     state = start()
     new = state.replace(params=jax.tree.map(jnp.ones_like, state.params))
@@ -262,6 +291,7 @@ def with_field_named_vocabularies():
 
 def with_stale_params(state, keys):
     params, (state, rows) = state.params, state.insert(keys)
+    state = state.insert(keys)[0].replace(step=1)
     return state.apply_gradients(grads=jax.grad(loss)(params, rows))
 
 

@@ -162,6 +162,14 @@ def test_replicas_share_their_keys(how):
     assert_close(state.params, expected.params, 1e-4)
 
 
+@pytest.mark.filterwarnings("ignore::sparse_optax.DenseGradientWarning")
+def test_keys_that_replicas_have_in_common_count_once():
+    insert = lambda keys: start(min_count=2).insert(keys)[1]["table"]
+    keys = keys_of([[1, 2], [1, 2], [2, 3], [2, 3]])
+    rows = jax.pmap(insert, devices=jax.devices("cpu")[:4])(keys)
+    assert (rows == ROWS - 1).tolist() == [[True, False]] * 2 + [[False, True]] * 2
+
+
 def test_a_bare_vocabulary_refuses_a_pmap():
     insert = lambda keys: so.Vocabulary.create(9).insert(keys)[1]
     with pytest.raises(ValueError, match="rows would clash"):
@@ -185,6 +193,7 @@ def test_deltas_rebuild_the_state_bit_for_bit(name, tmp_path):
     changes = (
         lambda x: trained(x, batches[6:9]),
         lambda x: x,
+        lambda x: x.replace(params=x.params | dict(table=2 * x.params["table"])),
         lambda x: x.insert(batches[9])[0].remove(batches[7]),
         lambda x: trained(
             x.resize(dict(table=jnp.ones((2 * ROWS, WIDTH)))), batches[10:11]
@@ -195,9 +204,11 @@ def test_deltas_rebuild_the_state_bit_for_bit(name, tmp_path):
         delta, state = change(state).take_delta()
         deltas.append(through_orbax(tmp_path, delta, None))
     with pytest.raises(ValueError, match="apply every later delta in order"):
-        restored.apply_delta(deltas[2])
+        restored.apply_delta(deltas[1])
     for delta in deltas:
         restored = restored.apply_delta(delta)
+    with pytest.raises(ValueError, match="Apply every later delta in order"):
+        restored.apply_delta(deltas[0])
     assert_same_bits(restored, state)
     assert_same_bits(trained(restored, batches[12:]), trained(state, batches[12:]))
 

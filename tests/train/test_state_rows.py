@@ -85,12 +85,10 @@ def test_checkpoints_of_changed_rows_restore_the_run(is_lazy):
     tx = so.track_changes(so.lazy(TX) if is_lazy else TX)
     state, restored = (states(tx)[0] for _ in range(2))
     for ids in IDS.reshape(3, 20, -1):
-        changed, state = trained(STEPS[0], state, ids).take_changes()
+        delta, state = trained(STEPS[0], state, ids).take_delta()
         # An optimizer that is not lazy moves every row.
-        assert (len(changed["table"]) < ROWS) == is_lazy
-        rows = state.read_rows(changed)
-        pick = lambda old, new: old if jnp.shape(old)[:1] == (ROWS,) else jnp.copy(new)
-        restored = jax.tree.map(pick, restored, state).write_rows(changed, rows)
+        assert (len(delta["params/table"]) < ROWS) == is_lazy
+        restored = restored.apply_delta(delta)
     assert_alike(restored.params, state.params, tolerance=1e-5)
 
 

@@ -48,7 +48,7 @@ class _RowSums(Rule):
 
 def _total(fn: Callable, grad: Gradient, table: jax.Array | None = None) -> jax.Array:
     """Sums `fn` over `grad`, or over the rows of `table` that `grad` lists."""
-    if is_split(grad):  # each row is summed on one device
+    if is_split(grad):  # sum each row on its owner, so that none gathers the batch
         return step.total(_RowSums(fn), Leaf("", grad, table), table is not None)
     if table is None:
         return jnp.sum(fn(values_of(coalesced(grad))))

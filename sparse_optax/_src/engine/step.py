@@ -150,7 +150,8 @@ def _after_gradient(ids: jax.Array, values: jax.Array, slot: jax.Array) -> jax.A
     """Returns `ids`, made to depend on the gradient `values` if `slot` has integers.
 
     The loss may read such a slot (`last_step`), and XLA copies the slot unless the read
-    surely precedes the write. Step numbers do not depend on the loss, so the ids must.
+    surely precedes the write. So one operand of the write must depend on the loss. The
+    new integers do not, which leaves the ids.
     """
     is_alike = shards.varying_axes(values) <= shards.varying_axes(slot)
     if dtypes.is_float(slot.dtype) or not is_alike:

@@ -32,7 +32,7 @@ class _Call:
     evicts: bool = False
     time_mask: Any = None
     min_count: int = 1
-    placing: Placing = _ANYWHERE  # True for each that is an operand, before the keys
+    placing: Placing = _ANYWHERE  # True for its arrays that are operands
 
     @property
     def num_stored(self) -> int:

@@ -105,9 +105,9 @@ class KeyedVocabulary(NamedTuple):
 
 
 def _turns(rows: Any) -> Any:
-    """Returns a positive number for each row, by which free rows are handed out.
+    """Returns a sort key above 0 for each row. The lowest free row is used first.
 
-    The rows with the lowest numbers lie evenly over the table, and so over the shards
+    The rows with the lowest keys lie evenly over the table, and so over the shards
     of any mesh. An order that depended on the mesh could not resume on another.
     """
     return rows * _GOLDEN_RATIO | 1
@@ -165,13 +165,14 @@ class Stored:
     frozen: Any = None
 
     @classmethod
-    def empty(cls, keyed: Keyed, num_rows: int) -> Self:
-        """Returns one without keys. It uses NumPy, as JAX compiles for each length."""
-        capacity, words = num_rows - 1, functools.partial(np.zeros, dtype=np.uint32)
-        slots = np.tile(key_index.VACANT, (capacity, 1))
-        free = np.argsort(_turns(np.arange(capacity, dtype=np.uint32)), stable=True)
+    def empty(cls, keyed: Keyed, table: jax.Array) -> Self:
+        # Use NumPy if possible, since JAX would compile for each length of table.
+        xp: Any = jnp if jax_internals.is_traced(table) else np
+        capacity, words = len(table) - 1, functools.partial(xp.zeros, dtype=np.uint32)
+        slots = xp.tile(key_index.VACANT, (capacity, 1))
+        free = xp.argsort(_turns(xp.arange(capacity, dtype=np.uint32)), stable=True)
         index = slots, words(capacity), words(3), free.astype(np.uint32)
-        arrays = jax.device_put((*index, words(len(_TOTALS)), _SEAL, np.int32(0)))
+        arrays = map(jnp.asarray, (*index, words(len(_TOTALS)), _SEAL, np.int32(0)))
         sketch = admission.empty(capacity) if keyed.min_count > 1 else ()
         return cls(keyed.eviction, int(keyed.min_count), *arrays, *sketch)
 
@@ -203,7 +204,7 @@ class Stored:
         return dataclasses.replace(self, totals=self.totals + each.sum(1, jnp.uint32))
 
     def _clock_at(self, step: jax.Array) -> jax.Array:
-        """Returns the clock at `step`. It goes on if the user has set the step back."""
+        """Returns the clock at `step`. If `step` was set back, it advances by 1."""
         passed = jnp.where(step >= self.step, step - self.step, 1)
         return self.counters[1] + passed.astype(jnp.uint32)
 
@@ -294,9 +295,9 @@ class Stored:
         )
         return dataclasses.replace(self, free=free, counters=counters, frozen=frozen)
 
-    def rebuilt(self, num_rows: int, frozen: jax.Array | None) -> Self:
+    def rebuilt(self, table: jax.Array, frozen: jax.Array | None) -> Self:
         """Makes the chains and the free list anew, for a table that may have grown."""
-        added = Stored.empty(Keyed(jnp.zeros, None, self.min_count), num_rows)
+        added = Stored.empty(Keyed(jnp.zeros, None, self.min_count), table)
         slots, heads = key_index.relinked(self.slots, added.slots)
         new = dataclasses.replace(self, slots=slots, heads=heads)
         if self.sightings is not None and len(self.sightings) != len(added.sightings):

@@ -27,8 +27,14 @@ def from_replicas(keys: jax.Array) -> tuple[jax.Array, Callable]:
     axes = tuple(sorted(shards.varying_axes(keys))) + unchecked_axes()
     if not axes:
         return keys, lambda rows: rows
-    start, count = jax.lax.axis_index(axes) * len(keys), len(keys)
-    own = lambda rows: jax.lax.dynamic_slice_in_dim(rows, start, count)
+    number, count = jax.lax.axis_index(axes), len(keys)
+    if unchecked_axes() and count:
+        # Along an axis that splits the model, replicas have the same keys. Only the
+        # first of them passes those on, or `min_count` would count each key many times.
+        everyone = shards.gather_from_all(keys[None], axes)
+        first = (everyone == keys[None]).all((1, 2)).argmax()
+        keys, number = jnp.where(first == number, keys, 0), first
+    own = lambda rows: jax.lax.dynamic_slice_in_dim(rows, number * count, count)
     return shards.gather_from_all(keys, axes), own
 
 

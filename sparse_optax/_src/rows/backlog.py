@@ -89,7 +89,10 @@ class _WithBatch:
         owners = shard.row_mesh_axes
         # `ppermute` always numbers the devices in the order of the mesh's axes.
         is_in_order = owners == tuple(a for a in shard.batch_axes if a in owners)
-        if shard.exchanges and is_in_order:
+        is_even = shard.exchanges and not self.limit % jax.lax.axis_size(
+            shard.batch_axes
+        )
+        if is_even and is_in_order:
             new = self._own_stretch(site, given)
             values = _in_front(new.values, given.table, owners)
             return Arrays(values, (_in_front(new.ids, held_ids, owners),))
@@ -117,8 +120,8 @@ def _in_front(new: jax.Array, held: jax.Array, axes: shards.Axes) -> jax.Array:
     """Returns `concatenate([new, held])[: len(held)]`. All are split along `axes`."""
     count, per_device = jax.lax.axis_size(axes), len(held) // len(new)
     me = jax.lax.axis_index(axes)
-    # A block is as long as one device's `new`. Each moves back `count` blocks, which
-    # takes a device's last blocks one device further than its first ones.
+    # Cut the buffer into blocks of `len(new)` rows. Each shifts by `count` blocks: by
+    # `devices` whole devices, or by one more for each device's last `blocks` blocks.
     devices, blocks = divmod(count, per_device)
     cut = len(held) - blocks * len(new)
 

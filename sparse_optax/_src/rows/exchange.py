@@ -19,7 +19,7 @@ from sparse_optax._src.base import dtypes
 from sparse_optax._src.base import ids as ids_lib
 from sparse_optax._src.rows import repeats, split
 from sparse_optax._src.rows.arrays import Arrays, per_entry
-from sparse_optax._src.rows.backends import xla
+from sparse_optax._src.rows.backends import choice, xla
 from sparse_optax._src.rows.shards import Axes, Shard, as_axes
 
 _PADDING = np.uint32(2**32 - 1)  # the sort key of id -1, so that padding sorts last
@@ -43,7 +43,13 @@ def planned(
     owners = shard.row_mesh_axes if given.stored else mesh.axis_names
     size = lambda axes: math.prod(mesh.shape[axis] for axis in axes)
     may_exchange = split_over and size(owners) > 1 and not shard.column_mesh_axes
-    pays = functools.partial(split.pays, given.parts, mesh.size, size(owners))
+    pays = functools.partial(
+        split.pays,
+        given.parts,
+        mesh.size,
+        size(owners),
+        on_accelerator=choice.expects_accelerator(choice.backend()),
+    )
     if given.values is None:
         # If the table is replicated, each replica looks up its own part of the batch.
         kept = tuple(

@@ -21,7 +21,7 @@ from sparse_optax._src.rows import dispatch, shards, split
 
 def _kind_of(eqn: Eqn) -> Hashable:
     if eqn.primitive is _joint_p:
-        return id(eqn)  # it is joined already
+        return id(eqn)  # a kind of its own, so that it is never merged again
     if not dispatch.operands_of(eqn).parts:
         return None
     meshes = (x.aval.sharding.mesh for x in eqn.invars)

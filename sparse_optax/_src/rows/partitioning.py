@@ -26,7 +26,7 @@ class ShardedOp(NamedTuple):
     Attributes:
         fn: `(shard, *operands) -> results`, whose roles are `inputs` and `outputs`.
         row_axes: How many leading axes of each table number its rows.
-        planned: `(shard, mesh, operand types) -> shard`. See `exchange.planned`.
+        planned: Chooses how the batch moves between devices. See `exchange.planned`.
     """
 
     fn: Callable[..., Sequence[jax.Array]]

@@ -164,7 +164,7 @@ class Entries:
 
     @property
     def may_stay_split(self) -> bool:
-        """Whether row operations may read the batch without a gather by the mesh."""
+        """Whether row operations may use the batch while it is split over devices."""
         return dtypes.is_float(self.dtype) and bool(self._parts_of_use)
 
     def split_parts(self) -> tuple[Arrays, ...]:

@@ -94,7 +94,8 @@ def taken(
             )
             continue
         own = ids[table][ids[table] < len(array)] if name in slots else ids[table]
-        # Pad to a power of two, as each new length compiles again. Orbax needs a row.
+        # Pad to a power of two, since each new length compiles the gather again. Keep
+        # at least one row, since Orbax cannot save an empty array.
         padded = np.pad(
             own, (0, 2 ** own.size.bit_length() - own.size), constant_values=-1
         )
@@ -113,6 +114,13 @@ def applied(fields: Fields, delta: Mapping[str, Any]) -> Fields:
         raise ValueError(
             "apply_delta: the delta is from another kind of state, or not from "
             f"`take_delta`. Only one of them has '{odd}'."
+        )
+    if np.any(delta["step"] < np.asarray(fields["step"])):
+        # The checksum cannot tell, if the delta holds every row.
+        raise ValueError(
+            f"apply_delta: the delta is from step {delta['step']}, but the state is at "
+            f"step {fields['step']}. Apply every later delta in order. If the run set "
+            "its step back, do so here too."
         )
 
     def new(name: str, old: Any) -> Any:

@@ -24,7 +24,9 @@ from sparse_optax._src.train.run import Run
 
 _RUN = "params", "opt_state"
 # The values that these attributes of a `Holder` have until `_restart` has run.
-_NOT_STARTED = dict(_is_started=False, _lags=False, _has_missed=False, _outline=None)
+_NOT_STARTED = dict[str, object](
+    _is_started=False, _lags=False, _has_missed=False, _outline=None, _stale_reads=()
+)
 _T = TypeVar("_T")
 
 
@@ -83,6 +85,9 @@ class Holder:
         _lags: bool  # whether the optimizer lets rows wait
         _has_missed: bool  # whether any stored row may be behind the dense run
         _shown: dict[str, Shown]  # the fields that have been read
+        # Holds "params" if they were read before an `insert`, and not since.
+        # The states that derive from one another share the set.
+        _stale_reads: set[str]
         _trace: object  # the JAX trace that the state was made in
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -93,6 +98,8 @@ class Holder:
         """Returns an array field, caught up. Such fields are not in `vars(self)`."""
         if name not in self._data_names or "_stored" not in vars(self):
             raise AttributeError(f"{type(self).__name__} has no attribute '{name}'.")
+        if name in self._stale_reads:
+            self._stale_reads.clear()
         if name in self._shown:
             return self._shown[name].tree
         stored = [self._stored[x] for x in (_RUN if name in _RUN else [name])]
@@ -243,6 +250,7 @@ class Holder:
                 like = self._stored["opt_state"]
                 kept["opt_state"] = waiting.rewrapped(like, kept["opt_state"])
             new._stored.update(kept)
+            new._stored["opt_state"] = new._run.with_edits_marked(self._run).opt_state
             new._remember(run)
         else:  # catch all rows up, and start waiting anew
             for name in _RUN:
@@ -250,7 +258,7 @@ class Holder:
                 new._stored[name] = (
                     owning.copied(run[name]) if name in run else self._dense(name)
                 )
-            if self._outline:
+            if new._has_arrays:
                 new._stored["opt_state"] = flags.all_changed(new._stored["opt_state"])
             new._restart()
             new._remember({k: x for k, x in run.items() if k == "params"})

@@ -3,8 +3,9 @@
 import collections
 import dataclasses
 import functools
+import math
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -13,8 +14,10 @@ import numpy as np
 import optax
 
 from sparse_optax._src.base import checks, dtypes, jax_internals, trees
+from sparse_optax._src.base import ids as ids_lib
 from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.base.ids import MAX_ROWS
+from sparse_optax._src.catch_up import waiting
 from sparse_optax._src.keys import first_rows, replicas
 from sparse_optax._src.keys import keys as keys_lib
 from sparse_optax._src.keys.keyed import Keyed, KeyedVocabulary, Stored, check_intact
@@ -23,7 +26,7 @@ from sparse_optax._src.rows import last_row, ops, shards
 from sparse_optax._src.sparse import sparse_grad
 from sparse_optax._src.state import boxes, flags
 from sparse_optax._src.state.flags import FreezeRowsState, TrackChangesState
-from sparse_optax._src.tables import row_call
+from sparse_optax._src.tables import arguments, row_call
 from sparse_optax._src.tables.arguments import describe
 from sparse_optax._src.tables.editing import reset_rows
 from sparse_optax._src.train import editing
@@ -59,7 +62,7 @@ def empty_vocabularies(keyed: PyTree, params: optax.Params) -> PyTree:
 
     def start(path: tuple, spec: Keyed) -> KeyedVocabulary:
         table = tables[trees.name_of(path)]
-        return _beside(table, Stored.empty(spec, len(table)).packed())
+        return _beside(table, Stored.empty(spec, table).packed())
 
     return jax.tree.map_with_path(start, keyed)
 
@@ -71,7 +74,7 @@ def map_vocabularies(change: Callable, vocabularies: PyTree) -> PyTree:
     return jax.tree.map_with_path(visit, vocabularies, is_leaf=is_one)
 
 
-def with_zero_last_rows(params: optax.Params, names: Mapping[str, Any]) -> optax.Params:
+def with_zero_last_rows(params: optax.Params, names: Collection[str]) -> optax.Params:
     def zeroed(table: Any) -> jax.Array:
         last, zeros = jnp.int32([len(table) - 1]), jnp.zeros((1, *table.shape[1:]))
         return ops.scatter(jnp.asarray(table), last, zeros)
@@ -84,7 +87,7 @@ def with_zero_last_rows(params: optax.Params, names: Mapping[str, Any]) -> optax
     )
 
 
-def without_last_rows(grads: optax.Updates, names: Mapping[str, Any]) -> optax.Updates:
+def without_last_rows(grads: optax.Updates, names: Collection[str]) -> optax.Updates:
     """Drops the gradient of each keyed table's last row, so that no norm counts it."""
 
     def dropped(path: tuple, grad: optax.Updates) -> optax.Updates:
@@ -107,7 +110,7 @@ class KeyedRun(NamedTuple):
     vocabularies: PyTree
 
     def _frozen(self, name: str) -> jax.Array | None:
-        """Marks the rows, but for the last, that any `freeze_rows` keeps a part of."""
+        """Marks the rows that `freeze_rows` freezes, even partly. Omits the last."""
         states: list[FreezeRowsState] = []
         flags.mapped(states.append, FreezeRowsState, self.run.opt_state)
         masks = (trees.by_name(state.frozen).get(name) for state in states)
@@ -162,6 +165,27 @@ class KeyedRun(NamedTuple):
         given = [keys_lib.checked(x, where) for _, x in pairs]
         flat = [flat_keys(x, where) for x in replicas.from_mesh(given)]
         return _Batches(tree, [table_of(path) for path, _ in pairs], given, flat)
+
+    def writable(self, ids: PyTree, row_axes: PyTree) -> PyTree:
+        """Turns the ids in a keyed table's last row into padding. It must stay zero."""
+        params, names = self.run.params, dict(self.specs)
+        given = arguments.for_tables(ids, params, "`ids`") if names else {}
+        if not (names.keys() & given.keys()):
+            return ids
+        state = waiting.unwrapped(self.run.opt_state)
+        row_dims = arguments.row_dims_of(params, state, given, row_axes, "`ids`")
+
+        def kept(name: str, _: object) -> Any:
+            if name not in names:
+                return given[name]
+            own, (length, *inner) = (
+                ids_lib.as_integers(given[name], "ids"),
+                row_dims[name],
+            )
+            own = ids_lib.checked(own, length * math.prod(inner))
+            return jnp.where(own < (length - 1) * math.prod(inner), own, -1)
+
+        return trees.changed(kept, given, params, keep=False)
 
     def find(self, keys: PyTree) -> PyTree:
         stored, batches = self._checked("find"), self._batches(keys, "find")
@@ -249,12 +273,12 @@ class KeyedRun(NamedTuple):
         """Fits the vocabularies to their tables, which may have grown."""
         tables, new = trees.by_name(self.run.params), {}
         for name, own in self._stored().items():
-            if (num_rows := len(tables[name])) <= len(own.slots):
+            if len(tables[name]) <= len(own.slots):
                 raise ValueError(
                     f"resize: {describe(name)} is keyed and cannot shrink, as keys "
                     f"would lose their rows. Give it {len(own.slots) + 1} or more."
                 )
-            own = own.rebuilt(num_rows, self._frozen(name))
+            own = own.rebuilt(tables[name], self._frozen(name))
             new[name] = Stored.of(_beside(tables[name], own.packed()))
         return self._with(new)
 

@@ -111,6 +111,17 @@ class Run(NamedTuple):
         paths = exact_state.stepped_paths(self.opt_state)
         return self._replace(opt_state=flags.all_changed(self.opt_state, paths))
 
+    def with_edits_marked(self, before: "Run") -> Self:
+        """Marks as changed the rows of the arrays that differ from those `before`."""
+        old = {*map(id, jax.tree.leaves((before.params, before.opt_state)))}
+        is_new = lambda x: id(x) not in old and bool(jnp.ndim(x))
+        paths = {path for path, x in trees.by_path(self.params).items() if is_new(x)}
+        is_any = any(map(is_new, jax.tree.leaves(self.opt_state)))
+        if not (paths or is_any):
+            return self
+        opt_state = flags.all_changed(self.opt_state, None if is_any else paths)
+        return self._replace(opt_state=opt_state)
+
     @property
     def waiting_tables(self) -> list[jax.Array]:
         paths = exact_state.stepped_paths(self.opt_state)

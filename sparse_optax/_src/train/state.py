@@ -11,7 +11,7 @@ from sparse_optax._src.base import interception, jax_internals, trees
 from sparse_optax._src.base.aliases import PrefixTree, PyTree
 from sparse_optax._src.catch_up import waiting
 from sparse_optax._src.keys.keyed import counts_of
-from sparse_optax._src.tables import resizing, tracking
+from sparse_optax._src.tables import resizing
 from sparse_optax._src.tables.editing import reset_rows, write_rows
 from sparse_optax._src.train import deltas, editing, keyed_tables, owning, stock_step
 from sparse_optax._src.train.choices import Choices
@@ -152,7 +152,7 @@ class TrainState(Holder):
             extra_args: Keyword arguments for `tx.update`, such as `value`.
             **fields: Other fields to replace.
         """
-        if vars(self).get("_has_stale_reads") and "params" not in self._shown:
+        if self._stale_reads:
             raise ValueError(
                 "The step reads `params` only before `insert`, when new keys' rows "
                 "hold old values. Take the gradient at the state that it returns."
@@ -181,7 +181,7 @@ class TrainState(Holder):
             return new
         old, run = trees.by_name(self._stored["params"]), new._run
         tables = trees.by_name(run.params)
-        moved = {x: None for x, _ in new.keyed if tables[x] is not old.get(x)}
+        moved = {x for x, _ in new.keyed if tables[x] is not old.get(x)}
         params = keyed_tables.with_zero_last_rows(run.params, moved)
         return new._with_run(run._replace(params=params)) if moved else new
 
@@ -202,8 +202,8 @@ class TrainState(Holder):
         state = self._with_edits()._started()
         keyed, rows = state._keyed_run.insert(keys, state._stored["step"])
         new = state._with_keyed(keyed)
-        was_read = "params" in state._shown and jax_internals.is_traced(state._stored)
-        vars(new)["_has_stale_reads"] = was_read
+        if "params" in state._shown and jax_internals.is_traced(state._stored):
+            vars(new)["_stale_reads"] = {"params"}
         return new, rows
 
     def find(self, keys: PyTree) -> PyTree:
@@ -211,7 +211,7 @@ class TrainState(Holder):
         return self._with_edits()._keyed_run.find(keys)
 
     def remove(self, keys: PyTree) -> Self:
-        """Forgets `keys`, a tree as for `insert`, and zeroes and frees their rows."""
+        """Forgets `keys`, a tree as for `insert`. Zeroes their rows, frozen or not."""
         state = self._with_edits()._started()
         return state._with_keyed(state._keyed_run.remove(keys))
 
@@ -252,6 +252,7 @@ class TrainState(Holder):
     ) -> Self:
         """Writes `rows` at `ids` in a new state. See `sparse_optax.write_rows`."""
         state = self._with_edits()
+        ids = state._keyed_run.writable(ids, row_axes)
         run = editing.edited(write_rows, state._run, ids, rows, row_axes)
         return state._with_run(run)
 
@@ -260,11 +261,15 @@ class TrainState(Holder):
     ) -> Self:
         """Returns the state with some rows reset. See `sparse_optax.reset_rows`."""
         state = self._with_edits()
+        ids = state._keyed_run.writable(ids, row_axes)
         run = editing.edited(reset_rows, state._run, ids, values, row_axes)
         return state._with_run(run)
 
     def resize(self, tables: PyTree, *, row_axes: PrefixTree = None) -> Self:
         """Returns the state with resized tables. See `sparse_optax.resize`."""
+        # Some optimizers start a row's state from its values.
+        keyed = dict(self.keyed).keys() & trees.by_name(tables).keys()
+        tables = keyed_tables.with_zero_last_rows(tables, keyed)
         params, opt_state = resizing.resize(
             self.tx, *self.to_dense(), tables, row_axes=row_axes
         )
@@ -298,14 +303,3 @@ class TrainState(Holder):
         deltas.check_result(state._stored, delta)
         state._restart()
         return state
-
-    def take_changes(self, *, size: int | None = None) -> tuple[PyTree, Self]:
-        """Returns the ids of the changed rows, and the state with that record cleared.
-
-        If the optimizer also moves skipped rows, every row counts as changed. See
-        `sparse_optax.take_changes`.
-        """
-        state = self._with_edits()
-        run = state._run.with_moved_rows_marked if state._has_missed else state._run
-        ids, opt_state = tracking.take_changes(run.opt_state, size=size)
-        return ids, state._with_run(run._replace(opt_state=opt_state))
