@@ -31,13 +31,21 @@ def test_each_element_is_within_half_a_small_step(shape, dtype, bits):
     assert (abs(found - wanted).max(1) <= steps / 2 + cast).all()
 
 
+@pytest.mark.optimized
+def test_quantizing_again_changes_nothing_at_8_bits():
+    largest = np.arange(2**23, 2**24, 3).astype(np.float32)  # a third of the mantissas
+    small = so.quantize(largest[:, None] * np.float32([1, -0.3]))
+    assert (small.scales == largest / np.float32(127)).all()
+    assert_same_bits(so.quantize(small.dequantize()), small)
+
+
 def test_the_saved_format():
     table = jnp.array([[-4, 0.5, 3.5, -0.5, 1], [8, -7, 0, 1, 2]])
     wide, narrow = so.quantize(table), so.quantize(table, 4)
     paths = [jax.tree_util.keystr(x) for x, _ in jax.tree.leaves_with_path(wide)]
     assert paths == [".codes", ".scales"]
-    codes = np.int8([[-128, 16, 112, -16, 32], [-128, 112, 0, -16, -32]])
-    assert_same_bits(jax.tree.leaves(wide), [codes, np.float32([1 / 32, -1 / 16])])
+    codes = np.int8([[-127, 16, 111, -16, 32], [127, -111, 0, 16, 32]])
+    assert_same_bits(jax.tree.leaves(wide), [codes, np.float32([4 / 127, 8 / 127])])
     pairs = np.uint8([[0x18, 0xF7, 0x02], [0x78, 0xF0, 0x0E]])
     assert_same_bits(jax.tree.leaves(narrow), [pairs, np.float32([0.5, -1])])
 

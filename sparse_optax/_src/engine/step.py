@@ -108,7 +108,8 @@ class _RuleOp:
         emits = site.wanted.ids or site.wanted.values
         ids, values = kernels.distinct(given, unique=unique, in_any_order=not emits)
         gather = lambda array: kernels.gather(array, ids, site.shard.row_axes)
-        old = Arrays(*jax.tree.map(gather, (given.table, given.slots)))
+        stored = None if given.table is None else gather(given.table)
+        old = Arrays(stored, tuple(map(gather, given.slots)))
         rows = given._replace(table=old.table, slots=old.slots, ids=ids)
         new = self.rule.rounded(site.shard, rows.with_values(values))
 

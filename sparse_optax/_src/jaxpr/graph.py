@@ -104,6 +104,16 @@ class Graph:
         fed_back = self.fed_back.get(node)
         return [*node.sources, *([fed_back] if fed_back else [])]
 
+    def earlier_versions(self, node: Node) -> list[Node]:
+        """Returns the arrays that become `node` by a write of rows, or by a move."""
+        if not node.made:
+            return self.sources(node)
+        if node.name in kinds.IDENTITIES:
+            return [node.sources[node.made.result]]
+        written = node.row_op.written if node.row_op else {}
+        is_written = node.made.result in written
+        return [node.sources[written[node.made.result]]] if is_written else []
+
     def _add(self, jaxpr: Jaxpr, inputs: Sequence[Node], scope: Node) -> list[Node]:
         """Adds `jaxpr` and returns its outputs. `scope` is a template for new nodes."""
 

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from sparse_optax._src.base import dtypes, jax_internals
 from sparse_optax._src.quantized import codes as codes_lib
 from sparse_optax._src.quantized.table import QuantizedTable
-from sparse_optax._src.rows import dispatch
+from sparse_optax._src.rows import dispatch, rounding
 from sparse_optax._src.rows.arrays import Arrays
 
 # How many elements of a NumPy array go to the device at once.
@@ -38,9 +38,9 @@ def quantize(table: ArrayLike, bits: int = 8) -> QuantizedTable:
         A `QuantizedTable`, which `lookup` and `embedding_bag` take in place of `table`.
 
     Examples:
-        >>> small = so.quantize(jnp.array([[1.0, -2.0], [0.0, 0.0], [0.3, 4.0]]))
+        >>> small = so.quantize(jnp.array([[1.0, -2.0], [0.0, 0.0], [3.3, 127.0]]))
         >>> so.lookup(small, [2, 1]).tolist()
-        [[0.3125, 4.0], [0.0, 0.0]]
+        [[3.0, 127.0], [0.0, 0.0]]
     """
     if not (isinstance(bits, numbers.Integral) and bits in (4, 8)):
         raise ValueError(
@@ -49,7 +49,7 @@ def quantize(table: ArrayLike, bits: int = 8) -> QuantizedTable:
         )
     table, bits = _checked(table), int(bits)
     if isinstance(table, jax.Array):
-        codes, scales = _encoded(table, bits)
+        codes, scales = encoded(table, bits)
     else:
         with jax_internals.outside_traces():
             codes, scales = _encoded_from_host(table, bits)
@@ -91,16 +91,24 @@ class _Encode:
                 "quantize: at 4 bits two columns share a byte, but each device holds "
                 f"an odd number of them, {width}. Shard the table by row."
             )
-        encode = functools.partial(
-            codes_lib.encoded, bits=self.bits, column_axes=shard.column_mesh_axes
-        )
+
+        def encode(rows: jax.Array, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+            noise = None
+            if given.keys is not None:
+                ids += shard.first_row(given.table)
+                noise = rounding.noise_for(rows, given.keys, ids, shard)
+            return codes_lib.encoded(rows, self.bits, shard.column_mesh_axes, noise)
+
         codes, scales = site.kernels.map_rows(encode, given.table)
         return Arrays(codes, (scales,))
 
 
 @jax.jit(static_argnums=1)
-def _encoded(table: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:
-    result = dispatch.run(_Encode(bits), Arrays(table), Arrays(True, (True,)))
+def encoded(
+    table: jax.Array, bits: int, key: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """Returns a table's codes and scales. A uint32 `key` rounds them stochastically."""
+    result = dispatch.run(_Encode(bits), Arrays(table, keys=key), Arrays(True, (True,)))
     return result.table, *result.slots
 
 
@@ -122,7 +130,7 @@ def _encoded_from_host(table: np.ndarray, bits: int) -> tuple[jax.Array, jax.Arr
 @jax.jit(static_argnums=3, donate_argnums=0)
 def _with_piece(results: tuple, piece: jax.Array, start: int, bits: int) -> tuple:
     put = lambda x, own: jax.lax.dynamic_update_slice_in_dim(x, own, start, 0)
-    return tuple(map(put, results, _encoded(piece, bits)))
+    return tuple(map(put, results, encoded(piece, bits)))
 
 
 def _check_finite(scales: jax.Array) -> None:

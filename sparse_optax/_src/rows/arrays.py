@@ -80,6 +80,7 @@ class Arrays(NamedTuple):
         parts: On a mesh, the same batch still split between devices (see `split.py`).
             Each part is an `Arrays` with `ids`, and with `values` or `weights`.
         idle: Ids with a zero gradient, which are in `ids` but not in `parts`.
+        columns: For a `RowFn` in a routine, the index of each element in its row.
     """
 
     table: Any = None
@@ -94,6 +95,7 @@ class Arrays(NamedTuple):
     grouping: Any = None
     parts: Any = ()
     idle: Any = None
+    columns: Any = None
 
     @property
     def stored(self) -> list[jax.Array]:

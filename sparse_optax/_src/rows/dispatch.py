@@ -223,6 +223,12 @@ def traced(eqn: Eqn) -> RowEquation | None:
     return RowEquation(call.operands(range(len(eqn.invars))), results, call.row_axes)
 
 
+def arguments_of(eqn: Eqn, operands: Sequence[object]) -> tuple[Any, ...]:
+    """Returns the arguments for `run` that repeat the row operation `eqn`."""
+    call = eqn.params["call"]
+    return call.op, call.operands(operands), call.wanted, call.row_axes
+
+
 def operands_of(eqn: Eqn) -> Arrays:
     """Returns True for each operand that `eqn` has, if it is a row operation."""
     return eqn.params["call"].given if eqn.primitive is _row_op_p else Arrays()

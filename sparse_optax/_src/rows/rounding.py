@@ -57,6 +57,12 @@ def noise(key: jax.Array, rows: jax.Array, columns: ArrayLike) -> jax.Array:
     return ((x ^ (x >> 15)) * np.uint32(0x846CA68B)) >> 16
 
 
+def noise_for(
+    rows: jax.Array, key: jax.Array, ids: jax.Array, shard: Shard
+) -> jax.Array:
+    return noise(key, per_entry(ids, rows), shard.columns(rows.shape[1:])[None])
+
+
 def _round_to_bfloat16(x: jax.Array, key: jax.Array, bits: jax.Array) -> jax.Array:
     raw = jax.lax.bitcast_convert_type(x, jnp.uint32)
     bits = jnp.where(key > NEAREST, bits, 0x7FFF + ((raw >> 16) & 1))
@@ -112,8 +118,7 @@ def round_rows(
     """
     if key is None or not dtypes.is_16_bit(dtype):
         return rows
-    bits = noise(key, per_entry(ids, rows), shard.columns(rows.shape[1:])[None])
-    rows, bits = shards.alike(rows, bits)
+    rows, bits = shards.alike(rows, noise_for(rows, key, ids, shard))
     return round_with_bits(jnp.dtype(dtype), rows.astype(jnp.float32), key, bits)
 
 

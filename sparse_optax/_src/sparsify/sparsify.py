@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any, TypeVar
 
 import jax
 
 from sparse_optax._src.base import interception, jax_internals, jaxprs
-from sparse_optax._src.base.aliases import PyTree
+from sparse_optax._src.base.aliases import PyTree, Shape
 from sparse_optax._src.base.jax_internals import Jaxpr
 from sparse_optax._src.jaxpr import tracing
 from sparse_optax._src.jaxpr.graph import Graph
@@ -75,14 +75,22 @@ def sparsify(step: Callable) -> Callable:
 
 
 def call_sparsely(
-    step: Callable, args: tuple, kwargs: dict, *, minds_small: bool = True
+    step: Callable,
+    args: tuple,
+    kwargs: dict,
+    *,
+    minds_small: bool = True,
+    table_shapes: Set[Shape] = frozenset(),
 ) -> PyTree:
-    """Runs `step` sparsely. With `minds_small`, it warns about small tables too."""
+    """Runs `step` sparsely. With `minds_small`, it warns about small tables too.
+
+    Arguments of `table_shapes` count as tables even if the step only reads them.
+    """
     plan: handover.KnownForms = {}
     for _ in range(_MAX_TRACES):
         traced, attempt = _attempt(plan, lambda: tracing.trace(step, args, kwargs))
         traced = dataclasses.replace(traced, jaxpr=lagging.caught_up(traced.jaxpr))
-        jaxpr, interp = _rewrite(traced, attempt)
+        jaxpr, interp = _rewrite(traced, attempt, table_shapes)
         if attempt.next_plan == plan:
             dense_work.warn_of_leaks(interp, traced, minds_small)
             dense_work.warn_of_catching_up(jaxpr)
@@ -114,7 +122,7 @@ def _attempt(
 
 
 def _rewrite(
-    traced: TracedCall, attempt: handover.Attempt
+    traced: TracedCall, attempt: handover.Attempt, table_shapes: Set[Shape]
 ) -> tuple[Jaxpr, Interpreter]:
     """Returns the rewritten jaxpr, and its interpreter, which lists the `leaks`."""
     jaxpr = jax_internals.without_dead_code(traced.jaxpr)
@@ -123,7 +131,8 @@ def _rewrite(
     # A table is an array that the step both takes and returns, or that it catches up.
     returned = {var.aval.shape for var in body.outvars}
     caught_up = {x.shape for x in graph.named(row_map.NAME)}
-    tables = {i for i, x in enumerate(traced.inputs) if x.shape in returned | caught_up}
+    known = returned | caught_up | table_shapes
+    tables = {i for i, x in enumerate(traced.inputs) if x.shape in known}
     final_updates.check(graph)
     survey = Survey(graph, tables)
     ends = returned | {var.aval.shape for var in (*body.constvars, *body.invars)}

@@ -13,6 +13,7 @@ from sparse_optax._src.base import dtypes, trees, warning
 from sparse_optax._src.base.aliases import PrefixTree
 from sparse_optax._src.base.ids import MAX_ROWS
 from sparse_optax._src.catch_up import waiting
+from sparse_optax._src.train.storage import Storage
 
 # A matrix is guessed to be a table if it has `_TALL` times more rows than columns, and
 # a vector if it has `_LONG` elements.
@@ -21,10 +22,11 @@ _TALL, _LONG = 8, 2**14
 
 @dataclasses.dataclass(frozen=True)
 class Choices:
-    """Holds the names of the leaves that the user marked True or False in `tables=`."""
+    """Holds `storage=`, and the leaves marked True or False in `tables=`."""
 
     tables: frozenset[str] = frozenset()
     dense: frozenset[str] = frozenset()
+    storage: Storage = Storage()  # noqa: RUF009
 
     @classmethod
     def of(cls, tables: PrefixTree, params: optax.Params) -> Self:
@@ -44,13 +46,20 @@ class Choices:
         having = lambda flag: frozenset(name for name, x in said.items() if x is flag)
         return cls(having(True), having(False))
 
+    def stored_as(self, storage: PrefixTree, params: optax.Params) -> Self:
+        if storage is None:
+            return self
+        own = Storage.of(storage, params, self.tables_in(params))
+        return dataclasses.replace(self, storage=own)
+
     def tables_in(self, params: optax.Params) -> dict[str, jax.Array]:
+        marked = self.tables | self.storage.dtypes.keys()
         return {
             name: x
             for name, x in trees.by_name(params).items()
             if _may_be_table(x)
             and name not in self.dense
-            and (name in self.tables or _looks_like_table(name, x.shape))
+            and (name in marked or _looks_like_table(name, x.shape))
         }
 
 

@@ -20,7 +20,7 @@ from sparse_optax._src.rows import ops, rounding
 from sparse_optax._src.state import flags
 from sparse_optax._src.state.flags import TrackChangesState
 from sparse_optax._src.tables import owners, tracking
-from sparse_optax._src.train import keyed_tables, owning
+from sparse_optax._src.train import keyed_tables, owning, storage
 
 Fields = dict[str, PyTree]  # the data fields of a `TrainState`, in the dense form
 _IDS, _CHECKSUM = "ids/", "checksum"
@@ -70,8 +70,10 @@ def taken(
         )
     ids, opt_state = tracking.take_changes(fields["opt_state"])
     ids, marks = trees.by_name(ids), trees.by_name(found[0].changed)
-    row_dims, of_state = owners.find_all(tx, Shapes.of(params), Shapes.of(opt_state))
-    table_of = {_named("params", name): name for name in ids}
+    shapes = Shapes.of(storage.as_types(params)), Shapes.of(opt_state)
+    row_dims, of_state = owners.find_all(tx, *shapes)
+    leaves = storage.tables_of_leaves(params).items()
+    table_of = {_named("params", leaf): name for leaf, name in leaves if name in ids}
     for leaf, table in of_state.items():
         if len(row_dims[table]) >= marks[table].ndim:
             table_of[_named("opt_state", leaf)] = table
@@ -139,7 +141,7 @@ def applied(fields: Fields, delta: Mapping[str, Any]) -> Fields:
     fields = trees.changed(new, own, fields)
 
     def unmarked(state: TrackChangesState) -> TrackChangesState:
-        tables = trees.by_name(fields["params"])
+        tables = trees.by_name(storage.as_codes(fields["params"]))
         clear = lambda k, x: ops.full_like(
             jnp.asarray(tables[k]), False, bool, row_axes=x.ndim
         )

@@ -8,7 +8,7 @@ from jax.stages import Traced
 
 from sparse_optax._src.base import jax_internals, trees, warning
 from sparse_optax._src.base.aliases import PyTree
-from sparse_optax._src.jaxpr.graph import Graph, Node, reachable
+from sparse_optax._src.jaxpr.graph import Graph, reachable
 from sparse_optax._src.train import owning
 from sparse_optax._src.train.state import TrainState
 
@@ -66,16 +66,8 @@ def _inputs_added_to(traced: Traced, outputs: list[int]) -> set[int | None]:
 def _inputs_written(traced: Traced, outputs: list[int]) -> set[int | None]:
     """Returns the positions of inputs that become `outputs` by having rows written."""
     graph = Graph(jax_internals.without_dead_code(traced.jaxpr, outputs))
-
-    def earlier(node: Node) -> list[Node]:
-        if not node.made:
-            return graph.sources(node)
-        written = node.row_op.written if node.row_op else {}
-        if node.made.result not in written:
-            return []
-        return [node.sources[written[node.made.result]]]
-
-    writes = (x for x in reachable(graph.outputs, earlier) if x.made and earlier(x))
+    earlier = graph.earlier_versions
+    writes = (x for x in reachable(graph.outputs, earlier) if x.row_op and earlier(x))
     return {x.position for x in reachable(writes, earlier)}
 
 

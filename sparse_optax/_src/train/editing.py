@@ -34,6 +34,10 @@ def _listed(run: Run, ids: PrefixTree, row_axes: PrefixTree) -> dict[str, tuple]
 
 
 def read(run: Run, ids: PrefixTree, row_axes: PrefixTree) -> dict[str, PyTree]:
+    return run.reading(lambda own: _read(own, ids, row_axes))
+
+
+def _read(run: Run, ids: PrefixTree, row_axes: PrefixTree) -> dict[str, PyTree]:
     plain = waiting.unwrapped(run.opt_state)
     rows = editing.read_rows(run.tx, run.params, plain, ids, row_axes=row_axes)
     listed = _listed(run, ids, row_axes)
@@ -54,6 +58,12 @@ def edited(
     edit: Callable[..., tuple], run: Run, ids: PrefixTree, new: PyTree, axes: PrefixTree
 ) -> Run:
     """Applies `edit` (`write_rows` or `reset_rows`), and marks the rows up to date."""
+    return run.writing(lambda own: _edited(edit, own, ids, new, axes))
+
+
+def _edited(
+    edit: Callable[..., tuple], run: Run, ids: PrefixTree, new: PyTree, axes: PrefixTree
+) -> Run:
     plain = waiting.unwrapped(run.opt_state)
     params, plain = edit(run.tx, run.params, plain, ids, new, row_axes=axes)
     listed = _listed(run, ids, axes)

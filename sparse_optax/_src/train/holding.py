@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from sparse_optax._src.base import jax_internals, serialization
+from sparse_optax._src.base import jax_internals, serialization, trees
 from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.base.trees import Shapes
 from sparse_optax._src.catch_up import waiting
@@ -54,6 +54,7 @@ def _make_state_class(cls: Any) -> None:
         set_fields(self, *args, **kwargs)
         given = {name: vars(self).pop(name) for name in self._data_names}
         vars(self)["tables"] = Choices.of(self.tables, given["params"])
+        given["params"] = self._taken(given["params"], None, given["step"])
         # Copy tracers too, or a `vmap` outside `jit` would return the caller's own
         # arrays in the state, and the next step would delete them.
         apart = lambda x: jnp.copy(x) if jax_internals.is_traced(x) else x
@@ -104,7 +105,7 @@ class Holder:
             return self._shown[name].tree
         stored = [self._stored[x] for x in (_RUN if name in _RUN else [name])]
         if jax_internals.is_traced(stored):
-            shown = Shown.of(self._dense(name), self._plain(name))
+            shown = self._show(name)
             if not self._is_in_own_trace:
                 return shown.tree  # caching it would leak a tracer
         else:
@@ -112,7 +113,7 @@ class Holder:
             what = f"`state.{name}` is read"
             owning.note_whole_read(self.tx, what, self._stored["step"], stored[0])
             with jax_internals.outside_traces():
-                shown = Shown.of(self._dense(name), self._plain(name))
+                shown = self._show(name)
         return self._shown.setdefault(name, shown).tree
 
     def __reduce__(self) -> tuple:
@@ -139,11 +140,36 @@ class Holder:
         stored = self._stored[name]
         return waiting.unwrapped(stored) if name == "opt_state" else stored
 
+    def _is_behind(self, name: str) -> bool:
+        return name in _RUN and self._has_missed and self._has_arrays
+
     def _dense(self, name: str) -> PyTree:
-        if not (name in _RUN and self._has_missed and self._has_arrays):
+        """Returns a field with its rows caught up, and its int8 tables as stored."""
+        if not self._is_behind(name):
             return self._plain(name)
-        show = Run.dense_params if name == "params" else Run.dense_state
-        return self._for_each_replica(lambda run, _: show(run))
+        if name == "opt_state":
+            return self._for_each_replica(lambda run, _: run.reading(Run.dense_state))
+        caught_up = lambda run: Run(run.tx, run.choices, run.dense_params(), None)
+        return self._for_each_replica(lambda run, _: run.writing(caught_up).params)
+
+    def _show(self, name: str) -> Shown:
+        """Returns a field as the user sees it."""
+        if not (name == "params" and self.tables.storage):
+            return Shown.of(self._dense(name), self._plain(name))
+        params = stored = self._stored[name]
+        if self._is_behind(name):  # `_dense` would round the rows once more
+            params = self._for_each_replica(
+                lambda run, _: run.reading(Run.dense_params)
+            )
+        return Shown.of(self.tables.storage.shown(params), stored)
+
+    def _taken(self, params: optax.Params, old: PyTree, step: ArrayLike) -> PyTree:
+        """Returns the user's `params` as they are stored. See `Storage.taken`."""
+        if not (self.tables.storage and owning.has_arrays(params)):
+            return params
+        if not owning.has_arrays(old):  # they replace shapes
+            old, step = None, 0
+        return self.tables.storage.taken(params, old, step)
 
     @property
     def _has_arrays(self) -> bool:
@@ -167,7 +193,11 @@ class Holder:
     def _remember(self, given: Mapping[str, PyTree]) -> None:
         """Caches the user's trees in `given`, so that later edits to them are seen."""
         for name, tree in given.items():
-            if owning.has_arrays(tree):
+            if name == "params" and self.tables.storage:
+                self._shown.pop(
+                    name, None
+                )  # an int8 table is not stored as it is given
+            elif owning.has_arrays(tree):
                 self._shown[name] = Shown.given(tree, self._shown.get(name))
 
     def _restart(self) -> None:
@@ -190,7 +220,7 @@ class Holder:
         elif any(map(is_number, jax.tree.leaves(stored["params"]))):
             vars(self)["_outline"] = None
         elif self._outline:
-            arrays = map(stored.get, (*_RUN, "step"))
+            arrays = self._run.layout, stored["opt_state"], stored["step"]
             stored["opt_state"] = starting.described(self._outline.tree(), *arrays)
         lags = bool(self._outline and exact_state.stepped_paths(self._outline.tree()))
         vars(self).update(_is_started=True, _lags=lags, _has_missed=False)
@@ -235,11 +265,13 @@ class Holder:
             raise TypeError(f"{type(self).__name__} has no field '{name}' to replace.")
         static = {x: changes[x] for x in self._static_names if x in changes}
         if "tables" in static:
-            params = changes.get("params", self._stored["params"])
-            static["tables"] = Choices.of(static["tables"], params)
+            params = changes.get("params", self._run.layout)
+            choices = Choices.of(static["tables"], params)
+            static["tables"] = dataclasses.replace(choices, storage=self.tables.storage)
         given = {x: changes[x] for x in self._data_names if x in changes}
         run = {x: given.pop(x) for x in _RUN if x in given}
         new = self._with(owning.copied(given), **static)
+        taken = lambda x: self._taken(x, self._stored["params"], self._stored["step"])
         is_same_setup = (new.tx, new.tables) == (self.tx, self.tables)
         if not owning.has_arrays(run) or not (self._has_arrays or len(run) == 2):
             # The new state holds shapes or shardings, so it has no rows to catch up.
@@ -249,10 +281,14 @@ class Holder:
             if "opt_state" in kept:
                 like = self._stored["opt_state"]
                 kept["opt_state"] = waiting.rewrapped(like, kept["opt_state"])
+            if "params" in kept:
+                kept["params"] = taken(kept["params"])
             new._stored.update(kept)
             new._stored["opt_state"] = new._run.with_edits_marked(self._run).opt_state
             new._remember(run)
         else:  # catch all rows up, and start waiting anew
+            if "params" in run:
+                run["params"] = taken(self._as_stored_if_shown(run["params"]))
             for name in _RUN:
                 new._shown.pop(name, None)
                 new._stored[name] = (
@@ -264,6 +300,19 @@ class Holder:
             new._remember({k: x for k, x in run.items() if k == "params"})
         new._remember(given)
         return new
+
+    def _as_stored_if_shown(self, params: optax.Params) -> optax.Params:
+        """Swaps each int8 table that is as it was shown for the finer, stored one."""
+        storage, shown = self.tables.storage, self._shown.get("params")
+        if not (storage and shown):
+            return params
+        dense = storage.tables_in(self._dense("params"))
+        names = dict(
+            zip(map(id, shown.leaves), trees.names_in(shown.structure), strict=True)
+        )
+        return storage.changed(
+            lambda k, x: dense[k] if names.get(id(x)) == k else x, params
+        )
 
     def _keeping_rows(self, run: Mapping[str, PyTree]) -> dict[str, PyTree] | None:
         """Applies the new fields in `run`, or returns None if rows must catch up."""
@@ -291,6 +340,8 @@ class Holder:
             with jax_internals.outside_traces():
                 self._stored.update({name: self._dense(name) for name in _RUN})
                 self._restart()
+            if self.tables.storage:  # the rows have been rounded since they were read
+                self._shown.pop("params", None)
         return self._stored | {"opt_state": self._plain("opt_state")}
 
     def _flatten(self, own_frames: int = 1) -> tuple[list[PyTree], tuple]:
@@ -298,6 +349,10 @@ class Holder:
         is_stored = flattening.wants_stored_form(own_frames)
         state = state._started() if is_stored else state
         fields = state._stored if is_stored else state._dense_fields()
+        if state.tables.storage and not owning.has_arrays(fields["params"]):
+            fields = fields | dict(
+                params=state.tables.storage.described(fields["params"])
+            )
         static = tuple(map(vars(state).get, self._static_names))
         notes = flattening.TreeNotes(is_stored, state._outline)
         layout = static, is_stored and state._lags, notes

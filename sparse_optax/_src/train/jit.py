@@ -13,7 +13,7 @@ from sparse_optax._src.base.aliases import PyTree, TreeDef
 from sparse_optax._src.inspection.findings import findings
 from sparse_optax._src.jaxpr import tracing
 from sparse_optax._src.sparsify.sparsify import call_sparsely
-from sparse_optax._src.train import donation, flattening, owning
+from sparse_optax._src.train import donation, flattening, opening, owning
 from sparse_optax._src.train.donation import Place, StateIndices
 from sparse_optax._src.train.state import TrainState
 
@@ -124,8 +124,11 @@ class _Jitted:
     def __init__(self, fun: Callable, options: dict[str, Any]) -> None:
         @functools.wraps(fun, updated=())
         def sparse(*args: Any, **kwargs: Any) -> Any:
+            call = lambda given, shapes: call_sparsely(
+                fun, *given, minds_small=False, table_shapes=shapes
+            )
             with warning.noting_dense_work() as noted:
-                result = call_sparsely(fun, args, kwargs, minds_small=False)
+                result = opening.call(call, (args, kwargs))
             self._is_unchecked = not noted
             return result
 

@@ -87,6 +87,11 @@ def with_zero_last_rows(params: optax.Params, names: Collection[str]) -> optax.P
     )
 
 
+def zeroing_last_rows(run: Run, names: Collection[str]) -> Run:
+    zeroed = lambda own: own._replace(params=with_zero_last_rows(own.params, names))
+    return run.writing(zeroed) if names else run
+
+
 def without_last_rows(grads: optax.Updates, names: Collection[str]) -> optax.Updates:
     """Drops the gradient of each keyed table's last row, so that no norm counts it."""
 
@@ -134,7 +139,7 @@ class KeyedRun(NamedTuple):
                 f"{where}: this state has no keyed table. Pass `keyed=` to "
                 "TrainState.create, with a sparse_optax.Keyed for each."
             )
-        stored, tables = self._stored(), trees.by_name(self.run.params)
+        stored, tables = self._stored(), trees.by_name(self.run.layout)
         for name, own in stored.items():
             if len(tables[name]) != len(own.slots) + 1:
                 raise ValueError(
@@ -168,7 +173,7 @@ class KeyedRun(NamedTuple):
 
     def writable(self, ids: PyTree, row_axes: PyTree) -> PyTree:
         """Turns the ids in a keyed table's last row into padding. It must stay zero."""
-        params, names = self.run.params, dict(self.specs)
+        params, names = self.run.types, dict(self.specs)
         given = arguments.for_tables(ids, params, "`ids`") if names else {}
         if not (names.keys() & given.keys()):
             return ids
@@ -216,7 +221,7 @@ class KeyedRun(NamedTuple):
 
     def _first_rows(self, seeds: dict, fresh: dict) -> dict[str, jax.Array]:
         """Makes new rows, for alike tables at once: a generator is slow to compile."""
-        tables, specs = trees.by_name(self.run.params), dict(self.specs)
+        tables, specs = trees.by_name(self.run.types), dict(self.specs)
         alike, values = collections.defaultdict(list), dict[str, jax.Array]()
         for name in fresh:
             alike[specs[name].init, tables[name].shape[1:], tables[name].dtype].append(
@@ -233,7 +238,7 @@ class KeyedRun(NamedTuple):
 
     def _reset(self, rows: Mapping[str, jax.Array], values: Mapping[str, Any]) -> Run:
         as_tree = lambda own: trees.changed(
-            lambda k, _: own[k], own, self.run.params, False
+            lambda k, _: own[k], own, self.run.layout, False
         )
         if not rows:
             return self.run
@@ -271,7 +276,7 @@ class KeyedRun(NamedTuple):
 
     def rebuilt(self) -> Self:
         """Fits the vocabularies to their tables, which may have grown."""
-        tables, new = trees.by_name(self.run.params), {}
+        tables, new = trees.by_name(self.run.layout), {}
         for name, own in self._stored().items():
             if len(tables[name]) <= len(own.slots):
                 raise ValueError(
@@ -284,7 +289,7 @@ class KeyedRun(NamedTuple):
 
     def following_masks(self) -> Self:
         """Keeps frozen rows off the free lists, after their masks may have changed."""
-        tables = trees.by_name(self.run.params)
+        tables = trees.by_name(self.run.layout)
 
         def followed(name: str, own: KeyedVocabulary) -> KeyedVocabulary:
             check_intact(own)

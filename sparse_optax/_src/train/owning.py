@@ -88,7 +88,7 @@ class Shown:
     @classmethod
     def of(cls, dense: PyTree, stored: PyTree) -> Self:
         leaves, structure = jax.tree.flatten(dense)
-        pairs = list(zip(leaves, jax.tree.leaves(stored), strict=True))
+        pairs = list(zip(leaves, structure.flatten_up_to(stored), strict=True))
         waiting = frozenset(i for i, (new, old) in enumerate(pairs) if new is not old)
 
         def shown(new: ArrayLike, old: ArrayLike) -> ArrayLike:
@@ -120,7 +120,7 @@ class Shown:
         leaves, structure = jax.tree.flatten(new)
         if structure != self.structure:
             return None
-        result = jax.tree.leaves(stored)
+        result = structure.flatten_up_to(stored)
         type_of = lambda x: (jnp.shape(x), jnp.result_type(x))
         for i, (x, shown) in enumerate(zip(leaves, self.leaves, strict=True)):
             if x is not shown:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from sparse_optax._src.exact import state as exact_state
 from sparse_optax._src.sparse.sparse_grad import is_sparse
 from sparse_optax._src.sparsify import deferring
 from sparse_optax._src.state import boxes, flags, states
-from sparse_optax._src.train import listed_rows, starting, stock_step
+from sparse_optax._src.train import listed_rows, starting, stock_step, storage
 from sparse_optax._src.train.choices import Choices
 
 _NOT_SPARSIFIED = (
@@ -34,6 +34,7 @@ _UNREACHED = (
 )
 # Flax keeps the state of its 8-bit layers under this key.
 _OVERWRITTEN = "_overwrite_with_gradient"
+_T = TypeVar("_T")
 
 
 class _Plan(NamedTuple):
@@ -68,12 +69,35 @@ def _state_shapes(tx: optax.GradientTransformation, shapes: Shapes) -> optax.Opt
 
 
 class Run(NamedTuple):
-    """An optimizer with its stored parameters and state, whose rows may be waiting."""
+    """An optimizer with its stored parameters and state, whose rows may be waiting.
+
+    Its int8 tables may be closed (see `storage.py`). So code that needs the values of
+    `params` goes through `reading` or `writing`.
+    """
 
     tx: optax.GradientTransformation
     choices: Choices
     params: optax.Params
     opt_state: optax.OptState
+
+    def reading(self, read: Callable[[Self], _T]) -> _T:
+        on_open = lambda params: (None, read(self._replace(params=params)))
+        return self.choices.storage.calling(on_open, self.params)[1]
+
+    def writing(self, write: Callable[[Self], "Run"]) -> Self:
+        on_open = lambda params: write(self._replace(params=params))[2:]
+        params, opt_state = self.choices.storage.calling(on_open, self.params)
+        return self._replace(params=params, opt_state=opt_state)
+
+    @property
+    def layout(self) -> optax.Params:
+        """An array with the shape and the sharding of each parameter."""
+        return storage.as_codes(self.params) if self.choices.storage else self.params
+
+    @property
+    def types(self) -> optax.Params:
+        """Something with the shape and the dtype of each open parameter."""
+        return storage.as_types(self.params) if self.choices.storage else self.params
 
     def started(self, step: ArrayLike) -> optax.OptState:
         """Returns `opt_state`, which must be stock, in a form whose rows can wait."""
@@ -85,20 +109,21 @@ class Run(NamedTuple):
             )
         if not self.tables:
             return self.opt_state
-        shapes = _state_shapes(self._plan.tx, Shapes.of(self.params))
+        shapes = _state_shapes(self._plan.tx, Shapes.of(self.types))
         try:
             waiting.map_waiting(lambda *_: None, shapes, self.opt_state)
         except ValueError:  # `replace` has changed `tx`, but not yet `opt_state`
             return self.opt_state
-        return starting.started(shapes, self.params, self.opt_state, step)
+        return starting.started(shapes, self.layout, self.opt_state, step)
 
     @property
     def _plan(self) -> _Plan:
-        return _plan(self.tx, self.choices, Shapes.of(self.params))
+        return _plan(self.tx, self.choices, Shapes.of(self.types))
 
     @property
     def tables(self) -> dict[str, jax.Array]:
-        return self.choices.tables_in(self.params)
+        arrays = trees.by_name(self.layout)
+        return {name: arrays[name] for name in self.choices.tables_in(self.types)}
 
     @property
     def lags(self) -> bool:
@@ -115,7 +140,7 @@ class Run(NamedTuple):
         """Marks as changed the rows of the arrays that differ from those `before`."""
         old = {*map(id, jax.tree.leaves((before.params, before.opt_state)))}
         is_new = lambda x: id(x) not in old and bool(jnp.ndim(x))
-        paths = {path for path, x in trees.by_path(self.params).items() if is_new(x)}
+        paths = {path for path, x in trees.by_path(self.layout).items() if is_new(x)}
         is_any = any(map(is_new, jax.tree.leaves(self.opt_state)))
         if not (paths or is_any):
             return self
@@ -125,7 +150,7 @@ class Run(NamedTuple):
     @property
     def waiting_tables(self) -> list[jax.Array]:
         paths = exact_state.stepped_paths(self.opt_state)
-        return [x for path, x in trees.by_path(self.params).items() if path in paths]
+        return [x for path, x in trees.by_path(self.layout).items() if path in paths]
 
     def dense_params(self) -> optax.Params:
         params = waiting.shown_params(self.params, self.opt_state)
@@ -171,7 +196,9 @@ class Run(NamedTuple):
         if was_shown and isinstance(self.opt_state, waiting.WaitingState):
             arrays = trees.by_name(shown)
             names = arrays.keys() & trees.by_name(self.opt_state.last_step)
-            tables = {name: arrays[name] for name in names}
+            # An int8 table that is shown in 16 bits has lost digits.
+            stored = trees.by_name(self.params)
+            tables = {k: arrays[k] for k in names if arrays[k].dtype == stored[k].dtype}
         rest = self.params, self.opt_state, dict(extra), tables
         if not intercept and is_dense:
             self._check_lazy_needs_no_ids()
@@ -196,6 +223,15 @@ class Run(NamedTuple):
         written = frozenset((*shapes.values(), *(x.shape for x in arrays)))
         if_unreached = functools.partial(self._warn_of_dense, _UNREACHED)
         return deferring.deferred(step, grads, rest, gradients, written, if_unreached)
+
+    def warn_if_closed(self) -> None:
+        for name, table in self.choices.storage.closed_in(self.params).items():
+            if table.shape[-2] >= warning.MANY_ROWS and name not in self.choices.dense:
+                return warning.warn_dense(
+                    f"Each step will decode the whole of the int8 table '{name}'. Put "
+                    "sparse_optax.jit on the step, and pass it the state as an "
+                    "argument. To accept the cost, mark the leaf False in `tables=`."
+                )
 
     def _warn_of_dense(self, cure: str) -> None:
         for name, table in self.tables.items():

@@ -60,8 +60,8 @@ def described(like: PyTree, params: PyTree, state: PyTree, step: PyTree) -> PyTr
 
     def entry(array: jax.ShapeDtypeStruct, model: PyTree, axes: int | None) -> PyTree:
         if not has_shapes:
-            return _leading(model, axes)
-        sharding = _leading(getattr(model, "sharding", None), axes)
+            return leading(model, axes)
+        sharding = leading(getattr(model, "sharding", None), axes)
         return jax.ShapeDtypeStruct(batch + array.shape, array.dtype, sharding=sharding)
 
     def start(own: WaitingState, inner_state: PyTree) -> WaitingState:
@@ -74,10 +74,10 @@ def described(like: PyTree, params: PyTree, state: PyTree, step: PyTree) -> PyTr
     return state if is_one_for_all else map_waiting(start, like, state)
 
 
-def _leading(placement: PyTree, axes: int | None) -> PyTree:
+def leading(placement: PyTree, axes: int | None) -> PyTree:
     """Cuts a sharding down to its first `axes` axes. Returns other values unchanged."""
     if isinstance(placement, jax.NamedSharding):
-        return placement.update(spec=_leading(placement.spec, axes))
+        return placement.update(spec=leading(placement.spec, axes))
     return (
         jax.P(*tuple(placement)[:axes]) if isinstance(placement, jax.P) else placement
     )

@@ -16,7 +16,7 @@ from sparse_optax._src.tables.editing import reset_rows, write_rows
 from sparse_optax._src.train import deltas, editing, keyed_tables, owning, stock_step
 from sparse_optax._src.train.choices import Choices
 from sparse_optax._src.train.holding import Holder
-from sparse_optax._src.train.run import has_sparse
+from sparse_optax._src.train.run import Run, has_sparse
 
 _STATIC = dict(pytree_node=False)
 
@@ -71,6 +71,7 @@ class TrainState(Holder):
         tx: optax.GradientTransformation,
         tables: PrefixTree = None,
         keyed: PyTree = None,
+        storage: PrefixTree = None,
         **fields: Any,
     ) -> Self:
         """Returns a state at step 0, with its own copy of `params`.
@@ -84,22 +85,24 @@ class TrainState(Holder):
                 None, the choice is guessed from the leaf's shape and name.
             keyed: A tree like `params`, with a `Keyed` for each table that is read by
                 raw key. It may leave out the other leaves. See `insert`.
+            storage: A prefix tree of `params`, of None or "int8". Such a table is kept
+                as 8-bit codes with a scale for each row, and rounded stochastically.
+                For a subtree, "int8" means the tables in it that have several columns.
             **fields: The fields that a subclass adds.
         """
-        choices, specs = (
-            Choices.of(tables, params),
-            keyed_tables.specs_of(keyed, params),
-        )
+        choices = Choices.of(tables, params).stored_as(storage, params)
+        specs = keyed_tables.specs_of(keyed, params)
         params = keyed_tables.with_zero_last_rows(params, dict(specs))
         # The moments of a 16-bit table are kept in float32.
-        state = tx.init(stock_step.widened(params, choices.tables_in(params)))
+        wide = choices.storage.opened(params)
+        state = tx.init(stock_step.widened(wide, choices.tables_in(params)))
         fresh = owning.Fresh(state, made_from=params)
         if specs:
             empty = keyed_tables.empty_vocabularies(keyed, params)
             fields |= dict(keyed=specs, vocabularies=empty)
         return cls.from_dense(
             apply_fn=apply_fn,
-            params=params,
+            params=choices.storage.first(params),
             tx=tx,
             opt_state=fresh,
             tables=choices,
@@ -116,6 +119,7 @@ class TrainState(Holder):
         opt_state: optax.OptState,
         step: int | jax.Array = 0,
         tables: PrefixTree = None,
+        storage: PrefixTree = None,
         **fields: Any,
     ) -> Self:
         """Returns a state that resumes plain optax training. See `create`."""
@@ -130,7 +134,7 @@ class TrainState(Holder):
             params=params,
             tx=tx,
             opt_state=opt_state,
-            tables=tables,
+            tables=Choices.of(tables, params).stored_as(storage, params),
             **fields,
         )
 
@@ -160,9 +164,15 @@ class TrainState(Holder):
         state = self._with_edits()._started()
         shown = state._shown.get("params")
         grads = keyed_tables.without_last_rows(grads, keyed := dict(self.keyed))
-        run = state._run.stepped(grads, extra_args or {}, shown and shown.tree)
-        # An optimizer may move a row that has no gradient, as one that adds noise does.
-        run = run._replace(params=keyed_tables.with_zero_last_rows(run.params, keyed))
+        grads = self.tables.storage.opened(grads)
+
+        def stepped(run: Run) -> Run:
+            run = run.stepped(grads, extra_args or {}, shown and shown.tree)
+            # An optimizer may move a row that has no gradient, as `add_noise` does.
+            return keyed_tables.zeroing_last_rows(run, keyed)
+
+        state._run.warn_if_closed()
+        run = state._run.writing(stepped)
         state = state._with_run(run, step=state._stored["step"] + 1)
         if interception.interceptor.value or has_sparse(grads):  # rows may be skipped
             vars(state)["_has_missed"] = state._lags
@@ -179,11 +189,10 @@ class TrainState(Holder):
         new = self._with_edits()._replaced(changes)
         if not (new.keyed and "params" in changes and new._has_arrays):
             return new
-        old, run = trees.by_name(self._stored["params"]), new._run
-        tables = trees.by_name(run.params)
+        old, tables = trees.by_name(self._run.layout), trees.by_name(new._run.layout)
         moved = {x for x, _ in new.keyed if tables[x] is not old.get(x)}
-        params = keyed_tables.with_zero_last_rows(run.params, moved)
-        return new._with_run(run._replace(params=params)) if moved else new
+        run = keyed_tables.zeroing_last_rows(new._run, moved)
+        return new._with_run(run) if moved else new
 
     def insert(self, keys: PyTree) -> tuple[Self, PyTree]:
         """Gives each new key a row, with new values and a fresh optimizer state.
@@ -270,8 +279,11 @@ class TrainState(Holder):
         # Some optimizers start a row's state from its values.
         keyed = dict(self.keyed).keys() & trees.by_name(tables).keys()
         tables = keyed_tables.with_zero_last_rows(tables, keyed)
+        owning.check_alive(self._stored, "arrays")
+        state, opened = self._with_edits(), self.tables.storage.opened
+        old = opened(state._dense("params")), state._dense("opt_state")
         params, opt_state = resizing.resize(
-            self.tx, *self.to_dense(), tables, row_axes=row_axes
+            self.tx, *old, opened(tables), row_axes=row_axes
         )
         new = self.replace(params=params, opt_state=opt_state)
         return new._with_keyed(new._keyed_run.rebuilt())

@@ -151,8 +151,9 @@ class Kernels:
         return jnp.pad(values, zeros) if num_idle else values
 
     def map_rows(self, fn: Callable, table: jax.Array) -> tuple[jax.Array, ...]:
-        """Returns `fn(table)`, where each result's row depends on that row alone."""
-        return fn(table)  # an accelerator's compiler fuses away what lies between
+        """Returns `fn(rows, ids)` for all rows of `table`. It works on each alone."""
+        ids = jnp.arange(table.shape[0], dtype=jnp.int32)
+        return fn(table, ids)  # an accelerator's compiler fuses away what lies between
 
     def sharded_like(self, array: jax.Array, table: jax.Array) -> jax.Array:
         """Shards `array` like `table`. `array` has the leading axes of `table`."""

@@ -5,6 +5,7 @@ write any part of it. `scatter_with_numpy` and `scatter_with_copy` avoid that.
 """
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -41,19 +42,21 @@ class CpuKernels(xla.Kernels):
         """Goes piece by piece, since XLA would store whole arrays inside `fn`."""
         # To slice a table that it has to partition, XLA would gather all of it.
         may_be_split = shards.has_split_auto_axes(shards.mesh_of(table))
+        whole = functools.partial(super().map_rows, fn)
         if may_be_split or not isinstance(table.size, int) or table.size <= _PIECE:
-            return fn(table)
+            return whole(table)
         count = table.shape[0]
         length = max(_PIECE * count // table.size, 1)
 
         def with_piece(number: jax.Array, results: tuple) -> tuple:
             start = jnp.minimum(number * length, count - length)
             # For a slice, XLA would convert all of a bfloat16 table first.
-            new = fn(self.gather(table, start + jnp.arange(length, dtype=jnp.int32)))
+            ids = start + jnp.arange(length, dtype=jnp.int32)
+            new = fn(self.gather(table, ids), ids)
             put = lambda x, own: jax.lax.dynamic_update_slice_in_dim(x, own, start, 0)
             return tuple(map(put, results, new))
 
-        types = jax.make_jaxpr(fn)(table).out_avals
+        types = jax.make_jaxpr(whole)(table).out_avals
         blanks = tuple(placement.like(jnp.zeros(x.shape, x.dtype), x) for x in types)
         return jax.lax.fori_loop(
             np.int32(0), np.int32(-(-count // length)), with_piece, blanks

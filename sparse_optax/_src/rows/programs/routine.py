@@ -103,8 +103,9 @@ def trace(
             weights=None if given.weights is None else inputs[WEIGHT],
             keys=given.keys,
             scalars=given.scalars,
+            columns=inputs[COLUMN],
         )
-        return _rounded_results(fn, written, output, rows, inputs[COLUMN])
+        return _rounded_results(fn, written, output, rows)
 
     split = splitting.of_rule(on_rows, inputs, {length})
     if split.totals:
@@ -122,7 +123,7 @@ def trace(
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
 def _rounded_results(
-    fn: RowFn, written: range, output: np.dtype | None, rows: Arrays, columns: jax.Array
+    fn: RowFn, written: range, output: np.dtype | None, rows: Arrays
 ) -> list[jax.Array]:
     """Returns `fn`'s values if `output` is set, then the new rows for `written`."""
     weights = rows.weights
@@ -137,7 +138,7 @@ def _rounded_results(
         result, dtype = (new.table, *new.slots)[position], rows.stored[index].dtype
         if rows.keys is None or not dtypes.is_16_bit(dtype):
             return result.astype(dtype)
-        own = columns if result.size == columns.size else np.uint32(0)
+        own = rows.columns if result.size == rows.columns.size else np.uint32(0)
         bits = rounding.noise(rows.keys[position], per_entry(rows.ids, result), own)
         return rounding.round_with_bits(dtype, result, rows.keys[position], bits)
 
