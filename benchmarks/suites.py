@@ -267,6 +267,17 @@ def precision(track: Track) -> Table:
     return table
 
 
+def int8(track: Track) -> Table:
+    table = Table("Whole steps of a `TrainState` with an int8 table, over float32")
+    for optimizer, width in itertools.product(
+        ("rowwise_adagrad", "adamw"), (32, 64, 128)
+    ):
+        model = Model(optimizer, width, bag=1)
+        others = {"int8 step": ("int8 state", model)}
+        _over_base(track, table, ("float32 state", model), others)
+    return table
+
+
 def steps(track: Track) -> Table:
     table = Table("Whole steps: row-wise Adagrad, width 64, 2,048 bags a table, in ms")
     for tables, bag in (1, 1), (1, 20), (26, 1), (26, 20):
@@ -406,6 +417,6 @@ SUITES = {
     for suite in (
         *(example, grid, others, pipelines, lazy, exact, waiting, average, precision),
         *(steps, bags, rows, ids, keys, programs, rules, transformer, scaling),
-        *(collectives, keyed, serving, accelerator),
+        *(collectives, keyed, int8, serving, accelerator),
     )
 }

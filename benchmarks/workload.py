@@ -105,9 +105,13 @@ class BagReader(Contender):
 
 def table_for(model: Model) -> np.ndarray:
     """A float table that every library's format holds exactly, so their sums agree."""
-    rng, most = np.random.default_rng(0), 2 ** (model.bits - 1)
-    codes = rng.integers(-most, most, (model.rows, model.width), np.int8)
-    codes[:, :2] = -most, most - 1
+    # Our largest code is 127, and the peers cut a row's range into 255 or 15 steps.
+    rng, (least, most) = (
+        np.random.default_rng(0),
+        {8: (42, 127), 4: (-8, 7)}[model.bits],
+    )
+    codes = rng.integers(least, most, (model.rows, model.width), np.int8, endpoint=True)
+    codes[:, :2] = least, most
     return codes * 2 ** rng.integers(-9, -5, (model.rows, 1)).astype(np.float32)
 
 

@@ -56,6 +56,14 @@ def test_exact_ranks_as_dense_does_and_lazy_does_not():
 
 
 @pytest.mark.optimized
+def test_ranking_with_int8_tables_is_nearly_as_good():
+    options = "--optimizer=adagrad", "--epochs=2"
+    outputs = run("ranking", *options), run("ranking", *options, "--storage=int8")
+    floats, codes = (float(re.findall(r"hit rate (\S+)", x)[0]) for x in outputs)
+    assert codes != floats and codes > 0.9 * floats  # one seed is noisier than three
+
+
+@pytest.mark.optimized
 def test_the_language_model_ends_with_the_loss_of_the_stock_run():
     output = run("ngrams", "--rows=32768", "--steps=40")
     stock, ours = map(float, re.findall(r"validation loss (\S+)", output))

@@ -234,13 +234,16 @@ class Exact(Sparse):
 
 class WithTrainState(DenseAdamw):
     uses_kernels = True
+    storage: str | None = None
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
         self.jitted = so.jit(self.step)  # type: ignore[assignment]
 
     def start(self) -> Any:
-        state = so.TrainState.create(params=self.tables(), tx=self.tx)
+        state = so.TrainState.create(
+            params=self.tables(), tx=self.tx, storage=self.storage
+        )
         return state.replace(step=jnp.int32(0))
 
     def step(self, carry: Any, ids: jax.Array, values: jax.Array) -> Any:
@@ -251,6 +254,18 @@ class WithTrainState(DenseAdamw):
 
     def read(self, ids: np.ndarray) -> np.ndarray:
         return np.asarray(self._carry.params[-1][ids], np.float32)
+
+
+class InFloat32(WithTrainState):
+    """With stock AdamW, or with one of our optimizers."""
+
+    def optimizer(self, model: Model) -> optax.GradientTransformation:
+        is_stock = model.optimizer == "adamw"
+        return super().optimizer(model) if is_stock else sparse_optimizer(model)
+
+
+class InInt8(InFloat32):
+    storage, is_optimizer = "int8", False  # its rows are too coarse to be compared
 
 
 class Example(WithTrainState):
@@ -351,6 +366,8 @@ CONTENDERS: dict[str, Any] = {
     "dense adamw": DenseAdamw,
     "exact.adamw": Exact,
     "TrainState": WithTrainState,
+    "float32 state": InFloat32,
+    "int8 state": InInt8,
     "example": Example,
     "dense example": DenseExample,
     "exact.average": Averaged,

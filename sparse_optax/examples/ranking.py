@@ -3,7 +3,8 @@
     python -m sparse_optax.examples.ranking --optimizer=dense,lazy,exact --seeds=0,1,2
 
 `dense` is Flax's `TrainState` under `jax.jit`, and `exact` is ours under `so.jit`.
-`lazy` is like `exact`, but with `so.lazy` around the optimizer.
+`lazy` is like `exact`, but with `so.lazy` around the optimizer. A fourth, `adagrad`, is
+row-wise Adagrad. With `--storage=int8`, all but `dense` keep their tables in 8 bits.
 
 One tower encodes the user's last ten movies, the other a candidate. They are trained
 with a sampled softmax. Each user's last five ratings are held out, and ranked among all
@@ -32,21 +33,28 @@ WIDTH, BATCH_SIZE, NEGATIVES = 32, 128, 128
 WEIGHT_DECAY = 0.1
 
 
+def adamw(rate: optax.Schedule) -> optax.GradientTransformation:
+    return optax.adamw(rate, weight_decay=WEIGHT_DECAY)
+
+
 class Method(NamedTuple):
-    state_type: Any
-    jit: Callable
-    wrapper: Callable = lambda tx: tx
+    state_type: Any = so.TrainState
+    jit: Callable = so.jit
+    optimizer: Callable = adamw
+    peak_rate: float = 0.01
 
 
 METHODS = {
     "dense": Method(train_state.TrainState, jax.jit),
-    "exact": Method(so.TrainState, so.jit),
-    "lazy": Method(so.TrainState, so.jit, so.lazy),
+    "exact": Method(),
+    "lazy": Method(optimizer=lambda rate: so.lazy(adamw(rate))),
+    "adagrad": Method(optimizer=so.rowwise_adagrad, peak_rate=0.2),
 }
 
 _METHODS = flags.DEFINE_list("optimizer", "exact", f"Any of {', '.join(METHODS)}.")
 _SEEDS = flags.DEFINE_list("seeds", "0", "Each seeds the weights and the batches.")
-_RATE = flags.DEFINE_float("learning_rate", 0.01, "At its peak.", lower_bound=0)
+_RATE = flags.DEFINE_float("learning_rate", None, "At its peak.", lower_bound=0)
+_STORAGE = flags.DEFINE_enum("storage", None, ["int8"], "How the tables are kept.")
 _EPOCHS = flags.DEFINE_integer("epochs", 5, "Passes over the data.", lower_bound=1)
 flags.register_validator(
     _METHODS, lambda names: set(names) <= set(METHODS), f"choose from {list(METHODS)}"
@@ -139,17 +147,18 @@ def main(argv: Sequence[str]) -> None:
     print(CREDIT)
     model = TwoTowers(task.is_known.shape[1])
     steps = _EPOCHS.value * (len(task.train.movies) // BATCH_SIZE)
-    rate = optax.warmup_cosine_decay_schedule(0, _RATE.value, steps // 10, steps)
     init, apply = jax.jit(model.init), model.apply
 
     for name in _METHODS.value:
-        state_type, jit, wrapper = METHODS[name]
-        tx = wrapper(optax.adamw(rate, weight_decay=WEIGHT_DECAY))
+        state_type, jit, optimizer, peak = METHODS[name]
+        peak = peak if _RATE.value is None else _RATE.value
+        tx = optimizer(optax.warmup_cosine_decay_schedule(0, peak, steps // 10, steps))
+        options = dict(storage=_STORAGE.value) if state_type is so.TrainState else {}
         epoch, metrics = jit(train_epoch), jit(evaluate)
         for seed in map(int, _SEEDS.value):
             key, *epochs = jax.random.split(jax.random.key(seed), 1 + _EPOCHS.value)
             params = init(key, *task.test)
-            state = state_type.create(apply_fn=apply, params=params, tx=tx)
+            state = state_type.create(apply_fn=apply, params=params, tx=tx, **options)
             for key in epochs:
                 state = epoch(state, task.train, key)
             hits, ndcg = metrics(state, task)

@@ -156,6 +156,14 @@ def keyed_delta():
     return keyed_state([3], keyed_state(range(3)).take_delta()[1]).take_delta()[0]
 
 
+def int8_state(steps, state=None):
+    table, grad = jnp.sin(jnp.arange(96.0)).reshape(12, 8), jnp.full((2, 8), 0.1)
+    state = state or so.TrainState.create(params=table, tx=so.sgd(0.5), storage="int8")
+    for t in steps:
+        state = state.apply_gradients(grads=so.SparseGrad([t, 11], grad, 12))
+    return state
+
+
 def pickled_runs():
     """By name, the optimizers of the runs in the released pickles."""
     frozen = {"table": np.arange(12) == 0}
@@ -204,6 +212,8 @@ def release(folder):
         )
     add("keyed", lambda: keyed_state(range(3)).take_delta()[1])
     add("keyed.delta", keyed_delta)
+    add("int8", lambda: int8_state(range(3)))
+    add("int8.next", lambda: int8_state(range(4)))
     add(
         "keyed.next",
         lambda: keyed_state(

@@ -27,6 +27,7 @@ from saved_runs import (
     exact_rows,
     filled_vocabulary,
     fresh,
+    int8_state,
     keyed_state,
     late_rounding,
     on_stack,
@@ -113,6 +114,16 @@ def test_a_released_keyed_state_and_its_delta_open_and_go_on_alike():
     state = flax.serialization.from_bytes(keyed_state([]), read("keyed"))
     state = state.apply_delta(flax.serialization.msgpack_restore(read("keyed.delta")))
     assert flax.serialization.to_bytes(keyed_state([4], state)) == read("keyed.next")
+
+
+def test_a_released_int8_state_opens_and_goes_on_with_the_same_random_bits():
+    read = lambda name: (RELEASED / f"{name}.msgpack").read_bytes()
+    state = flax.serialization.from_bytes(int8_state([]), read("int8"))
+    assert flax.serialization.to_bytes(state) == read("int8")
+    found = flax.serialization.to_state_dict(int8_state([3], state))["params"]
+    expected = flax.serialization.msgpack_restore(read("int8.next"))["params"]
+    assert_close(found.pop("scales"), expected.pop("scales"))
+    assert_same_bits(found, expected)
 
 
 @pytest.mark.parametrize(("file", "count"), [("format_1", 2), ("format_2", 4)])

@@ -66,7 +66,9 @@ def test_a_step_is_that_of_float32_but_for_one_rounding(name, backend):
         before, twin = state.params["table"], own_step(as_float32(state), ids[3])
         state = own_step(state, ids[3])
         assert_within_codes(state.params["table"], twin.params["table"])
-        assert (stored(state).dense() != before).any()
+        # A step that is smaller than a code must show on average.
+        moved, wanted = (x.params["table"] - before for x in (state, twin))
+        assert abs((moved * wanted).sum() / (wanted**2).sum() - 1) < 0.15
         assert_close(state.params["head"], twin.params["head"], 1e-4)
         assert scratch(plain_step, state, ids[0]) < (
             scratch(plain_step, twin, ids[0]) + ROWS * WIDTH // 2
@@ -192,7 +194,10 @@ def test_ways_to_write_a_step(name, backend, tx):
     with on_backend(backend):
         state = own_step(start(tx, first_params(LARGE)), ids[0])
         twin = own_step(as_float32(state), ids[1])
-        assert scratch(own_step.__wrapped__, state, ids[1]) < LARGE * WIDTH // 8
+        sizes = [scratch(own_step.__wrapped__, x, ids[1]) for x in (state, twin)]
+        assert sizes[0] < min(
+            sizes[1] + LARGE, LARGE * WIDTH
+        )  # nor are the scales copied
         assert_within_codes(
             own_step(state, ids[1]).params["table"], twin.params["table"]
         )

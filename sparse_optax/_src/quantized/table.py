@@ -28,7 +28,7 @@ class QuantizedTable:
         codes: At 8 bits, int8 of the table's shape. At 4 bits, uint8 with half the
             columns, rounded up. A byte then holds two numbers from -8 to 7, in two's
             complement, with the even column in its low half.
-        scales: A float32 for each row, of either sign.
+        scales: A float32 for each row. At 4 bits it may be negative.
         bits: 8 or 4.
         width: The length of the table's last axis.
         dtype: The table's dtype, which the rows that are read have too.
