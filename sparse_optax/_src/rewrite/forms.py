@@ -15,7 +15,7 @@ from sparse_optax._src.jaxpr.selection import without
 from sparse_optax._src.rewrite import values
 from sparse_optax._src.rewrite.dense_values import Narrowed
 from sparse_optax._src.rewrite.values import Sparse, Value
-from sparse_optax._src.rows import placement
+from sparse_optax._src.rows import placement, shards
 from sparse_optax._src.rows.arrays import Arrays, Pooled
 
 
@@ -27,6 +27,7 @@ class Form:
         count: The number of ids, or None if the value is dense.
         pooled: If the value is the gradient of bags, the length of each `Pooled` array.
         split: `(number of ids, number of rows)` of each batch split over a mesh.
+        mesh: That mesh. The type of a gradient that leaves a `scan` may not name it.
     """
 
     dtype: np.dtype
@@ -36,6 +37,7 @@ class Form:
     stamped: bool = False
     axes: tuple[int, ...] = (0,)
     split: tuple[tuple[int, int], ...] = ()
+    mesh: jax.sharding.AbstractMesh | None = None
 
 
 class Parts(NamedTuple):
@@ -56,7 +58,9 @@ def form_of(value: Value, aval: Aval) -> Form:
     form = Form(dtype, value.ids.size, lengths, known.unique, stamped, value.axes)
     parts = value.entries.split_parts() if value.entries.noted_parts else ()
     return dataclasses.replace(
-        form, split=tuple((len(x.ids), len(x.values)) for x in parts)
+        form,
+        split=tuple((len(x.ids), len(x.values)) for x in parts),
+        mesh=shards.mesh_of(*jax.tree.leaves(parts)) if parts else None,
     )
 
 
@@ -77,6 +81,8 @@ def covering(a: Form, b: Form) -> Form:
 def part_types(aval: Aval, form: Form) -> Parts:
     if form.count is None:
         return Parts(aval.update(dtype=form.dtype))
+    if form.mesh is not None and aval.sharding.mesh.empty:
+        aval = aval.update(sharding=jax.NamedSharding(form.mesh, jax.P()))
 
     def part(shape: Shape, dtype: DTypeLike, *spec: object) -> Aval:
         sharding = aval.sharding.update(spec=jax.P(*spec))
