@@ -343,3 +343,24 @@ BAD_CALLS = {
 def test_bad_calls(message):
     with pytest.raises((TypeError, ValueError), match=message):
         BAD_CALLS[message]()
+
+
+def _sum_of_two(key, shape, dtype):
+    keys = jax.random.split(key)[0], jax.random.fold_in(key, 0)
+    return sum(jax.random.normal(x, shape, dtype) for x in keys) / 2**0.5
+
+
+@pytest.mark.parametrize("init", [jax.nn.initializers.normal(1.0), _sum_of_two])
+def test_first_rows_are_independent_between_keys_columns_and_tables(init):
+    count, width = 4096, 64
+    params = {name: jnp.zeros((count + 1, width)) for name in "ab"}
+    keyed = dict.fromkeys(params, so.Keyed(init))
+    state = so.TrainState.create(params=params, tx=optax.sgd(0.1), keyed=keyed)
+    state, rows = state.insert(dict.fromkeys(params, so.as_keys(np.arange(count))))
+    a, b = (np.asarray(state.params[x][rows[x]], float) for x in params)
+    error = 4 / np.sqrt(a.size)
+    assert abs(a.mean()) < error and abs(a.std() - 1) < error
+    assert abs(np.mean(a**4) - 3) < 10 * error
+    assert abs(np.mean(a * b)) < error and abs(np.mean(a[1:] * a[:-1])) < error
+    assert abs(np.corrcoef(a.T) - np.eye(width)).max() < 5 / np.sqrt(count)
+    assert abs(np.corrcoef(a) - np.eye(count)).max() < 0.7

@@ -58,7 +58,7 @@ def as_operand(size: Size, ids: jax.Array | np.ndarray) -> Size:
     is_plain = isinstance(size, int) and size <= MAX_ROWS and ids.dtype == jnp.int32
     if not (is_plain and jax_internals.is_traced(ids)):
         return size
-    if jax.default_backend() != "cpu" or not jax.typeof(ids).sharding.mesh.empty:
+    if jax.default_backend() != "cpu" or jax.typeof(ids).sharding.mesh.size > 1:
         return size
     # XLA folds a scalar or uniform array into a constant despite the barrier, so the
     # array holds a second, different number.

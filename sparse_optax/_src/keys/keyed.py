@@ -145,7 +145,7 @@ class Stored:
         free: From position `counters[0]` on, the free rows, in the order of their use.
         totals: A running count for each of `_TOTALS`.
         seal: Always `_SEAL`.
-        step: The `TrainState.step` that the clock was last set for.
+        step: The `TrainState.step` that the clock was last set for, as uint32.
         frozen: The table's frozen rows, or None. Their mask in the optimizer's state
             may be sharded, and each step would then gather it.
         sightings: With `sightings_hand`, the sketch of `admission.py`, or None.
@@ -172,7 +172,7 @@ class Stored:
         slots = xp.tile(key_index.VACANT, (capacity, 1))
         free = xp.argsort(_turns(xp.arange(capacity, dtype=np.uint32)), stable=True)
         index = slots, words(capacity), words(3), free.astype(np.uint32)
-        arrays = map(jnp.asarray, (*index, words(len(_TOTALS)), _SEAL, np.int32(0)))
+        arrays = map(jnp.asarray, (*index, words(len(_TOTALS)), _SEAL, np.uint32(0)))
         sketch = admission.empty(capacity) if keyed.min_count > 1 else ()
         return cls(keyed.eviction, int(keyed.min_count), *arrays, *sketch)
 
@@ -206,7 +206,7 @@ class Stored:
     def _clock_at(self, step: jax.Array) -> jax.Array:
         """Returns the clock at `step`. If `step` was set back, it advances by 1."""
         passed = jnp.where(step >= self.step, step - self.step, 1)
-        return self.counters[1] + passed.astype(jnp.uint32)
+        return self.counters[1] + passed
 
     def find(self, keys: jax.Array) -> jax.Array:
         return earlier_reads.noted(self.slots, key_ops.find(self._index, keys))
@@ -217,7 +217,7 @@ class Stored:
         Padding stays -1. Bags skip that, and indexing wraps it around to the last row.
         """
         rows = vocabulary.shaped_as(keys, flat_rows)
-        rows = jnp.where(rows < 0, len(self.slots), rows)
+        rows = jnp.where(rows < 0, ids_lib.as_operand(len(self.slots), rows), rows)
         return jnp.where(keys_lib.is_key(jnp.asarray(keys)), rows, -1)
 
     def inserted(

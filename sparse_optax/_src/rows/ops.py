@@ -164,10 +164,31 @@ def pool(
     return dispatch.run(_Pool(fn), split.for_lookup(fn, given, 1), _VALUES).values
 
 
-def scatter(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
-    """Returns `table` with `rows` written at `ids`, which must not repeat."""
+def _replaced(rows: Arrays) -> Arrays:
+    return Arrays(rows.values, values=rows.values)
+
+
+def _scatter_picked(site: Site, given: Arrays) -> Arrays:
+    kernels, given, shard = site.kernels, own_part(site.shard, given), site.shard
+    how = _TABLE, Listing(unique=True), shard.row_axes
+    return kernels.run_in_one_pass(_replaced, given, *how) or Arrays(
+        kernels.scatter(given.table, given.ids, given.values[given.bags])
+    )
+
+
+def scatter(table: jax.Array, ids: jax.Array, rows: jax.Array | Pooled) -> jax.Array:
+    """Returns `table` with `rows` written at `ids`, which must not repeat.
+
+    If `rows` are `Pooled`, their `bags` pick each id's row, which saves copying them.
+    """
     if ids.size == 0:  # no id can wait for earlier reads, so XLA would copy the table
         return table
+    if isinstance(rows, Pooled):
+        given = Arrays(
+            table, ids=ids, values=rows.values.astype(table.dtype), bags=rows.bags
+        )
+        row_axes = table.ndim + 1 - rows.values.ndim
+        return dispatch.run(_scatter_picked, given, _TABLE, row_axes).table
     return dispatch.scatter(table, ids, rows.astype(table.dtype))
 
 

@@ -240,7 +240,8 @@ class Entries:
 
     def without_last_row(self) -> Self:
         """Drops the entries that lie in `array[-1]`."""
-        return self.only(lambda ids: ids < self.num_rows - math.prod(self.row_dims[1:]))
+        end = self.num_rows - math.prod(self.row_dims[1:])
+        return self.only(lambda ids: ids < ids_lib.as_operand(end, ids))
 
     def padded(self, count: int) -> Self:
         ids = jnp.pad(self.ids, (0, count), constant_values=-1)

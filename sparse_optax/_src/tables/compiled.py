@@ -2,9 +2,11 @@
 
 import functools
 from collections.abc import Callable, Collection
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from sparse_optax._src.base import ids as ids_lib
@@ -15,7 +17,9 @@ from sparse_optax._src.catch_up import ring
 from sparse_optax._src.exact import corrections, current, history
 from sparse_optax._src.exact import state as exact_state
 from sparse_optax._src.exact.history import History
+from sparse_optax._src.jaxpr.graph import Graph, Node
 from sparse_optax._src.rows import ops, placement
+from sparse_optax._src.rows.arrays import Pooled
 from sparse_optax._src.rows.order import replacing
 from sparse_optax._src.state import flags
 from sparse_optax._src.state.flags import TrackChangesState
@@ -90,7 +94,7 @@ def write(
     def rows_for(field: str, name: str, table: str, array: jax.Array) -> jax.Array:
         return given(field, name, table, array.shape[len(call.row_dims[table]) :])
 
-    distinct = {table: row_call.distinct_ids(x) for table, x in ids.items()}
+    distinct = call.distinct(ids)
 
     def write_pending(number: str, table: str, held: pending.Held) -> pending.Held:
         held = held.without(distinct[table])
@@ -124,11 +128,12 @@ def reset(
     ids: dict,
     values: dict,
 ) -> tuple:
-    owners = call.owners(params, opt_state)
-    distinct = {table: row_call.distinct_ids(x) for table, x in ids.items()}
+    owners, distinct = call.owners(params, opt_state), call.distinct(ids)
 
     def new_rows(table: str, array: jax.Array) -> jax.Array:
         own, row_shape = ids[table], array.shape[len(call.row_dims[table]) :]
+        if isinstance(picked := values.get(table), Pooled):
+            return picked.values[picked.bags].astype(array.dtype)
         shape = values[table].shape if table in values else None
         if shape not in (own.shape + row_shape, row_shape, ()):
             raise ValueError(
@@ -140,18 +145,22 @@ def reset(
         return row_call.flat(rows, own.ndim).astype(array.dtype)
 
     new_params = trees.by_name(changed(new_rows, ids, params, keep=False))
-    put = lambda table, x: ops.scatter(x, distinct[table], new_params[table])
+    given = new_params | {k: x for k, x in values.items() if isinstance(x, Pooled)}
+    put = lambda table, x: ops.scatter(x, distinct[table], given[table])
     params = changed(put, ids, params)
     fresh = _fresh(call.tx, params, owners)
 
-    def fresh_rows(name: str, _: jax.Array) -> jax.Array:
+    def fresh_rows(name: str, old: jax.Array) -> jax.Array:
+        own, dims = distinct[owners[name]], call.row_dims[owners[name]]
+        if not fresh[name].ndim:
+            return jnp.full(own.shape + old.shape[len(dims) :], fresh[name])
         # Index with JAX, not `ops.gather`: XLA then fuses the lookup with `tx.init`,
         # and computes only these rows of the fresh state.
-        dims, aval = call.row_dims[owners[name]], jax.typeof(fresh[name])
+        aval = jax.typeof(fresh[name])
         spec = jax.P(None, *placement.partitions(aval)[len(dims) :])
         is_typed = aval.sharding.mesh.explicit_axes
         split = aval.sharding.update(spec=spec) if is_typed else None
-        listed = fresh[name].at[ids_lib.unravel(distinct[owners[name]], dims)]
+        listed = fresh[name].at[ids_lib.unravel(own, dims)]
         return listed.get(mode="clip", wrap_negative_indices=False, out_sharding=split)
 
     drop = lambda _, table, held: held.without(distinct[table])
@@ -174,8 +183,11 @@ def _without_mesh(x: jax.Array) -> jax.ShapeDtypeStruct:
 
 def _fresh(
     tx: optax.GradientTransformation, params: optax.Params, names: Collection[str]
-) -> dict[str, jax.Array]:
-    """Returns the named arrays of `tx.init(params)`, without computing the others."""
+) -> dict[str, Any]:
+    """Returns the named arrays of `tx.init(params)`, without computing the others.
+
+    For an array that is filled with one number, it returns only that number.
+    """
 
     def chosen(params: optax.Params) -> list[jax.Array]:
         state = trees.by_name(_init(tx, params))
@@ -193,7 +205,18 @@ def _fresh(
     if not {*map(id, body.invars)}.isdisjoint(map(id, read)):
         program = traced(params)
     arrays = jax_internals.evaluate(program, *jax.tree.leaves(params))
-    return dict(zip(names, arrays, strict=True))
+    numbers = map(_filled_with, Graph(program).outputs)
+    found = zip(names, arrays, numbers, strict=True)
+    return {name: array if x is None else x for name, array, x in found}
+
+
+def _filled_with(node: Node) -> np.ndarray | None:
+    if node.literal is not None and not node.shape:
+        return np.asarray(node.literal, node.aval.dtype)
+    if node.name not in ("broadcast_in_dim", "convert_element_type"):
+        return None
+    number = _filled_with(node.sources[0])
+    return None if number is None else number.astype(node.aval.dtype)
 
 
 def _with_averages(

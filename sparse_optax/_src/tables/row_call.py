@@ -19,11 +19,15 @@ from sparse_optax._src.tables import owners as owners_lib
 
 @dataclasses.dataclass(frozen=True)
 class RowCall:
-    """The static arguments of a call such as `read_rows`, whose name is `where`."""
+    """The static arguments of a call such as `read_rows`, whose name is `where`.
+
+    `is_clean` promises flat int32 ids that are in range or -1, and that do not repeat.
+    """
 
     where: str
     tx: optax.GradientTransformation
     tables: tuple[tuple[str, tuple[int, ...]], ...]
+    is_clean: bool = False
 
     @property
     def row_dims(self) -> arguments.RowDims:
@@ -36,6 +40,9 @@ class RowCall:
         if not row_dims.items() <= all_dims.items():
             return owners_lib.find(self.tx, params, opt_state, row_dims, self.where)
         return {name: table for name, table in found.items() if table in row_dims}
+
+    def distinct(self, ids: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+        return {k: x if self.is_clean else distinct_ids(x) for k, x in ids.items()}
 
     def gather(self, ids: Mapping, table: str, array: jax.Array) -> jax.Array:
         return ops.gather(array, flat(ids[table]), len(self.row_dims[table]))

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from sparse_optax._src.base import ids as ids_lib
@@ -10,8 +12,8 @@ from sparse_optax._src.base import trees
 from sparse_optax._src.base.aliases import PrefixTree, PyTree
 from sparse_optax._src.catch_up import waiting
 from sparse_optax._src.catch_up.waiting import WaitingState
-from sparse_optax._src.rows import ops
-from sparse_optax._src.tables import arguments, editing, row_call
+from sparse_optax._src.rows import earlier_reads, ops
+from sparse_optax._src.tables import arguments, compiled, editing, row_call
 from sparse_optax._src.train.run import Run
 
 
@@ -68,5 +70,26 @@ def _edited(
     params, plain = edit(run.tx, run.params, plain, ids, new, row_axes=axes)
     listed = _listed(run, ids, axes)
     listed = {k: (row_call.distinct_ids(x), n) for k, (x, n) in listed.items()}
+    return _with_edits(run, params, plain, listed)
+
+
+def _with_edits(run: Run, params: PyTree, plain: PyTree, listed: dict) -> Run:
     state = waiting.with_fresh_rows(waiting.rewrapped(run.opt_state, plain), listed)
     return run._replace(params=params, opt_state=state)
+
+
+def reset_clean(run: Run, ids: dict[str, jax.Array], values: dict[str, Any]) -> Run:
+    """Resets rows, by their tables' names. See `RowCall.is_clean` for the `ids`.
+
+    Each table's `values` are one number, or `Pooled` rows.
+    """
+
+    def reset(own: Run) -> Run:
+        tables, given = trees.by_name(own.params), waiting.unwrapped(own.opt_state)
+        dims = tuple((name, tables[name].shape[:1]) for name in ids)
+        call = row_call.RowCall("reset_rows", own.tx, dims, is_clean=True)
+        late = {k: earlier_reads.awaited_by(x, tables[k]) for k, x in ids.items()}
+        params, plain = compiled.reset(call, own.params, given, late, values)
+        return _with_edits(own, params, plain, {k: (x, 1) for k, x in ids.items()})
+
+    return run.writing(reset) if ids else run

@@ -23,12 +23,12 @@ from sparse_optax._src.keys import keys as keys_lib
 from sparse_optax._src.keys.keyed import Keyed, KeyedVocabulary, Stored, check_intact
 from sparse_optax._src.keys.vocabulary import flat_keys
 from sparse_optax._src.rows import last_row, ops, shards
+from sparse_optax._src.rows.arrays import Pooled
 from sparse_optax._src.sparse import sparse_grad
 from sparse_optax._src.state import boxes, flags
 from sparse_optax._src.state.flags import FreezeRowsState, TrackChangesState
 from sparse_optax._src.tables import arguments, row_call
 from sparse_optax._src.tables.arguments import describe
-from sparse_optax._src.tables.editing import reset_rows
 from sparse_optax._src.train import editing
 from sparse_optax._src.train.run import Run
 
@@ -199,18 +199,15 @@ class KeyedRun(NamedTuple):
 
     def insert(self, keys: PyTree, step: Any) -> tuple[Self, PyTree]:
         stored, batches = self._checked("insert"), self._batches(keys, "insert")
-        rows, listed, fresh, seeds = {}, {}, {}, {}
+        rows, listed, fresh, shared = {}, {}, {}, {}
         for name, own in batches.by_table().items():
             own, share_of = replicas.from_replicas(own)
             stored[name], listed[name], fresh[name] = stored[name].inserted(
-                own, jnp.asarray(step, jnp.int32)
+                own, jnp.asarray(step).astype(jnp.uint32)
             )
-            rows[name], seeds[name] = (
-                share_of(listed[name]),
-                first_rows.seeds_of(own, name),
-            )
+            rows[name], shared[name] = share_of(listed[name]), own
         fresh = {name: x for name, x in fresh.items() if x.size}
-        run = self._reset(fresh, self._first_rows(seeds, fresh))
+        run = editing.reset_clean(self.run, fresh, self._first_rows(shared, fresh))
         # A key's time has changed even if no step follows, so a delta must have it.
         mark = lambda name, x: flags.raised(x, listed[name], x.shape[:1])
         noted = lambda x: x._replace(changed=trees.changed(mark, fresh, x.changed))
@@ -219,30 +216,24 @@ class KeyedRun(NamedTuple):
         )
         return self._with(stored, run), batches.as_given(stored, rows)
 
-    def _first_rows(self, seeds: dict, fresh: dict) -> dict[str, jax.Array]:
+    def _first_rows(self, keys: dict, fresh: dict) -> dict[str, Pooled]:
         """Makes new rows, for alike tables at once: a generator is slow to compile."""
         tables, specs = trees.by_name(self.run.types), dict(self.specs)
-        alike, values = collections.defaultdict(list), dict[str, jax.Array]()
+        alike, values = collections.defaultdict(list), dict[str, Pooled]()
         for name in fresh:
             alike[specs[name].init, tables[name].shape[1:], tables[name].dtype].append(
                 name
             )
         for kind, names in alike.items():
-            joined = lambda arrays, names=names: jnp.concatenate(
-                [arrays[x] for x in names]
-            )
-            rows = first_rows.made(*kind, joined(seeds), joined(fresh) >= 0)
-            pieces = jax.lax.split(rows, [len(fresh[name]) for name in names])
-            values.update(zip(names, pieces, strict=True))
+            seeds = first_rows.seeds_of({name: keys[name] for name in names})
+            is_new = jnp.concatenate([fresh[name] for name in names]) >= 0
+            rows = first_rows.made(*kind, seeds, is_new)
+            start = 0
+            for name in names:
+                own = jnp.arange(len(fresh[name]), dtype=jnp.int32)
+                values[name] = Pooled(rows, own + ids_lib.as_operand(start, own))
+                start += len(own)
         return values
-
-    def _reset(self, rows: Mapping[str, jax.Array], values: Mapping[str, Any]) -> Run:
-        as_tree = lambda own: trees.changed(
-            lambda k, _: own[k], own, self.run.layout, False
-        )
-        if not rows:
-            return self.run
-        return editing.edited(reset_rows, self.run, as_tree(rows), as_tree(values), 1)
 
     def remove(self, keys: PyTree) -> Self:
         stored, rows = self._checked("remove"), {}
@@ -265,14 +256,15 @@ class KeyedRun(NamedTuple):
             if isinstance(limit, numbers.Number):
                 most = int(own.time_mask)
                 checks.check_count("remove_idle: steps", limit, 0, most)
-            is_idle = own.idle_rows(jnp.asarray(step, jnp.int32), limit)
+            is_idle = own.idle_rows(jnp.asarray(step).astype(jnp.uint32), limit)
             rows[name] = _marked(is_idle)
         return self._without(stored, rows)
 
     def _without(self, stored: dict[str, Stored], rows: dict[str, jax.Array]) -> Self:
         rows = {name: x for name, x in rows.items() if x.size}
         new = {k: stored[k].without(x) for k, x in rows.items()}
-        return self._with(new, self._reset(rows, dict.fromkeys(rows, 0.0)))
+        run = editing.reset_clean(self.run, rows, dict.fromkeys(rows, 0.0))
+        return self._with(new, run)
 
     def rebuilt(self) -> Self:
         """Fits the vocabularies to their tables, which may have grown."""
