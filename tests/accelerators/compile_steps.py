@@ -72,6 +72,7 @@ class Case(NamedTuple):
     tables: int = 1
     axes: AxisType | None = None
     has_keys: bool = False
+    is_int8: bool = False
     exchanges: bool = False  # as it would with a larger batch
     # For the back ends "xla" and "ptx".
     most_launches: tuple[float, float] = math.inf, math.inf
@@ -88,6 +89,8 @@ CASES = {
     ),
     "exact.adamw": Case(so.exact.adamw(1e-3), most_scratch=1.4),
     "bfloat16": Case(dtype="bfloat16"),
+    "int8": Case(is_int8=True),
+    "int8 and optax.adamw": Case(optax.adamw(1e-3), is_int8=True),
     "lazy(adamw)": Case(so.lazy(optax.adamw(1e-3))),
     "weighted, ragged bags": Case(read=ragged),
     "raw keys": Case(read=so.lookup, has_keys=True),
@@ -175,6 +178,15 @@ def passes(launches, entry):
     return total / (IDS * WIDTH)
 
 
+def in_int8(case, tables, ids, target):
+    def step(state, ids, target):
+        loss = lambda table: jnp.sum((table[ids] - target) ** 2)
+        return state.apply_gradients(grads=jax.grad(loss)(state.params))
+
+    start = lambda x: so.TrainState.create(params=x, tx=case.tx, storage="int8")
+    return so.jit(step), jax.eval_shape(start, *tables), *ids, target
+
+
 def staged(case, card):
     """A jitted step, and its arguments."""
     carry, *batch = arguments(case, card)
@@ -182,6 +194,8 @@ def staged(case, card):
         run, (ids,) = Example().ours(), batch[0]
         targets = ids.update(shape=(IDS, 1), dtype="float32")
         return run.step, jax.eval_shape(run.start, *carry[0]), ids, targets
+    if case.is_int8:
+        return in_int8(case, carry[0], *batch)
     options = dict(donate_argnums=0)
     if card == "TPU":  # which would store rows of this width by column
         by_row = lambda x: Format(Layout(tuple(range(x.ndim))), x.sharding)
@@ -232,6 +246,7 @@ def checked(case, card, backend):
         assert "all-to-all" in text or not case.exchanges
         sends = [x for x in entry if x.is_collective and not x.opcode.endswith("-done")]
         assert len(sends) <= 15 or not case.exchanges, f"{len(sends)} collectives"
+    assert scratch * IDS < ROWS / 2 or not case.is_int8  # so no table of floats
     if backend == "ptx":
         assert scratch <= case.most_scratch * case.tables, scratch
     elif card != "TPU":

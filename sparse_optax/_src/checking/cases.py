@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from sparse_optax._src.checking.runs import ByHand, Example, WithKeys
+from sparse_optax._src.checking.runs import ByHand, Example, InInt8, WithKeys
 from sparse_optax._src.optimizers.adagrad import adagrad, rowwise_adagrad
 from sparse_optax._src.optimizers.adam import adam, rowwise_adam
 from sparse_optax._src.optimizers.ftrl import ftrl
@@ -76,6 +76,7 @@ def all_cases() -> dict[str, Case]:
         "ftrl": Case(ByHand(ftrl(_RATE))),
         "adam, bfloat16": _adam_in("bfloat16"),
         "adam, float16": _adam_in("float16"),
+        "rowwise_adagrad, int8": Case(InInt8(by_row), tolerance=1e-3),
         "ragged bags": Case(ByHand(by_row, has_bags=True)),
         "hot ids": Case(ByHand(by_row), ids="hot"),
         "all padding": Case(ByHand(adam(_RATE)), ids="padding"),

@@ -15,6 +15,8 @@ from sparse_optax._src.grad.lookups import embedding_bag, lookup
 from sparse_optax._src.keys.keys import as_keys
 from sparse_optax._src.keys.vocabulary import Vocabulary
 from sparse_optax._src.pipeline.apply_gradients import apply_gradients
+from sparse_optax._src.quantized import coded, codes
+from sparse_optax._src.rows import rounding
 from sparse_optax._src.train.jit import jit
 from sparse_optax._src.train.state import TrainState
 
@@ -139,6 +141,35 @@ class WithKeys(ByHand):
 
         encode = lambda ids: as_keys(ids.astype(np.int64) * _SPREAD)
         return Trainer(start, _donating(step), in_order, encode)
+
+
+class InInt8(ByHand):
+    """Uses an int8 table. The reference rounds it with the same random bits."""
+
+    def ours(self) -> Trainer:
+        def step(state: TrainState, *batch: jax.Array) -> tuple:
+            grad, rows = _gradient(jax.value_and_grad, lookup, state.params, *batch)
+            return state.apply_gradients(grads=grad), rows
+
+        start = lambda x: TrainState.create(params=x, tx=self.tx, storage="int8")
+        return Trainer(start, jit(step), lambda state: state.params)
+
+    def expected(self) -> Trainer:
+        in_floats = super().expected().step
+
+        def step(carry: tuple, *batch: jax.Array) -> tuple:
+            old, state = carry
+            (table, state), rows = in_floats((old.dense(), state), *batch)
+            places = jnp.indices(table.shape, jnp.uint32, sparse=True)
+            noise = rounding.noise(rounding.mix(old.counter), *places)
+            new = coded.Coded(*codes.encoded(table, 8, noise=noise), old.counter + 1)
+            return (new, state), rows
+
+        start = lambda x: (
+            coded.nearest(x, coded.first_counter("", 0)),
+            self.tx.init(x),
+        )
+        return Trainer(start, _donating(step), lambda carry: carry[0].dense())
 
 
 class Example:

@@ -194,9 +194,7 @@ class Holder:
         """Caches the user's trees in `given`, so that later edits to them are seen."""
         for name, tree in given.items():
             if name == "params" and self.tables.storage:
-                self._shown.pop(
-                    name, None
-                )  # an int8 table is not stored as it is given
+                self._shown.pop(name, None)  # int8 tables are not stored as given
             elif owning.has_arrays(tree):
                 self._shown[name] = Shown.given(tree, self._shown.get(name))
 
