@@ -112,6 +112,14 @@ def test_from_dense_turns_a_run_to_int8():
     assert_same_bits(state.opt_state, floats.opt_state)
 
 
+def test_a_keyed_run_changes_its_storage():
+    keyed, keys = dict(table=so.Keyed(jax.nn.initializers.ones)), so.as_keys([7, 9])
+    old, rows = start(keyed=keyed).insert(dict(table=keys))
+    new = as_float32(old, keyed=old.keyed, vocabularies=old.vocabularies)
+    assert not coded_names(new)
+    assert_same_bits(new.find(dict(table=keys)), rows)
+
+
 def _through_orbax(state, like, folder):
     with ocp.StandardCheckpointer() as orbax:
         orbax.save(folder / "state", state)

@@ -39,6 +39,7 @@ class TrainState(Holder):
         tx: The optimizer.
         opt_state: The state of `tx`. Like `params`, it is caught up when it is read.
         tables: The leaves that were marked True or False in `tables=` of `create`.
+        keyed: The state's record of `keyed=`, which `from_dense` takes.
         vocabularies: A tree like `keyed=` of `create`, with a `KeyedVocabulary` for
             each keyed table. Outside `jit`, reading them copies them.
 
@@ -125,8 +126,8 @@ class TrainState(Holder):
         """Returns a state that resumes plain optax training. See `create`."""
         if fields.get("keyed") and "vocabularies" not in fields:
             raise ValueError(
-                "from_dense cannot tell which keys a table's rows belong to. Make the "
-                "state with `create`, and `insert` the keys and write their rows."
+                "from_dense cannot tell which keys a table's rows belong to. Pass "
+                "the `keyed` and `vocabularies` of the state that they are from."
             )
         return cls(
             step=step,
