@@ -1,5 +1,6 @@
 """Trains two tables on a mesh over two processes, and checks this process's shards."""
 
+import copy
 import sys
 
 import jax
@@ -28,6 +29,25 @@ def trained(place):
     return state.params, jitted.lower(state, ids).compile().as_text()
 
 
+def check_deltas(place):
+    tx, keyed = so.track_changes(so.adagrad(0.1)), so.Keyed(jax.nn.initializers.ones)
+    table = place(np.zeros((2048, 4), "float32"))
+    state = so.TrainState.create(params=table, tx=tx, keyed=keyed, storage="int8")
+
+    @so.jit
+    def keyed_step(state, keys):
+        state, rows = state.insert(keys)
+        return state.apply_gradients(
+            grads=jax.grad(lambda x: x[rows].sum())(state.params)
+        )
+
+    state = keyed_step(state, place(so.as_keys(np.arange(16)))).take_delta()[1]
+    full = copy.deepcopy(state)
+    delta, state = keyed_step(state, place(so.as_keys(np.arange(8, 24)))).take_delta()
+    assert len(delta["params/codes"]) == 16
+    assert (full.apply_delta(delta).params == state.params).all()
+
+
 def main(port, number):
     jax.config.update("jax_num_cpu_devices", 4)
     jax.distributed.initialize(f"127.0.0.1:{port}", 2, int(number))
@@ -39,6 +59,7 @@ def main(port, number):
     for table, whole in zip(found, jax.device_get(expected), strict=True):
         for shard in table.addressable_shards:
             np.testing.assert_allclose(shard.data, whole[shard.index], atol=1e-5)
+    check_deltas(place)
 
 
 if __name__ == "__main__":

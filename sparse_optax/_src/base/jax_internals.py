@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import checkify
+import numpy as np
+from jax.experimental import checkify, multihost_utils
 from jax.experimental.buffer_callback import buffer_callback
 from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
 from jax.extend import core, source_info_util
@@ -103,6 +104,13 @@ def who_flattens(skipped: int) -> str:
 def outside_traces() -> contextlib.AbstractContextManager:
     """Returns a context in which work on concrete arrays runs at once, untraced."""
     return jax.core.eval_context()
+
+
+def on_host(x: Any) -> np.ndarray:
+    """Returns all of `x`. If it spans several processes, each must call this."""
+    if isinstance(x, jax.Array) and not x.is_fully_addressable:
+        return multihost_utils.process_allgather(x, tiled=True)
+    return np.asarray(x)
 
 
 def larger_size(a: Size, b: Size) -> Size:

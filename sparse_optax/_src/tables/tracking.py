@@ -125,7 +125,9 @@ def take_changes(
         )
     changed = found[0].changed
     if size is None and not jax_internals.is_traced(changed):
-        ids = jax.tree.map(lambda x: np.flatnonzero(x).astype(np.int32), changed)
+        ids = jax.tree.map(
+            lambda x: np.flatnonzero(jax_internals.on_host(x)).astype(np.int32), changed
+        )
         left = jax.tree.map(lambda x: x & False, changed)
     elif isinstance(size, numbers.Integral) and size > 0:
         offset = _random_offset(found[0])

@@ -103,7 +103,7 @@ def taken(
         )
         rows = ops.gather(jnp.asarray(array), jnp.asarray(padded), marks[table].ndim)
         delta[_IDS + name] = padded[: max(own.size, 1)]
-        delta[name] = np.asarray(rows)[: max(own.size, 1)]
+        delta[name] = jax_internals.on_host(rows)[: max(own.size, 1)]
     return delta, opt_state
 
 
