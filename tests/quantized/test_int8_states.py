@@ -60,7 +60,7 @@ _MODEL = dict(
         (None, []),
         ("int8", ["big/embedding"]),
         (dict(big="int8", small=None), ["big/embedding"]),
-        (dict(small="int8"), ["small/embedding"]),
+        (dict(small=jnp.int8), ["small/embedding"]),
         (dict(dense=dict(kernel="int8")), ["dense/kernel"]),
     ],
 )
@@ -74,7 +74,7 @@ def test_which_leaves_storage_means(storage, names):
     ("params", "storage", "words"),
     [
         (_MODEL, "int4", "'int8' or None"),
-        (_MODEL, jnp.int8, "'int8' or None"),
+        (_MODEL, jnp.bfloat16, "'int8' or None"),
         (_MODEL, dict(bog="int8"), "at 'bog'"),
         (_MODEL, dict(dense="int8"), "none of them looks like a table"),
         (_MODEL, dict(dense=dict(bias="int8")), "only a matrix"),

@@ -170,6 +170,7 @@ STEPS = {
             so.embedding_bag(p["table"], ids, weights=jnp.cos(ids), combiner="mean")
         ).sum()
     ),
+    "one_column": _with_loss(lambda p, ids: jnp.sin(p["table"][ids, -1]).sum()),
     "twice": _with_loss(lambda p, ids: loss(p, ids) + loss(p, ids // 2)),
     "remat": _with_loss(jax.checkpoint(loss)),
     "inner_jit": _with_loss(jax.jit(loss)),
@@ -212,6 +213,36 @@ def test_evaluating_decodes_only_the_batch(tx, dtype):
     read = lambda state, ids: state.params["table"][ids]
     assert scratch(read, state, ids) < LARGE * WIDTH // 8
     assert_close(so.jit(read)(state, ids), read(state, ids), jnp.finfo(dtype).eps * 4)
+
+
+READS = {
+    "elements": lambda table, ids: table[ids, ids % WIDTH],
+    "filled": lambda table, ids: table.at[ids * 9, ids % 50].get(
+        mode="fill", fill_value=0.5
+    ),
+    "blocks": lambda table, ids: jax.lax.map(
+        lambda start: jax.lax.dynamic_slice_in_dim(table, start, 4), ids[0]
+    ),
+    "slice": lambda table, _: table[5:9, 1:],
+}
+
+
+@pytest.mark.in_place
+@pytest.mark.parametrize("name", READS)
+def test_parts_of_rows_and_blocks_are_decoded_alone(name):
+    state, (ids,) = start(ADAGRAD, first_params(LARGE)), batches(1, LARGE)
+    read = lambda state, ids: READS[name](state.params["table"], jnp.asarray(ids))
+    assert scratch(read, state, ids) < LARGE
+    assert_same_bits(so.jit(read)(state, ids), read(state, ids))
+
+
+@pytest.mark.in_place
+def test_a_table_that_is_stepped_whole_is_reported_as_in_float32():
+    unused = _with_loss(lambda params, _: params["head"].sum())
+    state, (ids,) = start(ADAGRAD, first_params(2**17)), batches(1)
+    assert "codes" in str(so.explain(step, state, ids))
+    with pytest.warns(so.DenseGradientWarning, match="codes"):
+        so.jit(unused)(state, ids)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -127,3 +127,12 @@ def test_a_byte_cannot_lie_on_two_devices(kind):
     table = put(normal(0, 4, 6), cpu_mesh(kind, model=2), jax.P(None, "model"))
     with pytest.raises(Exception, match="odd number of them, 3"):
         so.quantize(table, 4)
+
+
+def test_under_a_mesh_that_no_argument_is_on():
+    table = np.asarray(normal(0, 64, 8))
+    expected = so.quantize(table)
+    with jax.set_mesh(cpu_mesh(jax.sharding.AxisType.Auto, x=4)):
+        on_one = jnp.asarray(table, jnp.float32)
+        found, rows = so.quantize(on_one), jax.jit(so.lookup)(on_one, np.int32([3]))
+    assert_same_bits((found, rows), (expected, table[3:4]))

@@ -295,8 +295,9 @@ def define_primitive(
         name: The primitive's name in a jaxpr.
         result_types: `(*avals) -> avals`.
         run: `(*operands) -> results`, outside any trace. By default it uses `jit`.
-        lower: `(*operands, platform, exporting, num_devices) -> results`, traced.
-            `platform` is "cpu", "cuda" or "other".
+        lower: `(*operands, platform, exporting, num_devices, knows_mesh) -> results`,
+            traced. `platform` is "cpu", "cuda" or "other". Even under `set_mesh`, a
+            `custom_partitioning` is told the mesh only if `knows_mesh`.
         for_jvp: `(*operands) -> results`, in operations that JAX can differentiate.
             If None, there is one result, and its tangent is the first operand's.
         batch: `(operands, axes) -> results`, which have the batch axis first.
@@ -319,6 +320,7 @@ def define_primitive(
             platform=platform,
             exporting=module.lowering_parameters.for_export,
             num_devices=getattr(module.axis_context, "num_devices", 1),
+            knows_mesh=getattr(module.axis_context, "abstract_mesh", True) is not None,
         )
         fun = functools.partial(lower, **target, **params)
         return mlir.lower_fun(fun, multiple_results=True)(ctx, *values)

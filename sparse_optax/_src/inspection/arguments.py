@@ -68,7 +68,11 @@ def arguments_of(
 
 def tables_among(graph: StepGraph, arguments: Sequence[Argument]) -> list[Argument]:
     """Returns the arguments that are tables, their per-row state, or vocabularies."""
-    floats = [x for x in arguments if jnp.issubdtype(x.node.aval.dtype, jnp.inexact)]
+    is_float = lambda x: jnp.issubdtype(x.node.aval.dtype, jnp.inexact)
+    # The codes of an int8 table count as floats. They come with a scale for each row.
+    scaled = {x.node.shape for x in arguments if is_float(x)}
+    is_codes = lambda x: x.node.aval.dtype == jnp.int8 and x.node.shape[:-1] in scaled
+    floats = [x for x in arguments if is_float(x) or is_codes(x)]
     survey = Survey(graph, [x.node.position for x in floats])
     returned = {node.shape for node in graph.outputs}
     products = graph.named(*kinds.CONTRACTIONS)

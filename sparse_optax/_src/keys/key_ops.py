@@ -136,15 +136,14 @@ def _plain(*operands: jax.Array, call: _Call) -> list[jax.Array]:
 
 
 def _lower(
-    *operands: jax.Array, call: _Call, platform: str, exporting: bool, num_devices: int
+    *operands: jax.Array, call: _Call, platform: str, exporting: bool, **_: object
 ) -> list[jax.Array]:
     mesh = shards.mesh_of(*operands)
     if not exporting and (axes := frozenset(mesh.auto_axes + mesh.explicit_axes)):
         # Every device does all the work, on its own copy of the vocabulary.
-        target = dict[str, Any](
-            platform=platform, exporting=False, num_devices=num_devices
+        on_one = functools.partial(
+            _lower, call=call, platform=platform, exporting=False
         )
-        on_one = functools.partial(_lower, call=call, **target)
         with jax.sharding.use_abstract_mesh(mesh):
             specs = dict[str, Any](in_specs=jax.P(), out_specs=jax.P())
             return jax.shard_map(on_one, **specs, axis_names=axes, check_vma=False)(

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from sparse_optax._src.quantized import codes as codes_lib
 from sparse_optax._src.quantized import quantize
 from sparse_optax._src.rows import dispatch, rounding
-from sparse_optax._src.rows.arrays import Arrays, Listing, RowFn, per_entry
+from sparse_optax._src.rows.arrays import Arrays, Listing, RowFn, listed_only, per_entry
 from sparse_optax._src.rows.backends import xla
 from sparse_optax._src.rows.shards import Shard
 
@@ -198,6 +198,7 @@ class _CodedKernels:
     def scatter(self, table: Any, ids: jax.Array, rows: jax.Array) -> Any:
         if not isinstance(table, Coded):
             return self.kernels.scatter(table, ids, rows)
+        rows = listed_only(ids, rows)  # XLA takes minutes to fold large constant rows
         noise = rounding.noise_for(rows, self.key, ids, self.shard)
         new = codes_lib.encoded(rows, 8, self.shard.column_mesh_axes, noise)
         write = lambda old, own: self.kernels.scatter(old, ids, own)

@@ -318,6 +318,7 @@ def _way(
     platform: str,
     exporting: bool,
     num_devices: int,
+    knows_mesh: bool,
 ) -> tuple[xla.Kernels, bool]:
     """Returns the kernels for `call`, and whether it needs our own partitioner."""
     backend = choice.on(platform, call.backend)
@@ -325,7 +326,7 @@ def _way(
     # batch to do so. So they need our partitioner only to keep a batch split across
     # devices (`parts`). A TPU (platform "other") may never call our partitioner.
     is_needed = backend != "accelerator" or (call.given.parts and platform != "other")
-    partitioned = jaxpr is not None and is_needed and not exporting
+    partitioned = jaxpr is not None and is_needed and knows_mesh and not exporting
     may_be_split = shards.has_split_auto_axes(mesh) or (mesh.empty and num_devices > 1)
     # Use plain JAX if XLA must partition: around a custom call it would copy the table.
     is_plain = exporting or (may_be_split and not partitioned)

@@ -20,7 +20,7 @@ from sparse_optax._src.base.trees import Skeleton
 from sparse_optax._src.jaxpr.graph import Graph, reachable
 from sparse_optax._src.quantized import coded
 from sparse_optax._src.quantized.coded import Coded
-from sparse_optax._src.rows import dispatch, joint, placement, shards
+from sparse_optax._src.rows import dispatch, joint, ops, placement, shards
 
 Value: TypeAlias = Any  # an array, or a `Coded`
 
@@ -111,10 +111,23 @@ class _Pass:
         op, given, wanted, row_axes = dispatch.arguments_of(eqn, operands)
         if not _is_coded(given.table):
             return None
+        if op is dispatch.gather_op and row_axes == table.ndim:  # of single elements
+            rows = jnp.where(given.ids >= 0, given.ids // table.shape[-1], -1)
+            codes = ops.gather(table.codes, given.ids, row_axes).astype(table.dtype)
+            return [codes * ops.gather(table.scales, rows, row_axes - 1)]
         is_by_row = given.ids is not None and row_axes == table.scales.ndim
         if not is_by_row or (wanted.table and id(eqn) in self.in_floats):
             return None
         return jax.tree.leaves(coded.run(op, given, wanted, row_axes), _is_coded)
+
+    def _slice(self, eqn: Eqn, table: Value, *starts: Value) -> list[Value]:
+        """Reads the same elements of the codes and of their scales."""
+        scales = jnp.broadcast_to(table.scales[..., None], table.shape)
+        scales = placement.like(scales, jax.typeof(table.codes))
+        (codes,), (scales,) = (
+            jax_internals.bind(eqn, x, *starts) for x in (table.codes, scales)
+        )
+        return [codes.astype(table.dtype) * scales]
 
     def _identity(self, eqn: Eqn, *operands: Value) -> list[Value]:
         def result(old: Value, new: jax.Array) -> Value:
@@ -225,6 +238,7 @@ _EVALUATORS: dict[str, Callable] = {
     dispatch.NAME: _Pass._row_operation,
     **dict.fromkeys((*kinds.IDENTITIES, "stop_gradient"), _Pass._identity),
     **dict.fromkeys(kinds.INLINED, _Pass._call),
+    **dict.fromkeys(("slice", "dynamic_slice"), _Pass._slice),
     "cond": _Pass._cond,
     "while": _Pass._while,
     "scan": _Pass._scan,

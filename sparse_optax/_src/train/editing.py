@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ from sparse_optax._src.base.aliases import PrefixTree, PyTree
 from sparse_optax._src.catch_up import waiting
 from sparse_optax._src.catch_up.waiting import WaitingState
 from sparse_optax._src.rows import earlier_reads, ops
+from sparse_optax._src.rows.arrays import Pooled
 from sparse_optax._src.tables import arguments, compiled, editing, row_call
 from sparse_optax._src.train.run import Run
 
@@ -78,11 +78,8 @@ def _with_edits(run: Run, params: PyTree, plain: PyTree, listed: dict) -> Run:
     return run._replace(params=params, opt_state=state)
 
 
-def reset_clean(run: Run, ids: dict[str, jax.Array], values: dict[str, Any]) -> Run:
-    """Resets rows, by their tables' names. See `RowCall.is_clean` for the `ids`.
-
-    Each table's `values` are one number, or `Pooled` rows.
-    """
+def reset_clean(run: Run, ids: dict[str, jax.Array], values: dict[str, Pooled]) -> Run:
+    """Resets rows, by their tables' names. See `RowCall.is_clean` for the `ids`."""
 
     def reset(own: Run) -> Run:
         tables, given = trees.by_name(own.params), waiting.unwrapped(own.opt_state)

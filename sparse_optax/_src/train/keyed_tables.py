@@ -263,7 +263,10 @@ class KeyedRun(NamedTuple):
     def _without(self, stored: dict[str, Stored], rows: dict[str, jax.Array]) -> Self:
         rows = {name: x for name, x in rows.items() if x.size}
         new = {k: stored[k].without(x) for k, x in rows.items()}
-        run = editing.reset_clean(self.run, rows, dict.fromkeys(rows, 0.0))
+        tables = trees.by_name(self.run.types)
+        zeros = lambda name: jnp.zeros((1, *tables[name].shape[1:]), tables[name].dtype)
+        values = {k: Pooled(zeros(k), jnp.zeros_like(x)) for k, x in rows.items()}
+        run = editing.reset_clean(self.run, rows, values)
         return self._with(new, run)
 
     def rebuilt(self) -> Self:

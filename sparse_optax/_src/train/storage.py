@@ -14,6 +14,7 @@ from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 
@@ -28,6 +29,7 @@ from sparse_optax._src.tables.arguments import describe
 from sparse_optax._src.train import starting
 
 are_open = contextvars.ContextVar("sparse_optax_tables_are_open", default=False)
+_INT8 = "int8", jnp.int8, np.int8
 _PLACEMENTS = jax.NamedSharding | jax.P
 _T = TypeVar("_T")
 
@@ -85,7 +87,7 @@ class Storage:
             )
         arrays, names = trees.by_name(params), set[str]()
         for prefix, kind in trees.by_name(storage).items():
-            if not (isinstance(kind, str) and kind == "int8"):
+            if not (isinstance(kind, str | type | np.dtype) and kind in _INT8):
                 raise ValueError(
                     f"`storage` must hold 'int8' or None, but has {kind!r:.60}. For a "
                     "table of 16 bits, cast it."
