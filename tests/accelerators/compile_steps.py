@@ -24,6 +24,7 @@ from jax.experimental.layout import Format, Layout
 from jax.sharding import AxisType
 
 import sparse_optax as so
+from sparse_optax._src.base import ids as ids_lib
 from sparse_optax._src.checking.runs import Example
 from sparse_optax._src.inspection import hlo
 from sparse_optax._src.rows import split
@@ -225,7 +226,9 @@ def checked(case, card, backend):
     forced = choice.forced("ptx" if backend == "ptx" else "accelerator")
     least = 1 if case.exchanges else split._LEAST_SAVING_ON_ACCELERATORS
     saving = mock.patch.object(split, "_LEAST_SAVING_ON_ACCELERATORS", least)
-    with forced, saving, mock.patch.dict(launching.LAUNCHERS, cuda=noting):
+    # With a GPU as the default device, a table's length is a constant.
+    lengths = mock.patch.object(ids_lib, "as_operand", lambda size, _: size)
+    with forced, saving, lengths, mock.patch.dict(launching.LAUNCHERS, cuda=noting):
         jitted, *given = staged(case, card)
         so.assert_in_place(jitted, *given)
         compiled = jitted.lower(*given).compile()
