@@ -5,12 +5,10 @@ import itertools
 import subprocess
 import sys
 
-import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 import pytest
 from jax.sharding import AxisType
 
@@ -28,6 +26,7 @@ from keyed_runs import (
     stream,
     trained,
 )
+from round_trips import through_flax, through_orbax
 from sparse_optax._src.inspection import hlo
 from support import assert_close, assert_same_bits, cpu_mesh
 
@@ -42,17 +41,6 @@ def on_mesh(kind, devices=4):
     return context, lambda x: jax.device_put(
         x, jax.NamedSharding(mesh, jax.P("devices"))
     )
-
-
-def through_orbax(folder, saved, target):
-    with ocp.StandardCheckpointer() as orbax:
-        orbax.save(folder / "state", saved, force=True)
-        orbax.wait_until_finished()
-        return orbax.restore(folder / "state", target)
-
-
-def through_flax(_, saved, target):
-    return flax.serialization.from_bytes(target, flax.serialization.to_bytes(saved))
 
 
 @pytest.mark.parametrize("through", [through_orbax, through_flax])

@@ -7,7 +7,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 from flax import nnx, serialization
 from jax.sharding import AxisType
@@ -29,6 +28,7 @@ from int8_runs import (
     stored,
     trained,
 )
+from round_trips import through_flax, through_orbax
 from support import assert_close, assert_same_bits, cpu_mesh, normal
 
 each_tx = pytest.mark.parametrize("tx", [ADAGRAD, ADAMW], ids=["adagrad", "adamw"])
@@ -120,19 +120,12 @@ def test_a_keyed_run_changes_its_storage():
     assert_same_bits(new.find(dict(table=keys)), rows)
 
 
-def _through_orbax(state, like, folder):
-    with ocp.StandardCheckpointer() as orbax:
-        orbax.save(folder / "state", state)
-        orbax.wait_until_finished()
-        return orbax.restore(folder / "state", jax.eval_shape(lambda: like))
-
-
 WAYS = {
-    "flax": lambda x, like, _: serialization.from_bytes(
-        like, serialization.to_bytes(x)
+    "flax": through_flax,
+    "orbax": lambda folder, x, like: through_orbax(
+        folder, x, jax.eval_shape(lambda: like)
     ),
-    "orbax": _through_orbax,
-    "copy": lambda x, *_: copy.deepcopy(x),
+    "copy": lambda _, x, __: copy.deepcopy(x),
 }
 
 
@@ -141,7 +134,7 @@ WAYS = {
 def test_a_run_resumes_bit_for_bit(tx, way, tmp_path):
     state = trained(start(tx), batches(3))
     _ = state.params  # what was read before saving must not be shown after it
-    restored = WAYS[way](state, start(tx), tmp_path)
+    restored = WAYS[way](tmp_path, state, start(tx))
     assert_same_bits(restored.params, state.params)
     ends = (trained(x, batches(6)[3:]) for x in (restored, state))
     assert_same_bits(*map(jax.tree.leaves, ends))

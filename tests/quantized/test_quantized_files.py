@@ -8,11 +8,11 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
 
 import sparse_optax as so
+from round_trips import through_flax, through_orbax
 from support import assert_close, assert_same_bits, normal
 
 each_size = pytest.mark.parametrize("bits", [8, 4])
@@ -20,18 +20,7 @@ RELEASED = pathlib.Path(__file__).parents[1] / "checkpoints" / "released"
 IDS = np.array([[3, 0], [-1, 10], [3, 3]], np.int32)
 
 
-def through_orbax(tree, like, folder):
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(folder / "saved", tree)
-        checkpointer.wait_until_finished()
-        return checkpointer.restore(folder / "saved", like)
-
-
-def through_flax(tree, like, _):
-    return serialization.from_bytes(like, serialization.to_bytes(tree))
-
-
-def through_pickle(tree, *_):
+def through_pickle(_, tree, __):
     return pickle.loads(pickle.dumps(tree))
 
 
@@ -40,7 +29,7 @@ def through_pickle(tree, *_):
 def test_it_opens_as_it_was_saved(through, bits, tmp_path):
     small = so.quantize(normal(0, 11, 5, dtype=jnp.bfloat16), bits)
     like = so.quantize(jnp.zeros((11, 5), jnp.bfloat16), bits)
-    opened = through({"table": small}, {"table": like}, tmp_path)["table"]
+    opened = through(tmp_path, {"table": small}, {"table": like})["table"]
     assert_same_bits(opened, small)
     assert_same_bits(so.lookup(opened, IDS), so.lookup(small, IDS))
 
@@ -57,7 +46,7 @@ def test_released_files_open():
 def test_a_file_of_other_bits_is_refused():
     small, like = so.quantize(normal(0, 11, 4)), so.quantize(jnp.zeros((11, 8)), 4)
     with pytest.raises(ValueError, match="bits and width that it was saved with"):
-        so.lookup(through_flax(small, like, None), IDS)
+        so.lookup(through_flax(None, small, like), IDS)
 
 
 def serve(table, ids):

@@ -10,12 +10,12 @@ import jax.flatten_util
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 import pytest
 from flax.training import checkpoints
 
 import sparse_optax as so
 import twin_runs
+from round_trips import through_flax, through_orbax
 from support import assert_close, assert_same_bits, cpu_mesh
 from twin_runs import assert_alike, assert_same_run, batches, loss, states, trained
 
@@ -102,25 +102,14 @@ def test_it_is_sharded_by_a_rule_on_its_leaves():
     assert_same_run((jax.device_get(ours), trained(STEPS[1], pair[1], IDS)))
 
 
-def _with_orbax(folder, saved, target):
-    with ocp.StandardCheckpointer() as saver:
-        saver.save(folder / "run", saved)
-        saver.wait_until_finished()
-        return saver.restore(folder / "run", target)
-
-
 def _with_flax_checkpoints(folder, saved, target):
     """This keeps the target's value for any path that the checkpoint lacks."""
     checkpoints.save_checkpoint(folder, saved, 0)
     return checkpoints.restore_checkpoint(folder, target)
 
 
-def _with_msgpack(_, saved, target):
-    return flax.serialization.from_bytes(target, flax.serialization.to_bytes(saved))
-
-
 @pytest.mark.parametrize(
-    "restored", [_with_orbax, _with_flax_checkpoints, _with_msgpack]
+    "restored", [through_orbax, _with_flax_checkpoints, through_flax]
 )
 def test_checkpoints_open_in_the_other_kind_of_state(restored, tmp_path):
     pair, fresh = went_on(states(TX)), states(TX)
@@ -137,9 +126,7 @@ def test_a_checkpoint_gives_its_weights_to_a_run_with_another_optimizer(tmp_path
 
 
 def test_a_run_that_was_saved_goes_on_as_its_checkpoint_does():
-    restored = _with_msgpack(
-        None, state := run(), jax.eval_shape(lambda: states(TX)[0])
-    )
+    restored = through_flax(None, state := run(), jax.eval_shape(lambda: states(TX)[0]))
     assert_same_bits(*(trained(STEPS[0], x, IDS) for x in (restored, state)))
 
 

@@ -115,3 +115,8 @@ def subdivided(ids: jax.Array, parts: int) -> jax.Array:
     """Cuts each listed row into `parts` shorter rows, and returns their ids."""
     fine = ids[:, None] * parts + jnp.arange(parts, dtype=ids.dtype)[None]
     return jnp.where(ids[:, None] >= 0, fine, -1).ravel()
+
+
+def padded_to_power_of_two(ids: np.ndarray) -> np.ndarray:
+    """Appends at least one -1, so that few lengths occur: each one compiles anew."""
+    return np.pad(ids, (0, 2 ** len(ids).bit_length() - len(ids)), constant_values=-1)

@@ -53,6 +53,10 @@ class Coded(NamedTuple):
         return codes_lib.decoded(self.codes, self.scales)
 
 
+def is_coded(x: object) -> bool:
+    return isinstance(x, Coded)
+
+
 def checked(table: Coded, what: str) -> Coded:
     """Returns `table` with JAX arrays. Raises if they have been cast or cut."""
     codes, scales, counter = table = Coded(*map(jnp.asarray, table))

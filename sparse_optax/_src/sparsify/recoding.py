@@ -19,7 +19,7 @@ from sparse_optax._src.base.jax_internals import Eqn, Jaxpr
 from sparse_optax._src.base.trees import Skeleton
 from sparse_optax._src.jaxpr.graph import Graph, reachable
 from sparse_optax._src.quantized import coded
-from sparse_optax._src.quantized.coded import Coded
+from sparse_optax._src.quantized.coded import Coded, is_coded
 from sparse_optax._src.rows import dispatch, joint, ops, placement, shards
 
 Value: TypeAlias = Any  # an array, or a `Coded`
@@ -32,7 +32,7 @@ def call(fn: Callable[[PyTree], tuple[PyTree, PyTree]], tables: PyTree) -> PyTre
     codes. The writes that lead to those are rounded at once, so they may come back as
     `Coded`s. All other writes and results are floats.
     """
-    leaves, structure = jax.tree.flatten(tables, _is_coded)
+    leaves, structure = jax.tree.flatten(tables, is_coded)
     skeletons, positions = [], set[int]()
 
     def on_floats(*floats: jax.Array) -> list[jax.Array]:
@@ -61,12 +61,8 @@ def _evaluate(
     return [x if i in stored else _dense(x) for i, x in enumerate(results)]
 
 
-def _is_coded(value: Value) -> bool:
-    return isinstance(value, Coded)
-
-
 def _dense(value: Value) -> jax.Array:
-    return value.dense() if _is_coded(value) else value
+    return value.dense() if is_coded(value) else value
 
 
 def _kept_if(flags: Sequence[bool], values: Sequence[Value]) -> list[Value]:
@@ -76,10 +72,10 @@ def _kept_if(flags: Sequence[bool], values: Sequence[Value]) -> list[Value]:
 
 def _carries(body: Callable[[list], Sequence], initial: Sequence[Value]) -> list[bool]:
     """Tells for each carry of a loop whether it is `Coded` in every iteration."""
-    flags = list(map(_is_coded, initial))
+    flags = list(map(is_coded, initial))
     while any(flags):
         new = jax.eval_shape(lambda flags=flags: body(_kept_if(flags, initial)))
-        still = [ok and _is_coded(x) for ok, x in zip(flags, new, strict=False)]
+        still = [ok and is_coded(x) for ok, x in zip(flags, new, strict=False)]
         if still == flags:
             break
         flags = still
@@ -98,7 +94,7 @@ class _Pass:
     def _apply(self, eqn: Eqn, operands: list[Value]) -> Sequence[Value]:
         with jax_internals.context_of(eqn):
             evaluator = _EVALUATORS.get(eqn.primitive.name)
-            has_codes = any(map(_is_coded, operands))
+            has_codes = any(map(is_coded, operands))
             results = (
                 evaluator(self, eqn, *operands) if evaluator and has_codes else None
             )
@@ -109,7 +105,7 @@ class _Pass:
     def _row_operation(self, eqn: Eqn, table: Value, *others: Value) -> list | None:
         operands = table, *map(_dense, others)
         op, given, wanted, row_axes = dispatch.arguments_of(eqn, operands)
-        if not _is_coded(given.table):
+        if not is_coded(given.table):
             return None
         if op is dispatch.gather_op and row_axes == table.ndim:  # of single elements
             rows = jnp.where(given.ids >= 0, given.ids // table.shape[-1], -1)
@@ -118,7 +114,7 @@ class _Pass:
         is_by_row = given.ids is not None and row_axes == table.scales.ndim
         if not is_by_row or (wanted.table and id(eqn) in self.in_floats):
             return None
-        return jax.tree.leaves(coded.run(op, given, wanted, row_axes), _is_coded)
+        return jax.tree.leaves(coded.run(op, given, wanted, row_axes), is_coded)
 
     def _slice(self, eqn: Eqn, table: Value, *starts: Value) -> list[Value]:
         """Reads the same elements of the codes and of their scales."""
@@ -131,7 +127,7 @@ class _Pass:
 
     def _identity(self, eqn: Eqn, *operands: Value) -> list[Value]:
         def result(old: Value, new: jax.Array) -> Value:
-            if not _is_coded(old):
+            if not is_coded(old):
                 return new
             aval = jax.typeof(new)
             scales = placement.sharded(
@@ -140,7 +136,7 @@ class _Pass:
             scales = shards.vary(scales, shards.varying_axes(new))
             return old._replace(codes=new, scales=scales)
 
-        arrays = (x.codes if _is_coded(x) else x for x in operands)
+        arrays = (x.codes if is_coded(x) else x for x in operands)
         return list(map(result, operands, jax_internals.bind(eqn, *arrays)))
 
     def _call(self, eqn: Eqn, *operands: Value) -> list[Value]:
@@ -154,7 +150,7 @@ class _Pass:
             functools.partial(self.run, x, *operands) for x in eqn.params["branches"]
         ]
         results = zip(*(jax.eval_shape(run) for run in runs), strict=True)
-        flags = [all(map(_is_coded, cases)) for cases in results]
+        flags = [all(map(is_coded, cases)) for cases in results]
         return jax.lax.switch(index, [lambda f=f: _kept_if(flags, f()) for f in runs])
 
     def _while(self, eqn: Eqn, *operands: Value) -> list[Value]:
@@ -200,7 +196,7 @@ class _Pass:
 
         def packed(values: Sequence[Value], flags: Sequence[bool]) -> list[Coded]:
             return [
-                x if _is_coded(x) else Coded(x, None) for x in _kept_if(flags, values)
+                x if is_coded(x) else Coded(x, None) for x in _kept_if(flags, values)
             ]
 
         def unpacked(values: Sequence[Coded]) -> list[Value]:
@@ -224,13 +220,13 @@ class _Pass:
 
 def _with_own_counter(x: Value) -> Value:
     """Lets the devices that hold different rows count different numbers of writes."""
-    if not _is_coded(x):
+    if not is_coded(x):
         return x
     return x._replace(counter=shards.vary(x.counter, shards.varying_axes(x.codes)))
 
 
 def _with_one_counter(x: Value) -> Value:
-    axes = _is_coded(x) and tuple(sorted(shards.varying_axes(x.counter)))
+    axes = is_coded(x) and tuple(sorted(shards.varying_axes(x.counter)))
     return x._replace(counter=jax.lax.pmax(x.counter, axes)) if axes else x
 
 

@@ -177,10 +177,6 @@ def _init(tx: optax.GradientTransformation, params: optax.Params) -> optax.OptSt
     return tx.init(params)
 
 
-def _without_mesh(x: jax.Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype)
-
-
 def _fresh(
     tx: optax.GradientTransformation, params: optax.Params, names: Collection[str]
 ) -> dict[str, Any]:
@@ -199,7 +195,7 @@ def _fresh(
     # On a mesh, XLA would build sharded state whole, only to look up a few of its rows.
     # So leave the mesh out, unless the state is computed from the parameters.
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        program = traced(jax.tree.map(_without_mesh, params))
+        program = traced(trees.Shapes.of(params).tree())
     body, _ = jax_internals.open_up(program)
     read = (*body.outvars, *(x for eqn in body.eqns for x in eqn.invars))
     if not {*map(id, body.invars)}.isdisjoint(map(id, read)):

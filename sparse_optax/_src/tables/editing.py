@@ -85,7 +85,7 @@ def write_rows(
         )
     call, ids = row_call.checked("write_rows", tx, params, opt_state, ids, row_axes)
     rows = _noted(trees.by_name(rows), ids, params)  # `rows` may come from `params`
-    ids = _after_reads(ids, params)
+    ids = after_reads(ids, params)
     params, opt_state, lost = compiled.write(call, params, opt_state, ids, rows)
     if lost is not None and jax_internals.is_traced(lost):
         report = lambda require, lost: require(lost == 0, _NO_ROOM, lost)
@@ -128,7 +128,7 @@ def reset_rows(
             "both, or neither."
         )
     values = {name: jnp.asarray(x) for name, x in values.items()}
-    return compiled.reset(call, params, opt_state, _after_reads(ids, params), values)
+    return compiled.reset(call, params, opt_state, after_reads(ids, params), values)
 
 
 def _noted(rows: dict, names: Iterable[str], params: optax.Params) -> dict[str, PyTree]:
@@ -138,6 +138,6 @@ def _noted(rows: dict, names: Iterable[str], params: optax.Params) -> dict[str, 
     return rows
 
 
-def _after_reads(ids: dict, params: optax.Params) -> dict[str, jax.Array]:
+def after_reads(ids: dict, params: optax.Params) -> dict[str, jax.Array]:
     tables = trees.by_name(params)
     return {name: earlier_reads.awaited_by(x, tables[name]) for name, x in ids.items()}

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from sparse_optax._src.base import ids as ids_lib
 from sparse_optax._src.base import jax_internals, trees
 from sparse_optax._src.base.aliases import PyTree
 from sparse_optax._src.base.trees import Shapes
@@ -96,12 +97,9 @@ def taken(
             )
             continue
         own = ids[table][ids[table] < len(array)] if name in slots else ids[table]
-        # Pad to a power of two, since each new length compiles the gather again. Keep
-        # at least one row, since Orbax cannot save an empty array.
-        padded = np.pad(
-            own, (0, 2 ** own.size.bit_length() - own.size), constant_values=-1
-        )
+        padded = ids_lib.padded_to_power_of_two(own)
         rows = ops.gather(jnp.asarray(array), jnp.asarray(padded), marks[table].ndim)
+        # Keep at least one row, since Orbax cannot save an empty array.
         delta[_IDS + name] = padded[: max(own.size, 1)]
         delta[name] = jax_internals.on_host(rows)[: max(own.size, 1)]
     return delta, opt_state
@@ -133,10 +131,9 @@ def applied(fields: Fields, delta: Mapping[str, Any]) -> Fields:
             sharding = old.sharding if old.committed else None
             return jax.device_put(saved, sharding, may_alias=False)
         rows = np.asarray(saved)
-        missing = [(0, 2 ** len(ids).bit_length() - len(ids))]
-        ids = np.pad(np.asarray(ids, np.int32), missing, constant_values=-1)
-        rows = np.pad(rows, missing + [(0, 0)] * (rows.ndim - 1))
-        return ops.scatter(*map(jnp.asarray, (old, ids, rows)))
+        padded = ids_lib.padded_to_power_of_two(np.asarray(ids, np.int32))
+        rows = np.pad(rows, [(0, len(padded) - len(ids))] + [(0, 0)] * (rows.ndim - 1))
+        return ops.scatter(*map(jnp.asarray, (old, padded, rows)))
 
     fields = trees.changed(new, own, fields)
 

@@ -11,7 +11,7 @@ from sparse_optax._src.base import trees
 from sparse_optax._src.base.aliases import PrefixTree, PyTree
 from sparse_optax._src.catch_up import waiting
 from sparse_optax._src.catch_up.waiting import WaitingState
-from sparse_optax._src.rows import earlier_reads, ops
+from sparse_optax._src.rows import ops
 from sparse_optax._src.rows.arrays import Pooled
 from sparse_optax._src.tables import arguments, compiled, editing, row_call
 from sparse_optax._src.train.run import Run
@@ -85,7 +85,7 @@ def reset_clean(run: Run, ids: dict[str, jax.Array], values: dict[str, Pooled]) 
         tables, given = trees.by_name(own.params), waiting.unwrapped(own.opt_state)
         dims = tuple((name, tables[name].shape[:1]) for name in ids)
         call = row_call.RowCall("reset_rows", own.tx, dims, is_clean=True)
-        late = {k: earlier_reads.awaited_by(x, tables[k]) for k, x in ids.items()}
+        late = editing.after_reads(ids, own.params)
         params, plain = compiled.reset(call, own.params, given, late, values)
         return _with_edits(own, params, plain, {k: (x, 1) for k, x in ids.items()})
 

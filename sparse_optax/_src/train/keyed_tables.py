@@ -303,9 +303,7 @@ def _marked(is_listed: jax.Array) -> jax.Array:
     if jax_internals.is_traced(is_listed):
         return jnp.where(is_listed, jnp.arange(len(is_listed), dtype=jnp.int32), -1)
     rows = np.flatnonzero(is_listed).astype(np.int32)
-    # Pad to a power of two, since each new length compiles the removal again.
-    missing = 2 ** rows.size.bit_length() - rows.size
-    return jnp.asarray(np.pad(rows, (0, missing), constant_values=-1))
+    return jnp.asarray(ids_lib.padded_to_power_of_two(rows))
 
 
 def _beside(table: Any, own: KeyedVocabulary) -> KeyedVocabulary:

@@ -21,7 +21,7 @@ from jax.typing import ArrayLike
 from sparse_optax._src.base import dtypes, trees
 from sparse_optax._src.base.aliases import PrefixTree, PyTree, TreeDef
 from sparse_optax._src.quantized import coded as coded_lib
-from sparse_optax._src.quantized.coded import Coded
+from sparse_optax._src.quantized.coded import Coded, is_coded
 from sparse_optax._src.quantized.table import QuantizedTable
 from sparse_optax._src.sparse.sparse_grad import is_sparse
 from sparse_optax._src.sparsify import recoding
@@ -34,12 +34,8 @@ _PLACEMENTS = jax.NamedSharding | jax.P
 _T = TypeVar("_T")
 
 
-def is_closed(x: object) -> bool:
-    return isinstance(x, Coded)
-
-
 def _is_table(x: object) -> bool:
-    return is_closed(x) or is_sparse(x)
+    return is_coded(x) or is_sparse(x)
 
 
 def as_codes(params: optax.Params) -> optax.Params:
@@ -57,7 +53,7 @@ def tables_of_leaves(params: optax.Params) -> dict[str, str]:
     """Maps the name of each leaf that has rows to the name of its parameter."""
     return {
         trees.name_of(path + rest): trees.name_of(path)
-        for path, node in jax.tree.leaves_with_path(params, is_closed)
+        for path, node in jax.tree.leaves_with_path(params, is_coded)
         for rest, x in jax.tree.leaves_with_path(node)
         if jnp.ndim(x)
     }
@@ -107,7 +103,7 @@ class Storage:
 
     def closed_in(self, params: optax.Params) -> dict[str, Coded]:
         tables = self.tables_in(params).items()
-        return {k: coded_lib.checked(x, describe(k)) for k, x in tables if is_closed(x)}
+        return {k: coded_lib.checked(x, describe(k)) for k, x in tables if is_coded(x)}
 
     def changed(self, change: Callable[[str, Any], Any], tree: PyTree) -> PyTree:
         """Replaces each int8 table, or its gradient, with `change(name, table)`."""
@@ -126,7 +122,7 @@ class Storage:
         """Returns `params` with each table in its own dtype, or a description of it."""
 
         def change(name: str, x: Any) -> Any:
-            array = x.codes if is_closed(x) else x
+            array = x.codes if is_coded(x) else x
             if isinstance(array, jax.ShapeDtypeStruct):
                 return array.update(dtype=jnp.dtype(self.dtypes[name]))
             return _as(name, x, self.dtypes[name]) if trees.is_array(array) else array
@@ -135,7 +131,7 @@ class Storage:
 
     def closed(self, params: optax.Params, counters: Mapping) -> optax.Params:
         """Encodes the tables that are open. `counters` has each one's last counter."""
-        encoded = lambda k, x: x if is_closed(x) else coded_lib.encoded(x, counters[k])
+        encoded = lambda k, x: x if is_coded(x) else coded_lib.encoded(x, counters[k])
         return self.changed(encoded, params)
 
     def first(self, params: optax.Params) -> optax.Params:
@@ -148,7 +144,7 @@ class Storage:
     def counters(self, params: optax.Params, step: ArrayLike) -> dict[str, jax.Array]:
         """Returns the closed tables' counters, and makes new ones for the others."""
         tables = self.tables_in(params).items()
-        known = {k: x.counter for k, x in tables if is_closed(x)}
+        known = {k: x.counter for k, x in tables if is_coded(x)}
         return {
             k: known[k] if k in known else coded_lib.first_counter(k, step)
             for k in self.dtypes
@@ -156,8 +152,6 @@ class Storage:
 
     def taken(self, new: optax.Params, old: PyTree, step: ArrayLike) -> optax.Params:
         """Returns the user's parameters `new` as they are stored, in place of `old`."""
-        if not self:
-            return new
         tables = self.tables_in(new)
         for name in self.dtypes:
             if len(getattr(tables.get(name), "shape", ())) < 2:
@@ -192,7 +186,7 @@ class Storage:
         is_open = are_open.get()
 
         def change(_: str, x: Any) -> Any:
-            if is_closed(x):
+            if is_coded(x):
                 return x.codes if is_open and isinstance(x.codes, _PLACEMENTS) else x
             if is_open or not isinstance(x, _PLACEMENTS | jax.ShapeDtypeStruct):
                 return x
@@ -205,7 +199,7 @@ class Storage:
             return Coded(*map(cut, axes[::-1], (jnp.int8, jnp.float32, jnp.uint32)))
 
         # Flax's `get_sharding` puts a sharding in place of a table's box.
-        leaves = jax.tree.leaves(params, is_closed)
+        leaves = jax.tree.leaves(params, is_coded)
         if not is_open and all(isinstance(x, _PLACEMENTS) for x in leaves):
             like = self.structure.unflatten([0] * self.structure.num_leaves)
             params = jax.tree.broadcast(params, like)
@@ -213,7 +207,7 @@ class Storage:
 
 
 def _as(name: str, table: Any, dtype: str) -> Any:
-    if is_closed(table):
+    if is_coded(table):
         return coded_lib.whole(coded_lib.checked(table, describe(name)), dtype)
     return table if table.dtype == dtype else table.astype(dtype)
 
